@@ -1,0 +1,26 @@
+"""The array API namespace, so that one piece of code serves NumPy and CuPy."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from array_api_compat import array_namespace, device
+
+Array: TypeAlias = Any
+"""A NumPy or CuPy array, or any other that follows the array API standard."""
+
+
+def namespace(array: Array) -> Any:
+    return array_namespace(array)
+
+
+def beside(values: np.ndarray, array: Array, dtype: Any = None) -> Array:
+    """Copy host values to the device that holds `array`."""
+    return namespace(array).asarray(values, dtype=dtype, device=device(array))
+
+
+def zeros_beside(shape: tuple[int, ...], array: Array) -> Array:
+    return namespace(array).zeros(shape, dtype=array.dtype, device=device(array))
+
+
+def arange_beside(stop: int, array: Array) -> Array:
+    return namespace(array).arange(stop, dtype=array.dtype, device=device(array))

@@ -1,0 +1,168 @@
+"""Where arrays live, and how they cross between PyTorch, the array library and the host."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+import numpy as np
+import psutil
+import torch
+from threadpoolctl import ThreadpoolController
+
+from eclad_rapids.backend.arrays import Array
+from eclad_rapids.errors import InputError, require_choice
+
+T = TypeVar("T")
+
+DEVICES = ("auto", "cpu", "cuda")
+INSTALL_GPU_EXTRA = 'pip install ".[cu13]" in the source folder (cu12 for CUDA 12)'
+
+
+def choose_torch_device(requested: str) -> str:
+    """Resolve auto, cpu or cuda for work that needs PyTorch alone."""
+    require_choice("--device", requested, DEVICES)
+    if requested == "cpu" or (requested == "auto" and not torch.cuda.is_available()):
+        return "cpu"
+    if not torch.cuda.is_available():
+        raise InputError(
+            "--device cuda was asked for, but PyTorch sees no GPU here. "
+            "Use --device cpu, or run `eclad doctor` to see what is missing."
+        )
+    return "cuda"
+
+
+def choose_device(requested: str) -> str:
+    """Resolve auto, cpu or cuda to the kind of device that this process will use."""
+    kind = choose_torch_device(requested)
+    if kind == "cuda" and find_spec("cupy") is None:
+        raise InputError(
+            f"There is a GPU, but CuPy is not installed. Run {INSTALL_GPU_EXTRA}, "
+            "or use --device cpu."
+        )
+    return kind
+
+
+def open_device(kind: str) -> "Device":
+    return CudaDevice() if kind == "cuda" else Device()
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Switch off TF32, which PyTorch uses for convolutions, to compare a GPU with the CPU."""
+    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed
+
+
+@cache
+def _native_thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def slices(length: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+class Device:
+    """The CPU, with NumPy. Other devices override what differs."""
+
+    kind = "cpu"
+    # Per-pixel work goes in pieces of about this size. On a CPU they should stay in its cache.
+    slice_bytes = 4 * 2**20
+
+    def __init__(self) -> None:
+        self.torch = torch.device("cpu")
+        self.threads = ThreadPoolExecutor(torch.get_num_threads(), "eclad")
+        self._lock = threading.RLock()
+
+    def close(self) -> None:
+        self.threads.shutdown()
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Hold the device, while other threads decode, read and write."""
+        with self._lock:
+            yield
+
+    def from_torch(self, tensor: torch.Tensor) -> Array:
+        return np.from_dlpack(tensor.detach())
+
+    def to_torch(self, array: Array) -> torch.Tensor:
+        return torch.from_dlpack(array)
+
+    def from_host(self, values: np.ndarray) -> Array:
+        return values
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Host memory from which this device loads fastest."""
+        return torch.empty(shape, dtype=dtype)
+
+    def free_bytes(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    def map_slices(self, work: Callable[[slice], T], length: int, bytes_each: int) -> list[T]:
+        """Apply `work` to consecutive slices of `length` images that need `bytes_each` apiece."""
+        pieces = slices(length, max(1, self.slice_bytes // bytes_each))
+        # One slice per thread. BLAS threads on top of that would fight with these and torch's.
+        with _native_thread_pools().limit(limits=1, user_api="blas"):
+            return list(self.threads.map(work, pieces))
+
+
+class CudaDevice(Device):
+    """PyTorch's current GPU, with CuPy. Both use the default stream and torch's memory pool."""
+
+    kind = "cuda"
+    slice_bytes = 2**30
+
+    def __init__(self) -> None:
+        import cupy
+
+        super().__init__()
+        self._cupy = cupy
+        self.torch = torch.device("cuda", torch.cuda.current_device())
+
+    def _allocate(self, size: int) -> Any:
+        owner = torch.empty(size, dtype=torch.uint8, device=self.torch)
+        memory = self._cupy.cuda.UnownedMemory(owner.data_ptr(), size, owner, self.torch.index)
+        return self._cupy.cuda.MemoryPointer(memory, 0)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        # With two pools, each library would run out while the other sat on free memory.
+        cuda = self._cupy.cuda
+        with (
+            self._lock,
+            torch.cuda.device(self.torch),
+            cuda.Device(self.torch.index),
+            cuda.using_allocator(self._allocate),
+        ):
+            yield
+
+    def from_torch(self, tensor: torch.Tensor) -> Array:
+        return self._cupy.from_dlpack(tensor.detach())
+
+    def from_host(self, values: np.ndarray) -> Array:
+        return self._cupy.asarray(values)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        tensor = self.to_torch(array)
+        return self.host_buffer(tuple(tensor.shape), tensor.dtype).copy_(tensor).numpy()
+
+    def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+    def free_bytes(self) -> int:
+        pooled = torch.cuda.memory_reserved(self.torch) - torch.cuda.memory_allocated(self.torch)
+        return torch.cuda.mem_get_info(self.torch)[0] + pooled
+
+    def map_slices(self, work: Callable[[slice], T], length: int, bytes_each: int) -> list[T]:
+        return [work(piece) for piece in slices(length, max(1, self.slice_bytes // bytes_each))]

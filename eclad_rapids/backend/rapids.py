@@ -1,0 +1,79 @@
+"""Every call into cuML. Importing it is slow, so nothing does until it is needed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids.backend.arrays import Array
+
+
+def has_cuml() -> bool:
+    return find_spec("cuml") is not None
+
+
+def has_cuml_dask() -> bool:
+    return has_cuml() and all(find_spec(name) for name in ("raft_dask", "dask_cudf"))
+
+
+@contextmanager
+def _allocator_kept() -> Iterator[None]:
+    """Importing cuML gives CuPy an unpooled allocator for the whole process. Undo that."""
+    import cupy
+
+    allocator = cupy.cuda.get_allocator()
+    try:
+        yield
+    finally:
+        cupy.cuda.set_allocator(allocator)
+
+
+def import_cuml(*, distributed: bool = False) -> None:
+    """Call this outside `Device.computing`: CuPy refuses a new allocator while one is lent."""
+    with _allocator_kept():
+        import cuml.cluster
+
+        if distributed:
+            import cuml.dask.cluster  # noqa: F401
+
+
+def _kmeans_options(start: np.ndarray, tolerance: float, max_steps: int) -> dict[str, Any]:
+    # cuML's tolerance is absolute, and may not be zero.
+    return {
+        "n_clusters": len(start),
+        "init": start,
+        "n_init": 1,
+        "tol": max(tolerance, 1e-30),
+        "max_iter": max_steps,
+        "random_state": 0,
+    }
+
+
+def cuml_kmeans(points: Array, start: np.ndarray, tolerance: float, max_steps: int) -> Array:
+    from cuml.cluster import KMeans
+
+    model = KMeans(output_type="cupy", **_kmeans_options(start, tolerance, max_steps))
+    return model.fit(points).cluster_centers_
+
+
+def cuml_dask_kmeans(
+    client: Any, points: Any, start: np.ndarray, tolerance: float, max_steps: int
+) -> np.ndarray:
+    """`points` is a dask array of CuPy parts, each with all the features."""
+    import_cuml(distributed=True)
+    import cupy
+    from cuml.dask.cluster import KMeans
+
+    with client.as_current():
+        model = KMeans(client=client, **_kmeans_options(start, tolerance, max_steps))
+        model.fit(points)
+        return cupy.asnumpy(model.cluster_centers_)
+
+
+def empty_like(points: np.ndarray) -> Array:
+    """A CuPy array with no elements, which tells dask what kind its parts are."""
+    import cupy
+
+    return cupy.empty((0, 0), points.dtype)

@@ -1,0 +1,50 @@
+"""The errors that the package raises on purpose, and helpers for wording them."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class EcladError(Exception):
+    """Base of every error whose message is meant for the user."""
+
+
+class InputError(EcladError, ValueError):
+    """A file, model or option cannot be used. The command exits with 2."""
+
+
+class StoreError(InputError):
+    """A store is unfinished, damaged, in use, or not a run."""
+
+
+class RunError(EcladError, RuntimeError):
+    """The input was fine but the run could not finish. The command exits with 1."""
+
+
+def some_of(items: Iterable[object], limit: int = 5) -> str:
+    """List the first few items and count the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests near misses, with a leading space, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=3)
+    return f" Did you mean {' or '.join(close)}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")
+
+
+def require_choice(option: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def require_range(option: str, value: float | None, low: float, high: float | None = None) -> None:
+    """Check an option's bounds. None stands for the option's default and always passes."""
+    if value is not None and not (value >= low and (high is None or value <= high)):
+        rule = f"at least {low:,}" if high is None else f"between {low:,} and {high:,}"
+        raise InputError(f"{option} must be {rule}, not {value}.")

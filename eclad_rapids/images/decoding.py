@@ -1,0 +1,74 @@
+"""From a file to the picture that a viewer shows."""
+
+import hashlib
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from eclad_rapids.errors import InputError, first_line
+from eclad_rapids.images.preprocessing import Preprocessing
+
+MAX_IMAGE_PIXELS = 80_000_000
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "AVIF")
+_DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B")
+
+
+def digest(content: bytes) -> int:
+    """64 bits that tell whether an image has changed."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Turn whatever goes wrong while reading an image into a message that names it."""
+    try:
+        yield
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        unknown = isinstance(error, UnidentifiedImageError)
+        cause = "it is damaged or not in a supported format" if unknown else first_line(error)
+        raise InputError(
+            f"Cannot read the image {name}: {cause}. Repair, convert or remove it."
+        ) from error
+
+
+def decode(content: bytes) -> Image.Image:
+    """Decode one upright picture, in the mode in which it was saved."""
+    picture = Image.open(io.BytesIO(content), formats=_FORMATS)
+    if picture.width * picture.height > MAX_IMAGE_PIXELS:
+        raise ValueError(
+            f"at {picture.width} × {picture.height} it is over the limit of "
+            f"{MAX_IMAGE_PIXELS:,} pixels"
+        )
+    # A camera's MPO holds the photograph first, and then its previews.
+    if picture.format != "MPO" and getattr(picture, "n_frames", 1) > 1:
+        raise ValueError("it has several pages or frames, and each needs a file of its own")
+    ImageOps.exif_transpose(picture, in_place=True)
+    if picture.format == "PPM" and picture.mode == "I":
+        return Image.fromarray(np.asarray(picture).astype(np.uint16))
+    return picture
+
+
+def flatten(picture: Image.Image) -> Image.Image:
+    """The picture in RGB, or in grey of its own depth. Transparent parts show white."""
+    if picture.mode in _DEEP_MODES:
+        return picture
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")
+
+
+def open_picture(path: Path) -> Image.Image:
+    with reading(path):
+        return flatten(decode(path.read_bytes()))
+
+
+def for_display(picture: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+    """A flattened picture at its own size, as (y, x, 3) uint8."""
+    if picture.mode in _DEEP_MODES:
+        picture = Image.fromarray(preprocessing.deep_levels(picture).round().astype(np.uint8))
+    return np.asarray(picture.convert("RGB"))

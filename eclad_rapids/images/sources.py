@@ -1,0 +1,72 @@
+"""A run's images, read by position."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+
+from eclad_rapids.backend.device import Device
+from eclad_rapids.images.decoding import decode, digest, flatten, reading
+from eclad_rapids.images.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class ImageSource(ABC):
+    """Images ordered by class, then by name."""
+
+    names: Sequence[str]
+    class_names: tuple[str, ...]
+    classes: np.ndarray  # each image's position in `class_names`
+    preprocessing: Preprocessing
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @abstractmethod
+    def read(self, index: int) -> tuple[np.ndarray, int]:
+        """The pixels, as `Preprocessing.resize` gives them, and a digest of their source."""
+
+    def digest(self, index: int) -> int:
+        return self.read(index)[1]
+
+    def subset(self, indices: Sequence[int]) -> Self:
+        names = [self.names[index] for index in indices]
+        return replace(self, names=names, classes=self.classes[list(indices)])
+
+    def prepared_by(self, preprocessing: Preprocessing) -> Self:
+        return replace(self, preprocessing=preprocessing)
+
+    def read_many(self, indices: Sequence[int], device: Device) -> tuple[torch.Tensor, np.ndarray]:
+        """Decode in threads into one (image, y, x, channel) host tensor. Also gives the digests."""
+        pixels, digests = zip(*device.threads.map(self.read, indices), strict=True)
+        return stack_pixels(pixels, device), np.array(digests, dtype=np.uint64)
+
+
+def stack_pixels(pixels: Sequence[np.ndarray], device: Device) -> torch.Tensor:
+    shallow = all(image.dtype == np.uint8 for image in pixels)
+    shape = (len(pixels), *pixels[0].shape)
+    stacked = device.host_buffer(shape, torch.uint8 if shallow else torch.float32)
+    np.stack(pixels, out=stacked.numpy())
+    return stacked
+
+
+@dataclass(frozen=True)
+class ImageFiles(ImageSource):
+    """Files whose names are paths below `root`."""
+
+    root: Path
+
+    def read(self, index: int) -> tuple[np.ndarray, int]:
+        path = self.root / self.names[index]
+        with reading(path):
+            content = path.read_bytes()
+            return self.preprocessing.resize(flatten(decode(content))), digest(content)
+
+    def digest(self, index: int) -> int:
+        path = self.root / self.names[index]
+        with reading(path):
+            return digest(path.read_bytes())

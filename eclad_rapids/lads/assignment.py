@@ -1,0 +1,89 @@
+"""The two steps of k-means over every pixel: nearest centroid (Eq. 2) and sums under masks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from eclad_rapids.backend.arrays import Array, arange_beside, beside, namespace
+from eclad_rapids.lads.upsampling import Upsampling
+
+
+def label_dtype(n_concepts: int) -> str:
+    """The smallest type that leaves its largest value free to mean "not written"."""
+    return "uint8" if n_concepts < 255 else "uint16"
+
+
+@dataclass(frozen=True)
+class NearestCentroid:
+    """The nearest centroid γ of a LAD d is the one with the largest `d·γ − ½‖γ‖²`."""
+
+    weights: list[Array]  # per layer, (concept, channel)
+    bias: Array  # (concept, 1, 1)
+
+    @classmethod
+    def beside(
+        cls, centroids: np.ndarray, scale: np.ndarray, activations: Sequence[Array]
+    ) -> "NearestCentroid":
+        """Distances are measured after multiplying each channel by its `scale`."""
+        # Taking the mean off changes no ranking, and keeps float32 scores from cancelling.
+        weights = (centroids - centroids.mean(axis=0)) * scale**2
+        bias = -0.5 * ((centroids * scale) ** 2).sum(axis=1)
+        edges = np.cumsum([layer.shape[-1] for layer in activations])[:-1]
+        like = activations[0]
+        return cls(
+            [beside(part.copy(), like, like.dtype) for part in np.split(weights, edges, axis=1)],
+            beside((bias - bias.mean())[:, None, None], like, like.dtype),
+        )
+
+    @property
+    def n_concepts(self) -> int:
+        return int(self.bias.shape[0])
+
+    def scores(self, activations: Sequence[Array]) -> list[Array]:
+        """Each layer's share of the scores, (image, concept, y, x)."""
+        xp = namespace(self.bias)
+        scores = []
+        for layer, weights in zip(activations, self.weights, strict=True):
+            n, height, width, channels = layer.shape
+            cells = xp.reshape(layer, (n, height * width, channels))
+            scores.append(xp.reshape(weights @ cells.mT, (n, -1, height, width)))
+        # A pixel's weights add up to one, so a constant can join before the upsampling.
+        scores[-1] = scores[-1] + self.bias
+        return scores
+
+
+def assign(activations: Sequence[Array], rule: NearestCentroid, upsampling: Upsampling) -> Array:
+    """The concept of every pixel, (image, y, x). A tie goes to the lower number."""
+    xp = namespace(rule.bias)
+    scores = upsampling.linear.spread(rule.scores(activations))
+    dtype = getattr(xp, label_dtype(rule.n_concepts))
+    # NumPy's argmax along a middle axis is several times slower than these two reductions.
+    is_best = xp.astype(scores == xp.max(scores, axis=1, keepdims=True), dtype)
+    last = rule.n_concepts - 1
+    countdown = last - arange_beside(rule.n_concepts, is_best)
+    return last - xp.max(is_best * countdown[:, None, None], axis=1)
+
+
+def concept_masks(labels: Array, n_concepts: int) -> Array:
+    """Boolean masks, (image, concept, y, x)."""
+    return labels[:, None, :, :] == arange_beside(n_concepts, labels)[:, None, None]
+
+
+def pixel_counts(masks: Array) -> Array:
+    """The area of each mask, (image, concept), in int64."""
+    xp = namespace(masks)
+    rows = xp.sum(xp.astype(masks, xp.uint16), axis=2, dtype=xp.uint16)
+    return xp.sum(rows, axis=2, dtype=xp.int64)
+
+
+def lad_sums(activations: Sequence[Array], masks: Array, upsampling: Upsampling) -> Array:
+    """The sum of all LADs under each concept's masks, (concept, channel), in float64."""
+    xp = namespace(masks)
+    n, n_concepts = masks.shape[:2]
+    shares = upsampling.linear.gather(xp.astype(masks, upsampling.linear.dtype))
+    per_image = [
+        xp.reshape(share, (n, n_concepts, -1)) @ xp.reshape(layer, (n, -1, layer.shape[-1]))
+        for share, layer in zip(shares, activations, strict=True)
+    ]
+    return xp.sum(xp.concat(per_image, axis=2), axis=0, dtype=xp.float64)

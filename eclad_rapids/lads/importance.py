@@ -1,0 +1,44 @@
+"""From sums of sensitivities to CS (Eq. 6) and RI (Eq. 7). The arrays are small host ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class ClassTotals(NamedTuple):
+    """Sums over a concept's pixels, each (concept, class). Those of two blocks add up."""
+
+    pixels: np.ndarray  # in the class's images
+    own: np.ndarray  # of the sensitivity to the class, in the class's images
+    rivals: np.ndarray  # of the sensitivities to all other classes, in the class's images
+    elsewhere: np.ndarray  # of the sensitivity to the class, in all other images
+
+
+def class_totals(sums: np.ndarray, counts: np.ndarray, classes: np.ndarray) -> ClassTotals:
+    """Reduce (image, concept, class) sums and (image, concept) counts by each image's class."""
+    sums = sums.astype(np.float64)
+    member = classes[:, None] == np.arange(sums.shape[2])
+    own = sums[np.arange(len(sums)), :, classes]
+    return ClassTotals(
+        pixels=counts.astype(np.int64).T @ member,
+        own=own.T @ member,
+        rivals=(sums.sum(axis=2) - own).T @ member,
+        elsewhere=np.einsum("ijk,ik->jk", sums, ~member),
+    )
+
+
+def mean_or_zero(total: np.ndarray, count: np.ndarray) -> np.ndarray:
+    return np.divide(total, count, out=np.zeros(np.shape(total)), where=count > 0)
+
+
+def contrastive_sensitivity(totals: ClassTotals) -> np.ndarray:
+    """Eq. 6, (concept, class). Means are over pixels, and a mean over no pixels is 0."""
+    pixels_elsewhere = totals.pixels.sum(axis=1, keepdims=True) - totals.pixels
+    inside = mean_or_zero(totals.own, totals.pixels)
+    return inside - mean_or_zero(totals.elsewhere, pixels_elsewhere)
+
+
+def relative_importance(contrastive: np.ndarray) -> np.ndarray:
+    """Eq. 7: each concept's CS of largest magnitude, with its sign, over the largest of all."""
+    strongest = contrastive[np.arange(len(contrastive)), np.abs(contrastive).argmax(axis=1)]
+    return mean_or_zero(strongest, np.abs(strongest).max())

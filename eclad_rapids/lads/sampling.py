@@ -1,0 +1,36 @@
+"""The LADs of chosen pixels, interpolated one by one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from eclad_rapids.backend.arrays import Array, beside, namespace
+from eclad_rapids.lads.upsampling import Matrices, reach
+
+
+def _taps(matrix: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The cells that each pixel reads along one axis, and their weights: (pixel, tap) each."""
+    taps = reach(matrix) + 1
+    first = np.minimum((matrix != 0).argmax(axis=1), matrix.shape[1] - taps)
+    cells = first[pixels, None] + np.arange(taps)
+    return cells, matrix[pixels[:, None], cells]
+
+
+def sample_lads(
+    activations: Sequence[Array], matrices: Sequence[Matrices], positions: np.ndarray
+) -> Array:
+    """The LADs at the (image, y, x) rows of `positions`, (pixel, channel)."""
+    xp = namespace(activations[0])
+    image, y, x = positions.T
+    parts = []
+    for layer, matrix in zip(activations, matrices, strict=True):
+        _, height, width, channels = layer.shape
+        rows, row_weights = _taps(matrix.y, y)
+        columns, column_weights = _taps(matrix.x, x)
+        cells = (image[:, None] * height + rows)[:, :, None] * width + columns[:, None, :]
+        weights = row_weights[:, :, None] * column_weights[:, None, :]
+        shape = (len(positions), rows.shape[1] * columns.shape[1])
+        read = xp.take(xp.reshape(layer, (-1, channels)), beside(cells.ravel(), layer), axis=0)
+        weights = beside(weights.reshape(*shape, 1), layer, layer.dtype)
+        parts.append(xp.sum(xp.reshape(read, (*shape, channels)) * weights, axis=1))
+    return xp.concat(parts, axis=1)

@@ -1,0 +1,68 @@
+"""Pixel sensitivities (Eq. 4) and their sums under masks.
+
+The product of two upsampled maps is not the upsampled product. At pixel p it is
+`Σ_ij w_pi w_pj g_i·a_j` over the cells i and j that p reads, and those lie within a small reach of
+each other. So it takes the products of g with a few shifted copies of a, at native resolution.
+"""
+
+from collections.abc import Sequence
+
+from eclad_rapids.backend.arrays import Array, namespace, zeros_beside
+from eclad_rapids.lads.upsampling import Upsampling
+
+
+def _shifted(layer: Array, reach: tuple[int, int]) -> list[list[Array]]:
+    """Views of the layer moved by every (dy, dx) within reach, zero beyond its border."""
+    n, height, width, channels = layer.shape
+    ry, rx = reach
+    padded = zeros_beside((n, height + 2 * ry, width + 2 * rx, channels), layer)
+    padded[:, ry : ry + height, rx : rx + width, :] = layer
+    return [
+        [padded[:, dy : dy + height, dx : dx + width, :] for dx in range(2 * rx + 1)]
+        for dy in range(2 * ry + 1)
+    ]
+
+
+def shifted_products(activation: Array, gradient: Array, reach: tuple[int, int]) -> Array:
+    """`g·a` for every shift of `a`, tiled into (image, shifts × y, shifts × x)."""
+    xp = namespace(activation)
+    rows = [
+        xp.concat([xp.vecdot(gradient, moved) for moved in row], axis=2)
+        for row in _shifted(activation, reach)
+    ]
+    return xp.concat(rows, axis=1)
+
+
+def pixel_sensitivities(
+    activations: Sequence[Array], gradients: Sequence[Array], upsampling: Upsampling
+) -> Array:
+    """Each pixel's LAD times its aggregated gradient for one class, (image, y, x)."""
+    layers = zip(activations, gradients, upsampling.reaches, strict=True)
+    return upsampling.pairs.spread([shifted_products(*layer) for layer in layers])
+
+
+def sums_under_masks(masks: Array, sensitivities: Array) -> Array:
+    """From masks and (image, class, y, x) sensitivities to (image, concept, class)."""
+    xp = namespace(masks)
+    n, n_concepts = masks.shape[:2]
+    weights = xp.reshape(xp.astype(masks, sensitivities.dtype), (n, n_concepts, -1))
+    return weights @ xp.reshape(sensitivities, (n, sensitivities.shape[1], -1)).mT
+
+
+def mask_tangents(activations: Sequence[Array], mask: Array, upsampling: Upsampling) -> list[Array]:
+    """The arrays T for which `Σ_l ⟨g_l, T_l⟩` is the sensitivity summed under the mask.
+
+    That holds for any gradient g, so one forward-mode pass along T scores every class.
+    """
+    xp = namespace(mask)
+    shares = upsampling.pairs.gather(xp.astype(mask, upsampling.pairs.dtype))
+    tangents = []
+    for layer, share, reach in zip(activations, shares, upsampling.reaches, strict=True):
+        _, height, width, _ = layer.shape
+        tangent = xp.zeros_like(layer)
+        for dy, row in enumerate(_shifted(layer, reach)):
+            for dx, moved in enumerate(row):
+                tile = share[:, dy * height : (dy + 1) * height, dx * width : (dx + 1) * width]
+                tangent += tile[..., None] * moved
+        tangents.append(tangent)
+    return tangents

@@ -1,0 +1,83 @@
+"""Upsampling as a linear map, and its adjoint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from eclad_rapids.backend.arrays import Array, beside, namespace
+
+
+class Matrices(NamedTuple):
+    """One layer's interpolation weights, on the host."""
+
+    y: np.ndarray  # (image height, layer height)
+    x: np.ndarray  # (image width, layer width)
+
+
+def reach(matrix: np.ndarray) -> int:
+    """How far apart the cells are that one pixel reads: 0 nearest, 1 bilinear, 3 bicubic."""
+    used = matrix != 0
+    last = matrix.shape[1] - 1 - used[:, ::-1].argmax(axis=1)
+    return int((last - used.argmax(axis=1)).max())
+
+
+def _pair_weights(matrix: np.ndarray) -> np.ndarray:
+    """`U[p, i] * U[p, i + shift]`, with a run of columns for each shift within reach."""
+    cells, r = matrix.shape[1], reach(matrix)
+    padded = np.pad(matrix, ((0, 0), (r, r)))
+    return np.hstack([matrix * padded[:, shift : shift + cells] for shift in range(2 * r + 1)])
+
+
+class Separable:
+    """`Σ_l Y_l m_l X_lᵀ`: small maps, one per layer, spread over the image and added up."""
+
+    def __init__(self, matrices: Sequence[Matrices], like: Array) -> None:
+        # Side by side, the Y matrices upsample and add all layers in a single product.
+        self._y = beside(np.hstack([m.y for m in matrices]), like, like.dtype)
+        self._x = [beside(m.x, like, like.dtype) for m in matrices]
+        self._edges = np.cumsum([0] + [m.y.shape[1] for m in matrices]).tolist()
+        self.dtype = like.dtype
+        self.size = (matrices[0].y.shape[0], matrices[0].x.shape[0])
+
+    def spread(self, maps: Sequence[Array]) -> Array:
+        """From one (..., h, w) array per layer to (..., H, W)."""
+        xp = namespace(self._y)
+        wide = [_times(small, x.T) for small, x in zip(maps, self._x, strict=True)]
+        return self._y @ xp.concat(wide, axis=-2)
+
+    def gather(self, maps: Array) -> list[Array]:
+        """The adjoint of `spread`: from (..., H, W) to one (..., h, w) array per layer."""
+        wide = self._y.T @ maps
+        spans = zip(self._edges[:-1], self._edges[1:], self._x, strict=True)
+        return [_times(wide[..., start:stop, :], x) for start, stop, x in spans]
+
+
+def _times(stack: Array, matrix: Array) -> Array:
+    """`stack @ matrix` as one large product rather than many small ones."""
+    xp = namespace(stack)
+    flat = xp.reshape(stack, (-1, stack.shape[-1])) @ matrix
+    return xp.reshape(flat, (*stack.shape[:-1], matrix.shape[1]))
+
+
+@dataclass(frozen=True)
+class Upsampling:
+    """All layers' upsampling, on one device."""
+
+    linear: Separable  # for maps that are linear in the activations
+    pairs: Separable  # for products of two upsampled maps
+    reaches: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def beside(cls, matrices: Sequence[Matrices], like: Array) -> "Upsampling":
+        pairs = [Matrices(_pair_weights(m.y), _pair_weights(m.x)) for m in matrices]
+        reaches = tuple((reach(m.y), reach(m.x)) for m in matrices)
+        return cls(Separable(matrices, like), Separable(pairs, like), reaches)
+
+
+def densify(native: np.ndarray, matrices: Matrices) -> np.ndarray:
+    """One layer at full size, (image, H, W, channel). Only the lazy dense views call this."""
+    y, x = (matrix.astype(native.dtype) for matrix in matrices)
+    wide = x @ native
+    return (y @ wide.reshape(*wide.shape[:2], -1)).reshape(len(native), len(y), len(x), -1)

@@ -1,0 +1,1 @@
+"""Loading networks, choosing their layers, and tapping them."""

@@ -1,0 +1,91 @@
+"""Matching the data's classes to the model's outputs."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+from timm.data import ImageNetInfo
+
+from eclad_rapids._progress import log
+from eclad_rapids.errors import InputError, some_of
+
+_IMAGENET_CLASSES = 1000
+
+
+def match_outputs(
+    classes: Sequence[str],
+    n_outputs: int,
+    trained_names: Sequence[str] | None = None,
+    class_map: Mapping[str, int] | None = None,
+) -> tuple[int, ...]:
+    """The model's output for each class, from the surest source there is."""
+    if class_map is not None:
+        outputs = _looked_up(classes, class_map, "--class-map")
+    elif trained_names is not None:
+        positions = {name: position for position, name in enumerate(trained_names)}
+        outputs = _looked_up(classes, positions, "The weights file")
+    elif n_outputs == _IMAGENET_CLASSES and all(len(_imagenet(name)) == 1 for name in classes):
+        outputs = [_imagenet(name)[0] for name in classes]
+        log.info("Matched by ImageNet name: %s", _pairs(classes, outputs))
+    elif n_outputs == len(classes):
+        outputs = list(range(n_outputs))
+        log.info("Taking the outputs in the classes' order: %s", _pairs(classes, outputs))
+    else:
+        raise InputError(_why_unmatched(classes, n_outputs))
+    if beyond := [output for output in outputs if not 0 <= output < n_outputs]:
+        raise InputError(
+            f"The model's outputs run from 0 to {n_outputs - 1}, so it has no output "
+            f"{some_of(beyond)}. Correct the labels or --class-map."
+        )
+    uses = Counter(outputs)
+    if shared := [name for name, output in zip(classes, outputs, strict=True) if uses[output] > 1]:
+        raise InputError(
+            f"The classes {some_of(shared)} share an output. Merge their folders, "
+            "or give each its own output with --class-map."
+        )
+    return tuple(outputs)
+
+
+def _pairs(classes: Sequence[str], outputs: Sequence[int]) -> str:
+    return some_of(f"{name}={output}" for name, output in zip(classes, outputs, strict=True))
+
+
+def _looked_up(classes: Sequence[str], known: Mapping[str, int], source: str) -> list[int]:
+    if unknown := [name for name in classes if name not in known]:
+        raise InputError(
+            f"{source} names {some_of(known)}, but not {some_of(unknown)}. Rename the folders, "
+            "or give every class its output with --class-map NAME=OUTPUT,..."
+        )
+    return [int(known[name]) for name in classes]
+
+
+def _why_unmatched(classes: Sequence[str], n_outputs: int) -> str:
+    reason = ""
+    if n_outputs == _IMAGENET_CLASSES:
+        unclear = [name for name in classes if len(_imagenet(name)) != 1]
+        reason = f" Not the name of exactly one ImageNet class: {some_of(unclear)}."
+    return (
+        f"The model has {n_outputs} outputs, but the data has {len(classes)} classes "
+        f"({some_of(classes)}).{reason} Give your own --weights, or say which output each class "
+        f"is with --class-map {classes[0]}=OUTPUT,..."
+    )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).strip().lower()
+
+
+def _imagenet(name: str) -> list[int]:
+    return sorted(_imagenet_names().get(_plain(name), ()))
+
+
+@cache
+def _imagenet_names() -> dict[str, set[int]]:
+    info = ImageNetInfo("imagenet-1k")
+    outputs = defaultdict(set)
+    for output in range(_IMAGENET_CLASSES):
+        synonyms = info.index_to_description(output, detailed=False).split(",")
+        for name in (info.index_to_label_name(output), *synonyms):
+            outputs[_plain(name)].add(output)
+    return dict(outputs)

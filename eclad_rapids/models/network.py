@@ -1,0 +1,182 @@
+"""Running a network with taps on some of its layers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from eclad_rapids.errors import InputError, first_line
+from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.models.layers import Layer, logits_of, main_tensor, probe_input
+from eclad_rapids.models.loading import input_dtype
+
+TARGETS = ("logit", "log-prob")
+
+# Given a tapped layer's position and output, gives the output that the network goes on with.
+_Tap = Callable[[int, torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    activations: list[torch.Tensor]  # per layer, (image, y, x, channel)
+    logits: torch.Tensor  # (image, output), for all of the model's outputs
+    gradients: Iterator[list[torch.Tensor]]  # per class, shaped like the activations
+
+
+class Network:
+    """A frozen model, the layers to tap, and the outputs that stand for the data's classes."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        layers: Sequence[Layer],
+        outputs: Sequence[int],
+        target: str,
+        preprocessing: Preprocessing,
+        device: torch.device,
+    ) -> None:
+        self.layers = layers
+        self.dtype = input_dtype(module)
+        self._outputs = list(outputs)
+        self._target = target
+        self._preprocessing = preprocessing
+        self._device = device
+        with torch.inference_mode(False):
+            self._module = module.to(device)
+            self._memory_format = fastest_memory_format(module, preprocessing)
+
+    def forward(self, pixels: torch.Tensor, *, differentiate: bool) -> ForwardPass:
+        """Run (image, y, x, channel) pixels. Each class's backward pass runs when it is read."""
+        activations: dict[int, torch.Tensor] = {}
+        handles: dict[int, torch.Tensor] = {}
+
+        def tap(position: int, output: torch.Tensor) -> torch.Tensor:
+            grid = self.layers[position].as_grid(output.detach())
+            activations[position] = grid.clone(memory_format=torch.contiguous_format)
+            if not differentiate:
+                return output
+            # The gradient of an added zero is the layer's own, whatever later changes the sum in
+            # place. It is also all that needs a gradient, so no graph exists below the first tap.
+            handles[position] = output.new_zeros(()).expand(output.shape).requires_grad_()
+            return output + handles[position]
+
+        with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
+            logits = self._run(pixels, tap)
+            scores = self._scores(logits)
+        positions = range(len(self.layers))
+        gradients = self._backward(scores, [handles[i] for i in positions]) if handles else iter(())
+        return ForwardPass([activations[i] for i in positions], logits.detach(), gradients)
+
+    def _backward(
+        self, scores: torch.Tensor, handles: list[torch.Tensor]
+    ) -> Iterator[list[torch.Tensor]]:
+        for position in range(len(self._outputs)):
+            seed = torch.zeros_like(scores)
+            seed[:, position] = 1
+            more = position + 1 < len(self._outputs)
+            gradients: Sequence[torch.Tensor | None] = [None] * len(handles)
+            if scores.requires_grad:
+                gradients = torch.autograd.grad(
+                    scores, handles, seed, retain_graph=more, allow_unused=True
+                )
+            grids = []
+            for layer, gradient in zip(self.layers, gradients, strict=True):
+                if gradient is None:
+                    raise InputError(
+                        f"No gradient reaches the layer {layer.name} from the model's output. "
+                        "Choose other --layers, or take no_grad and detach out of the model."
+                    )
+                grids.append(layer.as_grid(gradient).contiguous())
+            yield grids
+
+    def directional_derivatives(
+        self, pixels: torch.Tensor, tangents: Sequence[torch.Tensor]
+    ) -> torch.Tensor:
+        """`Σ_l ⟨∂y/∂a_l, T_l⟩` for every class in one forward-mode pass: (image, class)."""
+
+        def tap(position: int, output: torch.Tensor) -> torch.Tensor:
+            value, inherited = forward_ad.unpack_dual(output)
+            tangent = torch.zeros_like(value) if inherited is None else inherited.clone()
+            self.layers[position].as_grid(tangent).add_(tangents[position])
+            return forward_ad.make_dual(value.clone(), tangent)
+
+        # The fused attention kernels have no forward-mode rule.
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            sdpa_kernel(SDPBackend.MATH),
+            forward_ad.dual_level(),
+        ):
+            derivatives = forward_ad.unpack_dual(self._scores(self._run(pixels, tap))).tangent
+        if derivatives is None:
+            raise NotImplementedError("no tangent reaches the output")
+        return derivatives
+
+    def forward_mode_obstacle(self) -> str | None:
+        """Why this model cannot be scored in forward mode, if it cannot."""
+        pixels = torch.zeros(1, *self._preprocessing.size, self._preprocessing.channels)
+        tangents = [torch.zeros(1, *layer.shape, device=self._device) for layer in self.layers]
+        try:
+            self.directional_derivatives(pixels, tangents)
+        except RuntimeError as error:  # which NotImplementedError is a kind of
+            return first_line(error)
+        return None
+
+    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+        scores = logits.log_softmax(dim=1) if self._target == "log-prob" else logits
+        return scores[:, torch.tensor(self._outputs).to(scores.device, non_blocking=True)]
+
+    def _run(self, pixels: torch.Tensor, tap: _Tap) -> torch.Tensor:
+        inputs = self._preprocessing.normalise(
+            pixels.to(self._device, non_blocking=True), self.dtype
+        )
+        with self._tapped(tap):
+            output = self._module(inputs.contiguous(memory_format=self._memory_format))
+        return logits_of(output, len(pixels))
+
+    @contextmanager
+    def _tapped(self, tap: _Tap) -> Iterator[None]:
+        calls: Counter[int] = Counter()
+
+        def hook(position: int, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+            calls[position] += 1
+            if calls[position] != self.layers[position].call:
+                return None
+            return _replace_main(output, tap(position, main_tensor(output)))
+
+        with ExitStack() as hooks:
+            for position, layer in enumerate(self.layers):
+                part = self._module.get_submodule(layer.module)
+                hooks.enter_context(part.register_forward_hook(partial(hook, position)))
+            yield
+
+
+def _replace_main(output: Any, tensor: torch.Tensor) -> Any:
+    if isinstance(output, dict):
+        key = next(key for key, value in output.items() if value is main_tensor(output))
+        output[key] = tensor
+        return output
+    if isinstance(output, tuple | list):
+        rebuild = getattr(output, "_make", type(output))
+        return rebuild([tensor, *output[1:]])
+    return tensor
+
+
+def fastest_memory_format(module: nn.Module, preprocessing: Preprocessing) -> torch.memory_format:
+    """Put the module in channels-last order, unless it relies on the usual one, as `view` does."""
+    inputs = probe_input(module, preprocessing)[:1]
+    try:
+        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with torch.no_grad():
+            module(inputs.contiguous(memory_format=torch.channels_last))
+    except RuntimeError:
+        module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return torch.contiguous_format
+    return torch.channels_last
