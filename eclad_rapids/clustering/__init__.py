@@ -1,0 +1,1 @@
+"""K-means: seeding, fitting a sample, and the updates of passes over every pixel."""

@@ -1,0 +1,142 @@
+"""K-means on points in device memory.
+
+Every backend starts from the same seeding, so a laptop and a GPU node find the same concepts.
+"""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from eclad_rapids.backend import rapids
+from eclad_rapids.backend.arrays import Array, arange_beside, beside, namespace
+from eclad_rapids.backend.device import Device
+from eclad_rapids.errors import InputError
+
+MAX_STEPS = 100
+_RELATIVE_TOLERANCE = 1e-4  # of the mean variance, as in scikit-learn
+_COINCIDENT = 1e-5  # squared distances below this share of the squared norms are rounding error
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The coordinates in which points are clustered: centred, and scaled per channel."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+    tolerance: float  # on the centroids' total squared movement in one step
+
+    @classmethod
+    def of(cls, points: Array, device: Device, *, standardize: bool) -> "Frame":
+        xp = namespace(points)
+        mean = xp.sum(points, axis=0, dtype=xp.float64) / points.shape[0]
+        centred = points - xp.astype(mean, points.dtype)
+        variance = device.to_host(xp.mean(centred * centred, axis=0)).astype(np.float64)
+        host_mean = device.to_host(mean)
+        scale = np.ones_like(variance)
+        if standardize:
+            # Scaling up a channel that is constant but for rounding would cluster the rounding.
+            varies = variance > 1e-10 * host_mean**2
+            scale[varies] = variance[varies] ** -0.5
+        return cls(host_mean, scale, _RELATIVE_TOLERANCE * float((variance * scale**2).mean()))
+
+    def enter(self, points: Array) -> Array:
+        moved = points - beside(self.mean, points, points.dtype)
+        moved *= beside(self.scale, points, points.dtype)
+        return moved
+
+    def leave(self, centroids: np.ndarray) -> np.ndarray:
+        return centroids / self.scale + self.mean
+
+
+def seed_centroids(points: Array, n_clusters: int, seed: int, floor: float = 0.0) -> Array:
+    """Greedy k-means++ (Arthur and Vassilvitskii, 2007).
+
+    Squared distances up to `floor` count as zero. A draw in proportion to the squared distance is
+    made as a race of exponential clocks, whose winner, unlike the point that a cumulative sum
+    lands on, hardly ever changes with rounding.
+    """
+    xp = namespace(points)
+    rng = np.random.default_rng([seed, 3])
+    norms = xp.sum(points * points, axis=1)
+
+    def squared_distances(indices: Array) -> Array:
+        scale = xp.take(norms, indices)[:, None] + norms
+        distances = scale - 2 * (xp.take(points, indices, axis=0) @ points.T)
+        return distances * xp.astype(distances > _COINCIDENT * scale + floor, points.dtype)
+
+    chosen = [int(rng.integers(points.shape[0]))]
+    nearest = squared_distances(beside(np.array(chosen), points))[0, :]
+    trials = 2 + int(math.log(n_clusters))
+    while len(chosen) < n_clusters:
+        if float(xp.max(nearest)) == 0:
+            raise InputError(
+                f"The images give only {len(chosen)} distinct descriptors, too few for "
+                f"{n_clusters} concepts. Lower --n-concepts, or check that the images are not "
+                "blank and the layers not constant."
+            )
+        speeds = 1 / rng.exponential(size=(trials, points.shape[0]))
+        candidates = xp.argmax(nearest * beside(speeds, points, points.dtype), axis=1)
+        outcomes = xp.minimum(nearest, squared_distances(candidates))
+        best = int(xp.argmin(xp.sum(outcomes, axis=1, dtype=xp.float64)))
+        chosen.append(int(candidates[best]))
+        nearest = outcomes[best, :]
+    return xp.take(points, beside(np.array(chosen), points), axis=0)
+
+
+def lloyd(points: Array, start: Array, tolerance: float, max_steps: int = MAX_STEPS) -> Array:
+    """Lloyd's algorithm without leaving the device. An empty cluster keeps its centre."""
+    xp = namespace(points)
+    centroids = start
+    for _ in range(max_steps):
+        scores = points @ centroids.T - 0.5 * xp.sum(centroids * centroids, axis=1)
+        labels = xp.argmax(scores, axis=1)
+        members = xp.astype(labels == arange_beside(start.shape[0], labels)[:, None], points.dtype)
+        counts = xp.sum(members, axis=1, keepdims=True)
+        means = (members @ points) / xp.maximum(counts, xp.ones_like(counts))
+        centroids, previous = xp.where(counts > 0, means, centroids), centroids
+        if float(xp.sum((centroids - previous) ** 2)) <= tolerance:
+            break
+    return centroids
+
+
+def backend_for(device_kind: str) -> str:
+    """The library that fits a sample on one device."""
+    if device_kind == "cpu":
+        return "scikit-learn"
+    return "cuml" if rapids.has_cuml() else "built-in"
+
+
+def refine(
+    points: Array, start: np.ndarray, tolerance: float, device: Device, backend: str
+) -> np.ndarray:
+    """Run k-means from `start`. For cuML, call `rapids.import_cuml` before taking the device."""
+    if backend == "scikit-learn":
+        return _scikit_learn(points, start)
+    if backend == "cuml":
+        return device.to_host(rapids.cuml_kmeans(points, start, tolerance, MAX_STEPS))
+    return device.to_host(lloyd(points, beside(start, points), tolerance))
+
+
+def _scikit_learn(points: np.ndarray, start: np.ndarray) -> np.ndarray:
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+
+    model = KMeans(
+        len(start), init=start, n_init=1, tol=_RELATIVE_TOLERANCE, max_iter=MAX_STEPS, copy_x=False
+    )
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return model.fit(points).cluster_centers_
+
+
+def moved_to_means(centroids: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The update of an exact pass. An empty cluster keeps its centre."""
+    return np.divide(sums, counts[:, None], out=centroids.copy(), where=counts[:, None] > 0)
+
+
+def minibatch_step(
+    centroids: np.ndarray, seen: np.ndarray, sums: np.ndarray, counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sculley's (2010) update: each centroid is the mean of all points ever assigned to it."""
+    return moved_to_means(centroids, centroids * seen[:, None] + sums, seen + counts), seen + counts

@@ -1,0 +1,1 @@
+"""Mapping work over blocks of images, in this process or on dask workers, with resume."""

@@ -1,0 +1,151 @@
+"""Where tasks run. A task is a function of a worker's state and a few small arguments."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import Any, Protocol
+
+from eclad_rapids._progress import track
+from eclad_rapids.execution.journal import Journal, Record
+
+Task = Callable[..., Any]
+
+
+def lanes_for(device: str) -> int:
+    """Blocks in flight per worker. While one holds a GPU, the others decode, read or write."""
+    return 4 if device == "cuda" else 1
+
+
+class Job(Protocol):
+    """A picklable description of work, which each worker turns into its state once."""
+
+    @property
+    def key(self) -> str:
+        """Equal for two attempts at the same work."""
+
+    def start(self, device: str) -> Any:
+        """The state that tasks receive. It has a `close` method."""
+
+
+class Session(ABC):
+    """A job, started on a pool."""
+
+    window: int  # tasks in flight at most
+
+    @abstractmethod
+    def submit(self, slot: int, task: Task, *args: Any) -> Any:
+        """Start `task(state, *args)`. Equal slots prefer the same worker, and so its cache."""
+
+    @abstractmethod
+    def result(self, future: Any) -> Any: ...
+
+    @abstractmethod
+    def abandon(self, futures: list[Any]) -> None:
+        """Stop tasks whose results are no longer wanted."""
+
+    def call(self, task: Task, *args: Any) -> Any:
+        return self.result(self.submit(0, task, *args))
+
+    def map(self, task: Task, blocks: Iterable[int], *args: Any) -> Iterator[Any]:
+        """Results of `task(state, block, *args)` in block order, so that sums are repeatable."""
+        pending: deque[Any] = deque()
+        try:
+            for block in blocks:
+                pending.append(self.submit(block, task, block, *args))
+                if len(pending) >= self.window:
+                    yield self.result(pending.popleft())
+            while pending:
+                yield self.result(pending.popleft())
+        finally:
+            self.abandon(list(pending))
+
+
+class Pool(Protocol):
+    device: str  # cpu or cuda
+    size: int  # workers
+    is_here: bool  # whether they all share this machine's memory
+
+    def session(self, job: Job) -> AbstractContextManager[Session]: ...
+
+
+class InProcess:
+    size = 1
+    is_here = True
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+
+    @contextmanager
+    def session(self, job: Job) -> Iterator[Session]:
+        lanes = lanes_for(self.device)
+        with closing(job.start(self.device)) as state, ThreadPoolExecutor(lanes) as threads:
+            yield _ThreadSession(state, threads, lanes)
+
+
+class _ThreadSession(Session):
+    def __init__(self, state: Any, threads: ThreadPoolExecutor, lanes: int) -> None:
+        self._state = state
+        self._threads = threads
+        self.window = lanes
+
+    def submit(self, slot: int, task: Task, *args: Any) -> Future[Any]:
+        if self.window > 1:
+            return self._threads.submit(task, self._state, *args)
+        # A second thread would start a second OpenMP team, and keep Ctrl-C waiting.
+        done: Future[Any] = Future()
+        done.set_result(task(self._state, *args))
+        return done
+
+    def result(self, future: Future[Any]) -> Any:
+        return future.result()
+
+    def abandon(self, futures: list[Future[Any]]) -> None:
+        wait([future for future in futures if not future.cancel()])
+
+
+def _recorded(
+    state: Any, block: int, journal: Journal, stage: str, send: bool, task: Task, *args: Any
+) -> Record:
+    record = task(state, block, *args)
+    journal.save(f"{stage}/{block}", record)
+    return record if send else {}
+
+
+class BlockRunner:
+    """Runs stages over all blocks, leaving out the blocks that the journal already holds."""
+
+    def __init__(self, session: Session, journal: Journal, n_blocks: int) -> None:
+        self.session = session
+        self.journal = journal
+        self.n_blocks = n_blocks
+
+    def run(self, stage: str, description: str, task: Task, *args: Any) -> None:
+        """For stages whose records are large and read by workers only."""
+        for _ in self._records(stage, description, False, task, args):
+            pass
+
+    def total(self, stage: str, description: str, task: Task, *args: Any) -> Record:
+        """The sum of the blocks' records, name by name."""
+
+        def add_up() -> Record:
+            totals: dict[str, Any] = {}
+            for record in self._records(stage, description, True, task, args):
+                totals = {name: totals.get(name, 0) + value for name, value in record.items()}
+            return totals
+
+        return self.journal.once(stage, add_up)
+
+    def _records(
+        self, stage: str, description: str, send: bool, task: Task, args: tuple[Any, ...]
+    ) -> Iterator[Record]:
+        blocks = range(self.n_blocks)
+        finished = {block for block in blocks if f"{stage}/{block}" in self.journal}
+        todo = [block for block in blocks if block not in finished]
+        fresh = self.session.map(_recorded, todo, self.journal, stage, send, task, *args)
+        for block in track(blocks, description, self.n_blocks):
+            if block not in finished:
+                yield next(fresh)
+            elif send:
+                yield self.journal.load(f"{stage}/{block}")

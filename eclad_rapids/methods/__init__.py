@@ -1,0 +1,1 @@
+"""Concept extraction: what all methods share, and one subpackage for each."""

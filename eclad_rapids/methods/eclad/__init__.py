@@ -1,0 +1,1 @@
+"""ECLAD (Posada-Moreno, Surya and Trimpe): cluster the pixels' descriptors, then score them."""

@@ -1,0 +1,83 @@
+"""The first centroids: k-means on the sample of LADs, by the best library at hand."""
+
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from eclad_rapids.backend import rapids
+from eclad_rapids.backend.arrays import Array
+from eclad_rapids.clustering import kmeans
+from eclad_rapids.clustering.kmeans import Frame
+from eclad_rapids.clustering.sample import sample_size
+from eclad_rapids.errors import InputError
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.execution.pools import Pool, Session
+from eclad_rapids.methods.eclad.worker import Worker
+from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.provenance import CAPTURE_STAGE
+
+if TYPE_CHECKING:
+    from eclad_rapids.execution.cluster import DaskSession
+
+# LADs that differ by less than this share of their length differ by rounding alone.
+_ROUNDING = 1e-5
+
+
+def fit_sample(session: Session, pool: Pool, plan: Plan) -> Record:
+    """Gives `centroids`, the channels' `scale`, and the `backend` that ran."""
+    if plan.settings.clusterer == "minibatch":
+        backend = "seeding only"
+    else:
+        backend = session.call(_backend, pool.size)
+    frame, centroids = session.call(_fit_on_one_device, backend)
+    if backend == "cuml.dask":
+        centroids = _refine_across_gpus(cast("DaskSession", session), plan, frame, centroids)
+    return {"centroids": frame.leave(centroids), "scale": frame.scale, "backend": backend}
+
+
+def _backend(worker: Worker, n_workers: int) -> str:
+    backend = kmeans.backend_for(worker.device.kind)
+    spread = backend == "cuml" and n_workers > 1 and rapids.has_cuml_dask()
+    return "cuml.dask" if spread else backend
+
+
+def _sample(worker: Worker) -> np.ndarray:
+    blocks = range(worker.plan.n_blocks)
+    records = [worker.journal.load(f"{CAPTURE_STAGE}/{block}") for block in blocks]
+    if all(record["blank"] for record in records):
+        raise InputError(
+            "Every image is blank, of a single colour, so there are no concepts to find. "
+            "Check the files, and --intensity-range if it is set."
+        )
+    return np.concatenate([record["sample"] for record in records])
+
+
+def _fit_on_one_device(worker: Worker, backend: str) -> tuple[Frame, np.ndarray]:
+    """Seed the centroids, and refine them unless another step will."""
+    settings, device = worker.plan.settings, worker.device
+    if backend == "cuml":
+        rapids.import_cuml()
+    with device.computing():
+        points = device.from_host(_sample(worker))
+        frame = Frame.of(points, device, standardize=settings.standardize)
+        points = frame.enter(points)
+        floor = float(((_ROUNDING * frame.mean * frame.scale) ** 2).sum())
+        seeds = kmeans.seed_centroids(points, settings.n_concepts, settings.seed, floor)
+        centroids = device.to_host(seeds)
+        if backend not in ("cuml.dask", "seeding only"):
+            centroids = kmeans.refine(points, centroids, frame.tolerance, device, backend)
+    return frame, centroids
+
+
+def _sample_rows(worker: Worker, rows: slice, frame: Frame) -> Array:
+    rapids.import_cuml(distributed=True)
+    with worker.device.computing():
+        return frame.enter(worker.device.from_host(_sample(worker)[rows]))
+
+
+def _refine_across_gpus(
+    session: "DaskSession", plan: Plan, frame: Frame, start: np.ndarray
+) -> np.ndarray:
+    shape = (sample_size(plan.n_images, plan.settings.n_concepts), plan.n_channels)
+    points = session.spread_rows(shape, rapids.empty_like(start), _sample_rows, frame)
+    return rapids.cuml_dask_kmeans(session.client, points, start, frame.tolerance, kmeans.MAX_STEPS)

@@ -1,0 +1,123 @@
+"""ECLAD from start to finish: capture, cluster, score."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids._progress import log, track
+from eclad_rapids.clustering.kmeans import moved_to_means
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.execution.pools import BlockRunner, Pool
+from eclad_rapids.execution.timing import Stopwatch
+from eclad_rapids.lads import importance
+from eclad_rapids.lads.assignment import label_dtype
+from eclad_rapids.methods.eclad import worker
+from eclad_rapids.methods.eclad.engine import Concepts
+from eclad_rapids.methods.eclad.fitting import fit_sample
+from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.provenance import CAPTURE_STAGE
+from eclad_rapids.store.dense import layer_array, write_matrices
+from eclad_rapids.store.group import Store
+
+_SETTLED = 0.005  # the share of labels moving in a pass below which the passes stop
+_MINIBATCHES_PER_RECORD = 32
+
+
+def declare_arrays(store: Store, plan: Plan) -> None:
+    images, block = {"image": plan.n_images}, plan.block_size
+    concepts, classes = {"concept": plan.settings.n_concepts}, {"class": plan.n_classes}
+    grid = dict(zip("yx", plan.preprocessing.size, strict=True))
+    store.declare("labels", images | grid, label_dtype(plan.settings.n_concepts), [block])
+    store.declare("pixel_count", images | concepts, "int64", [block])
+    store.declare("sensitivity_sum", images | concepts | classes, plan.dtype, [block])
+    write_matrices(store, plan.matrices)
+    for position, layer in enumerate(plan.layers):
+        axes = (f"{axis}_{position}" for axis in ("y", "x", "channel"))
+        native = dict(zip(axes, layer.shape, strict=True))
+        # Compressing these costs more time than running the network, and saves little.
+        if plan.stores_lads:
+            name = layer_array("lads", layer.name)
+            store.declare(name, images | native, plan.dtype, [block], compress=False)
+        if plan.stores_gradients:
+            name = layer_array("gradients", layer.name)
+            store.declare(name, images | classes | native, plan.dtype, [block, 1], compress=False)
+
+
+def find_concepts(
+    runner: BlockRunner, pool: Pool, store: Store, plan: Plan, watch: Stopwatch
+) -> dict[str, Any]:
+    """Fill the store's arrays. Gives the attributes that say how the clustering went."""
+    with watch.stage("capture"):
+        runner.run(CAPTURE_STAGE, "Running the network", worker.capture)
+    with watch.stage("fit"):
+        fitted = runner.journal.once("fit", lambda: fit_sample(runner.session, pool, plan))
+    concepts = Concepts(fitted["centroids"], fitted["scale"])
+    moved: list[float] = []
+    with watch.stage("passes"):
+        if plan.settings.clusterer == "minibatch":
+            concepts = _minibatch(runner, plan, concepts)
+        else:
+            log.info("Clustered the sample with %s", fitted["backend"])
+            concepts, moved = _exact_passes(runner, plan, concepts)
+    with watch.stage("score"):
+        totals = runner.total("score", "Scoring the concepts", worker.score, concepts)
+        _write_results(store, concepts, importance.ClassTotals(**totals))
+    return {"clustering": {"sample_backend": str(fitted["backend"]), "labels_moved": moved}}
+
+
+def _exact_passes(
+    runner: BlockRunner, plan: Plan, concepts: Concepts
+) -> tuple[Concepts, list[float]]:
+    """Lloyd's algorithm over every pixel. Also gives the share of labels moved, from pass 2 on."""
+    earlier = None
+    moved = []
+    for number in range(1, plan.settings.max_passes + 1):
+        totals = runner.total(
+            f"pass-{number}",
+            f"Refining, pass {number}",
+            worker.lloyd_pass,
+            number,
+            concepts,
+            earlier,
+        )
+        centroids = moved_to_means(concepts.centroids, totals["sums"], totals["counts"])
+        earlier, concepts = concepts, Concepts(centroids, concepts.scale)
+        if number > 1:
+            moved.append(float(totals["moved"] / totals["counts"].sum()))
+            if moved[-1] < _SETTLED:
+                break
+    return concepts, moved
+
+
+def _minibatch(runner: BlockRunner, plan: Plan, concepts: Concepts) -> Concepts:
+    """Each step needs the one before it, so this runs on a single worker."""
+    order = np.random.default_rng([plan.settings.seed, 4]).permutation(plan.n_images).tolist()
+    step = _MINIBATCHES_PER_RECORD * worker.IMAGES_PER_MINIBATCH
+    state: Record = {
+        "centroids": concepts.centroids,
+        "seen": np.zeros(len(concepts.centroids), int),
+    }
+    for start in track(range(0, len(order), step), "Mini-batches", math.ceil(len(order) / step)):
+        name = f"minibatch-{start}"
+        if name not in runner.journal:
+            now = Concepts(state["centroids"], concepts.scale)
+            images = order[start : start + step]
+            result = runner.session.call(worker.minibatch_steps, images, now, state["seen"])
+            runner.journal.save(name, result)
+        state = runner.journal.load(name)
+    return Concepts(state["centroids"], concepts.scale)
+
+
+def _write_results(store: Store, concepts: Concepts, totals: importance.ClassTotals) -> None:
+    contrastive = importance.contrastive_sensitivity(totals)
+    n_rivals = contrastive.shape[1] - 1
+    store.put("centroids", concepts.centroids, "concept", "channel")
+    store.put("channel_scale", concepts.scale, "channel")
+    store.put("relative_importance", importance.relative_importance(contrastive), "concept")
+    for name, values in {
+        "contrastive_sensitivity": contrastive,
+        "mean_sensitivity": importance.mean_or_zero(totals.own, totals.pixels),
+        "mean_rival_sensitivity": importance.mean_or_zero(totals.rivals, totals.pixels * n_rivals),
+    }.items():
+        store.put(name, values, "concept", "class")

@@ -1,0 +1,98 @@
+"""A bounded set of example images, kept in the store so that a report needs nothing else."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image
+
+from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.summary import Summary, is_present
+from eclad_rapids.store.group import Store
+
+WHOLE_IMAGE = -1  # in `examples/concept`, for an image that shows all concepts at once
+_MAX_EXAMPLES, _MAX_CONCEPTS, _MAX_CLASSES, _MAX_PER_CLASS = 200, 50, 6, 4
+_WHOLE_IMAGES = 12
+_MAX_SIDE = 256
+
+
+def dimmed(pixels: np.ndarray, mask: np.ndarray, attenuation: float) -> np.ndarray:
+    """Eq. 3: what lies outside the mask keeps only `attenuation` of its brightness."""
+    return np.where(mask[..., None], pixels, (pixels * attenuation).round().astype(np.uint8))
+
+
+def resize_labels(labels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Give each new pixel the label under its centre, over the last two axes."""
+    y, x = (
+        ((np.arange(new) + 0.5) * old / new).astype(int)
+        for old, new in zip(labels.shape[-2:], size, strict=True)
+    )
+    return labels[..., y[:, None], x]
+
+
+def _typical(
+    summary: Summary, counts: np.ndarray, classes: np.ndarray, plan: Plan
+) -> list[tuple[int, int]]:
+    """(image, concept) pairs: in each class, the images where the concept's area is most usual."""
+    concepts = summary.ranking[:_MAX_CONCEPTS].tolist()
+    each = _MAX_EXAMPLES // len(concepts)
+    pairs = []
+    for concept in concepts:
+        areas = counts[:, concept]
+        shown = is_present(areas, plan) if summary.presence[concept].any() else areas > 0
+        common = np.argsort(-summary.area[concept], kind="stable")[: min(each, _MAX_CLASSES)]
+        for position in sorted(common):
+            images = np.flatnonzero(shown & (classes == position))
+            if len(images):
+                unusual = np.abs(areas[images] - np.median(areas[images]))
+                chosen = np.argsort(unusual, kind="stable")[
+                    : min(each // len(common), _MAX_PER_CLASS)
+                ]
+                pairs += [(image, concept) for image in images[chosen].tolist()]
+    return pairs
+
+
+def _whole(classes: np.ndarray, seed: int) -> list[tuple[int, int]]:
+    """A random draw in which the classes take turns."""
+    rng = np.random.default_rng([seed, 5])
+    some_classes = rng.permutation(classes.max() + 1)[:_WHOLE_IMAGES]
+    queues = [rng.permutation(np.flatnonzero(classes == k))[:_WHOLE_IMAGES] for k in some_classes]
+    turns = (i for turn in itertools.zip_longest(*queues) for i in turn if i is not None)
+    return [(int(image), WHOLE_IMAGE) for image in sorted(itertools.islice(turns, _WHOLE_IMAGES))]
+
+
+def write_examples(store: Store, plan: Plan, images: ImageSource) -> None:
+    summary = Summary.read(store, plan)
+    pairs = _typical(summary, store.read("pixel_count"), images.classes, plan)
+    image_of, concept_of = np.array(pairs + _whole(images.classes, plan.settings.seed)).T
+    shrink = max(1, max(plan.preprocessing.size) / _MAX_SIDE)
+    height, width = (max(1, round(side / shrink)) for side in plan.preprocessing.size)
+
+    def preview(image: int) -> np.ndarray:
+        pixels = images.read(image)[0]
+        if pixels.dtype != np.uint8:
+            # A dataset's tensors may be normalised in a way that we were not told of.
+            low, high = min(0.0, float(pixels.min())), max(255.0, float(pixels.max()))
+            pixels = ((pixels - low) * (255 / (high - low))).round().astype(np.uint8)
+        colour = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+        return np.asarray(colour.resize((width, height), Image.Resampling.BILINEAR))
+
+    @lru_cache(maxsize=1)
+    def block_labels(block: int) -> np.ndarray:
+        return store.read("labels", plan.rows(block))
+
+    distinct, picture_of = np.unique(image_of, return_inverse=True)
+    places = (divmod(image, plan.block_size) for image in distinct.tolist())
+    with ThreadPoolExecutor() as threads:
+        previews = threads.map(preview, distinct.tolist())
+        labels = [resize_labels(block_labels(block)[row], (height, width)) for block, row in places]
+        store.put("examples/pixels", np.stack(list(previews)), "picture", "y", "x", "colour")
+    store.put("examples/labels", np.stack(labels), "picture", "y", "x")
+    for name, values in {
+        "image": image_of,
+        "concept": concept_of,
+        "picture_index": picture_of,
+    }.items():
+        store.put(f"examples/{name}", values.astype(np.int64), "example")

@@ -1,0 +1,219 @@
+"""`extract`: from a model and images to a finished store."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from eclad_rapids._files import StrPath
+from eclad_rapids._progress import log
+from eclad_rapids.errors import require_range
+from eclad_rapids.execution.choosing import open_pool
+from eclad_rapids.execution.journal import Journal, Record
+from eclad_rapids.execution.pools import BlockRunner, InProcess, Pool
+from eclad_rapids.execution.timing import Stopwatch
+from eclad_rapids.images.sources import ImageFiles
+from eclad_rapids.methods import budget, provenance
+from eclad_rapids.methods.cautions import cautions
+from eclad_rapids.methods.eclad import stages
+from eclad_rapids.methods.eclad.worker import EcladJob
+from eclad_rapids.methods.examples import write_examples
+from eclad_rapids.methods.inputs import DataOptions, Inputs, is_path, open_inputs
+from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.run import Run, open_run
+from eclad_rapids.methods.settings import Settings
+from eclad_rapids.models.layers import Layer, choose_layers
+from eclad_rapids.models.loading import ModelSource, input_dtype
+from eclad_rapids.models.network import Network
+from eclad_rapids.store.claiming import JOURNAL_FOLDER, claim, seal
+from eclad_rapids.store.group import Store
+
+# One concept's forward-mode pass costs about as much as this many classes' backward passes.
+_FORWARD_MODE_COST = 2
+
+
+def extract(
+    model: nn.Module | str | None,
+    data: Any,
+    *,
+    out: StrPath | None = None,
+    weights: StrPath | None = None,
+    layers: Sequence[str] | str | None = None,
+    n_concepts: int = 10,
+    max_per_class: int | None = None,
+    class_map: Mapping[str, int] | None = None,
+    pattern: str | None = None,
+    skip_unreadable: bool = False,
+    size: int | Sequence[int] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    intensity_range: Sequence[float] | None = None,
+    upsample: str = "bilinear",
+    align_corners: bool = False,
+    target: str = "logit",
+    standardize: bool = False,
+    clusterer: str = "kmeans",
+    max_passes: int = 5,
+    descriptors: str = "store",
+    scoring: str = "auto",
+    seed: int = 0,
+    device: str = "auto",
+    workers: int | None = None,
+    scheduler: Any = None,
+    batch_size: int | None = None,
+    cache_size: float | None = None,
+    overwrite: bool = False,
+) -> Run:
+    """Find the concepts that a classifier uses, locate them and score their importance.
+
+    `model` is a module, which is left untouched, or a name as for `load_model`. `data` is a folder
+    with one subfolder of images per class, or a torch Dataset of (image, label) pairs. `scheduler`
+    may be a dask Client. The other arguments are the options of `eclad extract`, which
+    docs/reference.md lists. Calling again with the same arguments resumes the run.
+    """
+    settings = Settings(
+        n_concepts=n_concepts,
+        max_per_class=max_per_class,
+        upsample=upsample,
+        align_corners=align_corners,
+        target=target,
+        standardize=standardize,
+        clusterer=clusterer,
+        max_passes=max_passes,
+        descriptors=descriptors,
+        scoring=scoring,
+        seed=seed,
+    )
+    options = DataOptions(
+        class_map=class_map,
+        pattern=pattern,
+        skip_unreadable=skip_unreadable,
+        max_per_class=max_per_class,
+        size=size,
+        mean=mean,
+        std=std,
+        intensity_range=intensity_range,
+        seed=seed,
+    )
+    require_range("--batch-size", batch_size, 1)
+    require_range("--cache-size", cache_size, 0)
+    path = default_out(data) if out is None else Path(out)
+    source = ModelSource(model, weights)
+    inputs = open_inputs(source, data, options)
+    names = layers.split(",") if isinstance(layers, str) else layers
+    plan = _plan(inputs, settings, choose_layers(inputs.module, inputs.trace.layers, names))
+    record = provenance.ModelRecord.of(inputs.module, inputs.card, inputs.trace)
+
+    with open_pool(device, workers, scheduler) as pool:
+        plan = replace(plan, block_size=budget.block_size(plan, pool, batch_size))
+        with claim(
+            path,
+            {"method": "eclad", "model": asdict(record), **plan.to_attributes()},
+            lambda store: provenance.changes(store, plan, record, inputs.images),
+            overwrite=overwrite,
+        ) as store:
+            if store.complete:
+                log.info("%s already holds this run", path)
+                store.verify(checksums=False)
+                seal(store)
+            else:
+                # A resumed run keeps its blocks, whatever hardware it finds.
+                plan = Plan.from_attributes(store.attributes)
+                budget.check_fit(plan, pool, store, cache_size)
+                job = EcladJob(
+                    source.for_workers(inputs.module, same_process=isinstance(pool, InProcess)),
+                    plan,
+                    inputs.images,
+                    store.path,
+                    batch_size or budget.default_batch_size(pool.device, plan.n_pixels),
+                    cache_size,
+                )
+                _fill(store, job, pool, inputs)
+    run = open_run(path)
+    for caution in run.warnings:
+        log.warning("%s", caution)
+    return run
+
+
+def default_out(data: Any) -> Path:
+    if not is_path(data):
+        return Path("stores", f"{type(data).__name__}.zarr")
+    folder = Path(data).resolve()
+    is_split = folder.name.lower() in ("train", "val", "test")
+    return Path("stores", f"{folder.parent.name + '_' if is_split else ''}{folder.name}.zarr")
+
+
+def _plan(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> Plan:
+    log.info("Layers: %s", ", ".join(layer.name for layer in layers))
+    return Plan(
+        settings=settings,
+        preprocessing=inputs.images.preprocessing,
+        layers=layers,
+        class_names=inputs.images.class_names,
+        class_outputs=inputs.class_outputs,
+        n_images=len(inputs.images),
+        dtype=str(input_dtype(inputs.module)).removeprefix("torch."),
+        scoring=_scoring(inputs, settings, layers),
+        block_size=1,
+    )
+
+
+def _scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> str:
+    many_classes = len(inputs.class_outputs) > _FORWARD_MODE_COST * settings.n_concepts
+    if settings.scoring == "backward" or (settings.scoring == "auto" and not many_classes):
+        return "backward"
+    here = next((value.device for value in inputs.module.parameters()), torch.device("cpu"))
+    network = Network(
+        inputs.module,
+        layers,
+        inputs.class_outputs,
+        settings.target,
+        inputs.images.preprocessing,
+        here,
+    )
+    if (obstacle := network.forward_mode_obstacle()) is not None:
+        log.warning(
+            "This model has no forward-mode rule (%s), so scoring takes a backward pass for each "
+            "of the %d classes.",
+            *(obstacle, len(inputs.class_outputs)),
+        )
+        return "backward"
+    log.info("Scoring in forward mode, which stores no gradients")
+    return "forward"
+
+
+def _fill(store: Store, job: EcladJob, pool: Pool, inputs: Inputs) -> None:
+    plan, images = job.plan, inputs.images
+    journal, watch = Journal(store.path / JOURNAL_FOLDER), Stopwatch(store)
+
+    def lay_out() -> Record:
+        store.put_text("image_name", images.names, "image")
+        store.put("image_class", np.take(plan.class_outputs, images.classes), "image")
+        store.declare("predicted_class", {"image": plan.n_images}, "int64", [plan.block_size])
+        store.declare("image_digest", {"image": plan.n_images}, "uint64", [plan.block_size])
+        stages.declare_arrays(store, plan)
+        return {}
+
+    journal.once("layout", lay_out)
+    with pool.session(job) as session:
+        runner = BlockRunner(session, journal, plan.n_blocks)
+        details = stages.find_concepts(runner, pool, store, plan, watch)
+    with watch.stage("examples"):
+        write_examples(store, plan, images)
+    data = {
+        "root": str(images.root) if isinstance(images, ImageFiles) else None,
+        "fingerprint": provenance.data_fingerprint(store),
+        "skipped": list(inputs.skipped),
+    }
+    seal(
+        store,
+        **details,
+        data=data,
+        hardware={"device": pool.device, "workers": pool.size},
+        versions=provenance.package_versions(),
+        warnings=cautions(store, plan, inputs),
+    )

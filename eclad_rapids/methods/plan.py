@@ -1,0 +1,84 @@
+"""Everything about a run that is fixed before its first block, and how a store records it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.lads.upsampling import Matrices
+from eclad_rapids.methods.settings import Settings
+from eclad_rapids.models.interpolation import upsampling_matrices
+from eclad_rapids.models.layers import Layer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    settings: Settings
+    preprocessing: Preprocessing
+    layers: tuple[Layer, ...]
+    class_names: tuple[str, ...]
+    class_outputs: tuple[int, ...]
+    n_images: int
+    dtype: str
+    scoring: str  # backward or forward
+    block_size: int
+
+    def to_attributes(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_attributes(cls, attributes: Mapping[str, Any]) -> "Plan":
+        return cls(
+            settings=Settings(**attributes["settings"]),
+            preprocessing=Preprocessing.from_json(attributes["preprocessing"]),
+            layers=tuple(Layer(**layer) for layer in attributes["layers"]),
+            class_names=tuple(attributes["class_names"]),
+            class_outputs=tuple(attributes["class_outputs"]),
+            **{name: attributes[name] for name in ("n_images", "dtype", "scoring", "block_size")},
+        )
+
+    @property
+    def n_blocks(self) -> int:
+        return math.ceil(self.n_images / self.block_size)
+
+    def rows(self, block: int) -> slice:
+        return slice(block * self.block_size, min((block + 1) * self.block_size, self.n_images))
+
+    @property
+    def n_classes(self) -> int:
+        return len(self.class_names)
+
+    @property
+    def n_channels(self) -> int:
+        return sum(layer.channels for layer in self.layers)
+
+    @property
+    def n_pixels(self) -> int:
+        return math.prod(self.preprocessing.size)
+
+    @property
+    def stores_lads(self) -> bool:
+        return self.settings.descriptors == "store"
+
+    @property
+    def stores_gradients(self) -> bool:
+        return self.stores_lads and self.scoring == "backward"
+
+    @property
+    def activation_bytes(self) -> int:
+        """Of one image, at native resolution."""
+        return sum(math.prod(layer.shape) for layer in self.layers) * np.dtype(self.dtype).itemsize
+
+    @property
+    def map_bytes(self) -> int:
+        """Of one full-size map."""
+        return self.n_pixels * np.dtype(self.dtype).itemsize
+
+    @cached_property
+    def matrices(self) -> list[Matrices]:
+        how = (self.preprocessing.size, self.settings.upsample, self.settings.align_corners)
+        return [upsampling_matrices((layer.height, layer.width), *how) for layer in self.layers]

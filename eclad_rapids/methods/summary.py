@@ -1,0 +1,88 @@
+"""What the stored numbers say about each concept."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids.methods.plan import Plan
+from eclad_rapids.store.group import Store
+
+PRESENT_FROM = 0.001  # the share of an image that a concept must cover to count as present
+MATTERS_FROM = 0.1  # the |RI| below which a concept is not called evidence for anything
+
+
+def class_positions(store: Store, plan: Plan) -> np.ndarray:
+    """Each image's position along the `class` axis."""
+    return pd.Index(plan.class_outputs).get_indexer(store.read("image_class"))
+
+
+def is_present(counts: np.ndarray, plan: Plan) -> np.ndarray:
+    return counts >= max(1, PRESENT_FROM * plan.n_pixels)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`importance` is per concept, and the other arrays are (concept, class)."""
+
+    importance: np.ndarray
+    area: np.ndarray
+    presence: np.ndarray
+    sensitivity: np.ndarray
+    contrastive: np.ndarray
+    support: np.ndarray  # how far the concept lifts a class above the others, in its own images
+    class_sizes: np.ndarray
+
+    @classmethod
+    def read(cls, store: Store, plan: Plan) -> "Summary":
+        counts, classes = store.read("pixel_count"), class_positions(store, plan)
+
+        def class_means(values: np.ndarray) -> np.ndarray:
+            return pd.DataFrame(values).groupby(classes).mean().to_numpy().T
+
+        presence = class_means(is_present(counts, plan))
+        sensitivity = store.read("mean_sensitivity")
+        return cls(
+            importance=store.read("relative_importance"),
+            area=class_means(counts) / plan.n_pixels,
+            presence=presence,
+            sensitivity=sensitivity,
+            contrastive=store.read("contrastive_sensitivity"),
+            # Not from CS, which is as large for the class that a concept is missing from.
+            support=presence * (sensitivity - store.read("mean_rival_sensitivity")),
+            class_sizes=np.bincount(classes),
+        )
+
+    @property
+    def ranking(self) -> np.ndarray:
+        return np.argsort(-np.abs(self.importance), kind="stable")
+
+    def evidence_for(self, concept: int) -> int | None:
+        """The class that a concept speaks for, unless it hardly matters or is mostly against."""
+        support = self.support[concept]
+        if abs(self.importance[concept]) < MATTERS_FROM or support.max() <= max(
+            0, -support.min() / 4
+        ):
+            return None
+        return int(support.argmax())
+
+    def table(self, class_names: tuple[str, ...]) -> pd.DataFrame:
+        weights = self.class_sizes / self.class_sizes.sum()
+        evidence = [self.evidence_for(concept) for concept in range(len(self.importance))]
+        columns = {
+            "importance": self.importance,
+            "evidence_for": np.array(
+                [None if k is None else class_names[k] for k in evidence], object
+            ),
+            "area": self.area @ weights,
+            "presence": self.presence @ weights,
+        }
+        per_class = {
+            "area": self.area,
+            "presence": self.presence,
+            "sensitivity": self.sensitivity,
+            "contrastive_sensitivity": self.contrastive,
+        }
+        for title, values in per_class.items():
+            columns |= {f"{title}[{name}]": values[:, k] for k, name in enumerate(class_names)}
+        return pd.DataFrame(columns).rename_axis("concept").iloc[self.ranking]

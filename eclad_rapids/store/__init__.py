@@ -1,0 +1,1 @@
+"""The Zarr store. stores/README.md specifies its format."""

@@ -1,0 +1,142 @@
+"""Taking hold of `--out`: start, resume, replace or refuse, with one writer at a time."""
+
+import errno
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from eclad_rapids._files import make_folder
+from eclad_rapids._progress import log
+from eclad_rapids.errors import InputError, RunError, StoreError, some_of
+from eclad_rapids.store.group import Store, read_attributes
+
+JOURNAL_FOLDER = "unfinished"
+
+
+@contextmanager
+def sole_writer(out: Path) -> Iterator[None]:
+    """Lock a store. The operating system drops the lock when its process dies."""
+    make_folder(out.parent)
+    lock = FileLock(_beside(out, "lock"), blocking=False)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise StoreError(
+            f"Another process is writing {out}. Wait for it to end, or choose another --out."
+        ) from error
+    except OSError as error:
+        raise InputError(
+            f"Cannot write in {out.parent}: {error.strerror}. Choose another --out."
+        ) from error
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunError(
+            f"The disk is full while writing {out} ({error.strerror}). Free some space and run "
+            "the same command again to resume."
+        ) from error
+    finally:
+        lock.release()
+
+
+@contextmanager
+def claim(
+    out: Path,
+    attributes: Mapping[str, Any],
+    changes: Callable[[Store], list[str]],
+    *,
+    overwrite: bool,
+) -> Iterator[Store]:
+    """Yield the store to work on: new, unfinished, or finished with the same inputs.
+
+    `changes` names what differs between a store's inputs and the present ones. A run that replaces
+    another is built beside it, so the old one is lost only once the new one is whole.
+    """
+    out = out.resolve()
+    replacement, discarded = _beside(out, "replacement"), _beside(out, "discarded")
+    _existing_run(out)
+    with sole_writer(out):
+        if discarded.exists():  # The last process died while swapping the two.
+            if not out.exists() and replacement.exists():
+                replacement.rename(out)
+            shutil.rmtree(discarded)
+        target, store = out, _existing_run(out)
+        if store and overwrite and (store.complete or changes(store)):
+            _refuse_foreign_files(out)
+            target, store = replacement, _existing_run(replacement)
+            if store and changes(store):
+                shutil.rmtree(replacement)
+                store = None
+        elif store and (changed := changes(store)):
+            raise InputError(
+                f"{out} holds a run with other inputs: {'; '.join(changed)}. "
+                "Choose another --out, or add --overwrite to replace it."
+            )
+        if store is None:
+            with _removed_on_bad_input(target):
+                yield Store.create(target, attributes)
+        else:
+            if not store.complete:
+                log.info("Resuming the unfinished run in %s", out)
+            yield store
+        if target != out:
+            out.rename(discarded)
+            target.rename(out)
+            shutil.rmtree(discarded)
+
+
+@contextmanager
+def _removed_on_bad_input(path: Path) -> Iterator[None]:
+    """Left behind, a new store would refuse the corrected input as a change."""
+    try:
+        yield
+    except InputError:
+        shutil.rmtree(path, ignore_errors=True)
+        raise
+
+
+def _beside(out: Path, role: str) -> Path:
+    return out.with_name(f".{out.name}.{role}")
+
+
+def _existing_run(path: Path) -> Store | None:
+    if read_attributes(path) is not None:
+        return Store(path, writable=True)
+    # A process killed during its very first write leaves only that write's temporary file.
+    is_empty = path.is_dir() and all(entry.match("zarr*.partial") for entry in path.iterdir())
+    if path.exists() and not is_empty:
+        raise InputError(
+            f"{path} exists and is not a run, so it will not be touched, even with --overwrite. "
+            "Choose another --out."
+        )
+    return None
+
+
+def _refuse_foreign_files(store: Path) -> None:
+    foreign = [
+        entry.name
+        for entry in sorted(store.iterdir())
+        if entry.name not in ("zarr.json", JOURNAL_FOLDER, ".DS_Store")
+        and not (entry.match("*.partial") or (entry / "zarr.json").exists())
+        and not (entry / "c").is_dir()
+    ]
+    if foreign:
+        raise InputError(
+            f"{store} also holds {some_of(foreign)}, which --overwrite would delete. "
+            "Move that out of the store, or choose another --out."
+        )
+
+
+def seal(store: Store, **attributes: Any) -> None:
+    """Record that the run is whole, and only then clear away what resuming needed."""
+    if not store.complete:
+        for leftover in store.path.rglob("*.partial"):
+            leftover.unlink()
+        store.update(**attributes, arrays=store.array_names(), complete=True)
+    shutil.rmtree(store.path / JOURNAL_FOLDER, ignore_errors=True)

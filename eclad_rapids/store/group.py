@@ -1,0 +1,166 @@
+"""A Zarr group in which a missing or damaged chunk is an error, never a fill value."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import Crc32cCodec, ZstdCodec
+
+from eclad_rapids.errors import StoreError, first_line
+
+FORMAT = "eclad-rapids"
+FORMAT_VERSION = 1
+
+Index = int | slice
+
+
+def read_attributes(path: Path) -> dict[str, Any] | None:
+    """The attributes of one of this package's stores, or None if `path` is anything else."""
+    try:
+        attributes = json.loads((path / "zarr.json").read_bytes())["attributes"]
+        return attributes if attributes["format"] == FORMAT else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _impossible_value(dtype: np.dtype) -> Any:
+    """What other readers see in place of a missing chunk."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).max if dtype.kind == "u" else np.iinfo(dtype).min
+    return math.nan if dtype.kind == "f" else ""
+
+
+class Store:
+    def __init__(self, path: Path, *, writable: bool = False) -> None:
+        attributes = read_attributes(path)
+        if attributes is None:
+            problem = "is not a run" if path.exists() else "does not exist"
+            raise StoreError(f"{path} {problem}. Give the --out of an earlier `eclad extract`.")
+        self.path = path
+        self.attributes = attributes
+        self._group = zarr.open_group(path, mode="r+" if writable else "r")
+        self._arrays: dict[str, Any] = {}
+
+    @classmethod
+    def create(cls, path: Path, attributes: Mapping[str, Any]) -> "Store":
+        header = {"format": FORMAT, "format_version": FORMAT_VERSION, "complete": False}
+        zarr.create_group(path, attributes=header | dict(attributes), zarr_format=3)
+        return cls(path, writable=True)
+
+    @classmethod
+    def open_finished(cls, path: Path, *, writable: bool = False) -> "Store":
+        store = cls(path, writable=writable)
+        if (version := store.attributes["format_version"]) > FORMAT_VERSION:
+            raise StoreError(
+                f"{path} has format version {version}, and this eclad-rapids reads up to "
+                f"{FORMAT_VERSION}. Install a newer release."
+            )
+        if not store.complete:
+            raise StoreError(
+                f"The run in {path} is unfinished. Run the same command again to resume it."
+            )
+        return store
+
+    @property
+    def complete(self) -> bool:
+        return bool(self.attributes["complete"])
+
+    def update(self, **attributes: Any) -> None:
+        self._group.update_attributes(json.loads(json.dumps(attributes, allow_nan=False)))
+        self.attributes = dict(self._group.attrs)
+
+    def __contains__(self, name: str) -> bool:
+        return (self.path / name / "zarr.json").is_file()
+
+    def declare(
+        self,
+        name: str,
+        dimensions: Mapping[str, int],
+        dtype: Any,
+        chunks: Sequence[int] = (),
+        *,
+        compress: bool = True,
+    ) -> None:
+        """Create an array whose leading axes are cut into `chunks`, with the others whole."""
+        shape = tuple(dimensions.values())
+        dtype = np.dtype(dtype)
+        self._arrays.pop(name, None)
+        self._group.create_array(
+            name,
+            shape=shape,
+            chunks=tuple(max(1, n) for n in (*map(min, chunks, shape), *shape[len(chunks) :])),
+            dtype=dtype,
+            fill_value=_impossible_value(dtype),
+            compressors=[ZstdCodec(level=1), Crc32cCodec()] if compress else [Crc32cCodec()],
+            dimension_names=tuple(dimensions),
+            overwrite=True,
+        )
+
+    def put(self, name: str, values: np.ndarray, *dimensions: str) -> None:
+        """Create and write a small array."""
+        self.declare(name, dict(zip(dimensions, values.shape, strict=True)), values.dtype)
+        self.write(name, values)
+
+    def put_text(self, name: str, texts: Sequence[str], dimension: str) -> None:
+        self.put(name, np.array(texts, dtype=np.dtypes.StringDType()), dimension)
+
+    def write(self, name: str, values: np.ndarray, *index: Index) -> None:
+        """Write whole chunks. Two processes must never share one."""
+        self.array(name)[(*index, ...)] = values
+
+    def read(self, name: str, *index: Index) -> np.ndarray:
+        self._require_chunks(name, index)
+        try:
+            return np.asarray(self.array(name)[(*index, ...)])
+        except (ValueError, RuntimeError) as error:
+            raise self._damaged(f"{name} fails its checksum") from error
+
+    def array(self, name: str) -> Any:
+        if name not in self._arrays:
+            try:
+                array = self._group[name]
+            except (KeyError, ValueError) as error:
+                raise self._damaged(f"cannot open {name} ({first_line(error)})") from error
+            self._arrays[name] = array.with_config({"write_empty_chunks": True})
+        return self._arrays[name]
+
+    def array_names(self) -> list[str]:
+        found = (*self.path.glob("*/zarr.json"), *self.path.glob("*/*/zarr.json"))
+        names = sorted(file.parent.relative_to(self.path).as_posix() for file in found)
+        return [name for name in names if isinstance(self._group[name], zarr.Array)]
+
+    def verify(self, *, checksums: bool) -> None:
+        """Check that every array and chunk is there, and optionally read them all."""
+        for name in sorted({*self.attributes.get("arrays", ()), *self.array_names()}):
+            self._require_chunks(name, ())
+            sizes = self.array(name).chunks
+            for chunk in self._chunks(name, ()) if checksums else ():
+                spans = (slice(i * n, (i + 1) * n) for i, n in zip(chunk, sizes, strict=True))
+                self.read(name, *spans)
+
+    def size_on_disk(self) -> int:
+        return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
+
+    def _chunks(self, name: str, index: Sequence[Index]) -> Iterator[tuple[int, ...]]:
+        array = self.array(name)
+        spans = []
+        for length, size, chosen in itertools.zip_longest(array.shape, array.chunks, index):
+            part = slice(chosen, chosen + 1) if isinstance(chosen, int) else chosen or slice(None)
+            start, stop, _ = part.indices(length)
+            spans.append(range(start // size, -(-stop // size)))
+        return itertools.product(*spans)
+
+    def _require_chunks(self, name: str, index: Sequence[Index]) -> None:
+        for chunk in self._chunks(name, index):
+            key = "/".join([name, "c", *map(str, chunk)])
+            if not (self.path / key).is_file():
+                raise self._damaged(f"the chunk {key} is missing")
+
+    def _damaged(self, problem: str) -> StoreError:
+        redo = "run again with --overwrite" if self.complete else "delete it and run again"
+        return StoreError(f"{self.path} is damaged: {problem}. Restore it from a copy, or {redo}.")
