@@ -1,0 +1,1 @@
+"""Run with `python -m benchmarks` from the repository's root."""

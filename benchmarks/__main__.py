@@ -1,0 +1,103 @@
+"""Measure speed and memory as ratios within one run. Use an idle Linux machine."""
+
+import argparse
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from dask.system import CPU_COUNT
+
+from benchmarks.measuring import extraction, isolated
+from benchmarks.references import dense_baseline, network_floor
+from benchmarks.workload import LAYERS, Workload
+
+Results = dict[str, Any]
+
+
+def speed(load: Workload, options: dict[str, Any]) -> Results:
+    """Extraction beside the network floor and the dense baseline."""
+    floor, dense = isolated(network_floor, load), isolated(dense_baseline, load)
+    ours = isolated(extraction, load, options, 3)
+    per_image = ours["seconds"] / load.images
+    return ours | {
+        "ms_per_image": 1000 * per_image,
+        "floor_ms_per_image": 1000 * floor,
+        "dense_ms_per_image": 1000 * dense,
+        "times_the_floor": per_image / floor,
+        "speed_over_dense": dense / per_image,
+    }
+
+
+def _compared(field: str, small: Workload, large: Workload, options: dict[str, Any]) -> Results:
+    first, second = (isolated(extraction, load, options) for load in (small, large))
+    return {
+        f"{getattr(small, field)} {field}": first,
+        f"{getattr(large, field)} {field}": second,
+        "time_ratio": second["seconds"] / first["seconds"],
+        "memory_ratio": second["peak_memory_gb"] / first["peak_memory_gb"],
+    }
+
+
+def classes(load: Workload, options: dict[str, Any]) -> Results:
+    """The same images as 25 classes and as 200."""
+    load = replace(load, images=max(load.images, 200))
+    return _compared("classes", replace(load, classes=25), replace(load, classes=200), options)
+
+
+def scale(load: Workload, options: dict[str, Any]) -> Results:
+    """Ten times the images, with a cache that both runs fill unless --cache-size says otherwise."""
+    larger = replace(load, images=10 * load.images)
+    return _compared("images", load, larger, {"cache_size": 0.25, **options})
+
+
+SUITES = {"speed": (speed, 100), "classes": (classes, 200), "scale": (scale, 400)}
+
+
+def show(results: Results, indent: str = "") -> None:
+    for name, value in results.items():
+        title = indent + name.replace("_", " ")
+        if isinstance(value, dict):
+            print(title)
+            show(value, indent + "  ")
+        else:
+            print(f"{title:<34}{value:.2f}" if isinstance(value, float) else f"{title:<34}{value}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--images", type=int, help="default: 100, 200 and 400 for the three suites")
+    parser.add_argument("--model", choices=LAYERS, default="resnet18")
+    parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--n-concepts", type=int, default=10)
+    parser.add_argument("--descriptors", choices=["store", "recompute"])
+    parser.add_argument("--cache-size", type=float)
+    parser.add_argument(
+        "--scratch", type=Path, help="where images and stores go for the time being"
+    )
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    args = parser.parse_args()
+    chosen = {"descriptors": args.descriptors, "cache_size": args.cache_size}
+    options = {name: value for name, value in chosen.items() if value is not None}
+    gpu = f"{torch.cuda.get_device_name()}, " if args.device == "cuda" else ""
+    results: Results = {"hardware": f"{gpu}{CPU_COUNT} CPU cores, torch {torch.__version__}"}
+    show(results)
+    with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+        for name in args.suites:
+            suite, usual_images = SUITES[name]
+            images = args.images or usual_images
+            load = Workload(
+                Path(scratch), args.device, images, args.model, args.size, concepts=args.n_concepts
+            )
+            results[name] = suite(load, options)
+            show({name: results[name]})
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""The images and the model that every measurement shares."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import timm
+import torch
+from PIL import Image
+
+import eclad_rapids as eclad
+from eclad_rapids.models.layers import PRESETS
+
+LAYERS = {
+    "resnet18": PRESETS["resnet18"],
+    "resnet50": tuple(f"layer{i}" for i in (1, 2, 3, 4)),
+}
+_DISTINCT_PER_CLASS = 200
+
+
+@dataclass(frozen=True)
+class Workload:
+    """JPEG files of the synthetic AB set, and seeded random weights, so nothing is downloaded."""
+
+    scratch: Path
+    device: str
+    images: int
+    model: str = "resnet18"
+    size: int = 224
+    classes: int = 2
+    concepts: int = 10
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return LAYERS[self.model]
+
+    def network(self) -> torch.nn.Module:
+        torch.manual_seed(0)
+        model = timm.create_model(self.model, num_classes=self.classes, zero_init_last=False)
+        return model.eval().requires_grad_(False)
+
+    def folder(self) -> Path:
+        """Beyond 400 images the pictures repeat, each time in a file of its own."""
+        root = self.scratch / f"{self.images}-images-{self.classes}-classes-{self.size}"
+        if not root.exists():
+            contents = [path.read_bytes() for path in self._originals()]
+            for index in range(self.images):
+                path = root / f"{index % self.classes:04d}" / f"{index:07d}.jpg"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(contents[index % len(contents)])
+        return root
+
+    def _originals(self) -> list[Path]:
+        root = self.scratch / f"AB-{self.size}"
+        if not root.exists():
+            data = eclad.synthesize("AB", root, per_class=_DISTINCT_PER_CLASS, size=self.size)
+            for path in list(data.rglob("*.png")):
+                Image.open(path).save(path.with_suffix(".jpg"), quality=90)
+        return sorted(root.rglob("*.jpg"), key=lambda path: (path.stem[2:], path.stem))

@@ -1,0 +1,47 @@
+"""The `eclad` command: parse, call, print. Heavy imports wait until a command runs."""
+
+import typer
+
+from eclad_rapids._version import __version__
+from eclad_rapids.cli import extracting, inspecting, preparing
+from eclad_rapids.cli.running import command
+
+app = typer.Typer(
+    help="Find the visual concepts an image model uses, where they are and how much they matter.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+for _function in (
+    preparing.demo,
+    extracting.extract,
+    extracting.explain,
+    inspecting.report,
+    inspecting.info,
+    inspecting.layers,
+    inspecting.doctor,
+    preparing.synth,
+    preparing.train,
+):
+    app.command()(command(_function))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="eclad")

@@ -1,0 +1,131 @@
+"""`eclad extract` and `eclad explain`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import eclad_rapids as eclad
+from eclad_rapids.cli import options
+from eclad_rapids.cli.describing import describe_run
+from eclad_rapids.cli.running import Outcome, class_outputs, names
+
+
+def extract(
+    data: options.Data,
+    model: options.Model = None,
+    weights: options.Weights = None,
+    out: Annotated[Path | None, Option(help="The store. Default: stores/<DATA>.zarr.")] = None,
+    layers: Annotated[
+        str | None, Option(help="Names from `eclad layers`, with commas between. Default: four.")
+    ] = None,
+    n_concepts: Annotated[int, Option(help="How many concepts to find.")] = 10,
+    max_per_class: Annotated[
+        int | None, Option(help="Use a seeded draw of this many images per class. Default: all.")
+    ] = None,
+    class_map: Annotated[
+        str | None, Option(help="Each class's output, such as ant=310,bee=309.")
+    ] = None,
+    pattern: options.Pattern = None,
+    skip_unreadable: Annotated[
+        bool, Option("--skip-unreadable", help="List unreadable images and go on without them.")
+    ] = False,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    intensity_range: options.IntensityRange = None,
+    upsample: Annotated[str, Option(help="nearest, bilinear or bicubic.")] = "bilinear",
+    align_corners: Annotated[
+        bool, Option("--align-corners", help="Upsample with the corners aligned.")
+    ] = False,
+    target: Annotated[str, Option(help="What to differentiate: logit or log-prob.")] = "logit",
+    standardize: Annotated[
+        bool, Option("--standardize", help="Give each channel unit variance for clustering.")
+    ] = False,
+    clusterer: Annotated[str, Option(help="kmeans, or the paper's minibatch.")] = "kmeans",
+    max_passes: Annotated[int, Option(help="The most k-means passes over every pixel.")] = 5,
+    descriptors: Annotated[
+        str, Option(help="store LADs and gradients, or recompute them and save the disk.")
+    ] = "store",
+    scoring: Annotated[
+        str, Option(help="backward (a pass per class), forward (a pass per concept) or auto.")
+    ] = "auto",
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
+    batch_size: options.BatchSize = None,
+    cache_size: Annotated[
+        float | None,
+        Option(help="GB that each worker keeps between passes. Default: 1, or half a GPU."),
+    ] = None,
+    no_report: options.NoReport = False,
+    overwrite: options.Overwrite = False,
+) -> Outcome:
+    """Find, locate and score a model's concepts. The same command again resumes."""
+    from eclad_rapids.methods.extraction import default_out
+    from eclad_rapids.report.pages import check_page_path
+    from eclad_rapids.report.run_page import default_report_path
+
+    out = out or default_out(data)
+    if not no_report:
+        check_page_path(default_report_path(out.absolute()))
+    run = eclad.extract(
+        model,
+        data,
+        out=out,
+        weights=weights,
+        layers=names(layers),
+        n_concepts=n_concepts,
+        max_per_class=max_per_class,
+        class_map=class_outputs(class_map),
+        pattern=pattern,
+        skip_unreadable=skip_unreadable,
+        **options.preprocessing(size, mean, std, intensity_range),
+        upsample=upsample,
+        align_corners=align_corners,
+        target=target,
+        standardize=standardize,
+        clusterer=clusterer,
+        max_passes=max_passes,
+        descriptors=descriptors,
+        scoring=scoring,
+        seed=seed,
+        device=device,
+        workers=workers,
+        scheduler=scheduler,
+        batch_size=batch_size,
+        cache_size=cache_size,
+        overwrite=overwrite,
+    )
+    return describe_run(run, None if no_report else eclad.write_report(run))
+
+
+def explain(
+    run: options.RunPath,
+    images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
+    out: Annotated[Path, Option(help="The folder to write to.")],
+    model: Annotated[
+        str | None, Option(help="Needed only if the run's model is not one of timm's.")
+    ] = None,
+    weights: Annotated[Path | None, Option(help="Needed only if the run's have moved.")] = None,
+    pattern: options.Pattern = None,
+    device: options.Device = "auto",
+    batch_size: options.BatchSize = None,
+    overwrite: options.Overwrite = False,
+) -> Outcome:
+    """Show where a run's concepts are in new images, and how much they matter there."""
+    from eclad_rapids.methods.explanation import named_images
+    from eclad_rapids.models.loading import ModelSource
+    from eclad_rapids.report.explanation_files import check_folder, write_explanations
+
+    opened = eclad.open_run(run)
+    files = named_images(images, pattern)
+    check_folder(out, files, overwrite=overwrite)
+    explanations = opened._explanations(ModelSource(model, weights), files, device, batch_size)
+    index = write_explanations(opened, explanations, files, out)
+    return Outcome(
+        {"out": str(out), "images": index},
+        f"Explained {len(index)} images. {out} holds labels/, overlays/, importance.csv and "
+        "legend.png.",
+    )

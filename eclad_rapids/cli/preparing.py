@@ -1,0 +1,90 @@
+"""Commands that make data and models."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import eclad_rapids as eclad
+from eclad_rapids.cli import options
+from eclad_rapids.cli.describing import describe_run
+from eclad_rapids.cli.running import Outcome
+
+
+def demo(
+    out: Annotated[Path, Option(help="The folder to write to.")] = Path("stores/demo"),
+    device: options.Device = "auto",
+) -> Outcome:
+    """Draw a small dataset, train a model on it, and report its concepts. Needs no download."""
+    data = eclad.synthesize("AB", out / "data", per_class=80, size=128)
+    weights = out / "weights.safetensors"
+    if not weights.exists():
+        eclad.train(
+            "resnet18", data, out=weights, from_scratch=True, size=128, epochs=12, device=device
+        )
+    run = eclad.extract(
+        None, data, weights=weights, out=out / "demo.zarr", device=device, workers=0
+    )
+    return describe_run(run, eclad.write_report(run))
+
+
+def synth(
+    dataset: Annotated[str, Argument(help="AB.")],
+    out: Annotated[Path, Option(help="A new or empty folder.")],
+    per_class: Annotated[int, Option(help="Images in each class.")] = 200,
+    size: Annotated[int, Option(help="The images' side, in pixels.")] = 224,
+    seed: options.Seed = 0,
+) -> Outcome:
+    """Draw one of the paper's synthetic datasets, with exact masks."""
+    data = eclad.synthesize(dataset, out, per_class=per_class, size=size, seed=seed)
+    masks = out / "components"
+    return Outcome({"data": str(data), "masks": str(masks)}, f"Images: {data}\nMasks:  {masks}")
+
+
+def train(
+    data: options.Data,
+    model: Annotated[str, Option(help="A timm name, or file.py:function.")],
+    out: Annotated[Path, Option(help="The .safetensors file to write.")],
+    recipe: Annotated[str, Option(help="one-cycle, or paper for Appendix B's.")] = "one-cycle",
+    epochs: Annotated[
+        int | None, Option(help="Default: 14, or more for under 200 images; up to 60 for paper.")
+    ] = None,
+    from_scratch: Annotated[
+        bool, Option("--from-scratch", help="Start from random weights, not timm's pretrained.")
+    ] = False,
+    turns: Annotated[
+        bool, Option(help="Let one-cycle turn images. Switch off if orientation decides the class.")
+    ] = True,
+    held_out: Annotated[float, Option(help="The share of each class kept for testing.")] = 0.15,
+    pattern: options.Pattern = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    intensity_range: options.IntensityRange = None,
+    batch_size: Annotated[int, Option(help="Images per step.")] = 24,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    overwrite: options.Overwrite = False,
+) -> Outcome:
+    """Train a classifier. Its weights file holds all that `extract` needs to know."""
+    result = eclad.train(
+        model,
+        data,
+        out=out,
+        recipe=recipe,
+        epochs=epochs,
+        from_scratch=from_scratch,
+        turns=turns,
+        held_out=held_out,
+        pattern=pattern,
+        **options.preprocessing(size, mean, std, intensity_range),
+        batch_size=batch_size,
+        seed=seed,
+        device=device,
+        overwrite=overwrite,
+    )
+    text = f"Accuracy after {result.epochs} epochs: {result.train_accuracy:.1%} in training"
+    if result.held_out_accuracy is not None:
+        text += f", {result.held_out_accuracy:.1%} on {result.held_out_images} held-out images"
+    return Outcome(asdict(result) | {"weights": str(out)}, f"{text}\nWeights: {out}")

@@ -1,0 +1,1 @@
+"""Pages and pictures, made from a store alone."""

@@ -1,0 +1,48 @@
+"""Rendering a template into one offline HTML file."""
+
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from eclad_rapids._files import replacing
+from eclad_rapids._version import __version__
+from eclad_rapids.errors import InputError
+
+_SIGNATURE = b'<meta name="generator" content="eclad-rapids'
+
+
+def percent(share: float) -> str:
+    """Never rounds a little down to none, or nearly all up to all."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return ">99.9%"
+    return f"{share:.1%}".replace(".0%", "%") if share < 0.1 or share > 0.9 else f"{share:.0%}"
+
+
+def check_page_path(path: Path, *, overwrite: bool = False) -> None:
+    """An earlier report may be replaced. Any other file needs `overwrite`."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the report a file name that ends in .html.")
+    if path.exists() and not overwrite:
+        with path.open("rb") as file:
+            if _SIGNATURE not in file.read(1024):
+                raise InputError(
+                    f"{path} exists and is not a report, so it will not be replaced. "
+                    "Move it, or choose another --out."
+                )
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    environment = Environment(
+        loader=PackageLoader("eclad_rapids.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = percent
+    page = environment.get_template(template).render(version=__version__, **values)
+    with replacing(path) as partial:
+        partial.write_text(page, encoding="utf-8")

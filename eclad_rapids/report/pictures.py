@@ -1,0 +1,53 @@
+"""Concept colours, overlays and embedded images."""
+
+import base64
+import colorsys
+import io
+
+import numpy as np
+from matplotlib import colormaps
+from PIL import Image
+from scipy import ndimage
+
+from eclad_rapids.methods.examples import dimmed
+
+_OVERLAY_OPACITY = 0.45
+_ATTENUATION = 0.5  # λ in Eq. 3
+_OUTLINE = (255, 230, 0)
+
+
+def concept_colours(n_concepts: int) -> np.ndarray:
+    """(concept, 3) uint8. Past the first twenty, hues step by the golden angle."""
+    paired = colormaps["tab20"](np.arange(20))[:, :3]
+    further = [
+        colorsys.hsv_to_rgb(i * 0.618 % 1, 0.75, 0.6 + i % 3 * 0.17) for i in range(n_concepts)
+    ]
+    colours = np.vstack([paired[0::2], paired[1::2], further])[:n_concepts]
+    return (colours * 255).round().astype(np.uint8)
+
+
+def hex_colour(colour: np.ndarray) -> str:
+    return "#" + colour.tobytes().hex()
+
+
+def overlay(pixels: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.ndarray:
+    """Concept colours over the image in grey, where its own colours would be mistaken for them."""
+    grey = Image.fromarray(pixels).convert("L").convert("RGB")
+    return np.asarray(Image.blend(grey, Image.fromarray(colours[labels]), _OVERLAY_OPACITY))
+
+
+def highlighted(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Eq. 3, with an outline, without which a dark region would not stand out."""
+    picture = dimmed(pixels, mask, _ATTENUATION)
+    picture[ndimage.binary_dilation(mask) & ~mask] = _OUTLINE
+    return picture
+
+
+def data_uri(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def jpeg_uri(pixels: np.ndarray) -> str:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "JPEG", quality=78)
+    return data_uri(buffer.getvalue(), "image/jpeg")

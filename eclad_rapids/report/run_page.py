@@ -1,0 +1,136 @@
+"""The report of one run."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids._files import StrPath
+from eclad_rapids.errors import InputError
+from eclad_rapids.methods.examples import WHOLE_IMAGE
+from eclad_rapids.methods.run import Run, as_run
+from eclad_rapids.methods.summary import PRESENT_FROM
+from eclad_rapids.report import pictures, wording
+from eclad_rapids.report.pages import check_page_path, write_page
+
+# These bound the page's size, however many classes and concepts there are.
+_MAX_CLASSES_PER_CONCEPT, _MAX_ACCURACY_ROWS, _MAX_RANKED = 8, 12, 200
+
+
+def default_report_path(store: Path) -> Path:
+    return store.parent / f"{store.name.removesuffix('.zarr')}.html"
+
+
+def write_report(
+    run: Run | StrPath, out: StrPath | None = None, *, overwrite: bool = False
+) -> Path:
+    """Write a run's report as one offline HTML file, by default beside its store.
+
+    An earlier report is replaced. Any other file at `out` is only with `overwrite`.
+    """
+    run = as_run(run)
+    path = default_report_path(run.path) if out is None else Path(out)
+    if run.path.resolve() in path.resolve().parents:
+        raise InputError(f"{path} lies inside the store. Write the report beside it.")
+    check_page_path(path, overwrite=overwrite)
+    write_page(path, "run.html", **_Page(run).values())
+    return path
+
+
+class _Page:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._summary = run._summary
+        self._images = run.images
+        self._colours = pictures.concept_colours(len(self._summary.importance))
+        self._pixels, self._labels = run.read("examples/pixels"), run.read("examples/labels")
+        columns = (run.read(f"examples/{name}") for name in ("concept", "image", "picture_index"))
+        self._examples = list(zip(*columns, strict=True))
+
+    def values(self) -> dict[str, Any]:
+        run = self._run
+        accuracy = self._images.groupby("class", sort=False)["correct"].agg(["size", "mean"])
+        if len(accuracy) > _MAX_ACCURACY_ROWS:
+            accuracy = accuracy.nsmallest(_MAX_ACCURACY_ROWS, "mean")
+        return {
+            "name": run.path.name.removesuffix(".zarr"),
+            "model": Path(run.attributes["model"]["name"]).name,
+            "warnings": run.warnings,
+            "n_images": len(self._images),
+            "n_classes": len(run.class_names),
+            "n_concepts": len(self._colours),
+            "accuracy": run.accuracy,
+            "class_accuracy": list(accuracy.itertuples(name=None)),
+            "concepts": [self._concept(c) for c in self._summary.ranking[:_MAX_RANKED].tolist()],
+            "present_from": PRESENT_FROM,
+            "maps": self._maps(),
+            "settings": self._settings(),
+        }
+
+    def _concept(self, concept: int) -> dict[str, Any]:
+        summary, names = self._summary, self._run.class_names
+        tiles: dict[str, list[dict[str, str]]] = {}
+        for shows, image, picture in self._examples:
+            if shows == concept:
+                pixels = pictures.highlighted(
+                    self._pixels[picture], self._labels[picture] == concept
+                )
+                row = self._images.iloc[image]
+                tile = {"name": row["name"], "src": pictures.jpeg_uri(pixels)}
+                tiles.setdefault(row["class"], []).append(tile)
+        commonest = np.argsort(-summary.area[concept], kind="stable")[:_MAX_CLASSES_PER_CONCEPT]
+        return {
+            "number": concept,
+            "colour": pictures.hex_colour(self._colours[concept]),
+            "importance": summary.importance[concept],
+            "area": np.average(summary.area[concept], weights=summary.class_sizes),
+            "headline": wording.headline(summary, concept, names),
+            "details": wording.details(summary, concept, names),
+            "has_examples": bool(tiles),
+            "classes": [
+                {
+                    "name": names[k],
+                    "area": summary.area[concept, k],
+                    "presence": summary.presence[concept, k],
+                    "tiles": tiles.get(names[k], []),
+                }
+                for k in sorted(commonest)
+            ],
+        }
+
+    def _maps(self) -> list[dict[str, Any]]:
+        return [
+            {
+                **self._images.iloc[image].to_dict(),
+                "plain": pictures.jpeg_uri(self._pixels[picture]),
+                "coloured": pictures.jpeg_uri(
+                    pictures.overlay(self._pixels[picture], self._labels[picture], self._colours)
+                ),
+            }
+            for shows, image, picture in self._examples
+            if shows == WHOLE_IMAGE
+        ]
+
+    def _settings(self) -> dict[str, str]:
+        attributes = self._run.attributes
+        model, hardware = attributes["model"], attributes["hardware"]
+        facts = {
+            "model": model["name"],
+            "weights": model["weights"],
+            "weights fingerprint": model["fingerprint"][:16],
+            "data": attributes["data"]["root"],
+            "data fingerprint": attributes["data"]["fingerprint"][:16],
+            **self._run.settings,
+            "scoring": attributes["scoring"],
+            "sample clustered by": attributes["clustering"]["sample_backend"],
+            "device": f"{hardware['workers']} × {hardware['device']}",
+            "seconds": [f"{stage} {time:.1f}" for stage, time in attributes["seconds"].items()],
+            "versions": [" ".join(pair) for pair in attributes["versions"].items()],
+        }
+        return {
+            name.replace("_", " "): (
+                ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            )
+            for name, value in facts.items()
+            if value is not None
+        }

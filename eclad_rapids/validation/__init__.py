@@ -1,0 +1,1 @@
+"""Synthetic data, training, and scoring concepts against ground truth."""

@@ -1,0 +1,97 @@
+"""Materials that fill the synthetic sets' shapes, as (y, x, 3) swatches from 0 to 1."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial import KDTree
+
+SIDE = 448  # twice the usual image, so that crops differ
+
+COLOURS = {
+    "green": (0.10, 0.62, 0.16),
+    "blue": (0.10, 0.22, 0.85),
+    "red": (0.82, 0.10, 0.10),
+    "purple": (0.55, 0.15, 0.65),
+    "black": (0.07, 0.07, 0.07),
+    "white": (0.96, 0.96, 0.96),
+    "cyan": (0.15, 0.75, 0.85),
+    "grey": (0.50, 0.50, 0.50),
+}
+
+Rng = np.random.Generator
+
+
+def _noise(rng: Rng, grain: float | tuple[float, float]) -> np.ndarray:
+    """Smooth noise of unit variance whose features are about `grain` pixels wide."""
+    field = ndimage.gaussian_filter(rng.normal(size=(SIDE, SIDE)), grain, mode="wrap")
+    return (field - field.mean()) / field.std()
+
+
+def _cells(rng: Rng, spacing: float, wobble: float) -> tuple[np.ndarray, np.ndarray]:
+    """Distances to the two nearest of some scattered points, and the number of the nearest."""
+    points = rng.uniform(0, SIDE, (int((SIDE / spacing) ** 2), 2))
+    warp = wobble * np.stack([_noise(rng, 2), _noise(rng, 2)], axis=-1)
+    distances, nearest = KDTree(points).query(np.indices((SIDE, SIDE)).transpose(1, 2, 0) + warp, 2)
+    return distances, nearest[..., 0]
+
+
+def _lit(height: np.ndarray) -> np.ndarray:
+    """The slope of a relief towards a lamp at the top left."""
+    slope = np.add(*np.gradient(height))
+    return slope / slope.std()
+
+
+def _tinted(colour: tuple[float, float, float], brightness: np.ndarray) -> np.ndarray:
+    return brightness[..., None] * colour
+
+
+def _orange_peel(rng: Rng) -> np.ndarray:
+    distances, _ = _cells(rng, 6, 0.4)
+    light = _lit(0.6 * _noise(rng, 2.5) - np.exp(-(distances[..., 0] ** 2) / 4))
+    skin = _tinted((0.90, 0.53, 0.11), 0.95 + 0.05 * light + 0.03 * _noise(rng, 35))
+    return skin + 0.3 * (light - 1.4).clip(0, 1.5)[..., None]
+
+
+def _cork(rng: Rng) -> np.ndarray:
+    distances, granule = _cells(rng, 7, 1.3)
+    tone = rng.normal(0.92, 0.13, granule.max() + 1)[granule]
+    cracks = np.exp(-(distances[..., 1] - distances[..., 0]) / 0.7) * (_noise(rng, 3) > -0.1)
+    return _tinted((0.66, 0.50, 0.35), tone * (1 - 0.6 * cracks) + 0.05 * _noise(rng, 0.6))
+
+
+def _cotton(rng: Rng) -> np.ndarray:
+    y, x = np.indices((SIDE, SIDE)) + 0.3 * np.stack([_noise(rng, 6), _noise(rng, 6)])
+    weave = np.sin(y * np.pi / 2.3) * np.sin(x * np.pi / 2.3)
+    threads = _noise(rng, (0.6, 9)) + _noise(rng, (9, 0.6))
+    return _tinted((0.45, 0.62, 0.45), 0.95 + 0.17 * weave + 0.045 * threads)
+
+
+def _aluminium_foil(rng: Rng) -> np.ndarray:
+    shine = 0.03 * _noise(rng, 0.8)
+    for spacing, strength in ((26, 0.13), (10, 0.13), (5, 0.06)):
+        _, facet = _cells(rng, spacing, 0.5)
+        shine += rng.normal(0, strength, facet.max() + 1)[facet]
+    return _tinted((0.97, 0.98, 1.0), 0.70 + shine)
+
+
+def _sponge(rng: Rng) -> np.ndarray:
+    pores = (0.7 * _noise(rng, 1.2) + 0.7 * _noise(rng, 2.6) - 0.35).clip(0, 1.6)
+    brightness = 1 - 0.27 * pores + 0.04 * _lit(-pores) + 0.03 * _noise(rng, 0.5)
+    return _tinted((0.93, 0.80, 0.30), brightness)
+
+
+MATERIALS: dict[str, Callable[[Rng], np.ndarray]] = {
+    "aluminium_foil": _aluminium_foil,
+    "cork": _cork,
+    "cotton": _cotton,
+    "orange_peel": _orange_peel,
+    "sponge": _sponge,
+}
+
+
+def swatch(fill: str, seed: int) -> np.ndarray:
+    """A material or a solid colour."""
+    if fill in COLOURS:
+        return np.broadcast_to(COLOURS[fill], (SIDE, SIDE, 3))
+    return MATERIALS[fill](np.random.default_rng([seed, *fill.encode()])).clip(0, 1)

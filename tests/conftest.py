@@ -1,0 +1,131 @@
+import shutil
+from contextlib import closing
+from importlib.util import find_spec
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import eclad_rapids as eclad
+from eclad_rapids.backend.device import full_precision, open_device
+from tests.helpers import SIZE, red_detector, tiny_net, write_patches
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        choices=["gpu", "rapids", "browser"],
+        help="fail, instead of skipping, when what these tests need is missing",
+    )
+
+
+def skip_or_fail(config, need, reason):
+    (pytest.fail if need in config.getoption("require") else pytest.skip)(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and find_spec("cupy")):
+        skip_or_fail(item.config, "gpu", "needs a GPU and CuPy")
+    if item.get_closest_marker("rapids") and not all(
+        map(find_spec, ("cuml", "cucim", "dask_cuda"))
+    ):
+        skip_or_fail(item.config, "rapids", "needs the cu13 or cu12 extra")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def without_tf32():
+    with full_precision():
+        yield
+
+
+@pytest.fixture(
+    scope="module", params=["cpu", "strict", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def device(request):
+    """Each kind of device that the array code must run on."""
+    if request.param == "strict":
+        from tests.strict import StrictDevice
+
+        opened = StrictDevice()
+    else:
+        opened = open_device(request.param)
+    with closing(opened), opened.computing():
+        yield opened
+
+
+@pytest.fixture(params=["cpu", "strict", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device_name(request, monkeypatch):
+    """A value for `device=`. For the stand-in, "cpu" is made to mean it."""
+    if request.param != "strict":
+        return request.param
+    from tests.strict import StrictDevice
+
+    monkeypatch.setattr("eclad_rapids.backend.device.Device", StrictDevice)
+    return "cpu"
+
+
+@pytest.fixture(scope="session")
+def patches(tmp_path_factory):
+    """Six images each of "plain" and "red". Tests must not change them."""
+    return write_patches(tmp_path_factory.mktemp("data") / "patches")
+
+
+@pytest.fixture
+def own_patches(tmp_path):
+    return write_patches(tmp_path / "patches")
+
+
+@pytest.fixture
+def extract(tmp_path, patches):
+    """`eclad.extract` with small defaults, into a new store each time."""
+    stores = (tmp_path / f"run-{number}.zarr" for number in range(1000))
+
+    def run(model=None, data=patches, **options):
+        defaults = {"out": next(stores), "size": SIZE, "n_concepts": 4, "device": "cpu"}
+        return eclad.extract(tiny_net() if model is None else model, data, **defaults | options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def red_run(tmp_path_factory, patches):
+    """A run whose answer is known. Tests must not change it."""
+    out = tmp_path_factory.mktemp("runs") / "red.zarr"
+    options = {"size": SIZE, "n_concepts": 3, "layers": ["1", "2"], "device": "cpu"}
+    return eclad.extract(red_detector(), patches, out=out, **options)
+
+
+@pytest.fixture
+def open_page(request):
+    """Load an HTML file, and check that it is offline, quiet and has no broken picture."""
+    chromium = shutil.which("chromium") or shutil.which("google-chrome")
+    if chromium is None:
+        skip_or_fail(request.config, "browser", "needs chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    def load(path):
+        page, events = browser.new_page(), []
+        page.on("request", lambda request: events.append(request.url))
+        page.on("console", lambda message: events.append(message.text))
+        page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
+        page.goto(path.as_uri())
+        assert events == [path.as_uri()]
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        return page
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield load
+        browser.close()

@@ -1,0 +1,133 @@
+"""Small models and images, and the comparison of a run with the oracle."""
+
+import copy
+import json
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+from typer.testing import CliRunner
+
+from eclad_rapids.cli import app
+from tests import oracle
+
+SIZE = 32
+MODEL_FILE = f"{__file__}:tiny_net"
+
+
+def tiny_net(n_outputs=2, seed=0, activation=nn.Tanh, channels=3):
+    """Smooth by default, so that rounding cannot flip a gradient."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        stages = [
+            nn.Sequential(nn.Conv2d(a, b, 3, stride, 1), activation())
+            for a, b, stride in ((channels, 6, 1), (6, 8, 2), (8, 10, 2), (10, 12, 2))
+        ]
+        head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(12, n_outputs)]
+        return nn.Sequential(*stages, *head).eval()
+
+
+def red_detector():
+    """Says "red" (output 1) for a red patch and "plain" otherwise, and ignores blue."""
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 2, 1), nn.ReLU(), nn.AvgPool2d(2)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 2)),
+    )
+    with torch.no_grad():
+        model[0].weight.copy_(torch.tensor([[1.0, -1, 0], [0, -1, 1]])[..., None, None])
+        model[0].bias.fill_(-1)
+        model[5].weight.copy_(torch.tensor([[-50.0, 0], [50, 0]]))
+        model[5].bias.copy_(torch.tensor([1.0, -1]))
+    return model.eval()
+
+
+def patch_image(rng, *, red, size=SIZE):
+    """Grey noise with a blue square on the left, and perhaps a red one on the right."""
+    pixels = rng.integers(110, 140, (size, size, 3), dtype=np.uint8)
+    side = size // 4
+    blue_top, red_top = 2 * rng.integers(0, (size - side) // 2, 2)
+    pixels[blue_top : blue_top + side, 2 : 2 + side] = (20, 20, 230)
+    if red:
+        pixels[red_top : red_top + side, -2 - side : -2] = (230, 20, 20)
+    return pixels
+
+
+def write_patches(root, per_class=6, classes=("plain", "red"), size=SIZE):
+    rng = np.random.default_rng(0)
+    for position, name in enumerate(classes):
+        (root / name).mkdir(parents=True)
+        for index in range(per_class):
+            pixels = patch_image(rng, red=position % 2, size=size)
+            Image.fromarray(pixels).save(root / name / f"{index:03d}.png")
+    return root
+
+
+def model_inputs(run, root):
+    """The run's images, prepared without the package."""
+    settings = run.settings
+    pictures = [Image.open(root / name).convert("RGB") for name in run.images["name"]]
+    resized = [p.resize(settings["size"][::-1], Image.Resampling.BILINEAR) for p in pictures]
+    scaled = (np.stack(resized) / 255 - settings["mean"]) / settings["std"]
+    return torch.from_numpy(scaled).permute(0, 3, 1, 2).contiguous()
+
+
+def dense_reference(run, model, root, **how):
+    """The oracle's LADs and per-class gradients, in float64."""
+    settings = run.settings
+    activations, gradients = oracle.run_network(
+        copy.deepcopy(model).double().eval(),
+        model_inputs(run, root),
+        run.layers,
+        run.attributes["class_outputs"],
+        settings["target"] == "log-prob",
+        **how,
+    )
+    upscale = (settings["size"], settings["upsample"], settings["align_corners"])
+    return oracle.descriptors(activations, *upscale), [
+        oracle.descriptors(per_layer, *upscale) for per_layer in gradients
+    ]
+
+
+def assert_matches_oracle(run, model, root, tolerance=1e-4, **how):
+    lads, gradients = dense_reference(run, model, root, **how)
+    centroids, scale = (torch.from_numpy(run.read(n)) for n in ("centroids", "channel_scale"))
+    labels = oracle.nearest_centroid(lads * scale, centroids * scale)
+    stored = torch.from_numpy(run.read("labels").astype(int))
+    assert (labels == stored).double().mean() >= 0.9999
+    classes = torch.tensor([run.class_names.index(name) for name in run.images["class"]])
+    maps = [oracle.sensitivities(lads, gradient) for gradient in gradients]
+    expected = oracle.contrastive_sensitivity(stored, maps, classes, len(centroids))
+    assert_close(run.read("contrastive_sensitivity"), expected, tolerance)
+    # With two classes, equal CS of opposite sign leave RI's sign to rounding.
+    importance = oracle.relative_importance(expected).abs()
+    assert_close(abs(run.read("relative_importance")), importance, tolerance)
+
+
+def assert_close(actual, expected, tolerance):
+    """Relative to the largest expected magnitude, which must not be zero."""
+    expected = np.asarray(expected)
+    assert np.abs(expected).max() > 0
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def assert_same_result(run, other, agreement=0.999, gap=0.01):
+    assert (run.read("labels") == other.read("labels")).mean() >= agreement
+    importances = (r.read("relative_importance") for r in (run, other))
+    np.testing.assert_allclose(*importances, rtol=0, atol=gap)
+
+
+def eclad_cli(*arguments):
+    return CliRunner().invoke(
+        app, [str(argument) for argument in arguments], catch_exceptions=False
+    )
+
+
+def eclad_json(*arguments):
+    result = eclad_cli(*arguments, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}

@@ -1,0 +1,109 @@
+"""Runs that are killed in each stage, and resumed."""
+
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import eclad_rapids as eclad
+from eclad_rapids import InputError, RunError, StoreError
+from tests.faults import TASKS, disk_full, watching
+from tests.helpers import MODEL_FILE, eclad_cli, write_patches
+
+
+@pytest.fixture(scope="module")
+def three_blocks(tmp_path_factory):
+    return write_patches(tmp_path_factory.mktemp("data") / "patches", per_class=40)
+
+
+def command(data, out, *more):
+    options = ("--model", MODEL_FILE, "--size", 32, "--n-concepts", 6, "--max-passes", 2)
+    return [str(a) for a in ("extract", data, *options, "--device", "cpu", "--out", out, *more)]
+
+
+def counted_run(arguments):
+    with ExitStack() as stack:
+        calls = {task: stack.enter_context(watching(task)) for task in TASKS}
+        assert eclad_cli(*arguments).exit_code == 0
+    return {task: len(made) for task, made in calls.items() if made}
+
+
+def assert_identical(path, other):
+    run, expected = eclad.open_run(path), eclad.open_run(other)
+    assert run.attributes["arrays"] == expected.attributes["arrays"]
+    for name in expected.attributes["arrays"]:
+        np.testing.assert_array_equal(run.read(name), expected.read(name), err_msg=name)
+    assert not (path / "unfinished").exists()
+
+
+@pytest.mark.parametrize(
+    ("task", "call", "fault", "more", "left_to_do"),
+    [
+        ("layout", 1, "SIGKILL", (), {"layout": 1, "capture": 3, "fit": 1, "pass": 6, "score": 3}),
+        ("capture", 2, "SIGKILL", (), {"capture": 2, "fit": 1, "pass": 6, "score": 3}),
+        ("fit", 1, "SIGKILL", (), {"fit": 1, "pass": 6, "score": 3}),
+        ("pass", 5, "SIGKILL", ("--descriptors", "recompute"), {"pass": 2, "score": 3}),
+        ("score", 3, "SIGKILL", ("--overwrite",), {"score": 1}),
+        ("score", 2, "SIGTERM", ("--scoring", "forward"), {"score": 2}),
+        ("examples", 1, "SIGKILL", (), {}),
+    ],
+)
+def test_a_killed_run_resumes(three_blocks, tmp_path, task, call, fault, more, left_to_do):
+    whole, out = tmp_path / "whole.zarr", tmp_path / "run.zarr"
+    counted_run(command(three_blocks, whole, *more))
+    arguments = command(three_blocks, out, *more)
+    killed = subprocess.run(
+        [sys.executable, "-m", "tests.faults", task, str(call), fault, *arguments],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+    )
+    assert killed.returncode == (-signal.SIGKILL if fault == "SIGKILL" else 143), killed.stderr
+    with pytest.raises(StoreError, match="unfinished"):
+        eclad.open_run(out)
+    assert counted_run(arguments) == left_to_do | {"examples": 1}
+    assert_identical(out, whole)
+
+
+def test_a_full_disk_during_minibatches(three_blocks, tmp_path):
+    whole, out = tmp_path / "whole.zarr", tmp_path / "run.zarr"
+    counted_run(command(three_blocks, whole, "--clusterer", "minibatch"))
+    arguments = command(three_blocks, out, "--clusterer", "minibatch")
+    with watching("minibatch", 2, disk_full):
+        result = eclad_cli(*arguments)
+    assert (result.exit_code, "The disk is full" in result.stderr) == (1, True)
+    assert counted_run(arguments) == {"minibatch": 1, "score": 3, "examples": 1}
+    for name in ("labels", "sensitivity_sum"):
+        np.testing.assert_allclose(*(eclad.open_run(p).read(name) for p in (out, whole)), rtol=1e-5)
+
+
+def test_an_interrupted_overwrite_keeps_the_old_run_and_resumes(three_blocks, tmp_path):
+    out = tmp_path / "run.zarr"
+    counted_run(command(three_blocks, out))
+    arguments = command(three_blocks, out, "--seed", 1, "--overwrite")
+    with watching("score", 2, disk_full):
+        assert eclad_cli(*arguments).exit_code == 1
+    assert eclad.open_run(out).settings["seed"] == 0
+    assert counted_run(arguments) == {"score": 2, "examples": 1}
+    assert eclad.open_run(out).settings["seed"] == 1
+
+
+def test_an_unfinished_run_refuses_changes_and_keeps_its_work(extract, own_patches, tmp_path):
+    options = {"data": own_patches, "out": tmp_path / "run.zarr"}
+    with watching("fit", 1, disk_full), pytest.raises(RunError):
+        extract(**options)
+    with pytest.raises(InputError, match="--seed was 0, now 1"):
+        extract(**options, seed=1)
+    path = own_patches / "plain" / "003.png"
+    original = path.read_bytes()
+    Image.new("RGB", (8, 8)).save(path)
+    with pytest.raises(InputError, match=r"changed: plain/003\.png"):
+        extract(**options)
+    path.write_bytes(original)
+    with watching("capture") as calls:
+        extract(**options).verify()
+    assert calls == []
