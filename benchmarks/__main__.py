@@ -5,6 +5,7 @@ import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -16,18 +17,32 @@ from benchmarks.workload import LAYERS, Workload
 
 Results = dict[str, Any]
 
+_ROUNDS = {"cpu": 3, "cuda": 1}
+
 
 def speed(load: Workload, options: dict[str, Any]) -> Results:
-    """Extraction beside the network floor and the dense baseline."""
-    floor, dense = isolated(network_floor, load), isolated(dense_baseline, load)
-    ours = isolated(extraction, load, options, 3)
-    per_image = ours["seconds"] / load.images
+    """Extraction beside the network floor and the dense baseline.
+
+    A shared machine's speed drifts, so the three take turns, and each one's median is given.
+    """
+    rounds = [
+        (
+            isolated(extraction, load, options),
+            isolated(network_floor, load),
+            isolated(dense_baseline, load),
+        )
+        for _ in range(_ROUNDS[load.device])
+    ]
+    runs, floors, denses = zip(*rounds, strict=True)
+    ours = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
+    per_image, floor, dense = ours["seconds"] / load.images, median(floors), median(denses)
     return ours | {
         "ms_per_image": 1000 * per_image,
         "floor_ms_per_image": 1000 * floor,
         "dense_ms_per_image": 1000 * dense,
         "times_the_floor": per_image / floor,
         "speed_over_dense": dense / per_image,
+        "seconds_by_round": [round(run["seconds"], 2) for run in runs],
     }
 
 

@@ -1,5 +1,6 @@
 """Timing one extraction, in a process of its own so that its peak memory is its own."""
 
+import logging
 import multiprocessing
 import re
 import shutil
@@ -26,12 +27,12 @@ def _peak_gigabytes() -> float:
     return int(kilobytes) * 1024 / 1e9
 
 
-def extraction(load: Workload, options: dict[str, Any], repeats: int = 1) -> dict[str, Any]:
+def extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
     """The whole call of `extract`, from listing the files to the finished store.
 
     A small run before it takes the start-up: imports, and on a GPU the compiling of kernels.
-    Of several repeats, the median is given.
     """
+    logging.getLogger("eclad_rapids").setLevel(logging.ERROR)  # Random weights draw warnings.
     model, out = load.network(), load.scratch / "run.zarr"
     options = {"size": load.size, "n_concepts": load.concepts, "workers": 0, **options}
 
@@ -52,10 +53,9 @@ def extraction(load: Workload, options: dict[str, Any], repeats: int = 1) -> dic
             "stored_gb": stored / 1e9,
         }
 
-    warm_up = 512 if load.device == "cuda" else 4
+    warm_up = 512 if load.device == "cuda" else 16
     once(replace(load, images=min(load.images, max(warm_up, load.classes))))
-    results = sorted((once(load) for _ in range(repeats)), key=lambda result: result["seconds"])
-    peaks = {"peak_memory_gb": _peak_gigabytes()}
+    result = once(load) | {"peak_memory_gb": _peak_gigabytes()}
     if load.device == "cuda":
-        peaks["peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
-    return results[repeats // 2] | peaks
+        result["peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
+    return result

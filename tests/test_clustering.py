@@ -47,11 +47,12 @@ def test_too_few_distinct_points(device):
 
 
 def test_standardizing_leaves_constant_channels_alone(device):
-    points = device.from_host(np.array([[1, 7, 0], [5, 7, 0]], np.float32))
-    frame = kmeans.Frame.of(points, device, standardize=True)
-    entered = device.to_host(frame.enter(points))
-    assert entered.tolist() == [[-1, 0, 0], [1, 0, 0]]
-    assert frame.leave(entered).tolist() == [[1, 7, 0], [5, 7, 0]]
+    original = np.array([[1, 7, 0], [5, 7, 0]], np.float32)
+    points = device.from_host(original.copy())
+    frame = kmeans.Frame.adopt(points, device, standardize=True)
+    entered = device.to_host(points)
+    assert entered.tolist() == frame.enter(original).tolist() == [[-1, 0, 0], [1, 0, 0]]
+    assert frame.leave(entered).tolist() == original.tolist()
 
 
 @pytest.mark.parametrize("n_images", [3, 400, 1_000_000])

@@ -13,6 +13,7 @@ import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.classes import match_outputs
+from eclad_rapids.models.folding import fold_batch_norms
 from eclad_rapids.models.layers import PRESETS, choose_layers, trace
 from eclad_rapids.models.weights import fingerprint
 from tests.helpers import (
@@ -194,3 +195,32 @@ def test_matching_classes():
 def test_unmatched_classes(arguments, message):
     with pytest.raises(InputError, match=message):
         match_outputs(*arguments)
+
+
+class Branching(nn.Module):
+    """Of four convolutions before a BatchNorm, only the last feeds nothing else."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(3, 3, 3, padding=1) for _ in range(4))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(3) for _ in range(4))
+        for norm in self.norms:
+            norm.running_mean.normal_()
+            norm.running_var.uniform_(0.3, 3)
+
+    def forward(self, x):
+        reused = self.convs[0](x)
+        x = torch.cat([self.norms[0](reused), reused]).view(2, *x.shape).sum(dim=0).tanh()
+        x = self.norms[1](self.convs[1](x)).tanh()
+        x = self.norms[2](self.convs[2](x)).tanh() * self.convs[2].weight.mean()
+        return self.norms[3](self.convs[3](x)).tanh().mean(dim=(2, 3))[:, :2]
+
+
+def test_batch_norm_is_folded_only_where_that_changes_nothing(extract, patches):
+    torch.manual_seed(0)
+    model = Branching().eval().double()
+    folded = copy.deepcopy(model).requires_grad_(False)
+    fold_batch_norms(folded, torch.zeros(1, 3, 8, 8).double(), {"convs.1"})
+    pairs = zip(model.convs, folded.convs, strict=True)
+    assert [torch.equal(a.weight, b.weight) for a, b in pairs] == [True, True, True, False]
+    assert_matches_oracle(extract(model, layers=["convs.1", "norms.3"]), model, patches, 1e-8)

@@ -28,23 +28,24 @@ class Frame:
     tolerance: float  # on the centroids' total squared movement in one step
 
     @classmethod
-    def of(cls, points: Array, device: Device, *, standardize: bool) -> "Frame":
+    def adopt(cls, points: Array, device: Device, *, standardize: bool) -> "Frame":
+        """Find the frame of the points and move them into it, in place, since they are large."""
         xp = namespace(points)
-        mean = xp.sum(points, axis=0, dtype=xp.float64) / points.shape[0]
-        centred = points - xp.astype(mean, points.dtype)
-        variance = device.to_host(xp.mean(centred * centred, axis=0)).astype(np.float64)
-        host_mean = device.to_host(mean)
-        scale = np.ones_like(variance)
+        count, channels = points.shape
+        mean = xp.astype(xp.sum(points, axis=0, dtype=xp.float64) / count, points.dtype)
+        points -= mean
+        host_mean, scale = device.to_host(mean).astype(np.float64), np.ones(channels)
         if standardize:
+            variance = device.to_host(xp.mean(points * points, axis=0)).astype(np.float64)
             # Scaling up a channel that is constant but for rounding would cluster the rounding.
             varies = variance > 1e-10 * host_mean**2
             scale[varies] = variance[varies] ** -0.5
-        return cls(host_mean, scale, _RELATIVE_TOLERANCE * float((variance * scale**2).mean()))
+            points *= beside(scale, points, points.dtype)
+        mean_variance = float(xp.mean(xp.vecdot(points, points))) / channels
+        return cls(host_mean, scale, _RELATIVE_TOLERANCE * mean_variance)
 
-    def enter(self, points: Array) -> Array:
-        moved = points - beside(self.mean, points, points.dtype)
-        moved *= beside(self.scale, points, points.dtype)
-        return moved
+    def enter(self, points: np.ndarray) -> np.ndarray:
+        return ((points - self.mean) * self.scale).astype(points.dtype)
 
     def leave(self, centroids: np.ndarray) -> np.ndarray:
         return centroids / self.scale + self.mean
@@ -59,7 +60,7 @@ def seed_centroids(points: Array, n_clusters: int, seed: int, floor: float = 0.0
     """
     xp = namespace(points)
     rng = np.random.default_rng([seed, 3])
-    norms = xp.sum(points * points, axis=1)
+    norms = xp.vecdot(points, points)
 
     def squared_distances(indices: Array) -> Array:
         scale = xp.take(norms, indices)[:, None] + norms

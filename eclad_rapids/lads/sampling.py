@@ -31,6 +31,6 @@ def sample_lads(
         weights = row_weights[:, :, None] * column_weights[:, None, :]
         shape = (len(positions), rows.shape[1] * columns.shape[1])
         read = xp.take(xp.reshape(layer, (-1, channels)), beside(cells.ravel(), layer), axis=0)
-        weights = beside(weights.reshape(*shape, 1), layer, layer.dtype)
-        parts.append(xp.sum(xp.reshape(read, (*shape, channels)) * weights, axis=1))
+        weights = beside(weights.reshape(shape)[:, None], layer, layer.dtype)
+        parts.append((weights @ xp.reshape(read, (*shape, channels)))[:, 0, :])
     return xp.concat(parts, axis=1)

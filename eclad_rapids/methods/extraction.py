@@ -1,5 +1,6 @@
 """`extract`: from a model and images to a finished store."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -168,7 +169,7 @@ def _scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> s
         return "backward"
     here = next((value.device for value in inputs.module.parameters()), torch.device("cpu"))
     network = Network(
-        inputs.module,
+        copy.deepcopy(inputs.module),
         layers,
         inputs.class_outputs,
         settings.target,

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.models.folding import fold_batch_norms
 from eclad_rapids.models.layers import Layer, logits_of, main_tensor, probe_input
 from eclad_rapids.models.loading import input_dtype
 
@@ -31,7 +32,10 @@ class ForwardPass:
 
 
 class Network:
-    """A frozen model, the layers to tap, and the outputs that stand for the data's classes."""
+    """A frozen model, the layers to tap, and the outputs that stand for the data's classes.
+
+    It takes the module over, and rearranges its weights for speed.
+    """
 
     def __init__(
         self,
@@ -50,6 +54,8 @@ class Network:
         self._device = device
         with torch.inference_mode(False):
             self._module = module.to(device)
+            tapped = {layer.module for layer in layers}
+            fold_batch_norms(module, probe_input(module, preprocessing)[:1], tapped)
             self._memory_format = fastest_memory_format(module, preprocessing)
 
     def forward(self, pixels: torch.Tensor, *, differentiate: bool) -> ForwardPass:

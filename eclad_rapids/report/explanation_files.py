@@ -50,7 +50,7 @@ def write_explanations(
     run: Run, explanations: Iterable[Explanation], files: Sequence[tuple[str, Path]], out: Path
 ) -> list[dict[str, Any]]:
     """Write each result as it comes, so that memory stays flat. Gives an index of the files."""
-    colours = pictures.concept_colours(len(run.concepts))
+    colours = pictures.concept_colours(run._summary.ranking)
     index: list[dict[str, Any]] = []
     with replacing(out / _TABLE) as partial, partial.open("w", encoding="utf-8") as table:
         for explanation, (name, path) in zip(explanations, files, strict=True):

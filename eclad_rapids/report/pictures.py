@@ -16,14 +16,16 @@ _ATTENUATION = 0.5  # λ in Eq. 3
 _OUTLINE = (255, 230, 0)
 
 
-def concept_colours(n_concepts: int) -> np.ndarray:
-    """(concept, 3) uint8. Past the first twenty, hues step by the golden angle."""
+def concept_colours(ranking: np.ndarray) -> np.ndarray:
+    """(concept, 3) uint8, with the loudest colours for those first in `ranking`."""
     paired = colormaps["tab20"](np.arange(20))[:, :3]
+    loudest_first = 2 * np.array([3, 1, 4, 0, 2, 9, 6, 8, 5, 7])
+    # Past the first twenty, hues step by the golden angle.
     further = [
-        colorsys.hsv_to_rgb(i * 0.618 % 1, 0.75, 0.6 + i % 3 * 0.17) for i in range(n_concepts)
+        colorsys.hsv_to_rgb(i * 0.618 % 1, 0.75, 0.6 + i % 3 * 0.17) for i in range(len(ranking))
     ]
-    colours = np.vstack([paired[0::2], paired[1::2], further])[:n_concepts]
-    return (colours * 255).round().astype(np.uint8)
+    palette = np.vstack([paired[loudest_first], paired[loudest_first + 1], further])
+    return (palette[np.argsort(ranking)] * 255).round().astype(np.uint8)
 
 
 def hex_colour(colour: np.ndarray) -> str:

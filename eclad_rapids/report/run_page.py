@@ -42,7 +42,7 @@ class _Page:
         self._run = run
         self._summary = run._summary
         self._images = run.images
-        self._colours = pictures.concept_colours(len(self._summary.importance))
+        self._colours = pictures.concept_colours(self._summary.ranking)
         self._pixels, self._labels = run.read("examples/pixels"), run.read("examples/labels")
         columns = (run.read(f"examples/{name}") for name in ("concept", "image", "picture_index"))
         self._examples = list(zip(*columns, strict=True))
@@ -94,7 +94,7 @@ class _Page:
                     "presence": summary.presence[concept, k],
                     "tiles": tiles.get(names[k], []),
                 }
-                for k in sorted(commonest)
+                for k in commonest
             ],
         }
 

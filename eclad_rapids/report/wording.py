@@ -36,9 +36,7 @@ def details(summary: Summary, concept: int, names: Sequence[str]) -> str:
         text += f" and in {percent(elsewhere)} of the others"
     if favoured is None:
         return f"{text}."
-    text += (
-        f". Where it appears in a “{names[main]}” image, it pushes the model towards that class."
-    )
+    text += f". In “{names[main]}” images it pushes the model towards that class."
     also = np.flatnonzero(others & (support >= support[main] / 2))
     if len(also):
         rival = names[also[support[also].argmax()]]

@@ -36,7 +36,7 @@ class Described:
     activations: list[Array]
     predicted: np.ndarray  # the top output for each image
     sensitivities: Array | None  # (image, class, y, x)
-    gradients: list[Array]  # per layer, (class, image, y, x, channel); empty unless kept
+    gradients: list[list[Array]]  # per class, like the activations; empty unless kept
 
 
 def _on_device(
@@ -59,6 +59,10 @@ def _on_device(
 
 def _join(parts: Sequence[Array], axis: int = 0) -> Array:
     return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts, axis=axis)
+
+
+def _join_layers(pieces: Sequence[Sequence[Array]]) -> list[Array]:
+    return [_join(parts) for parts in zip(*pieces, strict=True)]
 
 
 def _rows(layers: Sequence[Array], rows: slice) -> list[Array]:
@@ -129,10 +133,10 @@ class Engine:
             for rows in slices(len(pixels), self.batch_size)
         ]
         return Described(
-            [_join(parts) for parts in zip(*(b.activations for b in batches), strict=True)],
+            _join_layers([batch.activations for batch in batches]),
             np.concatenate([batch.predicted for batch in batches]),
             _join([batch.sensitivities for batch in batches]) if differentiate else None,
-            [_join(parts, 1) for parts in zip(*(b.gradients for b in batches), strict=True)],
+            [_join_layers(parts) for parts in zip(*(b.gradients for b in batches), strict=True)],
         )
 
     def _describe_batch(self, pixels: torch.Tensor, differentiate: bool, keep: bool) -> Described:
@@ -153,7 +157,7 @@ class Engine:
             activations,
             summary[len(finite) :],
             xp.stack(maps, axis=1) if maps else None,
-            [xp.stack(per_class) for per_class in zip(*kept, strict=True)],
+            kept,
         )
 
     def _require_finite(self, finite: np.ndarray) -> None:
@@ -251,7 +255,7 @@ class Engine:
             )
 
         pieces = self._map(work, mask, 2 * self.plan.activation_bytes)
-        return [self.device.to_torch(_join(parts)) for parts in zip(*pieces, strict=True)]
+        return [self.device.to_torch(layer) for layer in _join_layers(pieces)]
 
     def _to_host(self, parts: Sequence[Array]) -> np.ndarray:
         return self.device.to_host(_join(parts))

@@ -59,8 +59,7 @@ def _fit_on_one_device(worker: Worker, backend: str) -> tuple[Frame, np.ndarray]
         rapids.import_cuml()
     with device.computing():
         points = device.from_host(_sample(worker))
-        frame = Frame.of(points, device, standardize=settings.standardize)
-        points = frame.enter(points)
+        frame = Frame.adopt(points, device, standardize=settings.standardize)
         floor = float(((_ROUNDING * frame.mean * frame.scale) ** 2).sum())
         seeds = kmeans.seed_centroids(points, settings.n_concepts, settings.seed, floor)
         centroids = device.to_host(seeds)
@@ -72,7 +71,7 @@ def _fit_on_one_device(worker: Worker, backend: str) -> tuple[Frame, np.ndarray]
 def _sample_rows(worker: Worker, rows: slice, frame: Frame) -> Array:
     rapids.import_cuml(distributed=True)
     with worker.device.computing():
-        return frame.enter(worker.device.from_host(_sample(worker)[rows]))
+        return worker.device.from_host(frame.enter(_sample(worker)[rows]))
 
 
 def _refine_across_gpus(

@@ -1,9 +1,11 @@
 """A worker's state, and the tasks that it runs on a block."""
 
 from collections.abc import Sequence
+from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +28,8 @@ from eclad_rapids.store.dense import layer_array
 from eclad_rapids.store.group import Store
 
 IMAGES_PER_MINIBATCH = 2
+
+Write = tuple[Any, ...]  # the arguments of `Store.write`
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,12 @@ class Worker:
             raise InputError(f"{names} changed during the run. Run again on settled data.")
         return pixels
 
+    def write(self, writes: Sequence[Write]) -> None:
+        pending = [self.device.threads.submit(self.store.write, *write) for write in writes]
+        wait(pending)  # After an error, too, nothing may still be writing.
+        for future in pending:
+            future.result()
+
     def stored(self, group: str, block: int, *others: int) -> list[np.ndarray]:
         names = (layer_array(group, layer.name) for layer in self.plan.layers)
         return [self.store.read(name, self.plan.rows(block), *others) for name in names]
@@ -115,14 +125,25 @@ def capture(worker: Worker, block: int) -> Record:
     positions = worker.sample_positions[first:last] - [rows.start, 0, 0]
     sample = engine.sample(described.activations, positions)
 
+    writes: list[Write] = [
+        ("predicted_class", described.predicted, rows),
+        ("image_digest", digests, rows),
+    ]
     if plan.stores_lads:
-        for layer, values in zip(plan.layers, engine.download(described.activations), strict=True):
-            worker.store.write(layer_array("lads", layer.name), values, rows)
-    for layer, values in zip(plan.layers, engine.download(described.gradients), strict=False):
-        worker.store.write(layer_array("gradients", layer.name), values.swapaxes(0, 1), rows)
-    worker.store.write("predicted_class", described.predicted, rows)
-    worker.store.write("image_digest", digests, rows)
+        writes += _layer_writes(worker, "lads", described.activations, rows)
+    for k, gradients in enumerate(described.gradients):
+        writes += _layer_writes(
+            worker, "gradients", [g[:, None, ...] for g in gradients], rows, slice(k, k + 1)
+        )
+    worker.write(writes)
     return {"sample": sample, "blank": _is_blank(pixels.numpy())}
+
+
+def _layer_writes(
+    worker: Worker, group: str, arrays: Sequence[Array], *index: slice
+) -> list[Write]:
+    layers = zip(worker.plan.layers, worker.engine.download(arrays), strict=True)
+    return [(layer_array(group, layer.name), values, *index) for layer, values in layers]
 
 
 def _is_blank(pixels: np.ndarray) -> bool:
@@ -186,9 +207,12 @@ def score(worker: Worker, block: int, concepts: Concepts) -> Record:
         activations, maps = _activations_and_sensitivities(worker, block)
         labels = engine.assign(activations, concepts)
         sums, counts = engine.score_maps(labels, maps)
-    worker.store.write("labels", engine.download([labels])[0], rows)
-    worker.store.write("pixel_count", counts, rows)
-    worker.store.write("sensitivity_sum", sums, rows)
+    results = {
+        "labels": engine.download([labels])[0],
+        "pixel_count": counts,
+        "sensitivity_sum": sums,
+    }
+    worker.write([(name, values, rows) for name, values in results.items()])
     return class_totals(sums, counts, worker.images.classes[rows])._asdict()
 
 
