@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from dask.system import CPU_COUNT
 
-from benchmarks.measuring import extraction, isolated
+from benchmarks.measuring import extraction, isolated, validation_and_extraction
 from benchmarks.references import dense_baseline, network_floor
 from benchmarks.workload import LAYERS, Workload
 
@@ -68,7 +68,17 @@ def scale(load: Workload, options: dict[str, Any]) -> Results:
     return _compared("images", load, larger, {"cache_size": 0.25, **options})
 
 
-SUITES = {"speed": (speed, 100), "classes": (classes, 200), "scale": (scale, 400)}
+def validation(load: Workload, options: dict[str, Any]) -> Results:
+    """Validating beside extracting, on the same images."""
+    return isolated(validation_and_extraction, load, options)
+
+
+SUITES = {
+    "validation": (validation, 100),
+    "speed": (speed, 100),
+    "classes": (classes, 200),
+    "scale": (scale, 400),
+}
 
 
 def show(results: Results, indent: str = "") -> None:
@@ -85,7 +95,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--images", type=int, help="default: 100, 200 and 400 for the three suites")
+    parser.add_argument(
+        "--images", type=int, help="default: 200 for classes, 400 for scale, else 100"
+    )
     parser.add_argument("--model", choices=LAYERS, default="resnet18")
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--n-concepts", type=int, default=10)

@@ -39,12 +39,20 @@ class Workload:
         return model.eval().requires_grad_(False)
 
     def folder(self) -> Path:
+        return self._copies("images", self._originals())
+
+    def masks(self) -> Path:
+        components = self.scratch / f"AB-{self.size}" / "components"
+        paths = [components / p.parent.name / f"{p.stem}.png" for p in self._originals()]
+        return self._copies("masks", paths)
+
+    def _copies(self, kind: str, originals: list[Path]) -> Path:
         """Beyond 400 images the pictures repeat, each time in a file of its own."""
-        root = self.scratch / f"{self.images}-images-{self.classes}-classes-{self.size}"
+        root = self.scratch / f"{self.images}-{kind}-{self.classes}-classes-{self.size}"
         if not root.exists():
-            contents = [path.read_bytes() for path in self._originals()]
+            contents = [path.read_bytes() for path in originals]
             for index in range(self.images):
-                path = root / f"{index % self.classes:04d}" / f"{index:07d}.jpg"
+                path = root / f"{index % self.classes:04d}" / f"{index:07d}{originals[0].suffix}"
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(contents[index % len(contents)])
         return root

@@ -15,36 +15,54 @@ if TYPE_CHECKING:
     from eclad_rapids.methods.run import Run, open_run
     from eclad_rapids.models.loading import load_model
     from eclad_rapids.report.run_page import write_report
+    from eclad_rapids.study.running import StudyResult, run_study
+    from eclad_rapids.validation.correctness import Correctness, Validation
+    from eclad_rapids.validation.outside import validate_masks
+    from eclad_rapids.validation.runs import read_validation, validate
     from eclad_rapids.validation.synthetic import synthesize
     from eclad_rapids.validation.training import TrainingResult, train
 
 # Imported on first use, so that `eclad --help` does not wait for PyTorch.
 _HOMES = {
+    "Correctness": "validation.correctness",
     "Explanation": "methods.explanation",
     "Run": "methods.run",
+    "StudyResult": "study.running",
     "TrainingResult": "validation.training",
+    "Validation": "validation.correctness",
     "extract": "methods.extraction",
     "load_model": "models.loading",
     "open_run": "methods.run",
+    "read_validation": "validation.runs",
+    "run_study": "study.running",
     "synthesize": "validation.synthetic",
     "train": "validation.training",
+    "validate": "validation.runs",
+    "validate_masks": "validation.outside",
     "write_report": "report.run_page",
 }
 
 __all__ = [
+    "Correctness",
     "EcladError",
     "Explanation",
     "InputError",
     "Run",
     "RunError",
     "StoreError",
+    "StudyResult",
     "TrainingResult",
+    "Validation",
     "__version__",
     "extract",
     "load_model",
     "open_run",
+    "read_validation",
+    "run_study",
     "synthesize",
     "train",
+    "validate",
+    "validate_masks",
     "write_report",
 ]
 

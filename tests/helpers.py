@@ -63,6 +63,37 @@ def write_patches(root, per_class=6, classes=("plain", "red"), size=SIZE):
     return root
 
 
+STUDY = f"""
+seeds = [0, 1]
+models = ['{MODEL_FILE}']
+
+[[datasets]]
+synth = "colorGB"
+per_class = 6
+size = 48
+
+[train]
+epochs = 2
+
+[validate]
+threshold = 1e9
+
+[[variants]]
+name = "=three"
+n_concepts = 3
+
+[[variants]]
+name = "five"
+n_concepts = 5
+layers = ["0", "2"]
+"""
+
+
+def write_study(folder, text=STUDY):
+    (folder / "grid.toml").write_text(text, encoding="utf-8")
+    return folder / "grid.toml"
+
+
 def model_inputs(run, root):
     """The run's images, prepared without the package."""
     settings = run.settings

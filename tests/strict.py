@@ -3,8 +3,10 @@
 import array_api_strict as strict
 import numpy as np
 import torch
+from scipy.ndimage import distance_transform_edt
 
 from eclad_rapids.backend.device import Device
+from eclad_rapids.backend.mosaic import distances_by_mosaic
 
 ELSEWHERE = strict.Device("device1")
 
@@ -20,6 +22,14 @@ class StrictDevice(Device):
 
     def from_host(self, values):
         return strict.asarray(values, device=ELSEWHERE)
+
+    def distances_to(self, masks):
+        """The GPU's way, around a transform that like cuCIM's gives float32."""
+
+        def transform(image):
+            return self.from_host(distance_transform_edt(self.to_host(image)).astype(np.float32))
+
+        return distances_by_mosaic(masks, transform, max_side=300)
 
     def to_host(self, array):
         assert array.device == ELSEWHERE

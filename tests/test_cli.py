@@ -140,4 +140,4 @@ def test_demo_finds_a_letter(tmp_path):
 def test_examples_run(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script))["main"]()
-    assert "importance" in capsys.readouterr().out
+    assert re.search("importance|DST", capsys.readouterr().out)

@@ -7,6 +7,7 @@ import inspect
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -103,6 +104,18 @@ def test_several_gpus(extract, monkeypatch):
         run = extract(scheduler=client)
     assert run.attributes["clustering"]["sample_backend"] == "cuml.dask"
     assert_same_result(run, expected)
+
+
+@pytest.mark.parametrize(
+    ("library", "module"),
+    [("cucim", "cucim.core.operations.morphology"), ("cupy", "cupyx.scipy.ndimage")],
+)
+def test_the_distance_transform(monkeypatch, library, module):
+    assert rapids.distance_library() == "cucim"
+    monkeypatch.setattr(rapids, "distance_library", lambda: library)
+    with patch(f"{module}.distance_transform_edt", autospec=True) as transform:
+        assert rapids.distance_transform("image") is transform.return_value
+    assert transform.call_args.args == ("image",)
 
 
 def test_every_cluster_option_is_one_that_dask_cuda_knows():

@@ -15,7 +15,7 @@ from torch import nn
 import eclad_rapids as eclad
 from eclad_rapids import InputError, StoreError
 from eclad_rapids.store.claiming import sole_writer
-from eclad_rapids.store.group import FORMAT_VERSION
+from eclad_rapids.store.group import FORMAT_VERSION, Store
 from tests.helpers import assert_close, dense_reference, red_detector, snapshot, tiny_net
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -40,6 +40,18 @@ def test_plain_zarr_and_xarray_read_it(red_run):
         np.testing.assert_array_equal(dataset[name], red_run.read(name))
     tree = xarray.open_datatree(red_run.path, engine="zarr", consolidated=False)
     assert tree["gradients"]["2"].shape == (12, 2, 16, 16, 2)
+
+
+def test_chunks_written_directly_are_those_that_zarr_writes(tmp_path):
+    store, values = Store.create(tmp_path / "s", {}), np.random.default_rng(0).random((5, 2, 3))
+    for name in ("ours", "theirs"):
+        store.declare(name, {"a": 5, "b": 2, "c": 3}, "float32", [2], compress=False)
+    store.array("theirs")[...] = values
+    for rows in (slice(0, 2), slice(2, 4), slice(4, 5)):
+        store.write("ours", values[rows], rows)
+    ours, theirs = (list(snapshot(store.path / name / "c").values()) for name in ("ours", "theirs"))
+    assert len(ours) == 3
+    assert ours == theirs
 
 
 def test_the_specification_names_every_array_and_attribute(red_run):

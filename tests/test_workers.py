@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -16,7 +17,14 @@ import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.execution import choosing, cluster
 from eclad_rapids.methods.eclad import worker
-from tests.helpers import MODEL_FILE, assert_same_result, eclad_json, tiny_net, write_patches
+from tests.helpers import (
+    MODEL_FILE,
+    assert_same_result,
+    eclad_json,
+    tiny_net,
+    write_patches,
+    write_study,
+)
 
 OPTIONS = {"size": 32, "n_concepts": 6, "device": "cpu"}
 REAL_PASS = worker.lloyd_pass
@@ -106,6 +114,23 @@ def test_joining_a_running_cluster(data, in_process, scheduler_file, client, tmp
     assert_same_result(eclad.open_run(tmp_path / "r"), in_process)
     plugins = client.run(lambda dask_worker: [n for n in dask_worker.plugins if "eclad" in n])
     assert list(plugins.values()) == [[], []]
+
+
+def test_validation_runs_on_the_same_workers(tmp_path, client):
+    data = eclad.synthesize("isA", tmp_path / "isA", per_class=25, size=48)
+    run = eclad.extract(tiny_net(), data, out=tmp_path / "r.zarr", scheduler=client, **OPTIONS)
+    there, here = (eclad.validate(run, device="cpu", scheduler=s) for s in (client, None))
+    assert there.dst.equals(here.dst)
+
+
+def test_a_study_spreads_over_the_workers(tmp_path, client):
+    study = write_study(tmp_path)
+    there, here = (
+        eclad.run_study(study, out=tmp_path / name, device="cpu", scheduler=scheduler).cells
+        for name, scheduler in (("there", client), ("here", None))
+    )
+    assert there["error"].isna().all()
+    np.testing.assert_allclose(there["ic"], here["ic"], atol=0.01)
 
 
 def test_a_workers_error_reaches_the_caller(extract, own_patches, client):

@@ -11,9 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 import psutil
 import torch
+from scipy import ndimage
 from threadpoolctl import ThreadpoolController
 
+from eclad_rapids.backend import rapids
 from eclad_rapids.backend.arrays import Array
+from eclad_rapids.backend.mosaic import distances_by_mosaic
 from eclad_rapids.errors import InputError, require_choice
 
 T = TypeVar("T")
@@ -106,6 +109,14 @@ class Device:
         """Host memory from which this device loads fastest."""
         return torch.empty(shape, dtype=dtype)
 
+    @property
+    def distance_library(self) -> str:
+        return "scipy"
+
+    def distances_to(self, masks: Array) -> Array:
+        """Each pixel's distance to the nearest pixel of its (mask, y, x). None may be empty."""
+        return np.stack([ndimage.distance_transform_edt(~mask) for mask in masks])
+
     def free_bytes(self) -> int:
         return int(psutil.virtual_memory().available)
 
@@ -159,6 +170,13 @@ class CudaDevice(Device):
 
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+    @property
+    def distance_library(self) -> str:
+        return rapids.distance_library()
+
+    def distances_to(self, masks: Array) -> Array:
+        return distances_by_mosaic(masks, rapids.distance_transform)
 
     def free_bytes(self) -> int:
         pooled = torch.cuda.memory_reserved(self.torch) - torch.cuda.memory_allocated(self.torch)

@@ -1,4 +1,4 @@
-"""Every call into cuML. Importing it is slow, so nothing does until it is needed."""
+"""Every call into cuML and cuCIM. Importing them is slow, so it waits until they are needed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,6 +70,20 @@ def cuml_dask_kmeans(
         model = KMeans(client=client, **_kmeans_options(start, tolerance, max_steps))
         model.fit(points)
         return cupy.asnumpy(model.cluster_centers_)
+
+
+def distance_library() -> str:
+    return "cucim" if find_spec("cucim") else "cupy"
+
+
+def distance_transform(image: Array) -> Array:
+    """The distance from each pixel of a 2-D CuPy array to the nearest zero, in float32."""
+    if distance_library() == "cucim":
+        from cucim.core.operations.morphology import distance_transform_edt
+    else:
+        from cupyx.scipy.ndimage import distance_transform_edt
+
+    return distance_transform_edt(image, float64_distances=False)
 
 
 def empty_like(points: np.ndarray) -> Array:

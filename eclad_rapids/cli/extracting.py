@@ -20,9 +20,7 @@ def extract(
         str | None, Option(help="Names from `eclad layers`, with commas between. Default: four.")
     ] = None,
     n_concepts: Annotated[int, Option(help="How many concepts to find.")] = 10,
-    max_per_class: Annotated[
-        int | None, Option(help="Use a seeded draw of this many images per class. Default: all.")
-    ] = None,
+    max_per_class: options.MaxPerClass = None,
     class_map: Annotated[
         str | None, Option(help="Each class's output, such as ant=310,bee=309.")
     ] = None,

@@ -14,6 +14,9 @@ Model = Annotated[
     Option(help="A timm name, pretrained unless --weights is given, or file.py:function."),
 ]
 Weights = Annotated[Path | None, Option(help="A .safetensors file or a PyTorch state dict.")]
+MaxPerClass = Annotated[
+    int | None, Option(help="Use a seeded draw of this many images per class. Default: all.")
+]
 Pattern = Annotated[str | None, Option(help="Use only files whose names match, such as '*.jpg'.")]
 Size = Annotated[
     str | None, Option(help="The input's side, or HEIGHTxWIDTH. Default: the model's.")

@@ -25,7 +25,7 @@ from distributed import Client, KilledWorker, LocalCluster, WorkerPlugin, get_wo
 from eclad_rapids._version import __version__
 from eclad_rapids.backend.device import INSTALL_GPU_EXTRA, choose_device
 from eclad_rapids.errors import InputError, RunError, first_line
-from eclad_rapids.execution.pools import Job, Session, Task, lanes_for
+from eclad_rapids.execution.pools import DeadlyTaskError, Job, Session, Task, lanes_for
 
 _PATIENCE_SECONDS = 120
 _RESUME = "Run the same command again to resume."
@@ -134,7 +134,7 @@ class DaskPool:
             ) from error
         self._client.register_plugin(_JobPlugin(payload, self.device, self._cores), name=name)
         try:
-            yield DaskSession(self._client, name, lanes_for(self.device))
+            yield DaskSession(self._client, name, lanes_for(self.device) if job.overlaps else 1)
         finally:
             with suppress(OSError, RuntimeError):  # The cluster may be gone.
                 if self._client.status == "running":
@@ -201,8 +201,8 @@ class DaskSession(Session):
                 if self.client.status == "running" and self.client.nthreads():
                     last_seen = time.monotonic()
             except KilledWorker as error:
-                raise RunError(
-                    "Workers keep dying on the same block, most likely for lack of memory. "
+                raise DeadlyTaskError(
+                    "Workers keep dying on the same task, most likely for lack of memory. "
                     f"Lower --batch-size or --cache-size. {_RESUME}"
                 ) from error
             except CancelledError as error:

@@ -8,9 +8,14 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any, Protocol
 
 from eclad_rapids._progress import track
+from eclad_rapids.errors import RunError
 from eclad_rapids.execution.journal import Journal, Record
 
 Task = Callable[..., Any]
+
+
+class DeadlyTaskError(RunError):
+    """One task kills each worker that takes it. The pool itself can go on."""
 
 
 def lanes_for(device: str) -> int:
@@ -24,6 +29,10 @@ class Job(Protocol):
     @property
     def key(self) -> str:
         """Equal for two attempts at the same work."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a worker gains from running several of its tasks at once."""
 
     def start(self, device: str) -> Any:
         """The state that tasks receive. It has a `close` method."""
@@ -79,7 +88,7 @@ class InProcess:
 
     @contextmanager
     def session(self, job: Job) -> Iterator[Session]:
-        lanes = lanes_for(self.device)
+        lanes = lanes_for(self.device) if job.overlaps else 1
         with closing(job.start(self.device)) as state, ThreadPoolExecutor(lanes) as threads:
             yield _ThreadSession(state, threads, lanes)
 

@@ -12,7 +12,7 @@ from eclad_rapids._progress import track
 from eclad_rapids.errors import InputError
 from eclad_rapids.images.decoding import digest, flatten, reading
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.sources import Decoded, ImageSource
 
 
 def as_picture(image: Any) -> Image.Image | None:
@@ -33,11 +33,13 @@ def as_picture(image: Any) -> Image.Image | None:
     )
 
 
-def pixels_of(image: Any, preprocessing: Preprocessing, name: str) -> np.ndarray:
-    """What `Preprocessing.resize` gives, for an image in memory."""
+def prepare(
+    image: Any, preprocessing: Preprocessing, name: str
+) -> tuple[np.ndarray, tuple[int, int]]:
+    """What `Preprocessing.resize` gives for an image in memory, and the image's own size."""
     if (picture := as_picture(image)) is not None:
         with reading(name):
-            return preprocessing.resize(picture)
+            return preprocessing.resize(picture), picture.size[::-1]
     expected = (preprocessing.channels, *preprocessing.size)
     if tuple(image.shape) != expected:
         raise InputError(
@@ -46,7 +48,8 @@ def pixels_of(image: Any, preprocessing: Preprocessing, name: str) -> np.ndarray
         )
     # Undoing the normalisation lets every source share one path to the model and the report.
     inputs = image.detach().cpu().permute(1, 2, 0).double().numpy()
-    return ((inputs * preprocessing.std + preprocessing.mean) * 255).astype(np.float32)
+    pixels = (inputs * preprocessing.std + preprocessing.mean) * 255
+    return pixels.astype(np.float32), preprocessing.size
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,10 @@ class DatasetImages(ImageSource):
 
     dataset: Any
 
-    def read(self, index: int) -> tuple[np.ndarray, int]:
+    def read(self, index: int) -> Decoded:
         name = self.names[index]
-        pixels = pixels_of(self.dataset[int(name)][0], self.preprocessing, f"item {name}")
-        return pixels, digest(pixels.tobytes())
+        pixels, size = prepare(self.dataset[int(name)][0], self.preprocessing, f"item {name}")
+        return Decoded(pixels, digest(pixels.tobytes()), size)
 
 
 def _item(dataset: Any, index: int) -> tuple[Any, int]:
@@ -90,8 +93,8 @@ def open_dataset(dataset: Any, preprocessing: Preprocessing) -> DatasetImages:
     first, _ = _item(dataset, 0)
     if as_picture(first) is None:
         preprocessing = replace(preprocessing, size=tuple(first.shape[1:]))
-    again = (pixels_of(_item(dataset, 0)[0], preprocessing, "item 0") for _ in range(8))
-    pixels = pixels_of(first, preprocessing, "item 0")
+    again = (prepare(_item(dataset, 0)[0], preprocessing, "item 0")[0] for _ in range(8))
+    pixels, _ = prepare(first, preprocessing, "item 0")
     if not all(np.array_equal(pixels, other, equal_nan=True) for other in again):
         raise InputError(
             "The dataset gives another image each time item 0 is read. "

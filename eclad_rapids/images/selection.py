@@ -10,14 +10,11 @@ from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.sources import ImageSource
 
 
-def at_most_per_class(images: ImageSource, limit: int, seed: int) -> ImageSource:
-    """A seeded draw, since the first names of a folder often share a day or a lot."""
+def at_most_per_class(classes: np.ndarray, limit: int, seed: int) -> list[int]:
+    """Sorted positions of a seeded draw. A folder's first names often share a day or a lot."""
     rng = np.random.default_rng([seed, 1])
-    kept = [
-        rng.permutation(np.flatnonzero(images.classes == position))[:limit]
-        for position in range(len(images.class_names))
-    ]
-    return images.subset(np.sort(np.concatenate(kept)).tolist())
+    kept = [rng.permutation(np.flatnonzero(classes == k))[:limit] for k in np.unique(classes)]
+    return np.sort(np.concatenate(kept)).tolist()
 
 
 def without_unreadable(images: ImageSource) -> tuple[ImageSource, Sequence[str]]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,18 @@ import torch
 from eclad_rapids.backend.device import Device
 from eclad_rapids.images.decoding import decode, digest, flatten, reading
 from eclad_rapids.images.preprocessing import Preprocessing
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray  # as `Preprocessing.resize` gives them
+    digest: int  # of their source
+    size: tuple[int, int]  # the upright image's own height and width
+
+
+class Batch(NamedTuple):
+    pixels: torch.Tensor  # (image, y, x, channel), on the host
+    digests: np.ndarray
+    sizes: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -27,11 +39,10 @@ class ImageSource(ABC):
         return len(self.names)
 
     @abstractmethod
-    def read(self, index: int) -> tuple[np.ndarray, int]:
-        """The pixels, as `Preprocessing.resize` gives them, and a digest of their source."""
+    def read(self, index: int) -> Decoded: ...
 
     def digest(self, index: int) -> int:
-        return self.read(index)[1]
+        return self.read(index).digest
 
     def subset(self, indices: Sequence[int]) -> Self:
         names = [self.names[index] for index in indices]
@@ -40,10 +51,9 @@ class ImageSource(ABC):
     def prepared_by(self, preprocessing: Preprocessing) -> Self:
         return replace(self, preprocessing=preprocessing)
 
-    def read_many(self, indices: Sequence[int], device: Device) -> tuple[torch.Tensor, np.ndarray]:
-        """Decode in threads into one (image, y, x, channel) host tensor. Also gives the digests."""
-        pixels, digests = zip(*device.threads.map(self.read, indices), strict=True)
-        return stack_pixels(pixels, device), np.array(digests, dtype=np.uint64)
+    def read_many(self, indices: Sequence[int], device: Device) -> Batch:
+        pixels, digests, sizes = zip(*device.threads.map(self.read, indices), strict=True)
+        return Batch(stack_pixels(pixels, device), np.array(digests, np.uint64), np.array(sizes))
 
 
 def stack_pixels(pixels: Sequence[np.ndarray], device: Device) -> torch.Tensor:
@@ -60,11 +70,12 @@ class ImageFiles(ImageSource):
 
     root: Path
 
-    def read(self, index: int) -> tuple[np.ndarray, int]:
+    def read(self, index: int) -> Decoded:
         path = self.root / self.names[index]
         with reading(path):
             content = path.read_bytes()
-            return self.preprocessing.resize(flatten(decode(content))), digest(content)
+            picture = flatten(decode(content))
+            return Decoded(self.preprocessing.resize(picture), digest(content), picture.size[::-1])
 
     def digest(self, index: int) -> int:
         path = self.root / self.names[index]

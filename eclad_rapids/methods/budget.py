@@ -74,6 +74,7 @@ def disk_bytes(plan: Plan) -> int:
     """An upper estimate. Labels are counted at a quarter of their raw size, and shrink more."""
     n_concepts = plan.settings.n_concepts
     results = plan.n_pixels // 4 + n_concepts * (8 + 4 * plan.n_classes)
+    results += plan.stores_gradients * plan.n_classes * plan.map_bytes  # until the run is finished
     records = plan.n_blocks * n_concepts * 8 * max(plan.n_channels, 4 * plan.n_classes)
     return plan.n_images * (_stored_bytes(plan) + results) + records + _sample_bytes(plan)
 

@@ -63,6 +63,7 @@ def diagnose() -> Diagnosis:
         "device": ", ".join(gpus) or f"CPU, {torch.get_num_threads()} threads",
         "arrays": "CuPy" if gpus else "NumPy",
         "k-means of the sample": "cuml.dask" if spread else backend_for(device),
+        "distance transform": rapids.distance_library() if gpus else "scipy",
         "workers": f"{workers}, one per GPU" if workers else "this process",
     }
     return Diagnosis(_versions(), gpus, will_use, self_test, advice, healthy)

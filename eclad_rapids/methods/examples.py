@@ -1,14 +1,17 @@
 """A bounded set of example images, kept in the store so that a report needs nothing else."""
 
 import itertools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
 from PIL import Image
 
+from eclad_rapids.images.masks import resize_labels
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.regions import as_masks, region_array
 from eclad_rapids.methods.summary import Summary, is_present
 from eclad_rapids.store.group import Store
 
@@ -23,13 +26,22 @@ def dimmed(pixels: np.ndarray, mask: np.ndarray, attenuation: float) -> np.ndarr
     return np.where(mask[..., None], pixels, (pixels * attenuation).round().astype(np.uint8))
 
 
-def resize_labels(labels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Give each new pixel the label under its centre, over the last two axes."""
-    y, x = (
-        ((np.arange(new) + 0.5) * old / new).astype(int)
-        for old, new in zip(labels.shape[-2:], size, strict=True)
-    )
-    return labels[..., y[:, None], x]
+class Examples:
+    """Reads what `write_examples` wrote."""
+
+    def __init__(self, store: Store) -> None:
+        self._pixels = store.read("examples/pixels")
+        self._regions = store.read(f"examples/{region_array(store)}")
+        self._n_concepts = store.array("relative_importance").shape[0]
+        columns = (store.read(f"examples/{name}") for name in ("concept", "image", "picture_index"))
+        self._rows = list(zip(*columns, strict=True))
+
+    def of(self, concept: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each example's position in the run, its pixels, and all its (concept, y, x) masks."""
+        for shows, image, picture in self._rows:
+            if shows == concept:
+                masks = as_masks(self._regions[picture][None], self._n_concepts)[0]
+                yield image, self._pixels[picture], masks
 
 
 def _typical(
@@ -71,7 +83,7 @@ def write_examples(store: Store, plan: Plan, images: ImageSource) -> None:
     height, width = (max(1, round(side / shrink)) for side in plan.preprocessing.size)
 
     def preview(image: int) -> np.ndarray:
-        pixels = images.read(image)[0]
+        pixels = images.read(image).pixels
         if pixels.dtype != np.uint8:
             # A dataset's tensors may be normalised in a way that we were not told of.
             low, high = min(0.0, float(pixels.min())), max(255.0, float(pixels.max()))

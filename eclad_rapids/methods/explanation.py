@@ -15,17 +15,18 @@ from torch import nn
 from eclad_rapids._progress import track
 from eclad_rapids.backend.device import choose_device, open_device, slices
 from eclad_rapids.errors import InputError, require_range
-from eclad_rapids.images.datasets import as_picture, pixels_of
+from eclad_rapids.images.datasets import prepare
 from eclad_rapids.images.decoding import open_picture
 from eclad_rapids.images.folders import list_images
+from eclad_rapids.images.masks import resize_labels
 from eclad_rapids.images.sources import stack_pixels
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods import budget
 from eclad_rapids.methods.eclad.engine import Concepts, Engine
-from eclad_rapids.methods.examples import resize_labels
 from eclad_rapids.methods.inputs import is_path
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.provenance import ModelRecord
+from eclad_rapids.methods.regions import as_masks
 from eclad_rapids.models.layers import trace
 from eclad_rapids.models.loading import ModelSource, is_timm_name
 from eclad_rapids.store.group import Store
@@ -44,6 +45,11 @@ class Explanation:
     """The share of the image that each concept covers."""
     importance: pd.DataFrame = field(repr=False)
     """Local importance: the mean sensitivity of a concept's pixels (rows) to a class (columns)."""
+
+    @property
+    def masks(self) -> np.ndarray:
+        """Boolean (concept, y, x), at the image's own size."""
+        return as_masks(self.labels[None], len(self.area))[0]
 
 
 def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any]]:
@@ -116,18 +122,18 @@ def _explain_batch(
 ) -> Iterator[Explanation]:
     plan = engine.plan
 
-    def prepare(item: tuple[str, Any]) -> tuple[np.ndarray, tuple[int, int]]:
+    def read(item: tuple[str, Any]) -> tuple[np.ndarray, tuple[int, int]]:
         name, image = item
-        picture = open_picture(image) if isinstance(image, Path) else as_picture(image)
-        pixels = pixels_of(image if picture is None else picture, plan.preprocessing, name)
-        return pixels, plan.preprocessing.size if picture is None else picture.size[::-1]
+        return prepare(
+            open_picture(image) if isinstance(image, Path) else image, plan.preprocessing, name
+        )
 
-    arrays, sizes = zip(*engine.device.threads.map(prepare, named), strict=True)
+    arrays, sizes = zip(*engine.device.threads.map(read, named), strict=True)
     pixels = stack_pixels(arrays, engine.device)
     described = engine.describe(pixels, differentiate=plan.scoring == "backward")
     labels = engine.assign(described.activations, concepts)
     if plan.scoring == "backward":
-        sums, counts = engine.score_maps(labels, [described.sensitivities])
+        sums, counts = engine.score_maps(labels, described.sensitivities)
     else:
         sums, counts = engine.score_forward(labels, pixels, described.activations)
     (labels,) = engine.download([labels])

@@ -12,7 +12,7 @@ from torch import nn
 
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
-from eclad_rapids.errors import require_range
+from eclad_rapids.errors import require_choice, require_range
 from eclad_rapids.execution.choosing import open_pool
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.execution.pools import BlockRunner, InProcess, Pool
@@ -26,7 +26,7 @@ from eclad_rapids.methods.examples import write_examples
 from eclad_rapids.methods.inputs import DataOptions, Inputs, is_path, open_inputs
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.run import Run, open_run
-from eclad_rapids.methods.settings import Settings
+from eclad_rapids.methods.settings import METHODS, Settings
 from eclad_rapids.models.layers import Layer, choose_layers
 from eclad_rapids.models.loading import ModelSource, input_dtype
 from eclad_rapids.models.network import Network
@@ -43,6 +43,7 @@ def extract(
     *,
     out: StrPath | None = None,
     weights: StrPath | None = None,
+    method: str = "eclad",
     layers: Sequence[str] | str | None = None,
     n_concepts: int = 10,
     max_per_class: int | None = None,
@@ -100,6 +101,7 @@ def extract(
         intensity_range=intensity_range,
         seed=seed,
     )
+    require_choice("--method", method, METHODS)
     require_range("--batch-size", batch_size, 1)
     require_range("--cache-size", cache_size, 0)
     path = default_out(data) if out is None else Path(out)
@@ -196,6 +198,7 @@ def _fill(store: Store, job: EcladJob, pool: Pool, inputs: Inputs) -> None:
         store.put("image_class", np.take(plan.class_outputs, images.classes), "image")
         store.declare("predicted_class", {"image": plan.n_images}, "int64", [plan.block_size])
         store.declare("image_digest", {"image": plan.n_images}, "uint64", [plan.block_size])
+        store.declare("image_size", {"image": plan.n_images, "axis": 2}, "int64", [plan.block_size])
         stages.declare_arrays(store, plan)
         return {}
 

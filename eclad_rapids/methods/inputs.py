@@ -74,7 +74,9 @@ def open_inputs(source: ModelSource, data: Any, options: DataOptions) -> Inputs:
     traced = trace(module, images.preprocessing)
     outputs = match_outputs(images.class_names, traced.n_outputs, card.class_names, class_map)
     if options.max_per_class is not None:
-        images = at_most_per_class(images, options.max_per_class, options.seed)
+        images = images.subset(
+            at_most_per_class(images.classes, options.max_per_class, options.seed)
+        )
     skipped: Sequence[str] = ()
     if options.skip_unreadable:
         images, skipped = without_unreadable(images)

@@ -13,7 +13,7 @@ from torch import nn
 
 from eclad_rapids._files import StrPath
 from eclad_rapids.errors import InputError, require_range, some_of
-from eclad_rapids.methods.examples import dimmed
+from eclad_rapids.methods.examples import Examples, dimmed
 from eclad_rapids.methods.explanation import Explanation, explain_images, named_images
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.summary import Summary, class_positions
@@ -150,12 +150,10 @@ class Run:
         """A concept's typical images by name, as (y, x, 3) uint8 with the rest dimmed (Eq. 3)."""
         require_range("concept", concept, 0, len(self._summary.importance) - 1)
         require_range("attenuation", attenuation, 0, 1)
-        names, pixels = self.read("image_name"), self.read("examples/pixels")
-        labels, chosen = self.read("examples/labels"), self.read("examples/concept") == concept
-        images, pictures = (self.read(f"examples/{n}")[chosen] for n in ("image", "picture_index"))
+        names = self.read("image_name")
         return {
-            str(names[image]): dimmed(pixels[picture], labels[picture] == concept, attenuation)
-            for image, picture in zip(images, pictures, strict=True)
+            str(names[image]): dimmed(pixels, masks[concept], attenuation)
+            for image, pixels, masks in Examples(self._store).of(concept)
         }
 
     def explain(

@@ -6,6 +6,7 @@ from eclad_rapids.errors import InputError, require_choice, require_range
 from eclad_rapids.models.interpolation import MODES
 from eclad_rapids.models.network import TARGETS
 
+METHODS = ("eclad",)
 MAX_CONCEPTS = 4096
 MAX_CLASSES = 32_768
 

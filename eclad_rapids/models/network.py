@@ -1,5 +1,6 @@
 """Running a network with taps on some of its layers."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -119,6 +120,8 @@ class Network:
             torch.no_grad(),
             sdpa_kernel(SDPBackend.MATH),
             forward_ad.dual_level(),
+            # Its first use warns of a deprecation inside torch, which is nothing to our users.
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
         ):
             derivatives = forward_ad.unpack_dual(self._scores(self._run(pixels, tap))).tangent
         if derivatives is None:

@@ -58,7 +58,9 @@ def write_explanations(
             labels = Image.fromarray(explanation.labels)
             if labels.mode == "L":
                 labels.putpalette(colours.tobytes())  # The values stay the concepts' numbers.
-            coloured = Image.fromarray(pictures.overlay(pixels, explanation.labels, colours))
+            coloured = Image.fromarray(
+                pictures.overlay(pixels, explanation.masks, colours, run._summary.ranking)
+            )
             entry = {"image": name, "predicted": explanation.predicted}
             for kind, picture in (("labels", labels), ("overlays", coloured)):
                 target = _picture_path(out, kind, name)

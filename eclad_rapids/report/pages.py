@@ -1,5 +1,6 @@
 """Rendering a template into one offline HTML file."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,20 @@ _SIGNATURE = b'<meta name="generator" content="eclad-rapids'
 
 def percent(share: float) -> str:
     """Never rounds a little down to none, or nearly all up to all."""
+    if math.isnan(share):
+        return "–"
     if 0 < share < 0.001:
         return "<0.1%"
     if 0.999 < share < 1:
         return ">99.9%"
     return f"{share:.1%}".replace(".0%", "%") if share < 0.1 or share > 0.9 else f"{share:.0%}"
+
+
+def figure(value: float | None) -> str:
+    """A score with as many digits as are worth reading."""
+    if value is None or math.isnan(value):
+        return "–"
+    return f"{value:z,.{2 if abs(value) < 10 else 1 if abs(value) < 1000 else 0}f}"
 
 
 def check_page_path(path: Path, *, overwrite: bool = False) -> None:
@@ -42,7 +52,7 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["percent"] = percent
+    environment.filters.update(percent=percent, figure=figure)
     page = environment.get_template(template).render(version=__version__, **values)
     with replacing(path) as partial:
         partial.write_text(page, encoding="utf-8")

@@ -32,10 +32,18 @@ def hex_colour(colour: np.ndarray) -> str:
     return "#" + colour.tobytes().hex()
 
 
-def overlay(pixels: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.ndarray:
-    """Concept colours over the image in grey, where its own colours would be mistaken for them."""
+def overlay(
+    pixels: np.ndarray, masks: np.ndarray, colours: np.ndarray, ranking: np.ndarray
+) -> np.ndarray:
+    """Concept colours over the image in grey, where its own colours would be mistaken for them.
+
+    Where (concept, y, x) masks overlap, the concept that comes first in `ranking` shows.
+    """
     grey = Image.fromarray(pixels).convert("L").convert("RGB")
-    return np.asarray(Image.blend(grey, Image.fromarray(colours[labels]), _OVERLAY_OPACITY))
+    painted = np.array(grey)
+    for concept in ranking[::-1]:
+        painted[masks[concept]] = colours[concept]
+    return np.asarray(Image.blend(grey, Image.fromarray(painted), _OVERLAY_OPACITY))
 
 
 def highlighted(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -7,11 +7,13 @@ import numpy as np
 
 from eclad_rapids._files import StrPath
 from eclad_rapids.errors import InputError
-from eclad_rapids.methods.examples import WHOLE_IMAGE
 from eclad_rapids.methods.run import Run, as_run
 from eclad_rapids.methods.summary import PRESENT_FROM
-from eclad_rapids.report import pictures, wording
+from eclad_rapids.report import charts, pictures, wording
 from eclad_rapids.report.pages import check_page_path, write_page
+from eclad_rapids.report.tiles import Tiles
+from eclad_rapids.validation.correctness import Correctness, Validation
+from eclad_rapids.validation.runs import read_validation
 
 # These bound the page's size, however many classes and concepts there are.
 _MAX_CLASSES_PER_CONCEPT, _MAX_ACCURACY_ROWS, _MAX_RANKED = 8, 12, 200
@@ -37,15 +39,17 @@ def write_report(
     return path
 
 
+def score_rows(validation: Validation) -> dict[str, Correctness]:
+    return {"DST in pixels": validation.per_pixel, "The paper's summed DST": validation.summed}
+
+
 class _Page:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._summary = run._summary
         self._images = run.images
         self._colours = pictures.concept_colours(self._summary.ranking)
-        self._pixels, self._labels = run.read("examples/pixels"), run.read("examples/labels")
-        columns = (run.read(f"examples/{name}") for name in ("concept", "image", "picture_index"))
-        self._examples = list(zip(*columns, strict=True))
+        self._tiles = Tiles(run)
 
     def values(self) -> dict[str, Any]:
         run = self._run
@@ -63,21 +67,14 @@ class _Page:
             "class_accuracy": list(accuracy.itertuples(name=None)),
             "concepts": [self._concept(c) for c in self._summary.ranking[:_MAX_RANKED].tolist()],
             "present_from": PRESENT_FROM,
-            "maps": self._maps(),
+            "maps": self._tiles.whole_images(self._colours),
+            "validation": self._validation(),
             "settings": self._settings(),
         }
 
     def _concept(self, concept: int) -> dict[str, Any]:
         summary, names = self._summary, self._run.class_names
-        tiles: dict[str, list[dict[str, str]]] = {}
-        for shows, image, picture in self._examples:
-            if shows == concept:
-                pixels = pictures.highlighted(
-                    self._pixels[picture], self._labels[picture] == concept
-                )
-                row = self._images.iloc[image]
-                tile = {"name": row["name"], "src": pictures.jpeg_uri(pixels)}
-                tiles.setdefault(row["class"], []).append(tile)
+        tiles = self._tiles.by_class(concept)
         commonest = np.argsort(-summary.area[concept], kind="stable")[:_MAX_CLASSES_PER_CONCEPT]
         return {
             "number": concept,
@@ -98,18 +95,16 @@ class _Page:
             ],
         }
 
-    def _maps(self) -> list[dict[str, Any]]:
-        return [
-            {
-                **self._images.iloc[image].to_dict(),
-                "plain": pictures.jpeg_uri(self._pixels[picture]),
-                "coloured": pictures.jpeg_uri(
-                    pictures.overlay(self._pixels[picture], self._labels[picture], self._colours)
-                ),
-            }
-            for shows, image, picture in self._examples
-            if shows == WHOLE_IMAGE
-        ]
+    def _validation(self) -> dict[str, Any] | None:
+        validation = read_validation(self._run)
+        if validation is None:
+            return None
+        return {
+            "n_images": self._run.attributes["validation"]["n_images"],
+            "scores": score_rows(validation),
+            "chart": charts.association_chart(validation),
+            "concepts": validation.concepts.head(_MAX_RANKED).reset_index().to_dict("records"),
+        }
 
     def _settings(self) -> dict[str, str]:
         attributes = self._run.attributes

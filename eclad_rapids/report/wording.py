@@ -7,6 +7,8 @@ import numpy as np
 from eclad_rapids.methods.summary import MATTERS_FROM, Summary
 from eclad_rapids.report.pages import percent
 
+METHOD_TITLES = {"eclad": "ECLAD"}
+
 
 def _strength(importance: float) -> str:
     return "Strong" if abs(importance) >= 0.6 else "Some" if abs(importance) >= 0.25 else "Weak"

@@ -3,14 +3,19 @@
 import itertools
 import json
 import math
+import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
+from eclad_rapids._files import replacing
 from eclad_rapids.errors import StoreError, first_line
 
 FORMAT = "eclad-rapids"
@@ -33,6 +38,10 @@ def _impossible_value(dtype: np.dtype) -> Any:
     if dtype.kind in "iu":
         return np.iinfo(dtype).max if dtype.kind == "u" else np.iinfo(dtype).min
     return math.nan if dtype.kind == "f" else ""
+
+
+def _chunk_key(name: str, chunk: Sequence[int]) -> str:
+    return "/".join([name, "c", *map(str, chunk)])
 
 
 class Store:
@@ -111,7 +120,19 @@ class Store:
 
     def write(self, name: str, values: np.ndarray, *index: Index) -> None:
         """Write whole chunks. Two processes must never share one."""
-        self.array(name)[(*index, ...)] = values
+        array = self.array(name)
+        if len(array.compressors) == 1 and values.shape == array.chunks:
+            (chunk,) = self._chunks(name, index)
+            self._write_plain_chunk(_chunk_key(name, chunk), values, array.dtype)
+        else:
+            array[(*index, ...)] = values
+
+    def _write_plain_chunk(self, key: str, values: np.ndarray, dtype: np.dtype) -> None:
+        """The same bytes as Zarr writes, without its three copies on a single thread."""
+        content = np.ascontiguousarray(values, dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
+        with replacing(self.path / key) as partial, partial.open("wb") as file:
+            file.write(content.data)
+            file.write(google_crc32c.value(content).to_bytes(4, "little"))
 
     def read(self, name: str, *index: Index) -> np.ndarray:
         self._require_chunks(name, index)
@@ -119,6 +140,12 @@ class Store:
             return np.asarray(self.array(name)[(*index, ...)])
         except (ValueError, RuntimeError) as error:
             raise self._damaged(f"{name} fails its checksum") from error
+
+    def prefetch(self, name: str, *index: Index) -> None:
+        """Have the system load chunks in the background. A missing one is for `read` to report."""
+        for chunk in self._chunks(name, index) if hasattr(os, "posix_fadvise") else ():
+            with suppress(OSError), (self.path / _chunk_key(name, chunk)).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def array(self, name: str) -> Any:
         if name not in self._arrays:
@@ -136,12 +163,23 @@ class Store:
 
     def verify(self, *, checksums: bool) -> None:
         """Check that every array and chunk is there, and optionally read them all."""
-        for name in sorted({*self.attributes.get("arrays", ()), *self.array_names()}):
+        for name in self.attributes["arrays"]:
             self._require_chunks(name, ())
             sizes = self.array(name).chunks
             for chunk in self._chunks(name, ()) if checksums else ():
                 spans = (slice(i * n, (i + 1) * n) for i, n in zip(chunk, sizes, strict=True))
                 self.read(name, *spans)
+
+    def replace_section(
+        self, name: str, arrays: Mapping[str, tuple[np.ndarray, tuple[str, ...]]], details: Any
+    ) -> None:
+        """Add a subgroup to a finished run. The attribute of that name says that it is whole."""
+        others = [array for array in self.attributes["arrays"] if not array.startswith(f"{name}/")]
+        self.update(**{name: None}, arrays=others)
+        shutil.rmtree(self.path / name, ignore_errors=True)
+        for title, (values, dimensions) in arrays.items():
+            self.put(f"{name}/{title}", values, *dimensions)
+        self.update(**{name: details}, arrays=sorted([*others, *(f"{name}/{a}" for a in arrays)]))
 
     def size_on_disk(self) -> int:
         return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
@@ -157,7 +195,7 @@ class Store:
 
     def _require_chunks(self, name: str, index: Sequence[Index]) -> None:
         for chunk in self._chunks(name, index):
-            key = "/".join([name, "c", *map(str, chunk)])
+            key = _chunk_key(name, chunk)
             if not (self.path / key).is_file():
                 raise self._damaged(f"the chunk {key} is missing")
 

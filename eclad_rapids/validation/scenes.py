@@ -36,4 +36,41 @@ SCENES = {
         (_PLUS,),
         "orange_peel",
     ),
+    "ABplus": Scene(
+        ("A", "B", "plus", "star", "slash", "hash", "X", "background"),
+        {"A": Glyph(1, "A", 40, "aluminium_foil"), "B": Glyph(2, "B", 40, "green")},
+        (
+            Glyph(3, "+", 60, "red"),
+            Glyph(4, "*", 70, "blue"),
+            Glyph(5, "/", 50, "black"),
+            Glyph(6, "#", 45, "purple"),
+            Glyph(7, "X", 40, "cyan"),
+        ),
+        "sponge",
+    ),
+    # These font sizes make the letters 100 and 40 pixels high.
+    "BigSmall": Scene(
+        ("big B", "small B", "plus", "background"),
+        {"big": Glyph(1, "B", 137, "blue"), "small": Glyph(2, "B", 55, "blue")},
+        (_PLUS,),
+        "cork",
+    ),
+    "CO": Scene(
+        ("C", "O", "plus", "background"),
+        {"C": Glyph(1, "C", 100, "aluminium_foil"), "O": Glyph(2, "O", 100, "aluminium_foil")},
+        (_PLUS,),
+        "cork",
+    ),
+    "colorGB": Scene(
+        ("blue or green letter", "other green letter", "plus", "background"),
+        {"B": Glyph(1, "AB", 60, "blue"), "G": Glyph(1, "AB", 60, "green")},
+        (Glyph(2, "CD ", 60, "green"), _PLUS),
+        "orange_peel",
+    ),
+    "isA": Scene(
+        ("A", "other letter", "background"),
+        {"isA": Glyph(1, "A", 80, "blue"), "notA": Glyph(2, "BCDEFGH", 80, "blue")},
+        (),
+        "grey",
+    ),
 }

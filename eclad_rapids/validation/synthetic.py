@@ -14,8 +14,9 @@ from PIL import Image, ImageDraw, ImageFont
 from eclad_rapids._files import StrPath, make_folder
 from eclad_rapids._progress import log, track
 from eclad_rapids.errors import InputError, require_choice, require_range
+from eclad_rapids.images.decoding import digest
 from eclad_rapids.validation.scenes import SCENES, Glyph, Scene
-from eclad_rapids.validation.textures import swatch
+from eclad_rapids.validation.textures import find_photographs, swatches_for
 
 MANIFEST = "primitives.json"
 _USUAL_SIZE = 224
@@ -25,12 +26,19 @@ Swatches = Mapping[str, Sequence[np.ndarray]]
 
 
 def synthesize(
-    dataset: str, out: StrPath, *, per_class: int = 200, size: int = 224, seed: int = 0
+    dataset: str,
+    out: StrPath,
+    *,
+    per_class: int = 200,
+    size: int = 224,
+    seed: int = 0,
+    textures: StrPath | None = None,
 ) -> Path:
     """Write one of the ECLAD paper's synthetic datasets, and return its folder of classes.
 
     `out` gets `train/<class>/` with the images, `components/<class>/` with each pixel's primitive
-    number, and `primitives.json` with the primitives' names and importance.
+    number, and `primitives.json` with the primitives' names and importance. `textures` is a folder
+    with a subfolder of photographs per material, to use in place of the generated ones.
     """
     require_choice("The dataset", dataset, SCENES)
     require_range("--per-class", per_class, 1)
@@ -38,11 +46,16 @@ def synthesize(
     require_range("--seed", seed, 0)
     scene, out = SCENES[dataset], Path(out)
     important = {glyph.primitive for glyph in scene.classes.values()}
+    photographs = {} if textures is None else find_photographs(Path(textures), scene.fills)
     manifest = {
         "dataset": dataset,
         "per_class": per_class,
         "size": size,
         "seed": seed,
+        "photographs": {
+            material: [f"{digest(path.read_bytes()):016x}" for path in paths]
+            for material, paths in photographs.items()
+        },
         "primitives": [
             {"number": number, "name": name, "important": number in important}
             for number, name in enumerate(scene.primitives, start=1)
@@ -54,7 +67,7 @@ def synthesize(
         return out / "train"
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already holds something else. Choose a new or empty --out.")
-    swatches = {fill: [swatch(fill, seed)] for fill in scene.fills}
+    swatches = swatches_for(scene.fills, photographs, seed)
     make_folder(out)
     # Built aside, so that an interrupted command leaves no half of a dataset.
     with tempfile.TemporaryDirectory(dir=out.resolve().parent, prefix=".synth-") as staging:

@@ -1,10 +1,17 @@
 """Materials that fill the synthetic sets' shapes, as (y, x, 3) swatches from 0 to 1."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
+
+from eclad_rapids._progress import log
+from eclad_rapids.errors import InputError
+from eclad_rapids.images.decoding import decode, flatten, for_display, reading
+from eclad_rapids.images.folders import list_images
+from eclad_rapids.images.preprocessing import Preprocessing
 
 SIDE = 448  # twice the usual image, so that crops differ
 
@@ -14,7 +21,6 @@ COLOURS = {
     "red": (0.82, 0.10, 0.10),
     "purple": (0.55, 0.15, 0.65),
     "black": (0.07, 0.07, 0.07),
-    "white": (0.96, 0.96, 0.96),
     "cyan": (0.15, 0.75, 0.85),
     "grey": (0.50, 0.50, 0.50),
 }
@@ -90,8 +96,41 @@ MATERIALS: dict[str, Callable[[Rng], np.ndarray]] = {
 }
 
 
-def swatch(fill: str, seed: int) -> np.ndarray:
-    """A material or a solid colour."""
+def _swatch(fill: str, seed: int) -> np.ndarray:
     if fill in COLOURS:
         return np.broadcast_to(COLOURS[fill], (SIDE, SIDE, 3))
     return MATERIALS[fill](np.random.default_rng([seed, *fill.encode()])).clip(0, 1)
+
+
+def find_photographs(root: Path, fills: Collection[str]) -> dict[str, list[Path]]:
+    """The photographs in `root/<material>/`, for the materials among `fills` that have a folder."""
+    if not any((root / material).is_dir() for material in MATERIALS):
+        raise InputError(
+            f"--textures needs a folder with subfolders named after materials "
+            f"({', '.join(MATERIALS)}), and {root} has none of them."
+        )
+    found = {}
+    for material in sorted(set(fills) & set(MATERIALS)):
+        folder = root / material
+        if names := list_images(folder) if folder.is_dir() else []:
+            found[material] = [folder / name for name in names]
+        else:
+            log.warning("There are no photographs in %s, so that material is generated.", folder)
+    return found
+
+
+def _photograph(path: Path) -> np.ndarray:
+    """Its top left corner, mirrored at the edges if it is too small."""
+    with reading(path):
+        pixels = for_display(flatten(decode(path.read_bytes())), Preprocessing())[:SIDE, :SIDE]
+    missing = [(0, SIDE - length) for length in pixels.shape[:2]]
+    return np.pad(pixels, [*missing, (0, 0)], mode="symmetric") / np.float32(255)
+
+
+def swatches_for(
+    fills: Collection[str], photographs: Mapping[str, list[Path]], seed: int
+) -> dict[str, list[np.ndarray]]:
+    return {
+        fill: [_photograph(path) for path in photographs.get(fill, [])] or [_swatch(fill, seed)]
+        for fill in fills
+    }

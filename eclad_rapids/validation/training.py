@@ -124,13 +124,13 @@ class _Trainer:
         self._device = device
         self._classes = torch.from_numpy(images.classes)
         with closing(Device()) as host:
-            needed = 2 * len(images) * images.read(0)[0].nbytes
+            needed = 2 * len(images) * images.read(0).pixels.nbytes
             if needed > host.free_bytes():
                 raise InputError(
                     f"Training holds all images in memory, which takes {decimal(needed)}. Lower "
                     "--size, or train with your own code and give its weights to `eclad extract`."
                 )
-            self._pixels, _ = images.read_many(range(len(images)), host)
+            self._pixels = images.read_many(range(len(images)), host).pixels
 
     def steps(self, n_images: int) -> int:
         # Batches of nearly equal size, and none of one image, which BatchNorm cannot take.

@@ -57,8 +57,8 @@ def _on_device(
     return guarded
 
 
-def _join(parts: Sequence[Array], axis: int = 0) -> Array:
-    return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts, axis=axis)
+def _join(parts: Sequence[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)
 
 
 def _join_layers(pieces: Sequence[Sequence[Array]]) -> list[Array]:
@@ -177,9 +177,12 @@ class Engine:
         return _join(self._map(work, activations[0], self.plan.activation_bytes))
 
     @_on_device
-    def sensitivities(self, activations: Sequence[Array], gradients: Sequence[np.ndarray]) -> Array:
-        """One class's map, (image, y, x), from stored gradients."""
-        return self._sensitivities(activations, [self.device.from_host(g) for g in gradients])
+    def sensitivities(
+        self, activations: Sequence[Array], gradients: Sequence[Sequence[np.ndarray]]
+    ) -> Array:
+        """The maps, (image, class, y, x), from each class's stored gradients."""
+        maps = [self._sensitivities(activations, self.upload(layers)) for layers in gradients]
+        return namespace(maps[0]).stack(maps, axis=1)
 
     @_on_device
     def sample(self, activations: Sequence[Array], positions: np.ndarray) -> np.ndarray:
@@ -215,15 +218,12 @@ class Engine:
         return self.device.to_host(sum(sums[1:], sums[0])), self._to_host(counts).sum(axis=0)
 
     @_on_device
-    def score_maps(self, labels: Array, maps: Sequence[Array]) -> tuple[np.ndarray, np.ndarray]:
-        """(image, concept, class) sums and (image, concept) areas, from sensitivity maps.
-
-        `maps` holds (image, class, y, x) arrays for consecutive classes.
-        """
+    def score_maps(self, labels: Array, maps: Array) -> tuple[np.ndarray, np.ndarray]:
+        """(image, concept, class) sums and (image, concept) areas, from sensitivity maps."""
 
         def work(rows: slice) -> tuple[Array, Array]:
             masks = assignment.concept_masks(labels[rows, ...], self._n_concepts)
-            sums = sensitivity.sums_under_masks(masks, _join(_rows(maps, rows), axis=1))
+            sums = sensitivity.sums_under_masks(masks, maps[rows, ...])
             return sums, assignment.pixel_counts(masks)
 
         sums, counts = zip(*self._map_pixels(work, labels), strict=True)

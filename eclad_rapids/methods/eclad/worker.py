@@ -17,7 +17,7 @@ from eclad_rapids.clustering.sample import sample_positions, sample_size
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.cache import BlockCache
 from eclad_rapids.execution.journal import Journal, Record
-from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.sources import Batch, ImageSource
 from eclad_rapids.lads.importance import class_totals
 from eclad_rapids.methods import budget
 from eclad_rapids.methods.eclad.engine import Concepts, Engine
@@ -28,6 +28,7 @@ from eclad_rapids.store.dense import layer_array
 from eclad_rapids.store.group import Store
 
 IMAGES_PER_MINIBATCH = 2
+_SET_ASIDE = "sensitivities"
 
 Write = tuple[Any, ...]  # the arguments of `Store.write`
 
@@ -40,6 +41,7 @@ class EcladJob:
     store: Path
     batch_size: int
     cache_size: float | None
+    overlaps = True
 
     @property
     def key(self) -> str:
@@ -73,12 +75,12 @@ class Worker:
         count = sample_size(plan.n_images, plan.settings.n_concepts)
         return sample_positions(plan.n_images, plan.preprocessing.size, count, plan.settings.seed)
 
-    def decode(self, block: int) -> tuple[torch.Tensor, np.ndarray]:
+    def decode(self, block: int) -> Batch:
         return self.images.read_many(range(len(self.images))[self.plan.rows(block)], self.device)
 
     def pixels(self, block: int) -> torch.Tensor:
         """A block's images, read again."""
-        pixels, digests = self.decode(block)
+        pixels, digests, _ = self.decode(block)
         rows = self.plan.rows(block)
         if changed := np.flatnonzero(digests != self.store.read("image_digest", rows)).tolist():
             names = some_of(self.images.names[rows.start + i] for i in changed)
@@ -100,6 +102,8 @@ class Worker:
         if activations is None:
             if self.plan.stores_lads:
                 activations = self.engine.upload(self.stored("lads", block))
+                for layer in self.plan.layers if block + 1 < self.plan.n_blocks else ():
+                    self.store.prefetch(layer_array("lads", layer.name), self.plan.rows(block + 1))
             else:
                 pixels = self.pixels(block) if pixels is None else pixels
                 activations = self.engine.describe(pixels).activations
@@ -110,7 +114,7 @@ class Worker:
 def capture(worker: Worker, block: int) -> Record:
     """Run the network on a block, store what the plan says, and sample its LADs."""
     plan, engine, rows = worker.plan, worker.engine, worker.plan.rows(block)
-    pixels, digests = worker.decode(block)
+    pixels, digests, sizes = worker.decode(block)
     # Sensitivities do not depend on the concepts. If they can be kept, this pass serves both.
     fits = worker.cache.has_room(len(pixels) * budget.cached_bytes(plan))
     differentiate = plan.stores_gradients or (plan.scoring == "backward" and fits)
@@ -121,6 +125,10 @@ def capture(worker: Worker, block: int) -> Record:
         worker.cache.offer(("activations", block), described.activations)
         if differentiate:
             worker.cache.offer(("sensitivities", block), [described.sensitivities])
+    if plan.stores_gradients and not fits:
+        # A fraction of the gradients' size, so scoring need not read those back.
+        maps = engine.download([described.sensitivities])[0]
+        worker.journal.save(f"{_SET_ASIDE}/{block}", {"maps": maps})
     first, last = np.searchsorted(worker.sample_positions[:, 0], [rows.start, rows.stop])
     positions = worker.sample_positions[first:last] - [rows.start, 0, 0]
     sample = engine.sample(described.activations, positions)
@@ -128,6 +136,7 @@ def capture(worker: Worker, block: int) -> Record:
     writes: list[Write] = [
         ("predicted_class", described.predicted, rows),
         ("image_digest", digests, rows),
+        ("image_size", sizes, rows),
     ]
     if plan.stores_lads:
         writes += _layer_writes(worker, "lads", described.activations, rows)
@@ -185,7 +194,7 @@ def _activations_of(worker: Worker, images: Sequence[int]) -> list[Array]:
     blocks = [worker.cache.get(("activations", block)) for block, _ in places]
     if None in blocks:
         # Running the model on two images costs less than reading the two blocks that hold them.
-        pixels, _ = worker.images.read_many(images, worker.device)
+        pixels = worker.images.read_many(images, worker.device).pixels
         return worker.engine.describe(pixels).activations
     with worker.device.computing():
         picked = [
@@ -216,15 +225,15 @@ def score(worker: Worker, block: int, concepts: Concepts) -> Record:
     return class_totals(sums, counts, worker.images.classes[rows])._asdict()
 
 
-def _activations_and_sensitivities(
-    worker: Worker, block: int
-) -> tuple[Sequence[Array], Sequence[Array]]:
-    if (maps := worker.cache.take(("sensitivities", block))) is not None:
+def _activations_and_sensitivities(worker: Worker, block: int) -> tuple[Sequence[Array], Array]:
+    if (cached := worker.cache.take(("sensitivities", block))) is not None:
+        return worker.activations(block), cached[0]
+    if f"{_SET_ASIDE}/{block}" in worker.journal:
+        (maps,) = worker.engine.upload([worker.journal.load(f"{_SET_ASIDE}/{block}")["maps"]])
         return worker.activations(block), maps
-    if worker.plan.stores_gradients:
+    if worker.plan.stores_gradients:  # The worker that had them in its cache is gone.
         activations = worker.activations(block)
         gradients = (worker.stored("gradients", block, k) for k in range(worker.plan.n_classes))
-        maps = [worker.engine.sensitivities(activations, g)[:, None, ...] for g in gradients]
-        return activations, maps
+        return activations, worker.engine.sensitivities(activations, list(gradients))
     described = worker.engine.describe(worker.pixels(block), differentiate=True)
-    return described.activations, [described.sensitivities]
+    return described.activations, described.sensitivities

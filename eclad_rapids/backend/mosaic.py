@@ -1,0 +1,39 @@
+"""Many distance transforms in one call. The GPU libraries have no batch axis, and for a single
+small image they spend their time launching kernels."""
+
+import math
+from collections.abc import Callable
+
+from eclad_rapids.backend.arrays import Array, namespace, zeros_beside
+
+
+def distances_by_mosaic(
+    masks: Array, transform: Callable[[Array], Array], max_side: int = 8192
+) -> Array:
+    """Lay (mask, y, x) out as tiles of one image, and measure to the nearest masked pixel there.
+
+    The gaps are a tile's diagonal wide, so no pixel is nearer to a neighbour's mask than to its
+    own, provided that its own is not empty. The result is exact.
+    """
+    xp = namespace(masks)
+    count, height, width = masks.shape
+    gap = math.ceil(math.hypot(height, width))
+    pitch_y, pitch_x = height + gap, width + gap
+    per_mosaic = max(1, max_side // pitch_y) * max(1, max_side // pitch_x)
+    parts = []
+    for start in range(0, count, per_mosaic):
+        n = min(per_mosaic, count - start)
+        # The libraries pad to a square, so aim for one.
+        columns = min(n, math.ceil(math.sqrt(n * pitch_y / pitch_x)))
+        rows = math.ceil(n / columns)
+        tiles = zeros_beside((rows * columns, height, width), masks)
+        tiles[:n, ...] = masks[start : start + n, ...]
+        mosaic = zeros_beside((rows, pitch_y, columns, pitch_x), masks)
+        tiles = xp.reshape(tiles, (rows, columns, height, width))
+        mosaic[:, :height, :, :width] = xp.permute_dims(tiles, (0, 2, 1, 3))
+        distances = transform(~xp.reshape(mosaic, (rows * pitch_y, columns * pitch_x)))
+        inside = xp.reshape(distances, mosaic.shape)[:, :height, :, :width]
+        parts.append(
+            xp.reshape(xp.permute_dims(inside, (0, 2, 1, 3)), (-1, height, width))[:n, ...]
+        )
+    return xp.concat(parts)

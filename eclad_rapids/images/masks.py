@@ -1,0 +1,152 @@
+"""Finding and reading ground-truth masks, in the layouts that people keep them in."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.images.decoding import decode, reading
+from eclad_rapids.images.folders import files_below, is_image_name
+
+MASK_TYPES = ("auto", "labels", "binary")
+_MVTEC_FOLDER, _MVTEC_SUFFIX, _MVTEC_GOOD = "ground_truth", "_mask", "good"
+_WHITE = 255
+_MANY_LEVELS = 32  # Anti-aliased edges have more greys than a label map has primitives.
+
+
+def resize_labels(labels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Give each new pixel the label under its centre, over the last two axes."""
+    if labels.shape[-2:] == tuple(size):
+        return labels
+    y, x = (
+        ((np.arange(new) + 0.5) * old / new).astype(int)
+        for old, new in zip(labels.shape[-2:], size, strict=True)
+    )
+    return labels[..., y[:, None], x]
+
+
+def mask_folder(given: Path | None, data_root: Path | None) -> Path:
+    """`--masks`, or else `components` or `ground_truth` beside the data, or the data's own."""
+    if given is not None:
+        if not given.is_dir():
+            raise InputError(f"{given} is not a folder. Check the path given to --masks.")
+        inner = (given / name for name in ("components", _MVTEC_FOLDER))
+        return next((folder for folder in inner if folder.is_dir()), given).resolve()
+    if data_root is None or not data_root.is_dir():
+        raise InputError("The run's images are in no folder to look beside. Give --masks.")
+    beside = (data_root.parent / name for name in ("components", _MVTEC_FOLDER))
+    return next((folder for folder in beside if folder.is_dir()), data_root)
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def match_masks(
+    folder: Path,
+    names: Sequence[str],
+    classes: Sequence[str],
+    images_here: Collection[str],
+    unmasked: Collection[str],
+) -> list[str | None]:
+    """Each image's mask: the file with its path and stem, perhaps with `_mask` after the stem.
+
+    None stands for an empty mask, in the `unmasked` classes and in MVTec's "good".
+    `images_here` are files in `folder` that are images, and so not masks.
+    """
+    by_stem = defaultdict(list)
+    for file in sorted(files_below(folder)):
+        if is_image_name(file) and file not in images_here:
+            by_stem[_stem(file)].append(file)
+    is_mvtec = any(stem.endswith(_MVTEC_SUFFIX) for stem in by_stem)
+    is_mvtec = is_mvtec and not any(stem.startswith(f"{_MVTEC_GOOD}/") for stem in by_stem)
+    matched: list[str | None] = []
+    missing = []
+    for name, class_name in zip(names, classes, strict=True):
+        found = by_stem.get(_stem(name), []) + by_stem.get(_stem(name) + _MVTEC_SUFFIX, [])
+        if len(found) > 1:
+            raise InputError(f"{name} has several masks in {folder}: {some_of(found)}. Keep one.")
+        if not (found or class_name in unmasked or (is_mvtec and class_name == _MVTEC_GOOD)):
+            missing.append(name)
+        matched.append(found[0] if found else None)
+    if missing:
+        raise InputError(
+            f"There is no mask for {some_of(missing, 3)}. Expected "
+            f"{folder / _stem(missing[0])}.png or {_MVTEC_SUFFIX}.png. Add it, give the right "
+            "--masks, or name the classes that have no masks with --unmasked."
+        )
+    return matched
+
+
+@dataclass(frozen=True)
+class MaskFiles:
+    folder: Path
+    files: Sequence[str | None]
+    image_sizes: np.ndarray  # (image, 2)
+
+    def _values(self, index: int) -> np.ndarray:
+        """A mask's numbers as saved: grey levels, or a palette's positions."""
+        file, size = self.files[index], tuple(self.image_sizes[index].tolist())
+        if file is None:
+            return np.zeros(size, np.uint8)
+        path = self.folder / file
+        with reading(path):
+            picture = decode(path.read_bytes())
+            values = _single_channel(picture)
+        if values.shape != size:
+            raise InputError(
+                f"The mask {path} is {picture.width} × {picture.height}, but its image is "
+                f"{size[1]} × {size[0]}. Save the mask at the size of the upright image."
+            )
+        return values
+
+    def levels(self, index: int) -> set[int]:
+        return set(np.flatnonzero(np.bincount(self._values(index).ravel())).tolist())
+
+    def read(self, index: int, size: tuple[int, int], mask_type: str) -> np.ndarray:
+        """Each pixel's primitive number, at `size`. A binary mask gives 0 and 1."""
+        values = self._values(index)
+        if mask_type == "labels":
+            return resize_labels(values, size)
+        inside = values > (_WHITE // 2 if values.max() > 1 else 0)
+        if not inside.any():
+            return np.zeros(size, np.uint8)
+        shrunk = Image.fromarray(inside.astype(np.float32)).resize(size[::-1], Image.Resampling.BOX)
+        coverage = np.asarray(shrunk)
+        # Half of the peak, not of full coverage, so that a thin crack survives shrinking.
+        return (coverage >= coverage.max() / 2).astype(np.uint8)
+
+
+def _single_channel(picture: Image.Image) -> np.ndarray:
+    if picture.mode == "P":
+        colours = np.asarray(picture.convert("RGB"))
+        if (colours != colours[..., :1]).any():
+            return np.asarray(picture)
+    if picture.mode == "F" or picture.mode.startswith("I"):
+        values = np.asarray(picture)
+        if not np.array_equal(values, values.astype(np.uint16)):
+            raise ValueError("a mask must hold whole numbers from 0 to 65,535")
+        return values.astype(np.uint16)
+    if picture.mode in ("L", "1"):
+        return np.asarray(picture.convert("L"))
+    colours = np.asarray(picture.convert("RGBA"))
+    if (colours[..., 1:3] != colours[..., :1]).any() or (colours[..., 3] != _WHITE).any():
+        raise ValueError("it has colours or transparency, and a mask must be grey or use a palette")
+    return colours[..., 0]
+
+
+def mask_type_of(levels: Collection[int], folder: Path) -> str:
+    """Tell label maps from black-and-white masks by the values in all of them."""
+    has_white, count = max(levels) == _WHITE, len(levels)
+    if has_white and (set(levels) <= {0, _WHITE} or count > _MANY_LEVELS):
+        return "binary"
+    if not has_white and count <= _MANY_LEVELS:
+        return "labels"
+    raise InputError(
+        f"The masks in {folder} hold the values {some_of(sorted(levels), 8)}, which could be "
+        "primitive numbers or shades of grey. Say which with --mask-type labels or binary."
+    )

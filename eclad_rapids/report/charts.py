@@ -1,0 +1,125 @@
+"""Charts, drawn without pyplot's global state."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from eclad_rapids.report.pictures import data_uri
+from eclad_rapids.validation.correctness import Validation
+
+_STYLE = {
+    "text.parse_math": False,  # Names are the user's text.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9.5,
+}
+_MAX_NUMBERED = 25
+SCORE_TITLES = {
+    "rc_pixels": "RC, DST in pixels",
+    "ic_pixels": "IC, DST in pixels",
+    "rc": "RC, the paper's DST",
+    "ic": "IC, the paper's DST",
+}
+
+
+@contextmanager
+def _figure(width: float, height: float) -> Iterator[Figure]:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        yield Figure(figsize=(width, height), layout="constrained")
+
+
+def _png_uri(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
+    return data_uri(buffer.getvalue(), "image/png")
+
+
+def _scatter(axes: Axes, validation: Validation, suffix: str) -> None:
+    concepts = validation.concepts
+    scores = validation.per_pixel if suffix else validation.summed
+    distances, weights = concepts[f"dst{suffix}"], concepts["importance"].abs()
+    for position, (name, important) in enumerate(
+        validation.primitives[["name", "important"]].values
+    ):
+        mine = concepts[f"primitive{suffix}"] == name
+        axes.scatter(
+            distances[mine],
+            weights[mine],
+            color=f"C{position % 10}",
+            marker="o" if important else "x",
+            label=f" {name} (important)" if important else f" {name}",
+        )
+    for concept in concepts.index[:_MAX_NUMBERED]:
+        place = (distances[concept], weights[concept])
+        axes.annotate(str(concept), place, (4, 3), textcoords="offset points", fontsize=8)
+    axes.axvline(scores.threshold, color="grey", linestyle="--", linewidth=1)
+    axes.set_xlim(left=0)
+    axes.set_ylim(-0.05, 1.1 * (weights.max() or 1))
+    axes.set_xlabel(f"{'DST in pixels' if suffix else 'Summed DST'} to the nearest primitive")
+    axes.set_ylabel("Size of the importance")
+
+
+def association_chart(validation: Validation, *, both_forms: bool = True) -> str:
+    """The paper's Figure 6: importance against the distance to the nearest primitive."""
+    suffixes = ("_pixels", "") if both_forms else ("_pixels",)
+    with _figure(11 if both_forms else 4.6, 3.9) as figure:
+        panels = figure.subplots(1, len(suffixes), squeeze=False)[0]
+        for axes, suffix in zip(panels, suffixes, strict=True):
+            _scatter(axes, validation, suffix)
+        handles, labels = panels[0].get_legend_handles_labels()
+        columns = 5 if both_forms else 2
+        figure.legend(
+            handles[:20], labels[:20], loc="outside upper center", ncols=columns, frameon=False
+        )
+        return _png_uri(figure)
+
+
+def box_chart(cells: pd.DataFrame) -> str:
+    """The paper's Figure 7 for one dataset: each score across seeds, by `label`."""
+    groups = list(cells.groupby("label", sort=False))
+    kinds = list(dict.fromkeys(cells["method"]))
+    with _figure(11, 1.1 + 0.36 * len(groups)) as figure:
+        panels = figure.subplots(1, len(SCORE_TITLES), sharey=True)
+        for axes, (column, title) in zip(panels, SCORE_TITLES.items(), strict=True):
+            for row, (_, group) in enumerate(groups):
+                values = group[column].dropna().to_numpy(float)
+                colour = f"C{kinds.index(group['method'].iloc[0])}"
+                if not len(values):
+                    place = axes.get_yaxis_transform()
+                    axes.text(
+                        0.5,
+                        row,
+                        "undefined",
+                        transform=place,
+                        ha="center",
+                        va="center",
+                        color="grey",
+                    )
+                    continue
+                axes.boxplot(
+                    values,
+                    positions=[row],
+                    widths=0.6,
+                    orientation="horizontal",
+                    showfliers=False,
+                    patch_artist=True,
+                    boxprops={"facecolor": colour, "alpha": 0.35},
+                    medianprops={"color": "black"},
+                )
+                axes.plot(values, np.full(len(values), row), ".", color=colour)
+            axes.set_title(title)
+            axes.locator_params(axis="x", nbins=4)
+            if column.startswith("ic"):
+                axes.set_xlim(min(0, *cells[column].dropna(), 0) - 0.05, 1.05)
+            else:
+                axes.set_xlim(right=0)
+                axes.ticklabel_format(axis="x", scilimits=(-3, 4))
+        panels[0].set_yticks(range(len(groups)), [label for label, _ in groups])
+        panels[0].set_ylim(len(groups) - 0.5, -0.5)
+        return _png_uri(figure)

@@ -1,0 +1,86 @@
+"""The report of a study."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from eclad_rapids.methods.run import open_run
+from eclad_rapids.report import charts
+from eclad_rapids.report.pages import write_page
+from eclad_rapids.report.tiles import Tiles
+from eclad_rapids.report.wording import METHOD_TITLES, headline
+from eclad_rapids.validation.runs import read_validation
+
+# These bound the page's size.
+_MAX_COMPARED, _CONCEPTS_SHOWN, _TILES_SHOWN = 24, 3, 4
+_GROUP = ["dataset", "model", "method", "variant"]
+
+
+def summarise(cells: pd.DataFrame) -> pd.DataFrame:
+    """Medians over seeds. Undefined scores and failed cells are left out of them, and counted."""
+    done = cells["error"].isna()
+    extended = cells.assign(
+        failed=~done,
+        undefined_pixels=done & cells["ic_pixels"].isna(),
+        undefined=done & cells["ic"].isna(),
+    )
+    medians = ("held_out_accuracy", *charts.SCORE_TITLES, "seconds")
+    counts = ("undefined_pixels", "undefined", "failed")
+    how = {name: (name, "median") for name in medians} | {name: (name, "sum") for name in counts}
+    return extended.groupby(_GROUP, sort=False).agg(seeds=("seed", "size"), **how).reset_index()
+
+
+def _labelled(table: pd.DataFrame) -> pd.DataFrame:
+    """Name each row by what varies in the study."""
+    titled = table.assign(method=table["method"].map(METHOD_TITLES))
+    varying = [name for name in _GROUP[1:] if table[name].nunique() > 1] or ["method"]
+    return table.assign(label=titled[varying].agg(", ".join, axis=1))
+
+
+def _side_by_side(cell: Any, folder: Path) -> dict[str, Any]:
+    run = open_run(folder / cell.store)
+    validation, tiles = read_validation(run), Tiles(run)
+    return {
+        "label": cell.label,
+        "seconds": cell.seconds,
+        "chart": validation and charts.association_chart(validation, both_forms=False),
+        "concepts": [
+            {
+                "number": concept,
+                "importance": run._summary.importance[concept],
+                "headline": headline(run._summary, concept, run.class_names),
+                "tiles": tiles.commonest(concept, _TILES_SHOWN),
+            }
+            for concept in run._summary.ranking[:_CONCEPTS_SHOWN].tolist()
+        ],
+    }
+
+
+def write_study_report(cells: pd.DataFrame, folder: Path, name: str, path: Path) -> None:
+    cells, summary = _labelled(cells), _labelled(summarise(cells))
+    first = (cells["model"] == cells["model"].iloc[0]) & (cells["seed"] == cells["seed"].iloc[0])
+    compared = cells[first & cells["error"].isna()].head(_MAX_COMPARED)
+    datasets = [
+        {
+            "name": dataset,
+            "rows": summary[summary["dataset"] == dataset].to_dict("records"),
+            "chart": charts.box_chart(group[group["error"].isna()])
+            if group["error"].isna().any()
+            else None,
+            "compared": [
+                _side_by_side(cell, folder)
+                for cell in compared[compared["dataset"] == dataset].itertuples()
+            ],
+        }
+        for dataset, group in cells.groupby("dataset", sort=False)
+    ]
+    write_page(
+        path,
+        "study.html",
+        name=name,
+        n_cells=len(cells),
+        failures=cells[cells["error"].notna()].to_dict("records"),
+        datasets=datasets,
+        first=cells.iloc[0],
+    )

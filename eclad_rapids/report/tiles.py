@@ -1,0 +1,44 @@
+"""A store's example images, ready for a page."""
+
+from itertools import chain, islice, zip_longest
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids.methods.examples import WHOLE_IMAGE, Examples
+from eclad_rapids.methods.run import Run
+from eclad_rapids.report import pictures
+
+Tile = dict[str, str]
+
+
+class Tiles:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._images = run.images
+        self._examples = Examples(run._store)
+
+    def by_class(self, concept: int) -> dict[str, list[Tile]]:
+        tiles: dict[str, list[Tile]] = {}
+        for image, pixels, masks in self._examples.of(concept):
+            row = self._images.iloc[image]
+            source = pictures.jpeg_uri(pictures.highlighted(pixels, masks[concept]))
+            tiles.setdefault(row["class"], []).append({"name": row["name"], "src": source})
+        return tiles
+
+    def commonest(self, concept: int, limit: int) -> list[Tile]:
+        """A few, taken in turn from the classes in which the concept covers the most."""
+        tiles, order = self.by_class(concept), np.argsort(-self._run._summary.area[concept])
+        turns = zip_longest(*(tiles.get(self._run.class_names[k], []) for k in order))
+        return list(islice(filter(None, chain.from_iterable(turns)), limit))
+
+    def whole_images(self, colours: np.ndarray) -> list[dict[str, Any]]:
+        ranking = self._run._summary.ranking
+        return [
+            {
+                **self._images.iloc[image].to_dict(),
+                "plain": pictures.jpeg_uri(pixels),
+                "coloured": pictures.jpeg_uri(pictures.overlay(pixels, masks, colours, ranking)),
+            }
+            for image, pixels, masks in self._examples.of(WHOLE_IMAGE)
+        ]

@@ -1,0 +1,1 @@
+"""Grids of runs: generate, train, extract and validate."""

@@ -1,0 +1,198 @@
+"""Reading a study file into a list of cells, refusing what it does not understand."""
+
+import inspect
+import itertools
+import tomllib
+import typing
+from collections import Counter, abc
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any
+
+from eclad_rapids.errors import InputError, did_you_mean, require_choice, some_of
+from eclad_rapids.methods.extraction import extract
+from eclad_rapids.methods.settings import METHODS
+from eclad_rapids.models.loading import is_timm_name
+from eclad_rapids.validation.runs import validate
+from eclad_rapids.validation.scenes import SCENES
+from eclad_rapids.validation.synthetic import synthesize
+from eclad_rapids.validation.training import train
+
+Options = dict[str, Any]
+
+# The study itself decides these.
+_RESERVED = {
+    *("model", "data", "run", "dataset", "out", "weights", "method", "seed", "overwrite", "return"),
+    *("device", "workers", "scheduler", "pattern", "masks", "textures"),
+}
+_GROUND_TRUTH = ("important", "mask_type", "unmasked")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Synthetic, with the arguments of `synthesize`, or a folder of the user's."""
+
+    name: str
+    synth: Options | None
+    folder: Path | None
+    pattern: str | None
+    ground_truth: Options  # arguments of `validate`
+
+
+@dataclass(frozen=True)
+class Model:
+    dataset: Dataset
+    name: str
+    source: str  # as for --model
+    seed: int
+    options: Options
+
+
+@dataclass(frozen=True)
+class Cell:
+    model: Model
+    method: str
+    variant: str
+    extract: Options
+    validate: Options
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (UnionType, typing.Union):
+        return any(_fits(value, choice) for choice in arguments if choice is not NoneType)
+    if origin is abc.Mapping:
+        return isinstance(value, dict) and all(_fits(v, arguments[1]) for v in value.values())
+    if origin is not None:
+        return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
+    return type(value) is hint or (hint is float and type(value) is int)
+
+
+def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+    return {k: v for k, v in inspect.get_annotations(function).items() if k not in _RESERVED}
+
+
+def _checked(
+    table: Options, hints: Mapping[str, Any], place: str, needs: Collection[str] = ()
+) -> Options:
+    """Types are checked here, and ranges by the functions that take the options."""
+    for key, value in table.items():
+        if key not in hints:
+            raise InputError(
+                f"{place} has no key {key!r}.{did_you_mean(key, hints)} "
+                f"It takes {some_of(hints, 30)}."
+            )
+        if not _fits(value, hints[key]):
+            kind = inspect.formatannotation(hints[key]).replace("collections.abc.", "")
+            raise InputError(f"In {place}, {key} must be {kind}, not {value!r}.")
+    if missing := [key for key in needs if table.get(key) in (None, [], "")]:
+        raise InputError(f"{place} needs {some_of(missing)}.")
+    return table
+
+
+def _distinct(values: list[Any], what: str) -> None:
+    if repeated := [value for value, count in Counter(values).items() if count > 1]:
+        raise InputError(f"Among the {what}, {some_of(repeated)} comes twice. Make each distinct.")
+
+
+def _dataset(entry: Options, root: Path) -> Dataset:
+    if "synth" in entry:
+        own = {"name": str, "synth": str, "textures": str, "seed": int}
+        options = dict(_checked(entry, _hints(synthesize) | own, "A synthetic [[datasets]] entry"))
+        require_choice("synth", kind := options.pop("synth"), SCENES)
+        name = options.pop("name", kind)
+        if "textures" in options:
+            options["textures"] = _folder(root, options["textures"])
+        return Dataset(name, {"dataset": kind, **options}, None, None, {})
+    hints = dict.fromkeys(("name", "data", "masks", "pattern"), str)
+    hints |= {key: _hints(validate)[key] for key in _GROUND_TRUTH}
+    _checked(entry, hints, "A [[datasets]] entry without `synth`", needs=("name", "data"))
+    ground_truth = {key: entry[key] for key in _GROUND_TRUTH if key in entry}
+    if "masks" in entry:
+        ground_truth["masks"] = _folder(root, entry["masks"])
+    folder = _folder(root, entry["data"])
+    return Dataset(entry["name"], None, folder, entry.get("pattern"), ground_truth)
+
+
+def _folder(root: Path, relative: str) -> Path:
+    path = root / Path(relative).expanduser()
+    if not path.is_dir():
+        raise InputError(f"There is no folder {path}. Put the data there, or give --data-root.")
+    return path.resolve()
+
+
+def _model_source(name: str, root: Path) -> str:
+    file, _, function = name.rpartition(":")
+    if is_timm_name(name):
+        return name
+    if not (root / file).is_file():
+        raise InputError(
+            f"The model {name!r} is neither a timm name nor an existing file.py:function."
+        )
+    return f"{(root / file).resolve()}:{function}"
+
+
+def _for_model(options: Options, model: str) -> Options:
+    """`layers` may be a table with a list for each model."""
+    layers = options.get("layers")
+    if not isinstance(layers, dict):
+        return options
+    if model not in layers:
+        raise InputError(f"A `layers` table names {some_of(layers)}, but not the model {model}.")
+    return options | {"layers": layers[model]}
+
+
+def _cells(study: Options, folder: Path, data_root: Path) -> list[Cell]:
+    lists = {"seeds": list[int], "models": list[str], "methods": list[str]}
+    tables = dict.fromkeys(("train", "extract", "validate", *METHODS), dict)
+    entries = dict.fromkeys(("datasets", "variants"), list[dict])
+    usual: Options = {"seeds": [0], "methods": ["eclad"], "variants": [{"name": "default"}]}
+    study = usual | study
+    _checked(study, lists | tables | entries, "The top level", needs=(*lists, *entries))
+    for method in study["methods"]:
+        require_choice("methods", method, METHODS)
+    extracting = _hints(extract) | {"layers": list[str] | Mapping[str, list[str]]}
+    training = _checked(study.get("train", {}), _hints(train), "[train]")
+    validating = _checked(study.get("validate", {}), _hints(validate), "[validate]")
+    for name in ("extract", *METHODS):
+        _checked(study.get(name, {}), extracting, f"[{name}]")
+    for variant in study["variants"]:
+        _checked(variant, extracting | {"name": str}, "A [[variants]] entry", needs=["name"])
+    datasets = [_dataset(entry, data_root) for entry in study["datasets"]]
+    for what in lists:
+        _distinct(study[what], what)
+    _distinct([dataset.name for dataset in datasets], "datasets' names")
+    _distinct([variant["name"] for variant in study["variants"]], "variants' names")
+
+    cells = []
+    for dataset, name, seed in itertools.product(datasets, study["models"], study["seeds"]):
+        # A synthetic set is learnt at the size at which it is drawn, unless [train] says otherwise.
+        size = {"size": dataset.synth["size"]} if dataset.synth and "size" in dataset.synth else {}
+        model = Model(dataset, name, _model_source(name, folder), seed, size | training)
+        for method, variant in itertools.product(study["methods"], study["variants"]):
+            options = study.get("extract", {}) | study.get(method, {}) | variant
+            title = options.pop("name")
+            ground_truth = validating | dataset.ground_truth
+            cells.append(Cell(model, method, title, _for_model(options, name), ground_truth))
+    return cells
+
+
+def read_study(path: Path, data_root: Path | None = None) -> list[Cell]:
+    """Paths of data are taken from `data_root`, by default the study file's folder."""
+    try:
+        study = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the study {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not in UTF-8, as TOML must be. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, and paths need "
+            "forward slashes."
+        ) from error
+    try:
+        return _cells(study, path.parent, data_root or path.parent)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

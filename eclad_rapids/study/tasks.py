@@ -1,0 +1,179 @@
+"""The steps of a study, as workers run them.
+
+Whatever a step makes is named after a digest of all that went into it. So a second run finds
+finished work, and an edited study or dataset never finds stale work.
+"""
+
+import hashlib
+import json
+import re
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from eclad_rapids._files import replacing
+from eclad_rapids._progress import quiet
+from eclad_rapids.errors import EcladError, first_line
+from eclad_rapids.images.folders import files_below
+from eclad_rapids.images.masks import mask_folder
+from eclad_rapids.methods.extraction import extract
+from eclad_rapids.study.definition import Cell, Dataset, Model
+from eclad_rapids.validation.correctness import Validation
+from eclad_rapids.validation.runs import validate
+from eclad_rapids.validation.synthetic import synthesize
+from eclad_rapids.validation.training import train
+
+Result = dict[str, Any]
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:10]
+
+
+def _contents(folder: Path | None) -> str | None:
+    if folder is None:
+        return None
+    names = sorted(files_below(folder))
+    return _digest(
+        [(name, hashlib.sha256((folder / name).read_bytes()).hexdigest()) for name in names]
+    )
+
+
+def dataset_key(dataset: Dataset) -> str:
+    textures = (dataset.synth or {}).get("textures")
+    masks = dataset.folder and mask_folder(dataset.ground_truth.get("masks"), dataset.folder)
+    folders = dict.fromkeys((dataset.folder, masks, textures))
+    return _digest(dataset.synth, dataset.pattern, [_contents(folder) for folder in folders])
+
+
+def _slug(*words: object) -> str:
+    return "-".join(re.sub(r"[^A-Za-z0-9_.]+", "_", str(word))[:30] for word in words)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a study's files are. It is also the job that workers start."""
+
+    out: Path
+    dataset_keys: Mapping[str, str]
+    overlaps = False
+
+    @property
+    def key(self) -> str:
+        return str(self.out)
+
+    def start(self, device: str) -> "StudyWorker":
+        return StudyWorker(self, device)
+
+    def name(self, step: Dataset | Model | Cell) -> str:
+        if isinstance(step, Dataset):
+            return _slug(step.name, self.dataset_keys[step.name])
+        if isinstance(step, Model):
+            file = Path(step.source.rpartition(":")[0])
+            code = file.read_bytes() if file.is_file() else None
+            key = _digest(self.name(step.dataset), step.name, code, step.options)
+            return _slug(step.dataset.name, Path(step.name).name, step.seed, key)
+        model, key = step.model, _digest(self.name(step.model), step.extract)
+        return _slug(
+            model.dataset.name, Path(model.name).name, model.seed, step.method, step.variant, key
+        )
+
+    def record(self, step: Dataset | Model | Cell) -> Path:
+        suffix = f"-{_digest(step.validate)}" if isinstance(step, Cell) else ""
+        return self.out / "records" / f"{self.name(step)}{suffix}.json"
+
+    def drawn(self, dataset: Dataset) -> Path:
+        return self.out / "data" / self.name(dataset)
+
+    def images(self, dataset: Dataset) -> Path:
+        return dataset.folder or self.drawn(dataset) / "train"
+
+    def weights(self, model: Model) -> Path:
+        return self.out / "models" / f"{self.name(model)}.safetensors"
+
+    def store(self, cell: Cell) -> Path:
+        return self.out / "runs" / f"{self.name(cell)}.zarr"
+
+    def product(self, step: Dataset | Model | Cell) -> Path:
+        if isinstance(step, Dataset):
+            return self.images(step)
+        return self.weights(step) if isinstance(step, Model) else self.store(step)
+
+
+class StudyWorker:
+    def __init__(self, layout: Layout, device: str) -> None:
+        self.layout = layout
+        self.device = device
+        self.busy = threading.Lock()  # Steps seed torch's global generator, and are timed.
+
+    def close(self) -> None:
+        pass
+
+
+def attempt(worker: StudyWorker, work: Callable[[StudyWorker, Any], Result], step: Any) -> Result:
+    """Do a step and record its result, or else give the `error` that stopped it."""
+    try:
+        with worker.busy, quiet():
+            result = work(worker, step)
+    except EcladError as error:
+        return {"error": str(error)}
+    except Exception as error:  # One cell's failure must not cost the rest of the grid.
+        return {"error": f"{type(error).__name__}: {first_line(error)}"}
+    with replacing(worker.layout.record(step)) as partial:
+        partial.write_text(json.dumps(result), encoding="utf-8")
+    return result
+
+
+def draw(worker: StudyWorker, dataset: Dataset) -> Result:
+    if dataset.synth is not None:
+        synthesize(out=worker.layout.drawn(dataset), **dataset.synth)
+    return {}
+
+
+def learn(worker: StudyWorker, model: Model) -> Result:
+    result = train(
+        model.source,
+        worker.layout.images(model.dataset),
+        out=worker.layout.weights(model),
+        pattern=model.dataset.pattern,
+        seed=model.seed,
+        device=worker.device,
+        overwrite=True,
+        **model.options,
+    )
+    return {"held_out_accuracy": result.held_out_accuracy}
+
+
+def evaluate(worker: StudyWorker, cell: Cell) -> Result:
+    layout, model = worker.layout, cell.model
+    here: dict[str, Any] = {"device": worker.device, "workers": 0}
+    # A grid's LADs would fill a disk, and nothing in a study reads them.
+    lean: dict[str, Any] = {"descriptors": "recompute"} if cell.method == "eclad" else {}
+    run = extract(
+        model.source,
+        layout.images(model.dataset),
+        out=layout.store(cell),
+        weights=layout.weights(model),
+        method=cell.method,
+        pattern=model.dataset.pattern,
+        seed=model.seed,
+        **here | lean | cell.extract,
+    )
+    scores = _scores(validate(run, **here | cell.validate))
+    return {"accuracy": run.accuracy, **scores, "seconds": sum(run.attributes["seconds"].values())}
+
+
+def _scores(validation: Validation) -> Result:
+    concepts = validation.concepts
+    near = concepts[concepts["dst_pixels"] < validation.per_pixel.threshold]
+    result = {
+        "concepts": len(concepts),
+        "top_primitive": concepts["primitive_pixels"].iloc[0],
+        "top_aligned": bool(concepts["aligned_pixels"].iloc[0]),
+        "primitives_found": int(near["primitive_pixels"].nunique()),
+    }
+    for suffix, scores in (("_pixels", validation.per_pixel), ("", validation.summed)):
+        result |= {k + suffix: v for k, v in asdict(scores).items() if k != "threshold"}
+    return result

@@ -1,0 +1,90 @@
+"""DST (Eq. 8 and 9) and the overlap scores between concepts' and primitives' masks."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from eclad_rapids.backend.arrays import Array, beside, namespace, zeros_beside
+from eclad_rapids.backend.device import Device
+from eclad_rapids.validation.overlap import overlap_scores
+
+MEASURES = ("dst", "dst_pixels", "jaccard", "nmi", "ari")
+
+Totals = dict[int, tuple[int, np.ndarray]]
+"""By primitive number: how many images hold it, and the (measure, concept) sums over those."""
+
+
+def add_totals(parts: Iterable[Totals]) -> Totals:
+    totals: Totals = {}
+    for part in parts:
+        for number, (images, sums) in part.items():
+            earlier_images, earlier_sums = totals.get(number, (0, 0))
+            totals[number] = (earlier_images + images, earlier_sums + sums)
+    return totals
+
+
+def _distance_maps(masks: Array, device: Device) -> Array:
+    """One transform for each (image, mask, y, x) that is not empty. Empty ones get zeros."""
+    xp = namespace(masks)
+    flat = xp.reshape(masks, (-1, *masks.shape[2:]))
+    filled = device.to_host(xp.any(flat, axis=(1, 2)))
+    if not filled.any():
+        return xp.astype(masks, xp.float64)
+    maps = device.distances_to(xp.take(flat, beside(np.flatnonzero(filled), flat), axis=0))
+    maps = xp.concat([zeros_beside((1, *maps.shape[1:]), maps), maps])
+    spread = xp.take(maps, beside(np.cumsum(filled) * filled, flat), axis=0)
+    return xp.astype(xp.reshape(spread, masks.shape), xp.float64, copy=False)
+
+
+def _sums(concepts: Array, primitives: Array, device: Device) -> list[np.ndarray]:
+    """Both directed distances, the overlap and both areas, over (image, primitive, concept)."""
+    xp = namespace(concepts)
+
+    def rows(maps: Array) -> Array:
+        return xp.reshape(xp.astype(maps, xp.float64, copy=False), (*maps.shape[:2], -1))
+
+    in_concept, in_primitive = rows(concepts), rows(primitives)
+    sums = [
+        in_primitive @ rows(_distance_maps(concepts, device)).mT,
+        rows(_distance_maps(primitives, device)) @ in_concept.mT,
+        in_primitive @ in_concept.mT,
+        xp.sum(in_primitive, axis=2)[:, :, None],
+        xp.sum(in_concept, axis=2)[:, None, :],
+    ]
+    return [device.to_host(values) for values in sums]
+
+
+def measure(concepts: Array, label_maps: np.ndarray, device: Device) -> Totals:
+    """Compare (image, concept, y, x) masks on the device with (image, y, x) primitive numbers.
+
+    The caller holds the device.
+    """
+    xp = namespace(concepts)
+    n_images, n_concepts, height, width = concepts.shape
+    maps = device.from_host(label_maps.astype(np.int32))
+    numbers = np.sort(device.to_host(xp.unique_values(maps)))
+
+    def work(rows: slice) -> list[np.ndarray]:
+        primitives = maps[rows, None, :, :] == beside(numbers, maps)[:, None, None]
+        return _sums(concepts[rows, ...], primitives, device)
+
+    pieces = device.map_slices(work, n_images, 8 * height * width * (n_concepts + len(numbers)))
+    to_concept, to_primitive, both, primitive_area, concept_area = map(
+        np.concatenate, zip(*pieces, strict=True)
+    )
+    # A concept that is absent is as far from every pixel as anything in the image can be.
+    diagonal, absent = math.hypot(height, width), concept_area == 0
+    means = to_concept / primitive_area.clip(1) + to_primitive / concept_area.clip(1)
+    scores = np.stack(
+        [
+            np.where(absent, diagonal * primitive_area, to_concept + to_primitive),
+            np.where(absent, diagonal, means / 2),
+            *overlap_scores(both, primitive_area, concept_area, height * width),
+        ]
+    )
+    holds = primitive_area[..., 0] > 0
+    return {
+        number: (int(holds[:, p].sum()), scores[:, holds[:, p], p].sum(axis=1))
+        for p, number in enumerate(numbers.tolist())
+    }

@@ -1,0 +1,29 @@
+# For machines without a GPU. From this folder: conda env create -f environment-cpu.yml
+name: eclad-cpu
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - array-api-compat>=1.12
+  - dask-core>=2025.1
+  - distributed>=2025.1
+  - filelock>=3.16
+  - jinja2>=3.1
+  - matplotlib-base>=3.10
+  - numpy>=2.1
+  - pandas>=2.2
+  - pillow>=11
+  - psutil>=6
+  - pytorch-cpu>=2.11
+  - rich>=13
+  - safetensors>=0.5
+  - scikit-learn>=1.5
+  - scipy>=1.13
+  - timm>=1.0.15
+  - torchvision>=0.26
+  - typer>=0.16
+  - zarr>=3.1.6,<4
+  - pip
+  - pip:
+      - .

@@ -1,0 +1,166 @@
+"""Validating runs against masks in each supported layout."""
+
+import shutil
+
+import numpy as np
+import pytest
+import xarray
+from PIL import Image, ImageFilter
+
+import eclad_rapids as eclad
+from eclad_rapids import InputError
+from eclad_rapids.images.masks import MaskFiles, mask_type_of
+from tests.helpers import eclad_json, red_detector, snapshot, write_patches
+
+
+@pytest.fixture
+def data(tmp_path):
+    """The classes are "good" and "red", at twice the model's size."""
+    return write_patches(tmp_path / "set" / "test", 10, ("good", "red"), size=64)
+
+
+@pytest.fixture
+def run(extract, data):
+    return extract(red_detector(), data, n_concepts=3, layers=["1"])
+
+
+def label_map(image):
+    pixels = np.asarray(Image.open(image))
+    return (1 * (pixels[..., 0] == 230) + 2 * (pixels[..., 2] == 230)).astype(np.uint8)
+
+
+def white_on_red(image):
+    return Image.fromarray((label_map(image) == 1).astype(np.uint8) * 255)
+
+
+def write_masks(data, folder, draw, suffix=".png", classes="*"):
+    for image in sorted(data.glob(f"{classes}/*")):
+        (folder / image.parent.name).mkdir(parents=True, exist_ok=True)
+        draw(image).save(folder / image.parent.name / f"{image.stem}{suffix}")
+    return folder
+
+
+def assert_only_the_top_concept_is_aligned(result):
+    assert result.concepts["aligned_pixels"].tolist() == [True, False, False]
+    assert result.concepts["jaccard"].iloc[0] > 0.8
+    assert result.per_pixel.rc > -0.2
+    assert result.per_pixel.ic > 0.95
+
+
+def with_palette(image):
+    picture = Image.fromarray(label_map(image))
+    picture.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+    return picture
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda image: Image.fromarray(label_map(image)),
+        lambda image: Image.fromarray(label_map(image)).convert("RGB"),
+        lambda image: Image.fromarray(label_map(image).astype(np.uint16)),
+        with_palette,
+    ],
+    ids=["grey", "three channels", "16 bits", "palette"],
+)
+def test_label_maps(run, data, tmp_path, draw):
+    masks = write_masks(data, tmp_path / "maps", draw)
+    with pytest.raises(InputError, match=r"primitives 0, 1, 2\. Say which"):
+        eclad.validate(run, masks)
+    result = eclad.validate(run, masks, important=[1])
+    assert_only_the_top_concept_is_aligned(result)
+    assert result.primitives["images"].to_dict() == {0: 20, 1: 10, 2: 20}
+
+
+def test_mvtec_needs_no_flags(run, data, device_name):
+    write_masks(data, data.parent / "ground_truth", white_on_red, "_mask.png", "red")
+    assert_only_the_top_concept_is_aligned(eclad.validate(run, device=device_name))
+
+
+def test_anti_aliased_masks_beside_the_images(extract, data):
+    for index, image in enumerate(sorted(data.glob("*/*.png"))):
+        soft = white_on_red(image).filter(ImageFilter.GaussianBlur(0.5 + index / 20))
+        Image.open(image).save(image.with_suffix(".bmp"))
+        soft.save(image)
+    run = extract(red_detector(), data, n_concepts=3, layers=["1"], pattern="*.bmp")
+    assert_only_the_top_concept_is_aligned(eclad.validate(run))
+    assert_only_the_top_concept_is_aligned(
+        eclad.validate(run, shutil.move(data, data.parent / "moved"))
+    )
+
+
+def test_images_are_never_taken_for_their_own_masks(run):
+    with pytest.raises(InputError, match=r"no mask for good/000\.png"):
+        eclad.validate(run)
+
+
+def test_a_synthetic_set_needs_no_flags_and_goes_into_the_store_and_report(
+    extract, tmp_path, open_page
+):
+    run = extract(data=eclad.synthesize("AB", tmp_path / "AB", per_class=20, size=48), size=48)
+    assert eclad.read_validation(run) is None
+    document = eclad_json("validate", run.path, "--threshold-pixels", 0.01)
+    assert [p["name"] for p in document["primitives"] if p["important"]] == ["A", "B"]
+    assert (document["per_pixel"]["ic"], document["per_pixel"]["aligned"]) == (None, 0)
+
+    maps = [Image.open(tmp_path / "AB" / "components" / name) for name in run.images["name"]]
+    masks = run.read("labels")[:, None] == np.arange(4)[:, None, None]
+    expected = eclad.validate_masks(masks, run.read("relative_importance"), maps, important=[1, 2])
+    stored = xarray.open_zarr(run.path, group="validation", consolidated=False)
+    for name in ("dst", "dst_pixels"):
+        assert stored[name].dims == ("primitive", "concept")
+        np.testing.assert_allclose(stored[name], getattr(expected, name), rtol=1e-6)
+    assert eclad.read_validation(run.path).summed.ic == document["summed"]["ic"]
+    eclad.open_run(run.path).verify()
+    section = open_page(eclad.write_report(run)).locator("#validation")
+    assert "No concept is aligned" in section.inner_text()
+    assert section.locator("img").count() == 1
+
+
+def test_part_of_the_images(run, data, tmp_path):
+    masks = write_masks(data, tmp_path / "masks", white_on_red)
+    result = eclad.validate(run, masks, max_per_class=3)
+    assert_only_the_top_concept_is_aligned(result)
+    assert result.primitives["images"].tolist() == [6, 3]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.unlink(), r"no mask for red/004\.png"),
+        (
+            lambda path: Image.new("L", (64, 63)).save(path),
+            r"004\.png is 64 × 63, but its image is 64 × 64",
+        ),
+        (lambda path: Image.new("RGB", (64, 64), "red").save(path), r"004\.png: it has colours"),
+        (lambda path: path.write_text("no"), r"004\.png: it is damaged"),
+        (lambda path: shutil.copy(path, path.with_suffix(".tif")), "several masks"),
+        (lambda path: shutil.rmtree(path.parent.with_name("good")), "--unmasked"),
+    ],
+)
+def test_a_bad_mask_is_named_and_the_earlier_result_stays(run, data, tmp_path, spoil, message):
+    masks = write_masks(data, tmp_path / "masks", white_on_red)
+    eclad.validate(run, masks)
+    before = snapshot(run.path)
+    spoil(masks / "red" / "004.png")
+    with pytest.raises(InputError, match=message):
+        eclad.validate(run, masks)
+    assert snapshot(run.path) == before
+
+
+def test_a_class_without_masks_can_be_named(run, data, tmp_path):
+    masks = write_masks(data, tmp_path / "masks", white_on_red, classes="red")
+    assert_only_the_top_concept_is_aligned(eclad.validate(run, masks, unmasked=["good"]))
+
+
+def test_a_thin_crack_survives_shrinking(tmp_path):
+    crack = np.zeros((400, 400), np.uint8)
+    crack[:, 203] = 255
+    Image.fromarray(crack).save(tmp_path / "crack.png")
+    shrunk = MaskFiles(tmp_path, ["crack.png"], np.array([[400, 400]])).read(0, (40, 40), "binary")
+    assert np.argwhere(shrunk).tolist() == [[y, 20] for y in range(40)]
+
+
+def test_masks_of_doubtful_type_are_refused(tmp_path):
+    with pytest.raises(InputError, match="--mask-type"):
+        mask_type_of({0, 1, 2, 255}, tmp_path)
