@@ -18,6 +18,7 @@ dependencies:
   - pytorch-cpu>=2.11
   - rich>=13
   - safetensors>=0.5
+  - scikit-image>=0.24
   - scikit-learn>=1.5
   - scipy>=1.13
   - timm>=1.0.15

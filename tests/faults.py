@@ -17,6 +17,11 @@ TASKS = {
     "pass": "eclad_rapids.methods.eclad.worker.lloyd_pass",
     "minibatch": "eclad_rapids.methods.eclad.worker.minibatch_steps",
     "score": "eclad_rapids.methods.eclad.worker.score",
+    "patches": "eclad_rapids.methods.ace.worker.cut_discovery_image",
+    "tcav": "eclad_rapids.methods.ace.worker.discover",
+    "locate": "eclad_rapids.methods.ace.worker.locate",
+    "learn": "eclad_rapids.methods.conceptshap.worker.fit",
+    "subsets": "eclad_rapids.methods.conceptshap.worker.evaluate_subsets",
     "examples": "eclad_rapids.methods.extraction.write_examples",
 }
 

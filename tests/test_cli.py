@@ -40,6 +40,7 @@ def test_every_option_reaches_the_run(patches, tmp_path):
     document = eclad_json("extract", patches, "--model", MODEL_FILE, "--out", out, *flags.split())
     assert (document["class_outputs"], document["report"]) == ([1, 0], None)
     assert eclad.open_run(out).settings == {
+        "method": "eclad",
         "size": (24, 40),
         "mean": (0.4, 0.5, 0.6),
         "std": (0.3, 0.3, 0.3),

@@ -16,10 +16,13 @@ def extract(
     model: options.Model = None,
     weights: options.Weights = None,
     out: Annotated[Path | None, Option(help="The store. Default: stores/<DATA>.zarr.")] = None,
+    method: Annotated[str, Option(help="eclad, ace or conceptshap.")] = "eclad",
     layers: Annotated[
-        str | None, Option(help="Names from `eclad layers`, with commas between. Default: four.")
+        str | None, Option(help="Names from `eclad layers`, with commas between.")
     ] = None,
-    n_concepts: Annotated[int, Option(help="How many concepts to find.")] = 10,
+    n_concepts: Annotated[
+        int | None, Option(help="Default: 10, or for ACE 25 clusters per class.")
+    ] = None,
     max_per_class: options.MaxPerClass = None,
     class_map: Annotated[
         str | None, Option(help="Each class's output, such as ant=310,bee=309.")
@@ -48,6 +51,9 @@ def extract(
     scoring: Annotated[
         str, Option(help="backward (a pass per class), forward (a pass per concept) or auto.")
     ] = "auto",
+    retrain: Annotated[
+        bool, Option("--retrain", help="Let ConceptSHAP retrain its decoder for each subset.")
+    ] = False,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     workers: options.Workers = None,
@@ -73,6 +79,7 @@ def extract(
         data,
         out=out,
         weights=weights,
+        method=method,
         layers=names(layers),
         n_concepts=n_concepts,
         max_per_class=max_per_class,
@@ -88,6 +95,7 @@ def extract(
         max_passes=max_passes,
         descriptors=descriptors,
         scoring=scoring,
+        retrain=retrain,
         seed=seed,
         device=device,
         workers=workers,

@@ -44,6 +44,11 @@ class Frame:
         mean_variance = float(xp.mean(xp.vecdot(points, points))) / channels
         return cls(host_mean, scale, _RELATIVE_TOLERANCE * mean_variance)
 
+    @property
+    def rounding(self) -> float:
+        """The squared distance up to which two points differ by float32 rounding alone."""
+        return float(((1e-5 * self.mean * self.scale) ** 2).sum())
+
     def enter(self, points: np.ndarray) -> np.ndarray:
         return ((points - self.mean) * self.scale).astype(points.dtype)
 

@@ -130,6 +130,13 @@ class BlockRunner:
         self.journal = journal
         self.n_blocks = n_blocks
 
+    def over(self, n_units: int) -> "BlockRunner":
+        """For a stage whose units of work are something other than blocks."""
+        return BlockRunner(self.session, self.journal, n_units)
+
+    def each(self, stage: str, description: str, task: Task, *args: Any) -> list[dict[str, Any]]:
+        return [dict(record) for record in self._records(stage, description, True, task, args)]
+
     def run(self, stage: str, description: str, task: Task, *args: Any) -> None:
         """For stages whose records are large and read by workers only."""
         for _ in self._records(stage, description, False, task, args):

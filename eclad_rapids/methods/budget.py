@@ -52,7 +52,7 @@ def _stored_bytes(plan: Plan) -> int:
 def cached_bytes(plan: Plan) -> int:
     """Activations, labels and, with backward passes, each class's sensitivities: per image."""
     maps = plan.n_classes * plan.map_bytes if plan.scoring == "backward" else 0
-    return plan.activation_bytes + plan.n_pixels + maps
+    return plan.activation_bytes + plan.mask_bytes + maps
 
 
 def _block_bytes(plan: Plan) -> int:
@@ -67,13 +67,15 @@ def block_size(plan: Plan, pool: Pool, batch_size: int | None) -> int:
 
 
 def _sample_bytes(plan: Plan) -> int:
+    if plan.settings.method != "eclad":
+        return 0
     return sample_size(plan.n_images, plan.settings.n_concepts) * plan.n_channels * 4
 
 
 def disk_bytes(plan: Plan) -> int:
     """An upper estimate. Labels are counted at a quarter of their raw size, and shrink more."""
     n_concepts = plan.settings.n_concepts
-    results = plan.n_pixels // 4 + n_concepts * (8 + 4 * plan.n_classes)
+    results = plan.mask_bytes // 4 + n_concepts * (8 + 4 * plan.n_classes)
     results += plan.stores_gradients * plan.n_classes * plan.map_bytes  # until the run is finished
     records = plan.n_blocks * n_concepts * 8 * max(plan.n_channels, 4 * plan.n_classes)
     return plan.n_images * (_stored_bytes(plan) + results) + records + _sample_bytes(plan)
@@ -83,7 +85,7 @@ def host_memory_bytes(plan: Plan, pool: Pool, cache_size: float | None) -> int:
     """For one worker, on top of PyTorch and the network's own working memory."""
     in_flight = lanes_for(pool.device) * plan.block_size * _block_bytes(plan)
     working = max(2 * in_flight, 3 * _sample_bytes(plan))
-    if pool.device == "cuda":
+    if pool.device == "cuda" or plan.settings.method != "eclad":
         return working
     capacity = _CPU_CACHE_BYTES if cache_size is None else int(cache_size * 10**9)
     return working + min(capacity, math.ceil(plan.n_images / pool.size) * cached_bytes(plan))

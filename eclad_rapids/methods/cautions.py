@@ -4,23 +4,17 @@ import numpy as np
 
 from eclad_rapids.errors import some_of
 from eclad_rapids.methods.inputs import Inputs
-from eclad_rapids.methods.plan import Plan
 from eclad_rapids.store.group import Store
 
 _CONVERGED_ACCURACY = 0.9
 
 
-def cautions(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
+def cautions(store: Store, inputs: Inputs) -> list[str]:
     found = _about_accuracy(store.read("predicted_class") == store.read("image_class"), inputs)
     if inputs.trace.gives_probabilities:
         found.append(
             "The model ends in a softmax, whose gradients saturate where it is sure, so the "
             "importances lean on the few images where it is not. Return the logits instead."
-        )
-    if plan.n_classes == 1:
-        found.append(
-            "With a single class there is nothing to contrast it with, so a concept's "
-            "contrastive sensitivity is simply its mean sensitivity."
         )
     if not store.read("relative_importance").any():
         found.append("No concept has any effect on the output. Check the model and --layers.")

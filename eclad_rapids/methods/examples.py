@@ -93,7 +93,7 @@ def write_examples(store: Store, plan: Plan, images: ImageSource) -> None:
 
     @lru_cache(maxsize=1)
     def block_labels(block: int) -> np.ndarray:
-        return store.read("labels", plan.rows(block))
+        return store.read(region_array(store), plan.rows(block))
 
     distinct, picture_of = np.unique(image_of, return_inverse=True)
     places = (divmod(image, plan.block_size) for image in distinct.tolist())
@@ -101,7 +101,10 @@ def write_examples(store: Store, plan: Plan, images: ImageSource) -> None:
         previews = threads.map(preview, distinct.tolist())
         labels = [resize_labels(block_labels(block)[row], (height, width)) for block, row in places]
         store.put("examples/pixels", np.stack(list(previews)), "picture", "y", "x", "colour")
-    store.put("examples/labels", np.stack(labels), "picture", "y", "x")
+    axes = store.array(region_array(store)).metadata.dimension_names[1:]
+    # This group's `concept` is an array along `example`, so the axis needs another name here.
+    axes = ["mask" if axis == "concept" else axis for axis in axes]
+    store.put(f"examples/{region_array(store)}", np.stack(labels), "picture", *axes)
     for name, values in {
         "image": image_of,
         "concept": concept_of,

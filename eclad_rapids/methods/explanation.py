@@ -22,11 +22,13 @@ from eclad_rapids.images.masks import resize_labels
 from eclad_rapids.images.sources import stack_pixels
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods import budget
-from eclad_rapids.methods.eclad.engine import Concepts, Engine
+from eclad_rapids.methods.engine import Located
 from eclad_rapids.methods.inputs import is_path
 from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.protocol import method_named
 from eclad_rapids.methods.provenance import ModelRecord
-from eclad_rapids.methods.regions import as_masks
+from eclad_rapids.methods.regions import as_labels, as_masks
+from eclad_rapids.methods.summary import ranking_of
 from eclad_rapids.models.layers import trace
 from eclad_rapids.models.loading import ModelSource, is_timm_name
 from eclad_rapids.store.group import Store
@@ -39,17 +41,25 @@ class Explanation:
     name: str
     predicted: str
     """The class with the highest output, or "output N" if that is none of the run's classes."""
-    labels: np.ndarray = field(repr=False)
-    """Each pixel's concept, (y, x), at the image's own size."""
     area: pd.Series = field(repr=False)
     """The share of the image that each concept covers."""
-    importance: pd.DataFrame = field(repr=False)
-    """Local importance: the mean sensitivity of a concept's pixels (rows) to a class (columns)."""
+    importance: pd.DataFrame | None = field(repr=False)
+    """Local importance: the mean sensitivity of a concept's pixels (rows) to a class (columns).
+    Only ECLAD has one."""
+    _regions: np.ndarray = field(repr=False)  # at the model's size
+    _size: tuple[int, int] = field(repr=False)
+    _ranking: np.ndarray = field(repr=False)
 
     @property
     def masks(self) -> np.ndarray:
         """Boolean (concept, y, x), at the image's own size."""
-        return as_masks(self.labels[None], len(self.area))[0]
+        return resize_labels(as_masks(self._regions[None], len(self.area))[0], self._size)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """Each pixel's concept, (y, x), at the image's own size. Where masks overlap it is the most
+        important one, and where there is none, the largest value of the array's type."""
+        return resize_labels(as_labels(self._regions, self._ranking), self._size)
 
 
 def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any]]:
@@ -108,43 +118,37 @@ def explain_images(
 ) -> Iterator[Explanation]:
     require_range("--batch-size", batch_size, 1)
     module = model_of_run(store, plan, source)
-    concepts = Concepts(store.read("centroids"), store.read("channel_scale"))
+    ranking = ranking_of(store.read("relative_importance"))
     with closing(open_device(choose_device(device_name))) as device:
         batch_size = batch_size or budget.default_batch_size(device.kind, plan.n_pixels)
-        engine = Engine(module, plan, device, batch_size)
-        batches = slices(len(named), engine.batch_size)
-        results = (e for rows in batches for e in _explain_batch(engine, concepts, named[rows]))
-        yield from track(results, "Explaining", len(named))
+        locate = method_named(plan.settings.method).locator(store, plan, module, device, batch_size)
+
+        def read(item: tuple[str, Any]) -> tuple[np.ndarray, tuple[int, int]]:
+            name, image = item
+            image = open_picture(image) if isinstance(image, Path) else image
+            return prepare(image, plan.preprocessing, name)
+
+        def results() -> Iterator[Explanation]:
+            for rows in slices(len(named), min(batch_size, plan.block_size)):
+                arrays, sizes = zip(*device.threads.map(read, named[rows]), strict=True)
+                located = locate(stack_pixels(arrays, device))
+                for i, (name, _) in enumerate(named[rows]):
+                    yield _explanation(plan, located, i, name, sizes[i], ranking)
+
+        yield from track(results(), "Explaining", len(named))
 
 
-def _explain_batch(
-    engine: Engine, concepts: Concepts, named: Sequence[tuple[str, Any]]
-) -> Iterator[Explanation]:
-    plan = engine.plan
-
-    def read(item: tuple[str, Any]) -> tuple[np.ndarray, tuple[int, int]]:
-        name, image = item
-        return prepare(
-            open_picture(image) if isinstance(image, Path) else image, plan.preprocessing, name
-        )
-
-    arrays, sizes = zip(*engine.device.threads.map(read, named), strict=True)
-    pixels = stack_pixels(arrays, engine.device)
-    described = engine.describe(pixels, differentiate=plan.scoring == "backward")
-    labels = engine.assign(described.activations, concepts)
-    if plan.scoring == "backward":
-        sums, counts = engine.score_maps(labels, described.sensitivities)
-    else:
-        sums, counts = engine.score_forward(labels, pixels, described.activations)
-    (labels,) = engine.download([labels])
-    index = pd.RangeIndex(counts.shape[1], name="concept")
-    class_of = dict(zip(plan.class_outputs, plan.class_names, strict=True))
-    for i, output in enumerate(described.predicted.tolist()):
-        means = mean_or_zero(sums[i], counts[i][:, None])
-        yield Explanation(
-            name=named[i][0],
-            predicted=class_of.get(output, f"output {output}"),
-            labels=resize_labels(labels[i], sizes[i]),
-            area=pd.Series(counts[i] / plan.n_pixels, index, name="area"),
-            importance=pd.DataFrame(means, index, pd.Index(plan.class_names, name="class")),
-        )
+def _explanation(
+    plan: Plan, located: Located, i: int, name: str, size: tuple[int, int], ranking: np.ndarray
+) -> Explanation:
+    counts, output = located.counts[i], int(located.predicted[i])
+    concepts, importance = pd.RangeIndex(len(counts), name="concept"), None
+    if located.sums is not None:
+        means = mean_or_zero(located.sums[i], counts[:, None])
+        importance = pd.DataFrame(means, concepts, pd.Index(plan.class_names, name="class"))
+    is_known = output in plan.class_outputs
+    predicted = (
+        plan.class_names[plan.class_outputs.index(output)] if is_known else f"output {output}"
+    )
+    area = pd.Series(counts / plan.n_pixels, concepts, name="area")
+    return Explanation(name, predicted, area, importance, located.regions[i].copy(), size, ranking)

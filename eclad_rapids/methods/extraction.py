@@ -1,18 +1,16 @@
 """`extract`: from a model and images to a finished store."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
-from eclad_rapids.errors import require_choice, require_range
+from eclad_rapids.errors import require_range
 from eclad_rapids.execution.choosing import open_pool
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.execution.pools import BlockRunner, InProcess, Pool
@@ -20,21 +18,16 @@ from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.methods import budget, provenance
 from eclad_rapids.methods.cautions import cautions
-from eclad_rapids.methods.eclad import stages
-from eclad_rapids.methods.eclad.worker import EcladJob
 from eclad_rapids.methods.examples import write_examples
 from eclad_rapids.methods.inputs import DataOptions, Inputs, is_path, open_inputs
 from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.protocol import Extraction, method_named
 from eclad_rapids.methods.run import Run, open_run
-from eclad_rapids.methods.settings import METHODS, Settings
-from eclad_rapids.models.layers import Layer, choose_layers
+from eclad_rapids.methods.settings import Settings, usual_concepts
+from eclad_rapids.methods.worker import ExtractionJob
 from eclad_rapids.models.loading import ModelSource, input_dtype
-from eclad_rapids.models.network import Network
 from eclad_rapids.store.claiming import JOURNAL_FOLDER, claim, seal
 from eclad_rapids.store.group import Store
-
-# One concept's forward-mode pass costs about as much as this many classes' backward passes.
-_FORWARD_MODE_COST = 2
 
 
 def extract(
@@ -45,7 +38,7 @@ def extract(
     weights: StrPath | None = None,
     method: str = "eclad",
     layers: Sequence[str] | str | None = None,
-    n_concepts: int = 10,
+    n_concepts: int | None = None,
     max_per_class: int | None = None,
     class_map: Mapping[str, int] | None = None,
     pattern: str | None = None,
@@ -62,6 +55,7 @@ def extract(
     max_passes: int = 5,
     descriptors: str = "store",
     scoring: str = "auto",
+    retrain: bool = False,
     seed: int = 0,
     device: str = "auto",
     workers: int | None = None,
@@ -78,7 +72,8 @@ def extract(
     docs/reference.md lists. Calling again with the same arguments resumes the run.
     """
     settings = Settings(
-        n_concepts=n_concepts,
+        method=method,
+        n_concepts=usual_concepts(method) if n_concepts is None else n_concepts,
         max_per_class=max_per_class,
         upsample=upsample,
         align_corners=align_corners,
@@ -88,6 +83,7 @@ def extract(
         max_passes=max_passes,
         descriptors=descriptors,
         scoring=scoring,
+        retrain=retrain,
         seed=seed,
     )
     options = DataOptions(
@@ -101,21 +97,20 @@ def extract(
         intensity_range=intensity_range,
         seed=seed,
     )
-    require_choice("--method", method, METHODS)
     require_range("--batch-size", batch_size, 1)
     require_range("--cache-size", cache_size, 0)
     path = default_out(data) if out is None else Path(out)
     source = ModelSource(model, weights)
     inputs = open_inputs(source, data, options)
     names = layers.split(",") if isinstance(layers, str) else layers
-    plan = _plan(inputs, settings, choose_layers(inputs.module, inputs.trace.layers, names))
+    plan = _plan(inputs, settings, names)
     record = provenance.ModelRecord.of(inputs.module, inputs.card, inputs.trace)
 
     with open_pool(device, workers, scheduler) as pool:
         plan = replace(plan, block_size=budget.block_size(plan, pool, batch_size))
         with claim(
             path,
-            {"method": "eclad", "model": asdict(record), **plan.to_attributes()},
+            {"model": asdict(record), **plan.to_attributes()},
             lambda store: provenance.changes(store, plan, record, inputs.images),
             overwrite=overwrite,
         ) as store:
@@ -127,7 +122,8 @@ def extract(
                 # A resumed run keeps its blocks, whatever hardware it finds.
                 plan = Plan.from_attributes(store.attributes)
                 budget.check_fit(plan, pool, store, cache_size)
-                job = EcladJob(
+                job = ExtractionJob(
+                    method_named(method).worker,
                     source.for_workers(inputs.module, same_process=isinstance(pool, InProcess)),
                     plan,
                     inputs.images,
@@ -150,7 +146,8 @@ def default_out(data: Any) -> Path:
     return Path("stores", f"{folder.parent.name + '_' if is_split else ''}{folder.name}.zarr")
 
 
-def _plan(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> Plan:
+def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Plan:
+    layers, scoring = method_named(settings.method).prepare(inputs, settings, names)
     log.info("Layers: %s", ", ".join(layer.name for layer in layers))
     return Plan(
         settings=settings,
@@ -160,36 +157,12 @@ def _plan(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> Plan
         class_outputs=inputs.class_outputs,
         n_images=len(inputs.images),
         dtype=str(input_dtype(inputs.module)).removeprefix("torch."),
-        scoring=_scoring(inputs, settings, layers),
+        scoring=scoring,
         block_size=1,
     )
 
 
-def _scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> str:
-    many_classes = len(inputs.class_outputs) > _FORWARD_MODE_COST * settings.n_concepts
-    if settings.scoring == "backward" or (settings.scoring == "auto" and not many_classes):
-        return "backward"
-    here = next((value.device for value in inputs.module.parameters()), torch.device("cpu"))
-    network = Network(
-        copy.deepcopy(inputs.module),
-        layers,
-        inputs.class_outputs,
-        settings.target,
-        inputs.images.preprocessing,
-        here,
-    )
-    if (obstacle := network.forward_mode_obstacle()) is not None:
-        log.warning(
-            "This model has no forward-mode rule (%s), so scoring takes a backward pass for each "
-            "of the %d classes.",
-            *(obstacle, len(inputs.class_outputs)),
-        )
-        return "backward"
-    log.info("Scoring in forward mode, which stores no gradients")
-    return "forward"
-
-
-def _fill(store: Store, job: EcladJob, pool: Pool, inputs: Inputs) -> None:
+def _fill(store: Store, job: ExtractionJob, pool: Pool, inputs: Inputs) -> None:
     plan, images = job.plan, inputs.images
     journal, watch = Journal(store.path / JOURNAL_FOLDER), Stopwatch(store)
 
@@ -199,13 +172,14 @@ def _fill(store: Store, job: EcladJob, pool: Pool, inputs: Inputs) -> None:
         store.declare("predicted_class", {"image": plan.n_images}, "int64", [plan.block_size])
         store.declare("image_digest", {"image": plan.n_images}, "uint64", [plan.block_size])
         store.declare("image_size", {"image": plan.n_images, "axis": 2}, "int64", [plan.block_size])
-        stages.declare_arrays(store, plan)
         return {}
 
     journal.once("layout", lay_out)
     with pool.session(job) as session:
         runner = BlockRunner(session, journal, plan.n_blocks)
-        details = stages.find_concepts(runner, pool, store, plan, watch)
+        details = method_named(plan.settings.method).find_concepts(
+            Extraction(plan, store, pool, runner, watch)
+        )
     with watch.stage("examples"):
         write_examples(store, plan, images)
     data = {
@@ -213,11 +187,12 @@ def _fill(store: Store, job: EcladJob, pool: Pool, inputs: Inputs) -> None:
         "fingerprint": provenance.data_fingerprint(store),
         "skipped": list(inputs.skipped),
     }
+    warnings = cautions(store, inputs) + details.pop("warnings")
     seal(
         store,
         **details,
         data=data,
         hardware={"device": pool.device, "workers": pool.size},
         versions=provenance.package_versions(),
-        warnings=cautions(store, plan, inputs),
+        warnings=warnings,
     )

@@ -61,8 +61,14 @@ class Plan:
         return math.prod(self.preprocessing.size)
 
     @property
+    def mask_bytes(self) -> int:
+        """Of one image's labels or masks, at most."""
+        planes = {"eclad": 1, "ace": self.settings.n_concepts * self.n_classes}
+        return self.n_pixels * planes.get(self.settings.method, self.settings.n_concepts)
+
+    @property
     def stores_lads(self) -> bool:
-        return self.settings.descriptors == "store"
+        return self.settings.method == "eclad" and self.settings.descriptors == "store"
 
     @property
     def stores_gradients(self) -> bool:

@@ -17,12 +17,11 @@ from eclad_rapids.execution.journal import Journal
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.settings import flag
+from eclad_rapids.methods.worker import CAPTURE_STAGE
 from eclad_rapids.models.layers import Trace
 from eclad_rapids.models.weights import ModelCard, fingerprint
 from eclad_rapids.store.claiming import JOURNAL_FOLDER
 from eclad_rapids.store.group import FORMAT_VERSION, Store
-
-CAPTURE_STAGE = "capture"
 
 
 @dataclass(frozen=True)
@@ -76,6 +75,8 @@ def changes(store: Store, plan: Plan, model: ModelRecord, images: ImageSource) -
         return asdict(plan.settings) | asdict(plan.preprocessing) | {"layers": layers}
 
     found = _differences(options(old), options(plan))
+    if old.settings.method != plan.settings.method:
+        return found[:1]
     # The probe's pattern depends on the size, so its scores compare only under equal options.
     if not found or model.fingerprint != store.attributes["model"]["fingerprint"]:
         found += model.changes_from(ModelRecord(**store.attributes["model"]))

@@ -16,6 +16,7 @@ from eclad_rapids.errors import InputError, require_range, some_of
 from eclad_rapids.methods.examples import Examples, dimmed
 from eclad_rapids.methods.explanation import Explanation, explain_images, named_images
 from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.regions import region_array
 from eclad_rapids.methods.summary import Summary, class_positions
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.store import dense
@@ -59,7 +60,7 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """The options that decided the result."""
         plan = self._plan
-        return asdict(plan.settings) | asdict(plan.preprocessing) | {"layers": self.layers}
+        return plan.settings.in_use() | asdict(plan.preprocessing) | {"layers": self.layers}
 
     @property
     def class_names(self) -> list[str]:
@@ -84,7 +85,8 @@ class Run:
 
         The columns are `importance` (RI), `evidence_for`, `area` and `presence`; then, for each
         class, `area[class]`, `presence[class]`, `sensitivity[class]` and
-        `contrastive_sensitivity[class]`.
+        `contrastive_sensitivity[class]`. In place of the last two, ACE has `class`, `tcav` and
+        `p_value`, and ConceptSHAP has `shapley_value`.
         """
         return self._summary.table(self._plan.class_names)
 
@@ -118,7 +120,14 @@ class Run:
 
     def labels(self) -> Any:
         """Each pixel's concept, as a lazy (image, y, x) dask array."""
+        self._require_eclad("labels")
         return dense.lazy(self._store, "labels")
+
+    def masks(self) -> Any:
+        """Where each concept is, as a lazy boolean (image, concept, y, x) dask array."""
+        regions = dense.lazy(self._store, region_array(self._store))
+        concepts = np.arange(len(self._summary.importance))[:, None, None]
+        return regions[:, None] == concepts if regions.ndim == 3 else regions != 0
 
     def lads(self) -> Any:
         """The dense LADs, as a lazy (image, y, x, channel) dask array."""
@@ -139,7 +148,12 @@ class Run:
         position = names.index(class_) if isinstance(class_, str) else int(class_)
         return dense.upsampled(self._store, "gradients", self.layers, position)
 
+    def _require_eclad(self, what: str) -> None:
+        if (method := self._plan.settings.method) != "eclad":
+            raise InputError(f"A run of --method {method} has no {what}. Its masks() may overlap.")
+
     def _require_descriptors(self) -> None:
+        self._require_eclad("LADs or gradients")
         if not self._plan.stores_lads:
             raise InputError(
                 "This run was made with --descriptors recompute, so it holds no LADs or "

@@ -1,33 +1,47 @@
 """The options that decide a run's result."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from eclad_rapids.errors import InputError, require_choice, require_range
 from eclad_rapids.models.interpolation import MODES
 from eclad_rapids.models.network import TARGETS
 
-METHODS = ("eclad",)
+METHODS = ("eclad", "ace", "conceptshap")
 MAX_CONCEPTS = 4096
 MAX_CLASSES = 32_768
+
+_COMMON = ("method", "n_concepts", "max_per_class", "seed")
+_OWN = {
+    "eclad": (
+        *("target", "upsample", "align_corners", "standardize"),
+        *("clusterer", "max_passes", "descriptors", "scoring"),
+    ),
+    "ace": ("target",),
+    "conceptshap": ("retrain",),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Each field is the option of `extract` with the same name."""
 
+    method: str
     n_concepts: int
     max_per_class: int | None
-    upsample: str
-    align_corners: bool
-    target: str
-    standardize: bool
-    clusterer: str
-    max_passes: int
-    descriptors: str
-    scoring: str
     seed: int
+    target: str = "logit"
+    upsample: str = "bilinear"
+    align_corners: bool = False
+    standardize: bool = False
+    clusterer: str = "kmeans"
+    max_passes: int = 5
+    descriptors: str = "store"
+    scoring: str = "auto"
+    retrain: bool = False
 
     def __post_init__(self) -> None:
+        require_choice("--method", self.method, METHODS)
         require_range("--n-concepts", self.n_concepts, 1, MAX_CONCEPTS)
         require_range("--max-per-class", self.max_per_class, 1)
         require_range("--max-passes", self.max_passes, 0)
@@ -41,6 +55,21 @@ class Settings:
             raise InputError(
                 "--align-corners has no meaning with --upsample nearest. Drop one of the two."
             )
+        used = self.in_use()
+        for field in fields(self):
+            if field.name not in used and getattr(self, field.name) != field.default:
+                raise InputError(
+                    f"{flag(field.name)} has no effect on --method {self.method}. Drop it."
+                )
+
+    def in_use(self) -> dict[str, Any]:
+        """Those that the method reads."""
+        return {k: v for k, v in asdict(self).items() if k in (*_COMMON, *_OWN[self.method])}
+
+
+def usual_concepts(method: str) -> int:
+    """ACE's is the number of clusters for each class."""
+    return 25 if method == "ace" else 10
 
 
 def flag(name: str) -> str:

@@ -17,6 +17,11 @@ def class_positions(store: Store, plan: Plan) -> np.ndarray:
     return pd.Index(plan.class_outputs).get_indexer(store.read("image_class"))
 
 
+def ranking_of(importance: np.ndarray) -> np.ndarray:
+    """The concepts, the most important first. Among equals, their numbers decide."""
+    return np.argsort(-np.abs(importance).round(9), kind="stable")
+
+
 def is_present(counts: np.ndarray, plan: Plan) -> np.ndarray:
     return counts >= max(1, PRESENT_FROM * plan.n_pixels)
 
@@ -28,10 +33,10 @@ class Summary:
     importance: np.ndarray
     area: np.ndarray
     presence: np.ndarray
-    sensitivity: np.ndarray
-    contrastive: np.ndarray
-    support: np.ndarray  # how far the concept lifts a class above the others, in its own images
+    support: np.ndarray  # how far the concept speaks for a class; zero if the method cannot say
     class_sizes: np.ndarray
+    method: str
+    details: dict[str, np.ndarray]  # the method's own columns, per concept or (concept, class)
 
     @classmethod
     def read(cls, store: Store, plan: Plan) -> "Summary":
@@ -40,22 +45,26 @@ class Summary:
         def class_means(values: np.ndarray) -> np.ndarray:
             return pd.DataFrame(values).groupby(classes).mean().to_numpy().T
 
-        presence = class_means(is_present(counts, plan))
-        sensitivity = store.read("mean_sensitivity")
-        return cls(
-            importance=store.read("relative_importance"),
-            area=class_means(counts) / plan.n_pixels,
-            presence=presence,
-            sensitivity=sensitivity,
-            contrastive=store.read("contrastive_sensitivity"),
+        presence, method = class_means(is_present(counts, plan)), plan.settings.method
+        importance, support = store.read("relative_importance"), np.zeros(presence.shape)
+        if method == "eclad":
+            own, contrastive = store.read("mean_sensitivity"), store.read("contrastive_sensitivity")
+            details = {"sensitivity": own, "contrastive_sensitivity": contrastive}
             # Not from CS, which is as large for the class that a concept is missing from.
-            support=presence * (sensitivity - store.read("mean_rival_sensitivity")),
-            class_sizes=np.bincount(classes),
-        )
+            support = presence * (own - store.read("mean_rival_sensitivity"))
+        elif method == "ace":
+            owner = store.read("ace/concept_class")
+            details = {"class": np.array(plan.class_names, object)[owner]}
+            details |= {name: store.read(f"ace/{name}") for name in ("tcav", "p_value")}
+            support[np.arange(len(owner)), owner] = importance
+        else:
+            details = {"shapley_value": store.read("importance")}
+        area = class_means(counts) / plan.n_pixels
+        return cls(importance, area, presence, support, np.bincount(classes), method, details)
 
     @property
     def ranking(self) -> np.ndarray:
-        return np.argsort(-np.abs(self.importance), kind="stable")
+        return ranking_of(self.importance)
 
     def evidence_for(self, concept: int) -> int | None:
         """The class that a concept speaks for, unless it hardly matters or is mostly against."""
@@ -77,12 +86,11 @@ class Summary:
             "area": self.area @ weights,
             "presence": self.presence @ weights,
         }
-        per_class = {
-            "area": self.area,
-            "presence": self.presence,
-            "sensitivity": self.sensitivity,
-            "contrastive_sensitivity": self.contrastive,
-        }
-        for title, values in per_class.items():
-            columns |= {f"{title}[{name}]": values[:, k] for k, name in enumerate(class_names)}
+        for title, values in (
+            {"area": self.area, "presence": self.presence} | self.details
+        ).items():
+            if values.ndim == 1:
+                columns[title] = values
+            else:
+                columns |= {f"{title}[{name}]": values[:, k] for k, name in enumerate(class_names)}
         return pd.DataFrame(columns).rename_axis("concept").iloc[self.ranking]

@@ -45,7 +45,9 @@ class Layer:
     name: str  # the module's, with @1, @2, ... if it is called more than once
     module: str
     call: int  # from 1
-    layout: str  # NCHW, NHWC, or NTC for tokens that end in the grid's cells
+    # NCHW; NHWC; NTC for tokens that end in the grid's cells; or `input` for one vector per
+    # image, which is the module's input and not its output.
+    layout: str
     height: int
     width: int
     channels: int
@@ -56,9 +58,19 @@ class Layer:
 
     def as_grid(self, output: torch.Tensor) -> torch.Tensor:
         """A view of the module's output as (image, y, x, channel)."""
+        if self.layout == "input":
+            return output[:, None, None]
         if self.layout == "NTC":
             return output[:, -self.height * self.width :].unflatten(1, (self.height, self.width))
         return output.permute(0, 2, 3, 1) if self.layout == "NCHW" else output
+
+    def with_grid(self, output: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+        """A new tensor like the module's output, with `grid` in place of its own."""
+        if self.layout == "NTC":
+            return torch.cat([output[:, : -self.height * self.width], grid.flatten(1, 2)], dim=1)
+        return torch.empty_like(output).copy_(
+            grid.permute(0, 3, 1, 2) if self.layout == "NCHW" else grid
+        )
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,7 @@ class Trace:
     """What one trial run shows of a network."""
 
     layers: tuple[Layer, ...]  # in the order in which they finish
+    embedding: Layer | None  # what the classifier reads, after the pooling
     n_outputs: int
     gives_probabilities: bool
     scores: list[float]  # the first few
@@ -106,10 +119,11 @@ def trace(module: nn.Module, preprocessing: Preprocessing) -> Trace:
     calls: Counter[str] = Counter()
     found: list[Layer] = []
     channels_last = False
+    embedding: Layer | None = None
     token_counts: set[int] = set()
 
-    def record(name: str, part: nn.Module, _inputs: Any, output: Any) -> None:
-        nonlocal channels_last
+    def record(name: str, part: nn.Module, inputs: Any, output: Any) -> None:
+        nonlocal channels_last, embedding
         calls[name] += 1
         tensor = main_tensor(output)
         if not isinstance(tensor, torch.Tensor) or tensor.shape[:1] != (_PROBE_BATCH,):
@@ -117,6 +131,10 @@ def trace(module: nn.Module, preprocessing: Preprocessing) -> Trace:
         # Where the shape leaves the layout open, the last module with weights settles it.
         if isinstance(part, nn.Conv2d | nn.Linear):
             channels_last = isinstance(part, nn.Linear)
+        if isinstance(part, nn.Linear) and embedding is None and tensor.ndim == 2 and inputs:
+            embedding = Layer(
+                f"input of {name}", name, calls[name], "input", 1, 1, part.in_features
+            )
         shape = tuple(tensor.shape[1:])
         if len(shape) == 2:
             token_counts.add(shape[0])
@@ -127,6 +145,7 @@ def trace(module: nn.Module, preprocessing: Preprocessing) -> Trace:
             return
         if grid is not None and tensor.is_floating_point():
             found.append(Layer(name, name, calls[name], *grid))
+            embedding = None
 
     inputs = probe_input(module, preprocessing)
     with ExitStack() as hooks, torch.no_grad():
@@ -146,7 +165,9 @@ def trace(module: nn.Module, preprocessing: Preprocessing) -> Trace:
         for layer in found
     ]
     is_softmax = adds_to_one and bool((logits >= 0).all())
-    return Trace(tuple(layers), logits.shape[1], is_softmax, logits[0, :16].nan_to_num().tolist())
+    return Trace(
+        tuple(layers), embedding, logits.shape[1], is_softmax, logits[0, :16].nan_to_num().tolist()
+    )
 
 
 _Grid = tuple[str, int, int, int]
@@ -187,6 +208,15 @@ def choose_layers(
         if name not in known:
             raise InputError(_why_unusable(name, module, layers))
     return tuple(known[name] for name in names)
+
+
+def choose_one_layer(
+    module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None
+) -> Layer:
+    """The named layer, or else the last of those that `choose_layers` gives."""
+    if names is not None and len(names) != 1:
+        raise InputError(f"This method works on one layer, but --layers names {len(names)}.")
+    return choose_layers(module, layers, names)[-1]
 
 
 def _why_unusable(name: str, module: nn.Module, layers: Sequence[Layer]) -> str:

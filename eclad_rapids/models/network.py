@@ -8,16 +8,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.folding import fold_batch_norms
 from eclad_rapids.models.layers import Layer, logits_of, main_tensor, probe_input
 from eclad_rapids.models.loading import input_dtype
+from eclad_rapids.models.tape import Tape
 
 TARGETS = ("logit", "log-prob")
 
@@ -53,14 +56,20 @@ class Network:
         self._target = target
         self._preprocessing = preprocessing
         self._device = device
+        self._replays: bool | None = None
         with torch.inference_mode(False):
             self._module = module.to(device)
             tapped = {layer.module for layer in layers}
             fold_batch_norms(module, probe_input(module, preprocessing)[:1], tapped)
             self._memory_format = fastest_memory_format(module, preprocessing)
 
-    def forward(self, pixels: torch.Tensor, *, differentiate: bool) -> ForwardPass:
-        """Run (image, y, x, channel) pixels. Each class's backward pass runs when it is read."""
+    def forward(
+        self, pixels: torch.Tensor, *, differentiate: bool, own: np.ndarray | None = None
+    ) -> ForwardPass:
+        """Run (image, y, x, channel) pixels. Each class's backward pass runs when it is read.
+
+        With `own`, which gives each image's class, there is a single pass, for those classes.
+        """
         activations: dict[int, torch.Tensor] = {}
         handles: dict[int, torch.Tensor] = {}
 
@@ -77,6 +86,8 @@ class Network:
         with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
             logits = self._run(pixels, tap)
             scores = self._scores(logits)
+            if own is not None:
+                scores = scores.gather(1, torch.as_tensor(own, device=scores.device)[:, None])
         positions = range(len(self.layers))
         gradients = self._backward(scores, [handles[i] for i in positions]) if handles else iter(())
         return ForwardPass([activations[i] for i in positions], logits.detach(), gradients)
@@ -84,10 +95,10 @@ class Network:
     def _backward(
         self, scores: torch.Tensor, handles: list[torch.Tensor]
     ) -> Iterator[list[torch.Tensor]]:
-        for position in range(len(self._outputs)):
+        for position in range(scores.shape[1]):
             seed = torch.zeros_like(scores)
             seed[:, position] = 1
-            more = position + 1 < len(self._outputs)
+            more = position + 1 < scores.shape[1]
             gradients: Sequence[torch.Tensor | None] = [None] * len(handles)
             if scores.requires_grad:
                 gradients = torch.autograd.grad(
@@ -138,6 +149,34 @@ class Network:
             return first_line(error)
         return None
 
+    def split(
+        self, pixels: torch.Tensor
+    ) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
+        """The one tapped layer's activations, and the rest of the model as a function of them."""
+        (layer,), tape, seen = self.layers, Tape(), []
+
+        def watch(_position: int, output: torch.Tensor) -> torch.Tensor:
+            seen.append(layer.as_grid(output).clone(memory_format=torch.contiguous_format))
+            tape.start(seen[0])
+            return layer.with_grid(output, seen[0])
+
+        def whole_model(grid: torch.Tensor) -> torch.Tensor:
+            return self._scores(self._run(pixels, lambda _, output: layer.with_grid(output, grid)))
+
+        with torch.inference_mode(False), torch.no_grad():
+            with tape:
+                scores = self._scores(self._run(pixels, watch))
+            tape.stop(scores)
+            if self._replays is None:
+                self._replays = tape.is_connected and _agree(tape, whole_model, seen[0])
+                if not self._replays:
+                    log.warning(
+                        "What follows %s cannot be run on its own, so every step runs the whole "
+                        "model. That is slower, and gives the same result.",
+                        layer.name,
+                    )
+        return seen[0], tape if self._replays else whole_model
+
     def _scores(self, logits: torch.Tensor) -> torch.Tensor:
         scores = logits.log_softmax(dim=1) if self._target == "log-prob" else logits
         return scores[:, torch.tensor(self._outputs).to(scores.device, non_blocking=True)]
@@ -160,11 +199,25 @@ class Network:
                 return None
             return _replace_main(output, tap(position, main_tensor(output)))
 
+        def pre_hook(position: int, module: nn.Module, inputs: Any) -> Any:
+            return hook(position, module, None, inputs)
+
         with ExitStack() as hooks:
             for position, layer in enumerate(self.layers):
                 part = self._module.get_submodule(layer.module)
-                hooks.enter_context(part.register_forward_hook(partial(hook, position)))
+                if layer.layout == "input":
+                    hooks.enter_context(part.register_forward_pre_hook(partial(pre_hook, position)))
+                else:
+                    hooks.enter_context(part.register_forward_hook(partial(hook, position)))
             yield
+
+
+def _agree(
+    first: Callable[..., torch.Tensor], second: Callable[..., torch.Tensor], grid: torch.Tensor
+) -> bool:
+    """On activations other than the recorded ones, which shows a branch or a number baked in."""
+    pairs = [(first(other), second(other)) for other in (grid.roll(1, dims=3), -0.5 * grid)]
+    return all(bool((a - b).abs().max() <= 1e-3 * b.abs().max()) for a, b in pairs)
 
 
 def _replace_main(output: Any, tensor: torch.Tensor) -> Any:

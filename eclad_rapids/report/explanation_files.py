@@ -26,6 +26,10 @@ def _picture_path(out: Path, kind: str, name: str) -> Path:
     return (out / kind / name).with_suffix(".png")
 
 
+def _mask_folder(out: Path, name: str) -> Path:
+    return (out / "masks" / name).with_suffix("")
+
+
 def check_folder(out: Path, files: Sequence[tuple[str, Path]], *, overwrite: bool) -> None:
     """Refuse, before any work, to write one result over another or over a file of the user's."""
     targets = [
@@ -36,6 +40,7 @@ def check_folder(out: Path, files: Sequence[tuple[str, Path]], *, overwrite: boo
             f"Several images would be written to {some_of(clashes, 2)}. "
             "Give each image once, and explain files that differ only in their suffix separately."
         )
+    targets += [_mask_folder(out, name) for name, _ in files]
     sources = {path.resolve() for _, path in files}
     existing = [path for path in (out / _TABLE, out / _LEGEND, *targets) if path.exists()]
     if any(path.resolve() in sources for path in existing):
@@ -55,28 +60,48 @@ def write_explanations(
     with replacing(out / _TABLE) as partial, partial.open("w", encoding="utf-8") as table:
         for explanation, (name, path) in zip(explanations, files, strict=True):
             pixels = for_display(open_picture(path), run._plan.preprocessing)
-            labels = Image.fromarray(explanation.labels)
-            if labels.mode == "L":
-                labels.putpalette(colours.tobytes())  # The values stay the concepts' numbers.
-            coloured = Image.fromarray(
-                pictures.overlay(pixels, explanation.masks, colours, run._summary.ranking)
-            )
             entry = {"image": name, "predicted": explanation.predicted}
-            for kind, picture in (("labels", labels), ("overlays", coloured)):
-                target = _picture_path(out, kind, name)
-                make_folder(target.parent)
-                picture.save(target, compress_level=1, bits=8)
-                entry[kind] = str(target)
+            for kind, picture in _pictures(explanation, pixels, colours).items():
+                entry[kind] = _save(picture, _picture_path(out, kind, name))
+            if explanation.importance is None:
+                entry["masks"] = _save_masks(explanation, _mask_folder(out, name))
             table.write(to_csv(_rows(explanation), header=not index))
             index.append(entry)
     _write_legend(run, colours, out / _LEGEND)
     return index
 
 
+def _pictures(
+    explanation: Explanation, pixels: np.ndarray, colours: np.ndarray
+) -> dict[str, Image.Image]:
+    labels = explanation.labels
+    numbers = Image.fromarray(labels)
+    if numbers.mode == "L":
+        # A palette makes the map visible, and its values stay the concepts' numbers.
+        numbers.putpalette(colours.tobytes().ljust(3 * 256, b"\0"))
+    return {
+        "labels": numbers,
+        "overlays": Image.fromarray(pictures.overlay(pixels, labels, colours)),
+    }
+
+
+def _save(picture: Image.Image, path: Path) -> str:
+    make_folder(path.parent)
+    picture.save(path, compress_level=1)
+    return str(path)
+
+
+def _save_masks(explanation: Explanation, folder: Path) -> str:
+    """A label map cannot show concepts that overlap, so each gets a file."""
+    for concept, mask in enumerate(explanation.masks):
+        _save(Image.fromarray(mask), folder / f"{concept}.png")
+    return str(folder)
+
+
 def _rows(explanation: Explanation) -> pd.DataFrame:
-    present = explanation.importance[explanation.area > 0]
-    rows = present.stack().rename("local_importance").reset_index()
-    rows.insert(1, "area", explanation.area[rows["concept"]].to_numpy())
+    rows = explanation.area[explanation.area > 0].reset_index()
+    if explanation.importance is not None:
+        rows = rows.merge(explanation.importance.stack().rename("local_importance").reset_index())
     rows.insert(0, "predicted", explanation.predicted)
     rows.insert(0, "image", explanation.name)
     return rows

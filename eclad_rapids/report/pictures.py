@@ -10,6 +10,7 @@ from PIL import Image
 from scipy import ndimage
 
 from eclad_rapids.methods.examples import dimmed
+from eclad_rapids.methods.regions import no_concept
 
 _OVERLAY_OPACITY = 0.45
 _ATTENUATION = 0.5  # λ in Eq. 3
@@ -32,17 +33,11 @@ def hex_colour(colour: np.ndarray) -> str:
     return "#" + colour.tobytes().hex()
 
 
-def overlay(
-    pixels: np.ndarray, masks: np.ndarray, colours: np.ndarray, ranking: np.ndarray
-) -> np.ndarray:
-    """Concept colours over the image in grey, where its own colours would be mistaken for them.
-
-    Where (concept, y, x) masks overlap, the concept that comes first in `ranking` shows.
-    """
+def overlay(pixels: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.ndarray:
+    """Concept colours over the image in grey, where its own colours would be mistaken for them."""
     grey = Image.fromarray(pixels).convert("L").convert("RGB")
-    painted = np.array(grey)
-    for concept in ranking[::-1]:
-        painted[masks[concept]] = colours[concept]
+    in_concept = (labels != no_concept(labels.dtype))[..., None]
+    painted = np.where(in_concept, colours.take(labels, axis=0, mode="clip"), np.asarray(grey))
     return np.asarray(Image.blend(grey, Image.fromarray(painted), _OVERLAY_OPACITY))
 
 

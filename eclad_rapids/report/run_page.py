@@ -43,6 +43,13 @@ def score_rows(validation: Validation) -> dict[str, Correctness]:
     return {"DST in pixels": validation.per_pixel, "The paper's summed DST": validation.summed}
 
 
+def _method_facts(attributes: dict[str, Any]) -> dict[str, Any]:
+    if (method := attributes["settings"]["method"]) != "eclad":
+        return {name: round(value, 3) for name, value in attributes[method].items()}
+    backend = attributes["clustering"]["sample_backend"]
+    return {"scoring": attributes["scoring"], "sample clustered by": backend}
+
+
 class _Page:
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -59,6 +66,7 @@ class _Page:
         return {
             "name": run.path.name.removesuffix(".zarr"),
             "model": Path(run.attributes["model"]["name"]).name,
+            "method": wording.METHOD_TITLES[self._summary.method],
             "warnings": run.warnings,
             "n_images": len(self._images),
             "n_classes": len(run.class_names),
@@ -116,8 +124,7 @@ class _Page:
             "data": attributes["data"]["root"],
             "data fingerprint": attributes["data"]["fingerprint"][:16],
             **self._run.settings,
-            "scoring": attributes["scoring"],
-            "sample clustered by": attributes["clustering"]["sample_backend"],
+            **_method_facts(attributes),
             "device": f"{hardware['workers']} × {hardware['device']}",
             "seconds": [f"{stage} {time:.1f}" for stage, time in attributes["seconds"].items()],
             "versions": [" ".join(pair) for pair in attributes["versions"].items()],

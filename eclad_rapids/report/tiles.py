@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from eclad_rapids.methods.examples import WHOLE_IMAGE, Examples
+from eclad_rapids.methods.regions import as_labels
 from eclad_rapids.methods.run import Run
 from eclad_rapids.report import pictures
 
@@ -38,7 +39,9 @@ class Tiles:
             {
                 **self._images.iloc[image].to_dict(),
                 "plain": pictures.jpeg_uri(pixels),
-                "coloured": pictures.jpeg_uri(pictures.overlay(pixels, masks, colours, ranking)),
+                "coloured": pictures.jpeg_uri(
+                    pictures.overlay(pixels, as_labels(masks, ranking), colours)
+                ),
             }
             for image, pixels, masks in self._examples.of(WHOLE_IMAGE)
         ]

@@ -7,7 +7,7 @@ import numpy as np
 from eclad_rapids.methods.summary import MATTERS_FROM, Summary
 from eclad_rapids.report.pages import percent
 
-METHOD_TITLES = {"eclad": "ECLAD"}
+METHOD_TITLES = {"eclad": "ECLAD", "ace": "ACE", "conceptshap": "ConceptSHAP"}
 
 
 def _strength(importance: float) -> str:
@@ -20,6 +20,8 @@ def headline(summary: Summary, concept: int, names: Sequence[str]) -> str:
         return "Not found in any image"
     if abs(importance) < MATTERS_FROM:
         return "Little effect on the decision"
+    if summary.method == "conceptshap":
+        return f"{_strength(importance)} {'gain' if importance > 0 else 'loss'} in accuracy"
     if (favoured := summary.evidence_for(concept)) is not None:
         return f"{_strength(importance)} evidence for “{names[favoured]}”"
     if support.min() < 0:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.methods.summary import ranking_of
 from eclad_rapids.validation.distances import MEASURES, Totals
 
 
@@ -91,8 +92,11 @@ class Validation:
             columns[f"aligned{suffix}"] = aligned
         for name in MEASURES[2:]:
             columns[name] = getattr(self, name).to_numpy()[nearest, np.arange(len(nearest))]
-        ranking = np.argsort(-np.abs(self.importances), kind="stable")
-        return pd.DataFrame(columns).rename_axis("concept").iloc[ranking]
+        return (
+            pd.DataFrame(columns)
+            .rename_axis("concept")
+            .iloc[ranking_of(self.importances / (np.abs(self.importances).max() or 1))]
+        )
 
 
 def assemble(

@@ -2,24 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import nn
 
-from eclad_rapids._progress import log
 from eclad_rapids.backend.arrays import Array, namespace
-from eclad_rapids.backend.device import Device, slices
-from eclad_rapids.errors import InputError, RunError
+from eclad_rapids.backend.device import slices
 from eclad_rapids.lads import assignment, sensitivity
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.upsampling import Upsampling
-from eclad_rapids.methods.plan import Plan
-from eclad_rapids.models.network import Network
+from eclad_rapids.methods.engine import BaseEngine, Located, finite_gradients, on_device
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -39,24 +34,6 @@ class Described:
     gradients: list[list[Array]]  # per class, like the activations; empty unless kept
 
 
-def _on_device(
-    step: Callable[Concatenate["Engine", P], T],
-) -> Callable[Concatenate["Engine", P], T]:
-    """Hold the device for a step, and try it again in smaller pieces if memory runs out."""
-
-    @wraps(step)
-    def guarded(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with engine.device.computing():
-            while True:
-                try:
-                    return step(engine, *args, **kwargs)
-                except (torch.OutOfMemoryError, MemoryError):
-                    pass  # Leaving the handler frees what the traceback holds.
-                engine.economise()
-
-    return guarded
-
-
 def _join(parts: Sequence[Array]) -> Array:
     return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)
 
@@ -69,44 +46,16 @@ def _rows(layers: Sequence[Array], rows: slice) -> list[Array]:
     return [layer[rows, ...] for layer in layers]
 
 
-class Engine:
-    def __init__(
-        self,
-        module: nn.Module,
-        plan: Plan,
-        device: Device,
-        batch_size: int,
-        free_memory: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self.plan = plan
-        self.device = device
-        self.batch_size = min(batch_size, plan.block_size)
-        self._free_memory = free_memory
-        self._n_concepts = plan.settings.n_concepts
-        with device.computing():
-            self.network = Network(
-                module,
-                plan.layers,
-                plan.class_outputs,
-                plan.settings.target,
-                plan.preprocessing,
-                device.torch,
-            )
-            like = device.from_host(np.zeros(1, plan.dtype))
-            self._upsampling = Upsampling.beside(plan.matrices, like)
+class Engine(BaseEngine):
+    @cached_property
+    def _upsampling(self) -> Upsampling:
+        return Upsampling.beside(
+            self.plan.matrices, self.device.from_host(np.zeros(1, self.plan.dtype))
+        )
 
-    def economise(self) -> None:
-        if self.batch_size > 1:
-            self.batch_size //= 2
-            self.device.slice_bytes = max(1, self.device.slice_bytes // 2)
-            log.warning("Out of memory: going on with batches of %d", self.batch_size)
-        elif self._free_memory():
-            log.warning("Out of memory: going on without the cache")
-        else:
-            raise RunError(
-                "Out of memory with a single image per batch. Free the device and run the same "
-                "command again, or lower --size or --n-concepts."
-            )
+    @property
+    def _n_concepts(self) -> int:
+        return self.plan.settings.n_concepts
 
     def _map(self, work: Callable[[slice], T], like: Array, bytes_each: int) -> list[T]:
         return self.device.map_slices(work, like.shape[0], bytes_each)
@@ -115,15 +64,15 @@ class Engine:
         """For steps that hold a full-size map per concept."""
         return self._map(work, like, self._n_concepts * self.plan.map_bytes)
 
-    @_on_device
+    @on_device
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Array]:
         return [self.device.from_host(array) for array in arrays]
 
-    @_on_device
+    @on_device
     def download(self, arrays: Sequence[Array]) -> list[np.ndarray]:
         return [self.device.to_host(array) for array in arrays]
 
-    @_on_device
+    @on_device
     def describe(
         self, pixels: torch.Tensor, *, differentiate: bool = False, keep_gradients: bool = False
     ) -> Described:
@@ -149,24 +98,12 @@ class Engine:
             maps.append(self._sensitivities(activations, gradients))
             if keep:
                 kept.append(gradients)
-        # Everything that the host needs comes back in one copy, after the work is queued.
-        finite = [tensor.sum().isfinite() for tensor in (*forward.activations, forward.logits)]
-        summary = torch.cat([torch.stack(finite), forward.logits.argmax(dim=1)]).cpu().numpy()
-        self._require_finite(summary[: len(finite)])
         return Described(
             activations,
-            summary[len(finite) :],
+            self.checked_predictions(forward),
             xp.stack(maps, axis=1) if maps else None,
             kept,
         )
-
-    def _require_finite(self, finite: np.ndarray) -> None:
-        if not finite.all():
-            places = [f"The layer {layer.name}" for layer in self.plan.layers] + ["The model"]
-            raise InputError(
-                f"{places[finite.argmin()]} gives NaN or infinite values. "
-                "Check the weights, the images, and --mean and --std."
-            )
 
     def _sensitivities(self, activations: Sequence[Array], gradients: Sequence[Array]) -> Array:
         def work(rows: slice) -> Array:
@@ -176,7 +113,7 @@ class Engine:
 
         return _join(self._map(work, activations[0], self.plan.activation_bytes))
 
-    @_on_device
+    @on_device
     def sensitivities(
         self, activations: Sequence[Array], gradients: Sequence[Sequence[np.ndarray]]
     ) -> Array:
@@ -184,13 +121,13 @@ class Engine:
         maps = [self._sensitivities(activations, self.upload(layers)) for layers in gradients]
         return namespace(maps[0]).stack(maps, axis=1)
 
-    @_on_device
+    @on_device
     def sample(self, activations: Sequence[Array], positions: np.ndarray) -> np.ndarray:
         if not len(positions):
             return np.empty((0, self.plan.n_channels), self.plan.dtype)
         return self.device.to_host(sample_lads(activations, self.plan.matrices, positions))
 
-    @_on_device
+    @on_device
     def assign(self, activations: Sequence[Array], concepts: Concepts) -> Array:
         rule = assignment.NearestCentroid.beside(concepts.centroids, concepts.scale, activations)
 
@@ -199,11 +136,11 @@ class Engine:
 
         return _join(self._map_pixels(work, activations[0]))
 
-    @_on_device
+    @on_device
     def count_moved(self, labels: Array, earlier: Array) -> int:
         return int(namespace(labels).count_nonzero(labels != earlier))
 
-    @_on_device
+    @on_device
     def lad_sums(
         self, activations: Sequence[Array], labels: Array
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -217,7 +154,7 @@ class Engine:
         sums, counts = zip(*self._map_pixels(work, labels), strict=True)
         return self.device.to_host(sum(sums[1:], sums[0])), self._to_host(counts).sum(axis=0)
 
-    @_on_device
+    @on_device
     def score_maps(self, labels: Array, maps: Array) -> tuple[np.ndarray, np.ndarray]:
         """(image, concept, class) sums and (image, concept) areas, from sensitivity maps."""
 
@@ -227,9 +164,9 @@ class Engine:
             return sums, assignment.pixel_counts(masks)
 
         sums, counts = zip(*self._map_pixels(work, labels), strict=True)
-        return _finite_sums(self._to_host(sums)), self._to_host(counts)
+        return finite_gradients(self._to_host(sums)), self._to_host(counts)
 
-    @_on_device
+    @on_device
     def score_forward(
         self, labels: Array, pixels: torch.Tensor, activations: Sequence[Array]
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -246,7 +183,16 @@ class Engine:
             for concept in np.flatnonzero(counts[rows].any(axis=0)).tolist():
                 tangents = self._tangents(_rows(activations, rows), labels[rows, ...] == concept)
                 sums[rows, concept] = self.network.directional_derivatives(pixels[rows], tangents)
-        return _finite_sums(sums.cpu().numpy()), counts
+        return finite_gradients(sums.cpu().numpy()), counts
+
+    def locate(self, pixels: torch.Tensor, concepts: Concepts) -> Located:
+        described = self.describe(pixels, differentiate=self.plan.scoring == "backward")
+        labels = self.assign(described.activations, concepts)
+        if self.plan.scoring == "backward":
+            sums, counts = self.score_maps(labels, described.sensitivities)
+        else:
+            sums, counts = self.score_forward(labels, pixels, described.activations)
+        return Located(described.predicted, self.download([labels])[0], counts, sums)
 
     def _tangents(self, activations: Sequence[Array], mask: Array) -> list[torch.Tensor]:
         def work(rows: slice) -> list[Array]:
@@ -259,12 +205,3 @@ class Engine:
 
     def _to_host(self, parts: Sequence[Array]) -> np.ndarray:
         return self.device.to_host(_join(parts))
-
-
-def _finite_sums(sums: np.ndarray) -> np.ndarray:
-    if not np.isfinite(sums).all():
-        raise InputError(
-            "The model's gradients are NaN or infinite, as those of a square root at zero are. "
-            "Fix the model, or choose --layers after that operation."
-        )
-    return sums

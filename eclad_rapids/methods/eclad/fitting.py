@@ -9,18 +9,13 @@ from eclad_rapids.backend.arrays import Array
 from eclad_rapids.clustering import kmeans
 from eclad_rapids.clustering.kmeans import Frame
 from eclad_rapids.clustering.sample import sample_size
-from eclad_rapids.errors import InputError
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import Pool, Session
 from eclad_rapids.methods.eclad.worker import Worker
 from eclad_rapids.methods.plan import Plan
-from eclad_rapids.methods.provenance import CAPTURE_STAGE
 
 if TYPE_CHECKING:
     from eclad_rapids.execution.cluster import DaskSession
-
-# LADs that differ by less than this share of their length differ by rounding alone.
-_ROUNDING = 1e-5
 
 
 def fit_sample(session: Session, pool: Pool, plan: Plan) -> Record:
@@ -42,14 +37,7 @@ def _backend(worker: Worker, n_workers: int) -> str:
 
 
 def _sample(worker: Worker) -> np.ndarray:
-    blocks = range(worker.plan.n_blocks)
-    records = [worker.journal.load(f"{CAPTURE_STAGE}/{block}") for block in blocks]
-    if all(record["blank"] for record in records):
-        raise InputError(
-            "Every image is blank, of a single colour, so there are no concepts to find. "
-            "Check the files, and --intensity-range if it is set."
-        )
-    return np.concatenate([record["sample"] for record in records])
+    return np.concatenate([record["sample"] for record in worker.captured()])
 
 
 def _fit_on_one_device(worker: Worker, backend: str) -> tuple[Frame, np.ndarray]:
@@ -60,8 +48,7 @@ def _fit_on_one_device(worker: Worker, backend: str) -> tuple[Frame, np.ndarray]
     with device.computing():
         points = device.from_host(_sample(worker))
         frame = Frame.adopt(points, device, standardize=settings.standardize)
-        floor = float(((_ROUNDING * frame.mean * frame.scale) ** 2).sum())
-        seeds = kmeans.seed_centroids(points, settings.n_concepts, settings.seed, floor)
+        seeds = kmeans.seed_centroids(points, settings.n_concepts, settings.seed, frame.rounding)
         centroids = device.to_host(seeds)
         if backend not in ("cuml.dask", "seeding only"):
             centroids = kmeans.refine(points, centroids, frame.tolerance, device, backend)

@@ -1,30 +1,76 @@
 """ECLAD from start to finish: capture, cluster, score."""
 
+import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 
 from eclad_rapids._progress import log, track
+from eclad_rapids.backend.device import Device
 from eclad_rapids.clustering.kmeans import moved_to_means
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.execution.pools import BlockRunner, Pool
-from eclad_rapids.execution.timing import Stopwatch
+from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads import importance
 from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.methods.eclad import worker
-from eclad_rapids.methods.eclad.engine import Concepts
+from eclad_rapids.methods.eclad.engine import Concepts, Engine
 from eclad_rapids.methods.eclad.fitting import fit_sample
+from eclad_rapids.methods.inputs import Inputs
 from eclad_rapids.methods.plan import Plan
-from eclad_rapids.methods.provenance import CAPTURE_STAGE
+from eclad_rapids.methods.protocol import Extraction, Locator, Method
+from eclad_rapids.methods.settings import Settings
+from eclad_rapids.methods.worker import CAPTURE_STAGE
+from eclad_rapids.models.layers import Layer, choose_layers
+from eclad_rapids.models.network import Network
 from eclad_rapids.store.dense import layer_array, write_matrices
 from eclad_rapids.store.group import Store
 
 _SETTLED = 0.005  # the share of labels moving in a pass below which the passes stop
 _MINIBATCHES_PER_RECORD = 32
+# One concept's forward-mode pass costs about as much as this many classes' backward passes.
+_FORWARD_MODE_COST = 2
+_SINGLE_CLASS = (
+    "With a single class there is nothing to contrast it with, so a concept's contrastive "
+    "sensitivity is simply its mean sensitivity."
+)
 
 
-def declare_arrays(store: Store, plan: Plan) -> None:
+def _prepare(
+    inputs: Inputs, settings: Settings, names: Sequence[str] | None
+) -> tuple[tuple[Layer, ...], str]:
+    layers = choose_layers(inputs.module, inputs.trace.layers, names)
+    return layers, _scoring(inputs, settings, layers)
+
+
+def _scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> str:
+    many_classes = len(inputs.class_outputs) > _FORWARD_MODE_COST * settings.n_concepts
+    if settings.scoring == "backward" or (settings.scoring == "auto" and not many_classes):
+        return "backward"
+    here = next((value.device for value in inputs.module.parameters()), torch.device("cpu"))
+    network = Network(
+        copy.deepcopy(inputs.module),
+        layers,
+        inputs.class_outputs,
+        settings.target,
+        inputs.images.preprocessing,
+        here,
+    )
+    if (obstacle := network.forward_mode_obstacle()) is not None:
+        log.warning(
+            "This model has no forward-mode rule (%s), so scoring takes a backward pass for each "
+            "of the %d classes.",
+            *(obstacle, len(inputs.class_outputs)),
+        )
+        return "backward"
+    log.info("Scoring in forward mode, which stores no gradients")
+    return "forward"
+
+
+def _declare_arrays(store: Store, plan: Plan) -> Record:
     images, block = {"image": plan.n_images}, plan.block_size
     concepts, classes = {"concept": plan.settings.n_concepts}, {"class": plan.n_classes}
     grid = dict(zip("yx", plan.preprocessing.size, strict=True))
@@ -42,16 +88,16 @@ def declare_arrays(store: Store, plan: Plan) -> None:
         if plan.stores_gradients:
             name = layer_array("gradients", layer.name)
             store.declare(name, images | classes | native, plan.dtype, [block, 1], compress=False)
+    return {}
 
 
-def find_concepts(
-    runner: BlockRunner, pool: Pool, store: Store, plan: Plan, watch: Stopwatch
-) -> dict[str, Any]:
-    """Fill the store's arrays. Gives the attributes that say how the clustering went."""
+def _find_concepts(run: Extraction) -> dict[str, Any]:
+    plan, store, runner, watch = run.plan, run.store, run.runner, run.watch
+    runner.journal.once("arrays", lambda: _declare_arrays(store, plan))
     with watch.stage("capture"):
         runner.run(CAPTURE_STAGE, "Running the network", worker.capture)
     with watch.stage("fit"):
-        fitted = runner.journal.once("fit", lambda: fit_sample(runner.session, pool, plan))
+        fitted = runner.journal.once("fit", lambda: fit_sample(runner.session, run.pool, plan))
     concepts = Concepts(fitted["centroids"], fitted["scale"])
     moved: list[float] = []
     with watch.stage("passes"):
@@ -63,7 +109,8 @@ def find_concepts(
     with watch.stage("score"):
         totals = runner.total("score", "Scoring the concepts", worker.score, concepts)
         _write_results(store, concepts, importance.ClassTotals(**totals))
-    return {"clustering": {"sample_backend": str(fitted["backend"]), "labels_moved": moved}}
+    clustering = {"sample_backend": str(fitted["backend"]), "labels_moved": moved}
+    return {"clustering": clustering, "warnings": [_SINGLE_CLASS] * (plan.n_classes == 1)}
 
 
 def _exact_passes(
@@ -121,3 +168,14 @@ def _write_results(store: Store, concepts: Concepts, totals: importance.ClassTot
         "mean_rival_sensitivity": importance.mean_or_zero(totals.rivals, totals.pixels * n_rivals),
     }.items():
         store.put(name, values, "concept", "class")
+
+
+def _locator(
+    store: Store, plan: Plan, module: nn.Module, device: Device, batch_size: int
+) -> Locator:
+    engine = Engine(module, plan, device, batch_size)
+    concepts = Concepts(store.read("centroids"), store.read("channel_scale"))
+    return lambda pixels: engine.locate(pixels, concepts)
+
+
+METHOD = Method(_prepare, worker.Worker, _find_concepts, _locator)

@@ -1,97 +1,44 @@
 """A worker's state, and the tasks that it runs on a block."""
 
 from collections.abc import Sequence
-from concurrent.futures import wait
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from eclad_rapids.backend.arrays import Array, namespace
-from eclad_rapids.backend.device import open_device
 from eclad_rapids.clustering.kmeans import minibatch_step
 from eclad_rapids.clustering.sample import sample_positions, sample_size
-from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.cache import BlockCache
-from eclad_rapids.execution.journal import Journal, Record
-from eclad_rapids.images.sources import Batch, ImageSource
+from eclad_rapids.execution.journal import Record
 from eclad_rapids.lads.importance import class_totals
 from eclad_rapids.methods import budget
 from eclad_rapids.methods.eclad.engine import Concepts, Engine
-from eclad_rapids.methods.plan import Plan
-from eclad_rapids.models.loading import SharedModel
-from eclad_rapids.store.claiming import JOURNAL_FOLDER
+from eclad_rapids.methods.worker import BaseWorker, ExtractionJob, Write
 from eclad_rapids.store.dense import layer_array
-from eclad_rapids.store.group import Store
 
 IMAGES_PER_MINIBATCH = 2
 _SET_ASIDE = "sensitivities"
 
-Write = tuple[Any, ...]  # the arguments of `Store.write`
 
-
-@dataclass(frozen=True)
-class EcladJob:
-    model: SharedModel
-    plan: Plan
-    images: ImageSource
-    store: Path
-    batch_size: int
-    cache_size: float | None
-    overlaps = True
-
-    @property
-    def key(self) -> str:
-        return str(self.store)
-
-    def start(self, device: str) -> "Worker":
-        return Worker(self, device)
-
-
-class Worker:
+class Worker(BaseWorker):
     """Finds a block's descriptors in its cache, else in the store, else by running the model."""
 
-    def __init__(self, job: EcladJob, device: str) -> None:
-        self.plan = job.plan
-        self.images = job.images
-        self.store = Store(job.store, writable=True)
-        self.journal = Journal(job.store / JOURNAL_FOLDER)
-        self.device = open_device(device)
+    def __init__(self, job: ExtractionJob, device: str) -> None:
+        super().__init__(job, device)
         self.cache = BlockCache(budget.cache_capacity(job.cache_size, self.device))
-        self.engine = Engine(
-            job.model.frozen(), job.plan, self.device, job.batch_size, self.cache.shut
-        )
+        batch_size = min(job.batch_size, job.plan.block_size)
+        self.engine = Engine(job.model.frozen(), job.plan, self.device, batch_size, self.cache.shut)
 
     def close(self) -> None:
         self.cache.shut()
-        self.device.close()
+        super().close()
 
     @cached_property
     def sample_positions(self) -> np.ndarray:
         plan = self.plan
         count = sample_size(plan.n_images, plan.settings.n_concepts)
         return sample_positions(plan.n_images, plan.preprocessing.size, count, plan.settings.seed)
-
-    def decode(self, block: int) -> Batch:
-        return self.images.read_many(range(len(self.images))[self.plan.rows(block)], self.device)
-
-    def pixels(self, block: int) -> torch.Tensor:
-        """A block's images, read again."""
-        pixels, digests, _ = self.decode(block)
-        rows = self.plan.rows(block)
-        if changed := np.flatnonzero(digests != self.store.read("image_digest", rows)).tolist():
-            names = some_of(self.images.names[rows.start + i] for i in changed)
-            raise InputError(f"{names} changed during the run. Run again on settled data.")
-        return pixels
-
-    def write(self, writes: Sequence[Write]) -> None:
-        pending = [self.device.threads.submit(self.store.write, *write) for write in writes]
-        wait(pending)  # After an error, too, nothing may still be writing.
-        for future in pending:
-            future.result()
 
     def stored(self, group: str, block: int, *others: int) -> list[np.ndarray]:
         names = (layer_array(group, layer.name) for layer in self.plan.layers)
@@ -114,12 +61,12 @@ class Worker:
 def capture(worker: Worker, block: int) -> Record:
     """Run the network on a block, store what the plan says, and sample its LADs."""
     plan, engine, rows = worker.plan, worker.engine, worker.plan.rows(block)
-    pixels, digests, sizes = worker.decode(block)
+    batch = worker.decode(block)
     # Sensitivities do not depend on the concepts. If they can be kept, this pass serves both.
-    fits = worker.cache.has_room(len(pixels) * budget.cached_bytes(plan))
+    fits = worker.cache.has_room(len(batch.pixels) * budget.cached_bytes(plan))
     differentiate = plan.stores_gradients or (plan.scoring == "backward" and fits)
     described = engine.describe(
-        pixels, differentiate=differentiate, keep_gradients=plan.stores_gradients
+        batch.pixels, differentiate=differentiate, keep_gradients=plan.stores_gradients
     )
     if fits:
         worker.cache.offer(("activations", block), described.activations)
@@ -133,19 +80,14 @@ def capture(worker: Worker, block: int) -> Record:
     positions = worker.sample_positions[first:last] - [rows.start, 0, 0]
     sample = engine.sample(described.activations, positions)
 
-    writes: list[Write] = [
-        ("predicted_class", described.predicted, rows),
-        ("image_digest", digests, rows),
-        ("image_size", sizes, rows),
-    ]
+    writes: list[Write] = []
     if plan.stores_lads:
         writes += _layer_writes(worker, "lads", described.activations, rows)
     for k, gradients in enumerate(described.gradients):
         writes += _layer_writes(
             worker, "gradients", [g[:, None, ...] for g in gradients], rows, slice(k, k + 1)
         )
-    worker.write(writes)
-    return {"sample": sample, "blank": _is_blank(pixels.numpy())}
+    return {"sample": sample, **worker.finish_capture(block, batch, described.predicted, writes)}
 
 
 def _layer_writes(
@@ -153,11 +95,6 @@ def _layer_writes(
 ) -> list[Write]:
     layers = zip(worker.plan.layers, worker.engine.download(arrays), strict=True)
     return [(layer_array(group, layer.name), values, *index) for layer, values in layers]
-
-
-def _is_blank(pixels: np.ndarray) -> bool:
-    """Whether every image is of one colour. The first that is not ends the search."""
-    return all((image == image[0, 0]).all() for image in pixels)
 
 
 def lloyd_pass(

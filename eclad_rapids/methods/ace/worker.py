@@ -1,0 +1,151 @@
+"""ACE's work on a device, and its tasks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+import torch
+
+from eclad_rapids.backend.device import slices
+from eclad_rapids.errors import InputError
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.images.selection import at_most_per_class
+from eclad_rapids.methods.ace import clusters, patches
+from eclad_rapids.methods.engine import (
+    BaseEngine,
+    Located,
+    finite_gradients,
+    located_by_masks,
+    on_device,
+)
+from eclad_rapids.methods.worker import BaseWorker, ExtractionJob
+
+DISCOVERY_IMAGES = 20  # per class
+PATCH_STAGE = "patches"
+_GRADIENT_IMAGES = 200  # per class
+_RANDOM_IMAGES = 2000
+
+
+@dataclass(frozen=True)
+class Concepts:
+    centres: np.ndarray  # (class, cluster, feature), with the clusters that are no concept
+    classes: np.ndarray  # (concept,)
+    clusters: np.ndarray  # (concept,)
+
+
+class Engine(BaseEngine):
+    @on_device
+    def describe(self, pixels: torch.Tensor, classes: np.ndarray | None = None) -> list[np.ndarray]:
+        """The top outputs, the embeddings and, given the images' classes, their gradients."""
+        batches = []
+        for rows in slices(len(pixels), self.batch_size):
+            own = None if classes is None else classes[rows]
+            forward = self.network.forward(pixels[rows], differentiate=own is not None, own=own)
+            flat = [layers[0].flatten(1) for layers in (forward.activations, *forward.gradients)]
+            batches.append([self.checked_predictions(forward), *(t.cpu().numpy() for t in flat)])
+        return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+
+    @on_device
+    def embed_patches(self, image: torch.Tensor, segments: np.ndarray) -> np.ndarray:
+        queue = patches.stretched_patches(image.to(self.device.torch), segments)
+        embedded = []
+        while batch := list(islice(queue, self.batch_size)):
+            forward = self.network.forward(torch.stack(batch), differentiate=False)
+            embedded.append(forward.activations[0].flatten(1))
+        return torch.cat(embedded).cpu().numpy()
+
+    def cut(self, pixels: Sequence[torch.Tensor]) -> list[Record]:
+        """Each image's `segments`, and its patches' `embeddings`."""
+        segmented = self.device.threads.map(patches.segment, [image.numpy() for image in pixels])
+        return [
+            {"segments": segments, "embeddings": self.embed_patches(image, segments)}
+            for image, segments in zip(pixels, list(segmented), strict=True)
+        ]
+
+    @on_device
+    def masks(self, cuts: Sequence[Record], concepts: Concepts) -> np.ndarray:
+        """A patch goes to its nearest cluster in every class, from one embedding."""
+        centres = torch.as_tensor(concepts.centres, device=self.device.torch)
+        masks = []
+        for cut in cuts:
+            embeddings = torch.as_tensor(cut["embeddings"], device=self.device.torch)
+            _, nearest = clusters.nearest(embeddings[None], centres)
+            members = nearest[concepts.classes] == concepts.clusters[:, None]
+            masks.append(patches.masks_from(cut["segments"], members))
+        return np.stack(masks)
+
+    def locate(self, pixels: torch.Tensor, concepts: Concepts) -> Located:
+        return located_by_masks(
+            self.describe(pixels)[:1], self.masks(self.cut(list(pixels)), concepts)
+        )
+
+
+class Worker(BaseWorker):
+    def __init__(self, job: ExtractionJob, device: str) -> None:
+        super().__init__(job, device)
+        self.engine = Engine(job.model.frozen(), job.plan, self.device, job.batch_size)
+        classes, seed = job.images.classes, job.plan.settings.seed
+        self.discovery = np.array(at_most_per_class(classes, DISCOVERY_IMAGES, seed))
+        self.scored = np.array(at_most_per_class(classes, _GRADIENT_IMAGES, seed))
+        self.random = np.random.default_rng([seed, 7]).permutation(len(classes))[:_RANDOM_IMAGES]
+
+    @cached_property
+    def described(self) -> Mapping[str, np.ndarray]:
+        records = self.captured()
+        return {
+            name: np.concatenate([r[name] for r in records]) for name in ("random", "gradients")
+        }
+
+    def recorded_cut(self, image: int) -> Record | None:
+        position = int(np.searchsorted(self.discovery, image))
+        is_known = position < len(self.discovery) and self.discovery[position] == image
+        return self.journal.load(f"{PATCH_STAGE}/{position}") if is_known else None
+
+
+def capture(worker: Worker, block: int) -> Record:
+    batch, images = worker.decode(block), worker.indices(block)
+    classes = worker.images.classes[worker.plan.rows(block)]
+    predicted, embeddings, gradients = worker.engine.describe(batch.pixels, classes)
+    return {
+        **worker.finish_capture(block, batch, predicted),
+        "random": embeddings[np.isin(images, worker.random)],
+        "gradients": finite_gradients(gradients[np.isin(images, worker.scored)]),
+    }
+
+
+def cut_discovery_image(worker: Worker, position: int) -> Record:
+    pixels = worker.images.read_many([int(worker.discovery[position])], worker.device).pixels
+    return worker.engine.cut(list(pixels))[0]
+
+
+def discover(worker: Worker, class_position: int) -> Record:
+    """Cluster one class's patches, and score the clusters."""
+    settings, classes, device = worker.plan.settings, worker.images.classes, worker.device
+    positions = np.flatnonzero(classes[worker.discovery] == class_position)
+    embeddings = [worker.journal.load(f"{PATCH_STAGE}/{p}")["embeddings"] for p in positions]
+    sources = np.repeat(positions, [len(part) for part in embeddings])
+    gradients = worker.described["gradients"][classes[worker.scored] == class_position]
+    rng = np.random.default_rng([settings.seed, 8, class_position])
+    with device.computing():
+        found, random_images, own_gradients = (
+            torch.as_tensor(values, device=device.torch)
+            for values in (np.concatenate(embeddings), worker.described["random"], gradients)
+        )
+        try:
+            centres = clusters.cluster_centres(found, settings.n_concepts, settings.seed, device)
+        except InputError as error:
+            raise InputError(f"In {worker.plan.class_names[class_position]}: {error}") from None
+        scores = clusters.score_clusters(found, sources, centres, random_images, own_gradients, rng)
+        return {"centres": centres.cpu().numpy(), **scores}
+
+
+def locate(worker: Worker, block: int, concepts: Concepts) -> Record:
+    known = [worker.recorded_cut(image) for image in worker.indices(block)]
+    pixels = worker.pixels(block)
+    fresh = iter(
+        worker.engine.cut([p for p, cut in zip(pixels, known, strict=True) if cut is None])
+    )
+    masks = worker.engine.masks([cut or next(fresh) for cut in known], concepts)
+    return worker.write_masks(block, masks)

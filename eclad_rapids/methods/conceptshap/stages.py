@@ -1,0 +1,81 @@
+"""ConceptSHAP from start to finish: fit, evaluate subsets, locate."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from eclad_rapids._progress import track
+from eclad_rapids.backend.device import Device
+from eclad_rapids.errors import InputError, require_range
+from eclad_rapids.lads.importance import mean_or_zero
+from eclad_rapids.methods.conceptshap import worker
+from eclad_rapids.methods.conceptshap.shapley import shapley_design
+from eclad_rapids.methods.inputs import Inputs
+from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.protocol import Extraction, Locator, Method
+from eclad_rapids.methods.settings import Settings
+from eclad_rapids.methods.worker import CAPTURE_STAGE, declare_masks
+from eclad_rapids.models.layers import Layer, choose_one_layer
+from eclad_rapids.store.group import Store
+
+_MAX_CONCEPTS = 200
+_COMPLETE_ENOUGH = 0.8
+
+
+def _prepare(
+    inputs: Inputs, settings: Settings, names: Sequence[str] | None
+) -> tuple[tuple[Layer, ...], str]:
+    require_range("For ConceptSHAP, --n-concepts", settings.n_concepts, 1, _MAX_CONCEPTS)
+    sizes = np.bincount(inputs.images.classes)
+    if len(sizes) < 2 or sizes.min() < worker.MIN_PER_CLASS:
+        raise InputError(
+            "ConceptSHAP measures accuracy on held-out images, so it needs two or more classes "
+            f"with at least {worker.MIN_PER_CLASS} images each. Give more."
+        )
+    return (choose_one_layer(inputs.module, inputs.trace.layers, names),), "backward"
+
+
+def _find_concepts(run: Extraction) -> dict[str, Any]:
+    plan, store, runner = run.plan, run.store, run.runner
+    with run.watch.stage("capture"):
+        runner.run(CAPTURE_STAGE, "Running the network", worker.capture)
+    with run.watch.stage("fit"):
+        for _ in track([None], "Learning the concepts", 1):
+            fitted = runner.journal.once(worker.FIT_RECORD, lambda: runner.session.call(worker.fit))
+    with run.watch.stage("shapley"):
+        subsets, weights = shapley_design(plan.settings.n_concepts, plan.settings.seed)
+        tasks = runner.over(math.ceil(len(subsets) / worker.SUBSETS_PER_TASK))
+        records = tasks.each("subsets", "Evaluating subsets", worker.evaluate_subsets, subsets)
+    concepts = worker.Concepts(fitted["vectors"].T, fitted["thresholds"])
+    with run.watch.stage("locate"):
+        runner.journal.once("masks", lambda: declare_masks(store, plan, plan.settings.n_concepts))
+        runner.run("locate", "Locating the concepts", worker.locate, concepts)
+    chance = 1 / plan.n_classes
+    accuracies = np.concatenate([record["accuracy"] for record in records])
+    completeness = (accuracies - chance) / (fitted["accuracy"] - chance)
+    # Rounding would otherwise turn values that are all zero into a ranking.
+    values = (weights @ completeness).round(12)
+    store.put("relative_importance", mean_or_zero(values, np.abs(values).max()), "concept")
+    store.put("importance", values, "concept")
+    store.put("conceptshap/vectors", concepts.vectors, "concept", "channel")
+    store.put("conceptshap/thresholds", concepts.thresholds, "concept")
+    details = {"completeness": completeness[-1], "completeness_of_none": completeness[0]}
+    incomplete = (
+        f"The concepts keep only {completeness[-1]:.0%} of the model's accuracy above chance."
+    )
+    warnings = [f"{incomplete} Raise --n-concepts."] * int(completeness[-1] < _COMPLETE_ENOUGH)
+    return {"conceptshap": details | {"subsets": len(subsets)}, "warnings": warnings}
+
+
+def _locator(
+    store: Store, plan: Plan, module: nn.Module, device: Device, batch_size: int
+) -> Locator:
+    engine = worker.Engine(module, plan, device, batch_size)
+    concepts = worker.Concepts(*(store.read(f"conceptshap/{n}") for n in ("vectors", "thresholds")))
+    return lambda pixels: engine.locate(pixels, concepts)
+
+
+METHOD = Method(_prepare, worker.Worker, _find_concepts, _locator)

@@ -1,0 +1,151 @@
+"""ConceptSHAP's work on a device, and its tasks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import stats
+
+from eclad_rapids.backend.device import slices
+from eclad_rapids.errors import InputError
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.images.selection import at_most_per_class
+from eclad_rapids.methods.conceptshap import bottleneck
+from eclad_rapids.methods.conceptshap.bottleneck import CachedBatch
+from eclad_rapids.methods.engine import BaseEngine, Located, located_by_masks, on_device
+from eclad_rapids.methods.worker import BaseWorker, ExtractionJob
+
+FIT_RECORD = "fit"
+SUBSETS_PER_TASK = 64
+MIN_PER_CLASS = 4
+_MAX_IMAGES, _MAX_BYTES = 2000, 10**9
+_HELD_OUT = 0.25
+_IMAGES_PER_STEP = 32  # fixed, so that --batch-size does not change the result
+
+
+@dataclass(frozen=True)
+class Concepts:
+    vectors: np.ndarray  # (concept, channel)
+    thresholds: np.ndarray  # (concept,)
+
+
+class Engine(BaseEngine):
+    @on_device
+    def predict(self, pixels: torch.Tensor) -> np.ndarray:
+        parts = pixels.split(self.batch_size)
+        passes = (self.network.forward(part, differentiate=False) for part in parts)
+        return np.concatenate([self.checked_predictions(forward) for forward in passes])
+
+    @on_device
+    def locate(self, pixels: torch.Tensor, concepts: Concepts) -> Located:
+        predicted, masks = [], []
+        for part in pixels.split(self.batch_size):
+            forward = self.network.forward(part, differentiate=False)
+            (layer,) = forward.activations
+            excess = layer @ layer.new_tensor(concepts.vectors.T) - layer.new_tensor(
+                concepts.thresholds
+            )
+            size = self.plan.preprocessing.size
+            full = torch.nn.functional.interpolate(
+                excess.permute(0, 3, 1, 2), size, mode="bilinear"
+            )
+            masks.append((full > 0).contiguous().cpu().numpy())
+            predicted.append(self.checked_predictions(forward))
+        return located_by_masks(predicted, np.concatenate(masks))
+
+
+class Worker(BaseWorker):
+    def __init__(self, job: ExtractionJob, device: str) -> None:
+        super().__init__(job, device)
+        self.engine = Engine(job.model.frozen(), job.plan, self.device, job.batch_size)
+        self._batches: dict[bool, list[CachedBatch]] = {}
+
+    def batches(self, *, held_out: bool) -> list[CachedBatch]:
+        """A bounded draw of the images, run up to the layer once. The caller holds the device."""
+        if held_out not in self._batches:
+            images = self._split()[held_out]
+            parts = (images[rows].tolist() for rows in slices(len(images), _IMAGES_PER_STEP))
+            self._batches[held_out] = [self._cached(part) for part in parts]
+        return self._batches[held_out]
+
+    def _split(self) -> tuple[np.ndarray, np.ndarray]:
+        plan, classes = self.plan, self.images.classes
+        room = min(_MAX_IMAGES, _MAX_BYTES // plan.activation_bytes)
+        per_class = max(MIN_PER_CLASS, room // plan.n_classes)
+        rng = np.random.default_rng([plan.settings.seed, 11])
+        drawn = rng.permutation(at_most_per_class(classes, per_class, plan.settings.seed))
+        held = np.zeros(len(drawn), bool)
+        for position in range(plan.n_classes):
+            members = np.flatnonzero(classes[drawn] == position)
+            held[members[: round(_HELD_OUT * len(members))]] = True
+        return drawn[~held], drawn[held]
+
+    def _cached(self, images: list[int]) -> CachedBatch:
+        pixels = self.images.read_many(images, self.device).pixels
+        with torch.inference_mode(False):
+            classes = torch.as_tensor(self.images.classes[images], device=self.device.torch)
+        return CachedBatch(*self.engine.network.split(pixels), classes)
+
+
+def capture(worker: Worker, block: int) -> Record:
+    batch = worker.decode(block)
+    return worker.finish_capture(block, batch, worker.engine.predict(batch.pixels))
+
+
+def _unchanged(batch: CachedBatch) -> torch.Tensor:
+    return batch.rest(batch.activations)
+
+
+def _require_skill(kept: list[CachedBatch], held: list[CachedBatch], n_classes: int) -> float:
+    """The model's accuracy on the held-out images, if it beats guessing the commonest class."""
+    classes = torch.cat([batch.classes for batch in (*kept, *held)])
+    overall = float(bottleneck.accuracy([*kept, *held], _unchanged))
+    held_out = float(bottleneck.accuracy(held, _unchanged))
+    guessing = int(classes.bincount().max()) / len(classes)
+    test = stats.binomtest(round(overall * len(classes)), len(classes), guessing, "greater")
+    if test.pvalue > 0.05 or held_out <= 1 / n_classes:
+        raise InputError(
+            f"The model is at chance on these images: {overall:.0%} of {len(classes)} are right, "
+            f"and guessing gets {guessing:.0%}. ConceptSHAP shares out the accuracy above chance, "
+            "so there is nothing to share. Check --weights and --class-map, or give more images."
+        )
+    return held_out
+
+
+def fit(worker: Worker) -> Record:
+    """Learn the concepts. Gives the weights, the masks' `thresholds` and the model's `accuracy`."""
+    plan = worker.plan
+    worker.captured()
+    with worker.device.computing():
+        kept, held = (worker.batches(held_out=flag) for flag in (False, True))
+        accuracy = _require_skill(kept, held, plan.n_classes)
+        shape = (plan.n_channels, plan.settings.n_concepts)
+        start = bottleneck.initial_weights(*shape, plan.settings.seed, kept[0].activations)
+        weights = bottleneck.train(start, kept)
+        weights["vectors"] = bottleneck.unit_vectors(weights)
+        mean = torch.cat([batch.activations.mean(dim=(1, 2)) for batch in kept]).mean(dim=0)
+        weights["thresholds"] = mean @ weights["vectors"]
+        return {"accuracy": accuracy, **{name: w.cpu().numpy() for name, w in weights.items()}}
+
+
+def evaluate_subsets(worker: Worker, task: int, subsets: np.ndarray) -> Record:
+    """The held-out accuracy that is left with each of one task's subsets of the concepts."""
+    record, where = worker.journal.load(FIT_RECORD), worker.device.torch
+    with worker.device.computing(), torch.inference_mode(False):
+        weights = {
+            name: torch.as_tensor(values, device=where)
+            for name, values in record.items()
+            if name not in ("accuracy", "thresholds")
+        }
+        accuracies = []
+        start = task * SUBSETS_PER_TASK
+        for subset in torch.as_tensor(subsets[start : start + SUBSETS_PER_TASK], device=where):
+            used = weights
+            if worker.plan.settings.retrain:
+                used = bottleneck.retrained(weights, worker.batches(held_out=False), subset)
+            accuracies.append(bottleneck.accuracy_with(used, worker.batches(held_out=True), subset))
+        return {"accuracy": torch.stack(accuracies).cpu().numpy()}
+
+
+def locate(worker: Worker, block: int, concepts: Concepts) -> Record:
+    return worker.write_masks(block, worker.engine.locate(worker.pixels(block), concepts).regions)

@@ -1,0 +1,107 @@
+"""A network on a device, run in batches that shrink when memory runs out."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from eclad_rapids._progress import log
+from eclad_rapids.backend.device import Device
+from eclad_rapids.errors import InputError, RunError
+from eclad_rapids.methods.plan import Plan
+from eclad_rapids.models.network import ForwardPass, Network
+
+P = ParamSpec("P")
+T = TypeVar("T")
+E = TypeVar("E", bound="BaseEngine")
+
+
+class Located(NamedTuple):
+    """A run's concepts in some images. These are host arrays."""
+
+    predicted: np.ndarray  # the top output for each image
+    regions: np.ndarray  # (image, y, x) labels, or (image, concept, y, x) masks
+    counts: np.ndarray  # (image, concept)
+    sums: np.ndarray | None  # of the sensitivities, (image, concept, class), if the method has any
+
+
+def on_device(step: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
+    """Hold the device for a step, and try it again in smaller pieces if memory runs out."""
+
+    @wraps(step)
+    def guarded(engine: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with engine.device.computing():
+            while True:
+                try:
+                    return step(engine, *args, **kwargs)
+                except (torch.OutOfMemoryError, MemoryError):
+                    pass  # Leaving the handler frees what the traceback holds.
+                engine.economise()
+
+    return guarded
+
+
+class BaseEngine:
+    def __init__(
+        self,
+        module: nn.Module,
+        plan: Plan,
+        device: Device,
+        batch_size: int,
+        free_memory: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.plan = plan
+        self.device = device
+        self.batch_size = batch_size
+        self._free_memory = free_memory
+        with device.computing():
+            self.network = Network(
+                module,
+                plan.layers,
+                plan.class_outputs,
+                plan.settings.target,
+                plan.preprocessing,
+                device.torch,
+            )
+
+    def economise(self) -> None:
+        if self.batch_size > 1:
+            self.batch_size //= 2
+            self.device.slice_bytes = max(1, self.device.slice_bytes // 2)
+            log.warning("Out of memory: going on with batches of %d", self.batch_size)
+        elif self._free_memory():
+            log.warning("Out of memory: going on without the cache")
+        else:
+            raise RunError(
+                "Out of memory with a single image per batch. Free the device and run the same "
+                "command again, or lower --size or --n-concepts."
+            )
+
+    def checked_predictions(self, forward: ForwardPass) -> np.ndarray:
+        """The top outputs, once every value is known to be finite. This waits for the device."""
+        finite = [tensor.sum().isfinite() for tensor in (*forward.activations, forward.logits)]
+        summary = torch.cat([torch.stack(finite), forward.logits.argmax(dim=1)]).cpu().numpy()
+        if not summary[: len(finite)].all():
+            places = [f"The layer {layer.name}" for layer in self.plan.layers] + ["The model"]
+            raise InputError(
+                f"{places[summary[: len(finite)].argmin()]} gives NaN or infinite values. "
+                "Check the weights, the images, and --mean and --std."
+            )
+        return summary[len(finite) :]
+
+
+def finite_gradients(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise InputError(
+            "The model's gradients are NaN or infinite, as those of a square root at zero are. "
+            "Fix the model, or choose --layers after that operation."
+        )
+    return values
+
+
+def located_by_masks(predicted: Sequence[np.ndarray], masks: np.ndarray) -> Located:
+    counts = np.count_nonzero(masks, axis=(2, 3))
+    return Located(np.concatenate(predicted), masks.view(np.uint8), counts, None)

@@ -1,0 +1,88 @@
+"""Testing with concept activation vectors (Kim et al., 2018), on the device of its inputs."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import stats
+
+L2_PENALTY = 0.01
+MIN_EXAMPLES = 3  # two to learn from and one to test on
+_SOLVER_STEPS = 400
+
+
+class Cavs(NamedTuple):
+    vectors: torch.Tensor  # (repetition, feature), of unit length and pointing to the concept
+    accuracy: np.ndarray  # (repetition,), on the held-out examples
+
+
+def draw_sets(available: int, size: int, repetitions: int, rng: np.random.Generator) -> np.ndarray:
+    """(repetition, size) positions, none twice in a row of the result."""
+    return rng.permuted(np.tile(np.arange(available), (repetitions, 1)), axis=1)[:, :size]
+
+
+def train_cavs(examples: torch.Tensor, concept: np.ndarray, other: np.ndarray) -> Cavs:
+    """One linear classifier per repetition, with a hinge loss and an L2 penalty.
+
+    `concept` and `other` are (repetition, size) rows of the (example, feature) `examples`. The last
+    third of each set is held out. All repetitions are solved at once, in the dual, whose size does
+    not depend on the number of features.
+    """
+    size = concept.shape[1]
+    kept = size - max(1, size // 3)
+    used, positions = np.unique(np.stack([concept, other], axis=2), return_inverse=True)
+    rows = torch.as_tensor(positions.reshape(len(concept), -1), device=examples.device)
+    points = examples[torch.as_tensor(used, device=examples.device)].double()
+    points -= points.mean(dim=0)
+    # The two sets alternate, so the first 2 * kept rows are those to learn from.
+    signs = points.new_tensor([1, -1]).repeat(size)
+    train, test = slice(2 * kept), slice(2 * kept, None)
+    gram = (points @ points.T)[rows[:, :, None], rows[:, None, train]]
+    weights = _hinge_dual(gram[:, train], signs[train])
+    margins = (gram @ weights[..., None])[..., 0]
+    # The best bias for a hinge loss is a median of the points at which its terms have a kink.
+    bias = (signs[train] - margins[:, train]).quantile(0.5, dim=1, keepdim=True)
+    accuracy = ((margins[:, test] + bias) * signs[test] > 0).double().mean(dim=1)
+    vectors = (
+        points.new_zeros(len(rows), len(points)).scatter_add_(1, rows[:, train], weights) @ points
+    )
+    return Cavs(torch.nn.functional.normalize(vectors, dim=1), accuracy.cpu().numpy())
+
+
+def _hinge_dual(gram: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
+    """The examples' signed weights in a support vector machine, by the ADMM of Boyd et al. (2011).
+
+    It minimises `½ wᵀGw − signs·w`, with `Σw = 0` and `0 ≤ signs * w ≤ 1 / (penalty * n)`.
+    """
+    count = len(signs)
+    centring = torch.eye(count, dtype=gram.dtype, device=gram.device) - 1 / count
+    values, vectors = torch.linalg.eigh(centring @ gram @ centring)
+    limit = signs / (L2_PENALTY * count)
+    low, high = limit.clamp(max=0), limit.clamp(min=0)
+    # The step suits the kernel's own scale, or the box's where that is the tighter.
+    rho = (0.1 * values.mean(dim=1, keepdim=True)).clamp(min=L2_PENALTY * count / 4)
+    solve = centring @ (vectors / (values + rho)[:, None]) @ vectors.mT @ centring
+    boxed, debt = (torch.zeros_like(values) for _ in range(2))
+    for _ in range(_SOLVER_STEPS):
+        weights = (solve @ (signs + rho * (boxed - debt))[..., None])[..., 0]
+        boxed = (weights + debt).clamp(low, high)
+        debt += weights - boxed
+    return weights
+
+
+def tcav_scores(gradients: torch.Tensor, vectors: torch.Tensor) -> np.ndarray:
+    """For each CAV, the share of (image, feature) gradients that it has a positive product with.
+
+    A product of zero counts as a half, so that a layer with no effect is neutral.
+    """
+    products = gradients.to(vectors.dtype) @ vectors.T
+    return ((products.sign() + 1) / 2).mean(dim=0).cpu().numpy()
+
+
+def paired_p_value(scores: np.ndarray, random_scores: np.ndarray) -> float:
+    """A two-sided paired t-test. Behind pooling and one linear layer every score is 0 or 1, and
+    the differences may have no variance at all."""
+    differences = scores - random_scores
+    if np.ptp(differences) < 1e-12:
+        return 1.0 if abs(differences[0]) < 1e-12 else 0.0
+    return float(stats.ttest_1samp(differences, 0).pvalue)

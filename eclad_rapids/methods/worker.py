@@ -1,0 +1,112 @@
+"""What every method's workers have: the images, the store, the journal and a device."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from eclad_rapids.backend.device import open_device
+from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.execution.journal import Journal, Record
+from eclad_rapids.images.sources import Batch, ImageSource
+from eclad_rapids.methods.plan import Plan
+from eclad_rapids.models.loading import SharedModel
+from eclad_rapids.store.claiming import JOURNAL_FOLDER
+from eclad_rapids.store.group import Store
+
+CAPTURE_STAGE = "capture"
+
+Write = tuple[Any, ...]  # the arguments of `Store.write`
+
+
+@dataclass(frozen=True)
+class ExtractionJob:
+    worker: Callable[["ExtractionJob", str], "BaseWorker"]
+    model: SharedModel
+    plan: Plan
+    images: ImageSource
+    store: Path
+    batch_size: int
+    cache_size: float | None
+    overlaps = True
+
+    @property
+    def key(self) -> str:
+        return str(self.store)
+
+    def start(self, device: str) -> "BaseWorker":
+        return self.worker(self, device)
+
+
+class BaseWorker:
+    def __init__(self, job: ExtractionJob, device: str) -> None:
+        self.plan = job.plan
+        self.images = job.images
+        self.store = Store(job.store, writable=True)
+        self.journal = Journal(job.store / JOURNAL_FOLDER)
+        self.device = open_device(device)
+
+    def close(self) -> None:
+        self.device.close()
+
+    def indices(self, block: int) -> range:
+        return range(len(self.images))[self.plan.rows(block)]
+
+    def decode(self, block: int) -> Batch:
+        return self.images.read_many(self.indices(block), self.device)
+
+    def pixels(self, block: int) -> torch.Tensor:
+        """A block's images, read again."""
+        pixels, digests, _ = self.decode(block)
+        rows = self.plan.rows(block)
+        if changed := np.flatnonzero(digests != self.store.read("image_digest", rows)).tolist():
+            names = some_of(self.images.names[rows.start + i] for i in changed)
+            raise InputError(f"{names} changed during the run. Run again on settled data.")
+        return pixels
+
+    def write(self, writes: Sequence[Write]) -> None:
+        pending = [self.device.threads.submit(self.store.write, *write) for write in writes]
+        wait(pending)  # After an error, too, nothing may still be writing.
+        for future in pending:
+            future.result()
+
+    def finish_capture(
+        self, block: int, batch: Batch, predicted: np.ndarray, writes: Sequence[Write] = ()
+    ) -> Record:
+        """Write what every store holds about a block's images, along with `writes`."""
+        facts = {
+            "predicted_class": predicted,
+            "image_digest": batch.digests,
+            "image_size": batch.sizes,
+        }
+        self.write([*writes, *((name, v, self.plan.rows(block)) for name, v in facts.items())])
+        # The first image of more than one colour ends the search.
+        return {"blank": all((image == image[0, 0]).all() for image in batch.pixels.numpy())}
+
+    def captured(self) -> list[Record]:
+        """Every block's record of the capture stage."""
+        records = [self.journal.load(f"{CAPTURE_STAGE}/{b}") for b in range(self.plan.n_blocks)]
+        if all(record["blank"] for record in records):
+            raise InputError(
+                "Every image is blank, of a single colour, so there are no concepts to find. "
+                "Check the files, and --intensity-range if it is set."
+            )
+        return records
+
+    def write_masks(self, block: int, masks: np.ndarray) -> Record:
+        rows, counts = self.plan.rows(block), np.count_nonzero(masks, axis=(2, 3))
+        self.write([("masks", masks.view(np.uint8), rows), ("pixel_count", counts, rows)])
+        return {}
+
+
+def declare_masks(store: Store, plan: Plan, n_concepts: int) -> Record:
+    """For methods whose concepts may overlap."""
+    shape = {"image": plan.n_images, "concept": n_concepts}
+    grid = dict(zip("yx", plan.preprocessing.size, strict=True))
+    store.declare("masks", shape | grid, "uint8", [plan.block_size])
+    store.declare("pixel_count", shape, "int64", [plan.block_size])
+    return {}
