@@ -64,10 +64,16 @@ def test_a_failed_cell_is_recorded_and_the_rest_go_on(tmp_path, open_page):
 def test_a_users_folder_is_known_by_its_contents(tmp_path):
     data = eclad.synthesize("isA", tmp_path / "mine", per_class=4, size=48)
     text = f"""models = ['{MODEL_FILE}']
-        datasets = [{{name = "m", data = "mine/train", masks = "mine", important = [1]}}]
-        train = {{epochs = 1, size = 32}}"""
+        train = {{epochs = 1, size = 40}}
+        [[datasets]]
+        name = "mine"
+        data = "mine/train"
+        masks = "mine"
+        important = [1]
+        train = {{size = 32}}"""
     study, out = write_study(tmp_path, text), tmp_path / "out"
     result, _ = counted(study, out)
+    assert eclad.open_run(out / result.cells["store"][0]).settings["size"] == (32, 32)
     primitives = eclad.read_validation(out / result.cells["store"][0]).primitives
     assert primitives["important"].tolist() == [True, False, False]
     next(data.rglob("*.png")).unlink()

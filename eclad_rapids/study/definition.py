@@ -39,6 +39,7 @@ class Dataset:
     folder: Path | None
     pattern: str | None
     ground_truth: Options  # arguments of `validate`
+    training: Options  # arguments of `train`, which go before the study's own
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,9 @@ def _distinct(values: list[Any], what: str) -> None:
 
 
 def _dataset(entry: Options, root: Path) -> Dataset:
+    entry, place = dict(entry), "A [[datasets]] entry"
+    given = _checked({"train": entry.pop("train", {})}, {"train": dict}, place)
+    training = _checked(given["train"], _hints(train), "A dataset's train table")
     if "synth" in entry:
         own = {"name": str, "synth": str, "textures": str, "seed": int}
         options = dict(_checked(entry, _hints(synthesize) | own, "A synthetic [[datasets]] entry"))
@@ -105,7 +109,7 @@ def _dataset(entry: Options, root: Path) -> Dataset:
         name = options.pop("name", kind)
         if "textures" in options:
             options["textures"] = _folder(root, options["textures"])
-        return Dataset(name, {"dataset": kind, **options}, None, None, {})
+        return Dataset(name, {"dataset": kind, **options}, None, None, {}, training)
     hints = dict.fromkeys(("name", "data", "masks", "pattern"), str)
     hints |= {key: _hints(validate)[key] for key in _GROUND_TRUTH}
     _checked(entry, hints, "A [[datasets]] entry without `synth`", needs=("name", "data"))
@@ -113,7 +117,7 @@ def _dataset(entry: Options, root: Path) -> Dataset:
     if "masks" in entry:
         ground_truth["masks"] = _folder(root, entry["masks"])
     folder = _folder(root, entry["data"])
-    return Dataset(entry["name"], None, folder, entry.get("pattern"), ground_truth)
+    return Dataset(entry["name"], None, folder, entry.get("pattern"), ground_truth, training)
 
 
 def _folder(root: Path, relative: str) -> Path:
@@ -170,7 +174,7 @@ def _cells(study: Options, folder: Path, data_root: Path) -> list[Cell]:
     for dataset, name, seed in itertools.product(datasets, study["models"], study["seeds"]):
         # A synthetic set is learnt at the size at which it is drawn, unless [train] says otherwise.
         size = {"size": dataset.synth["size"]} if dataset.synth and "size" in dataset.synth else {}
-        model = Model(dataset, name, _model_source(name, folder), seed, size | training)
+        model = Model(dataset, name, _model_source(name, folder), seed, size | training | dataset.training)
         for method, variant in itertools.product(study["methods"], study["variants"]):
             options = study.get("extract", {}) | study.get(method, {}) | variant
             title = options.pop("name")
