@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from eclad_rapids.methods.explanation import Explanation
     from eclad_rapids.methods.extraction import extract
     from eclad_rapids.methods.run import Run, open_run
+    from eclad_rapids.metrics.consistency import Consistency, consistency
+    from eclad_rapids.metrics.fairness import Fairness, fairness
     from eclad_rapids.models.loading import load_model
-    from eclad_rapids.report.run_page import write_report
+    from eclad_rapids.report.writing import write_report
     from eclad_rapids.study.running import StudyResult, run_study
     from eclad_rapids.validation.correctness import Correctness, Validation
     from eclad_rapids.validation.outside import validate_masks
@@ -24,13 +26,17 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `eclad --help` does not wait for PyTorch.
 _HOMES = {
+    "Consistency": "metrics.consistency",
     "Correctness": "validation.correctness",
     "Explanation": "methods.explanation",
+    "Fairness": "metrics.fairness",
     "Run": "methods.run",
     "StudyResult": "study.running",
     "TrainingResult": "validation.training",
     "Validation": "validation.correctness",
+    "consistency": "metrics.consistency",
     "extract": "methods.extraction",
+    "fairness": "metrics.fairness",
     "load_model": "models.loading",
     "open_run": "methods.run",
     "read_validation": "validation.runs",
@@ -39,13 +45,15 @@ _HOMES = {
     "train": "validation.training",
     "validate": "validation.runs",
     "validate_masks": "validation.outside",
-    "write_report": "report.run_page",
+    "write_report": "report.writing",
 }
 
 __all__ = [
+    "Consistency",
     "Correctness",
     "EcladError",
     "Explanation",
+    "Fairness",
     "InputError",
     "Run",
     "RunError",
@@ -54,7 +62,9 @@ __all__ = [
     "TrainingResult",
     "Validation",
     "__version__",
+    "consistency",
     "extract",
+    "fairness",
     "load_model",
     "open_run",
     "read_validation",

@@ -22,6 +22,7 @@ TASKS = {
     "locate": "eclad_rapids.methods.ace.worker.locate",
     "learn": "eclad_rapids.methods.conceptshap.worker.fit",
     "subsets": "eclad_rapids.methods.conceptshap.worker.evaluate_subsets",
+    "compare": "eclad_rapids.metrics.consistency.compare_block",
     "examples": "eclad_rapids.methods.extraction.write_examples",
 }
 

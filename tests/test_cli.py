@@ -141,4 +141,4 @@ def test_demo_finds_a_letter(tmp_path):
 def test_examples_run(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script))["main"]()
-    assert re.search("importance|DST", capsys.readouterr().out)
+    assert re.search("importance|DST|verdict", capsys.readouterr().out)

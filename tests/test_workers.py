@@ -25,6 +25,7 @@ from tests.helpers import (
     write_patches,
     write_study,
 )
+from tests.test_fairness import write_concepts
 
 OPTIONS = {"size": 32, "n_concepts": 6, "device": "cpu"}
 REAL_PASS = worker.lloyd_pass
@@ -131,6 +132,18 @@ def test_a_study_spreads_over_the_workers(tmp_path, client):
     )
     assert there["error"].isna().all()
     np.testing.assert_allclose(there["ic"], here["ic"], atol=0.01)
+
+
+def test_consistency_and_fairness_run_on_the_same_workers(patches, tmp_path, client):
+    concepts, scores = write_concepts(tmp_path / "concepts"), []
+    for name, scheduler in (("there", client), ("here", None)):
+        options = {"size": 32, "steps": 4, "device": "cpu", "scheduler": scheduler}
+        agreement = eclad.consistency(tiny_net(), patches, out=tmp_path / f"{name}1", **options)
+        fairness = eclad.fairness(
+            tiny_net(), patches, concepts, out=tmp_path / f"{name}2", **options
+        )
+        scores.append([agreement.score, agreement.baseline, *fairness.layers["strength"]])
+    np.testing.assert_allclose(*scores, rtol=1e-3)
 
 
 def test_a_workers_error_reaches_the_caller(extract, own_patches, client):

@@ -3,7 +3,7 @@
 import typer
 
 from eclad_rapids._version import __version__
-from eclad_rapids.cli import extracting, inspecting, preparing, validating
+from eclad_rapids.cli import extracting, inspecting, preparing, scoring, validating
 from eclad_rapids.cli.running import command
 
 app = typer.Typer(
@@ -26,6 +26,8 @@ for _function in (
     preparing.train,
     validating.validate,
     validating.study,
+    scoring.consistency,
+    scoring.fairness,
 ):
     app.command()(command(_function))
 

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from eclad_rapids.methods.run import Run
+    from eclad_rapids.metrics.consistency import Consistency
+    from eclad_rapids.metrics.fairness import Fairness
+    from eclad_rapids.metrics.results import MetricResult
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
@@ -42,15 +45,37 @@ def describe_run(run: "Run", report: Path | None = None) -> Outcome:
         f"{attributes['n_images']:,} images in {len(run.class_names)} classes",
         "",
         table([("concept", "importance", "area", ""), *rows]),
-        "",
-        f"Store:  {run.path}",
-        *([f"Report: {report.absolute()}"] if report else []),
     ]
+    document = {"accuracy": run.accuracy, "concepts": records(concepts.reset_index())}
+    return _outcome(run, report, document, "\n".join(lines))
+
+
+def describe_consistency(result: "Consistency", report: Path | None = None) -> Outcome:
     document = {
-        "store": str(run.path),
-        "report": report and str(report.absolute()),
-        "accuracy": run.accuracy,
-        "concepts": records(concepts.reset_index()),
-        **attributes,
+        "score": result.score,
+        "baseline": result.baseline,
+        "matrix": result.matrix.to_dict(),
+        "images": records(result.images),
+        "without_detection": result.without_detection,
     }
-    return Outcome(document, "\n".join(lines))
+    return _outcome(result, report, document, _rounded(result.models))
+
+
+def describe_fairness(result: "Fairness", report: Path | None = None) -> Outcome:
+    columns = ["label", "a", "b", "layer", "score", "spread", "accuracy", "strength", "verdict"]
+    tables = (result.layers[columns], result.pairs.assign(layer="all")[columns])
+    text = "\n\n".join(map(_rounded, tables))
+    return _outcome(result, report, {"without_detection": result.without_detection}, text)
+
+
+def _rounded(frame: "pd.DataFrame") -> str:
+    shown = frame.map(lambda cell: f"{cell:z.2f}" if isinstance(cell, float) else cell)
+    return table([shown.columns, *shown.itertuples(index=False)])
+
+
+def _outcome(
+    result: "Run | MetricResult", report: Path | None, document: dict[str, Any], text: str
+) -> Outcome:
+    paths = {"store": str(result.path), "report": report and str(report.absolute())}
+    lines = "".join(f"\n{name.title() + ':':<8}{path}" for name, path in paths.items() if path)
+    return Outcome(paths | document | result.attributes, f"{text}\n{lines}")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 import eclad_rapids as eclad
 from eclad_rapids.cli import options
 from eclad_rapids.cli.describing import describe_run
-from eclad_rapids.cli.running import Outcome, class_outputs, names
+from eclad_rapids.cli.running import Outcome
 
 
 def extract(
@@ -24,13 +24,9 @@ def extract(
         int | None, Option(help="Default: 10, or for ACE 25 clusters per class.")
     ] = None,
     max_per_class: options.MaxPerClass = None,
-    class_map: Annotated[
-        str | None, Option(help="Each class's output, such as ant=310,bee=309.")
-    ] = None,
+    class_map: options.ClassMap = None,
     pattern: options.Pattern = None,
-    skip_unreadable: Annotated[
-        bool, Option("--skip-unreadable", help="List unreadable images and go on without them.")
-    ] = False,
+    skip_unreadable: options.SkipUnreadable = False,
     size: options.Size = None,
     mean: options.Mean = None,
     std: options.Std = None,
@@ -39,7 +35,7 @@ def extract(
     align_corners: Annotated[
         bool, Option("--align-corners", help="Upsample with the corners aligned.")
     ] = False,
-    target: Annotated[str, Option(help="What to differentiate: logit or log-prob.")] = "logit",
+    target: options.Target = "logit",
     standardize: Annotated[
         bool, Option("--standardize", help="Give each channel unit variance for clustering.")
     ] = False,
@@ -67,43 +63,7 @@ def extract(
     overwrite: options.Overwrite = False,
 ) -> Outcome:
     """Find, locate and score a model's concepts. The same command again resumes."""
-    from eclad_rapids.methods.extraction import default_out
-    from eclad_rapids.report.pages import check_page_path
-    from eclad_rapids.report.run_page import default_report_path
-
-    out = out or default_out(data)
-    if not no_report:
-        check_page_path(default_report_path(out.absolute()))
-    run = eclad.extract(
-        model,
-        data,
-        out=out,
-        weights=weights,
-        method=method,
-        layers=names(layers),
-        n_concepts=n_concepts,
-        max_per_class=max_per_class,
-        class_map=class_outputs(class_map),
-        pattern=pattern,
-        skip_unreadable=skip_unreadable,
-        **options.preprocessing(size, mean, std, intensity_range),
-        upsample=upsample,
-        align_corners=align_corners,
-        target=target,
-        standardize=standardize,
-        clusterer=clusterer,
-        max_passes=max_passes,
-        descriptors=descriptors,
-        scoring=scoring,
-        retrain=retrain,
-        seed=seed,
-        device=device,
-        workers=workers,
-        scheduler=scheduler,
-        batch_size=batch_size,
-        cache_size=cache_size,
-        overwrite=overwrite,
-    )
+    run = eclad.extract(**options.for_api(locals()))
     return describe_run(run, None if no_report else eclad.write_report(run))
 
 

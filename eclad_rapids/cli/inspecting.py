@@ -1,15 +1,16 @@
 """Commands that look at a run, a model or the installation."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import eclad_rapids as eclad
 from eclad_rapids._progress import log
 from eclad_rapids.cli import options
-from eclad_rapids.cli.describing import describe_run, table
+from eclad_rapids.cli.describing import describe_consistency, describe_fairness, describe_run, table
 from eclad_rapids.cli.running import Outcome, numbers
 
 
@@ -27,14 +28,22 @@ def info(
     run: options.RunPath,
     verify: Annotated[bool, Option("--verify", help="Also test every chunk's checksum.")] = False,
 ) -> Outcome:
-    """Print a run's concepts and settings."""
-    opened = eclad.open_run(run)
+    """Print a store's results and settings."""
+    from eclad_rapids.store.group import CONCEPTS, Store
+
+    kinds: dict[str, tuple[str, Callable[[Any], Outcome]]] = {
+        CONCEPTS: ("Run", describe_run),
+        "consistency": ("Consistency", describe_consistency),
+        "fairness": ("Fairness", describe_fairness),
+    }
+    name, describe = kinds.get(Store(run).kind, kinds[CONCEPTS])
+    opened = getattr(eclad, name)(run)
     opened._store.verify(checksums=verify)
     for caution in opened.warnings:
         log.warning("%s", caution)
-    outcome = describe_run(opened)
-    seconds = {f"seconds in {stage}": time for stage, time in opened.attributes["seconds"].items()}
-    facts = table((opened.settings | seconds).items())
+    outcome, attributes = describe(opened), opened.attributes
+    seconds = {f"seconds in {stage}": time for stage, time in attributes["seconds"].items()}
+    facts = table((getattr(opened, "settings", attributes["settings"]) | seconds).items())
     return Outcome(outcome.document, f"{outcome.text}\n\n{facts}")
 
 
@@ -42,15 +51,16 @@ def layers(
     model: options.Model = None, weights: options.Weights = None, size: options.Size = None
 ) -> Outcome:
     """List the layers that --layers takes, and mark those used by default."""
+    from eclad_rapids.metrics.subject import trace_subject
     from eclad_rapids.models import loading
-    from eclad_rapids.models.layers import choose_layers, trace
+    from eclad_rapids.models.layers import choose_layers
 
     if model is not None and weights is None:
         module = loading.build_model(model, pretrained=False).eval()  # Shapes need no download.
     else:
         module = loading.load_model(model, weights)
     preprocessing = loading.preprocessing_of(module).overridden(numbers("--size", size, int))
-    found = trace(module, preprocessing).layers
+    found = trace_subject(module, preprocessing).layers
     chosen = choose_layers(module, found)
     rows = [
         (

@@ -1,11 +1,13 @@
 """Options that several commands take."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from eclad_rapids.cli.running import numbers
+from eclad_rapids.cli.running import class_outputs, names, numbers
 
 Data = Annotated[Path, Argument(help="A folder with one subfolder of images per class.")]
 RunPath = Annotated[Path, Argument(help="A run's store.")]
@@ -17,6 +19,11 @@ Weights = Annotated[Path | None, Option(help="A .safetensors file or a PyTorch s
 MaxPerClass = Annotated[
     int | None, Option(help="Use a seeded draw of this many images per class. Default: all.")
 ]
+ClassMap = Annotated[str | None, Option(help="Each class's output, such as ant=310,bee=309.")]
+SkipUnreadable = Annotated[
+    bool, Option("--skip-unreadable", help="List unreadable images and go on without them.")
+]
+Target = Annotated[str, Option(help="What to differentiate: logit or log-prob.")]
 Pattern = Annotated[str | None, Option(help="Use only files whose names match, such as '*.jpg'.")]
 Size = Annotated[
     str | None, Option(help="The input's side, or HEIGHTxWIDTH. Default: the model's.")
@@ -42,12 +49,28 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out holds
 NoReport = Annotated[bool, Option("--no-report", help="Write no HTML report.")]
 
 
-def preprocessing(
-    size: str | None, mean: str | None, std: str | None, intensity_range: str | None
-) -> dict[str, Any]:
-    return {
-        "size": numbers("--size", size, int),
-        "mean": numbers("--mean", mean),
-        "std": numbers("--std", std),
-        "intensity_range": numbers("--intensity-range", intensity_range),
-    }
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "size": partial(numbers, "--size", kind=int),
+    "mean": partial(numbers, "--mean"),
+    "std": partial(numbers, "--std"),
+    "intensity_range": partial(numbers, "--intensity-range"),
+    "layers": names,
+    "class_map": class_outputs,
+}
+
+
+def parsed(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's options as the arguments of the function with the same name."""
+    return {k: _PARSERS[k](v) if k in _PARSERS else v for k, v in given.items()}
+
+
+def for_api(given: Mapping[str, Any], suffix: str = "") -> dict[str, Any]:
+    """As `parsed`, for commands that end in a report. Its path is checked before the work."""
+    from eclad_rapids.methods.extraction import default_out
+    from eclad_rapids.report.pages import check_page_path, default_report_path
+
+    arguments = parsed(given)
+    arguments["out"] = arguments["out"] or default_out(arguments["data"], suffix)
+    if not arguments.pop("no_report"):
+        check_page_path(default_report_path(arguments["out"].absolute()))
+    return arguments

@@ -73,22 +73,7 @@ def train(
     overwrite: options.Overwrite = False,
 ) -> Outcome:
     """Train a classifier. Its weights file holds all that `extract` needs to know."""
-    result = eclad.train(
-        model,
-        data,
-        out=out,
-        recipe=recipe,
-        epochs=epochs,
-        from_scratch=from_scratch,
-        turns=turns,
-        held_out=held_out,
-        pattern=pattern,
-        **options.preprocessing(size, mean, std, intensity_range),
-        batch_size=batch_size,
-        seed=seed,
-        device=device,
-        overwrite=overwrite,
-    )
+    result = eclad.train(**options.parsed(locals()))
     text = f"Accuracy after {result.epochs} epochs: {result.train_accuracy:.1%} in training"
     if result.held_out_accuracy is not None:
         text += f", {result.held_out_accuracy:.1%} on {result.held_out_images} held-out images"

@@ -36,8 +36,8 @@ def validate(
     no_report: options.NoReport = False,
 ) -> Outcome:
     """Score a run's concepts against ground-truth masks."""
-    from eclad_rapids.report.pages import check_page_path, figure
-    from eclad_rapids.report.run_page import default_report_path, score_rows
+    from eclad_rapids.report.pages import check_page_path, default_report_path, figure
+    from eclad_rapids.report.run_page import score_rows
 
     if not no_report:
         check_page_path(default_report_path(run.absolute()))

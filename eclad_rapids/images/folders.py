@@ -68,17 +68,19 @@ def _refuse_twins(folder: Path, names: Sequence[str]) -> None:
         )
 
 
-def _class_names(root: Path) -> list[str]:
+def _class_names(root: Path, kind: str) -> list[str]:
     if not root.is_dir():
         problem = "is not a folder" if root.exists() else "does not exist"
-        raise InputError(f"{root} {problem}. Give a folder with one subfolder of images per class.")
+        raise InputError(
+            f"{root} {problem}. Give a folder with one subfolder of images per {kind}."
+        )
     entries = sorted(entry for entry in root.iterdir() if not _is_clutter(entry.name))
     names = [entry.name for entry in entries if entry.is_dir()]
     loose = [entry.name for entry in entries if entry.is_file() and is_image_name(entry.name)]
     if not names:
         raise InputError(
-            f"{root} holds {'images but ' if loose else ''}no class folders. "
-            "Give a folder with one subfolder of images per class."
+            f"{root} holds {'images but ' if loose else ''}no {kind} folders. "
+            f"Give a folder with one subfolder of images per {kind}."
         )
     splits = [name for name in names if name.lower() in _SPLITS]
     nested = [name for name in splits if any(map(Path.is_dir, (root / name).iterdir()))]
@@ -94,23 +96,41 @@ def _class_names(root: Path) -> list[str]:
 
 
 def find_class_folders(
-    root: Path, preprocessing: Preprocessing, pattern: str | None = None
+    root: Path, preprocessing: Preprocessing, pattern: str | None = None, kind: str = "class"
 ) -> ImageFiles:
     """One class per subfolder, with its images at any depth."""
-    class_names = _class_names(root)
+    class_names = _class_names(root, kind)
     names: list[str] = []
-    counts = []
+    classes: list[str] = []
     for class_name in class_names:
         found = list_images(root / class_name, pattern)
         if not found:
             matching = f" that match --pattern {pattern!r}" if pattern else ""
             raise InputError(
-                f"The class folder {root / class_name} holds no images{matching}. "
+                f"The {kind} folder {root / class_name} holds no images{matching}. "
                 "Add some, or move the folder away."
             )
         names += [f"{class_name}/{name}" for name in found]
-        counts.append(len(found))
+        classes += [class_name] * len(found)
+    return image_files(root, names, classes, preprocessing)
+
+
+def find_images(root: Path, preprocessing: Preprocessing, pattern: str | None = None) -> ImageFiles:
+    """Any folder of images. Each one's class is its top subfolder, if it is in one."""
+    if not root.is_dir() or not (names := list_images(root, pattern)):
+        problem = "holds no images" if root.is_dir() else "is not a folder"
+        raise InputError(f"{root} {problem}. Give a folder of images.")
+    classes = [name.partition("/")[0] if "/" in name else "" for name in names]
+    return image_files(root, names, classes, preprocessing)
+
+
+def image_files(
+    root: Path, names: Sequence[str], classes: Sequence[str], preprocessing: Preprocessing
+) -> ImageFiles:
+    """Put the images in a run's order: by class, then by name."""
     if garbled := [name for name in names if name.encode(errors="replace").decode() != name]:
         raise InputError(f"These names are not UTF-8: {some_of(map(ascii, garbled))}. Rename them.")
-    classes = np.repeat(np.arange(len(counts)), counts)
-    return ImageFiles(names, tuple(class_names), classes, preprocessing, root.resolve())
+    classes, names = zip(*sorted(zip(classes, names, strict=True)), strict=True)
+    positions = {name: position for position, name in enumerate(dict.fromkeys(classes))}
+    numbers = np.array([positions[name] for name in classes])
+    return ImageFiles(list(names), tuple(positions), numbers, preprocessing, root.resolve())

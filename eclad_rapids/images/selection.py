@@ -33,8 +33,8 @@ def without_unreadable(images: ImageSource) -> tuple[ImageSource, Sequence[str]]
     skipped = [images.names[index] for index in np.flatnonzero(~readable).tolist()]
     if skipped:
         log.warning("Skipping %d unreadable images: %s", len(skipped), some_of(skipped))
-    left = set(images.classes[readable].tolist())
-    if empty := [name for k, name in enumerate(images.class_names) if k not in left]:
+    lost = np.setdiff1d(images.classes, images.classes[readable])
+    if empty := [images.class_names[k] or "the folder" for k in lost]:
         raise InputError(
             f"No image of {some_of(empty)} can be read. Run without --skip-unreadable to see why."
         )

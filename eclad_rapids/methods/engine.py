@@ -16,7 +16,7 @@ from eclad_rapids.models.network import ForwardPass, Network
 
 P = ParamSpec("P")
 T = TypeVar("T")
-E = TypeVar("E", bound="BaseEngine")
+E = TypeVar("E", bound="Batching")
 
 
 class Located(NamedTuple):
@@ -44,28 +44,13 @@ def on_device(step: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P
     return guarded
 
 
-class BaseEngine:
+class Batching:
     def __init__(
-        self,
-        module: nn.Module,
-        plan: Plan,
-        device: Device,
-        batch_size: int,
-        free_memory: Callable[[], bool] = lambda: False,
+        self, device: Device, batch_size: int, free_memory: Callable[[], bool] = lambda: False
     ) -> None:
-        self.plan = plan
         self.device = device
         self.batch_size = batch_size
         self._free_memory = free_memory
-        with device.computing():
-            self.network = Network(
-                module,
-                plan.layers,
-                plan.class_outputs,
-                plan.settings.target,
-                plan.preprocessing,
-                device.torch,
-            )
 
     def economise(self) -> None:
         if self.batch_size > 1:
@@ -78,6 +63,28 @@ class BaseEngine:
             raise RunError(
                 "Out of memory with a single image per batch. Free the device and run the same "
                 "command again, or lower --size or --n-concepts."
+            )
+
+
+class BaseEngine(Batching):
+    def __init__(
+        self,
+        module: nn.Module,
+        plan: Plan,
+        device: Device,
+        batch_size: int,
+        free_memory: Callable[[], bool] = lambda: False,
+    ) -> None:
+        super().__init__(device, batch_size, free_memory)
+        self.plan = plan
+        with device.computing():
+            self.network = Network(
+                module,
+                plan.layers,
+                plan.class_outputs,
+                plan.settings.target,
+                plan.preprocessing,
+                device.torch,
             )
 
     def checked_predictions(self, forward: ForwardPass) -> np.ndarray:

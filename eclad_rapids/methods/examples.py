@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from PIL import Image
@@ -75,21 +75,28 @@ def _whole(classes: np.ndarray, seed: int) -> list[tuple[int, int]]:
     return [(int(image), WHOLE_IMAGE) for image in sorted(itertools.islice(turns, _WHOLE_IMAGES))]
 
 
+def _preview_size(size: tuple[int, int]) -> tuple[int, int]:
+    shrink = max(1, max(size) / _MAX_SIDE)
+    return max(1, round(size[0] / shrink)), max(1, round(size[1] / shrink))
+
+
+def preview(images: ImageSource, index: int) -> np.ndarray:
+    """An image as the model gets it, in (y, x, 3) uint8 of a size that suits a page."""
+    pixels = images.read(index).pixels
+    if pixels.dtype != np.uint8:
+        # A dataset's tensors may be normalised in a way that we were not told of.
+        low, high = min(0.0, float(pixels.min())), max(255.0, float(pixels.max()))
+        pixels = ((pixels - low) * (255 / (high - low))).round().astype(np.uint8)
+    colour = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+    size = _preview_size(images.preprocessing.size)
+    return np.asarray(colour.resize(size[::-1], Image.Resampling.BILINEAR))
+
+
 def write_examples(store: Store, plan: Plan, images: ImageSource) -> None:
     summary = Summary.read(store, plan)
     pairs = _typical(summary, store.read("pixel_count"), images.classes, plan)
     image_of, concept_of = np.array(pairs + _whole(images.classes, plan.settings.seed)).T
-    shrink = max(1, max(plan.preprocessing.size) / _MAX_SIDE)
-    height, width = (max(1, round(side / shrink)) for side in plan.preprocessing.size)
-
-    def preview(image: int) -> np.ndarray:
-        pixels = images.read(image).pixels
-        if pixels.dtype != np.uint8:
-            # A dataset's tensors may be normalised in a way that we were not told of.
-            low, high = min(0.0, float(pixels.min())), max(255.0, float(pixels.max()))
-            pixels = ((pixels - low) * (255 / (high - low))).round().astype(np.uint8)
-        colour = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
-        return np.asarray(colour.resize((width, height), Image.Resampling.BILINEAR))
+    size = _preview_size(plan.preprocessing.size)
 
     @lru_cache(maxsize=1)
     def block_labels(block: int) -> np.ndarray:
@@ -98,8 +105,8 @@ def write_examples(store: Store, plan: Plan, images: ImageSource) -> None:
     distinct, picture_of = np.unique(image_of, return_inverse=True)
     places = (divmod(image, plan.block_size) for image in distinct.tolist())
     with ThreadPoolExecutor() as threads:
-        previews = threads.map(preview, distinct.tolist())
-        labels = [resize_labels(block_labels(block)[row], (height, width)) for block, row in places]
+        previews = threads.map(partial(preview, images), distinct.tolist())
+        labels = [resize_labels(block_labels(block)[row], size) for block, row in places]
         store.put("examples/pixels", np.stack(list(previews)), "picture", "y", "x", "colour")
     axes = store.array(region_array(store)).metadata.dimension_names[1:]
     # This group's `concept` is an array along `example`, so the axis needs another name here.

@@ -1,7 +1,7 @@
 """`extract`: from a model and images to a finished store."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from eclad_rapids.methods.settings import Settings, usual_concepts
 from eclad_rapids.methods.worker import ExtractionJob
 from eclad_rapids.models.loading import ModelSource, input_dtype
 from eclad_rapids.store.claiming import JOURNAL_FOLDER, claim, seal
-from eclad_rapids.store.group import Store
+from eclad_rapids.store.group import CONCEPTS, Store
 
 
 def extract(
@@ -71,32 +71,10 @@ def extract(
     may be a dask Client. The other arguments are the options of `eclad extract`, which
     docs/reference.md lists. Calling again with the same arguments resumes the run.
     """
-    settings = Settings(
-        method=method,
-        n_concepts=usual_concepts(method) if n_concepts is None else n_concepts,
-        max_per_class=max_per_class,
-        upsample=upsample,
-        align_corners=align_corners,
-        target=target,
-        standardize=standardize,
-        clusterer=clusterer,
-        max_passes=max_passes,
-        descriptors=descriptors,
-        scoring=scoring,
-        retrain=retrain,
-        seed=seed,
-    )
-    options = DataOptions(
-        class_map=class_map,
-        pattern=pattern,
-        skip_unreadable=skip_unreadable,
-        max_per_class=max_per_class,
-        size=size,
-        mean=mean,
-        std=std,
-        intensity_range=intensity_range,
-        seed=seed,
-    )
+    n_concepts = usual_concepts(method) if n_concepts is None else n_concepts
+    given = locals()
+    options = DataOptions.among(given)
+    settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
     require_range("--batch-size", batch_size, 1)
     require_range("--cache-size", cache_size, 0)
     path = default_out(data) if out is None else Path(out)
@@ -110,7 +88,7 @@ def extract(
         plan = replace(plan, block_size=budget.block_size(plan, pool, batch_size))
         with claim(
             path,
-            {"model": asdict(record), **plan.to_attributes()},
+            {"kind": CONCEPTS, "model": asdict(record), **plan.to_attributes()},
             lambda store: provenance.changes(store, plan, record, inputs.images),
             overwrite=overwrite,
         ) as store:
@@ -138,12 +116,14 @@ def extract(
     return run
 
 
-def default_out(data: Any) -> Path:
+def default_out(data: Any, suffix: str = "") -> Path:
     if not is_path(data):
-        return Path("stores", f"{type(data).__name__}.zarr")
+        return Path("stores", f"{type(data).__name__}{suffix}.zarr")
     folder = Path(data).resolve()
     is_split = folder.name.lower() in ("train", "val", "test")
-    return Path("stores", f"{folder.parent.name + '_' if is_split else ''}{folder.name}.zarr")
+    return Path(
+        "stores", f"{folder.parent.name + '_' if is_split else ''}{folder.name}{suffix}.zarr"
+    )
 
 
 def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Plan:

@@ -1,8 +1,8 @@
 """Turning a user's model and data into checked inputs, before anything is written."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from eclad_rapids.images.datasets import class_names_of, open_dataset
 from eclad_rapids.images.folders import find_class_folders
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.selection import at_most_per_class, without_unreadable
-from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.sources import ImageFiles, ImageSource
 from eclad_rapids.methods.settings import MAX_CLASSES
 from eclad_rapids.models.classes import match_outputs
+from eclad_rapids.models.detectors import is_detector
 from eclad_rapids.models.layers import Trace, trace
 from eclad_rapids.models.loading import ModelSource, preprocessing_of
 from eclad_rapids.models.weights import ModelCard
@@ -36,6 +37,13 @@ class DataOptions:
     intensity_range: Sequence[float] | None = None
     seed: int = 0
 
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "DataOptions":
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+
+    def applied_to(self, usual: Preprocessing) -> Preprocessing:
+        return usual.overridden(self.size, self.mean, self.std, self.intensity_range)
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -51,24 +59,35 @@ def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
+def find_files(
+    path: Path, pattern: str | None, find: Callable[..., ImageFiles] = find_class_folders
+) -> ImageFiles:
+    """Call this before loading the model, so that a typing error does not wait for a download."""
+    return find(path, Preprocessing(), pattern)
+
+
+def open_images(
+    data: Any, files: ImageFiles | None, preprocessing: Preprocessing, options: DataOptions
+) -> ImageSource:
+    if files is not None:
+        return files.prepared_by(preprocessing)
+    if options.pattern is not None:
+        raise InputError("`pattern` chooses among files, and has no meaning for a Dataset.")
+    return open_dataset(data, preprocessing)
+
+
 def open_inputs(source: ModelSource, data: Any, options: DataOptions) -> Inputs:
-    # The folder comes first, so that a typing error is not reported after a download.
-    found = (
-        find_class_folders(Path(data), Preprocessing(), options.pattern) if is_path(data) else None
-    )
+    files = find_files(Path(data), options.pattern) if is_path(data) else None
     module, card = source.load()
-    preprocessing = preprocessing_of(module).overridden(
-        options.size, options.mean, options.std, options.intensity_range
-    )
+    if is_detector(module):
+        raise InputError(
+            "Concepts are extracted from classifiers. For a detector there are "
+            "`eclad consistency` and `eclad fairness`."
+        )
+    images = open_images(data, files, options.applied_to(preprocessing_of(module)), options)
     class_map = options.class_map
-    if found is not None:
-        images: ImageSource = found.prepared_by(preprocessing)
-    else:
-        if options.pattern is not None:
-            raise InputError("`pattern` chooses among files, and has no meaning for a Dataset.")
-        images = open_dataset(data, preprocessing)
-        if class_map is None and class_names_of(data) is None:
-            class_map = {label: int(label) for label in images.class_names}
+    if files is None and class_map is None and class_names_of(data) is None:
+        class_map = {label: int(label) for label in images.class_names}
     if len(images.class_names) > MAX_CLASSES:
         raise InputError(f"The limit is {MAX_CLASSES:,} classes. Run on a part of them.")
     traced = trace(module, images.preprocessing)

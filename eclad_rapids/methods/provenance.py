@@ -21,7 +21,7 @@ from eclad_rapids.methods.worker import CAPTURE_STAGE
 from eclad_rapids.models.layers import Trace
 from eclad_rapids.models.weights import ModelCard, fingerprint
 from eclad_rapids.store.claiming import JOURNAL_FOLDER
-from eclad_rapids.store.group import FORMAT_VERSION, Store
+from eclad_rapids.store.group import Store
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,6 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 def changes(store: Store, plan: Plan, model: ModelRecord, images: ImageSource) -> list[str]:
     """Name whatever would give another result than the inputs of `store`."""
-    if (version := store.attributes["format_version"]) != FORMAT_VERSION:
-        return [f"it has format version {version}"]
     old = Plan.from_attributes(store.attributes)
 
     def options(plan: Plan) -> dict[str, Any]:

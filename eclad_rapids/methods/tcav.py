@@ -25,28 +25,37 @@ def train_cavs(examples: torch.Tensor, concept: np.ndarray, other: np.ndarray) -
     """One linear classifier per repetition, with a hinge loss and an L2 penalty.
 
     `concept` and `other` are (repetition, size) rows of the (example, feature) `examples`. The last
-    third of each set is held out. All repetitions are solved at once, in the dual, whose size does
-    not depend on the number of features.
+    third of each set is held out.
+    """
+    used, positions = np.unique(np.stack([concept, other]), return_inverse=True)
+    points = examples[torch.as_tensor(used, device=examples.device)].double()
+    points -= points.mean(dim=0)
+    cavs = train_cavs_on_products(points @ points.T, *positions.reshape(2, *concept.shape))
+    return Cavs(cavs.vectors @ points, cavs.accuracy)
+
+
+def train_cavs_on_products(gram: torch.Tensor, concept: np.ndarray, other: np.ndarray) -> Cavs:
+    """As `train_cavs`, from the examples' products with each other, whatever their features.
+
+    The vectors are weights over the examples. All repetitions are solved at once.
     """
     size = concept.shape[1]
     kept = size - max(1, size // 3)
-    used, positions = np.unique(np.stack([concept, other], axis=2), return_inverse=True)
-    rows = torch.as_tensor(positions.reshape(len(concept), -1), device=examples.device)
-    points = examples[torch.as_tensor(used, device=examples.device)].double()
-    points -= points.mean(dim=0)
     # The two sets alternate, so the first 2 * kept rows are those to learn from.
-    signs = points.new_tensor([1, -1]).repeat(size)
+    rows = torch.as_tensor(np.stack([concept, other], axis=2), device=gram.device).flatten(1)
+    signs = gram.new_tensor([1, -1]).repeat(size)
     train, test = slice(2 * kept), slice(2 * kept, None)
-    gram = (points @ points.T)[rows[:, :, None], rows[:, None, train]]
-    weights = _hinge_dual(gram[:, train], signs[train])
-    margins = (gram @ weights[..., None])[..., 0]
+    products = gram[rows[:, :, None], rows[:, None, train]]
+    weights = _hinge_dual(products[:, train], signs[train])
+    margins = (products @ weights[..., None])[..., 0]
     # The best bias for a hinge loss is a median of the points at which its terms have a kink.
     bias = (signs[train] - margins[:, train]).quantile(0.5, dim=1, keepdim=True)
     accuracy = ((margins[:, test] + bias) * signs[test] > 0).double().mean(dim=1)
-    vectors = (
-        points.new_zeros(len(rows), len(points)).scatter_add_(1, rows[:, train], weights) @ points
+    lengths = (weights * margins[:, train]).sum(dim=1, keepdim=True).clamp(min=1e-300).sqrt()
+    vectors = gram.new_zeros(len(rows), len(gram)).scatter_add_(
+        1, rows[:, train], weights / lengths
     )
-    return Cavs(torch.nn.functional.normalize(vectors, dim=1), accuracy.cpu().numpy())
+    return Cavs(vectors, accuracy.cpu().numpy())
 
 
 def _hinge_dual(gram: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:

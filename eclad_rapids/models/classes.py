@@ -47,6 +47,37 @@ def match_outputs(
     return tuple(outputs)
 
 
+def output_named(
+    label: str | int,
+    n_outputs: int,
+    trained_names: Sequence[str] | None,
+    class_map: Mapping[str, int] | None,
+) -> int:
+    """The output that `--label` means."""
+    known = dict(class_map or {name: k for k, name in enumerate(trained_names or ())})
+    imagenet = _imagenet(str(label)) if n_outputs == _IMAGENET_CLASSES and not known else []
+    if isinstance(label, str) and label in known:
+        output = known[label]
+    elif len(imagenet) == 1:
+        output = imagenet[0]
+    else:
+        output = int(label) if str(label).isdecimal() else -1
+    if not 0 <= output < n_outputs:
+        names = f", or one of {some_of(known, 10)}" if known else ""
+        raise InputError(
+            f"--label must be an output from 0 to {n_outputs - 1}{names}, not {label!r}."
+        )
+    return output
+
+
+def name_of_output(output: int, n_outputs: int, trained_names: Sequence[str] | None) -> str:
+    if trained_names is not None:
+        return trained_names[output]
+    if n_outputs == _IMAGENET_CLASSES:
+        return f"{_imagenet_synonyms()[output][1].strip()} ({output})"
+    return f"output {output}"
+
+
 def _pairs(classes: Sequence[str], outputs: Sequence[int]) -> str:
     return some_of(f"{name}={output}" for name, output in zip(classes, outputs, strict=True))
 
@@ -81,11 +112,19 @@ def _imagenet(name: str) -> list[int]:
 
 
 @cache
-def _imagenet_names() -> dict[str, set[int]]:
+def _imagenet_synonyms() -> list[list[str]]:
+    """For each output, its synset and then its names."""
     info = ImageNetInfo("imagenet-1k")
+    return [
+        [info.index_to_label_name(k), *info.index_to_description(k, detailed=False).split(",")]
+        for k in range(_IMAGENET_CLASSES)
+    ]
+
+
+@cache
+def _imagenet_names() -> dict[str, set[int]]:
     outputs = defaultdict(set)
-    for output in range(_IMAGENET_CLASSES):
-        synonyms = info.index_to_description(output, detailed=False).split(",")
-        for name in (info.index_to_label_name(output), *synonyms):
+    for output, synonyms in enumerate(_imagenet_synonyms()):
+        for name in synonyms:
             outputs[_plain(name)].add(output)
     return dict(outputs)

@@ -1,7 +1,7 @@
 """Which of a network's modules give a spatial map, and which of those to tap."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -81,6 +81,7 @@ class Trace:
     embedding: Layer | None  # what the classifier reads, after the pooling
     n_outputs: int
     gives_probabilities: bool
+    calls_relu: bool
     scores: list[float]  # the first few
 
 
@@ -115,7 +116,12 @@ def probe_input(module: nn.Module, preprocessing: Preprocessing) -> torch.Tensor
     return torch.from_numpy(pattern).to(device, input_dtype(module))
 
 
-def trace(module: nn.Module, preprocessing: Preprocessing) -> Trace:
+def trace(
+    module: nn.Module,
+    preprocessing: Preprocessing,
+    forward: Callable[[torch.Tensor], Any] | None = None,
+) -> Trace:
+    """Run the module, or `forward` if that is how it is to be called."""
     calls: Counter[str] = Counter()
     found: list[Layer] = []
     channels_last = False
@@ -152,7 +158,7 @@ def trace(module: nn.Module, preprocessing: Preprocessing) -> Trace:
         for name, part in list(module.named_modules())[1:]:
             hooks.enter_context(part.register_forward_hook(partial(record, name)))
         try:
-            output = module(inputs)
+            output = (forward or module)(inputs)
         except Exception as error:
             raise InputError(
                 f"The model fails on input of shape {tuple(inputs.shape)}: {first_line(error)}. "
@@ -164,9 +170,15 @@ def trace(module: nn.Module, preprocessing: Preprocessing) -> Trace:
         replace(layer, name=f"{layer.module}@{layer.call}") if calls[layer.module] > 1 else layer
         for layer in found
     ]
+    calls_relu = any(isinstance(module.get_submodule(name), nn.ReLU) for name in calls)
     is_softmax = adds_to_one and bool((logits >= 0).all())
     return Trace(
-        tuple(layers), embedding, logits.shape[1], is_softmax, logits[0, :16].nan_to_num().tolist()
+        tuple(layers),
+        embedding,
+        logits.shape[1],
+        is_softmax,
+        calls_relu,
+        logits[0, :16].nan_to_num().tolist(),
     )
 
 

@@ -1,6 +1,7 @@
 """Rendering a template into one offline HTML file."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,21 @@ def figure(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "–"
     return f"{value:z,.{2 if abs(value) < 10 else 1 if abs(value) < 1000 else 0}f}"
+
+
+def as_text(facts: Mapping[str, Any]) -> dict[str, str]:
+    """For a table of settings. What is not set is left out."""
+    return {
+        name.replace("_", " "): ", ".join(map(str, value))
+        if isinstance(value, list | tuple)
+        else str(value)
+        for name, value in facts.items()
+        if value is not None
+    }
+
+
+def default_report_path(store: Path) -> Path:
+    return store.parent / f"{store.name.removesuffix('.zarr')}.html"
 
 
 def check_page_path(path: Path, *, overwrite: bool = False) -> None:

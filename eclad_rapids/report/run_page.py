@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from eclad_rapids._files import StrPath
-from eclad_rapids.errors import InputError
-from eclad_rapids.methods.run import Run, as_run
+from eclad_rapids.methods.run import Run
 from eclad_rapids.methods.summary import PRESENT_FROM
 from eclad_rapids.report import charts, pictures, wording
-from eclad_rapids.report.pages import check_page_path, write_page
+from eclad_rapids.report.pages import as_text
 from eclad_rapids.report.tiles import Tiles
 from eclad_rapids.validation.correctness import Correctness, Validation
 from eclad_rapids.validation.runs import read_validation
@@ -19,24 +17,8 @@ from eclad_rapids.validation.runs import read_validation
 _MAX_CLASSES_PER_CONCEPT, _MAX_ACCURACY_ROWS, _MAX_RANKED = 8, 12, 200
 
 
-def default_report_path(store: Path) -> Path:
-    return store.parent / f"{store.name.removesuffix('.zarr')}.html"
-
-
-def write_report(
-    run: Run | StrPath, out: StrPath | None = None, *, overwrite: bool = False
-) -> Path:
-    """Write a run's report as one offline HTML file, by default beside its store.
-
-    An earlier report is replaced. Any other file at `out` is only with `overwrite`.
-    """
-    run = as_run(run)
-    path = default_report_path(run.path) if out is None else Path(out)
-    if run.path.resolve() in path.resolve().parents:
-        raise InputError(f"{path} lies inside the store. Write the report beside it.")
-    check_page_path(path, overwrite=overwrite)
-    write_page(path, "run.html", **_Page(run).values())
-    return path
+def run_values(run: Run) -> dict[str, Any]:
+    return _Page(run).values()
 
 
 def score_rows(validation: Validation) -> dict[str, Correctness]:
@@ -129,10 +111,4 @@ class _Page:
             "seconds": [f"{stage} {time:.1f}" for stage, time in attributes["seconds"].items()],
             "versions": [" ".join(pair) for pair in attributes["versions"].items()],
         }
-        return {
-            name.replace("_", " "): (
-                ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-            )
-            for name, value in facts.items()
-            if value is not None
-        }
+        return as_text(facts)

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from eclad_rapids._files import make_folder
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, RunError, StoreError, some_of
-from eclad_rapids.store.group import Store, read_attributes
+from eclad_rapids.store.group import FORMAT_VERSION, Store, read_attributes
 
 JOURNAL_FOLDER = "unfinished"
 
@@ -60,6 +60,12 @@ def claim(
     """
     out = out.resolve()
     replacement, discarded = _beside(out, "replacement"), _beside(out, "discarded")
+
+    def changed(store: Store) -> list[str]:
+        if (version := store.attributes["format_version"]) != FORMAT_VERSION:
+            return [f"it has format version {version}"]
+        return changes(store) if store.kind == attributes["kind"] else [f"it holds {store.kind}"]
+
     _existing_run(out)
     with sole_writer(out):
         if discarded.exists():  # The last process died while swapping the two.
@@ -67,15 +73,15 @@ def claim(
                 replacement.rename(out)
             shutil.rmtree(discarded)
         target, store = out, _existing_run(out)
-        if store and overwrite and (store.complete or changes(store)):
+        if store and overwrite and (store.complete or changed(store)):
             _refuse_foreign_files(out)
             target, store = replacement, _existing_run(replacement)
-            if store and changes(store):
+            if store and changed(store):
                 shutil.rmtree(replacement)
                 store = None
-        elif store and (changed := changes(store)):
+        elif store and (found := changed(store)):
             raise InputError(
-                f"{out} holds a run with other inputs: {'; '.join(changed)}. "
+                f"{out} holds a run with other inputs: {'; '.join(found)}. "
                 "Choose another --out, or add --overwrite to replace it."
             )
         if store is None:

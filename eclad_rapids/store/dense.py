@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 
 from eclad_rapids.lads.upsampling import Matrices, densify
-from eclad_rapids.store.group import Index, Store
+from eclad_rapids.store.group import Store
 
 
 def layer_array(group: str, layer: str) -> str:
@@ -22,18 +22,20 @@ def write_matrices(store: Store, matrices: Sequence[Matrices]) -> None:
         store.put(f"upsampling/x_{position}", x, "x", f"x_{position}")
 
 
-def _read_block(path: Path, name: str, others: tuple[Index, ...], block_info: Any) -> np.ndarray:
+def _read_block(
+    path: Path, name: str, before: tuple[int, ...], after: tuple[int, ...], block_info: Any
+) -> np.ndarray:
     rows = slice(*block_info[None]["array-location"][0])
-    return Store(path).read(name, rows, *others)
+    return Store(path).read(name, *before, rows, *after)
 
 
-def lazy(store: Store, name: str, *others: int) -> Any:
-    """An array over images, read block by block. `others` fixes the axes after the first."""
-    array = store.array(name)
-    rest = array.shape[1 + len(others) :]
-    chunks = da.core.normalize_chunks((array.chunks[0], *rest), (array.shape[0], *rest))
+def lazy(store: Store, name: str, *after: int, before: tuple[int, ...] = ()) -> Any:
+    """An array over images, read block by block. `before` and `after` fix the neighbouring axes."""
+    array, axis = store.array(name), len(before)
+    rest = array.shape[axis + 1 + len(after) :]
+    chunks = da.core.normalize_chunks((array.chunks[axis], *rest), (array.shape[axis], *rest))
     meta = np.empty((0,) * len(chunks), array.dtype)
-    return da.map_blocks(_read_block, store.path, name, others, chunks=chunks, meta=meta)
+    return da.map_blocks(_read_block, store.path, name, before, after, chunks=chunks, meta=meta)
 
 
 def upsampled(store: Store, group: str, layers: Sequence[str], *others: int) -> Any:

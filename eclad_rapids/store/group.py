@@ -20,6 +20,7 @@ from eclad_rapids.errors import StoreError, first_line
 
 FORMAT = "eclad-rapids"
 FORMAT_VERSION = 1
+CONCEPTS = "concepts"  # the kind of store that extraction writes
 
 Index = int | slice
 
@@ -62,18 +63,24 @@ class Store:
         return cls(path, writable=True)
 
     @classmethod
-    def open_finished(cls, path: Path, *, writable: bool = False) -> "Store":
+    def open_finished(cls, path: Path, kind: str = CONCEPTS, *, writable: bool = False) -> "Store":
         store = cls(path, writable=writable)
         if (version := store.attributes["format_version"]) > FORMAT_VERSION:
             raise StoreError(
                 f"{path} has format version {version}, and this eclad-rapids reads up to "
                 f"{FORMAT_VERSION}. Install a newer release."
             )
+        if store.kind != kind:
+            raise StoreError(f"{path} holds {store.kind}, not {kind}. Give another store.")
         if not store.complete:
             raise StoreError(
                 f"The run in {path} is unfinished. Run the same command again to resume it."
             )
         return store
+
+    @property
+    def kind(self) -> str:
+        return str(self.attributes["kind"])
 
     @property
     def complete(self) -> bool:

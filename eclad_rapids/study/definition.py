@@ -174,7 +174,9 @@ def _cells(study: Options, folder: Path, data_root: Path) -> list[Cell]:
     for dataset, name, seed in itertools.product(datasets, study["models"], study["seeds"]):
         # A synthetic set is learnt at the size at which it is drawn, unless [train] says otherwise.
         size = {"size": dataset.synth["size"]} if dataset.synth and "size" in dataset.synth else {}
-        model = Model(dataset, name, _model_source(name, folder), seed, size | training | dataset.training)
+        model = Model(
+            dataset, name, _model_source(name, folder), seed, size | training | dataset.training
+        )
         for method, variant in itertools.product(study["methods"], study["variants"]):
             options = study.get("extract", {}) | study.get(method, {}) | variant
             title = options.pop("name")

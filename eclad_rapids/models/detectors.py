@@ -1,0 +1,57 @@
+"""torchvision's Faster R-CNN, seen as a classifier of boxes."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torchvision.models.detection import FasterRCNN
+
+from eclad_rapids.images.preprocessing import Preprocessing
+
+
+def is_detector(module: nn.Module) -> bool:
+    return isinstance(module, FasterRCNN)
+
+
+def detector_preprocessing(detector: Any, image_size: tuple[int, int]) -> Preprocessing:
+    """It normalises its own input. The size is the one to which it would resize such an image."""
+    transform = detector.transform
+    zoom = min(transform.min_size[-1] / min(image_size), transform.max_size / max(image_size))
+    height, width = (round(side * zoom) for side in image_size)
+    return Preprocessing((height, width), (0.0,) * 3, (1.0,) * 3)
+
+
+def box_logits(
+    detector: Any, images: torch.Tensor, boxes: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The box head's scores for one fixed box per image, by default the whole image.
+
+    Proposals are left out, since along Integrated Gradients' path there may be none.
+    """
+    height, width = images.shape[2:]
+    if boxes is None:
+        boxes = images.new_tensor([0, 0, width, height]).expand(len(images), 4)
+    resized, _ = detector.transform(list(images))
+    features = detector.backbone(resized.tensors)
+    features = {"0": features} if isinstance(features, torch.Tensor) else features
+    new_height, new_width = resized.image_sizes[0]
+    boxes = boxes * boxes.new_tensor([new_width / width, new_height / height] * 2)
+    heads = detector.roi_heads
+    pooled = heads.box_roi_pool(features, list(boxes[:, None]), resized.image_sizes)
+    return heads.box_predictor(heads.box_head(pooled))[0]
+
+
+def best_detections(
+    detector: Any, images: torch.Tensor, label: int | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each image's most probable label, its probability and its box. The label is −1 for none."""
+    labels = torch.full((len(images),), -1, device=images.device)
+    scores, boxes = images.new_zeros(len(images)), images.new_zeros(len(images), 4)
+    for i, found in enumerate(detector(list(images))):
+        wanted = found["scores"] * (1 if label is None else found["labels"] == label)
+        if wanted.any():
+            best = wanted.argmax()
+            labels[i], scores[i], boxes[i] = (
+                found[key][best] for key in ("labels", "scores", "boxes")
+            )
+    return labels, scores, boxes

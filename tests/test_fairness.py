@@ -1,0 +1,160 @@
+import shutil
+
+import numpy as np
+import pytest
+import timm
+from PIL import Image, ImageDraw
+from torch import nn
+from torchvision.models.detection import fasterrcnn_resnet50_fpn
+
+import eclad_rapids as eclad
+from eclad_rapids import InputError
+from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.metrics import leans
+from eclad_rapids.metrics.projections import fairness_layers
+from eclad_rapids.metrics.subject import trace_subject
+from tests.helpers import eclad_cli, red_detector, tiny_net, write_patches
+
+COLOURS = {"blue": (60, 60, 200), "red": (200, 60, 60)}
+RED_DETECTOR = f"{__file__}:red_detector"
+
+
+def write_concepts(root, colours=COLOURS, count=16, seed=0):
+    rng = np.random.default_rng(seed)
+    for name, colour in colours.items():
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = rng.normal(rng.normal(colour, 10), 20, (*rng.integers(20, 50, 2), 3))
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / name / f"{index}.png")
+    return root
+
+
+@pytest.fixture(scope="module")
+def concepts(tmp_path_factory):
+    return write_concepts(tmp_path_factory.mktemp("concepts"))
+
+
+@pytest.fixture
+def fairness(patches, concepts, tmp_path):
+    stores = (tmp_path / f"{number}.zarr" for number in range(1000))
+
+    def run(model, data=patches, concepts=concepts, **options):
+        defaults = {"out": next(stores), "size": 32, "device": "cpu", "workers": 0}
+        return eclad.fairness(model, data, concepts, **defaults | options)
+
+    return run
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("attribution", ["gradient", "integrated-gradients"])
+def test_each_label_has_its_own_lean(fairness, attribution, where):
+    pairs = fairness(
+        red_detector(), layers=["2"], attribution=attribution, steps=4, device=where
+    ).pairs
+    found = pairs.set_index("label")[["a", "b", "score", "accuracy", "verdict", "images"]]
+    assert found.loc["output 1"].tolist() == ["blue", "red", 0, 1, "leans to red", 6]
+    assert found.loc["output 0"].tolist() == ["blue", "red", 1, 1, "leans to blue", 6]
+
+
+def test_swapping_the_concepts_gives_the_complement(fairness, tmp_path):
+    concepts = write_concepts(tmp_path / "alike", {"blue": (120, 120, 128), "red": (128, 120, 120)})
+    shutil.copytree(concepts / "red", tmp_path / "swapped" / "a red")
+    shutil.copytree(concepts / "blue", tmp_path / "swapped" / "blue")
+    options = {"layers": ["0.0", "1.0", "2.0", "3.0"], "label": 0}
+    model = tiny_net(activation=nn.ReLU, seed=3)
+    there, back = (fairness(model, concepts=c, **options) for c in (concepts, tmp_path / "swapped"))
+    assert ((there.layers["score"] > 0) & (there.layers["score"] < 1)).any()
+    np.testing.assert_allclose(there.layers["score"] + back.layers["score"], 1)
+    assert there.pairs["score"][0] == pytest.approx(there.layers["score"].mean())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_two_halves_of_one_concept_never_lean(fairness, tmp_path, seed):
+    halves = dict.fromkeys("abc", COLOURS["red"])
+    result = fairness(
+        tiny_net(seed=seed), concepts=write_concepts(tmp_path / "halves", halves, 10 + seed, seed)
+    )
+    assert set(result.pairs["verdict"]) | set(result.layers["verdict"]) == {leans.INSEPARABLE}
+    assert not result.pairs["lean"].any()
+
+
+def write_shapes(root, odds, seed):
+    """Discs and squares. A disc is red, and a square blue, with the given odds."""
+    rng = np.random.default_rng(seed)
+    for name, usual, unusual in (("disc", "red", "blue"), ("square", "blue", "red")):
+        (root / name).mkdir(parents=True)
+        for index in range(60):
+            image = Image.fromarray(rng.integers(110, 140, (32, 32, 3), dtype=np.uint8))
+            draw, corner = ImageDraw.Draw(image), rng.integers(2, 12, 2)
+            colour = COLOURS[usual if index < odds * 60 else unusual]
+            (draw.ellipse if name == "disc" else draw.rectangle)(
+                [*corner, *corner + 18], fill=colour
+            )
+            image.save(root / name / f"{index}.png")
+    return root
+
+
+def shape_net():
+    def stage(a, b):
+        return nn.Sequential(nn.Conv2d(a, b, 3, 2, 1), nn.BatchNorm2d(b), nn.ReLU())
+
+    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2))
+    return nn.Sequential(stage(3, 16), stage(16, 32), stage(32, 32), *head)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_planted_bias_is_found(fairness, tmp_path, seed):
+    def trained_on(odds):
+        data, weights = (
+            write_shapes(tmp_path / f"data{odds}", odds, seed),
+            tmp_path / f"{odds}.safetensors",
+        )
+        model = f"{__file__}:shape_net"
+        result = eclad.train(model, data, out=weights, size=32, seed=seed, device="cpu")
+        assert result.held_out_accuracy > 0.9
+        return fairness(model, data, weights=weights, label="disc").pairs.iloc[0]
+
+    biased, balanced = trained_on(1), trained_on(0.5)
+    assert biased["verdict"] == "leans to red"
+    assert abs(balanced["strength"]) < abs(biased["strength"]) / 2
+    assert balanced["lean"] < biased["lean"] / 2
+
+
+@pytest.mark.parametrize(
+    ("layers", "verdict", "lean"),
+    [
+        ([(0.1, "leans to b"), (1.0, "leans to a")], leans.DISAGREE, 0.5),
+        ([(0.3, leans.NO_EVIDENCE), (0.7, "leans to a")], leans.DISAGREE, 0.2),
+        ([(0.5, leans.NO_EVIDENCE), (0.9, "leans to a")], "leans to a", 0.2),
+        ([(0.0, leans.INSEPARABLE), (0.9, "leans to a")], "leans to a", 0.4),
+        ([(0.0, leans.INSEPARABLE), (0.6, leans.NO_EVIDENCE)], leans.NO_EVIDENCE, 0),
+    ],
+)
+def test_opposite_leans_are_never_averaged_into_fair(layers, verdict, lean):
+    rows = [{"score": score, "verdict": said} for score, said in layers]
+    assert leans.overall_verdict(rows) == (verdict, pytest.approx(lean))
+
+
+def test_the_default_layers_are_the_last_blocks_convolutions():
+    def chosen(model):
+        found = trace_subject(model.eval(), Preprocessing((64, 64))).layers
+        return [layer.name for layer in fairness_layers(model, found, None)]
+
+    assert chosen(timm.create_model("resnet18")) == ["layer4.1.conv1", "layer4.1.conv2"]
+    detector = fasterrcnn_resnet50_fpn(weights_backbone=None, min_size=64)
+    assert chosen(detector) == [f"backbone.body.layer4.2.conv{i}" for i in (1, 2, 3)]
+
+
+def test_the_command_fails_beyond_a_limit(patches, concepts, tmp_path, open_page):
+    options = ("--model", RED_DETECTOR, "--size", 32, "--layers", 2, "--out", tmp_path / "f.zarr")
+    command = ("fairness", patches / "red", "--concepts", concepts, *options, "--device", "cpu")
+    assert eclad_cli(*command).exit_code == 0
+    assert eclad_cli(*command, "--fail-beyond", 0.3).exit_code == 1
+    assert eclad_cli(*command, "--fail-beyond", 0.7).exit_code == 2
+    cells = open_page(tmp_path / "f.html").locator(".matrix td").all_inner_texts()
+    assert cells == ["", "0.00\nleans to red", "1.00\nleans to red", ""]
+
+
+def test_too_few_examples(fairness, tmp_path):
+    with pytest.raises(InputError, match="Too few concept examples: plain has 6, red has 6"):
+        fairness(tiny_net(), concepts=write_patches(tmp_path / "few"))
