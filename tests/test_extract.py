@@ -1,6 +1,7 @@
 """Whole extractions, against the oracle and against known answers."""
 
 import logging
+import time
 
 import numpy as np
 import pytest
@@ -146,6 +147,16 @@ def test_a_datasets_labels_are_outputs_and_set_the_order(extract):
     assert run.read("image_class").tolist() == [2, 2, 7, 7]
     assert run.images["name"].tolist() == ["1", "3", "0", "2"]
     assert run.settings["size"] == (16, 24)
+
+
+def test_a_dataset_is_read_by_one_thread_at_a_time(extract, patches):
+    class SharedCursor(datasets.ImageFolder):
+        def __getitem__(self, index):
+            self.cursor = index
+            time.sleep(0.002)
+            return super().__getitem__(self.cursor)
+
+    assert_same_result(extract(data=SharedCursor(patches), seed=np.int64(0)), extract())
 
 
 def test_random_augmentation_is_refused(extract, patches):

@@ -75,8 +75,10 @@ def test_wrappers_change_nothing(extract, wrap):
     assert_same_result(extract(wrap()), extract(), 1, 1e-6)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_works_with_gradients_switched_off(extract, mode):
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_callers_mode_changes_nothing(extract, mode):
     with mode():
         run = extract(tiny_net())
     assert_same_result(run, extract(), 1, 0)
@@ -97,8 +99,12 @@ def test_one_logit_equals_two(extract):
     with torch.no_grad():
         two[6].weight[0], two[6].bias[0] = -two[6].weight[1], -two[6].bias[1]
     expected = extract(two).read("contrastive_sensitivity")
-    for finish in (lambda y: 2 * y[:, 1], lambda y: 2 * y[:, 1:]):
-        assert_close(extract(Wrapped(finish, two)).read("contrastive_sensitivity"), expected, 1e-6)
+    for finish in (lambda y: 2 * y[:, 1], lambda y: 2 * y[:, 1:], lambda y: 2 * y[:, 1:].squeeze()):
+        assert_close(
+            extract(Wrapped(finish, two), batch_size=11).read("contrastive_sensitivity"),
+            expected,
+            1e-6,
+        )
 
 
 def test_softmax_gets_a_warning(extract):

@@ -101,6 +101,10 @@ def test_several_gpus(extract, monkeypatch):
         LocalCluster(processes=False, **cluster_options("cpu", 2)) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
+        monkeypatch.setattr("cupy.is_available", lambda: False)
+        with patch.object(rapids, "cuml_kmeans", side_effect=lambda _points, start, *_: start):
+            assert extract(scheduler=client).attributes["clustering"]["sample_backend"] == "cuml"
+        monkeypatch.setattr("cupy.is_available", lambda: True)
         run = extract(scheduler=client)
     assert run.attributes["clustering"]["sample_backend"] == "cuml.dask"
     assert_same_result(run, expected)

@@ -1,5 +1,6 @@
 """Runs that are killed in each stage, and resumed."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -107,3 +108,27 @@ def test_an_unfinished_run_refuses_changes_and_keeps_its_work(extract, own_patch
     with watching("capture") as calls:
         extract(**options).verify()
     assert calls == []
+
+
+def test_a_bad_image_keeps_the_finished_blocks(extract, three_blocks, tmp_path):
+    data = shutil.copytree(three_blocks, tmp_path / "data")
+    last = data / "red" / "039.png"
+    content = last.read_bytes()
+    last.write_bytes(content[:100])
+    for name in ("repaired", "removed"):
+        with pytest.raises(InputError, match=r"039\.png"):
+            extract(data=data, out=tmp_path / name)
+    last.write_bytes(content)
+    with watching("capture") as calls:
+        assert len(extract(data=data, out=tmp_path / "repaired").images) == 80
+    assert len(calls) == 1
+    last.unlink()
+    assert len(extract(data=data, out=tmp_path / "removed").images) == 79
+
+
+def test_a_chunk_lost_between_attempts_is_noticed(extract, tmp_path):
+    with watching("examples", 1, disk_full), pytest.raises(RunError):
+        extract(out=tmp_path / "run.zarr")
+    (tmp_path / "run.zarr" / "lads/1/c/0/0/0/0").unlink()
+    with pytest.raises(StoreError, match="lads/1/c/0/0/0/0 is missing"):
+        extract(out=tmp_path / "run.zarr")

@@ -175,10 +175,10 @@ def test_a_failed_overwrite_keeps_the_old_run(extract, own_patches):
 def test_other_folders_are_never_touched(extract, tmp_path, own_patches):
     zarr.create_group(tmp_path / "theirs.zarr")
     annotated = extract().path
-    (annotated / "notes.txt").write_text("mine")
+    (annotated / "examples" / "notes.txt").write_text("mine")
     before = snapshot(tmp_path)
     for out in (own_patches, own_patches / "red" / "000.png", tmp_path / "theirs.zarr", annotated):
-        with pytest.raises(InputError, match=r"is not a run|also holds notes\.txt"):
+        with pytest.raises(InputError, match=r"is not a run|also holds examples/notes\.txt"):
             extract(out=out, overwrite=True)
     assert snapshot(tmp_path) == before
 

@@ -133,6 +133,7 @@ def test_part_of_the_images(run, data, tmp_path):
             r"004\.png is 64 × 63, but its image is 64 × 64",
         ),
         (lambda path: Image.new("RGB", (64, 64), "red").save(path), r"004\.png: it has colours"),
+        (lambda path: Image.new("L", (64, 64), 90).save(path), "could be primitive numbers"),
         (lambda path: path.write_text("no"), r"004\.png: it is damaged"),
         (lambda path: shutil.copy(path, path.with_suffix(".tif")), "several masks"),
         (lambda path: shutil.rmtree(path.parent.with_name("good")), "--unmasked"),
@@ -153,11 +154,18 @@ def test_a_class_without_masks_can_be_named(run, data, tmp_path):
     assert_only_the_top_concept_is_aligned(eclad.validate(run, masks, unmasked=["good"]))
 
 
+def test_a_faint_mask_is_named_and_not_emptied(run, data, tmp_path):
+    masks = write_masks(data, tmp_path / "masks", white_on_red)
+    Image.new("L", (64, 64), 90).save(masks / "red" / "004.png")
+    with pytest.raises(InputError, match=r"004\.png reaches 90 only"):
+        eclad.validate(run, masks, mask_type="binary", important=np.array([1]))
+
+
 def test_a_thin_crack_survives_shrinking(tmp_path):
     crack = np.zeros((400, 400), np.uint8)
     crack[:, 203] = 255
     Image.fromarray(crack).save(tmp_path / "crack.png")
-    shrunk = MaskFiles(tmp_path, ["crack.png"], np.array([[400, 400]])).read(0, (40, 40), "binary")
+    shrunk = MaskFiles(tmp_path, ["crack.png"], np.array([[400, 400]])).read(0, (40, 40), 255)
     assert np.argwhere(shrunk).tolist() == [[y, 20] for y in range(40)]
 
 

@@ -24,3 +24,11 @@ def zeros_beside(shape: tuple[int, ...], array: Array) -> Array:
 
 def arange_beside(stop: int, array: Array) -> Array:
     return namespace(array).arange(stop, dtype=array.dtype, device=device(array))
+
+
+def row_products(first: Array, second: Array) -> Array:
+    """Dot products along the last axis."""
+    if isinstance(first, np.ndarray):
+        return np.vecdot(first, second)
+    # CuPy has no vecdot, and its stand-in is a matrix product for each row.
+    return namespace(first).sum(first * second, axis=-1)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import psutil
 import torch
+from dask.system import cpu_count
 from scipy import ndimage
 from threadpoolctl import ThreadpoolController
 
@@ -81,8 +82,11 @@ class Device:
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
-        self.threads = ThreadPoolExecutor(torch.get_num_threads(), "eclad")
+        self.threads = ThreadPoolExecutor(self._host_threads(), "eclad")
         self._lock = threading.RLock()
+
+    def _host_threads(self) -> int:
+        return torch.get_num_threads()
 
     def close(self) -> None:
         self.threads.shutdown()
@@ -140,6 +144,10 @@ class CudaDevice(Device):
         super().__init__()
         self._cupy = cupy
         self.torch = torch.device("cuda", torch.cuda.current_device())
+
+    def _host_threads(self) -> int:
+        # Not torch's number, which dask sets to 1: it is decoding that limits a GPU.
+        return min(max(cpu_count() // torch.cuda.device_count(), 4), 16)
 
     def _allocate(self, size: int) -> Any:
         owner = torch.empty(size, dtype=torch.uint8, device=self.torch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,6 +17,11 @@ def has_cuml() -> bool:
 
 def has_cuml_dask() -> bool:
     return has_cuml() and all(find_spec(name) for name in ("raft_dask", "dask_cudf"))
+
+
+def can_drive_cuml_dask() -> bool:
+    """It brings the fitted model to the client, which therefore needs a GPU too."""
+    return has_cuml_dask() and import_module("cupy").is_available()
 
 
 @contextmanager

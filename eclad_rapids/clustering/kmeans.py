@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from eclad_rapids.backend import rapids
-from eclad_rapids.backend.arrays import Array, arange_beside, beside, namespace
+from eclad_rapids.backend.arrays import Array, arange_beside, beside, namespace, row_products
 from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError
 
@@ -41,7 +41,7 @@ class Frame:
             varies = variance > 1e-10 * host_mean**2
             scale[varies] = variance[varies] ** -0.5
             points *= beside(scale, points, points.dtype)
-        mean_variance = float(xp.mean(xp.vecdot(points, points))) / channels
+        mean_variance = float(xp.mean(row_products(points, points))) / channels
         return cls(host_mean, scale, _RELATIVE_TOLERANCE * mean_variance)
 
     @property
@@ -65,7 +65,7 @@ def seed_centroids(points: Array, n_clusters: int, seed: int, floor: float = 0.0
     """
     xp = namespace(points)
     rng = np.random.default_rng([seed, 3])
-    norms = xp.vecdot(points, points)
+    norms = row_products(points, points)
 
     def squared_distances(indices: Array) -> Array:
         scale = xp.take(norms, indices)[:, None] + norms

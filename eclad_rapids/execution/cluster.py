@@ -27,7 +27,7 @@ from eclad_rapids.backend.device import INSTALL_GPU_EXTRA, choose_device
 from eclad_rapids.errors import InputError, RunError, first_line
 from eclad_rapids.execution.pools import DeadlyTaskError, Job, Session, Task, lanes_for
 
-_PATIENCE_SECONDS = 120
+_PATIENCE_SECONDS, _GRACE_SECONDS = 120, 15
 _RESUME = "Run the same command again to resume."
 
 
@@ -210,6 +210,10 @@ class DaskSession(Session):
         raise RunError(f"The cluster has had no worker for {_PATIENCE_SECONDS} s. {_RESUME}")
 
     def abandon(self, futures: list[Any]) -> None:
+        # Dask cannot stop a task that has begun, and it must not write after the lock is gone.
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while not all(future.done() for future in futures) and time.monotonic() < deadline:
+            time.sleep(0.05)
         if futures and self.client.status == "running":
             self.client.cancel(futures)
 

@@ -1,5 +1,6 @@
 """Images from a torch Dataset."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,9 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.images.decoding import digest, flatten, reading
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.sources import Decoded, ImageSource
+
+# Datasets are written for processes. In threads, one with a file handle would mix its items up.
+_ONE_READER = threading.Lock()
 
 
 def as_picture(image: Any) -> Image.Image | None:
@@ -60,7 +64,9 @@ class DatasetImages(ImageSource):
 
     def read(self, index: int) -> Decoded:
         name = self.names[index]
-        pixels, size = prepare(self.dataset[int(name)][0], self.preprocessing, f"item {name}")
+        with _ONE_READER:
+            image = self.dataset[int(name)][0]
+        pixels, size = prepare(image, self.preprocessing, f"item {name}")
         return Decoded(pixels, digest(pixels.tobytes()), size)
 
 

@@ -107,12 +107,17 @@ class MaskFiles:
     def levels(self, index: int) -> set[int]:
         return set(np.flatnonzero(np.bincount(self._values(index).ravel())).tolist())
 
-    def read(self, index: int, size: tuple[int, int], mask_type: str) -> np.ndarray:
-        """Each pixel's primitive number, at `size`. A binary mask gives 0 and 1."""
+    def read(self, index: int, size: tuple[int, int], white: int | None) -> np.ndarray:
+        """Each pixel's primitive number, at `size`. Given `white`, the masks are binary."""
         values = self._values(index)
-        if mask_type == "labels":
+        if white is None:
             return resize_labels(values, size)
-        inside = values > (_WHITE // 2 if values.max() > 1 else 0)
+        inside = values > white // 2
+        if values.any() and not inside.any():
+            raise InputError(
+                f"The mask {self.folder / str(self.files[index])} reaches {values.max()} only, where "
+                f"others reach {white}. Mark every region in white, or use --mask-type labels."
+            )
         if not inside.any():
             return np.zeros(size, np.uint8)
         shrunk = Image.fromarray(inside.astype(np.float32)).resize(size[::-1], Image.Resampling.BOX)

@@ -7,7 +7,7 @@ each other. So it takes the products of g with a few shifted copies of a, at nat
 
 from collections.abc import Sequence
 
-from eclad_rapids.backend.arrays import Array, namespace, zeros_beside
+from eclad_rapids.backend.arrays import Array, namespace, row_products, zeros_beside
 from eclad_rapids.lads.upsampling import Upsampling
 
 
@@ -27,7 +27,7 @@ def shifted_products(activation: Array, gradient: Array, reach: tuple[int, int])
     """`g·a` for every shift of `a`, tiled into (image, shifts × y, shifts × x)."""
     xp = namespace(activation)
     rows = [
-        xp.concat([xp.vecdot(gradient, moved) for moved in row], axis=2)
+        xp.concat([row_products(gradient, moved) for moved in row], axis=2)
         for row in _shifted(activation, reach)
     ]
     return xp.concat(rows, axis=1)

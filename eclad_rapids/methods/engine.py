@@ -51,6 +51,7 @@ class Batching:
         self.device = device
         self.batch_size = batch_size
         self._free_memory = free_memory
+        self._roomy = (batch_size, device.slice_bytes)
 
     def economise(self) -> None:
         if self.batch_size > 1:
@@ -58,6 +59,7 @@ class Batching:
             self.device.slice_bytes = max(1, self.device.slice_bytes // 2)
             log.warning("Out of memory: going on with batches of %d", self.batch_size)
         elif self._free_memory():
+            self.batch_size, self.device.slice_bytes = self._roomy
             log.warning("Out of memory: going on without the cache")
         else:
             raise RunError(

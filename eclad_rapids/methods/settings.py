@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from eclad_rapids.errors import InputError, require_choice, require_range
 from eclad_rapids.models.interpolation import MODES
 from eclad_rapids.models.network import TARGETS
@@ -41,6 +43,9 @@ class Settings:
     retrain: bool = False
 
     def __post_init__(self) -> None:
+        for field in fields(self):
+            if isinstance(value := getattr(self, field.name), np.generic):  # which is not JSON
+                object.__setattr__(self, field.name, value.item())
         require_choice("--method", self.method, METHODS)
         require_range("--n-concepts", self.n_concepts, 1, MAX_CONCEPTS)
         require_range("--max-per-class", self.max_per_class, 1)

@@ -115,7 +115,9 @@ def claimed(
     overwrite: bool,
 ) -> Iterator[Store]:
     """The store to fill, unless it is complete. `fingerprints` are of the sets of images."""
-    settings = json.loads(json.dumps({**settings, **asdict(setups[0].images.preprocessing)}))
+    settings = json.loads(
+        json.dumps({**settings, **asdict(setups[0].images.preprocessing)}, default=int)
+    )
     models = [setup.record for setup in setups]
 
     def changes(store: Store) -> list[str]:

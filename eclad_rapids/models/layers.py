@@ -98,6 +98,8 @@ def logits_of(output: Any, batch: int) -> torch.Tensor:
     """(image, output) scores. A single logit z counts as the pair −z/2, z/2, with equal odds."""
     logits = main_tensor(output)
     is_tensor = isinstance(logits, torch.Tensor)
+    if is_tensor and batch == 1 and logits.ndim < 2:  # The model ends in squeeze().
+        logits = logits.reshape(1, -1)
     if not is_tensor or logits.shape[:1] != (batch,) or logits.shape[2:].numel() != 1:
         found = f"shape {tuple(logits.shape)}" if is_tensor else f"a {type(output).__name__}"
         raise InputError(
@@ -106,6 +108,10 @@ def logits_of(output: Any, batch: int) -> torch.Tensor:
         )
     logits = logits.reshape(batch, -1)
     return torch.cat([-logits, logits], dim=1) / 2 if logits.shape[1] == 1 else logits
+
+
+def without_autocast(inputs: torch.Tensor) -> torch.autocast:
+    return torch.autocast(inputs.device.type, enabled=False)
 
 
 def probe_input(module: nn.Module, preprocessing: Preprocessing) -> torch.Tensor:
@@ -154,7 +160,7 @@ def trace(
             embedding = None
 
     inputs = probe_input(module, preprocessing)
-    with ExitStack() as hooks, torch.no_grad():
+    with ExitStack() as hooks, torch.no_grad(), without_autocast(inputs):
         for name, part in list(module.named_modules())[1:]:
             hooks.enter_context(part.register_forward_hook(partial(record, name)))
         try:

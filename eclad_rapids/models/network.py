@@ -18,7 +18,7 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.folding import fold_batch_norms
-from eclad_rapids.models.layers import Layer, logits_of, main_tensor, probe_input
+from eclad_rapids.models.layers import Layer, logits_of, main_tensor, probe_input, without_autocast
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.tape import Tape
 
@@ -185,7 +185,7 @@ class Network:
         inputs = self._preprocessing.normalise(
             pixels.to(self._device, non_blocking=True), self.dtype
         )
-        with self._tapped(tap):
+        with self._tapped(tap), without_autocast(inputs):
             output = self._module(inputs.contiguous(memory_format=self._memory_format))
         return logits_of(output, len(pixels))
 

@@ -35,7 +35,10 @@ class ModelCard:
 
 
 def write_weights(path: Path, module: nn.Module, card: ModelCard) -> None:
-    state = {key: value.detach().cpu().contiguous() for key, value in module.state_dict().items()}
+    state = {
+        key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for key, value in module.state_dict().items()
+    }
     fields = {name: value for name, value in asdict(card).items() if name != "weights"}
     with replacing(path) as partial:
         partial.write_bytes(save(state, metadata={_CARD_KEY: json.dumps(fields)}))

@@ -1,12 +1,14 @@
 """Taking hold of `--out`: start, resume, replace or refuse, with one writer at a time."""
 
 import errno
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 from eclad_rapids._files import make_folder
@@ -15,6 +17,10 @@ from eclad_rapids.errors import InputError, RunError, StoreError, some_of
 from eclad_rapids.store.group import FORMAT_VERSION, Store, read_attributes
 
 JOURNAL_FOLDER = "unfinished"
+_STOPPED = "stopped_by_bad_input"
+_OWN_FILE = re.compile(
+    rf"{JOURNAL_FOLDER}/.*\.npz|.*/c(/\d+)+|(.*/)?(zarr\.json|\.DS_Store|[^/]*\.partial)"
+)
 
 
 @contextmanager
@@ -40,6 +46,11 @@ def sole_writer(out: Path) -> Iterator[None]:
         raise RunError(
             f"The disk is full while writing {out} ({error.strerror}). Free some space and run "
             "the same command again to resume."
+        ) from error
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise RunError(
+            f"Out of memory while working on {out}. Free the device or lower --cache-size, and "
+            "run the same command again to resume."
         ) from error
     finally:
         lock.release()
@@ -80,16 +91,20 @@ def claim(
                 shutil.rmtree(replacement)
                 store = None
         elif store and (found := changed(store)):
-            raise InputError(
-                f"{out} holds a run with other inputs: {'; '.join(found)}. "
-                "Choose another --out, or add --overwrite to replace it."
-            )
+            if not store.attributes.get(_STOPPED):
+                raise InputError(
+                    f"{out} holds a run with other inputs: {'; '.join(found)}. "
+                    "Choose another --out, or add --overwrite to replace it."
+                )
+            log.info("Starting again with the corrected input: %s", "; ".join(found))
+            _refuse_foreign_files(out)
+            shutil.rmtree(out)
+            store = None
         if store is None:
-            with _removed_on_bad_input(target):
-                yield Store.create(target, attributes)
-        else:
-            if not store.complete:
-                log.info("Resuming the unfinished run in %s", out)
+            store = Store.create(target, attributes)
+        elif not store.complete:
+            log.info("Resuming the unfinished run in %s", out)
+        with _noting_bad_input(store):
             yield store
         if target != out:
             out.rename(discarded)
@@ -98,12 +113,17 @@ def claim(
 
 
 @contextmanager
-def _removed_on_bad_input(path: Path) -> Iterator[None]:
-    """Left behind, a new store would refuse the corrected input as a change."""
+def _noting_bad_input(store: Store) -> Iterator[None]:
+    """Finished blocks are kept for a resume, but must not make the corrected input a refusal."""
+    if store.attributes.get(_STOPPED):
+        store.update(**{_STOPPED: False})
     try:
         yield
     except InputError:
-        shutil.rmtree(path, ignore_errors=True)
+        if not store.complete and any((store.path / JOURNAL_FOLDER).glob("*/*.npz")):
+            store.update(**{_STOPPED: True})
+        elif not store.complete and not _foreign_files(store.path):
+            shutil.rmtree(store.path, ignore_errors=True)
         raise
 
 
@@ -124,17 +144,15 @@ def _existing_run(path: Path) -> Store | None:
     return None
 
 
+def _foreign_files(store: Path) -> list[str]:
+    files = (file.relative_to(store).as_posix() for file in store.rglob("*") if file.is_file())
+    return sorted(name for name in files if not _OWN_FILE.fullmatch(name))
+
+
 def _refuse_foreign_files(store: Path) -> None:
-    foreign = [
-        entry.name
-        for entry in sorted(store.iterdir())
-        if entry.name not in ("zarr.json", JOURNAL_FOLDER, ".DS_Store")
-        and not (entry.match("*.partial") or (entry / "zarr.json").exists())
-        and not (entry / "c").is_dir()
-    ]
-    if foreign:
+    if foreign := _foreign_files(store):
         raise InputError(
-            f"{store} also holds {some_of(foreign)}, which --overwrite would delete. "
+            f"{store} also holds {some_of(foreign)}, which replacing it would delete. "
             "Move that out of the store, or choose another --out."
         )
 
@@ -144,5 +162,7 @@ def seal(store: Store, **attributes: Any) -> None:
     if not store.complete:
         for leftover in store.path.rglob("*.partial"):
             leftover.unlink()
-        store.update(**attributes, arrays=store.array_names(), complete=True)
+        store.update(**attributes, arrays=store.array_names())
+        store.verify(checksums=False)
+        store.update(complete=True)
     shutil.rmtree(store.path / JOURNAL_FOLDER, ignore_errors=True)

@@ -57,6 +57,7 @@ def validate(
     """
     require_choice("--mask-type", mask_type, MASK_TYPES)
     require_range("--max-per-class", max_per_class, 1)
+    important = None if important is None else set(np.ravel(list(important)).tolist())
     with sole_writer(as_run(run).path.resolve()):
         run = as_run(run)
         thresholds = choose_thresholds(run._plan.preprocessing.size, threshold, threshold_pixels)
@@ -64,12 +65,12 @@ def validate(
         blocks = np.unique(job.images // run._plan.block_size).tolist()
         with open_pool(device, workers, scheduler) as pool, pool.session(job) as session:
             start = time.perf_counter()
-            mask_type, names, important = _ground_truth(session, blocks, job, mask_type, important)
-            parts = session.map(_measure_block, blocks, mask_type)
+            white, names, important = _ground_truth(session, blocks, job, mask_type, important)
+            parts = session.map(_measure_block, blocks, white)
             totals = add_totals(track(parts, "Measuring distances", len(blocks)))
             details = {
                 "masks": str(job.masks.folder),
-                "mask_type": mask_type,
+                "mask_type": "labels" if white is None else "binary",
                 "n_images": len(job.images),
                 "distance_transform": session.call(_distance_library),
                 "seconds": round(time.perf_counter() - start, 3),
@@ -159,11 +160,11 @@ def _levels_in_block(worker: _Worker, block: int) -> set[int]:
     return set().union(*worker.device.threads.map(worker.job.masks.levels, worker.chosen_in(block)))
 
 
-def _measure_block(worker: _Worker, block: int, mask_type: str) -> Totals:
+def _measure_block(worker: _Worker, block: int, white: int | None) -> Totals:
     plan, device, chosen = worker.plan, worker.device, worker.chosen_in(block)
 
     def read(index: int) -> np.ndarray:
-        return worker.job.masks.read(index, plan.preprocessing.size, mask_type)
+        return worker.job.masks.read(index, plan.preprocessing.size, white)
 
     label_maps = np.stack(list(device.threads.map(read, chosen)))
     rows = plan.rows(block)
@@ -195,12 +196,16 @@ def _ground_truth(
     job: _Job,
     mask_type: str,
     important: Collection[int] | None,
-) -> tuple[str, dict[int, str], Collection[int]]:
-    """The masks' type, the primitives' names, and the important ones."""
+) -> tuple[int | None, dict[int, str], Collection[int]]:
+    """The level of white if the masks are binary, the primitives' names, and the important ones."""
     folder = job.masks.folder
-    if folder.name == "components" and (folder.parent / MANIFEST).is_file():
+    if (
+        mask_type != "binary"
+        and folder.name == "components"
+        and (folder.parent / MANIFEST).is_file()
+    ):
         names, listed = _read_manifest(folder.parent / MANIFEST)
-        return "labels" if mask_type == "auto" else mask_type, names, important or listed
+        return None, names, important or listed
     levels: set[int] = set().union(
         *track(session.map(_levels_in_block, blocks), "Checking masks", len(blocks))
     )
@@ -209,7 +214,7 @@ def _ground_truth(
     mask_type = mask_type_of(levels, folder) if mask_type == "auto" else mask_type
     if mask_type == "binary":
         log.info("Reading %s as black-and-white masks: white is primitive 1", folder)
-        return mask_type, {1: "marked region"}, important or {1}
+        return max(levels), {1: "marked region"}, important or {1}
     log.info("Reading %s as label maps of %s", folder, some_of(sorted(levels), 12))
     if not important and len(levels - {0}) > 1:
         raise InputError(
@@ -217,4 +222,4 @@ def _ground_truth(
             "Say which of them decide the class, for example --important 1,2."
         )
     require_known(important or (), levels)
-    return mask_type, {}, important or levels - {0}
+    return None, {}, important or levels - {0}

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
+import torch
 
 from eclad_rapids.backend import rapids
 from eclad_rapids.backend.arrays import Array
@@ -23,16 +24,16 @@ def fit_sample(session: Session, pool: Pool, plan: Plan) -> Record:
     if plan.settings.clusterer == "minibatch":
         backend = "seeding only"
     else:
-        backend = session.call(_backend, pool.size)
+        backend = session.call(_backend, pool.size > 1 and rapids.can_drive_cuml_dask())
     frame, centroids = session.call(_fit_on_one_device, backend)
     if backend == "cuml.dask":
         centroids = _refine_across_gpus(cast("DaskSession", session), plan, frame, centroids)
     return {"centroids": frame.leave(centroids), "scale": frame.scale, "backend": backend}
 
 
-def _backend(worker: Worker, n_workers: int) -> str:
+def _backend(worker: Worker, may_spread: bool) -> str:
     backend = kmeans.backend_for(worker.device.kind)
-    spread = backend == "cuml" and n_workers > 1 and rapids.has_cuml_dask()
+    spread = backend == "cuml" and may_spread and rapids.has_cuml_dask()
     return "cuml.dask" if spread else backend
 
 
@@ -45,6 +46,7 @@ def _fit_on_one_device(worker: Worker, backend: str) -> tuple[Frame, np.ndarray]
     settings, device = worker.plan.settings, worker.device
     if backend == "cuml":
         rapids.import_cuml()
+        torch.cuda.empty_cache()  # cuML cannot draw on the pool.
     with device.computing():
         points = device.from_host(_sample(worker))
         frame = Frame.adopt(points, device, standardize=settings.standardize)
@@ -57,6 +59,7 @@ def _fit_on_one_device(worker: Worker, backend: str) -> tuple[Frame, np.ndarray]
 
 def _sample_rows(worker: Worker, rows: slice, frame: Frame) -> Array:
     rapids.import_cuml(distributed=True)
+    torch.cuda.empty_cache()
     with worker.device.computing():
         return worker.device.from_host(frame.enter(_sample(worker)[rows]))
 
