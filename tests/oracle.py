@@ -57,9 +57,10 @@ def run_network(model, inputs, layers, outputs=(), log_prob=False, to_nchw=lambd
     seen = {}
 
     def keep(name):
-        def hook(_module, _inputs, output):
+        def hook(_module, _inputs, whole):
+            output = getattr(whole, "last_hidden_state", whole)
             seen[name] = output.requires_grad_() if len(outputs) else output
-            return output.clone()
+            return output.clone() if output is whole else whole
 
         return hook
 
@@ -68,6 +69,7 @@ def run_network(model, inputs, layers, outputs=(), log_prob=False, to_nchw=lambd
         scores = model(inputs)
     for hook in hooks:
         hook.remove()
+    scores = getattr(scores, "logits", scores)
     scores = scores.log_softmax(dim=1) if log_prob else scores
     maps = [seen[name] for name in layers]
     gradients = [torch.autograd.grad(scores[:, k].sum(), maps, retain_graph=True) for k in outputs]

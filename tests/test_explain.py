@@ -1,6 +1,10 @@
+import gc
+import threading
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 from eclad_rapids import InputError
@@ -73,3 +77,17 @@ def test_the_command_writes_maps_overlays_and_a_table(extract, tmp_path):
     assert (refused.exit_code, "--overwrite" in refused.stderr) == (2, True)
     assert snapshot(out) == before
     assert eclad_cli(*command, "--overwrite").exit_code == 0
+
+
+def test_repeated_calls_keep_nothing_alive(red_run):
+    model, image = red_detector(), patch_image(np.random.default_rng(5), red=True)
+
+    def alive_after(calls):
+        for _ in range(calls):
+            red_run.explain(model, image, device="cpu")
+        gc.collect()
+        kinds = (torch.Tensor, torch.nn.Module, threading.Thread)
+        return sum(issubclass(type(thing), kinds) for thing in gc.get_objects())
+
+    before = alive_after(2)
+    assert alive_after(100) <= before

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from eclad_rapids import InputError
@@ -73,7 +74,7 @@ def test_clutter_is_ignored_and_nested_images_are_found(tmp_path):
         "b/.ipynb_checkpoints/y.png",
     )
     root = tree(tmp_path, "b/z.JPG", "b/lot 1/y.png", "a/x.jpg", "a/notes.txt", *clutter)
-    found = find_class_folders(root, Preprocessing())
+    found = find_class_folders(root)
     assert found.names == ["a/x.jpg", "b/lot 1/y.png", "b/z.JPG"]
     assert (found.class_names, found.classes.tolist()) == (("a", "b"), [0, 1, 1])
 
@@ -89,12 +90,12 @@ def test_clutter_is_ignored_and_nested_images_are_found(tmp_path):
 )
 def test_misleading_layouts(tmp_path, names, message):
     with pytest.raises(InputError, match=message):
-        find_class_folders(tree(tmp_path, *names), Preprocessing())
+        find_class_folders(tree(tmp_path, *names))
 
 
 def test_pattern_leaves_the_masks_out(tmp_path):
     root = tree(tmp_path, "a/x.JPG", "a/x.png")
-    assert find_class_folders(root, Preprocessing(), "*.jpg").names == ["a/x.JPG"]
+    assert find_class_folders(root, "*.jpg").names == ["a/x.JPG"]
 
 
 def test_unreadable_images_are_skipped_only_on_request(extract, own_patches):
@@ -105,3 +106,18 @@ def test_unreadable_images_are_skipped_only_on_request(extract, own_patches):
     run = extract(data=own_patches, skip_unreadable=True)
     assert (len(run.images), run.attributes["data"]["skipped"]) == (11, ["red/002.png"])
     assert "red/002.png" in run.warnings[-1]
+
+
+def test_sixteen_bit_colour_refuses_a_range_that_it_would_ignore(tmp_path):
+    tifffile.imwrite(tmp_path / "deep.tif", np.dstack([GREY.astype(np.uint16) * 257] * 3))
+    np.testing.assert_array_equal(read(tmp_path / "deep.tif")[..., 0], GREY)
+    with pytest.raises(InputError, match="--intensity-range cannot apply"):
+        open_picture(tmp_path / "deep.tif", keep_depth=True)
+
+
+def test_twelve_bit_data_is_noticed(extract, own_patches):
+    for path in own_patches.rglob("*.png"):
+        Image.fromarray(np.asarray(Image.open(path))[..., 0].astype(np.uint16) * 16).save(path)
+    for limits, is_dark in ((None, True), ((0, 4095), False)):
+        run = extract(data=own_patches, intensity_range=limits)
+        assert any("0,4095" in warning for warning in run.warnings) == is_dark

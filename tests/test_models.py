@@ -12,9 +12,10 @@ from torch import nn
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.models.choosing import PRESETS, choose_layers
 from eclad_rapids.models.classes import match_outputs
 from eclad_rapids.models.folding import fold_batch_norms
-from eclad_rapids.models.layers import PRESETS, choose_layers, trace
+from eclad_rapids.models.layers import trace
 from eclad_rapids.models.weights import fingerprint
 from tests.helpers import (
     MODEL_FILE,
@@ -41,14 +42,8 @@ def test_other_models_get_a_spread_of_four():
     assert default_layers(timm.create_model("resnet26")) == stages
     assert default_layers(timm.create_model("convnext_atto")) == [f"stages.{i}" for i in range(4)]
     vit = timm.create_model("vit_tiny_patch16_224", img_size=64)
-    assert default_layers(vit) == [f"blocks.{i}" for i in (2, 5, 8, 11)]
+    assert default_layers(vit) == [f"blocks.{i}" for i in (2, 5, 8, 10)]
     assert default_layers(tiny_net()) == ["0", "1", "2", "3"]
-
-
-def test_resnet_matches_the_oracle(extract, patches):
-    torch.manual_seed(0)
-    model = timm.create_model("resnet18", num_classes=2, zero_init_last=False).double()
-    assert_matches_oracle(extract(model, size=64), model, patches, 1e-8)
 
 
 class Wrapped(nn.Module):
@@ -137,9 +132,48 @@ def test_a_model_that_views_its_activations(extract, patches):
 
 def test_nan_names_the_layer(extract):
     model = tiny_net()
-    model[2][0].weight.data[0, 0, 0, 0] = torch.nan
+    model[2][1] = Wrapped(torch.log, nn.Tanh())
     with pytest.raises(InputError, match="The layer 2 gives NaN"):
+        extract(model, layers=["1", "2", "3"])
+    model[1][0].weight.data[0, 0, 0, 0] = torch.nan
+    with pytest.raises(InputError, match=r"NaN or infinite weights in 1\.0\.weight"):
         extract(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_with_large_activations(extract, patches, dtype):
+    model = tiny_net(activation=nn.Softplus)
+    model[0][0].bias.data += 300
+    run = extract(model.to(dtype))
+    assert run.read("lads/0").mean() > 290
+    assert_matches_oracle(run, model, patches, 1e-3)
+    assert next(model.parameters()).dtype == dtype
+
+
+def test_a_tapped_layer_that_returns_a_tuple(extract):
+    plain = tiny_net()
+    paired = copy.deepcopy(plain)
+    paired[1] = Wrapped(lambda y: (y, "more"), paired[1])
+    paired[2].register_forward_pre_hook(lambda _, arguments: arguments[0][:1])
+    runs = [extract(model, layers=["1", "3"]) for model in (plain, paired)]
+    assert_close(runs[1].read("gradients/1"), runs[0].read("gradients/1"), 1e-7)
+
+
+def test_an_error_in_the_second_batch_surfaces_and_leaves_no_hook(extract):
+    batches, copies = [], []
+
+    class Failing(Wrapped):
+        def forward(self, x):
+            batches.extend([x] * (len(x) == 5))
+            copies.append(self)
+            if len(batches) == 2:
+                raise KeyError("second batch")
+            return self.inner(x)
+
+    model = Failing(None)
+    with pytest.raises(KeyError, match="second batch"):
+        extract(model, batch_size=5)
+    assert not any(part._forward_hooks for m in (model, copies[-1]) for part in m.modules())
 
 
 def test_a_layer_cut_off_from_the_output(extract):

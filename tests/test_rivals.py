@@ -18,7 +18,8 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.methods.ace import clusters, patches
 from eclad_rapids.methods.conceptshap import bottleneck
 from eclad_rapids.methods.conceptshap.shapley import shapley_design
-from eclad_rapids.models.layers import choose_one_layer, trace
+from eclad_rapids.models.choosing import choose_one_layer
+from eclad_rapids.models.layers import trace
 from eclad_rapids.models.network import Network
 from tests.faults import disk_full, watching
 from tests.helpers import assert_close, eclad_json, red_detector, tiny_net, write_patches

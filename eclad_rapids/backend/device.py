@@ -1,7 +1,8 @@
 """Where arrays live, and how they cross between PyTorch, the array library and the host."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -23,6 +24,7 @@ from eclad_rapids.errors import InputError, require_choice
 T = TypeVar("T")
 
 DEVICES = ("auto", "cpu", "cuda")
+_THREADS_PER_BLOCK = 128
 INSTALL_GPU_EXTRA = 'pip install ".[cu13]" in the source folder (cu12 for CUDA 12)'
 
 
@@ -79,6 +81,8 @@ class Device:
     kind = "cpu"
     # Per-pixel work goes in pieces of about this size. On a CPU they should stay in its cache.
     slice_bytes = 4 * 2**20
+    # Turns CUDA source into a function of a kernel's name, its number of threads and arguments.
+    compiler: Callable[[str], Callable[[str, int, Sequence[Any]], None]] | None = None
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
@@ -94,7 +98,8 @@ class Device:
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Hold the device, while other threads decode, read and write."""
-        with self._lock:
+        # A caller's autocast would reach the backward passes.
+        with self._lock, torch.autocast(self.torch.type, enabled=False):
             yield
 
     def from_torch(self, tensor: torch.Tensor) -> Array:
@@ -143,11 +148,21 @@ class CudaDevice(Device):
 
         super().__init__()
         self._cupy = cupy
+        self.compiler = self._compile
         self.torch = torch.device("cuda", torch.cuda.current_device())
 
     def _host_threads(self) -> int:
         # Not torch's number, which dask sets to 1: it is decoding that limits a GPU.
         return min(max(cpu_count() // torch.cuda.device_count(), 4), 16)
+
+    def _compile(self, source: str) -> Callable[[str, int, Sequence[Any]], None]:
+        module = self._cupy.RawModule(code=source)
+
+        def launch(name: str, threads: int, arguments: Sequence[Any]) -> None:
+            blocks = min(math.ceil(threads / _THREADS_PER_BLOCK), 2**20)
+            module.get_function(name)((blocks,), (_THREADS_PER_BLOCK,), tuple(arguments))
+
+        return launch
 
     def _allocate(self, size: int) -> Any:
         owner = torch.empty(size, dtype=torch.uint8, device=self.torch)
@@ -159,7 +174,7 @@ class CudaDevice(Device):
         # With two pools, each library would run out while the other sat on free memory.
         cuda = self._cupy.cuda
         with (
-            self._lock,
+            super().computing(),
             torch.cuda.device(self.torch),
             cuda.Device(self.torch.index),
             cuda.using_allocator(self._allocate),

@@ -31,6 +31,8 @@ def extract(
     mean: options.Mean = None,
     std: options.Std = None,
     intensity_range: options.IntensityRange = None,
+    crop: options.Crop = None,
+    interpolation: options.Interpolation = None,
     upsample: Annotated[str, Option(help="nearest, bilinear or bicubic.")] = "bilinear",
     align_corners: Annotated[
         bool, Option("--align-corners", help="Upsample with the corners aligned.")
@@ -47,6 +49,9 @@ def extract(
     scoring: Annotated[
         str, Option(help="backward (a pass per class), forward (a pass per concept) or auto.")
     ] = "auto",
+    precision: Annotated[
+        str, Option(help="Of the network: fp32, or bf16 for speed where the hardware has it.")
+    ] = "fp32",
     retrain: Annotated[
         bool, Option("--retrain", help="Let ConceptSHAP retrain its decoder for each subset.")
     ] = False,
@@ -72,7 +77,7 @@ def explain(
     images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
     out: Annotated[Path, Option(help="The folder to write to.")],
     model: Annotated[
-        str | None, Option(help="Needed only if the run's model is not one of timm's.")
+        str | None, Option(help="Needed only if the run's model is your own code.")
     ] = None,
     weights: Annotated[Path | None, Option(help="Needed only if the run's have moved.")] = None,
     pattern: options.Pattern = None,

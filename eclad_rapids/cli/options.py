@@ -9,11 +9,14 @@ from typer import Argument, Option
 
 from eclad_rapids.cli.running import class_outputs, names, numbers
 
-Data = Annotated[Path, Argument(help="A folder with one subfolder of images per class.")]
+Data = Annotated[Path, Argument(help="A folder of class folders, or a manifest CSV.")]
 RunPath = Annotated[Path, Argument(help="A run's store.")]
 Model = Annotated[
     str | None,
-    Option(help="A timm name, pretrained unless --weights is given, or file.py:function."),
+    Option(
+        help="A timm name, torchvision/NAME or a Hugging Face OWNER/NAME or folder, pretrained "
+        "unless --weights is given; or file.py:function."
+    ),
 ]
 Weights = Annotated[Path | None, Option(help="A .safetensors file or a PyTorch state dict.")]
 MaxPerClass = Annotated[
@@ -33,6 +36,13 @@ Std = Annotated[str | None, Option(help="Per channel, from 0 to 1. Default: the 
 IntensityRange = Annotated[
     str | None,
     Option(help="LOW,HIGH: black and white in images of over 8 bits. Default: 0,65535."),
+]
+Crop = Annotated[
+    float | None,
+    Option(help="Keep the centre: 0.875 is Resize(256), CenterCrop(224). Default: no crop."),
+]
+Interpolation = Annotated[
+    str | None, Option(help="For resizing images: bilinear, bicubic, nearest or lanczos.")
 ]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 Workers = Annotated[

@@ -49,14 +49,14 @@ def synth(
 
 def train(
     data: options.Data,
-    model: Annotated[str, Option(help="A timm name, or file.py:function.")],
+    model: Annotated[str, Option(help="A name as for `eclad extract`, or file.py:function.")],
     out: Annotated[Path, Option(help="The .safetensors file to write.")],
     recipe: Annotated[str, Option(help="one-cycle, or paper for Appendix B's.")] = "one-cycle",
     epochs: Annotated[
         int | None, Option(help="Default: 14, or more for under 200 images; up to 60 for paper.")
     ] = None,
     from_scratch: Annotated[
-        bool, Option("--from-scratch", help="Start from random weights, not timm's pretrained.")
+        bool, Option("--from-scratch", help="Start from random weights, not pretrained ones.")
     ] = False,
     turns: Annotated[
         bool, Option(help="Let one-cycle turn images. Switch off if orientation decides the class.")
@@ -67,6 +67,8 @@ def train(
     mean: options.Mean = None,
     std: options.Std = None,
     intensity_range: options.IntensityRange = None,
+    crop: options.Crop = None,
+    interpolation: options.Interpolation = None,
     batch_size: Annotated[int, Option(help="Images per step.")] = 24,
     seed: options.Seed = 0,
     device: options.Device = "auto",

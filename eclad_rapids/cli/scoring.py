@@ -12,7 +12,7 @@ from eclad_rapids.cli.describing import describe_consistency, describe_fairness
 from eclad_rapids.cli.running import Outcome
 from eclad_rapids.errors import require_range
 
-_Images = Annotated[Path, Argument(help="A folder of images, flat or with class folders.")]
+_Images = Annotated[Path, Argument(help="Any folder of images, or a manifest CSV.")]
 _Label = Annotated[
     str | None,
     Option(help="The class to explain, by name or output. Default: each image's most probable."),
@@ -39,6 +39,8 @@ def consistency(
     mean: options.Mean = None,
     std: options.Std = None,
     intensity_range: options.IntensityRange = None,
+    crop: options.Crop = None,
+    interpolation: options.Interpolation = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     workers: options.Workers = None,
@@ -74,6 +76,8 @@ def fairness(
     mean: options.Mean = None,
     std: options.Std = None,
     intensity_range: options.IntensityRange = None,
+    crop: options.Crop = None,
+    interpolation: options.Interpolation = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     workers: options.Workers = None,

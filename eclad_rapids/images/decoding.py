@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,7 +36,7 @@ def reading(name: object) -> Iterator[None]:
         ) from error
 
 
-def decode(content: bytes) -> Image.Image:
+def decode(content: bytes, *, keep_depth: bool = False) -> Image.Image:
     """Decode one upright picture, in the mode in which it was saved."""
     picture = Image.open(io.BytesIO(content), formats=_FORMATS)
     if picture.width * picture.height > MAX_IMAGE_PIXELS:
@@ -46,6 +47,8 @@ def decode(content: bytes) -> Image.Image:
     # A camera's MPO holds the photograph first, and then its previews.
     if picture.format != "MPO" and getattr(picture, "n_frames", 1) > 1:
         raise ValueError("it has several pages or frames, and each needs a file of its own")
+    if keep_depth and picture.mode not in _DEEP_MODES and re.search(";16[BLN]", str(picture.tile)):
+        raise ValueError("16-bit colour is read at 8 bits, so --intensity-range cannot apply")
     ImageOps.exif_transpose(picture, in_place=True)
     if picture.format == "PPM" and picture.mode == "I":
         return Image.fromarray(np.asarray(picture).astype(np.uint16))
@@ -62,9 +65,9 @@ def flatten(picture: Image.Image) -> Image.Image:
     return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")
 
 
-def open_picture(path: Path) -> Image.Image:
+def open_picture(path: Path, *, keep_depth: bool = False) -> Image.Image:
     with reading(path):
-        return flatten(decode(path.read_bytes()))
+        return flatten(decode(path.read_bytes(), keep_depth=keep_depth))
 
 
 def for_display(picture: Image.Image, preprocessing: Preprocessing) -> np.ndarray:

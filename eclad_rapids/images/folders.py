@@ -72,7 +72,8 @@ def _class_names(root: Path, kind: str) -> list[str]:
     if not root.is_dir():
         problem = "is not a folder" if root.exists() else "does not exist"
         raise InputError(
-            f"{root} {problem}. Give a folder with one subfolder of images per {kind}."
+            f"{root} {problem}. Give a folder with one subfolder of images per {kind}"
+            + (", or a manifest saved as CSV." if kind == "class" else ".")
         )
     entries = sorted(entry for entry in root.iterdir() if not _is_clutter(entry.name))
     names = [entry.name for entry in entries if entry.is_dir()]
@@ -95,9 +96,7 @@ def _class_names(root: Path, kind: str) -> list[str]:
     return names
 
 
-def find_class_folders(
-    root: Path, preprocessing: Preprocessing, pattern: str | None = None, kind: str = "class"
-) -> ImageFiles:
+def find_class_folders(root: Path, pattern: str | None = None, kind: str = "class") -> ImageFiles:
     """One class per subfolder, with its images at any depth."""
     class_names = _class_names(root, kind)
     names: list[str] = []
@@ -112,25 +111,26 @@ def find_class_folders(
             )
         names += [f"{class_name}/{name}" for name in found]
         classes += [class_name] * len(found)
-    return image_files(root, names, classes, preprocessing)
+    return image_files(root, names, classes)
 
 
-def find_images(root: Path, preprocessing: Preprocessing, pattern: str | None = None) -> ImageFiles:
+def find_images(root: Path, pattern: str | None = None) -> ImageFiles:
     """Any folder of images. Each one's class is its top subfolder, if it is in one."""
     if not root.is_dir() or not (names := list_images(root, pattern)):
         problem = "holds no images" if root.is_dir() else "is not a folder"
         raise InputError(f"{root} {problem}. Give a folder of images.")
     classes = [name.partition("/")[0] if "/" in name else "" for name in names]
-    return image_files(root, names, classes, preprocessing)
+    return image_files(root, names, classes)
 
 
 def image_files(
-    root: Path, names: Sequence[str], classes: Sequence[str], preprocessing: Preprocessing
+    root: Path, names: Sequence[str], classes: Sequence[str], *, numbered: bool = False
 ) -> ImageFiles:
     """Put the images in a run's order: by class, then by name."""
     if garbled := [name for name in names if name.encode(errors="replace").decode() != name]:
         raise InputError(f"These names are not UTF-8: {some_of(map(ascii, garbled))}. Rename them.")
-    classes, names = zip(*sorted(zip(classes, names, strict=True)), strict=True)
-    positions = {name: position for position, name in enumerate(dict.fromkeys(classes))}
-    numbers = np.array([positions[name] for name in classes])
-    return ImageFiles(list(names), tuple(positions), numbers, preprocessing, root.resolve())
+    order = sorted(set(classes), key=int if numbered else str)
+    positions = {name: position for position, name in enumerate(order)}
+    numbers, names = zip(*sorted(zip(map(positions.get, classes), names, strict=True)), strict=True)
+    unprepared = (list(names), tuple(order), np.array(numbers), Preprocessing())
+    return ImageFiles(*unprepared, root.resolve(), numbered=numbered)

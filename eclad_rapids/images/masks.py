@@ -11,22 +11,12 @@ from PIL import Image
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.decoding import decode, reading
 from eclad_rapids.images.folders import files_below, is_image_name
+from eclad_rapids.images.windows import Window, coverage_in_window, labels_in_window
 
 MASK_TYPES = ("auto", "labels", "binary")
 _MVTEC_FOLDER, _MVTEC_SUFFIX, _MVTEC_GOOD = "ground_truth", "_mask", "good"
 _WHITE = 255
 _MANY_LEVELS = 32  # Anti-aliased edges have more greys than a label map has primitives.
-
-
-def resize_labels(labels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Give each new pixel the label under its centre, over the last two axes."""
-    if labels.shape[-2:] == tuple(size):
-        return labels
-    y, x = (
-        ((np.arange(new) + 0.5) * old / new).astype(int)
-        for old, new in zip(labels.shape[-2:], size, strict=True)
-    )
-    return labels[..., y[:, None], x]
 
 
 def mask_folder(given: Path | None, data_root: Path | None) -> Path:
@@ -87,6 +77,7 @@ class MaskFiles:
     folder: Path
     files: Sequence[str | None]
     image_sizes: np.ndarray  # (image, 2)
+    windows: np.ndarray  # (image, 4)
 
     def _values(self, index: int) -> np.ndarray:
         """A mask's numbers as saved: grey levels, or a palette's positions."""
@@ -109,19 +100,19 @@ class MaskFiles:
 
     def read(self, index: int, size: tuple[int, int], white: int | None) -> np.ndarray:
         """Each pixel's primitive number, at `size`. Given `white`, the masks are binary."""
-        values = self._values(index)
+        values, window = self._values(index), Window(*self.windows[index])
         if white is None:
-            return resize_labels(values, size)
+            return labels_in_window(values, window, size)
         inside = values > white // 2
         if values.any() and not inside.any():
             raise InputError(
-                f"The mask {self.folder / str(self.files[index])} reaches {values.max()} only, where "
-                f"others reach {white}. Mark every region in white, or use --mask-type labels."
+                f"The mask {self.folder / str(self.files[index])} reaches {values.max()} only, "
+                f"where others reach {white}. Mark every region in white, or use --mask-type "
+                "labels."
             )
-        if not inside.any():
+        coverage = coverage_in_window(inside, window, size)
+        if not coverage.any():
             return np.zeros(size, np.uint8)
-        shrunk = Image.fromarray(inside.astype(np.float32)).resize(size[::-1], Image.Resampling.BOX)
-        coverage = np.asarray(shrunk)
         # Half of the peak, not of full coverage, so that a thin crack survives shrinking.
         return (coverage >= coverage.max() / 2).astype(np.uint8)
 

@@ -9,22 +9,30 @@ import numpy as np
 import torch
 from PIL import Image
 
-from eclad_rapids.errors import InputError, require_range
+from eclad_rapids.errors import InputError, require_choice, require_range
+from eclad_rapids.images.windows import Size, Window
 
 MAX_INPUT_SIDE = 4096
+FROM_DATASET = "a Dataset's"
 _SIXTEEN_BIT_RANGE = (0.0, 65535.0)
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The whole image is resized to `size`, scaled to 0–1, and normalised per channel."""
+    """The image, or its centre, is resized to `size`, scaled to 0–1, and normalised."""
 
     size: tuple[int, int] = (224, 224)  # height, width
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     intensity_range: tuple[float, float] | None = None  # black and white, for more than 8 bits
+    crop: float | None = None  # as timm's crop_pct
+    interpolation: str = "bilinear"
+    transform: str | None = None  # if the user's code does all this: what is known of that code
 
     def __post_init__(self) -> None:
+        require_range("--crop", self.crop, 0.1, 1)
+        require_choice("--interpolation", self.interpolation, _INTERPOLATIONS)
         if len(self.size) != 2:
             raise InputError(f"--size takes a side or a height and a width, not {self.size}.")
         for side in self.size:
@@ -48,7 +56,7 @@ class Preprocessing:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Preprocessing":
-        return cls(**{name: tuple(value) for name, value in fields.items() if value is not None})
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
 
     @property
     def channels(self) -> int:
@@ -60,6 +68,8 @@ class Preprocessing:
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
         intensity_range: Sequence[float] | None = None,
+        crop: float | None = None,
+        interpolation: str | None = None,
     ) -> "Preprocessing":
         """A copy with the given values. A single number stands for every side or channel."""
 
@@ -76,18 +86,44 @@ class Preprocessing:
         changes: dict[str, Any] = {
             name: repeated(*how) for name, how in given.items() if how[0] is not None
         }
+        changes |= {
+            "crop": self.crop if crop is None else float(crop),
+            "interpolation": interpolation or self.interpolation,
+        }
         return replace(self, **changes)
+
+    def _framing(self, own: Size) -> tuple[Size, int, int]:
+        """The size to resize an image to, and the top and left of the part to keep.
+
+        The rounding is that of torchvision's Resize and CenterCrop.
+        """
+        if self.crop is None:
+            return self.size, 0, 0
+        sides = zip(self.size, own, strict=True)
+        wanted = [(math.floor(side / self.crop + 1e-6), old) for side, old in sides]
+        new, old = max(wanted, key=lambda pair: pair[0] / pair[1])
+        height, width = (side * new // old for side in own)
+        return (
+            (height, width),
+            round((height - self.size[0]) / 2),
+            round((width - self.size[1]) / 2),
+        )
+
+    def window(self, own: Size) -> Window:
+        (height, width), top, left = self._framing(own)
+        edges = np.array([top, left, top + self.size[0], left + self.size[1]])
+        return Window(*(edges * (own * 2) / ((height, width) * 2)).tolist())
 
     def resize(self, picture: Image.Image) -> np.ndarray:
         """(y, x, channel) values from 0 to 255: uint8, or float32 to keep a deep image's levels."""
-        size = self.size[::-1]
         if picture.mode not in ("L", "RGB"):
-            levels = Image.fromarray(self.deep_levels(picture))
-            pixels = np.asarray(levels.resize(size, Image.Resampling.BILINEAR))
-        else:
-            if self.channels == 1:
-                picture = picture.convert("L")
-            pixels = np.asarray(picture.resize(size, Image.Resampling.BILINEAR))
+            picture = Image.fromarray(self.deep_levels(picture))
+        elif self.channels == 1:
+            picture = picture.convert("L")
+        size, top, left = self._framing((picture.height, picture.width))
+        if picture.size != size[::-1]:
+            picture = picture.resize(size[::-1], Image.Resampling[self.interpolation.upper()])
+        pixels = np.asarray(picture)[top : top + self.size[0], left : left + self.size[1]]
         return np.broadcast_to(np.atleast_3d(pixels), (*self.size, self.channels))
 
     def deep_levels(self, picture: Image.Image) -> np.ndarray:

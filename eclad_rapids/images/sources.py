@@ -2,28 +2,34 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 
 from eclad_rapids.backend.device import Device
-from eclad_rapids.images.decoding import decode, digest, flatten, reading
+from eclad_rapids.images.decoding import decode, digest, reading
+from eclad_rapids.images.preparing import prepare
 from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.images.transforms import OwnTransform
+from eclad_rapids.images.windows import Size, Window
 
 
 class Decoded(NamedTuple):
     pixels: np.ndarray  # as `Preprocessing.resize` gives them
-    digest: int  # of their source
-    size: tuple[int, int]  # the upright image's own height and width
+    size: Size  # the upright image's own
+    window: Window
+    digest: int  # of the source
 
 
 class Batch(NamedTuple):
     pixels: torch.Tensor  # (image, y, x, channel), on the host
     digests: np.ndarray
     sizes: np.ndarray
+    windows: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,10 @@ class ImageSource(ABC):
     class_names: tuple[str, ...]
     classes: np.ndarray  # each image's position in `class_names`
     preprocessing: Preprocessing
+    _: KW_ONLY
+    transform: OwnTransform | None = None
+    numbered: bool = False  # whether the classes' names are the model's outputs
+    columns: pd.DataFrame | None = None  # a manifest's, by the images' names
 
     def __len__(self) -> int:
         return len(self.names)
@@ -48,12 +58,13 @@ class ImageSource(ABC):
         names = [self.names[index] for index in indices]
         return replace(self, names=names, classes=self.classes[list(indices)])
 
-    def prepared_by(self, preprocessing: Preprocessing) -> Self:
-        return replace(self, preprocessing=preprocessing)
+    def prepared_by(self, preprocessing: Preprocessing, transform: OwnTransform | None) -> Self:
+        return replace(self, preprocessing=preprocessing, transform=transform)
 
     def read_many(self, indices: Sequence[int], device: Device) -> Batch:
-        pixels, digests, sizes = zip(*device.threads.map(self.read, indices), strict=True)
-        return Batch(stack_pixels(pixels, device), np.array(digests, np.uint64), np.array(sizes))
+        pixels, sizes, windows, digests = zip(*device.threads.map(self.read, indices), strict=True)
+        facts = np.array(digests, np.uint64), np.array(sizes), np.array(windows, float)
+        return Batch(stack_pixels(pixels, device), *facts)
 
 
 def stack_pixels(pixels: Sequence[np.ndarray], device: Device) -> torch.Tensor:
@@ -74,8 +85,8 @@ class ImageFiles(ImageSource):
         path = self.root / self.names[index]
         with reading(path):
             content = path.read_bytes()
-            picture = flatten(decode(content))
-            return Decoded(self.preprocessing.resize(picture), digest(content), picture.size[::-1])
+            picture = decode(content, keep_depth=self.preprocessing.intensity_range is not None)
+        return Decoded(*prepare(picture, self.preprocessing, self.transform, path), digest(content))
 
     def digest(self, index: int) -> int:
         path = self.root / self.names[index]

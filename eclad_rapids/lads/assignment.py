@@ -52,6 +52,13 @@ class NearestCentroid:
         scores[-1] = scores[-1] + self.bias
         return scores
 
+    def scores_in_a_row(self, activations: Sequence[Array]) -> Array:
+        """The same with all layers' cells side by side, (image, concept, cell)."""
+        xp = namespace(self.bias)
+        return xp.concat(
+            [xp.reshape(s, (*s.shape[:2], -1)) for s in self.scores(activations)], axis=2
+        )
+
 
 def assign(activations: Sequence[Array], rule: NearestCentroid, upsampling: Upsampling) -> Array:
     """The concept of every pixel, (image, y, x). A tie goes to the lower number."""
@@ -79,9 +86,14 @@ def pixel_counts(masks: Array) -> Array:
 
 def lad_sums(activations: Sequence[Array], masks: Array, upsampling: Upsampling) -> Array:
     """The sum of all LADs under each concept's masks, (concept, channel), in float64."""
-    xp = namespace(masks)
-    n, n_concepts = masks.shape[:2]
-    shares = upsampling.linear.gather(xp.astype(masks, upsampling.linear.dtype))
+    weights = namespace(masks).astype(masks, upsampling.linear.dtype)
+    return weighted_sums(activations, upsampling.linear.gather(weights))
+
+
+def weighted_sums(activations: Sequence[Array], shares: Sequence[Array]) -> Array:
+    """Sum each layer's cells by its (image, concept, ...) shares, into (concept, channel)."""
+    xp = namespace(shares[0])
+    n, n_concepts = shares[0].shape[:2]
     per_image = [
         xp.reshape(share, (n, n_concepts, -1)) @ xp.reshape(layer, (n, -1, layer.shape[-1]))
         for share, layer in zip(shares, activations, strict=True)

@@ -5,15 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from eclad_rapids.backend.arrays import Array, beside, namespace
-from eclad_rapids.lads.upsampling import Matrices, reach
-
-
-def _taps(matrix: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The cells that each pixel reads along one axis, and their weights: (pixel, tap) each."""
-    taps = reach(matrix) + 1
-    first = np.minimum((matrix != 0).argmax(axis=1), matrix.shape[1] - taps)
-    cells = first[pixels, None] + np.arange(taps)
-    return cells, matrix[pixels[:, None], cells]
+from eclad_rapids.lads.upsampling import Matrices, taps
 
 
 def sample_lads(
@@ -25,8 +17,8 @@ def sample_lads(
     parts = []
     for layer, matrix in zip(activations, matrices, strict=True):
         _, height, width, channels = layer.shape
-        rows, row_weights = _taps(matrix.y, y)
-        columns, column_weights = _taps(matrix.x, x)
+        rows, row_weights = (table[y] for table in taps(matrix.y))
+        columns, column_weights = (table[x] for table in taps(matrix.x))
         cells = (image[:, None] * height + rows)[:, :, None] * width + columns[:, None, :]
         weights = row_weights[:, :, None] * column_weights[:, None, :]
         shape = (len(positions), rows.shape[1] * columns.shape[1])

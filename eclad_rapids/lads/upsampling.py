@@ -23,6 +23,33 @@ def reach(matrix: np.ndarray) -> int:
     return int((last - used.argmax(axis=1)).max())
 
 
+def taps(matrix: np.ndarray, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The cells that each pixel reads along one axis, and their weights: (pixel, tap) each.
+
+    Taps beyond those that the matrix needs repeat the last cell, with no weight.
+    """
+    needed = reach(matrix) + 1
+    first = np.minimum((matrix != 0).argmax(axis=1), matrix.shape[1] - needed)
+    first = np.minimum.accumulate(first[::-1])[::-1]  # A pixel right on a cell reads only that.
+    steps = np.arange(count or needed)
+    cells = first[:, None] + np.minimum(steps, needed - 1)
+    return cells, np.take_along_axis(matrix, cells, axis=1) * (steps < needed)
+
+
+def tap_tables(matrices: Sequence[np.ndarray], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """All layers' `taps` along one axis, (layer, pixel, tap)."""
+    count = max(map(reach, matrices)) + 1
+    cells, weights = zip(*(taps(matrix, count) for matrix in matrices), strict=True)
+    return np.array(cells, np.int32), np.array(weights, dtype)
+
+
+def layout_of(matrices: Sequence[Matrices]) -> np.ndarray:
+    """Per layer: its height, its width, and its first cell's place in a row of all layers'."""
+    grids = np.array([(m.y.shape[1], m.x.shape[1]) for m in matrices])
+    areas = grids.prod(axis=1)
+    return np.column_stack([grids, areas.cumsum() - areas]).astype(np.int32)
+
+
 def _pair_weights(matrix: np.ndarray) -> np.ndarray:
     """`U[p, i] * U[p, i + shift]`, with a run of columns for each shift within reach."""
     cells, r = matrix.shape[1], reach(matrix)

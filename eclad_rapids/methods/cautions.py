@@ -7,6 +7,7 @@ from eclad_rapids.methods.inputs import Inputs
 from eclad_rapids.store.group import Store
 
 _CONVERGED_ACCURACY = 0.9
+_TWELVE_BIT_WHITE = 16  # of 255, when 16 bits are taken for white
 
 
 def cautions(store: Store, inputs: Inputs) -> list[str]:
@@ -18,6 +19,11 @@ def cautions(store: Store, inputs: Inputs) -> list[str]:
         )
     if not store.read("relative_importance").any():
         found.append("No concept has any effect on the output. Check the model and --layers.")
+    if store.read("examples/pixels").max() <= _TWELVE_BIT_WHITE:
+        found.append(
+            "The images are nearly black. For 12-bit data in 16-bit files, add "
+            "--intensity-range 0,4095, unless the model was trained on them like this."
+        )
     if inputs.skipped:
         found.append(
             f"{len(inputs.skipped)} unreadable images were skipped: {some_of(inputs.skipped, 20)}."

@@ -87,6 +87,7 @@ class BaseEngine(Batching):
                 plan.settings.target,
                 plan.preprocessing,
                 device.torch,
+                plan.settings.precision,
             )
 
     def checked_predictions(self, forward: ForwardPass) -> np.ndarray:

@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 import numpy as np
 from PIL import Image
 
-from eclad_rapids.images.masks import resize_labels
 from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.windows import resize_labels
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.regions import as_masks, region_array
 from eclad_rapids.methods.summary import Summary, is_present

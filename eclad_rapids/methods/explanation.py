@@ -15,11 +15,13 @@ from torch import nn
 from eclad_rapids._progress import track
 from eclad_rapids.backend.device import choose_device, open_device, slices
 from eclad_rapids.errors import InputError, require_range
-from eclad_rapids.images.datasets import prepare
 from eclad_rapids.images.decoding import open_picture
 from eclad_rapids.images.folders import list_images
-from eclad_rapids.images.masks import resize_labels
+from eclad_rapids.images.preparing import Prepared, prepare
+from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
 from eclad_rapids.images.sources import stack_pixels
+from eclad_rapids.images.transforms import OwnTransform, Transform
+from eclad_rapids.images.windows import WHY_UNKNOWN, Size, Window, labels_in_image
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods import budget
 from eclad_rapids.methods.engine import Located
@@ -27,10 +29,11 @@ from eclad_rapids.methods.inputs import is_path
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.protocol import method_named
 from eclad_rapids.methods.provenance import ModelRecord
-from eclad_rapids.methods.regions import as_labels, as_masks
+from eclad_rapids.methods.regions import as_labels, as_masks, no_concept
 from eclad_rapids.methods.summary import ranking_of
+from eclad_rapids.models.building import library_of
 from eclad_rapids.models.layers import trace
-from eclad_rapids.models.loading import ModelSource, is_timm_name
+from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.store.group import Store
 
 
@@ -42,24 +45,31 @@ class Explanation:
     predicted: str
     """The class with the highest output, or "output N" if that is none of the run's classes."""
     area: pd.Series = field(repr=False)
-    """The share of the image that each concept covers."""
+    """The share of the model's input that each concept covers."""
     importance: pd.DataFrame | None = field(repr=False)
     """Local importance: the mean sensitivity of a concept's pixels (rows) to a class (columns).
     Only ECLAD has one."""
     _regions: np.ndarray = field(repr=False)  # at the model's size
-    _size: tuple[int, int] = field(repr=False)
+    _size: Size = field(repr=False)
+    _window: Window = field(repr=False)
     _ranking: np.ndarray = field(repr=False)
 
     @property
     def masks(self) -> np.ndarray:
         """Boolean (concept, y, x), at the image's own size."""
-        return resize_labels(as_masks(self._regions[None], len(self.area))[0], self._size)
+        return self._in_image(as_masks(self._regions[None], len(self.area))[0], False)
 
     @property
     def labels(self) -> np.ndarray:
         """Each pixel's concept, (y, x), at the image's own size. Where masks overlap it is the most
-        important one, and where there is none, the largest value of the array's type."""
-        return resize_labels(as_labels(self._regions, self._ranking), self._size)
+        important one. Where there is none, as outside a crop, it is the type's largest value."""
+        labels = as_labels(self._regions, self._ranking)
+        return self._in_image(labels, no_concept(labels.dtype))
+
+    def _in_image(self, regions: np.ndarray, unseen: int) -> np.ndarray:
+        if not self._window.is_known:
+            raise InputError(f"{WHY_UNKNOWN} Explain the transformed tensors to get their masks.")
+        return labels_in_image(regions, self._window, self._size, unseen)
 
 
 def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any]]:
@@ -91,7 +101,7 @@ def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any
 def model_of_run(store: Store, plan: Plan, source: ModelSource) -> nn.Module:
     """A frozen copy of the run's model, refusing any other."""
     recorded = ModelRecord(**store.attributes["model"])
-    if source.model is None and not is_timm_name(recorded.name):
+    if source.model is None and library_of(recorded.name) is None:
         raise InputError(
             f"The run's model is {recorded.name}, and a store is never allowed to run code. "
             "Name it yourself with --model."
@@ -108,38 +118,59 @@ def model_of_run(store: Store, plan: Plan, source: ModelSource) -> nn.Module:
     return module
 
 
+def _transform_of_run(
+    used: Preprocessing, function: Transform | None, named: Sequence[tuple[str, Any]]
+) -> OwnTransform | None:
+    if function is None:
+        are_inputs = all(torch.is_tensor(item) and item.is_floating_point() for _, item in named)
+        if used.transform is not None and not are_inputs:
+            raise InputError(
+                "The run's images were prepared by your own code, which a store cannot hold. "
+                "In Python, pass it as run.explain(model, images, transform=...)."
+            )
+        return None
+    own = OwnTransform(function, used.channels)
+    signature = own.described(used).transform
+    if used.transform not in (None, FROM_DATASET, signature):
+        raise InputError("This transform gives other results than the run's. Pass the same one.")
+    return own
+
+
 def explain_images(
     store: Store,
     plan: Plan,
     source: ModelSource,
     named: Sequence[tuple[str, Any]],
+    transform: Transform | None,
     device_name: str,
     batch_size: int | None,
 ) -> Iterator[Explanation]:
     require_range("--batch-size", batch_size, 1)
+    own = _transform_of_run(plan.preprocessing, transform, named)
     module = model_of_run(store, plan, source)
     ranking = ranking_of(store.read("relative_importance"))
     with closing(open_device(choose_device(device_name))) as device:
         batch_size = batch_size or budget.default_batch_size(device.kind, plan.n_pixels)
         locate = method_named(plan.settings.method).locator(store, plan, module, device, batch_size)
 
-        def read(item: tuple[str, Any]) -> tuple[np.ndarray, tuple[int, int]]:
+        def read(item: tuple[str, Any]) -> Prepared:
             name, image = item
-            image = open_picture(image) if isinstance(image, Path) else image
-            return prepare(image, plan.preprocessing, name)
+            if isinstance(image, Path):
+                image = open_picture(image, keep_depth=bool(plan.preprocessing.intensity_range))
+            return prepare(image, plan.preprocessing, own, name)
 
         def results() -> Iterator[Explanation]:
             for rows in slices(len(named), min(batch_size, plan.block_size)):
-                arrays, sizes = zip(*device.threads.map(read, named[rows]), strict=True)
-                located = locate(stack_pixels(arrays, device))
+                images = list(device.threads.map(read, named[rows]))
+                located = locate(stack_pixels([image.pixels for image in images], device))
                 for i, (name, _) in enumerate(named[rows]):
-                    yield _explanation(plan, located, i, name, sizes[i], ranking)
+                    yield _explanation(plan, located, i, name, images[i], ranking)
 
         yield from track(results(), "Explaining", len(named))
 
 
 def _explanation(
-    plan: Plan, located: Located, i: int, name: str, size: tuple[int, int], ranking: np.ndarray
+    plan: Plan, located: Located, i: int, name: str, image: Prepared, ranking: np.ndarray
 ) -> Explanation:
     counts, output = located.counts[i], int(located.predicted[i])
     concepts, importance = pd.RangeIndex(len(counts), name="concept"), None
@@ -151,4 +182,5 @@ def _explanation(
         plan.class_names[plan.class_outputs.index(output)] if is_known else f"output {output}"
     )
     area = pd.Series(counts / plan.n_pixels, concepts, name="area")
-    return Explanation(name, predicted, area, importance, located.regions[i].copy(), size, ranking)
+    where = (located.regions[i].copy(), image.size, image.window, ranking)
+    return Explanation(name, predicted, area, importance, *where)

@@ -6,18 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
-from eclad_rapids.errors import require_range
+from eclad_rapids.errors import InputError, require_range
 from eclad_rapids.execution.choosing import open_pool
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.execution.pools import BlockRunner, InProcess, Pool
 from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.images.sources import ImageFiles
+from eclad_rapids.images.transforms import Transform
 from eclad_rapids.methods import budget, provenance
 from eclad_rapids.methods.cautions import cautions
+from eclad_rapids.methods.columns import write_columns
 from eclad_rapids.methods.examples import write_examples
 from eclad_rapids.methods.inputs import DataOptions, Inputs, is_path, open_inputs
 from eclad_rapids.methods.plan import Plan
@@ -47,6 +50,9 @@ def extract(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     intensity_range: Sequence[float] | None = None,
+    crop: float | None = None,
+    interpolation: str | None = None,
+    transform: Transform | None = None,
     upsample: str = "bilinear",
     align_corners: bool = False,
     target: str = "logit",
@@ -55,6 +61,7 @@ def extract(
     max_passes: int = 5,
     descriptors: str = "store",
     scoring: str = "auto",
+    precision: str = "fp32",
     retrain: bool = False,
     seed: int = 0,
     device: str = "auto",
@@ -67,9 +74,10 @@ def extract(
     """Find the concepts that a classifier uses, locate them and score their importance.
 
     `model` is a module, which is left untouched, or a name as for `load_model`. `data` is a folder
-    with one subfolder of images per class, or a torch Dataset of (image, label) pairs. `scheduler`
-    may be a dask Client. The other arguments are the options of `eclad extract`, which
-    docs/reference.md lists. Calling again with the same arguments resumes the run.
+    of class folders, a manifest CSV, or a torch Dataset of (image, label) pairs. `transform` turns
+    a PIL image into the model's input, in place of the usual preprocessing. `scheduler` may be a
+    dask Client. The other arguments are the options of `eclad extract`, which docs/reference.md
+    lists. Calling again with the same arguments resumes the run.
     """
     n_concepts = usual_concepts(method) if n_concepts is None else n_concepts
     given = locals()
@@ -120,6 +128,7 @@ def default_out(data: Any, suffix: str = "") -> Path:
     if not is_path(data):
         return Path("stores", f"{type(data).__name__}{suffix}.zarr")
     folder = Path(data).resolve()
+    folder = folder.with_suffix("") if folder.is_file() else folder
     is_split = folder.name.lower() in ("train", "val", "test")
     return Path(
         "stores", f"{folder.parent.name + '_' if is_split else ''}{folder.name}{suffix}.zarr"
@@ -128,6 +137,8 @@ def default_out(data: Any, suffix: str = "") -> Path:
 
 def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Plan:
     layers, scoring = method_named(settings.method).prepare(inputs, settings, names)
+    if settings.precision == "bf16" and input_dtype(inputs.module) == torch.float64:
+        raise InputError("--precision bf16 cannot apply to a float64 model. Call .float() on it.")
     log.info("Layers: %s", ", ".join(layer.name for layer in layers))
     return Plan(
         settings=settings,
@@ -152,6 +163,8 @@ def _fill(store: Store, job: ExtractionJob, pool: Pool, inputs: Inputs) -> None:
         store.declare("predicted_class", {"image": plan.n_images}, "int64", [plan.block_size])
         store.declare("image_digest", {"image": plan.n_images}, "uint64", [plan.block_size])
         store.declare("image_size", {"image": plan.n_images, "axis": 2}, "int64", [plan.block_size])
+        store.declare("image_window", {"image": plan.n_images, "edge": 4}, float, [plan.block_size])
+        write_columns(store, images)
         return {}
 
     journal.once("layout", lay_out)

@@ -1,7 +1,7 @@
 """Turning a user's model and data into checked inputs, before anything is written."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 from torch import nn
 
 from eclad_rapids._progress import log
-from eclad_rapids.errors import InputError
-from eclad_rapids.images.datasets import class_names_of, open_dataset
-from eclad_rapids.images.folders import find_class_folders
+from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.images.datasets import open_dataset
+from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.selection import at_most_per_class, without_unreadable
 from eclad_rapids.images.sources import ImageFiles, ImageSource
+from eclad_rapids.images.transforms import OwnTransform, Transform
 from eclad_rapids.methods.settings import MAX_CLASSES
 from eclad_rapids.models.classes import match_outputs
 from eclad_rapids.models.detectors import is_detector
@@ -35,14 +36,24 @@ class DataOptions:
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
     intensity_range: Sequence[float] | None = None
+    crop: float | None = None
+    interpolation: str | None = None
+    transform: Transform | None = None
     seed: int = 0
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "DataOptions":
         return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
-    def applied_to(self, usual: Preprocessing) -> Preprocessing:
-        return usual.overridden(self.size, self.mean, self.std, self.intensity_range)
+    def applied_to(self, usual: Preprocessing) -> tuple[Preprocessing, OwnTransform | None]:
+        names = ("size", "mean", "std", "intensity_range", "crop", "interpolation")
+        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        if self.transform is None:
+            return usual.overridden(**given), None
+        if given:
+            raise InputError(f"`transform` does all preprocessing. Leave {some_of(given, 6)} out.")
+        own = OwnTransform(self.transform, usual.channels)
+        return own.described(usual), own
 
 
 @dataclass(frozen=True)
@@ -59,24 +70,20 @@ def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def find_files(
-    path: Path, pattern: str | None, find: Callable[..., ImageFiles] = find_class_folders
-) -> ImageFiles:
-    """Call this before loading the model, so that a typing error does not wait for a download."""
-    return find(path, Preprocessing(), pattern)
-
-
 def open_images(
-    data: Any, files: ImageFiles | None, preprocessing: Preprocessing, options: DataOptions
+    data: Any, files: ImageFiles | None, usual: Preprocessing, options: DataOptions
 ) -> ImageSource:
+    """`usual` is the model's preprocessing, which the options may change."""
     if files is not None:
-        return files.prepared_by(preprocessing)
+        return files.prepared_by(*options.applied_to(usual))
     if options.pattern is not None:
         raise InputError("`pattern` chooses among files, and has no meaning for a Dataset.")
-    return open_dataset(data, preprocessing)
+    is_told = options.mean is not None and options.std is not None
+    return open_dataset(data, *options.applied_to(usual), knows_normalisation=is_told)
 
 
 def open_inputs(source: ModelSource, data: Any, options: DataOptions) -> Inputs:
+    # Files first, so that a typing error does not wait for a download.
     files = find_files(Path(data), options.pattern) if is_path(data) else None
     module, card = source.load()
     if is_detector(module):
@@ -84,9 +91,10 @@ def open_inputs(source: ModelSource, data: Any, options: DataOptions) -> Inputs:
             "Concepts are extracted from classifiers. For a detector there are "
             "`eclad consistency` and `eclad fairness`."
         )
-    images = open_images(data, files, options.applied_to(preprocessing_of(module)), options)
+    images = open_images(data, files, preprocessing_of(module), options)
     class_map = options.class_map
-    if files is None and class_map is None and class_names_of(data) is None:
+    is_named = set(images.class_names) <= set(card.class_names or ())
+    if class_map is None and images.numbered and not is_named:
         class_map = {label: int(label) for label in images.class_names}
     if len(images.class_names) > MAX_CLASSES:
         raise InputError(f"The limit is {MAX_CLASSES:,} classes. Run on a part of them.")

@@ -15,6 +15,7 @@ from eclad_rapids._version import __version__
 from eclad_rapids.errors import some_of
 from eclad_rapids.execution.journal import Journal
 from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.methods.columns import columns_of, read_columns
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.settings import flag
 from eclad_rapids.methods.worker import CAPTURE_STAGE
@@ -103,6 +104,9 @@ def _changed_images(store: Store, old: Plan, images: ImageSource) -> list[str]:
         return found or ["the images have other labels"]
     if not np.array_equal(store.read("image_class"), np.take(old.class_outputs, images.classes)):
         return ["the images have other labels"]
+    before, after = (t.to_dict("list") for t in (read_columns(store), columns_of(images)))
+    if edited := [title for title in before | after if before.get(title) != after.get(title)]:
+        return [f"the manifest's column {some_of(edited)} differs"]
     changed = []
     with ThreadPoolExecutor() as threads:
         for block in range(old.n_blocks):

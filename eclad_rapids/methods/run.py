@@ -13,6 +13,8 @@ from torch import nn
 
 from eclad_rapids._files import StrPath
 from eclad_rapids.errors import InputError, require_range, some_of
+from eclad_rapids.images.transforms import Transform
+from eclad_rapids.methods.columns import read_columns
 from eclad_rapids.methods.examples import Examples, dimmed
 from eclad_rapids.methods.explanation import Explanation, explain_images, named_images
 from eclad_rapids.methods.plan import Plan
@@ -92,7 +94,10 @@ class Run:
 
     @property
     def images(self) -> pd.DataFrame:
-        """One row per image: `name`, `class`, the `predicted` output, and `correct`."""
+        """One row per image: `name`, `class`, the `predicted` output, and `correct`.
+
+        A manifest's other columns follow, as text. One with such a name gets `_manifest` after it.
+        """
         predicted = self.read("predicted_class")
         columns = {
             "name": self.read("image_name").tolist(),
@@ -100,7 +105,8 @@ class Run:
             "predicted": predicted,
             "correct": predicted == self.read("image_class"),
         }
-        return pd.DataFrame(columns).rename_axis("image")
+        kept = read_columns(self._store).rename(columns={n: f"{n}_manifest" for n in columns})
+        return pd.DataFrame(columns | dict(kept.items())).rename_axis("image")
 
     @property
     def accuracy(self) -> float:
@@ -177,17 +183,19 @@ class Run:
         *,
         weights: StrPath | None = None,
         pattern: str | None = None,
+        transform: Transform | None = None,
         device: str = "auto",
         batch_size: int | None = None,
     ) -> list[Explanation]:
         """Locate the concepts in new images, and score them there.
 
-        `model` must be the run's. With None, a timm model is rebuilt from the store's record.
+        `model` must be the run's. With None, a named model is rebuilt from the store's record.
         `images` is a file, a folder, a PIL image, a uint8 array or a tensor, or a list of those.
-        A float tensor is taken as the model's input, already normalised.
+        A float tensor is taken as the model's input, already normalised. A run that was made with a
+        `transform`, or from a Dataset's tensors, needs that transform for any other image.
         """
-        named = named_images(images, pattern)
-        return list(self._explanations(ModelSource(model, weights), named, device, batch_size))
+        source, named = ModelSource(model, weights), named_images(images, pattern)
+        return list(self._explanations(source, named, device, batch_size, transform))
 
     def _explanations(
         self,
@@ -195,5 +203,6 @@ class Run:
         named: Sequence[tuple[str, Any]],
         device: str,
         batch_size: int | None,
+        transform: Transform | None = None,
     ) -> Iterator[Explanation]:
-        return explain_images(self._store, self._plan, source, named, device, batch_size)
+        return explain_images(self._store, self._plan, source, named, transform, device, batch_size)

@@ -17,7 +17,7 @@ _COMMON = ("method", "n_concepts", "max_per_class", "seed")
 _OWN = {
     "eclad": (
         *("target", "upsample", "align_corners", "standardize"),
-        *("clusterer", "max_passes", "descriptors", "scoring"),
+        *("clusterer", "max_passes", "descriptors", "scoring", "precision"),
     ),
     "ace": ("target",),
     "conceptshap": ("retrain",),
@@ -40,6 +40,7 @@ class Settings:
     max_passes: int = 5
     descriptors: str = "store"
     scoring: str = "auto"
+    precision: str = "fp32"
     retrain: bool = False
 
     def __post_init__(self) -> None:
@@ -56,6 +57,7 @@ class Settings:
         require_choice("--clusterer", self.clusterer, ("kmeans", "minibatch"))
         require_choice("--descriptors", self.descriptors, ("store", "recompute"))
         require_choice("--scoring", self.scoring, ("auto", "backward", "forward"))
+        require_choice("--precision", self.precision, ("fp32", "bf16"))
         if self.align_corners and self.upsample == "nearest":
             raise InputError(
                 "--align-corners has no meaning with --upsample nearest. Drop one of the two."

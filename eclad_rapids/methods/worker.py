@@ -61,7 +61,7 @@ class BaseWorker:
 
     def pixels(self, block: int) -> torch.Tensor:
         """A block's images, read again."""
-        pixels, digests, _ = self.decode(block)
+        pixels, digests, *_ = self.decode(block)
         rows = self.plan.rows(block)
         if changed := np.flatnonzero(digests != self.store.read("image_digest", rows)).tolist():
             names = some_of(self.images.names[rows.start + i] for i in changed)
@@ -82,6 +82,7 @@ class BaseWorker:
             "predicted_class": predicted,
             "image_digest": batch.digests,
             "image_size": batch.sizes,
+            "image_window": batch.windows,
         }
         self.write([*writes, *((name, v, self.plan.rows(block)) for name, v in facts.items())])
         # The first image of more than one colour ends the search.

@@ -16,6 +16,7 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.choosing import open_pool
 from eclad_rapids.execution.timing import Stopwatch
+from eclad_rapids.images.transforms import Transform
 from eclad_rapids.methods.examples import preview
 from eclad_rapids.methods.extraction import default_out
 from eclad_rapids.methods.inputs import DataOptions, is_path
@@ -86,6 +87,9 @@ def consistency(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     intensity_range: Sequence[float] | None = None,
+    crop: float | None = None,
+    interpolation: str | None = None,
+    transform: Transform | None = None,
     seed: int = 0,
     device: str = "auto",
     workers: int | None = None,

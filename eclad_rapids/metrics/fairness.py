@@ -14,9 +14,9 @@ from eclad_rapids.errors import InputError, require_choice, some_of
 from eclad_rapids.execution.choosing import open_pool
 from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.images.folders import find_class_folders
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.transforms import Transform
 from eclad_rapids.methods.examples import preview
 from eclad_rapids.methods.extraction import default_out
 from eclad_rapids.methods.inputs import DataOptions
@@ -84,6 +84,9 @@ def fairness(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     intensity_range: Sequence[float] | None = None,
+    crop: float | None = None,
+    interpolation: str | None = None,
+    transform: Transform | None = None,
     seed: int = 0,
     device: str = "auto",
     workers: int | None = None,
@@ -101,7 +104,7 @@ def fairness(
     require_choice("--attribution", attribution, LAYER_ATTRIBUTIONS)
     examples = _concept_examples(Path(concepts), seed)
     setup = set_up(ModelSource(model, weights), data, options, label)
-    examples = examples.prepared_by(setup.images.preprocessing)
+    examples = examples.prepared_by(setup.images.preprocessing, setup.images.transform)
     names = layers.split(",") if isinstance(layers, str) else layers
     tapped = fairness_layers(setup.module, setup.trace.layers, names)
     names = [layer.name for layer in tapped]
@@ -133,7 +136,7 @@ def fairness(
 
 
 def _concept_examples(folder: Path, seed: int) -> ImageSource:
-    examples = find_class_folders(folder, Preprocessing(), kind="concept")
+    examples = find_class_folders(folder, kind="concept")
     names, sizes = examples.class_names, np.bincount(examples.classes)
     if not 2 <= len(names) <= _MAX_CONCEPTS:
         raise InputError(

@@ -109,7 +109,8 @@ def judge(
     draws = np.random.default_rng([seed, 15]).integers(
         len(products), size=(REPETITIONS, len(products))
     )
-    scores, resampled, layers = [], [], []
+    scores, resampled = [], []
+    layers: list[dict[str, Any]] = []
     for position, cavs in enumerate(pair.cavs):
         here = torch.from_numpy(products[:, position, 0])
         scores.append(tcav.tcav_scores(here, cavs.vectors))
@@ -122,7 +123,7 @@ def judge(
             row
             | {"verdict": layer_verdict(row, pair.needed_accuracy, channels[position], pair_names)}
         )
-    means = (fmean(row[name] for row in layers) for name in ("accuracy", "strength"))
+    means = (fmean([row[name] for row in layers]) for name in ("accuracy", "strength"))
     overall = _summary(np.mean(scores, axis=0), np.mean(resampled, axis=0), *means)
     verdict, lean = overall_verdict(layers)
     return overall | {"verdict": verdict, "lean": lean}, layers

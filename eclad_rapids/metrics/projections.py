@@ -20,7 +20,8 @@ from eclad_rapids.execution.journal import Record
 from eclad_rapids.methods.engine import on_device
 from eclad_rapids.metrics.subject import Focus, require_finite
 from eclad_rapids.metrics.worker import MetricWorker
-from eclad_rapids.models.layers import Layer, choose_layers, main_tensor
+from eclad_rapids.models.choosing import choose_layers
+from eclad_rapids.models.layers import Layer, main_tensor
 
 LAYER_ATTRIBUTIONS = ("gradient", "integrated-gradients")
 VIEWS = ("whole", "pooled over positions")

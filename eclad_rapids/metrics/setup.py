@@ -14,11 +14,11 @@ from torch import nn
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, require_choice, require_range, some_of
-from eclad_rapids.images.folders import find_images
+from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.selection import at_most_per_class, without_unreadable
 from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.methods.inputs import DataOptions, find_files, is_path, open_images
+from eclad_rapids.methods.inputs import DataOptions, is_path, open_images
 from eclad_rapids.methods.provenance import ModelRecord, package_versions
 from eclad_rapids.methods.settings import flag
 from eclad_rapids.metrics.subject import trace_subject
@@ -70,14 +70,14 @@ def check_options(target: str, steps: int, options: DataOptions, batch_size: int
 
 def set_up(source: ModelSource, data: Any, options: DataOptions, label: str | int | None) -> Setup:
     """No labels are needed, so `data` may be any folder of images."""
-    files = find_files(Path(data), options.pattern, find_images) if is_path(data) else None
+    files = find_files(Path(data), options.pattern, labelled=False) if is_path(data) else None
     module, card = source.load()
     usual = preprocessing_of(module)
     if is_detector(module):
         # The first image sets the proportions.
         first = open_images(data, files, Preprocessing((4, 4)), options).read(0)
         usual = detector_preprocessing(module, first.size)
-    images = open_images(data, files, options.applied_to(usual), options)
+    images = open_images(data, files, usual, options)
     traced, output = trace_subject(module, images.preprocessing), None
     if label is not None:
         output = output_named(label, traced.n_outputs, card.class_names, options.class_map)

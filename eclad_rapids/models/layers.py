@@ -1,4 +1,4 @@
-"""Which of a network's modules give a spatial map, and which of those to tap."""
+"""Which of a network's modules give a spatial map."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -11,29 +11,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from eclad_rapids.errors import InputError, did_you_mean, first_line, some_of
+from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.loading import architecture_of, input_dtype
+from eclad_rapids.models.loading import input_dtype
 
-# Table 1 of the ECLAD paper, in timm's names.
-PRESETS = {
-    "resnet18": ("layer1.1.act2", "layer2.1.act2", "layer3.1.act2", "layer4.1.act2"),
-    "resnet34": ("layer1.1.act2", "layer2.3.act2", "layer3.5.act2", "layer4.2.act2"),
-    "densenet121": (
-        "features.transition1.conv",
-        "features.transition2.conv",
-        "features.transition3.conv",
-        "features.denseblock4.denselayer16.conv2",
-    ),
-    "efficientnet_b0": (
-        "blocks.3.2.conv_pwl",
-        "blocks.4.2.conv_pwl",
-        "blocks.5.3.conv_pwl",
-        "blocks.6.0.conv_pwl",
-    ),
-    "vgg16": ("features.9", "features.16", "features.23", "features.30"),
-}
-_AUTOMATIC_LAYERS = 4
 _PROBE_BATCH = 2
 _MAX_PREFIX_TOKENS = 16
 
@@ -151,7 +132,7 @@ def trace(
         if len(shape) == 2:
             token_counts.add(shape[0])
             grid = _token_grid(shape, found)
-        elif len(shape) == 3 and not (shape[1] == shape[2] and shape[1] in token_counts):
+        elif len(shape) == 3 and not _is_attention(shape, token_counts, preprocessing.size):
             grid = _image_grid(shape, preprocessing.size, channels_last)
         else:  # Neither a map nor tokens; or attention between tokens.
             return
@@ -191,6 +172,12 @@ def trace(
 _Grid = tuple[str, int, int, int]
 
 
+def _is_attention(shape: tuple[int, ...], token_counts: set[int], size: tuple[int, int]) -> bool:
+    """(head, token, token) weights, or (head, token, channel) values."""
+    fits_image = abs(shape[1] - shape[2] * size[0] / size[1]) <= 1
+    return shape[1] in token_counts and (shape[1] == shape[2] or not fits_image)
+
+
 def _image_grid(shape: tuple[int, ...], size: tuple[int, int], channels_last: bool) -> _Grid | None:
     def misfit(grid: _Grid) -> float:
         """How far the grid is from the image's proportions."""
@@ -207,80 +194,8 @@ def _token_grid(shape: tuple[int, ...], earlier: Sequence[Layer]) -> _Grid | Non
     for layer in reversed(earlier):
         if 0 <= shape[0] - layer.height * layer.width <= _MAX_PREFIX_TOKENS:
             return ("NTC", layer.height, layer.width, shape[1])
+    for layer in earlier[-1:]:  # Merging patches halves the grid.
+        height, width = (layer.height + 1) // 2, (layer.width + 1) // 2
+        if layer.layout == "NTC" and shape[0] == height * width > 1:
+            return ("NTC", height, width, shape[1])
     return None
-
-
-def choose_layers(
-    module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None = None
-) -> tuple[Layer, ...]:
-    """The named layers; else the paper's for its architectures; else a spread of four."""
-    known = {layer.name: layer for layer in layers}
-    if names is None:
-        preset = PRESETS.get(architecture_of(module) or "", ())
-        if not preset or not all(name in known for name in preset):
-            return _spread(module, layers)
-        names = preset
-    if not names or len(set(names)) < len(names):
-        raise InputError(f"--layers must name one or more layers, each once, not {list(names)}.")
-    for name in names:
-        if name not in known:
-            raise InputError(_why_unusable(name, module, layers))
-    return tuple(known[name] for name in names)
-
-
-def choose_one_layer(
-    module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None
-) -> Layer:
-    """The named layer, or else the last of those that `choose_layers` gives."""
-    if names is not None and len(names) != 1:
-        raise InputError(f"This method works on one layer, but --layers names {len(names)}.")
-    return choose_layers(module, layers, names)[-1]
-
-
-def _why_unusable(name: str, module: nn.Module, layers: Sequence[Layer]) -> str:
-    if calls := [layer.name for layer in layers if layer.module == name]:
-        return f"The module {name!r} is called more than once. Choose a call: {some_of(calls, 9)}."
-    if name in dict(module.named_modules()):
-        problem = f"The module {name!r} gives no spatial map."
-    else:
-        hint = did_you_mean(name, (layer.name for layer in layers))
-        problem = f"The model has no layer {name!r}.{hint}"
-    return f"{problem} `eclad layers` lists the layers that can be used."
-
-
-def _spread(module: nn.Module, layers: Sequence[Layer]) -> tuple[Layer, ...]:
-    """The ends of the last four stages, or four evenly spaced blocks if there are fewer stages."""
-    if not layers:
-        raise InputError("No module of this model gives a spatial map, and ECLAD needs one.")
-    candidates = _timm_stages(module, layers) or layers
-
-    def depth(layer: Layer) -> int:
-        return layer.module.count(".")
-
-    # The outermost module at a resolution is one that no shortcut bypasses.
-    stage_ends: dict[tuple[int, int], Layer] = {}
-    for layer in candidates:
-        best = stage_ends.get(layer.shape[:2])
-        if best is None or candidates is not layers or depth(layer) <= depth(best):
-            stage_ends[layer.shape[:2]] = layer
-    if len(stage_ends) >= _AUTOMATIC_LAYERS:
-        return tuple(sorted(stage_ends.values(), key=layers.index)[-_AUTOMATIC_LAYERS:])
-    for limit in sorted(set(map(depth, candidates))):
-        blocks = _innermost([layer for layer in candidates if depth(layer) <= limit])
-        if len(blocks) >= _AUTOMATIC_LAYERS:
-            break
-    ends = np.ceil(np.arange(1, _AUTOMATIC_LAYERS + 1) * len(blocks) / _AUTOMATIC_LAYERS)
-    return tuple(blocks[int(end) - 1] for end in np.unique(ends))
-
-
-def _innermost(layers: Sequence[Layer]) -> list[Layer]:
-    """Leave out containers, whose output is that of their last child."""
-    parents = {layer.module.rpartition(".")[0] for layer in layers}
-    return [layer for layer in layers if layer.module not in parents]
-
-
-def _timm_stages(module: nn.Module, layers: Sequence[Layer]) -> list[Layer]:
-    described = getattr(module, "feature_info", ())
-    names = {stage["module"] for stage in getattr(described, "info", described)}
-    stages = [layer for layer in layers if layer.name in names]
-    return stages if len(stages) >= _AUTOMATIC_LAYERS else []

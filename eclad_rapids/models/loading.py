@@ -1,123 +1,47 @@
 """From `--model` and `--weights`, or a module in memory, to a network that is ours to change."""
 
 import copy
-import runpy
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import timm
 import torch
-from timm.models import split_model_name_tag
 from torch import nn
 
 from eclad_rapids._files import StrPath
-from eclad_rapids.errors import InputError, did_you_mean, first_line
+from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.models import hugging_face
+from eclad_rapids.models.building import absolute_name, build_model, library_of
 from eclad_rapids.models.weights import (
+    CARD_ATTRIBUTE,
     ModelCard,
-    StateDict,
     fingerprint,
     load_state,
     read_weights,
-    without_wrapper_prefixes,
+    require_finite_weights,
 )
-
-_CARD_ATTRIBUTE = "_eclad_card"
 
 
 def load_model(model: str | None = None, weights: StrPath | None = None) -> nn.Module:
     """Build a model as the command line does, in evaluation mode.
 
-    `model` is a timm name, pretrained unless `weights` is given, or `file.py:function`. It may be
-    left out for weights from `train`, whose class names and preprocessing stay with the module.
+    `model` is a timm, torchvision or Hugging Face name, pretrained unless `weights` is given, or
+    `file.py:function`. It may be left out for weights from `train`, whose class names and
+    preprocessing stay with the module.
     """
     state, card = (None, None) if weights is None else read_weights(Path(weights))
     if model is None:
-        # A file may name a timm architecture, but never code to run.
-        if card is None or not is_timm_name(card.name):
-            raise InputError("Name the model with --model: a timm name, or file.py:function.")
+        # A file may name a library's architecture, but never code to run.
+        if card is None or library_of(card.name) is None:
+            raise InputError("Name the model with --model, such as resnet18 or file.py:function.")
         model = card.name
     module = build_model(model, state, pretrained=state is None)
-    card = replace(card, name=model) if card else ModelCard(model)
+    card = replace(card, name=card_of(module).name) if card else card_of(module)
     if weights is not None and state is not None:
         load_state(module, state, Path(weights), model)
         card = replace(card, weights=str(Path(weights).resolve()))
-    setattr(module, _CARD_ATTRIBUTE, card)
+    setattr(module, CARD_ATTRIBUTE, card)
     return module.eval()
-
-
-def is_timm_name(name: str) -> bool:
-    return ":" not in name and timm.is_model(name.removeprefix("timm/"))
-
-
-def build_model(
-    name: str, state: StateDict | None = None, *, pretrained: bool, n_classes: int | None = None
-) -> nn.Module:
-    """The architecture alone, shaped to take `state` or to tell `n_classes` apart."""
-    file, _, function = name.rpartition(":")
-    if file.endswith(".py") or name.endswith(".py"):
-        return _from_file(Path(file or name), function if file else "")
-    if not is_timm_name(name):
-        raise InputError(
-            f"Unknown model {name!r}.{did_you_mean(name, timm.list_models())} "
-            "Give a name from timm.list_models(), or file.py:function."
-        )
-    name = name.removeprefix("timm/")
-    try:
-        config = timm.get_pretrained_cfg(name)
-    except RuntimeError as error:
-        tags = timm.list_pretrained(split_model_name_tag(name)[0] + ".*")
-        raise InputError(
-            f"timm has no weights named {name!r}.{did_you_mean(name, tags)}"
-        ) from error
-    shape = {"num_classes": n_classes} if state is None else _shape_of(state, config)
-    if not pretrained:
-        return timm.create_model(name, **shape)
-    try:
-        return timm.create_model(name, pretrained=True, **shape)
-    except Exception as error:  # The hub's client has many error types of its own.
-        raise InputError(
-            f"Cannot get pretrained weights for {name}: {first_line(error)}. Check the connection "
-            "to huggingface.co, or give --weights (for `eclad train`: --from-scratch)."
-        ) from error
-
-
-def _shape_of(state: StateDict, config: Any) -> dict[str, int | None]:
-    """The numbers of outputs and input channels, read from the head and the first layer."""
-    state = without_wrapper_prefixes(state)
-    shape: dict[str, int | None] = {}
-    for argument, attribute, axis in (
-        ("num_classes", "classifier", 0),
-        ("in_chans", "first_conv", 1),
-    ):
-        names = getattr(config, attribute, None)
-        key = f"{names[0] if isinstance(names, tuple | list) else names}.weight"
-        if key in state and state[key].ndim > axis:
-            shape[argument] = state[key].shape[axis]
-    return shape
-
-
-def _from_file(path: Path, function: str) -> nn.Module:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}. Check the path given to --model.")
-    # As for a script, the file's neighbours can be imported.
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)
-    try:
-        build = runpy.run_path(str(path)).get(function)
-        module = build() if callable(build) else None
-    except Exception as error:
-        raise InputError(
-            f"{path} raised {type(error).__name__}: {first_line(error)}. Fix it and run again."
-        ) from error
-    if not isinstance(module, nn.Module):
-        raise InputError(
-            f"{path} has no function {function!r} that returns a torch.nn.Module. "
-            f"Write --model {path}:FUNCTION, naming one that takes no arguments."
-        )
-    return module
 
 
 @dataclass(frozen=True)
@@ -144,16 +68,14 @@ class ModelSource:
             # Half precision overflows in the sums over channels.
             if input_dtype(module) != torch.float64:
                 module.float()
+        require_finite_weights(module)
         return module.eval().requires_grad_(False), card_of(module)
 
     def for_workers(self, loaded: nn.Module, *, same_process: bool) -> "SharedModel":
         """Other processes build a named model themselves, and are sent any other."""
         if same_process or isinstance(self.model, nn.Module):
             return SharedModel(loaded)
-        model = self.model
-        if model is not None and not is_timm_name(model):
-            file, _, function = model.rpartition(":")
-            model = f"{Path(file).resolve()}:{function}"
+        model = self.model and absolute_name(self.model)
         source = ModelSource(model, self.weights and Path(self.weights).resolve())
         return SharedModel(source, fingerprint(loaded))
 
@@ -209,8 +131,9 @@ def input_dtype(module: nn.Module) -> torch.dtype:
 
 
 def card_of(module: nn.Module) -> ModelCard:
+    classes = hugging_face.class_names(module) if hugging_face.is_model(module) else None
     name = architecture_of(module) or type(module).__name__
-    return getattr(module, _CARD_ATTRIBUTE, ModelCard(name))
+    return getattr(module, CARD_ATTRIBUTE, ModelCard(name, class_names=classes))
 
 
 def architecture_of(module: nn.Module) -> str | None:
@@ -219,11 +142,11 @@ def architecture_of(module: nn.Module) -> str | None:
 
 
 def preprocessing_of(module: nn.Module) -> Preprocessing:
-    """That of the weights file, else timm's for the architecture, else ImageNet's at 224 px."""
+    """That of the weights file, else the library's for the model, else ImageNet's at 224 px."""
     if (recorded := card_of(module).preprocessing) is not None:
         return recorded
     config = getattr(module, "pretrained_cfg", {})
-    usual = Preprocessing()
+    usual = hugging_face.preprocessing(module) if hugging_face.is_model(module) else Preprocessing()
     size = tuple(config.get("input_size", (3, *usual.size))[1:])
     mean, std = tuple(config.get("mean", usual.mean)), tuple(config.get("std", usual.std))
     first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)

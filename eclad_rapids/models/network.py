@@ -18,7 +18,7 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.folding import fold_batch_norms
-from eclad_rapids.models.layers import Layer, logits_of, main_tensor, probe_input, without_autocast
+from eclad_rapids.models.layers import Layer, logits_of, main_tensor, probe_input
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.tape import Tape
 
@@ -49,6 +49,7 @@ class Network:
         target: str,
         preprocessing: Preprocessing,
         device: torch.device,
+        precision: str = "fp32",
     ) -> None:
         self.layers = layers
         self.dtype = input_dtype(module)
@@ -56,6 +57,7 @@ class Network:
         self._target = target
         self._preprocessing = preprocessing
         self._device = device
+        self._is_bf16 = precision == "bf16"
         self._replays: bool | None = None
         with torch.inference_mode(False):
             self._module = module.to(device)
@@ -75,7 +77,7 @@ class Network:
 
         def tap(position: int, output: torch.Tensor) -> torch.Tensor:
             grid = self.layers[position].as_grid(output.detach())
-            activations[position] = grid.clone(memory_format=torch.contiguous_format)
+            activations[position] = self._packed(grid, copy=True)
             if not differentiate:
                 return output
             # The gradient of an added zero is the layer's own, whatever later changes the sum in
@@ -111,7 +113,7 @@ class Network:
                         f"No gradient reaches the layer {layer.name} from the model's output. "
                         "Choose other --layers, or take no_grad and detach out of the model."
                     )
-                grids.append(layer.as_grid(gradient).contiguous())
+                grids.append(self._packed(layer.as_grid(gradient)).contiguous())
             yield grids
 
     def directional_derivatives(
@@ -177,6 +179,9 @@ class Network:
                     )
         return seen[0], tape if self._replays else whole_model
 
+    def _packed(self, grid: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
+        return grid.to(self.dtype, memory_format=torch.contiguous_format, copy=copy)
+
     def _scores(self, logits: torch.Tensor) -> torch.Tensor:
         scores = logits.log_softmax(dim=1) if self._target == "log-prob" else logits
         return scores[:, torch.tensor(self._outputs).to(scores.device, non_blocking=True)]
@@ -185,9 +190,9 @@ class Network:
         inputs = self._preprocessing.normalise(
             pixels.to(self._device, non_blocking=True), self.dtype
         )
-        with self._tapped(tap), without_autocast(inputs):
+        with self._tapped(tap), torch.autocast(inputs.device.type, torch.bfloat16, self._is_bf16):
             output = self._module(inputs.contiguous(memory_format=self._memory_format))
-        return logits_of(output, len(pixels))
+        return logits_of(output, len(pixels)).to(self.dtype)
 
     @contextmanager
     def _tapped(self, tap: _Tap) -> Iterator[None]:

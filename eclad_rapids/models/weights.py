@@ -17,6 +17,7 @@ from eclad_rapids._files import replacing
 from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.images.preprocessing import Preprocessing
 
+CARD_ATTRIBUTE = "_eclad_card"
 _CARD_KEY = "eclad_rapids"
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
@@ -113,6 +114,16 @@ def load_state(module: nn.Module, state: StateDict, path: Path, model_name: str)
         module.load_state_dict(dict(zip(own, (wanted | given).values(), strict=True)))
     except RuntimeError as error:
         raise InputError(f"Cannot load {path} into {model_name}: {first_line(error)}.") from error
+
+
+def require_finite_weights(module: nn.Module) -> None:
+    # Buffers may hold infinities on purpose, as attention masks do.
+    found = [name for name, value in module.named_parameters() if not value.sum().isfinite()]
+    if found := found + [name for name, value in module.named_buffers() if value.isnan().any()]:
+        raise InputError(
+            f"The model has NaN or infinite weights in {some_of(found, 3)}. "
+            "Its training probably diverged: use an earlier checkpoint."
+        )
 
 
 def fingerprint(module: nn.Module) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from eclad_rapids.errors import InputError, did_you_mean, require_choice, some_of
 from eclad_rapids.methods.extraction import extract
 from eclad_rapids.methods.settings import METHODS
-from eclad_rapids.models.loading import is_timm_name
+from eclad_rapids.models.building import absolute_name, library_of
 from eclad_rapids.validation.runs import validate
 from eclad_rapids.validation.scenes import SCENES
 from eclad_rapids.validation.synthetic import synthesize
@@ -25,7 +25,7 @@ Options = dict[str, Any]
 # The study itself decides these.
 _RESERVED = {
     *("model", "data", "run", "dataset", "out", "weights", "method", "seed", "overwrite", "return"),
-    *("device", "workers", "scheduler", "pattern", "masks", "textures"),
+    *("device", "workers", "scheduler", "pattern", "masks", "textures", "transform"),
 }
 _GROUND_TRUTH = ("important", "mask_type", "unmasked")
 
@@ -128,14 +128,12 @@ def _folder(root: Path, relative: str) -> Path:
 
 
 def _model_source(name: str, root: Path) -> str:
-    file, _, function = name.rpartition(":")
-    if is_timm_name(name):
-        return name
-    if not (root / file).is_file():
+    source = absolute_name(name, root)
+    if library_of(source) is None and not Path(source.rpartition(":")[0]).is_file():
         raise InputError(
-            f"The model {name!r} is neither a timm name nor an existing file.py:function."
+            f"The model {name!r} is neither a library's model nor an existing file.py:function."
         )
-    return f"{(root / file).resolve()}:{function}"
+    return source
 
 
 def _for_model(options: Options, model: str) -> Options:

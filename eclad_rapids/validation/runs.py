@@ -19,6 +19,7 @@ from eclad_rapids.execution.pools import Session
 from eclad_rapids.images.decoding import digest
 from eclad_rapids.images.masks import MASK_TYPES, MaskFiles, mask_folder, mask_type_of, match_masks
 from eclad_rapids.images.selection import at_most_per_class
+from eclad_rapids.images.windows import WHY_UNKNOWN
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.regions import as_masks, region_array
 from eclad_rapids.methods.run import Run, as_run
@@ -127,7 +128,10 @@ def _job(run: Run, masks: StrPath | None, unmasked: Collection[str], limit: int 
     chosen = table.iloc[images]
     beside = set(table["name"]) if _holds_the_images(folder, run, table["name"]) else set()
     files = match_masks(folder, chosen["name"].tolist(), chosen["class"].tolist(), beside, unmasked)
-    return _Job(run.path, images, MaskFiles(folder, files, run.read("image_size")[images]))
+    sizes, windows = (run.read(name)[images] for name in ("image_size", "image_window"))
+    if np.isnan(windows).any():
+        raise InputError(f"{WHY_UNKNOWN} Transform the masks yourself, and use `validate_masks`.")
+    return _Job(run.path, images, MaskFiles(folder, files, sizes, windows))
 
 
 def _holds_the_images(folder: Path, run: Run, names: Sequence[str]) -> bool:

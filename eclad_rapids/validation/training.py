@@ -15,11 +15,11 @@ from eclad_rapids._files import StrPath, make_folder
 from eclad_rapids._progress import log, track
 from eclad_rapids.backend.device import Device, choose_torch_device, slices
 from eclad_rapids.errors import InputError, RunError, require_choice, require_range
-from eclad_rapids.images.folders import find_class_folders
-from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.models.building import build_model
 from eclad_rapids.models.layers import logits_of, trace
-from eclad_rapids.models.loading import build_model, preprocessing_of
+from eclad_rapids.models.loading import card_of, preprocessing_of
 from eclad_rapids.models.network import fastest_memory_format
 from eclad_rapids.models.weights import ModelCard, write_weights
 from eclad_rapids.validation.recipes import RECIPES, Recipe
@@ -50,12 +50,14 @@ def train(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     intensity_range: Sequence[float] | None = None,
+    crop: float | None = None,
+    interpolation: str | None = None,
     batch_size: int = 24,
     seed: int = 0,
     device: str = "auto",
     overwrite: bool = False,
 ) -> TrainingResult:
-    """Train a timm model or `file.py:function` on a folder with one subfolder per class.
+    """Train a model, named as for `load_model`, on class folders or a manifest.
 
     The arguments are the options of `eclad train`. All images are held in memory.
     """
@@ -66,21 +68,25 @@ def train(
     require_range("--seed", seed, 0)
     where, out = torch.device(choose_torch_device(device)), Path(out)
     _check_out(out, overwrite)
-    images: ImageSource = find_class_folders(Path(data), Preprocessing(), pattern)
+    images: ImageSource = find_files(Path(data), pattern)
     n_classes = len(images.class_names)
     if n_classes < 2:
-        raise InputError(f"{data} has one class folder, and a classifier needs two or more.")
+        raise InputError(f"{data} has one class, and a classifier needs two or more.")
     make_folder(out.parent)
 
     with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
         torch.manual_seed(seed)
         module = build_model(model, pretrained=not from_scratch, n_classes=n_classes)
-        preprocessing = preprocessing_of(module).overridden(size, mean, std, intensity_range)
+        preprocessing = preprocessing_of(module).overridden(
+            size, mean, std, intensity_range, crop, interpolation
+        )
         if (n_outputs := trace(module.eval(), preprocessing).n_outputs) != n_classes:
             raise InputError(
                 f"{model} has {n_outputs} outputs. Give it {n_classes}, one per class."
             )
-        trainer = _Trainer(module.to(where), images.prepared_by(preprocessing), batch_size, where)
+        trainer = _Trainer(
+            module.to(where), images.prepared_by(preprocessing, None), batch_size, where
+        )
         kept, held = _split(images.classes, held_out, seed)
         method = RECIPES[recipe](module, trainer.steps(len(kept)), epochs, turns)
         epochs_run = trainer.fit(method, kept, held)
@@ -92,7 +98,7 @@ def train(
             held_out_accuracy=trainer.evaluate(held)[1] if len(held) else None,
             held_out_images=len(held),
         )
-    write_weights(out, module, ModelCard(model, preprocessing, images.class_names))
+    write_weights(out, module, ModelCard(card_of(module).name, preprocessing, images.class_names))
     return result
 
 

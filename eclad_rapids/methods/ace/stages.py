@@ -18,7 +18,8 @@ from eclad_rapids.methods.protocol import Extraction, Locator, Method
 from eclad_rapids.methods.settings import MAX_CONCEPTS, Settings
 from eclad_rapids.methods.summary import class_positions
 from eclad_rapids.methods.worker import CAPTURE_STAGE, declare_masks
-from eclad_rapids.models.layers import Layer, choose_one_layer
+from eclad_rapids.models.choosing import choose_one_layer
+from eclad_rapids.models.layers import Layer
 from eclad_rapids.store.group import Store
 
 _MIN_PER_CLASS = 3  # Over 20 patches, and over a tenth as many images: no rule asks for less.

@@ -18,7 +18,8 @@ from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.protocol import Extraction, Locator, Method
 from eclad_rapids.methods.settings import Settings
 from eclad_rapids.methods.worker import CAPTURE_STAGE, declare_masks
-from eclad_rapids.models.layers import Layer, choose_one_layer
+from eclad_rapids.models.choosing import choose_one_layer
+from eclad_rapids.models.layers import Layer
 from eclad_rapids.store.group import Store
 
 _MAX_CONCEPTS = 200

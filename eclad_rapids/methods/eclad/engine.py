@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +12,8 @@ from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.backend.device import slices
 from eclad_rapids.lads import assignment, sensitivity
 from eclad_rapids.lads.sampling import sample_lads
-from eclad_rapids.lads.upsampling import Upsampling
+from eclad_rapids.lads.steps import Steps
+from eclad_rapids.methods.eclad.kernels import steps_for
 from eclad_rapids.methods.engine import BaseEngine, Located, finite_gradients, on_device
 
 T = TypeVar("T")
@@ -48,21 +49,17 @@ def _rows(layers: Sequence[Array], rows: slice) -> list[Array]:
 
 class Engine(BaseEngine):
     @cached_property
-    def _upsampling(self) -> Upsampling:
-        return Upsampling.beside(
-            self.plan.matrices, self.device.from_host(np.zeros(1, self.plan.dtype))
-        )
+    def _steps(self) -> Steps:
+        plan = self.plan
+        return steps_for(self.device, plan.matrices, plan.settings.n_concepts, plan.dtype)
 
-    @property
-    def _n_concepts(self) -> int:
-        return self.plan.settings.n_concepts
-
-    def _map(self, work: Callable[[slice], T], like: Array, bytes_each: int) -> list[T]:
-        return self.device.map_slices(work, like.shape[0], bytes_each)
-
-    def _map_pixels(self, work: Callable[[slice], T], like: Array) -> list[T]:
-        """For steps that hold a full-size map per concept."""
-        return self._map(work, like, self._n_concepts * self.plan.map_bytes)
+    def _map(self, work: Callable[[Steps, slice], T], like: Array, bytes_each: int = 0) -> list[T]:
+        """By default for steps that hold a map per concept: full-size, or at the layers' own."""
+        plan, steps = self.plan, self._steps
+        cells = sum(layer.height * layer.width for layer in plan.layers)
+        per_concept = plan.map_bytes if steps.holds_maps else 8 * cells
+        bytes_each = bytes_each or steps.n_concepts * per_concept + plan.map_bytes
+        return self.device.map_slices(partial(work, steps), like.shape[0], bytes_each)
 
     @on_device
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Array]:
@@ -106,10 +103,8 @@ class Engine(BaseEngine):
         )
 
     def _sensitivities(self, activations: Sequence[Array], gradients: Sequence[Array]) -> Array:
-        def work(rows: slice) -> Array:
-            return sensitivity.pixel_sensitivities(
-                _rows(activations, rows), _rows(gradients, rows), self._upsampling
-            )
+        def work(steps: Steps, rows: slice) -> Array:
+            return steps.sensitivities(_rows(activations, rows), _rows(gradients, rows))
 
         return _join(self._map(work, activations[0], self.plan.activation_bytes))
 
@@ -131,10 +126,10 @@ class Engine(BaseEngine):
     def assign(self, activations: Sequence[Array], concepts: Concepts) -> Array:
         rule = assignment.NearestCentroid.beside(concepts.centroids, concepts.scale, activations)
 
-        def work(rows: slice) -> Array:
-            return assignment.assign(_rows(activations, rows), rule, self._upsampling)
+        def work(steps: Steps, rows: slice) -> Array:
+            return steps.assign(_rows(activations, rows), rule)
 
-        return _join(self._map_pixels(work, activations[0]))
+        return _join(self._map(work, activations[0]))
 
     @on_device
     def count_moved(self, labels: Array, earlier: Array) -> int:
@@ -146,24 +141,22 @@ class Engine(BaseEngine):
     ) -> tuple[np.ndarray, np.ndarray]:
         """Per concept, the sum of its pixels' LADs and their number."""
 
-        def work(rows: slice) -> tuple[Array, Array]:
-            masks = assignment.concept_masks(labels[rows, ...], self._n_concepts)
-            sums = assignment.lad_sums(_rows(activations, rows), masks, self._upsampling)
-            return sums, assignment.pixel_counts(masks)
+        def work(steps: Steps, rows: slice) -> tuple[Array, Array]:
+            here = labels[rows, ...]
+            return steps.lad_sums(_rows(activations, rows), here), steps.counts(here)
 
-        sums, counts = zip(*self._map_pixels(work, labels), strict=True)
+        sums, counts = zip(*self._map(work, labels), strict=True)
         return self.device.to_host(sum(sums[1:], sums[0])), self._to_host(counts).sum(axis=0)
 
     @on_device
     def score_maps(self, labels: Array, maps: Array) -> tuple[np.ndarray, np.ndarray]:
         """(image, concept, class) sums and (image, concept) areas, from sensitivity maps."""
 
-        def work(rows: slice) -> tuple[Array, Array]:
-            masks = assignment.concept_masks(labels[rows, ...], self._n_concepts)
-            sums = sensitivity.sums_under_masks(masks, maps[rows, ...])
-            return sums, assignment.pixel_counts(masks)
+        def work(steps: Steps, rows: slice) -> tuple[Array, Array]:
+            here = labels[rows, ...]
+            return steps.map_sums(here, maps[rows, ...]), steps.counts(here)
 
-        sums, counts = zip(*self._map_pixels(work, labels), strict=True)
+        sums, counts = zip(*self._map(work, labels), strict=True)
         return finite_gradients(self._to_host(sums)), self._to_host(counts)
 
     @on_device
@@ -171,12 +164,9 @@ class Engine(BaseEngine):
         self, labels: Array, pixels: torch.Tensor, activations: Sequence[Array]
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `score_maps`, with one forward-mode pass per concept for all classes at once."""
-
-        def count(rows: slice) -> Array:
-            masks = assignment.concept_masks(labels[rows, ...], self._n_concepts)
-            return assignment.pixel_counts(masks)
-
-        counts = self._to_host(self._map_pixels(count, labels))
+        counts = self._to_host(
+            self._map(lambda steps, rows: steps.counts(labels[rows, ...]), labels)
+        )
         pixels = pixels.to(self.device.torch, non_blocking=True)
         sums = pixels.new_zeros((*counts.shape, self.plan.n_classes), dtype=self.network.dtype)
         for rows in slices(len(pixels), self.batch_size):
@@ -195,9 +185,9 @@ class Engine(BaseEngine):
         return Located(described.predicted, self.download([labels])[0], counts, sums)
 
     def _tangents(self, activations: Sequence[Array], mask: Array) -> list[torch.Tensor]:
-        def work(rows: slice) -> list[Array]:
+        def work(steps: Steps, rows: slice) -> list[Array]:
             return sensitivity.mask_tangents(
-                _rows(activations, rows), mask[rows, ...], self._upsampling
+                _rows(activations, rows), mask[rows, ...], steps.upsampling
             )
 
         pieces = self._map(work, mask, 2 * self.plan.activation_bytes)

@@ -24,7 +24,8 @@ from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.protocol import Extraction, Locator, Method
 from eclad_rapids.methods.settings import Settings
 from eclad_rapids.methods.worker import CAPTURE_STAGE
-from eclad_rapids.models.layers import Layer, choose_layers
+from eclad_rapids.models.choosing import choose_layers
+from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.network import Network
 from eclad_rapids.store.dense import layer_array, write_matrices
 from eclad_rapids.store.group import Store

@@ -1,0 +1,66 @@
+"""From an image in memory to the pixels that the model gets."""
+
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from eclad_rapids.errors import InputError
+from eclad_rapids.images.decoding import flatten, reading
+from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.images.transforms import OwnTransform
+from eclad_rapids.images.windows import Size, Window
+
+
+class Prepared(NamedTuple):
+    pixels: np.ndarray  # as `Preprocessing.resize` gives them
+    size: Size  # the upright image's own
+    window: Window
+
+
+def as_picture(image: Any) -> Image.Image | None:
+    """Raw images as a picture; None for a float tensor, which is taken as the model's input."""
+    if isinstance(image, Image.Image):
+        return flatten(image)
+    if isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) in (1, 3):
+        if image.is_floating_point():
+            return None
+        image = image.permute(1, 2, 0).squeeze(2).cpu().numpy()
+    is_raw = isinstance(image, np.ndarray) and image.dtype == np.uint8
+    if is_raw and (image.ndim == 2 or image.shape[2:] in ((3,), (4,))):
+        return flatten(Image.fromarray(image))
+    shape = f" {tuple(image.shape)} {image.dtype}" if hasattr(image, "shape") else ""
+    raise InputError(
+        f"Cannot use a {type(image).__name__}{shape} as an image. Give a PIL image, a uint8 "
+        "(y, x, channel) array, or a (channel, y, x) tensor with 1 or 3 channels."
+    )
+
+
+def prepare(
+    image: Any, preprocessing: Preprocessing, transform: OwnTransform | None, name: object
+) -> Prepared:
+    with reading(name) if isinstance(image, Image.Image) else nullcontext():
+        picture = as_picture(image)
+    if picture is None:
+        size = preprocessing.size
+        return Prepared(_as_pixels(image, preprocessing, name), size, Window.whole(size))
+    size = (picture.height, picture.width)
+    with reading(name):
+        if transform is None:
+            return Prepared(preprocessing.resize(picture), size, preprocessing.window(size))
+        inputs, window = transform(picture), transform.window(size)
+    return Prepared(_as_pixels(inputs, preprocessing, name), size, window)
+
+
+def _as_pixels(inputs: torch.Tensor, preprocessing: Preprocessing, name: object) -> np.ndarray:
+    """Undoing the normalisation lets every source share one path to the model and the report."""
+    expected = (preprocessing.channels, *preprocessing.size)
+    if tuple(inputs.shape) != expected:
+        raise InputError(
+            f"The tensor of {name} has shape {tuple(inputs.shape)}, but the run's input is "
+            f"{expected}. Resize every image to that in your transform."
+        )
+    values = inputs.detach().cpu().permute(1, 2, 0).double().numpy()
+    return ((values * preprocessing.std + preprocessing.mean) * 255).astype(np.float32)

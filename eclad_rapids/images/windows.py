@@ -1,0 +1,71 @@
+"""Moving masks between an image and the model's input, which shows a window of it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+Size = tuple[int, int]  # height, width
+
+
+class Window(NamedTuple):
+    """In the upright image's pixels. Padding takes it past the image's edges."""
+
+    top: float
+    left: float
+    bottom: float
+    right: float
+
+    @classmethod
+    def whole(cls, size: Size) -> "Window":
+        return cls(0, 0, *size)
+
+    @property
+    def is_known(self) -> bool:
+        return not math.isnan(self.top)
+
+    @property
+    def spans(self) -> tuple[tuple[float, float], tuple[float, float]]:
+        return (self.top, self.bottom), (self.left, self.right)
+
+
+UNKNOWN_WINDOW = Window(*[math.nan] * 4)
+WHY_UNKNOWN = (
+    "The transform does more than resize, crop and pad, or it changes intensities unevenly, so "
+    "masks cannot be mapped between the image and the model's input."
+)
+
+
+def labels_in_window(labels: np.ndarray, window: Window, size: Size) -> np.ndarray:
+    """Give each new pixel the label under its centre, over the last two axes."""
+    y, x = (
+        (start + (np.arange(new) + 0.5) * (stop - start) / new).clip(0, old - 1).astype(int)
+        for (start, stop), old, new in zip(window.spans, labels.shape[-2:], size, strict=True)
+    )
+    return labels[..., y[:, None], x]
+
+
+def resize_labels(labels: np.ndarray, size: Size) -> np.ndarray:
+    if labels.shape[-2:] == tuple(size):
+        return labels
+    return labels_in_window(labels, Window.whole(labels.shape[-2:]), size)
+
+
+def labels_in_image(labels: np.ndarray, window: Window, size: Size, unseen: int) -> np.ndarray:
+    """The way back. Pixels outside the window get `unseen`."""
+    y, x = (
+        np.floor((np.arange(new) + 0.5 - start) * old / (stop - start)).astype(int).clip(-1, old)
+        for (start, stop), old, new in zip(window.spans, labels.shape[-2:], size, strict=True)
+    )
+    border = [(0, 0)] * (labels.ndim - 2) + [(1, 1)] * 2
+    return np.pad(labels, border, constant_values=unseen)[..., y[:, None] + 1, x + 1]
+
+
+def coverage_in_window(mask: np.ndarray, window: Window, size: Size) -> np.ndarray:
+    """The share of each new pixel that a boolean mask covers."""
+    top, left = math.floor(window.top), math.floor(window.left)
+    around = (left, top, math.ceil(window.right), math.ceil(window.bottom))
+    box = (window.left - left, window.top - top, window.right - left, window.bottom - top)
+    picture = Image.fromarray(mask.astype(np.float32)).crop(around)
+    return np.asarray(picture.resize(size[::-1], Image.Resampling.BOX, box))

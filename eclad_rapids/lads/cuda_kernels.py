@@ -1,0 +1,92 @@
+"""The per-pixel steps as the CUDA kernels of kernels.cu."""
+
+import math
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids.backend.arrays import Array, beside, namespace
+from eclad_rapids.lads import assignment
+from eclad_rapids.lads.steps import Steps
+from eclad_rapids.lads.upsampling import Matrices, layout_of, tap_tables
+
+Launcher = Callable[[str, int, Sequence[Any]], None]
+"""Runs a kernel, given its name, the number of threads and the arguments."""
+
+_C_TYPES = {
+    "float32": "float",
+    "float64": "double",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+}
+
+
+def source_for(real: str, label: str) -> str:
+    kernels = files(__package__).joinpath("kernels.cu").read_text(encoding="utf-8")
+    return f"typedef {_C_TYPES[real]} real;\ntypedef {_C_TYPES[label]} label;\n{kernels}"
+
+
+def _spans(matrix: np.ndarray) -> np.ndarray:
+    """For each cell, the first pixel that reads it and the one past the last."""
+    used = matrix != 0
+    spans = np.column_stack([used.argmax(axis=0), len(used) - used[::-1].argmax(axis=0)])
+    return (spans * used.any(axis=0)[:, None]).astype(np.int32)
+
+
+class CudaSteps(Steps):
+    holds_maps = False
+
+    def __init__(
+        self,
+        matrices: Sequence[Matrices],
+        n_concepts: int,
+        like: Array,
+        compiler: Callable[[str], Launcher],
+    ) -> None:
+        super().__init__(matrices, n_concepts, like)
+        self._xp, self._label = namespace(like), assignment.label_dtype(n_concepts)
+        self._launcher = compiler(source_for(str(like.dtype), self._label))
+        self._size = self.upsampling.linear.size
+        y, x = (tap_tables(axis, like.dtype) for axis in zip(*matrices, strict=True))
+        self._taps = (y[0].shape[2], x[0].shape[2])
+        self._tables = [beside(table, like) for table in (layout_of(matrices), *y, *x)]
+        self._adjoints = [
+            [beside(table, like) for u in layer for table in (u.astype(like.dtype), _spans(u))]
+            for layer in matrices
+        ]
+
+    def _launch(self, name: str, threads: int, arrays: Sequence[Array], *sizes: int) -> None:
+        # A kernel sees only pointers. Outputs are new, so they are never copied here.
+        pointers = [self._xp.ascontiguousarray(array) for array in arrays]
+        self._launcher(name, threads, [np.int64(threads), *pointers, *map(np.int64, sizes)])
+
+    def assign(self, activations: Sequence[Array], rule: assignment.NearestCentroid) -> Array:
+        scores = rule.scores_in_a_row(activations)
+        labels = self._xp.empty((len(scores), *self._size), dtype=self._label)
+        sizes = (*self._size, len(activations), *self._taps, *scores.shape[1:])
+        self._launch("assign", labels.size, [scores, *self._tables, labels], *sizes)
+        return labels
+
+    def counts(self, labels: Array) -> Array:
+        n, height, width = labels.shape
+        columns = self._xp.zeros((n, self.n_concepts, width), dtype="int32")
+        self._launch("column_counts", n * width, [labels, columns], height, width, self.n_concepts)
+        return self._xp.sum(columns, axis=2, dtype=self._xp.int64)
+
+    def lad_sums(self, activations: Sequence[Array], labels: Array) -> Array:
+        shares = []
+        for layer, adjoint in zip(activations, self._adjoints, strict=True):
+            n, *grid, _ = layer.shape
+            shares.append(self._xp.zeros((n, self.n_concepts, *grid), dtype=layer.dtype))
+            sizes = (*self._size, *grid, self.n_concepts)
+            self._launch("shares", n * math.prod(grid), [labels, *adjoint, shares[-1]], *sizes)
+        return assignment.weighted_sums(activations, shares)
+
+    def map_sums(self, labels: Array, maps: Array) -> Array:
+        n, n_classes, height, width = maps.shape
+        columns = self._xp.zeros((n, self.n_concepts, n_classes, width), dtype=maps.dtype)
+        sizes = (height, width, n_classes, self.n_concepts)
+        self._launch("column_sums", n * n_classes * width, [labels, maps, columns], *sizes)
+        return self._xp.sum(columns, axis=3)

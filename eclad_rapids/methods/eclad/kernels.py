@@ -1,0 +1,68 @@
+"""The fastest form of the per-pixel steps that a device can be trusted with."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from eclad_rapids._progress import log
+from eclad_rapids.backend.device import Device
+from eclad_rapids.errors import first_line
+from eclad_rapids.lads.assignment import NearestCentroid
+from eclad_rapids.lads.cuda_kernels import CudaSteps
+from eclad_rapids.lads.steps import Steps
+from eclad_rapids.lads.upsampling import Matrices
+
+_MIN_AGREEMENT, _TOLERANCE = 0.999, 1e-4
+
+
+def steps_for(device: Device, matrices: Sequence[Matrices], n_concepts: int, dtype: str) -> Steps:
+    """The caller holds the device."""
+    like = device.from_host(np.zeros(1, dtype))
+    if device.kind == "cpu":
+        from eclad_rapids.lads.cpu_kernels import CpuSteps  # Numba is slow to import.
+
+        return CpuSteps(matrices, n_concepts, like)
+    plain = Steps(matrices, n_concepts, like)
+    if device.compiler is None:
+        return plain
+    try:
+        fused = CudaSteps(matrices, n_concepts, like, device.compiler)
+        fault = _first_difference(fused, plain, device, matrices, dtype)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # The compiler and the driver have error types of their own.
+        fault = first_line(error)
+    if fault is None:
+        return fused
+    log.warning("The CUDA kernels failed their check (%s). Using the slower array code.", fault)
+    return plain
+
+
+def _first_difference(
+    fused: Steps, plain: Steps, device: Device, matrices: Sequence[Matrices], dtype: str
+) -> str | None:
+    """Compare the two on random values, in the run's own shapes."""
+    rng, n_images, channels = np.random.default_rng(0), 2, 3
+
+    def random(*shape: int) -> np.ndarray:
+        return device.from_host(rng.normal(size=shape).astype(dtype))
+
+    activations = [random(n_images, m.y.shape[1], m.x.shape[1], channels) for m in matrices]
+    centroids = rng.normal(size=(plain.n_concepts, channels * len(matrices)))
+    rule = NearestCentroid.beside(centroids, np.ones(centroids.shape[1]), activations)
+    labels, maps = (
+        plain.assign(activations, rule),
+        random(n_images, 2, *plain.upsampling.linear.size),
+    )
+    if device.to_host(fused.assign(activations, rule) == labels).mean() < _MIN_AGREEMENT:
+        return "the labels differ"
+    for what, step in {
+        "areas": lambda steps: steps.counts(labels),
+        "sums of LADs": lambda steps: steps.lad_sums(activations, labels),
+        "sums of sensitivities": lambda steps: steps.map_sums(labels, maps),
+    }.items():
+        found, wanted = (device.to_host(step(steps)) for steps in (fused, plain))
+        if not np.allclose(found, wanted, rtol=0, atol=_TOLERANCE * np.abs(wanted).max()):
+            return f"the {what} differ"
+    return None

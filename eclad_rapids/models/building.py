@@ -1,0 +1,128 @@
+"""From a model's name to its architecture, from whichever library has it."""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.models import split_model_name_tag
+from torch import nn
+
+from eclad_rapids.errors import InputError, did_you_mean, first_line
+from eclad_rapids.models import hugging_face, torchvision_models
+from eclad_rapids.models.weights import (
+    CARD_ATTRIBUTE,
+    ModelCard,
+    StateDict,
+    without_wrapper_prefixes,
+)
+
+
+def library_of(name: str) -> str | None:
+    """None for anything that is not a library's model, such as the user's own code."""
+    if ":" in name or name.endswith(".py"):
+        return None
+    if name.startswith("timm/") or timm.is_model(name):
+        return "timm"
+    if name.startswith(torchvision_models.PREFIX) or name in torchvision_models.names():
+        return "torchvision"
+    return "hugging face" if hugging_face.is_name(name) else None
+
+
+def absolute_name(name: str, folder: Path = Path()) -> str:
+    """A name that means the same from any working directory."""
+    file, _, function = name.rpartition(":")
+    if file.endswith(".py"):
+        return f"{(folder / file).resolve()}:{function}"
+    is_saved = library_of(name) in (None, "hugging face") and (folder / name).is_dir()
+    return str((folder / name).resolve()) if is_saved else name
+
+
+def build_model(
+    name: str, state: StateDict | None = None, *, pretrained: bool, n_classes: int | None = None
+) -> nn.Module:
+    """The architecture, shaped to take `state` or to tell `n_classes` apart."""
+    library, card = library_of(name), ModelCard(name)
+    if library == "timm":
+        module = _from_timm(name.removeprefix("timm/"), state, pretrained, n_classes)
+    elif library == "torchvision":
+        bare = name.removeprefix(torchvision_models.PREFIX)
+        module = torchvision_models.build(bare, state, pretrained, n_classes)
+        card = ModelCard(name, torchvision_models.preprocessing(bare))
+    elif library == "hugging face":
+        module = hugging_face.build(name, state, pretrained, n_classes)
+        card = ModelCard(absolute_name(name), None, hugging_face.class_names(module))
+    elif (file := name.rpartition(":")[0] or name).endswith(".py"):
+        module = _from_file(Path(file), name[len(file) + 1 :])
+    else:
+        raise _unknown(name)
+    setattr(module, CARD_ATTRIBUTE, card)
+    return module
+
+
+def _unknown(name: str) -> InputError:
+    return InputError(
+        f"Unknown model {name!r}.{did_you_mean(name, timm.list_models())} Give a name from "
+        "timm.list_models(), torchvision/NAME, a Hugging Face OWNER/NAME, or file.py:function."
+    )
+
+
+def _from_timm(
+    name: str, state: StateDict | None, pretrained: bool, n_classes: int | None
+) -> nn.Module:
+    if not timm.is_model(name):
+        raise _unknown(name)
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        tags = timm.list_pretrained(split_model_name_tag(name)[0] + ".*")
+        raise InputError(
+            f"timm has no weights named {name!r}.{did_you_mean(name, tags)}"
+        ) from error
+    shape = {"num_classes": n_classes} if state is None else _shape_of(state, config)
+    if not pretrained:
+        return timm.create_model(name, **shape)
+    try:
+        return timm.create_model(name, pretrained=True, **shape)
+    except Exception as error:  # The hub's client has many error types of its own.
+        raise InputError(
+            f"Cannot get pretrained weights for {name}: {first_line(error)}. Check the connection "
+            "to huggingface.co, or give --weights (for `eclad train`: --from-scratch)."
+        ) from error
+
+
+def _shape_of(state: StateDict, config: Any) -> dict[str, int | None]:
+    """The numbers of outputs and input channels, read from the head and the first layer."""
+    state = without_wrapper_prefixes(state)
+    shape: dict[str, int | None] = {}
+    for argument, attribute, axis in (
+        ("num_classes", "classifier", 0),
+        ("in_chans", "first_conv", 1),
+    ):
+        names = getattr(config, attribute, None)
+        key = f"{names[0] if isinstance(names, tuple | list) else names}.weight"
+        if key in state and state[key].ndim > axis:
+            shape[argument] = state[key].shape[axis]
+    return shape
+
+
+def _from_file(path: Path, function: str) -> nn.Module:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Check the path given to --model.")
+    # As for a script, the file's neighbours can be imported.
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    try:
+        build = runpy.run_path(str(path)).get(function)
+        module = build() if callable(build) else None
+    except Exception as error:
+        raise InputError(
+            f"{path} raised {type(error).__name__}: {first_line(error)}. Fix it and run again."
+        ) from error
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"{path} has no function {function!r} that returns a torch.nn.Module. "
+            f"Write --model {path}:FUNCTION, naming one that takes no arguments."
+        )
+    return module

@@ -1,0 +1,122 @@
+"""Which of a network's layers to tap."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import nn
+
+from eclad_rapids.errors import InputError, did_you_mean, some_of
+from eclad_rapids.models.layers import Layer
+from eclad_rapids.models.loading import architecture_of
+
+# Table 1 of the ECLAD paper, in timm's names.
+PRESETS = {
+    "resnet18": ("layer1.1.act2", "layer2.1.act2", "layer3.1.act2", "layer4.1.act2"),
+    "resnet34": ("layer1.1.act2", "layer2.3.act2", "layer3.5.act2", "layer4.2.act2"),
+    "densenet121": (
+        "features.transition1.conv",
+        "features.transition2.conv",
+        "features.transition3.conv",
+        "features.denseblock4.denselayer16.conv2",
+    ),
+    "efficientnet_b0": (
+        "blocks.3.2.conv_pwl",
+        "blocks.4.2.conv_pwl",
+        "blocks.5.3.conv_pwl",
+        "blocks.6.0.conv_pwl",
+    ),
+    "vgg16": ("features.9", "features.16", "features.23", "features.30"),
+}
+_AUTOMATIC_LAYERS = 4
+
+
+def choose_layers(
+    module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None = None
+) -> tuple[Layer, ...]:
+    """The named layers; else the paper's for its architectures; else a spread of four."""
+    known = {layer.name: layer for layer in layers}
+    if names is None:
+        preset = PRESETS.get(architecture_of(module) or "", ())
+        if not preset or not all(name in known for name in preset):
+            return _spread(module, layers)
+        names = preset
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"--layers must name one or more layers, each once, not {list(names)}.")
+    for name in names:
+        if name not in known:
+            raise InputError(_why_unusable(name, module, layers))
+    return tuple(known[name] for name in names)
+
+
+def choose_one_layer(
+    module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None
+) -> Layer:
+    """The named layer, or else the last of those that `choose_layers` gives."""
+    if names is not None and len(names) != 1:
+        raise InputError(f"This method works on one layer, but --layers names {len(names)}.")
+    return choose_layers(module, layers, names)[-1]
+
+
+def _why_unusable(name: str, module: nn.Module, layers: Sequence[Layer]) -> str:
+    if calls := [layer.name for layer in layers if layer.module == name]:
+        return f"The module {name!r} is called more than once. Choose a call: {some_of(calls, 9)}."
+    if name in dict(module.named_modules()):
+        problem = f"The module {name!r} gives no spatial map."
+    else:
+        hint = did_you_mean(name, (layer.name for layer in layers))
+        problem = f"The model has no layer {name!r}.{hint}"
+    return f"{problem} `eclad layers` lists the layers that can be used."
+
+
+def _spread(module: nn.Module, layers: Sequence[Layer]) -> tuple[Layer, ...]:
+    """The ends of the last four stages, or four evenly spaced blocks if there are fewer stages."""
+    if not layers:
+        raise InputError("No module of this model gives a spatial map, and ECLAD needs one.")
+    layers = [layer for layer in layers if not layer.module.startswith("classifier.")] or layers
+    described = _timm_stages(module, layers)
+    stages: dict[tuple[int, int], list[Layer]] = {}
+    for layer in described or layers:
+        stages.setdefault(layer.shape[:2], []).append(layer)
+    if len(stages) >= _AUTOMATIC_LAYERS:
+        last = list(stages.values())[-_AUTOMATIC_LAYERS:]
+        # Modules nested more deeply than a stage's end may be bypassed by a shortcut.
+        limit = max(min(map(_depth, stage)) for stage in last)
+        ends = [[m for m in stage if described or _depth(m) <= limit][-1] for stage in last]
+        return tuple(sorted(ends, key=layers.index))
+    blocks = _blocks(described or layers)
+    if blocks[-1].layout == "NTC" and len(blocks) > _AUTOMATIC_LAYERS:
+        blocks.pop()  # After the last block, a head may read nothing but the class token.
+    places = np.ceil(np.arange(1, _AUTOMATIC_LAYERS + 1) * len(blocks) / _AUTOMATIC_LAYERS)
+    return tuple(blocks[int(place) - 1] for place in np.unique(places))
+
+
+def _depth(layer: Layer) -> int:
+    return layer.module.count(".")
+
+
+def _blocks(layers: Sequence[Layer]) -> list[Layer]:
+    """The longest row of numbered token blocks; else the outermost level that has enough layers."""
+    rows: dict[str, list[Layer]] = {}
+    for layer in layers:
+        if layer.layout == "NTC" and layer.name == layer.module and layer.name[-1].isdigit():
+            rows.setdefault(layer.name.rstrip("0123456789"), []).append(layer)
+    if len(longest := max(rows.values(), key=len, default=[])) >= _AUTOMATIC_LAYERS:
+        return longest
+    for limit in sorted(set(map(_depth, layers))):
+        blocks = _innermost([layer for layer in layers if _depth(layer) <= limit])
+        if len(blocks) >= _AUTOMATIC_LAYERS:
+            break
+    return blocks
+
+
+def _innermost(layers: Sequence[Layer]) -> list[Layer]:
+    """Leave out containers, whose output is that of their last child."""
+    parents = {layer.module.rpartition(".")[0] for layer in layers}
+    return [layer for layer in layers if layer.module not in parents]
+
+
+def _timm_stages(module: nn.Module, layers: Sequence[Layer]) -> list[Layer]:
+    described = getattr(module, "feature_info", ())
+    names = {stage["module"] for stage in getattr(described, "info", described)}
+    stages = [layer for layer in layers if layer.name in names]
+    return stages if len(stages) >= _AUTOMATIC_LAYERS else []

@@ -1,0 +1,69 @@
+"""torchvision's classifiers and Faster R-CNNs, by name."""
+
+from typing import Any
+
+from torch import nn
+from torchvision import models
+
+from eclad_rapids.errors import InputError, did_you_mean, first_line
+from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.models.weights import StateDict, without_wrapper_prefixes
+
+PREFIX = "torchvision/"
+# Where each family keeps its last layer.
+_HEADS = ("fc.", "classifier.", "head.", "heads.", "roi_heads.box_predictor.cls_score.")
+
+
+def names() -> list[str]:
+    return models.list_models(models) + models.list_models(models.detection, include="fasterrcnn*")
+
+
+def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int | None) -> nn.Module:
+    if name not in names():
+        raise InputError(
+            f"torchvision has no classifier or Faster R-CNN {name!r}.{did_you_mean(name, names())}"
+        )
+    if pretrained:
+        module = _pretrained(name)
+        return module if n_classes is None else _with_new_head(module, name, n_classes)
+    state = without_wrapper_prefixes(state or {})
+    if biases := sorted(k for k in state if k.startswith(_HEADS) and k.endswith(".bias")):
+        n_classes = len(state[biases[-1]])
+    return _untrained(name, n_classes, state)
+
+
+def _untrained(name: str, n_classes: int | None, state: StateDict) -> nn.Module:
+    options: dict[str, Any] = {"num_classes": n_classes} if n_classes else {}
+    if name.startswith("fasterrcnn"):
+        options["weights_backbone"] = None
+    if name in ("googlenet", "inception_v3"):
+        # As in their pretrained form. A checkpoint shows whether it has the extra heads.
+        has_extra_heads = any(key.lower().startswith("aux") for key in state)
+        options |= {"aux_logits": has_extra_heads, "transform_input": True, "init_weights": True}
+    return models.get_model(name, **options)
+
+
+def _pretrained(name: str) -> nn.Module:
+    try:
+        return models.get_model(name, weights="DEFAULT")
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"Cannot get pretrained weights for {PREFIX}{name}: {first_line(error)}. Check the "
+            "connection to download.pytorch.org, or give --weights (for `eclad train`: "
+            "--from-scratch)."
+        ) from error
+
+
+def _with_new_head(pretrained: nn.Module, name: str, n_classes: int) -> nn.Module:
+    module, old = _untrained(name, n_classes, {}), pretrained.state_dict()
+    new = module.state_dict()
+    module.load_state_dict({k: old[k] if old[k].shape == v.shape else v for k, v in new.items()})
+    return module
+
+
+def preprocessing(name: str) -> Preprocessing | None:
+    """That of a classifier's default weights."""
+    preset = models.get_model_weights(name)["DEFAULT"].transforms()
+    if not hasattr(preset, "crop_size"):
+        return None
+    return Preprocessing().overridden(preset.crop_size, preset.mean, preset.std)

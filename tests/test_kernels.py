@@ -1,0 +1,117 @@
+"""The fused kernels against the dense oracle."""
+
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+
+from eclad_rapids.backend.device import open_device
+from eclad_rapids.lads.assignment import NearestCentroid
+from eclad_rapids.lads.cuda_kernels import source_for
+from eclad_rapids.methods.eclad.kernels import steps_for
+from eclad_rapids.models.interpolation import upsampling_matrices
+from tests import oracle
+from tests.cuda_on_host import HostCudaDevice, compile_for_host
+from tests.helpers import assert_close, assert_matches_oracle, tiny_net
+from tests.test_lads import cases
+
+needs_compiler = pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "cpu",
+        pytest.param("host", marks=needs_compiler),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
+def fused_device(request):
+    opened = HostCudaDevice() if request.param == "host" else open_device(request.param)
+    with closing(opened), opened.computing():
+        yield opened
+
+
+def fused_steps(device, matrices, n_concepts, dtype="float32"):
+    steps = steps_for(device, matrices, n_concepts, dtype)
+    assert not steps.holds_maps
+    return steps
+
+
+@given(cases())
+def test_every_step(fused_device, case):
+    device, concepts = fused_device, range(len(case.centroids))
+    steps = fused_steps(device, case.matrices, len(concepts))
+    activations = [device.from_host(layer) for layer in case.activations]
+    lads, expected = case.dense(case.activations), case.labels
+    rule = NearestCentroid.beside(case.centroids, case.scale, activations)
+    assert (device.to_host(steps.assign(activations, rule)) == expected.numpy()).mean() >= 0.9999
+
+    labels = device.from_host(expected.numpy().astype(np.uint8))
+    masks = torch.stack([expected == j for j in concepts], dim=1).double()
+    assert device.to_host(steps.counts(labels)).tolist() == masks.sum(dim=(2, 3)).tolist()
+    sums = device.to_host(steps.lad_sums(activations, labels))
+    assert_close(sums, torch.einsum("njyx,nyxc->jc", masks, lads), 1e-5)
+
+    maps = torch.stack([oracle.sensitivities(lads, case.dense(g)) for g in case.gradients], dim=1)
+    gradients = [device.from_host(layer) for layer in case.gradients[0]]
+    assert_close(device.to_host(steps.sensitivities(activations, gradients)), maps[:, 0], 1e-5)
+    sums = device.to_host(steps.map_sums(labels, device.from_host(maps.float().numpy())))
+    assert_close(sums, torch.einsum("njyx,nkyx->njk", masks, maps), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_ties_go_to_the_lower_concept_also_past_255(fused_device, dtype):
+    activations = [fused_device.from_host(np.array([3, 299.0], dtype).reshape(1, 1, 2, 1))]
+    centroids = np.arange(300.0)[:, None]
+    centroids[[4, 20]] = 3
+    matrices = [upsampling_matrices((1, 2), (1, 2), "nearest", False)]
+    steps = fused_steps(fused_device, matrices, 300, dtype)
+    labels = steps.assign(activations, NearestCentroid.beside(centroids, np.ones(1), activations))
+    assert fused_device.to_host(labels).tolist() == [[[3, 299]]]
+    assert fused_device.to_host(steps.counts(labels)).nonzero()[1].tolist() == [3, 299]
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("right", "wrong", "notice"),
+    [
+        ("total[k] > best", "total[k] < best", "the labels differ"),
+        ("total = 0;\n                    current", "current", "the sums of LADs differ"),
+        ("] += 1;", "] = 1;", "the areas differ"),
+        ("+=\n                maps", "-=\n maps", "the sums of sensitivities differ"),
+        ("typedef long long", "nonsense", "non-zero exit status"),
+    ],
+)
+def test_a_faulty_kernel_steps_aside(extract, patches, monkeypatch, caplog, right, wrong, notice):
+    class Faulty(HostCudaDevice):
+        compiler = staticmethod(lambda source: compile_for_host(source.replace(right, wrong)))
+
+    monkeypatch.setattr("eclad_rapids.backend.device.Device", Faulty)
+    assert_matches_oracle(extract(), tiny_net(), patches)
+    assert notice in caplog.text
+
+
+@pytest.mark.parametrize(("real", "label"), [("float32", "uint8"), ("float64", "uint16")])
+def test_nvrtc_compiles_the_kernels_for_an_h100(real, label):
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    _, program = nvrtc.nvrtcCreateProgram(source_for(real, label).encode(), b"k.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=sm_90"])
+    messages = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, messages)
+    assert (status, messages.strip(b" \0")) == (nvrtc.nvrtcResult.NVRTC_SUCCESS, b"")
+    assert nvrtc.nvrtcGetCUBINSize(program)[1] > 0
+
+
+@pytest.mark.parametrize("scoring", ["backward", "forward"])
+def test_bf16_is_close_but_not_equal(extract, device_name, scoring):
+    options = {"device": device_name, "workers": 0, "scoring": scoring}
+    full, half = (extract(precision=precision, **options) for precision in ("fp32", "bf16"))
+    exact, rough = full.read("lads/2"), half.read("lads/2")
+    assert rough.dtype == np.float32
+    assert 1e-4 < np.abs(exact - rough).max() < 0.05
+    sums = [run.read("sensitivity_sum").sum(axis=1) for run in (half, full)]
+    assert_close(*sums, 0.05)
