@@ -11,8 +11,14 @@ from typing import Any
 import torch
 from dask.system import CPU_COUNT
 
-from benchmarks.measuring import extraction, isolated, validation_and_extraction
-from benchmarks.references import dense_baseline, network_floor
+from benchmarks.measuring import (
+    both_precisions,
+    distance_transforms,
+    extraction,
+    isolated,
+    validation_and_extraction,
+)
+from benchmarks.references import craft, dense_baseline, network_floor
 from benchmarks.workload import LAYERS, Workload
 
 Results = dict[str, Any]
@@ -20,20 +26,20 @@ Results = dict[str, Any]
 _ROUNDS = {"cpu": 3, "cuda": 1}
 
 
-def speed(load: Workload, options: dict[str, Any]) -> Results:
+def speed(load: Workload, options: dict[str, Any], rounds: int | None = None) -> Results:
     """Extraction beside the network floor and the dense baseline.
 
     A shared machine's speed drifts, so the three take turns, and each one's median is given.
     """
-    rounds = [
+    turns = [
         (
             isolated(extraction, load, options),
             isolated(network_floor, load),
             isolated(dense_baseline, load),
         )
-        for _ in range(_ROUNDS[load.device])
+        for _ in range(rounds or _ROUNDS[load.device])
     ]
-    runs, floors, denses = zip(*rounds, strict=True)
+    runs, floors, denses = zip(*turns, strict=True)
     ours = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
     per_image, floor, dense = ours["seconds"] / load.images, median(floors), median(denses)
     return ours | {
@@ -44,6 +50,37 @@ def speed(load: Workload, options: dict[str, Any]) -> Results:
         "speed_over_dense": dense / per_image,
         "seconds_by_round": [round(run["seconds"], 2) for run in runs],
     }
+
+
+def rival(load: Workload, options: dict[str, Any]) -> Results:
+    """Extraction beside CRAFT, which needs `pip install craft-xai tensorflow-cpu`."""
+    theirs = isolated(craft, load)
+    ours = isolated(extraction, load, options)["seconds"] / load.images
+    return {
+        "ms_per_image": 1000 * ours,
+        "craft_ms_per_image": 1000 * theirs,
+        "speed_over_craft": theirs / ours,
+    }
+
+
+def shapes(load: Workload, options: dict[str, Any]) -> Results:
+    """`speed` once each for more concepts, more classes and a larger model."""
+    cases = {
+        "50 concepts": replace(load, concepts=50),
+        "200 classes": replace(load, classes=200, images=max(load.images, 200)),
+        "resnet50 at 512 px": replace(load, model="resnet50", size=512, images=load.images // 4),
+    }
+    return {name: speed(case, options, rounds=1) for name, case in cases.items()}
+
+
+def precision(load: Workload, options: dict[str, Any]) -> Results:
+    """bf16 beside fp32."""
+    return isolated(both_precisions, load, options)
+
+
+def distances(load: Workload, _options: dict[str, Any]) -> Results:
+    """The device's distance transform beside SciPy's."""
+    return isolated(distance_transforms, load)
 
 
 def _compared(field: str, small: Workload, large: Workload, options: dict[str, Any]) -> Results:
@@ -73,11 +110,15 @@ def validation(load: Workload, options: dict[str, Any]) -> Results:
     return isolated(validation_and_extraction, load, options)
 
 
-SUITES = {
-    "validation": (validation, 100),
-    "speed": (speed, 100),
+SUITES = {  # each with its usual number of images
+    "speed": (speed, 400),
+    "rival": (rival, 400),
+    "shapes": (shapes, 100),
+    "precision": (precision, 100),
     "classes": (classes, 200),
     "scale": (scale, 400),
+    "validation": (validation, 100),
+    "distances": (distances, 100),
 }
 
 
@@ -95,9 +136,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument(
-        "--images", type=int, help="default: 200 for classes, 400 for scale, else 100"
-    )
+    parser.add_argument("--images", type=int, help="default: 100 to 400, by suite")
     parser.add_argument("--model", choices=LAYERS, default="resnet18")
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--n-concepts", type=int, default=10)

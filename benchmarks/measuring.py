@@ -6,15 +6,21 @@ import re
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
+from scipy.ndimage import distance_transform_edt
+from scipy.optimize import linear_sum_assignment
 
 import eclad_rapids as eclad
 from benchmarks.references import seconds
 from benchmarks.workload import Workload
+from eclad_rapids.backend.device import open_device
 
 
 def isolated(function: Callable[..., Any], *args: Any) -> Any:
@@ -79,3 +85,34 @@ def validation_and_extraction(load: Workload, options: dict[str, Any]) -> dict[s
 
     both(_warm_up(load))
     return both(load)
+
+
+def both_precisions(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
+    times, labels, importances = [], [], []
+    for precision in ("fp32", "bf16"):
+        _timed_extract(_warm_up(load), options | {"precision": precision})
+        taken, run = _timed_extract(load, options | {"precision": precision})
+        times.append(taken)
+        labels.append(run.read("labels").ravel().astype(int))
+        importances.append(np.abs(run.read("relative_importance")))
+    # Rounding may change the seeding's draws, and with them the concepts' numbers.
+    shared = np.bincount(labels[0] * load.concepts + labels[1], minlength=load.concepts**2)
+    shared = shared.reshape(load.concepts, -1)
+    first, second = linear_sum_assignment(shared, maximize=True)
+    return {
+        "bf16_time_over_fp32": times[1] / times[0],
+        "percent_of_labels_equal": 100 * shared[first, second].sum() / shared.sum(),
+        "largest_change_in_ri": np.abs(importances[0][first] - importances[1][second]).max(),
+    }
+
+
+def distance_transforms(load: Workload) -> dict[str, Any]:
+    files = sorted(load.masks().rglob("*.png"))[:1000]
+    masks = np.stack([np.asarray(Image.open(file)) for file in files])
+    masks = masks == masks[:, :1, :1]
+    with closing(open_device(load.device)) as device, device.computing():
+        there = device.from_host(masks)
+        device.distances_to(there)
+        ours = seconds(lambda: device.distances_to(there), load.device)
+    scipy = seconds(lambda: [distance_transform_edt(~mask) for mask in masks], "cpu")
+    return {"library": device.distance_library, "speed_over_scipy": scipy / ours}

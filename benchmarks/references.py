@@ -1,9 +1,11 @@
-"""What extraction is compared with: the network's own cost, and the paper's dense arrangement."""
+"""What extraction is compared with: the network's own cost, the paper's arrangement, and CRAFT."""
 
 import itertools
 import statistics
 import time
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from tests import oracle
 
 _BATCH_SIZES = {"cpu": (4, 8, 16, 32), "cuda": (64, 128, 256, 512)}
 _DENSE_IMAGES = {"cpu": 8, "cuda": 16}
+_CRAFT_IMAGES = {"cpu": 40, "cuda": 400}
 
 
 def seconds(work: Callable[[], object], device: str) -> float:
@@ -31,20 +34,30 @@ def network_floor(load: Workload) -> float:
     tapped layer, at the best batch size and memory format. The input is already on the device."""
     model = load.network().to(load.device)
 
-    def per_image(batch: int, layout: torch.memory_format) -> float:
-        batch = max(1, batch * 224**2 // load.size**2)
+    def per_image(
+        batch: int, layout: torch.memory_format, classes: int = 2, runs: int = 3
+    ) -> float:
         inputs = torch.randn(batch, 3, load.size, load.size, device=load.device)
         model.to(memory_format=layout)
         inputs = inputs.contiguous(memory_format=layout)
 
-        def passes() -> None:
-            oracle.run_network(model, inputs, load.layers, range(load.classes))
+        def passes(classes: int = classes) -> None:
+            oracle.run_network(model, inputs, load.layers, range(classes))
 
-        passes()
-        return statistics.median(seconds(passes, load.device) for _ in range(3)) / batch
+        passes(2)
+        return statistics.median(seconds(passes, load.device) for _ in range(runs)) / batch
 
+    batches = {max(1, batch * 224**2 // load.size**2) for batch in _BATCH_SIZES[load.device]}
     layouts = (torch.channels_last, torch.contiguous_format)
-    return min(itertools.starmap(per_image, itertools.product(_BATCH_SIZES[load.device], layouts)))
+    times = {setup: per_image(*setup) for setup in itertools.product(batches, layouts)}
+    best = min(times, key=times.get)
+    return times[best] if load.classes == 2 else per_image(*best, load.classes, runs=1)
+
+
+def _inputs(load: Workload, files: list[Path]) -> torch.Tensor:
+    size = (load.size, load.size)
+    pixels = np.stack([Image.open(path).convert("RGB").resize(size) for path in files])
+    return (torch.from_numpy(pixels).to(load.device).permute(0, 3, 1, 2) / 255 - 0.45) / 0.225
 
 
 def dense_baseline(load: Workload) -> float:
@@ -53,14 +66,16 @@ def dense_baseline(load: Workload) -> float:
     are enough. The k-means seeding, which a long run would amortise, is left out."""
     model = load.network().to(load.device, memory_format=torch.channels_last)
     files = sorted(load.folder().rglob("*.jpg"), key=lambda path: path.name)
-    files, size = files[: _DENSE_IMAGES[load.device]], (load.size, load.size)
-    pairs = [files[start : start + 2] for start in range(0, len(files), 2)]
+    # Dense LADs take 4 GB an image at 512 px, and 200 classes over a minute.
+    is_heavy, size = load.size > 224 or load.classes > 2, (load.size, load.size)
+    files, step = (files[:2], 1) if is_heavy else (files[: _DENSE_IMAGES[load.device]], 2)
+    pairs = [files[start : start + step] for start in range(0, len(files), step)]
     kmeans = MiniBatchKMeans(load.concepts, n_init=1, compute_labels=False, random_state=0)
 
     def run(pair: list, outputs: range = range(0)) -> tuple[torch.Tensor, list]:
-        pixels = np.stack([Image.open(path).convert("RGB").resize(size) for path in pair])
-        inputs = (torch.from_numpy(pixels).to(load.device).permute(0, 3, 1, 2) / 255 - 0.45) / 0.225
-        activations, gradients = oracle.run_network(model, inputs, load.layers, outputs)
+        activations, gradients = oracle.run_network(
+            model, _inputs(load, pair), load.layers, outputs
+        )
         return oracle.descriptors(activations, size), gradients
 
     def cluster(pair: list) -> None:
@@ -76,6 +91,7 @@ def dense_baseline(load: Workload) -> float:
             labels.append(oracle.nearest_centroid(lads, centroids))
             per_class = [oracle.sensitivities(lads, oracle.descriptors(g, size)) for g in gradients]
             maps.append(torch.stack(per_class))
+            del lads
         classes = torch.arange(len(files), device=load.device) % load.classes
         oracle.relative_importance(
             oracle.contrastive_sensitivity(
@@ -84,5 +100,30 @@ def dense_baseline(load: Workload) -> float:
         )
 
     cluster(pairs[0])
-    run(pairs[0], range(load.classes))
+    run(pairs[0], range(2))
     return seconds(whole, load.device) / len(files)
+
+
+def craft(load: Workload) -> float:
+    """Seconds per image for CRAFT (Fel et al.) with its defaults: for each class, concepts and
+    their importances. A part of the images is enough, since its cost is linear in them."""
+    from craft.craft_torch import Craft
+
+    model = load.network().to(load.device, memory_format=torch.channels_last)
+    per_class = _CRAFT_IMAGES[load.device] // load.classes
+    classes = [sorted(folder.iterdir())[:per_class] for folder in sorted(load.folder().iterdir())]
+    batch = _BATCH_SIZES[load.device][1]
+
+    def features(inputs: torch.Tensor) -> torch.Tensor:
+        return model.forward_features(inputs.contiguous(memory_format=torch.channels_last))
+
+    def whole(limit: int = per_class) -> None:
+        for output, files in enumerate(classes):
+            inputs = _inputs(load, files[:limit]).cpu()
+            method = Craft(features, model.forward_head, load.concepts, batch, device=load.device)
+            method.fit(inputs)
+            method.estimate_importance(inputs, output)
+
+    with warnings.catch_warnings(action="ignore"):
+        whole(1)
+        return seconds(whole, load.device) / sum(map(len, classes))

@@ -130,10 +130,10 @@ def test_help_imports_nothing_heavy():
 
 def test_demo_finds_a_letter(tmp_path):
     document = eclad_json("demo", "--out", tmp_path)
-    top = document["concepts"][0]
+    top = eclad_json("validate", document["store"])["concepts"][0]
     assert document["accuracy"] >= 0.98
-    assert top[f"presence[{top['evidence_for']}]"] > 0.9
-    assert top["area"] < 0.1
+    assert top["aligned_pixels"]
+    assert document["concepts"][0]["area"] < 0.1
     assert Path(document["report"]).is_file()
 
 

@@ -1,5 +1,7 @@
 """Upsampling matrices, read off PyTorch's own interpolation."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -20,3 +22,19 @@ def upsampling_matrices(
         return stretched[0, 0].numpy()
 
     return Matrices(along_axis(native[0], size[0]), along_axis(native[1], size[1]))
+
+
+def centred_matrices(
+    native: tuple[int, int], size: tuple[int, int], mode: str, centres: Sequence[float]
+) -> Matrices:
+    """For cells that lie at `centres`. Beyond the outermost ones, their values go on."""
+
+    def along_axis(cells: int, pixels: int, first: float, step: float) -> np.ndarray:
+        identity = torch.eye(cells, dtype=torch.float64)[None, :, None]
+        places = (torch.arange(pixels, dtype=torch.float64) + 0.5 - first) / step
+        x = (2 * places.clip(0, cells - 1) + 1) / cells - 1
+        grid = torch.stack([x, torch.zeros_like(x)], dim=1)[None, None]
+        read = torch.nn.functional.grid_sample(identity, grid, mode, "border", align_corners=False)
+        return read[0, :, 0].T.numpy().round(12)  # Rounding noise would widen the reach.
+
+    return Matrices(*map(along_axis, native, size, centres[:2], centres[2:]))

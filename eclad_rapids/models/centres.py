@@ -1,0 +1,45 @@
+"""Where in the image each layer's cells really lie.
+
+Resizing assumes that the cells tile the image evenly. Behind padded, strided convolutions they do
+not: a ResNet's last cells are centred 15.5 pixels up and left of where that puts them.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.models.layers import Layer, probe_input, without_autocast
+
+Centres = tuple[float, float, float, float]
+"""The first cell's y and x, in pixels from the image's corner, and the steps to the next."""
+
+
+def receptive_centres(
+    module: nn.Module, preprocessing: Preprocessing, layers: Sequence[Layer]
+) -> tuple[Centres, ...]:
+    """Follow the convolution or pooling that first gives each resolution."""
+    known: dict[tuple[int, ...], np.ndarray] = {}
+
+    def centres_at(grid: tuple[int, ...]) -> np.ndarray:
+        step = np.divide(preprocessing.size, grid)
+        return known.get(grid, np.array([step / 2, step]))
+
+    def follow(part: Any, arguments: Any, output: Any) -> None:
+        before, after = tuple(arguments[0].shape[-2:]), tuple(output.shape[-2:])
+        if after != before and after not in known and not isinstance(part.padding, str):
+            first, step = centres_at(before)
+            reach = np.subtract(part.kernel_size, 1) * getattr(part, "dilation", 1) / 2
+            known[after] = np.array([first + (reach - part.padding) * step, step * part.stride])
+
+    inputs = probe_input(module, preprocessing)
+    with ExitStack() as hooks, torch.no_grad(), without_autocast(inputs):
+        for part in module.modules():
+            if isinstance(part, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d):
+                hooks.enter_context(part.register_forward_hook(follow))
+        module(inputs)
+    return tuple(tuple(centres_at(layer.shape[:2]).ravel().tolist()) for layer in layers)
