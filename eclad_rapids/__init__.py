@@ -10,6 +10,8 @@ from eclad_rapids._version import __version__
 from eclad_rapids.errors import EcladError, InputError, RunError, StoreError
 
 if TYPE_CHECKING:
+    from eclad_rapids.auditing.checks import audit
+    from eclad_rapids.auditing.results import Audit, read_audit
     from eclad_rapids.methods.explanation import Explanation
     from eclad_rapids.methods.extraction import extract
     from eclad_rapids.methods.run import Run, open_run
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `eclad --help` does not wait for PyTorch.
 _HOMES = {
+    "Audit": "auditing.results",
     "Consistency": "metrics.consistency",
     "Correctness": "validation.correctness",
     "Explanation": "methods.explanation",
@@ -34,11 +37,13 @@ _HOMES = {
     "StudyResult": "study.running",
     "TrainingResult": "validation.training",
     "Validation": "validation.correctness",
+    "audit": "auditing.checks",
     "consistency": "metrics.consistency",
     "extract": "methods.extraction",
     "fairness": "metrics.fairness",
     "load_model": "models.loading",
     "open_run": "methods.run",
+    "read_audit": "auditing.results",
     "read_validation": "validation.runs",
     "run_study": "study.running",
     "synthesize": "validation.synthetic",
@@ -49,6 +54,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Audit",
     "Consistency",
     "Correctness",
     "EcladError",
@@ -62,11 +68,13 @@ __all__ = [
     "TrainingResult",
     "Validation",
     "__version__",
+    "audit",
     "consistency",
     "extract",
     "fairness",
     "load_model",
     "open_run",
+    "read_audit",
     "read_validation",
     "run_study",
     "synthesize",

@@ -11,6 +11,7 @@ from eclad_rapids import InputError
 from tests.helpers import (
     MODEL_FILE,
     assert_close,
+    dense_reference,
     eclad_cli,
     eclad_json,
     model_inputs,
@@ -91,3 +92,27 @@ def test_repeated_calls_keep_nothing_alive(red_run):
 
     before = alive_after(2)
     assert alive_after(100) <= before
+
+
+@pytest.mark.parametrize("scoring", ["backward", "forward"])
+def test_a_pasted_object_is_novel_and_ordinary_images_are_not(extract, device_name, scoring):
+    run, rng = extract(layers=["0", "1"], scoring=scoring), np.random.default_rng(9)
+    ordinary = [patch_image(rng, red=index % 2) for index in range(10)]
+    pasted = ordinary[0].copy()
+    pasted[10:18, 12:20] = (0, 255, 0)
+    *plain, odd = run.explain(tiny_net(), [*ordinary, pasted], device=device_name)
+    assert not any(explanation.novel_area for explanation in plain)
+    assert odd.novel[10:18, 12:20].mean() > 0.9
+    assert odd.novel_area < 0.15
+    assert (odd.labels[odd.novel] == 255).all()
+    assert odd.area.sum() + odd.novel_area == pytest.approx(1)
+    assert not run.explain(tiny_net(), pasted, novel_beyond=np.inf)[0].novel.any()
+
+
+def test_radii_are_the_oracles(extract, patches):
+    run = extract(standardize=True)
+    lads, _ = dense_reference(run, tiny_net(), patches)
+    labels = run.read("labels").astype(int)
+    offsets = (lads.numpy() - run.read("centroids")[labels]) * run.read("channel_scale")
+    distances = np.linalg.norm(offsets, axis=3)
+    assert_close(run.read("concept_radius"), [distances[labels == j].max() for j in range(4)], 1e-4)

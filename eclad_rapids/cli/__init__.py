@@ -3,7 +3,7 @@
 import typer
 
 from eclad_rapids._version import __version__
-from eclad_rapids.cli import extracting, inspecting, preparing, scoring, validating
+from eclad_rapids.cli import auditing, extracting, inspecting, preparing, scoring, validating
 from eclad_rapids.cli.running import command
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for _function in (
     inspecting.doctor,
     preparing.synth,
     preparing.train,
+    auditing.audit,
     validating.validate,
     validating.study,
     scoring.consistency,

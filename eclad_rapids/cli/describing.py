@@ -58,17 +58,17 @@ def describe_consistency(result: "Consistency", report: Path | None = None) -> O
         "images": records(result.images),
         "without_detection": result.without_detection,
     }
-    return _outcome(result, report, document, _rounded(result.models))
+    return _outcome(result, report, document, rounded(result.models))
 
 
 def describe_fairness(result: "Fairness", report: Path | None = None) -> Outcome:
     columns = ["label", "a", "b", "layer", "score", "spread", "accuracy", "strength", "verdict"]
     tables = (result.layers[columns], result.pairs.assign(layer="all")[columns])
-    text = "\n\n".join(map(_rounded, tables))
+    text = "\n\n".join(map(rounded, tables))
     return _outcome(result, report, {"without_detection": result.without_detection}, text)
 
 
-def _rounded(frame: "pd.DataFrame") -> str:
+def rounded(frame: "pd.DataFrame") -> str:
     shown = frame.map(lambda cell: f"{cell:z.2f}" if isinstance(cell, float) else cell)
     return table([shown.columns, *shown.itertuples(index=False)])
 

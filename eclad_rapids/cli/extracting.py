@@ -9,6 +9,7 @@ import eclad_rapids as eclad
 from eclad_rapids.cli import options
 from eclad_rapids.cli.describing import describe_run
 from eclad_rapids.cli.running import Outcome
+from eclad_rapids.errors import some_of
 
 
 def extract(
@@ -76,11 +77,12 @@ def explain(
     run: options.RunPath,
     images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
     out: Annotated[Path, Option(help="The folder to write to.")],
-    model: Annotated[
-        str | None, Option(help="Needed only if the run's model is your own code.")
-    ] = None,
-    weights: Annotated[Path | None, Option(help="Needed only if the run's have moved.")] = None,
+    model: options.RunModel = None,
+    weights: options.RunWeights = None,
     pattern: options.Pattern = None,
+    novel_beyond: Annotated[
+        float, Option(help="Mark pixels beyond this many radii of their concept. inf marks none.")
+    ] = 1.25,
     device: options.Device = "auto",
     batch_size: options.BatchSize = None,
     overwrite: options.Overwrite = False,
@@ -93,10 +95,14 @@ def explain(
     opened = eclad.open_run(run)
     files = named_images(images, pattern)
     check_folder(out, files, overwrite=overwrite)
-    explanations = opened._explanations(ModelSource(model, weights), files, device, batch_size)
+    explanations = opened._explanations(
+        ModelSource(model, weights), files, novel_beyond, device, batch_size
+    )
     index = write_explanations(opened, explanations, files, out)
+    novel = [entry["image"] for entry in index if entry["novel_area"] > 0]
+    notice = f"\n{len(novel)} hold something novel: {some_of(novel)}." * bool(novel)
     return Outcome(
         {"out": str(out), "images": index},
         f"Explained {len(index)} images. {out} holds labels/, overlays/, importance.csv and "
-        "legend.png.",
+        f"legend.png.{notice}",
     )

@@ -44,6 +44,13 @@ Crop = Annotated[
 Interpolation = Annotated[
     str | None, Option(help="For resizing images: bilinear, bicubic, nearest or lanczos.")
 ]
+RunModel = Annotated[str | None, Option(help="Needed only if the run's model is your own code.")]
+RunWeights = Annotated[Path | None, Option(help="Needed only if the run's have moved.")]
+Important = Annotated[str | None, Option(help="The primitives that decide the class, such as 1,2.")]
+MaskType = Annotated[str, Option(help="labels, binary or auto.")]
+Unmasked = Annotated[
+    str | None, Option(help="Classes whose images have no mask files, with commas between.")
+]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 Workers = Annotated[
     int | None,
@@ -64,6 +71,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "mean": partial(numbers, "--mean"),
     "std": partial(numbers, "--std"),
     "intensity_range": partial(numbers, "--intensity-range"),
+    "important": partial(numbers, "--important", kind=int),
+    "unmasked": lambda text: names(text) or (),
     "layers": names,
     "class_map": class_outputs,
 }
@@ -83,4 +92,14 @@ def for_api(given: Mapping[str, Any], suffix: str = "") -> dict[str, Any]:
     arguments["out"] = arguments["out"] or default_out(arguments["data"], suffix)
     if not arguments.pop("no_report"):
         check_page_path(default_report_path(arguments["out"].absolute()))
+    return arguments
+
+
+def for_run(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As `for_api`, for commands that add to a run."""
+    from eclad_rapids.report.pages import check_page_path, default_report_path
+
+    arguments = parsed(given)
+    if not arguments.pop("no_report"):
+        check_page_path(default_report_path(arguments["run"].absolute()))
     return arguments

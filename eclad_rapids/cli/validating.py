@@ -9,7 +9,7 @@ from typer import Argument, Option
 import eclad_rapids as eclad
 from eclad_rapids.cli import options
 from eclad_rapids.cli.describing import records, table
-from eclad_rapids.cli.running import Outcome, names, numbers
+from eclad_rapids.cli.running import Outcome
 
 
 def validate(
@@ -18,13 +18,9 @@ def validate(
         Path | None,
         Option(help="Default: components or ground_truth beside the data, or the data's folder."),
     ] = None,
-    important: Annotated[
-        str | None, Option(help="The primitives that decide the class, such as 1,2.")
-    ] = None,
-    mask_type: Annotated[str, Option(help="labels, binary or auto.")] = "auto",
-    unmasked: Annotated[
-        str | None, Option(help="Classes whose images have no mask files, with commas between.")
-    ] = None,
+    important: options.Important = None,
+    mask_type: options.MaskType = "auto",
+    unmasked: options.Unmasked = None,
     max_per_class: options.MaxPerClass = None,
     threshold: Annotated[
         float | None, Option(help="The DST below which a concept can be aligned.")
@@ -36,24 +32,10 @@ def validate(
     no_report: options.NoReport = False,
 ) -> Outcome:
     """Score a run's concepts against ground-truth masks."""
-    from eclad_rapids.report.pages import check_page_path, default_report_path, figure
+    result = eclad.validate(**options.for_run(locals()))
+    from eclad_rapids.report.pages import figure
     from eclad_rapids.report.run_page import score_rows
 
-    if not no_report:
-        check_page_path(default_report_path(run.absolute()))
-    result = eclad.validate(
-        run,
-        masks,
-        important=numbers("--important", important, int),
-        mask_type=mask_type,
-        unmasked=names(unmasked) or (),
-        max_per_class=max_per_class,
-        threshold=threshold,
-        threshold_pixels=threshold_pixels,
-        device=device,
-        workers=workers,
-        scheduler=scheduler,
-    )
     report = None if no_report else str(eclad.write_report(run))
     concepts = [
         (

@@ -20,9 +20,13 @@ _SEPARATORS = ",;\t"
 _WHOLE_NUMBER = re.compile(r"([0-9]+)([.,]0+)?")
 
 
+def is_manifest(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv", ".txt") and not path.is_dir()
+
+
 def find_files(path: Path, pattern: str | None, *, labelled: bool = True) -> ImageFiles:
     """The images of a manifest or of a folder."""
-    if path.suffix.lower() in (".csv", ".tsv", ".txt") and not path.is_dir():
+    if is_manifest(path):
         return _read_manifest(path, pattern, labelled)
     return find_class_folders(path, pattern) if labelled else find_images(path, pattern)
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import nn
 
 from eclad_rapids._progress import track
 from eclad_rapids.backend.device import choose_device, open_device, slices
@@ -18,9 +17,8 @@ from eclad_rapids.errors import InputError, require_range
 from eclad_rapids.images.decoding import open_picture
 from eclad_rapids.images.folders import list_images
 from eclad_rapids.images.preparing import Prepared, prepare
-from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
 from eclad_rapids.images.sources import stack_pixels
-from eclad_rapids.images.transforms import OwnTransform, Transform
+from eclad_rapids.images.transforms import Transform
 from eclad_rapids.images.windows import WHY_UNKNOWN, Size, Window, labels_in_image
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods import budget
@@ -28,11 +26,9 @@ from eclad_rapids.methods.engine import Located
 from eclad_rapids.methods.inputs import is_path
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.protocol import method_named
-from eclad_rapids.methods.provenance import ModelRecord
+from eclad_rapids.methods.recalling import model_of_run, transform_of_run
 from eclad_rapids.methods.regions import as_labels, as_masks, no_concept
 from eclad_rapids.methods.summary import ranking_of
-from eclad_rapids.models.building import library_of
-from eclad_rapids.models.layers import trace
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.store.group import Store
 
@@ -62,9 +58,26 @@ class Explanation:
     @property
     def labels(self) -> np.ndarray:
         """Each pixel's concept, (y, x), at the image's own size. Where masks overlap it is the most
-        important one. Where there is none, as outside a crop, it is the type's largest value."""
+        important one. Where there is none, as outside a crop or where the image is novel, it is
+        the largest value of the array's type."""
         labels = as_labels(self._regions, self._ranking)
         return self._in_image(labels, no_concept(labels.dtype))
+
+    @property
+    def novel(self) -> np.ndarray:
+        """Boolean (y, x), at the image's own size: what is unlike anything in the run's images, and
+        so has no concept. Only ECLAD marks anything."""
+        return self._in_image(self._is_novel(), False)
+
+    @property
+    def novel_area(self) -> float:
+        """The share of the model's input that is novel."""
+        return float(self._is_novel().mean())
+
+    def _is_novel(self) -> np.ndarray:
+        if self._regions.ndim == 3:
+            return np.zeros(self._regions.shape[1:], bool)
+        return self._regions == no_concept(self._regions.dtype)
 
     def _in_image(self, regions: np.ndarray, unseen: int) -> np.ndarray:
         if not self._window.is_known:
@@ -98,55 +111,20 @@ def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any
     ]
 
 
-def model_of_run(store: Store, plan: Plan, source: ModelSource) -> nn.Module:
-    """A frozen copy of the run's model, refusing any other."""
-    recorded = ModelRecord(**store.attributes["model"])
-    if source.model is None and library_of(recorded.name) is None:
-        raise InputError(
-            f"The run's model is {recorded.name}, and a store is never allowed to run code. "
-            "Name it yourself with --model."
-        )
-    if not isinstance(source.model, nn.Module):
-        source = ModelSource(source.model or recorded.name, source.weights or recorded.weights)
-    module, card = source.load()
-    record = ModelRecord.of(module, card, trace(module, plan.preprocessing))
-    if changed := record.changes_from(recorded):
-        raise InputError(
-            f"Concepts hold only for the model that they came from, but {changed[0]}. "
-            "Give the run's --model and --weights."
-        )
-    return module
-
-
-def _transform_of_run(
-    used: Preprocessing, function: Transform | None, named: Sequence[tuple[str, Any]]
-) -> OwnTransform | None:
-    if function is None:
-        are_inputs = all(torch.is_tensor(item) and item.is_floating_point() for _, item in named)
-        if used.transform is not None and not are_inputs:
-            raise InputError(
-                "The run's images were prepared by your own code, which a store cannot hold. "
-                "In Python, pass it as run.explain(model, images, transform=...)."
-            )
-        return None
-    own = OwnTransform(function, used.channels)
-    signature = own.described(used).transform
-    if used.transform not in (None, FROM_DATASET, signature):
-        raise InputError("This transform gives other results than the run's. Pass the same one.")
-    return own
-
-
 def explain_images(
     store: Store,
     plan: Plan,
     source: ModelSource,
     named: Sequence[tuple[str, Any]],
     transform: Transform | None,
+    novel_beyond: float,
     device_name: str,
     batch_size: int | None,
 ) -> Iterator[Explanation]:
     require_range("--batch-size", batch_size, 1)
-    own = _transform_of_run(plan.preprocessing, transform, named)
+    require_range("--novel-beyond", novel_beyond, 1)
+    are_inputs = all(torch.is_tensor(item) and item.is_floating_point() for _, item in named)
+    own = transform_of_run(plan.preprocessing, transform, are_inputs=are_inputs)
     module = model_of_run(store, plan, source)
     ranking = ranking_of(store.read("relative_importance"))
     with closing(open_device(choose_device(device_name))) as device:
@@ -162,7 +140,9 @@ def explain_images(
         def results() -> Iterator[Explanation]:
             for rows in slices(len(named), min(batch_size, plan.block_size)):
                 images = list(device.threads.map(read, named[rows]))
-                located = locate(stack_pixels([image.pixels for image in images], device))
+                located = locate(
+                    stack_pixels([image.pixels for image in images], device), novel_beyond
+                )
                 for i, (name, _) in enumerate(named[rows]):
                     yield _explanation(plan, located, i, name, images[i], ranking)
 

@@ -90,38 +90,51 @@ def extract(
     inputs = open_inputs(source, data, options)
     names = layers.split(",") if isinstance(layers, str) else layers
     plan = _plan(inputs, settings, names)
-    record = provenance.ModelRecord.of(inputs.module, inputs.card, inputs.trace)
-
     with open_pool(device, workers, scheduler) as pool:
-        plan = replace(plan, block_size=budget.block_size(plan, pool, batch_size))
-        with claim(
-            path,
-            {"kind": CONCEPTS, "model": asdict(record), **plan.to_attributes()},
-            lambda store: provenance.changes(store, plan, record, inputs.images),
-            overwrite=overwrite,
-        ) as store:
-            if store.complete:
-                log.info("%s already holds this run", path)
-                store.verify(checksums=False)
-                seal(store)
-            else:
-                # A resumed run keeps its blocks, whatever hardware it finds.
-                plan = Plan.from_attributes(store.attributes)
-                budget.check_fit(plan, pool, store, cache_size)
-                job = ExtractionJob(
-                    method_named(method).worker,
-                    source.for_workers(inputs.module, same_process=isinstance(pool, InProcess)),
-                    plan,
-                    inputs.images,
-                    store.path,
-                    batch_size or budget.default_batch_size(pool.device, plan.n_pixels),
-                    cache_size,
-                )
-                _fill(store, job, pool, inputs)
+        complete_run(path, plan, source, inputs, pool, batch_size, cache_size, overwrite)
     run = open_run(path)
     for caution in run.warnings:
         log.warning("%s", caution)
     return run
+
+
+def complete_run(
+    path: Path,
+    plan: Plan,
+    source: ModelSource,
+    inputs: Inputs,
+    pool: Pool,
+    batch_size: int | None,
+    cache_size: float | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Start the run, or do what is left of it."""
+    record = provenance.ModelRecord.of(inputs.module, inputs.card, inputs.trace)
+    plan = replace(plan, block_size=budget.block_size(plan, pool, batch_size))
+    with claim(
+        path,
+        {"kind": CONCEPTS, "model": asdict(record), **plan.to_attributes()},
+        lambda store: provenance.changes(store, plan, record, inputs.images),
+        overwrite=overwrite,
+    ) as store:
+        if store.complete:
+            log.info("%s already holds this run", path)
+            store.verify(checksums=False)
+            seal(store)
+        else:
+            # A resumed run keeps its blocks, whatever hardware it finds.
+            plan = Plan.from_attributes(store.attributes)
+            budget.check_fit(plan, pool, store, cache_size)
+            job = ExtractionJob(
+                method_named(plan.settings.method).worker,
+                source.for_workers(inputs.module, same_process=isinstance(pool, InProcess)),
+                plan,
+                inputs.images,
+                store.path,
+                batch_size or budget.default_batch_size(pool.device, plan.n_pixels),
+                cache_size,
+            )
+            _fill(store, job, pool, inputs)
 
 
 def default_out(data: Any, suffix: str = "") -> Path:

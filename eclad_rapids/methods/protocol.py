@@ -19,7 +19,8 @@ from eclad_rapids.methods.worker import BaseWorker, ExtractionJob
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.store.group import Store
 
-Locator = Callable[[torch.Tensor], Located]
+Locator = Callable[[torch.Tensor, float], Located]
+"""Takes pixels, and `novel_beyond`, which only ECLAD has a use for."""
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,14 @@ class Run:
         kept = read_columns(self._store).rename(columns={n: f"{n}_manifest" for n in columns})
         return pd.DataFrame(columns | dict(kept.items())).rename_axis("image")
 
+    def _manifest_column(self, title: str, option: str) -> pd.Series:
+        if title not in (table := read_columns(self._store)):
+            has = f"It has {some_of(table, 20)}" if len(table) else "Extract from a manifest CSV"
+            raise InputError(
+                f"{option} takes a manifest's column, and the run has no {title!r}. {has}."
+            )
+        return table[title]
+
     @property
     def accuracy(self) -> float:
         """The share of images whose class is the highest of all the model's outputs."""
@@ -184,6 +192,7 @@ class Run:
         weights: StrPath | None = None,
         pattern: str | None = None,
         transform: Transform | None = None,
+        novel_beyond: float = 1.25,
         device: str = "auto",
         batch_size: int | None = None,
     ) -> list[Explanation]:
@@ -193,16 +202,20 @@ class Run:
         `images` is a file, a folder, a PIL image, a uint8 array or a tensor, or a list of those.
         A float tensor is taken as the model's input, already normalised. A run that was made with a
         `transform`, or from a Dataset's tensors, needs that transform for any other image.
+        A pixel is novel at over `novel_beyond` times its nearest concept's radius.
         """
         source, named = ModelSource(model, weights), named_images(images, pattern)
-        return list(self._explanations(source, named, device, batch_size, transform))
+        return list(self._explanations(source, named, novel_beyond, device, batch_size, transform))
 
     def _explanations(
         self,
         source: ModelSource,
         named: Sequence[tuple[str, Any]],
+        novel_beyond: float,
         device: str,
         batch_size: int | None,
         transform: Transform | None = None,
     ) -> Iterator[Explanation]:
-        return explain_images(self._store, self._plan, source, named, transform, device, batch_size)
+        return explain_images(
+            self._store, self._plan, source, named, transform, novel_beyond, device, batch_size
+        )

@@ -66,11 +66,17 @@ class Network:
             self._memory_format = fastest_memory_format(module, preprocessing)
 
     def forward(
-        self, pixels: torch.Tensor, *, differentiate: bool, own: np.ndarray | None = None
+        self,
+        pixels: torch.Tensor,
+        *,
+        differentiate: bool,
+        own: np.ndarray | None = None,
+        as_margin: bool = False,
     ) -> ForwardPass:
         """Run (image, y, x, channel) pixels. Each class's backward pass runs when it is read.
 
         With `own`, which gives each image's class, there is a single pass, for those classes.
+        `as_margin` takes the mean of the other classes' scores off each.
         """
         activations: dict[int, torch.Tensor] = {}
         handles: dict[int, torch.Tensor] = {}
@@ -88,6 +94,8 @@ class Network:
         with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
             logits = self._run(pixels, tap)
             scores = self._scores(logits)
+            if as_margin and (rivals := scores.shape[1] - 1):
+                scores = scores - (scores.sum(dim=1, keepdim=True) - scores) / rivals
             if own is not None:
                 scores = scores.gather(1, torch.as_tensor(own, device=scores.device)[:, None])
         positions = range(len(self.layers))

@@ -60,7 +60,8 @@ def write_explanations(
     with replacing(out / _TABLE) as partial, partial.open("w", encoding="utf-8") as table:
         for explanation, (name, path) in zip(explanations, files, strict=True):
             pixels = for_display(open_picture(path), run._plan.preprocessing)
-            entry = {"image": name, "predicted": explanation.predicted}
+            entry: dict[str, Any] = {"image": name, "predicted": explanation.predicted}
+            entry["novel_area"] = explanation.novel_area
             for kind, picture in _pictures(explanation, pixels, colours).items():
                 entry[kind] = _save(picture, _picture_path(out, kind, name))
             if explanation.importance is None:
@@ -75,13 +76,13 @@ def _pictures(
     explanation: Explanation, pixels: np.ndarray, colours: np.ndarray
 ) -> dict[str, Image.Image]:
     labels = explanation.labels
-    numbers = Image.fromarray(labels)
+    numbers, overlay = Image.fromarray(labels), pictures.overlay(pixels, labels, colours)
     if numbers.mode == "L":
         # A palette makes the map visible, and its values stay the concepts' numbers.
         numbers.putpalette(colours.tobytes().ljust(3 * 256, b"\0"))
     return {
         "labels": numbers,
-        "overlays": Image.fromarray(pictures.overlay(pixels, labels, colours)),
+        "overlays": Image.fromarray(pictures.hatched(overlay, explanation.novel)),
     }
 
 
@@ -102,6 +103,9 @@ def _rows(explanation: Explanation) -> pd.DataFrame:
     rows = explanation.area[explanation.area > 0].reset_index()
     if explanation.importance is not None:
         rows = rows.merge(explanation.importance.stack().rename("local_importance").reset_index())
+    if rows.empty:  # All of it is novel.
+        rows = rows.reindex([0])
+    rows["novel_area"] = explanation.novel_area
     rows.insert(0, "predicted", explanation.predicted)
     rows.insert(0, "image", explanation.name)
     return rows
@@ -111,15 +115,16 @@ def _write_legend(run: Run, colours: np.ndarray, path: Path) -> None:
     summary = run._summary
     shown = summary.ranking[:_MAX_LEGEND_ROWS]
     figure = Figure(figsize=(0.1, 0.1))
-    legend = figure.legend(
-        [Patch(color=colours[concept] / 255) for concept in shown],
-        [
-            f"Concept {concept} ({summary.importance[concept]:+.2f}): "
-            + wording.headline(summary, concept, run.class_names)
-            for concept in shown
-        ],
-        frameon=False,
-    )
+    handles = [Patch(color=colours[concept] / 255) for concept in shown]
+    titles = [
+        f"Concept {concept} ({summary.importance[concept]:+.2f}): "
+        + wording.headline(summary, concept, run.class_names)
+        for concept in shown
+    ]
+    if summary.method == "eclad":
+        handles.append(Patch(facecolor="white", edgecolor="magenta", hatch="////"))
+        titles.append("Novel: unlike anything in the run's images")
+    legend = figure.legend(handles, titles, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     figure.savefig(path, dpi=120, bbox_inches="tight")

@@ -14,7 +14,7 @@ from eclad_rapids.methods.regions import no_concept
 
 _OVERLAY_OPACITY = 0.45
 _ATTENUATION = 0.5  # λ in Eq. 3
-_OUTLINE = (255, 230, 0)
+_OUTLINE, _GLOW, _HATCH = (255, 230, 0), (255, 0, 0), (255, 0, 255)
 
 
 def concept_colours(ranking: np.ndarray) -> np.ndarray:
@@ -45,6 +45,22 @@ def highlighted(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """Eq. 3, with an outline, without which a dark region would not stand out."""
     picture = dimmed(pixels, mask, _ATTENUATION)
     picture[ndimage.binary_dilation(mask) & ~mask] = _OUTLINE
+    return picture
+
+
+def hatched(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Stripes, which no concept's colour can be mistaken for."""
+    y, x = np.ogrid[: mask.shape[0], : mask.shape[1]]
+    stripes = (y + x) // max(1, max(mask.shape) // 150) % 3 == 0
+    return np.where((mask & stripes)[..., None], np.array(_HATCH, np.uint8), pixels)
+
+
+def glowing(pixels: np.ndarray, amounts: np.ndarray, outlined: np.ndarray) -> np.ndarray:
+    """The image in grey, red where `amounts` is high, with a line around a mask."""
+    grey = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
+    opacity = 0.85 * (amounts / (amounts.max() or 1))[..., None]
+    picture = (grey * (1 - opacity) + opacity * _GLOW).round().astype(np.uint8)
+    picture[ndimage.binary_dilation(outlined) & ~outlined] = _OUTLINE
     return picture
 
 

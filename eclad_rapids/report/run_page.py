@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from eclad_rapids.auditing.results import read_audit
 from eclad_rapids.methods.run import Run
 from eclad_rapids.methods.summary import PRESENT_FROM
 from eclad_rapids.report import charts, pictures, wording
+from eclad_rapids.report.audit_section import audit_values
 from eclad_rapids.report.pages import as_text
 from eclad_rapids.report.tiles import Tiles
+from eclad_rapids.report.verdict import verdict
 from eclad_rapids.validation.correctness import Correctness, Validation
 from eclad_rapids.validation.runs import read_validation
 
@@ -45,7 +48,12 @@ class _Page:
         accuracy = self._images.groupby("class", sort=False)["correct"].agg(["size", "mean"])
         if len(accuracy) > _MAX_ACCURACY_ROWS:
             accuracy = accuracy.nsmallest(_MAX_ACCURACY_ROWS, "mean")
+        audit = read_audit(run)
+        headline, findings = verdict(run, audit)
         return {
+            "headline": headline,
+            "findings": findings,
+            "audit": audit and audit_values(run, audit),
             "name": run.path.name.removesuffix(".zarr"),
             "model": Path(run.attributes["model"]["name"]).name,
             "method": wording.METHOD_TITLES[self._summary.method],

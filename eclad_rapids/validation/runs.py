@@ -1,8 +1,7 @@
 """Validating a run against masks in files, and keeping the result in its store."""
 
-import json
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,15 +10,12 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids._files import StrPath
-from eclad_rapids._progress import log, track
+from eclad_rapids._progress import track
 from eclad_rapids.backend.device import open_device
-from eclad_rapids.errors import InputError, first_line, require_choice, require_range, some_of
+from eclad_rapids.errors import require_choice, require_range
 from eclad_rapids.execution.choosing import open_pool
-from eclad_rapids.execution.pools import Session
-from eclad_rapids.images.decoding import digest
-from eclad_rapids.images.masks import MASK_TYPES, MaskFiles, mask_folder, mask_type_of, match_masks
+from eclad_rapids.images.masks import MASK_TYPES, MaskFiles
 from eclad_rapids.images.selection import at_most_per_class
-from eclad_rapids.images.windows import WHY_UNKNOWN
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.regions import as_masks, region_array
 from eclad_rapids.methods.run import Run, as_run
@@ -30,10 +26,9 @@ from eclad_rapids.validation.correctness import (
     assemble,
     choose_thresholds,
     conclude,
-    require_known,
 )
 from eclad_rapids.validation.distances import MEASURES, Totals, add_totals, measure
-from eclad_rapids.validation.synthetic import MANIFEST
+from eclad_rapids.validation.ground_truth import find_masks, meaning_of
 
 _SECTION = "validation"
 
@@ -58,15 +53,20 @@ def validate(
     """
     require_choice("--mask-type", mask_type, MASK_TYPES)
     require_range("--max-per-class", max_per_class, 1)
-    important = None if important is None else set(np.ravel(list(important)).tolist())
     with sole_writer(as_run(run).path.resolve()):
         run = as_run(run)
         thresholds = choose_thresholds(run._plan.preprocessing.size, threshold, threshold_pixels)
-        job = _job(run, masks, [unmasked] if isinstance(unmasked, str) else unmasked, max_per_class)
+        images = np.arange(run._plan.n_images)
+        if max_per_class is not None:
+            images = images[
+                at_most_per_class(run.read("image_class"), max_per_class, run.settings["seed"])
+            ]
+        job = _Job(run.path, images, find_masks(run, masks, unmasked, images))
         blocks = np.unique(job.images // run._plan.block_size).tolist()
         with open_pool(device, workers, scheduler) as pool, pool.session(job) as session:
             start = time.perf_counter()
-            white, names, important = _ground_truth(session, blocks, job, mask_type, important)
+            levels = track(session.map(_levels_in_block, blocks), "Checking masks", len(blocks))
+            white, names, important = meaning_of(job.masks.folder, mask_type, important, levels)
             parts = session.map(_measure_block, blocks, white)
             totals = add_totals(track(parts, "Measuring distances", len(blocks)))
             details = {
@@ -117,29 +117,6 @@ class _Job:
         return _Worker(self, device)
 
 
-def _job(run: Run, masks: StrPath | None, unmasked: Collection[str], limit: int | None) -> _Job:
-    if unknown := set(unmasked) - set(run.class_names):
-        raise InputError(f"--unmasked takes {some_of(run.class_names)}, not {some_of(unknown)}.")
-    table, root = run.images, run.attributes["data"]["root"]
-    folder = mask_folder(None if masks is None else Path(masks), root and Path(root))
-    images = np.arange(len(table))
-    if limit is not None:
-        images = np.array(at_most_per_class(run.read("image_class"), limit, run.settings["seed"]))
-    chosen = table.iloc[images]
-    beside = set(table["name"]) if _holds_the_images(folder, run, table["name"]) else set()
-    files = match_masks(folder, chosen["name"].tolist(), chosen["class"].tolist(), beside, unmasked)
-    sizes, windows = (run.read(name)[images] for name in ("image_size", "image_window"))
-    if np.isnan(windows).any():
-        raise InputError(f"{WHY_UNKNOWN} Transform the masks yourself, and use `validate_masks`.")
-    return _Job(run.path, images, MaskFiles(folder, files, sizes, windows))
-
-
-def _holds_the_images(folder: Path, run: Run, names: Sequence[str]) -> bool:
-    """Told by content, since the data may have moved since the run."""
-    first = folder / names[0]
-    return first.is_file() and digest(first.read_bytes()) == run.read("image_digest")[0]
-
-
 class _Worker:
     def __init__(self, job: _Job, device: str) -> None:
         self.job = job
@@ -177,53 +154,3 @@ def _measure_block(worker: _Worker, block: int, white: int | None) -> Totals:
     n_concepts = worker.store.array("relative_importance").shape[0]
     with device.computing():
         return measure(as_masks(device.from_host(regions), n_concepts), label_maps, device)
-
-
-def _read_manifest(path: Path) -> tuple[dict[int, str], set[int]]:
-    """The primitives' names, and the important ones."""
-    try:
-        primitives = json.loads(path.read_bytes())["primitives"]
-        names = {int(entry["number"]): str(entry["name"]) for entry in primitives}
-        if not all(isinstance(entry["important"], bool) for entry in primitives):
-            raise ValueError('"important" must be true or false')
-        return names, {int(entry["number"]) for entry in primitives if entry["important"]}
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"Cannot read {path} ({first_line(error)}). It must list `primitives`, each with a "
-            "`number`, a `name` and `important`."
-        ) from error
-
-
-def _ground_truth(
-    session: Session,
-    blocks: list[int],
-    job: _Job,
-    mask_type: str,
-    important: Collection[int] | None,
-) -> tuple[int | None, dict[int, str], Collection[int]]:
-    """The level of white if the masks are binary, the primitives' names, and the important ones."""
-    folder = job.masks.folder
-    if (
-        mask_type != "binary"
-        and folder.name == "components"
-        and (folder.parent / MANIFEST).is_file()
-    ):
-        names, listed = _read_manifest(folder.parent / MANIFEST)
-        return None, names, important or listed
-    levels: set[int] = set().union(
-        *track(session.map(_levels_in_block, blocks), "Checking masks", len(blocks))
-    )
-    if levels == {0}:
-        raise InputError(f"Every mask in {folder} is empty. Check --masks.")
-    mask_type = mask_type_of(levels, folder) if mask_type == "auto" else mask_type
-    if mask_type == "binary":
-        log.info("Reading %s as black-and-white masks: white is primitive 1", folder)
-        return max(levels), {1: "marked region"}, important or {1}
-    log.info("Reading %s as label maps of %s", folder, some_of(sorted(levels), 12))
-    if not important and len(levels - {0}) > 1:
-        raise InputError(
-            f"The masks hold the primitives {some_of(sorted(levels), 12)}. "
-            "Say which of them decide the class, for example --important 1,2."
-        )
-    require_known(important or (), levels)
-    return None, {}, important or levels - {0}

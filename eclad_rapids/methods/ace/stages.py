@@ -127,7 +127,7 @@ def _locator(
     engine = worker.Engine(module, plan, device, batch_size)
     names = ("centres", "concept_class", "concept_cluster")
     concepts = worker.Concepts(*(store.read(f"ace/{name}") for name in names))
-    return lambda pixels: engine.locate(pixels, concepts)
+    return lambda pixels, _novel_beyond: engine.locate(pixels, concepts)
 
 
 METHOD = Method(_prepare, worker.Worker, _find_concepts, _locator)

@@ -76,7 +76,7 @@ def _locator(
 ) -> Locator:
     engine = worker.Engine(module, plan, device, batch_size)
     concepts = worker.Concepts(*(store.read(f"conceptshap/{n}") for n in ("vectors", "thresholds")))
-    return lambda pixels: engine.locate(pixels, concepts)
+    return lambda pixels, _novel_beyond: engine.locate(pixels, concepts)
 
 
 METHOD = Method(_prepare, worker.Worker, _find_concepts, _locator)

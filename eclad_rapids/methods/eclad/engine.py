@@ -11,10 +11,11 @@ import torch
 from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.backend.device import slices
 from eclad_rapids.lads import assignment, sensitivity
+from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.steps import Steps
 from eclad_rapids.methods.eclad.kernels import steps_for
-from eclad_rapids.methods.engine import BaseEngine, Located, finite_gradients, on_device
+from eclad_rapids.methods.engine import BaseEngine, finite_gradients, on_device
 
 T = TypeVar("T")
 
@@ -175,14 +176,16 @@ class Engine(BaseEngine):
                 sums[rows, concept] = self.network.directional_derivatives(pixels[rows], tangents)
         return finite_gradients(sums.cpu().numpy()), counts
 
-    def locate(self, pixels: torch.Tensor, concepts: Concepts) -> Located:
-        described = self.describe(pixels, differentiate=self.plan.scoring == "backward")
-        labels = self.assign(described.activations, concepts)
-        if self.plan.scoring == "backward":
-            sums, counts = self.score_maps(labels, described.sensitivities)
-        else:
-            sums, counts = self.score_forward(labels, pixels, described.activations)
-        return Located(described.predicted, self.download([labels])[0], counts, sums)
+    @on_device
+    def distances(self, activations: Sequence[Array], concepts: Concepts) -> np.ndarray:
+        """From each pixel's LAD to its nearest centroid, (image, y, x)."""
+
+        def work(steps: Steps, rows: slice) -> Array:
+            here = _rows(activations, rows)
+            return squared_distances(here, concepts.centroids, concepts.scale, steps)
+
+        bytes_each = len(concepts.centroids) * self.plan.map_bytes + 2 * self.plan.activation_bytes
+        return np.sqrt(self._to_host(self._map(work, activations[0], bytes_each)).clip(0))
 
     def _tangents(self, activations: Sequence[Array], mask: Array) -> list[torch.Tensor]:
         def work(steps: Steps, rows: slice) -> list[Array]:

@@ -17,8 +17,9 @@ from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads import importance
 from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.methods.eclad import worker
-from eclad_rapids.methods.eclad.engine import Concepts, Engine
+from eclad_rapids.methods.eclad.engine import Concepts
 from eclad_rapids.methods.eclad.fitting import fit_sample
+from eclad_rapids.methods.eclad.novelty import Explainer, measure_radii
 from eclad_rapids.methods.inputs import Inputs
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.protocol import Extraction, Locator, Method
@@ -107,6 +108,8 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
         else:
             log.info("Clustered the sample with %s", fitted["backend"])
             concepts, moved = _exact_passes(runner, plan, concepts)
+    with watch.stage("radii"):
+        store.put("concept_radius", measure_radii(runner, plan, concepts), "concept")
     with watch.stage("score"):
         totals = runner.total("score", "Scoring the concepts", worker.score, concepts)
         _write_results(store, concepts, importance.ClassTotals(**totals))
@@ -174,9 +177,10 @@ def _write_results(store: Store, concepts: Concepts, totals: importance.ClassTot
 def _locator(
     store: Store, plan: Plan, module: nn.Module, device: Device, batch_size: int
 ) -> Locator:
-    engine = Engine(module, plan, device, batch_size)
+    engine = Explainer(module, plan, device, batch_size)
     concepts = Concepts(store.read("centroids"), store.read("channel_scale"))
-    return lambda pixels: engine.locate(pixels, concepts)
+    radii = store.read("concept_radius").astype(float).clip(np.finfo(float).tiny)
+    return lambda pixels, novel_beyond: engine.locate(pixels, concepts, novel_beyond * radii)
 
 
 METHOD = Method(_prepare, worker.Worker, _find_concepts, _locator)

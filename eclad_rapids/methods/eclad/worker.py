@@ -119,14 +119,14 @@ def minibatch_steps(
     """Algorithm 1's loop over the given images, two at a time."""
     centroids = concepts.centroids
     for start in range(0, len(images), IMAGES_PER_MINIBATCH):
-        activations = _activations_of(worker, images[start : start + IMAGES_PER_MINIBATCH])
+        activations = activations_of(worker, images[start : start + IMAGES_PER_MINIBATCH])
         labels = worker.engine.assign(activations, Concepts(centroids, concepts.scale))
         sums, counts = worker.engine.lad_sums(activations, labels)
         centroids, seen = minibatch_step(centroids, seen, sums, counts)
     return {"centroids": centroids, "seen": seen}
 
 
-def _activations_of(worker: Worker, images: Sequence[int]) -> list[Array]:
+def activations_of(worker: Worker, images: Sequence[int]) -> list[Array]:
     places = [divmod(image, worker.plan.block_size) for image in images]
     blocks = [worker.cache.get(("activations", block)) for block, _ in places]
     if None in blocks:

@@ -1,0 +1,1 @@
+"""Evidence about a finished run: whether the model, and the concepts, can be trusted."""

@@ -1,0 +1,146 @@
+"""The checks that run the model again: where its evidence lies, and what removal does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from eclad_rapids.backend.device import open_device, slices
+from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.images.masks import MaskFiles
+from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.methods import budget
+from eclad_rapids.methods.eclad.engine import Engine
+from eclad_rapids.methods.engine import finite_gradients, on_device
+from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.summary import is_present
+from eclad_rapids.models.loading import SharedModel
+from eclad_rapids.store.group import Store
+from eclad_rapids.validation.ground_truth import Meaning
+
+SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Job:
+    store: Path
+    model: SharedModel
+    positions: np.ndarray  # of the audited images in the run, sorted
+    images: ImageSource  # those alone
+    batch_size: int | None
+    overlaps = False
+
+    @property
+    def key(self) -> str:
+        return f"{self.store}/audit"
+
+    def start(self, device: str) -> "Worker":
+        return Worker(self, device)
+
+
+class _Prober(Engine):
+    @on_device
+    def margin_maps(self, pixels: torch.Tensor, classes: np.ndarray) -> np.ndarray:
+        """Each pixel's sensitivity to its image's class, less its mean one to the others."""
+        maps = []
+        for rows in slices(len(pixels), self.batch_size):
+            forward = self.network.forward(
+                pixels[rows], differentiate=True, own=classes[rows], as_margin=True
+            )
+            layers = (forward.activations, next(forward.gradients))
+            arrays = ([self.device.from_torch(t) for t in tensors] for tensors in layers)
+            maps.append(self.device.to_host(self._sensitivities(*arrays)))
+        return finite_gradients(np.concatenate(maps))
+
+    @on_device
+    def log_odds(self, pixels: torch.Tensor, output: int) -> np.ndarray:
+        """Of one output against all others. Unlike a probability, they do not saturate."""
+        batches = slices(len(pixels), self.batch_size)
+        logits = torch.cat(
+            [self.network.forward(pixels[b], differentiate=False).logits for b in batches]
+        )
+        own = logits[:, output].clone()
+        logits[:, output] = -torch.inf
+        return (own - logits.logsumexp(dim=1)).cpu().numpy()
+
+
+class Worker:
+    def __init__(self, job: Job, device: str) -> None:
+        self.job, self.store = job, Store(job.store)
+        self.plan = Plan.from_attributes(self.store.attributes)
+        self.device = open_device(device)
+        batch_size = job.batch_size or budget.default_batch_size(device, self.plan.n_pixels)
+        self.prober = _Prober(job.model.frozen(), self.plan, self.device, batch_size)
+
+    def close(self) -> None:
+        self.device.close()
+
+    def read(self, block: int) -> tuple[range, torch.Tensor, np.ndarray]:
+        """A block's audited images: their places in the job, their pixels and their labels."""
+        rows = self.plan.rows(block)
+        chosen = range(*np.searchsorted(self.job.positions, [rows.start, rows.stop]))
+        within = self.job.positions[chosen] - rows.start
+        batch = self.job.images.read_many(chosen, self.device)
+        differs = batch.digests != self.store.read("image_digest", rows)[within]
+        if changed := [self.job.images.names[chosen[i]] for i in np.flatnonzero(differs)]:
+            raise InputError(f"{some_of(changed)} changed since the run. Give its own --data.")
+        return chosen, batch.pixels, self.store.read("labels", rows)[within]
+
+
+class Evidence(NamedTuple):
+    """In one image."""
+
+    index: int  # in the job
+    total: float
+    outside: np.ndarray  # per concept
+    area_outside: float
+    maps: tuple[np.ndarray, np.ndarray] | None  # the evidence, and where it may lie
+
+
+def locate_evidence(
+    worker: Worker, block: int, masks: MaskFiles, meaning: Meaning, margin: float
+) -> list[Evidence]:
+    """For the images whose mask marks anything."""
+    plan, (chosen, pixels, labels) = worker.plan, worker.read(block)
+    maps = worker.prober.margin_maps(pixels, worker.job.images.classes[chosen])
+    found = []
+    for index, values, concepts in zip(chosen, maps, labels, strict=True):
+        primitives = masks.read(index, plan.preprocessing.size, meaning.white)
+        if (marked := np.isin(primitives, list(meaning.important))).any():
+            allowed = ndimage.distance_transform_edt(~marked) <= margin
+            # What is spread evenly over the image acts as a bias, and points at nothing.
+            evidence = (values - np.median(values)).clip(0).astype(float)
+            outside = np.bincount(concepts[~allowed], evidence[~allowed], plan.settings.n_concepts)
+            total, area = evidence.sum(), 1 - allowed.mean()
+            found.append(Evidence(index, total, outside, area, (evidence, allowed)))
+    return with_few_maps(found)
+
+
+def with_few_maps(found: Sequence[Evidence]) -> list[Evidence]:
+    """The most evidence outside first. Only the first few keep their maps."""
+    ranked = sorted(found, key=lambda image: -image.outside.sum())
+    return ranked[:SHOWN] + [image._replace(maps=None) for image in ranked[SHOWN:]]
+
+
+def remove_concepts(worker: Worker, block: int, concepts: Sequence[int]) -> np.ndarray:
+    """(image, concept, 3): the fall in the true class's log-odds when the concept is filled with
+    the image's mean colour, the same for its shape moved at random, and its share of the image.
+    They are NaN where it is absent."""
+    plan, (chosen, pixels, labels) = worker.plan, worker.read(block)
+    results = np.full((len(chosen), len(concepts), 3), np.nan)
+    for index, image, concept_map, result in zip(chosen, pixels, labels, results, strict=True):
+        masks = concept_map == np.array(concepts)[:, None, None]
+        present = is_present(masks.sum(axis=(1, 2)), plan)
+        rng = np.random.default_rng([plan.settings.seed, 16, worker.job.positions[index]])
+        moved = [np.roll(mask, rng.integers(mask.shape), (0, 1)) for mask in masks[present]]
+        regions = np.stack([np.zeros_like(masks[0]), *masks[present], *moved])
+        colour = image.float().mean(dim=(0, 1))
+        filled = torch.where(torch.from_numpy(regions)[..., None], colour, image)
+        odds = worker.prober.log_odds(filled, plan.class_outputs[worker.job.images.classes[index]])
+        result[present, :2] = (odds[0] - odds[1:]).reshape(2, -1).T
+        result[present, 2] = masks[present].mean(axis=(1, 2))
+    return results

@@ -1,0 +1,57 @@
+"""Concepts in new images, which may hold things that no concept describes."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.execution.pools import BlockRunner
+from eclad_rapids.lads.steps import Steps
+from eclad_rapids.methods.eclad.engine import Concepts, Engine
+from eclad_rapids.methods.eclad.worker import Worker, activations_of
+from eclad_rapids.methods.engine import Located
+from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.regions import no_concept
+
+_MEASURED_IMAGES, _AT_ONCE = 128, 16
+_MIN_RADIUS = 0.1  # of the largest, since a flat background has no spread at all
+
+
+def measure_radii(runner: BlockRunner, plan: Plan, concepts: Concepts) -> np.ndarray:
+    """How far each concept's pixels get from its centroid, in images spread over the run."""
+    images = np.unique(np.linspace(0, plan.n_images - 1, _MEASURED_IMAGES).round().astype(int))
+    units = [images[start : start + _AT_ONCE].tolist() for start in range(0, len(images), _AT_ONCE)]
+    records = runner.over(len(units)).each("radii", "Measuring spreads", _radii, units, concepts)
+    radii = np.max([record["radii"] for record in records], axis=0)
+    return np.where(radii < 0, radii.max(), radii.clip(_MIN_RADIUS * radii.max()))
+
+
+def _radii(worker: Worker, unit: int, units: list[list[int]], concepts: Concepts) -> Record:
+    engine, activations = worker.engine, activations_of(worker, units[unit])
+    (labels,) = engine.download([engine.assign(activations, concepts)])
+    distances = engine.distances(activations, concepts)
+    radii = np.full(len(concepts.centroids), -1, distances.dtype)
+    np.maximum.at(radii, labels.ravel(), distances.ravel())
+    return {"radii": radii}
+
+
+class Explainer(Engine):
+    @cached_property
+    def _steps(self) -> Steps:
+        """The plain ones, which allow a pixel to have no concept."""
+        like = self.device.from_host(np.zeros(1, self.plan.dtype))
+        return Steps(self.plan.matrices, self.plan.settings.n_concepts, like)
+
+    def locate(self, pixels: torch.Tensor, concepts: Concepts, limits: np.ndarray) -> Located:
+        """A pixel beyond its concept's limit is novel, and is left out of the concept."""
+        described = self.describe(pixels, differentiate=self.plan.scoring == "backward")
+        (nearest,) = self.download([self.assign(described.activations, concepts)])
+        is_novel = self.distances(described.activations, concepts) > limits[nearest]
+        found = np.where(is_novel, no_concept(nearest.dtype), nearest)
+        (labels,) = self.upload([found])
+        if self.plan.scoring == "backward":
+            sums, counts = self.score_maps(labels, described.sensitivities)
+        else:
+            sums, counts = self.score_forward(labels, pixels, described.activations)
+        return Located(described.predicted, found, counts, sums)

@@ -1,0 +1,46 @@
+"""The audit's part of a run's report."""
+
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids.auditing.results import SECTION, Audit
+from eclad_rapids.methods.run import Run
+from eclad_rapids.report import pictures
+
+_MAX_ROWS, _MAX_COLUMNS, _MAX_CONCEPTS = 20, 4, 10
+
+
+def audit_values(run: Run, audit: Audit) -> dict[str, Any]:
+    shortcuts, errors = audit.shortcuts, audit.errors
+    if shortcuts is not None:
+        shortcuts = shortcuts.sort_values(["judged", "evidence_outside"], ascending=False)
+    outputs = dict(zip(run._plan.class_outputs, run.class_names, strict=True))
+    errors["predicted"] = [outputs.get(k, f"output {k}") for k in errors["predicted"]]
+    strongest = audit.confounders.drop_duplicates("column").head(_MAX_COLUMNS)
+    return audit._details | {
+        "shortcuts": None
+        if shortcuts is None
+        else shortcuts.reset_index().to_dict("records")[:_MAX_ROWS],
+        "pictures": [] if shortcuts is None else _evidence_pictures(run),
+        "concepts": audit.concepts.reset_index().to_dict("records")[:_MAX_ROWS],
+        "n_errors": len(errors),
+        "errors": errors.head(_MAX_ROWS).to_dict("records"),
+        "confounders": [
+            row | {"areas": audit.area_by(row["column"]).iloc[:_MAX_ROWS, :_MAX_CONCEPTS]}
+            for row in strongest.to_dict("records")
+        ],
+    }
+
+
+def _evidence_pictures(run: Run) -> list[dict[str, str]]:
+    arrays = (run.read(f"{SECTION}/{name}") for name in ("image", "pixels", "evidence", "allowed"))
+    names = run.read("image_name")
+    return [
+        {
+            "name": str(names[image]),
+            "plain": pictures.jpeg_uri(pixels),
+            "coloured": pictures.jpeg_uri(pictures.glowing(pixels, evidence, np.bool_(allowed))),
+        }
+        for image, pixels, evidence, allowed in zip(*arrays, strict=True)
+    ]
