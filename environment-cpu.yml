@@ -11,6 +11,7 @@ dependencies:
   - filelock>=3.16
   - jinja2>=3.1
   - matplotlib-base>=3.10
+  - numba>=0.61
   - numpy>=2.1
   - pandas>=2.2
   - pillow>=11
