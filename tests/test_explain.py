@@ -96,17 +96,18 @@ def test_repeated_calls_keep_nothing_alive(red_run):
 
 @pytest.mark.parametrize("scoring", ["backward", "forward"])
 def test_a_pasted_object_is_novel_and_ordinary_images_are_not(extract, device_name, scoring):
-    run, rng = extract(layers=["0", "1"], scoring=scoring), np.random.default_rng(9)
+    run = extract(red_detector(), layers=["1", "2"], n_concepts=3, scoring=scoring)
+    rng = np.random.default_rng(9)
     ordinary = [patch_image(rng, red=index % 2) for index in range(10)]
     pasted = ordinary[0].copy()
-    pasted[10:18, 12:20] = (0, 255, 0)
-    *plain, odd = run.explain(tiny_net(), [*ordinary, pasted], device=device_name)
+    pasted[10:18, 12:20] = (230, 20, 230)  # The model has seen red and blue, but never both.
+    *plain, odd = run.explain(red_detector(), [*ordinary, pasted], device=device_name)
     assert not any(explanation.novel_area for explanation in plain)
     assert odd.novel[10:18, 12:20].mean() > 0.9
     assert odd.novel_area < 0.15
     assert (odd.labels[odd.novel] == 255).all()
     assert odd.area.sum() + odd.novel_area == pytest.approx(1)
-    assert not run.explain(tiny_net(), pasted, novel_beyond=np.inf)[0].novel.any()
+    assert not run.explain(red_detector(), pasted, novel_beyond=np.inf)[0].novel.any()
 
 
 def test_radii_are_the_oracles(extract, patches):

@@ -15,7 +15,7 @@ from eclad_rapids.images.masks import MaskFiles
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.methods import budget
 from eclad_rapids.methods.eclad.engine import Engine
-from eclad_rapids.methods.engine import finite_gradients, on_device
+from eclad_rapids.methods.engine import on_device
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.summary import is_present
 from eclad_rapids.models.loading import SharedModel
@@ -43,19 +43,6 @@ class Job:
 
 
 class _Prober(Engine):
-    @on_device
-    def margin_maps(self, pixels: torch.Tensor, classes: np.ndarray) -> np.ndarray:
-        """Each pixel's sensitivity to its image's class, less its mean one to the others."""
-        maps = []
-        for rows in slices(len(pixels), self.batch_size):
-            forward = self.network.forward(
-                pixels[rows], differentiate=True, own=classes[rows], as_margin=True
-            )
-            layers = (forward.activations, next(forward.gradients))
-            arrays = ([self.device.from_torch(t) for t in tensors] for tensors in layers)
-            maps.append(self.device.to_host(self._sensitivities(*arrays)))
-        return finite_gradients(np.concatenate(maps))
-
     @on_device
     def log_odds(self, pixels: torch.Tensor, output: int) -> np.ndarray:
         """Of one output against all others. Unlike a probability, they do not saturate."""

@@ -42,6 +42,9 @@ def extract(
     standardize: Annotated[
         bool, Option("--standardize", help="Give each channel unit variance for clustering.")
     ] = False,
+    focus: Annotated[
+        bool, Option("--focus", help="Look for small things, such as defects, by the fine layers.")
+    ] = False,
     clusterer: Annotated[str, Option(help="kmeans, or the paper's minibatch.")] = "kmeans",
     max_passes: Annotated[int, Option(help="The most k-means passes over every pixel.")] = 5,
     descriptors: Annotated[

@@ -5,6 +5,7 @@ Every backend starts from the same seeding, so a laptop and a GPU node find the 
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,18 +29,34 @@ class Frame:
     tolerance: float  # on the centroids' total squared movement in one step
 
     @classmethod
-    def adopt(cls, points: Array, device: Device, *, standardize: bool) -> "Frame":
-        """Find the frame of the points and move them into it, in place, since they are large."""
+    def adopt(
+        cls,
+        points: Array,
+        device: Device,
+        *,
+        standardize: bool,
+        shares: Sequence[tuple[int, float]] = (),
+    ) -> "Frame":
+        """Find the frame of the points and move them into it, in place, since they are large.
+
+        `shares` cuts the channels into runs, each with its length and the variance it is to have.
+        """
         xp = namespace(points)
         count, channels = points.shape
         mean = xp.astype(xp.sum(points, axis=0, dtype=xp.float64) / count, points.dtype)
         points -= mean
         host_mean, scale = device.to_host(mean).astype(np.float64), np.ones(channels)
-        if standardize:
+        if standardize or shares:
             variance = device.to_host(xp.mean(points * points, axis=0)).astype(np.float64)
             # Scaling up a channel that is constant but for rounding would cluster the rounding.
             varies = variance > 1e-10 * host_mean**2
-            scale[varies] = variance[varies] ** -0.5
+            if standardize:
+                scale[varies] = variance[varies] ** -0.5
+            start = 0
+            for length, share in shares:
+                part = slice(start, start := start + length)
+                if varies[part].any():
+                    scale[part] *= math.sqrt(share / (variance * scale**2)[part].sum())
             points *= beside(scale, points, points.dtype)
         mean_variance = float(xp.mean(row_products(points, points))) / channels
         return cls(host_mean, scale, _RELATIVE_TOLERANCE * mean_variance)

@@ -127,8 +127,9 @@ def explain_images(
     own = transform_of_run(plan.preprocessing, transform, are_inputs=are_inputs)
     module = model_of_run(store, plan, source)
     ranking = ranking_of(store.read("relative_importance"))
-    with closing(open_device(choose_device(device_name))) as device:
-        batch_size = batch_size or budget.default_batch_size(device.kind, plan.n_pixels)
+    kind = choose_device(device_name)
+    batch_size = batch_size or budget.default_batch_size(kind, plan.n_pixels)
+    with closing(open_device(kind)) as device:
         locate = method_named(plan.settings.method).locator(store, plan, module, device, batch_size)
 
         def read(item: tuple[str, Any]) -> Prepared:

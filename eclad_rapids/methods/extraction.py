@@ -28,6 +28,7 @@ from eclad_rapids.methods.protocol import Extraction, method_named
 from eclad_rapids.methods.run import Run, open_run
 from eclad_rapids.methods.settings import Settings, usual_concepts
 from eclad_rapids.methods.worker import ExtractionJob
+from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.loading import ModelSource, input_dtype
 from eclad_rapids.store.claiming import JOURNAL_FOLDER, claim, seal
 from eclad_rapids.store.group import CONCEPTS, Store
@@ -57,6 +58,7 @@ def extract(
     align_corners: bool = False,
     target: str = "logit",
     standardize: bool = False,
+    focus: bool = False,
     clusterer: str = "kmeans",
     max_passes: int = 5,
     descriptors: str = "store",
@@ -153,9 +155,10 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
     if settings.precision == "bf16" and input_dtype(inputs.module) == torch.float64:
         raise InputError("--precision bf16 cannot apply to a float64 model. Call .float() on it.")
     log.info("Layers: %s", ", ".join(layer.name for layer in layers))
+    preprocessing = inputs.images.preprocessing
     return Plan(
         settings=settings,
-        preprocessing=inputs.images.preprocessing,
+        preprocessing=preprocessing,
         layers=layers,
         class_names=inputs.images.class_names,
         class_outputs=inputs.class_outputs,
@@ -163,6 +166,7 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
         dtype=str(input_dtype(inputs.module)).removeprefix("torch."),
         scoring=scoring,
         block_size=1,
+        centres=receptive_centres(inputs.module, preprocessing, layers) if settings.focus else None,
     )
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.lads.upsampling import Matrices
 from eclad_rapids.methods.settings import Settings
-from eclad_rapids.models.interpolation import upsampling_matrices
+from eclad_rapids.models.centres import Centres
+from eclad_rapids.models.interpolation import centred_matrices, upsampling_matrices
 from eclad_rapids.models.layers import Layer
 
 
@@ -26,6 +27,7 @@ class Plan:
     dtype: str
     scoring: str  # backward or forward
     block_size: int
+    centres: tuple[Centres, ...] | None = None  # each layer's, with --focus
 
     def to_attributes(self) -> dict[str, Any]:
         return asdict(self)
@@ -38,6 +40,7 @@ class Plan:
             layers=tuple(Layer(**layer) for layer in attributes["layers"]),
             class_names=tuple(attributes["class_names"]),
             class_outputs=tuple(attributes["class_outputs"]),
+            centres=attributes["centres"] and tuple(map(tuple, attributes["centres"])),
             **{name: attributes[name] for name in ("n_images", "dtype", "scoring", "block_size")},
         )
 
@@ -86,5 +89,8 @@ class Plan:
 
     @cached_property
     def matrices(self) -> list[Matrices]:
-        how = (self.preprocessing.size, self.settings.upsample, self.settings.align_corners)
-        return [upsampling_matrices((layer.height, layer.width), *how) for layer in self.layers]
+        how = (self.preprocessing.size, self.settings.upsample)
+        grids = [(layer.height, layer.width) for layer in self.layers]
+        if self.centres is None:
+            return [upsampling_matrices(grid, *how, self.settings.align_corners) for grid in grids]
+        return [centred_matrices(g, *how, c) for g, c in zip(grids, self.centres, strict=True)]

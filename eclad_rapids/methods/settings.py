@@ -16,12 +16,13 @@ MAX_CLASSES = 32_768
 _COMMON = ("method", "n_concepts", "max_per_class", "seed")
 _OWN = {
     "eclad": (
-        *("target", "upsample", "align_corners", "standardize"),
+        *("target", "upsample", "align_corners", "standardize", "focus"),
         *("clusterer", "max_passes", "descriptors", "scoring", "precision"),
     ),
     "ace": ("target",),
     "conceptshap": ("retrain",),
 }
+_NOT_WITH_FOCUS = ("align_corners", "clusterer", "max_passes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class Settings:
     upsample: str = "bilinear"
     align_corners: bool = False
     standardize: bool = False
+    focus: bool = False
     clusterer: str = "kmeans"
     max_passes: int = 5
     descriptors: str = "store"
@@ -65,13 +67,13 @@ class Settings:
         used = self.in_use()
         for field in fields(self):
             if field.name not in used and getattr(self, field.name) != field.default:
-                raise InputError(
-                    f"{flag(field.name)} has no effect on --method {self.method}. Drop it."
-                )
+                mode = "--focus" if field.name in _OWN[self.method] else f"--method {self.method}"
+                raise InputError(f"{flag(field.name)} has no effect on {mode}. Drop it.")
 
     def in_use(self) -> dict[str, Any]:
         """Those that the method reads."""
-        return {k: v for k, v in asdict(self).items() if k in (*_COMMON, *_OWN[self.method])}
+        names = {*_COMMON, *_OWN[self.method]} - set(_NOT_WITH_FOCUS if self.focus else ())
+        return {name: value for name, value in asdict(self).items() if name in names}
 
 
 def usual_concepts(method: str) -> int:

@@ -118,6 +118,25 @@ class Engine(BaseEngine):
         return namespace(maps[0]).stack(maps, axis=1)
 
     @on_device
+    def margin_maps(
+        self, pixels: torch.Tensor, classes: np.ndarray, weights: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Each pixel's sensitivity to its image's class, less its mean one to the others.
+        `weights` multiply each layer's part of that."""
+        factors = [1] * len(self.plan.layers) if weights is None else weights.tolist()
+        maps = []
+        for rows in slices(len(pixels), self.batch_size):
+            forward = self.network.forward(
+                pixels[rows], differentiate=True, own=classes[rows], as_margin=True
+            )
+            gradients = [g * w for g, w in zip(next(forward.gradients), factors, strict=True)]
+            arrays = (
+                list(map(self.device.from_torch, t)) for t in (forward.activations, gradients)
+            )
+            maps.append(self.device.to_host(self._sensitivities(*arrays)))
+        return finite_gradients(np.concatenate(maps))
+
+    @on_device
     def sample(self, activations: Sequence[Array], positions: np.ndarray) -> np.ndarray:
         if not len(positions):
             return np.empty((0, self.plan.n_channels), self.plan.dtype)

@@ -12,6 +12,7 @@ from eclad_rapids.clustering.kmeans import Frame
 from eclad_rapids.clustering.sample import sample_size
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import Pool, Session
+from eclad_rapids.methods.eclad.focus import layer_shares
 from eclad_rapids.methods.eclad.worker import Worker
 from eclad_rapids.methods.plan import Plan
 
@@ -43,13 +44,15 @@ def _sample(worker: Worker) -> np.ndarray:
 
 def _fit_on_one_device(worker: Worker, backend: str) -> tuple[Frame, np.ndarray]:
     """Seed the centroids, and refine them unless another step will."""
-    settings, device = worker.plan.settings, worker.device
+    settings, layers, device = worker.plan.settings, worker.plan.layers, worker.device
+    channels = [layer.channels for layer in layers]
+    shares = list(zip(channels, layer_shares(layers), strict=True)) if settings.focus else []
     if backend == "cuml":
         rapids.import_cuml()
         torch.cuda.empty_cache()  # cuML cannot draw on the pool.
     with device.computing():
         points = device.from_host(_sample(worker))
-        frame = Frame.adopt(points, device, standardize=settings.standardize)
+        frame = Frame.adopt(points, device, standardize=settings.standardize, shares=shares)
         seeds = kmeans.seed_centroids(points, settings.n_concepts, settings.seed, frame.rounding)
         centroids = device.to_host(seeds)
         if backend not in ("cuml.dask", "seeding only"):

@@ -107,7 +107,8 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
             concepts = _minibatch(runner, plan, concepts)
         else:
             log.info("Clustered the sample with %s", fitted["backend"])
-            concepts, moved = _exact_passes(runner, plan, concepts)
+            if not plan.settings.focus:  # Passes would weigh every pixel alike again.
+                concepts, moved = _exact_passes(runner, plan, concepts)
     with watch.stage("radii"):
         store.put("concept_radius", measure_radii(runner, plan, concepts), "concept")
     with watch.stage("score"):

@@ -13,6 +13,7 @@ from eclad_rapids.execution.cache import BlockCache
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.lads.importance import class_totals
 from eclad_rapids.methods import budget
+from eclad_rapids.methods.eclad import focus
 from eclad_rapids.methods.eclad.engine import Concepts, Engine
 from eclad_rapids.methods.worker import BaseWorker, ExtractionJob, Write
 from eclad_rapids.store.dense import layer_array
@@ -78,6 +79,8 @@ def capture(worker: Worker, block: int) -> Record:
         worker.journal.save(f"{_SET_ASIDE}/{block}", {"maps": maps})
     first, last = np.searchsorted(worker.sample_positions[:, 0], [rows.start, rows.stop])
     positions = worker.sample_positions[first:last] - [rows.start, 0, 0]
+    if plan.settings.focus:
+        _move_to_evidence(worker, positions[first % 2 :: 2], batch.pixels, rows)
     sample = engine.sample(described.activations, positions)
 
     writes: list[Write] = []
@@ -88,6 +91,21 @@ def capture(worker: Worker, block: int) -> Record:
             worker, "gradients", [g[:, None, ...] for g in gradients], rows, slice(k, k + 1)
         )
     return {"sample": sample, **worker.finish_capture(block, batch, described.predicted, writes)}
+
+
+def _move_to_evidence(
+    worker: Worker, positions: np.ndarray, pixels: torch.Tensor, rows: slice
+) -> None:
+    """Draw the y and x of these (image, y, x) rows again, in place."""
+    images = np.unique(positions[:, 0])
+    if not len(images):
+        return
+    classes, weights = worker.images.classes[rows], focus.evidence_weights(worker.plan.layers)
+    maps = worker.engine.margin_maps(pixels[images], classes[images], weights)
+    for image, evidence in zip(images, maps, strict=True):
+        here = positions[:, 0] == image
+        rng = np.random.default_rng([worker.plan.settings.seed, 18, rows.start + image])
+        positions[here, 1:] = focus.draw_pixels(evidence, here.sum(), rng)
 
 
 def _layer_writes(

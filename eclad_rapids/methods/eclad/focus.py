@@ -1,0 +1,38 @@
+"""`--focus`: cluster mostly by the fine layers, and mostly where the evidence is.
+
+The constants were chosen on half of the magnetic tile images. docs/audit.md has the other half.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from eclad_rapids.models.layers import Layer
+
+_SHARPNESS = 4
+
+
+def _cells(layers: Sequence[Layer]) -> np.ndarray:
+    return np.array([layer.height * layer.width for layer in layers])
+
+
+def layer_shares(layers: Sequence[Layer]) -> np.ndarray:
+    """Each layer's part in the distances. The second finest resolution leads: the finest sees
+    mostly texture, and the coarse ones draw halos."""
+    cells = _cells(layers)
+    ratios = cells / np.unique(cells)[-2:][0]
+    return np.where(ratios > 1, ratios**-0.5, ratios**2)
+
+
+def evidence_weights(layers: Sequence[Layer]) -> np.ndarray:
+    """The same shares in the evidence. A layer spreads its gradient over all its cells."""
+    weights = layer_shares(layers) * _cells(layers)
+    return weights / weights.max()
+
+
+def draw_pixels(evidence: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """(y, x) rows, drawn by a power of the evidence, or evenly from an image that has none."""
+    positive = evidence.clip(0).ravel().astype(float)
+    weights = (positive / positive.max()) ** _SHARPNESS if positive.any() else positive + 1
+    drawn = rng.choice(len(weights), count, p=weights / weights.sum())
+    return np.column_stack(np.unravel_index(drawn, evidence.shape))
