@@ -5,6 +5,7 @@ from PIL import Image
 from torch import nn
 
 from eclad_rapids import InputError
+from eclad_rapids.clustering.kmeans import Frame
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.interpolation import centred_matrices
@@ -91,3 +92,16 @@ def test_a_speck_gets_a_concept_only_with_focus(extract, tmp_path):
 def test_options_that_focus_replaces_are_refused(extract, option):
     with pytest.raises(InputError, match="no effect on --focus"):
         extract(focus=True, **option)
+
+
+def test_the_sphere_is_the_same_on_the_device_and_on_the_host(device):
+    points = np.random.default_rng(0).uniform(size=(50, 6)).astype("float32")
+    points[0], points[1] = 0, 3 * points[2]
+    moved = device.from_host(points.copy())
+    frame = Frame.adopt(moved, device, standardize=False, shares=[(2, 1.0), (4, 0.25)])
+    assert_close(np.add.reduceat(device.to_host(moved).var(axis=0), [0, 2]), [1, 0.25], 1e-4)
+    frame = frame.on_sphere(moved)
+    assert_close(device.to_host(moved), frame.enter(points), 1e-5)
+    back = frame.leave(device.to_host(moved))
+    assert_close(back[1], back[2], 1e-5)
+    assert_close(np.linalg.norm(back * frame.scale, axis=1), [0] + [frame.radius] * 49, 1e-5)

@@ -110,7 +110,7 @@ def audit(
             "n_images": len(positions),
             "masks": region and str(region.masks.folder),
             "margin": region and float(region.margin),
-            "fail_above": fail_above and float(fail_above),
+            "fail_above": None if fail_above is None else float(fail_above),
             "shortcuts": table,
             "agreement": agreement,
             "group": group,

@@ -81,7 +81,7 @@ class Worker:
 class Evidence(NamedTuple):
     """In one image."""
 
-    index: int  # in the job
+    place: int  # in the job
     total: float
     outside: np.ndarray  # per concept
     area_outside: float

@@ -21,8 +21,8 @@ def by_class(found: Sequence[Evidence], images: ImageSource) -> pd.DataFrame:
     if not found:
         raise InputError("No audited image has anything marked in its mask. Check --masks.")
     groups: dict[int, list[Evidence]] = {}
-    for image in sorted(found, key=lambda image: image.index):
-        groups.setdefault(images.classes[image.index], []).append(image)
+    for image in sorted(found, key=lambda image: image.place):
+        groups.setdefault(images.classes[image.place], []).append(image)
     rows = []
     for position, group in groups.items():
         total = np.sum([image.total for image in group])
@@ -48,15 +48,11 @@ def pictures(
     found: Sequence[Evidence], images: ImageSource, positions: np.ndarray
 ) -> dict[str, tuple[np.ndarray, tuple[str, ...]]]:
     """The store's arrays for the images that have kept their maps."""
-    shown = [(image.index, *image.maps) for image in found if image.maps is not None]
+    shown = [(image.place, *image.maps) for image in found if image.maps is not None]
     pixels = np.stack([preview(images, index) for index, _, _ in shown])
     size = pixels.shape[1:3]
-    evidence = np.stack(
-        [
-            Image.fromarray(e.astype(np.float32)).resize(size[::-1], Image.Resampling.BOX)
-            for _, e, _ in shown
-        ]
-    )
+    maps = (Image.fromarray(evidence.astype(np.float32)) for _, evidence, _ in shown)
+    evidence = np.array([full.resize(size[::-1], Image.Resampling.BOX) for full in maps])
     allowed = resize_labels(np.stack([mask for _, _, mask in shown]), size)
     return {
         "image": (positions[[index for index, _, _ in shown]], ("picture",)),

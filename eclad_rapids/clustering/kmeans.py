@@ -6,7 +6,7 @@ Every backend starts from the same seeding, so a laptop and a GPU node find the 
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from eclad_rapids.errors import InputError
 
 MAX_STEPS = 100
 _RELATIVE_TOLERANCE = 1e-4  # of the mean variance, as in scikit-learn
+_NEAR_ZERO = 0.1  # of the mean length
 _COINCIDENT = 1e-5  # squared distances below this share of the squared norms are rounding error
 
 
@@ -27,6 +28,7 @@ class Frame:
     mean: np.ndarray
     scale: np.ndarray
     tolerance: float  # on the centroids' total squared movement in one step
+    radius: float | None = None  # of a sphere around zero, if only directions count
 
     @classmethod
     def adopt(
@@ -61,16 +63,39 @@ class Frame:
         mean_variance = float(xp.mean(row_products(points, points))) / channels
         return cls(host_mean, scale, _RELATIVE_TOLERANCE * mean_variance)
 
+    def on_sphere(self, points: Array) -> "Frame":
+        """Move points that are in this frame onto a sphere, in place. Equally long centroids then
+        tell directions apart, as in the spherical k-means of Dhillon and Modha (2001)."""
+        xp = namespace(points)
+        origin = beside(-self.mean * self.scale, points, points.dtype)
+        points -= origin
+        radius = float(xp.mean(xp.sqrt(row_products(points, points))))
+        points *= _stretch(points, radius)
+        points += origin
+        mean_variance = float(xp.mean(xp.var(points, axis=0)))
+        return replace(self, tolerance=_RELATIVE_TOLERANCE * mean_variance, radius=radius)
+
     @property
     def rounding(self) -> float:
         """The squared distance up to which two points differ by float32 rounding alone."""
         return float(((1e-5 * self.mean * self.scale) ** 2).sum())
 
     def enter(self, points: np.ndarray) -> np.ndarray:
-        return ((points - self.mean) * self.scale).astype(points.dtype)
+        return ((self._projected(points) - self.mean) * self.scale).astype(points.dtype)
 
     def leave(self, centroids: np.ndarray) -> np.ndarray:
-        return centroids / self.scale + self.mean
+        return self._projected(centroids / self.scale + self.mean)
+
+    def _projected(self, points: np.ndarray) -> np.ndarray:
+        return points * _stretch(points * self.scale, self.radius) if self.radius else points
+
+
+def _stretch(points: Array, radius: float) -> Array:
+    """The factors that bring each point to that length. One near zero has no direction."""
+    xp = namespace(points)
+    lengths = xp.sqrt(row_products(points, points))[:, None]
+    is_long = lengths > _NEAR_ZERO * radius
+    return xp.where(is_long, radius / xp.where(is_long, lengths, 1.0), 1.0)
 
 
 def seed_centroids(points: Array, n_clusters: int, seed: int, floor: float = 0.0) -> Array:

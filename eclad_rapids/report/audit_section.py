@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from eclad_rapids.auditing.results import SECTION, Audit
 from eclad_rapids.methods.run import Run
 from eclad_rapids.report import pictures
@@ -40,7 +38,7 @@ def _evidence_pictures(run: Run) -> list[dict[str, str]]:
         {
             "name": str(names[image]),
             "plain": pictures.jpeg_uri(pixels),
-            "coloured": pictures.jpeg_uri(pictures.glowing(pixels, evidence, np.bool_(allowed))),
+            "coloured": pictures.jpeg_uri(pictures.glowing(pixels, evidence, allowed > 0)),
         }
         for image, pixels, evidence, allowed in zip(*arrays, strict=True)
     ]

@@ -53,6 +53,7 @@ def _fit_on_one_device(worker: Worker, backend: str) -> tuple[Frame, np.ndarray]
     with device.computing():
         points = device.from_host(_sample(worker))
         frame = Frame.adopt(points, device, standardize=settings.standardize, shares=shares)
+        frame = frame.on_sphere(points) if settings.focus else frame
         seeds = kmeans.seed_centroids(points, settings.n_concepts, settings.seed, frame.rounding)
         centroids = device.to_host(seeds)
         if backend not in ("cuml.dask", "seeding only"):

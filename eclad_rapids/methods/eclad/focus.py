@@ -1,4 +1,4 @@
-"""`--focus`: cluster mostly by the fine layers, and mostly where the evidence is.
+"""`--focus`: cluster directions, mostly by the fine layers, and mostly where the evidence is.
 
 The constants were chosen on half of the magnetic tile images. docs/audit.md has the other half.
 """
@@ -9,7 +9,7 @@ import numpy as np
 
 from eclad_rapids.models.layers import Layer
 
-_SHARPNESS = 4
+_SHARPNESS = 8
 
 
 def _cells(layers: Sequence[Layer]) -> np.ndarray:
@@ -17,11 +17,10 @@ def _cells(layers: Sequence[Layer]) -> np.ndarray:
 
 
 def layer_shares(layers: Sequence[Layer]) -> np.ndarray:
-    """Each layer's part in the distances. The second finest resolution leads: the finest sees
-    mostly texture, and the coarse ones draw halos."""
+    """Each layer's part in the distances. Past the two finest resolutions it falls quickly, since
+    coarse layers draw halos."""
     cells = _cells(layers)
-    ratios = cells / np.unique(cells)[-2:][0]
-    return np.where(ratios > 1, ratios**-0.5, ratios**2)
+    return (cells / np.unique(cells)[-2:][0]).clip(max=1) ** 2
 
 
 def evidence_weights(layers: Sequence[Layer]) -> np.ndarray:
