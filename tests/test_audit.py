@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy.stats import median_abs_deviation
 from torch import nn
 from torchvision.datasets import ImageFolder
 
@@ -76,7 +77,8 @@ def test_the_share_outside_is_the_oracles(extract, own_patches, device_name):
     result = eclad.audit(run, model=tiny_net(), margin=0, seeds=0, device=device_name, workers=0)
     lads, gradients = dense_reference(run, tiny_net(), own_patches)
     margin = oracle.sensitivities(lads, gradients[1] - gradients[0]).numpy()[6:]
-    evidence = (margin - np.median(margin, axis=(1, 2), keepdims=True)).clip(0)
+    floors = [np.median(m) + 3 * median_abs_deviation(m, axis=None) for m in margin]
+    evidence = (margin - np.array(floors)[:, None, None]).clip(0)
     files = sorted((own_patches.parent / "ground_truth" / "red").iterdir())
     outside = ~np.stack([Image.open(file) for file in files])
     row = result.shortcuts.loc["red"]

@@ -23,6 +23,7 @@ from eclad_rapids.store.group import Store
 from eclad_rapids.validation.ground_truth import Meaning
 
 SHOWN = 6
+_DEVIATIONS = 3
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,12 @@ class Evidence(NamedTuple):
     maps: tuple[np.ndarray, np.ndarray] | None  # the evidence, and where it may lie
 
 
+def _standing_out(values: np.ndarray) -> np.ndarray:
+    """An even level acts as a bias, and faint ripples would add up over a large background."""
+    above = values.astype(float) - np.median(values)
+    return (above - _DEVIATIONS * np.median(abs(above))).clip(0)
+
+
 def locate_evidence(
     worker: Worker, block: int, masks: MaskFiles, meaning: Meaning, margin: float
 ) -> list[Evidence]:
@@ -99,8 +106,7 @@ def locate_evidence(
         primitives = masks.read(index, plan.preprocessing.size, meaning.white)
         if (marked := np.isin(primitives, list(meaning.important))).any():
             allowed = ndimage.distance_transform_edt(~marked) <= margin
-            # What is spread evenly over the image acts as a bias, and points at nothing.
-            evidence = (values - np.median(values)).clip(0).astype(float)
+            evidence = _standing_out(values)
             outside = np.bincount(concepts[~allowed], evidence[~allowed], plan.settings.n_concepts)
             total, area = evidence.sum(), 1 - allowed.mean()
             found.append(Evidence(index, total, outside, area, (evidence, allowed)))
