@@ -43,6 +43,7 @@ def test_however_it_was_saved(tmp_path, own_patches, change):
         (CLEAN.replace("lot", "Label"), "column label twice"),
         (CLEAN.replace(",red,", ",,"), "Line 3 of .* has no label"),
         (CLEAN.replace(",red,", ",Plain,"), "Plain, plain differ only in case"),
+        (CLEAN.replace(",red,", ",\xe9,").replace(",plain,", ",e\u0301,"), "how an accent"),
         (CLEAN.replace("007", "0,07"), "line 2 of .*'07' is in a column without a name"),
         (CLEAN.replace("007", '"007'), "quotation marks"),
         (CLEAN.replace("001", "099"), r"do not exist: patches/red/099.png \(line 3\)"),

@@ -85,7 +85,7 @@ class Evidence(NamedTuple):
     place: int  # in the job
     total: float
     outside: np.ndarray  # per concept
-    area_outside: float
+    area_outside: np.ndarray  # per concept, as a share of the image
     maps: tuple[np.ndarray, np.ndarray] | None  # the evidence, and where it may lie
 
 
@@ -107,9 +107,10 @@ def locate_evidence(
         if (marked := np.isin(primitives, list(meaning.important))).any():
             allowed = ndimage.distance_transform_edt(~marked) <= margin
             evidence = _standing_out(values)
-            outside = np.bincount(concepts[~allowed], evidence[~allowed], plan.settings.n_concepts)
-            total, area = evidence.sum(), 1 - allowed.mean()
-            found.append(Evidence(index, total, outside, area, (evidence, allowed)))
+            stray, count = concepts[~allowed], plan.settings.n_concepts
+            outside = np.bincount(stray, evidence[~allowed], count)
+            area = np.bincount(stray, minlength=count) / plan.n_pixels
+            found.append(Evidence(index, evidence.sum(), outside, area, (evidence, allowed)))
     return with_few_maps(found)
 
 

@@ -31,7 +31,7 @@ class Audit:
     @property
     def shortcuts(self) -> pd.DataFrame | None:
         """Per class that has masks, or None without any: the shares `evidence_outside` and
-        `area_outside` them, and the `concepts` that carry that evidence, the largest part first.
+        `area_outside` them, and the `concepts` that carry that evidence, the densest first.
         A class is `judged` unless the `strength` of its evidence is faint beside another's."""
         rows = self._details["shortcuts"]
         return None if rows is None else pd.DataFrame(rows).set_index("class")

@@ -27,14 +27,16 @@ def by_class(found: Sequence[Evidence], images: ImageSource) -> pd.DataFrame:
     for position, group in groups.items():
         total = np.sum([image.total for image in group])
         outside = mean_or_zero(np.sum([image.outside for image in group], axis=0), total)
-        order = np.argsort(-outside, kind="stable")
+        area = np.mean([image.area_outside for image in group], axis=0)
+        # By density, since the halo around a shortcut may hold more in all than its source.
+        order = np.argsort(-mean_or_zero(outside, area), kind="stable")
         rows.append(
             {
                 "class": images.class_names[position],
                 "images": len(group),
                 "strength": total / len(group),
                 "evidence_outside": outside.sum(),
-                "area_outside": np.mean([image.area_outside for image in group]),
+                "area_outside": area.sum(),
                 "concepts": order[outside[order] >= _CARRIES].tolist(),
             }
         )

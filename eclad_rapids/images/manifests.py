@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -120,8 +121,10 @@ def _files(manifest: Path, paths: pd.Series) -> list[Path]:
 
 
 def _refuse_variants(path: Path, labels: Sequence[str]) -> None:
-    spellings = Counter(label.casefold() for label in set(labels))
-    if alike := sorted(label for label in set(labels) if spellings[label.casefold()] > 1):
+    plain = {label: unicodedata.normalize("NFC", label).casefold() for label in set(labels)}
+    spellings = Counter(plain.values())
+    if alike := sorted(label for label in plain if spellings[plain[label]] > 1):
         raise InputError(
-            f"In {path} the labels {some_of(alike)} differ only in case. Spell each class one way."
+            f"In {path} the labels {some_of(alike)} differ only in case, or in how an accent is "
+            "encoded. Spell each class one way."
         )

@@ -60,7 +60,7 @@ def _place(audit: Audit) -> Finding:
     beyond = audit._beyond(_SHORTCUT_FROM if limit is None else limit)
     if not beyond.empty:
         worst = beyond.iloc[0]
-        carriers = "".join(f", most of all in concept {c}" for c in worst["concepts"][:1])
+        carriers = "".join(f", most densely in concept {c}" for c in worst["concepts"][:1])
         return Finding(
             "bad",
             f"{percent(worst['evidence_outside'])} of the evidence for “{worst['class']}” lies "
