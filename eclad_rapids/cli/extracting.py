@@ -103,7 +103,7 @@ def explain(
     )
     index = write_explanations(opened, explanations, files, out)
     novel = [entry["image"] for entry in index if entry["novel_area"] > 0]
-    notice = f"\n{len(novel)} hold something novel: {some_of(novel)}." * bool(novel)
+    notice = f"\nSomething is novel in {len(novel)}: {some_of(novel)}." * bool(novel)
     return Outcome(
         {"out": str(out), "images": index},
         f"Explained {len(index)} images. {out} holds labels/, overlays/, importance.csv and "
