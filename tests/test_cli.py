@@ -35,7 +35,8 @@ def test_every_option_reaches_the_run(patches, tmp_path):
     flags = """--size 24x40 --mean 0.4,0.5,0.6 --std 0.3 --layers 1,3.0 --upsample bicubic
         --align-corners --target log-prob --standardize --clusterer minibatch --max-passes 2
         --descriptors recompute --scoring forward --seed 3 --max-per-class 4 --n-concepts 3
-        --class-map plain=1,red=0 --intensity-range 0,4095 --no-report --batch-size 2"""
+        --class-map plain=1,red=0 --intensity-range 0,4095 --no-report --batch-size 2
+        --crop 0.9 --interpolation lanczos"""
     out = tmp_path / "run.zarr"
     document = eclad_json("extract", patches, "--model", MODEL_FILE, "--out", out, *flags.split())
     assert (document["class_outputs"], document["report"]) == ([1, 0], None)
@@ -57,6 +58,11 @@ def test_every_option_reaches_the_run(patches, tmp_path):
         "seed": 3,
         "max_per_class": 4,
         "n_concepts": 3,
+        "crop": 0.9,
+        "interpolation": "lanczos",
+        "transform": None,
+        "focus": False,
+        "precision": "fp32",
     }
 
 

@@ -100,7 +100,7 @@ def test_nvrtc_compiles_the_kernels_for_an_h100(real, label):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     _, program = nvrtc.nvrtcCreateProgram(source_for(real, label).encode(), b"k.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=sm_90"])
-    messages = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    messages = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, messages)
     assert (status, messages.strip(b" \0")) == (nvrtc.nvrtcResult.NVRTC_SUCCESS, b"")
     assert nvrtc.nvrtcGetCUBINSize(program)[1] > 0

@@ -75,7 +75,7 @@ def test_validation_the_report_and_explain(run, data, tmp_path, open_page):
     )
     assert_close(result.dst, expected.dst, 1e-9)
     page = open_page(eclad.write_report(run))
-    assert run.settings["method"] in page.inner_text("main").lower().partition("accuracy")[0]
+    assert f"found by {run.settings['method']}" in page.inner_text("main").lower()
     assert page.locator("section.concept").first.locator("img").count() >= 4
 
     options = ("--model", RED_DETECTOR, "--out", tmp_path / "out", "--device", "cpu")

@@ -165,7 +165,8 @@ def test_a_thin_crack_survives_shrinking(tmp_path):
     crack = np.zeros((400, 400), np.uint8)
     crack[:, 203] = 255
     Image.fromarray(crack).save(tmp_path / "crack.png")
-    shrunk = MaskFiles(tmp_path, ["crack.png"], np.array([[400, 400]])).read(0, (40, 40), 255)
+    files = MaskFiles(tmp_path, ["crack.png"], np.array([[400, 400]]), np.array([[0, 0, 400, 400]]))
+    shrunk = files.read(0, (40, 40), 255)
     assert np.argwhere(shrunk).tolist() == [[y, 20] for y in range(40)]
 
 
