@@ -205,3 +205,14 @@ def test_attributes_are_strict_json_with_each_stages_time(red_run):
     stages = ["capture", "fit", "passes", "radii", "score", "examples"]
     assert list(attributes["seconds"]) == stages
     assert attributes["clustering"]["sample_backend"] == "scikit-learn"
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"\xff" + b[1:], lambda b: b[:-9], lambda b: b""])
+def test_a_block_of_lads_reads_as_in_zarr_unless_it_is_damaged(extract, damage):
+    run = extract()
+    expected = zarr.open_group(run.path, mode="r")["lads/1"][:]
+    np.testing.assert_array_equal(run._store.read("lads/1", slice(0, 12)), expected)
+    chunk = run.path / "lads/1/c/0/0/0/0"
+    chunk.write_bytes(damage(chunk.read_bytes()))
+    with pytest.raises(StoreError, match="lads/1 fails its checksum"):
+        run._store.read("lads/1", slice(0, 12))

@@ -66,7 +66,7 @@ def extract(
     batch_size: options.BatchSize = None,
     cache_size: Annotated[
         float | None,
-        Option(help="GB that each worker keeps between passes. Default: 1, or half a GPU."),
+        Option(help="GB that each worker keeps between passes. Default: up to 1, or half a GPU."),
     ] = None,
     no_report: options.NoReport = False,
     overwrite: options.Overwrite = False,

@@ -15,7 +15,6 @@ from eclad_rapids.execution.pools import Pool, lanes_for
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.store.group import Store
 
-_CPU_CACHE_BYTES = 10**9
 _GPU_CACHE_SHARE = 0.5
 
 
@@ -36,12 +35,16 @@ def default_batch_size(device: str, n_pixels: int) -> int:
     return _scaled(_SIZES[device].batch, n_pixels)
 
 
-def cache_capacity(gigabytes: float | None, device: Device) -> int:
-    if gigabytes is not None:
-        return int(gigabytes * 10**9)
-    return (
-        int(device.free_bytes() * _GPU_CACHE_SHARE) if device.kind == "cuda" else _CPU_CACHE_BYTES
-    )
+def cache_capacity(plan: Plan, gigabytes: float | None, device: Device) -> int:
+    if gigabytes is None and device.kind == "cuda":
+        return int(device.free_bytes() * _GPU_CACHE_SHARE)
+    return _fixed_capacity(plan, gigabytes)
+
+
+def _fixed_capacity(plan: Plan, gigabytes: float | None) -> int:
+    # Stored LADs come back from the system's file cache almost as quickly.
+    usual = 0.4 if plan.stores_lads else 1
+    return int((usual if gigabytes is None else gigabytes) * 10**9)
 
 
 def _stored_bytes(plan: Plan) -> int:
@@ -87,7 +90,7 @@ def host_memory_bytes(plan: Plan, pool: Pool, cache_size: float | None) -> int:
     working = max(2 * in_flight, 3 * _sample_bytes(plan))
     if pool.device == "cuda" or plan.settings.method != "eclad":
         return working
-    capacity = _CPU_CACHE_BYTES if cache_size is None else int(cache_size * 10**9)
+    capacity = _fixed_capacity(plan, cache_size)
     return working + min(capacity, math.ceil(plan.n_images / pool.size) * cached_bytes(plan))
 
 

@@ -45,6 +45,14 @@ def _chunk_key(name: str, chunk: Sequence[int]) -> str:
     return "/".join([name, "c", *map(str, chunk)])
 
 
+def _is_first_axis_chunk(array: Any, index: Sequence[Index]) -> bool:
+    """Whether `index` is the rows of one whole chunk, in an array cut along its rows alone."""
+    if len(index) != 1 or not isinstance(index[0], slice) or array.chunks[1:] != array.shape[1:]:
+        return False
+    start, stop, step = index[0].indices(array.shape[0])
+    return (start % array.chunks[0], stop - start, step) == (0, array.chunks[0], 1)
+
+
 class Store:
     def __init__(self, path: Path, *, writable: bool = False) -> None:
         attributes = read_attributes(path)
@@ -143,10 +151,20 @@ class Store:
 
     def read(self, name: str, *index: Index) -> np.ndarray:
         self._require_chunks(name, index)
+        array = self.array(name)
         try:
-            return np.asarray(self.array(name)[(*index, ...)])
+            if len(array.compressors) == 1 and _is_first_axis_chunk(array, index):
+                (chunk,) = self._chunks(name, index)
+                return self._read_plain_chunk(_chunk_key(name, chunk), array)
+            return np.asarray(array[(*index, ...)])
         except (ValueError, RuntimeError) as error:
             raise self._damaged(f"{name} fails its checksum") from error
+
+    def _read_plain_chunk(self, key: str, array: Any) -> np.ndarray:
+        content = np.fromfile(self.path / key, np.uint8)
+        if google_crc32c.value(content[:-4]) != int.from_bytes(content[-4:].data, "little"):
+            raise ValueError(key)
+        return content[:-4].view(array.dtype.newbyteorder("<")).reshape(array.chunks)
 
     def prefetch(self, name: str, *index: Index) -> None:
         """Have the system load chunks in the background. A missing one is for `read` to report."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ class Worker(BaseWorker):
 
     def __init__(self, job: ExtractionJob, device: str) -> None:
         super().__init__(job, device)
-        self.cache = BlockCache(budget.cache_capacity(job.cache_size, self.device))
+        self.cache = BlockCache(budget.cache_capacity(job.plan, job.cache_size, self.device))
         batch_size = min(job.batch_size, job.plan.block_size)
         self.engine = Engine(job.model.frozen(), job.plan, self.device, batch_size, self.cache.shut)
 
@@ -146,17 +147,19 @@ def minibatch_steps(
 
 def activations_of(worker: Worker, images: Sequence[int]) -> list[Array]:
     places = [divmod(image, worker.plan.block_size) for image in images]
-    blocks = [worker.cache.get(("activations", block)) for block, _ in places]
-    if None in blocks:
-        # Running the model on two images costs less than reading the two blocks that hold them.
-        pixels = worker.images.read_many(images, worker.device).pixels
-        return worker.engine.describe(pixels).activations
+    # On a GPU, running the model on a few images costs less than reading their whole blocks.
+    may_read = worker.plan.stores_lads and worker.device.kind == "cpu"
+    picked = []
+    for block, group in groupby(places, key=lambda place: place[0]):
+        layers = worker.activations(block) if may_read else worker.cache.get(("activations", block))
+        if layers is None:
+            pixels = worker.images.read_many(images, worker.device).pixels
+            return worker.engine.describe(pixels).activations
+        with worker.device.computing():
+            xp = namespace(layers[0])  # Copies, so that each block can be freed.
+            picked += [[xp.asarray(a[row, ...], copy=True) for a in layers] for _, row in group]
     with worker.device.computing():
-        picked = [
-            [layer[row, ...] for layer in layers or ()]
-            for layers, (_, row) in zip(blocks, places, strict=True)
-        ]
-        return [namespace(rows[0]).stack(rows) for rows in zip(*picked, strict=True)]
+        return [xp.stack(rows) for rows in zip(*picked, strict=True)]
 
 
 def score(worker: Worker, block: int, concepts: Concepts) -> Record:
