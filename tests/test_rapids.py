@@ -98,7 +98,7 @@ def test_several_gpus(extract, monkeypatch):
     monkeypatch.setattr(rapids, "empty_like", lambda points: np.empty((0, 0), points.dtype))
     monkeypatch.setattr("cupy.asnumpy", np.asarray)
     with (
-        LocalCluster(processes=False, **cluster_options("cpu", 2)) as cluster,
+        LocalCluster(processes=False, protocol="tcp", **cluster_options("cpu", 2)) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
         monkeypatch.setattr("cupy.is_available", lambda: False)
