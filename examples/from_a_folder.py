@@ -19,9 +19,10 @@ def main() -> None:
     print(run.concepts[["importance", "evidence_for", "area", "presence"]])
     print("Report:", eclad.write_report(run))
 
-    unseen = eclad.synthesize("AB", OUT / "unseen", per_class=1, size=96, seed=1)
+    unseen = eclad.synthesize("AB", OUT / "unseen", per_class=1, size=64, seed=1)
     for explanation in run.explain(model, unseen):
-        strongest = explanation.importance[explanation.predicted].idxmax()
+        present = explanation.importance[explanation.area > 0]
+        strongest = present[explanation.predicted].idxmax()
         pixels = (explanation.labels == strongest).sum()
         print(f"{explanation.name}: {explanation.predicted}, by concept {strongest} ({pixels} px)")
 

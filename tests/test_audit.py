@@ -179,3 +179,12 @@ def test_refusals(extract, options, message):
     with pytest.raises(InputError, match=message):
         eclad.audit(run, **{"model": tiny_net(), **options})
     assert eclad.read_audit(run) is None
+
+
+def test_a_class_with_faint_evidence_is_named_and_not_judged(extract, own_patches):
+    write_masks(own_patches, 2)  # the blue squares, which the model ignores
+    run = extract(red_detector(), own_patches, **RED)
+    result = eclad.audit(run, model=red_detector(), fail_above=0.5, seeds=0, device="cpu")
+    assert result.failed
+    assert result.shortcuts["judged"].to_dict() == {"plain": False, "red": True}
+    assert "“plain” is too faint to judge" in eclad.write_report(run).read_text(encoding="utf-8")

@@ -41,7 +41,7 @@ def verdict(run: Run, audit: Audit | None) -> tuple[Finding, list[Finding]]:
             opening
         ]
     place = _place(audit)
-    findings = [place, *_top_concept(audit, top), *_confounder(audit)]
+    findings = [place, *_unjudged(audit), *_top_concept(audit, top), *_confounder(audit)]
     if place.tone == "bad":
         headline = Finding("bad", "The model probably relies on a shortcut.")
     elif run.warnings or any(finding.tone == "doubt" for finding in findings):
@@ -81,6 +81,12 @@ def _place(audit: Audit) -> Finding:
         f"At least {percent(inside)} of the evidence for {some_of(f'“{c}”' for c in judged.index)} "
         f"is at the marked regions, which with their margin take up {percent(area)} of the image.",
     )
+
+
+def _unjudged(audit: Audit) -> Iterator[Finding]:
+    if (table := audit.shortcuts) is not None and not table["judged"].all():
+        names = some_of(f"“{name}”" for name in table.index[~table["judged"]])
+        yield Finding("plain", f"The evidence for {names} is too faint to judge where it lies.")
 
 
 def _top_concept(audit: Audit, top: int) -> Iterator[Finding]:
