@@ -8,7 +8,7 @@ OUT = Path("stores/from_a_folder")
 
 
 def main() -> None:
-    data = eclad.synthesize("AB", OUT / "data", per_class=30, size=64)
+    data = eclad.synthesize("AB", OUT / "data", per_class=60, size=64)
     weights = OUT / "weights.safetensors"
     eclad.train(
         "resnet10t", data, out=weights, from_scratch=True, size=64, epochs=10, overwrite=True
