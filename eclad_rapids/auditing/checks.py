@@ -126,16 +126,12 @@ def _has_masks_beside(run: Run) -> bool:
     return root is not None and Path(root).is_dir() and mask_folder(None, Path(root)) != Path(root)
 
 
-def _blocks(run: Run, job: probing.Job) -> list[int]:
-    return np.unique(job.positions // run._plan.block_size).tolist()
-
-
 def _check_shortcuts(
     session: Session, run: Run, job: probing.Job, region: _Region | None
 ) -> tuple[list[Any] | None, dict[str, Any]]:
     if region is None:
         return None, {}
-    blocks = _blocks(run, job)
+    blocks = run._plan.blocks_holding(job.positions)
     parts = session.map(
         probing.locate_evidence, blocks, region.masks, region.meaning, region.margin
     )
@@ -149,7 +145,7 @@ def _check_shortcuts(
 def _check_removal(
     session: Session, run: Run, job: probing.Job
 ) -> tuple[dict[str, np.ndarray], float | None]:
-    blocks, concepts = _blocks(run, job), run._summary.ranking[:_REMOVED]
+    blocks, concepts = run._plan.blocks_holding(job.positions), run._summary.ranking[:_REMOVED]
     parts = session.map(probing.remove_concepts, blocks, concepts.tolist())
     results = np.abs(np.concatenate(list(track(parts, "Removing concepts", len(blocks)))))
     seen = ~np.isnan(results).all(axis=(0, 2))

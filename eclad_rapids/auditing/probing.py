@@ -70,7 +70,7 @@ class Worker:
     def read(self, block: int) -> tuple[range, torch.Tensor, np.ndarray]:
         """A block's audited images: their places in the job, their pixels and their labels."""
         rows = self.plan.rows(block)
-        chosen = range(*np.searchsorted(self.job.positions, [rows.start, rows.stop]))
+        chosen = self.plan.part_in(block, self.job.positions)
         within = self.job.positions[chosen] - rows.start
         batch = self.job.images.read_many(chosen, self.device)
         differs = batch.digests != self.store.read("image_digest", rows)[within]

@@ -97,9 +97,9 @@ def stability(
 def _shared_pixels(run: Run, positions: np.ndarray, other: Store) -> np.ndarray:
     plan, n = run._plan, run._plan.settings.n_concepts
     shared = np.zeros(n * n, np.int64)
-    for block in np.unique(positions // plan.block_size).tolist():
-        rows = plan.rows(block)
-        chosen = slice(*np.searchsorted(positions, [rows.start, rows.stop]).tolist())
+    for block in plan.blocks_holding(positions):
+        rows, part = plan.rows(block), plan.part_in(block, positions)
+        chosen = slice(part.start, part.stop)
         ours = run._store.read("labels", rows)[positions[chosen] - rows.start].astype(np.int64)
         shared += np.bincount((n * ours + other.read("labels", chosen)).ravel(), minlength=n * n)
     return shared.reshape(n, n)

@@ -51,6 +51,14 @@ class Plan:
     def rows(self, block: int) -> slice:
         return slice(block * self.block_size, min((block + 1) * self.block_size, self.n_images))
 
+    def blocks_holding(self, images: np.ndarray) -> list[int]:
+        return np.unique(images // self.block_size).tolist()
+
+    def part_in(self, block: int, images: np.ndarray) -> range:
+        """Which of some sorted positions in the run lie in a block."""
+        rows = self.rows(block)
+        return range(*np.searchsorted(images, [rows.start, rows.stop]))
+
     @property
     def n_classes(self) -> int:
         return len(self.class_names)

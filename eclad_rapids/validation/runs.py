@@ -62,7 +62,7 @@ def validate(
                 at_most_per_class(run.read("image_class"), max_per_class, run.settings["seed"])
             ]
         job = _Job(run.path, images, find_masks(run, masks, unmasked, images))
-        blocks = np.unique(job.images // run._plan.block_size).tolist()
+        blocks = run._plan.blocks_holding(job.images)
         with open_pool(device, workers, scheduler) as pool, pool.session(job) as session:
             start = time.perf_counter()
             levels = track(session.map(_levels_in_block, blocks), "Checking masks", len(blocks))
@@ -129,8 +129,7 @@ class _Worker:
 
     def chosen_in(self, block: int) -> range:
         """Positions in the job's own list of images."""
-        rows = self.plan.rows(block)
-        return range(*np.searchsorted(self.job.images, [rows.start, rows.stop]))
+        return self.plan.part_in(block, self.job.images)
 
 
 def _distance_library(worker: _Worker) -> str:

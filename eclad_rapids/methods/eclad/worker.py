@@ -78,10 +78,10 @@ def capture(worker: Worker, block: int) -> Record:
         # A fraction of the gradients' size, so scoring need not read those back.
         maps = engine.download([described.sensitivities])[0]
         worker.journal.save(f"{_SET_ASIDE}/{block}", {"maps": maps})
-    first, last = np.searchsorted(worker.sample_positions[:, 0], [rows.start, rows.stop])
-    positions = worker.sample_positions[first:last] - [rows.start, 0, 0]
+    part = plan.part_in(block, worker.sample_positions[:, 0])
+    positions = worker.sample_positions[part] - [rows.start, 0, 0]
     if plan.settings.focus:
-        _move_to_evidence(worker, positions[first % 2 :: 2], batch.pixels, rows)
+        _move_to_evidence(worker, positions[part.start % 2 :: 2], batch.pixels, rows)
     sample = engine.sample(described.activations, positions)
 
     writes: list[Write] = []
