@@ -11,6 +11,11 @@ from eclad_rapids.backend.mosaic import distances_by_mosaic
 ELSEWHERE = strict.Device("device1")
 
 
+def _on_host(array):
+    assert array.device == ELSEWHERE
+    return np.from_dlpack(array.to_device(strict.Device("CPU_DEVICE"))).copy()
+
+
 class StrictDevice(Device):
     kind = "strict"
 
@@ -18,7 +23,7 @@ class StrictDevice(Device):
         return self.from_host(tensor.detach().numpy())
 
     def to_torch(self, array):
-        return torch.from_numpy(self.to_host(array))
+        return torch.from_numpy(_on_host(array))
 
     def from_host(self, values):
         return strict.asarray(values, device=ELSEWHERE)
@@ -32,5 +37,4 @@ class StrictDevice(Device):
         return distances_by_mosaic(masks, transform, max_side=300)
 
     def to_host(self, array):
-        assert array.device == ELSEWHERE
-        return np.from_dlpack(array.to_device(strict.Device("CPU_DEVICE"))).copy()
+        return _on_host(array)

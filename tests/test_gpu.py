@@ -8,6 +8,7 @@ import torch
 
 from eclad_rapids.backend import rapids
 from eclad_rapids.backend.device import open_device
+from eclad_rapids.methods.eclad import worker
 from tests.faults import disk_full, watching
 from tests.helpers import (
     assert_matches_oracle,
@@ -60,6 +61,22 @@ def test_many_blocks_in_flight_and_a_resume_on_the_cpu(extract, tmp_path):
     with watching("score", 3, disk_full), pytest.raises(RuntimeError):
         extract(data=data, device="cuda", workers=0, out=tmp_path / "moved.zarr")
     assert_same_result(extract(data=data, out=tmp_path / "moved.zarr"), expected)
+
+
+@pytest.mark.parametrize("task", ["capture", "lloyd_pass", "score"])
+@pytest.mark.parametrize("scoring", ["backward", "forward"])
+def test_torch_never_stalls_a_block(extract, patches, monkeypatch, task, scoring):
+    original = getattr(worker, task)
+
+    def strict(*args):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return original(*args)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(worker, task, strict)
+    assert_matches_oracle(extract(device="cuda", workers=0, scoring=scoring), tiny_net(), patches)
 
 
 def test_a_model_on_the_gpu_stays_there(extract, patches):

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -21,6 +21,7 @@ from eclad_rapids.backend.arrays import Array
 from eclad_rapids.backend.mosaic import distances_by_mosaic
 from eclad_rapids.errors import InputError, require_choice
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 DEVICES = ("auto", "cpu", "cuda")
@@ -114,6 +115,14 @@ class Device:
     def to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array)
 
+    def send(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Start moving a tensor here. The caller holds the device."""
+        return tensor
+
+    def fetch(self, arrays: Mapping[K, Array]) -> dict[K, np.ndarray]:
+        """Host copies, for a single wait. Unless the caller holds the device, others may go on."""
+        return {name: self.to_host(array) for name, array in arrays.items()}
+
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Host memory from which this device loads fastest."""
         return torch.empty(shape, dtype=dtype)
@@ -138,7 +147,10 @@ class Device:
 
 
 class CudaDevice(Device):
-    """PyTorch's current GPU, with CuPy. Both use the default stream and torch's memory pool."""
+    """PyTorch's current GPU, with CuPy. Both compute on the default stream, in torch's memory pool.
+
+    Images go up and results come down on streams of their own, beside other blocks' kernels.
+    """
 
     kind = "cuda"
     slice_bytes = 2**30
@@ -150,6 +162,7 @@ class CudaDevice(Device):
         self._cupy = cupy
         self.compiler = self._compile
         self.torch = torch.device("cuda", torch.cuda.current_device())
+        self._up, self._down = torch.cuda.Stream(self.torch), torch.cuda.Stream(self.torch)
 
     def _host_threads(self) -> int:
         # Not torch's number, which dask sets to 1: it is decoding that limits a GPU.
@@ -188,8 +201,31 @@ class CudaDevice(Device):
         return self._cupy.asarray(values)
 
     def to_host(self, array: Array) -> np.ndarray:
-        tensor = self.to_torch(array)
-        return self.host_buffer(tuple(tensor.shape), tensor.dtype).copy_(tensor).numpy()
+        return self.fetch({0: array})[0]
+
+    def send(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cuda:
+            return tensor
+        kernels = torch.cuda.current_stream(self.torch)
+        with torch.cuda.stream(self._up):
+            sent = tensor.to(self.torch, non_blocking=True)
+        kernels.wait_stream(self._up)
+        sent.record_stream(kernels)  # Else the next upload could reuse memory still being read.
+        return sent
+
+    def fetch(self, arrays: Mapping[K, Array]) -> dict[K, np.ndarray]:
+        arrived = torch.cuda.Event(blocking=True)  # Spinning would take a core from the decoders.
+        with self.computing():
+            tensors = {name: self.to_torch(array) for name, array in arrays.items()}
+            self._down.wait_stream(torch.cuda.current_stream(self.torch))
+            with torch.cuda.stream(self._down):
+                copies = {
+                    name: self.host_buffer(tuple(t.shape), t.dtype).copy_(t, non_blocking=True)
+                    for name, t in tensors.items()
+                }
+            arrived.record(self._down)
+        arrived.synchronize()
+        return {name: copy.numpy() for name, copy in copies.items()}
 
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, pin_memory=True)

@@ -14,13 +14,15 @@ def size_of(array: Array) -> int:
 
 
 class BlockCache:
-    """Keeps what comes first and evicts nothing. Passes cycle through the blocks, so evicting the
-    least recently used would throw each block out just before it is needed."""
+    """Keeps what comes first. Passes cycle through the blocks, so evicting the least recently used
+    would throw each block out just before it is needed. Only bulky entries ever make way, for
+    those that save more work per byte."""
 
     def __init__(self, capacity: int) -> None:
         self._room = capacity
         self._entries: dict[Hashable, Sequence[Array]] = {}
-        self._lock = threading.Lock()
+        self._bulky: list[Hashable] = []
+        self._lock = threading.RLock()
 
     def has_room(self, size: int) -> bool:
         return size <= self._room
@@ -28,13 +30,16 @@ class BlockCache:
     def get(self, key: Hashable) -> Sequence[Array] | None:
         return self._entries.get(key)
 
-    def offer(self, key: Hashable, arrays: Sequence[Array]) -> None:
-        self.take(key)
+    def offer(self, key: Hashable, arrays: Sequence[Array], *, bulky: bool = False) -> None:
         size = sum(map(size_of, arrays))
         with self._lock:
+            self.take(key)
+            while self._bulky and not (bulky or self.has_room(size)):
+                self.take(self._bulky.pop())
             if self.has_room(size):
                 self._entries[key] = arrays
                 self._room -= size
+                self._bulky += [key] * bulky
 
     def take(self, key: Hashable) -> Sequence[Array] | None:
         with self._lock:

@@ -53,9 +53,10 @@ def _stored_bytes(plan: Plan) -> int:
 
 
 def cached_bytes(plan: Plan) -> int:
-    """Activations, labels and, with backward passes, each class's sensitivities: per image."""
+    """Per image: activations, labels, and the sensitivities and pixels that scoring may need."""
     maps = plan.n_classes * plan.map_bytes if plan.scoring == "backward" else 0
-    return plan.activation_bytes + plan.mask_bytes + maps
+    pixels = 0 if plan.stores_gradients else plan.n_pixels * plan.preprocessing.channels
+    return plan.activation_bytes + plan.mask_bytes + maps + pixels
 
 
 def _block_bytes(plan: Plan) -> int:

@@ -91,16 +91,26 @@ class BaseEngine(Batching):
             )
 
     def checked_predictions(self, forward: ForwardPass) -> np.ndarray:
-        """The top outputs, once every value is known to be finite. This waits for the device."""
-        finite = [tensor.sum().isfinite() for tensor in (*forward.activations, forward.logits)]
-        summary = torch.cat([torch.stack(finite), forward.logits.argmax(dim=1)]).cpu().numpy()
-        if not summary[: len(finite)].all():
+        """This waits for the device."""
+        return self.predictions(outcomes(forward).cpu().numpy())
+
+    def predictions(self, outcomes: np.ndarray) -> np.ndarray:
+        """The top outputs, once every value is known to be finite."""
+        is_finite = outcomes[:, :-1].all(axis=0)
+        if not is_finite.all():
             places = [f"The layer {layer.name}" for layer in self.plan.layers] + ["The model"]
             raise InputError(
-                f"{places[summary[: len(finite)].argmin()]} gives NaN or infinite values. "
+                f"{places[is_finite.argmin()]} gives NaN or infinite values. "
                 "Check the weights, the images, and --mean and --std."
             )
-        return summary[len(finite) :]
+        return outcomes[:, -1]
+
+
+def outcomes(forward: ForwardPass) -> torch.Tensor:
+    """A row per image: whether each layer and the logits are finite, and then the top output."""
+    sums = [tensor.flatten(1).sum(dim=1) for tensor in (*forward.activations, forward.logits)]
+    top = forward.logits.argmax(dim=1, keepdim=True)
+    return torch.cat([torch.stack(sums, dim=1).isfinite(), top], dim=1)
 
 
 def finite_gradients(values: np.ndarray) -> np.ndarray:

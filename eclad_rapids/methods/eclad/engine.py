@@ -1,4 +1,8 @@
-"""ECLAD's steps for a handful of images, on one device. Extraction and `explain` share them."""
+"""ECLAD's steps for a handful of images, on one device. Extraction and `explain` share them.
+
+A step only queues work, and gives arrays on the device. Its caller fetches what it needs at the
+end, without holding the device, so that a GPU has the next block's work by then.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +19,7 @@ from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.steps import Steps
 from eclad_rapids.methods.eclad.kernels import steps_for
-from eclad_rapids.methods.engine import BaseEngine, finite_gradients, on_device
+from eclad_rapids.methods.engine import BaseEngine, finite_gradients, on_device, outcomes
 
 T = TypeVar("T")
 
@@ -31,7 +35,7 @@ class Concepts:
 @dataclass(frozen=True)
 class Described:
     activations: list[Array]
-    predicted: np.ndarray  # the top output for each image
+    outcomes: Array  # for `predictions`
     sensitivities: Array | None  # (image, class, y, x)
     gradients: list[list[Array]]  # per class, like the activations; empty unless kept
 
@@ -67,21 +71,22 @@ class Engine(BaseEngine):
         return [self.device.from_host(array) for array in arrays]
 
     @on_device
-    def download(self, arrays: Sequence[Array]) -> list[np.ndarray]:
-        return [self.device.to_host(array) for array in arrays]
+    def send(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.device.send(pixels)
 
     @on_device
     def describe(
         self, pixels: torch.Tensor, *, differentiate: bool = False, keep_gradients: bool = False
     ) -> Described:
         """Run the network. Differentiating takes one backward pass per class."""
+        pixels = self.device.send(pixels)
         batches = [
             self._describe_batch(pixels[rows], differentiate, keep_gradients)
             for rows in slices(len(pixels), self.batch_size)
         ]
         return Described(
             _join_layers([batch.activations for batch in batches]),
-            np.concatenate([batch.predicted for batch in batches]),
+            _join([batch.outcomes for batch in batches]),
             _join([batch.sensitivities for batch in batches]) if differentiate else None,
             [_join_layers(parts) for parts in zip(*(b.gradients for b in batches), strict=True)],
         )
@@ -98,7 +103,7 @@ class Engine(BaseEngine):
                 kept.append(gradients)
         return Described(
             activations,
-            self.checked_predictions(forward),
+            self.device.from_torch(outcomes(forward)),
             xp.stack(maps, axis=1) if maps else None,
             kept,
         )
@@ -137,10 +142,8 @@ class Engine(BaseEngine):
         return finite_gradients(np.concatenate(maps))
 
     @on_device
-    def sample(self, activations: Sequence[Array], positions: np.ndarray) -> np.ndarray:
-        if not len(positions):
-            return np.empty((0, self.plan.n_channels), self.plan.dtype)
-        return self.device.to_host(sample_lads(activations, self.plan.matrices, positions))
+    def sample(self, activations: Sequence[Array], positions: np.ndarray) -> Array:
+        return sample_lads(activations, self.plan.matrices, positions)
 
     @on_device
     def assign(self, activations: Sequence[Array], concepts: Concepts) -> Array:
@@ -152,59 +155,76 @@ class Engine(BaseEngine):
         return _join(self._map(work, activations[0]))
 
     @on_device
-    def count_moved(self, labels: Array, earlier: Array) -> int:
-        return int(namespace(labels).count_nonzero(labels != earlier))
+    def count_moved(self, labels: Array, earlier: Array) -> Array:
+        return namespace(labels).count_nonzero(labels != earlier, axis=(1, 2))
 
     @on_device
-    def lad_sums(
-        self, activations: Sequence[Array], labels: Array
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Per concept, the sum of its pixels' LADs and their number."""
+    def counts(self, labels: Array) -> Array:
+        """Areas, (image, concept)."""
+        return _join(self._map(lambda steps, rows: steps.counts(labels[rows, ...]), labels))
+
+    @on_device
+    def lad_sums(self, activations: Sequence[Array], labels: Array) -> dict[str, Array]:
+        """The `sums` of each concept's LADs, and each image's `counts` of them."""
 
         def work(steps: Steps, rows: slice) -> tuple[Array, Array]:
             here = labels[rows, ...]
             return steps.lad_sums(_rows(activations, rows), here), steps.counts(here)
 
         sums, counts = zip(*self._map(work, labels), strict=True)
-        return self.device.to_host(sum(sums[1:], sums[0])), self._to_host(counts).sum(axis=0)
+        return {"sums": sum(sums[1:], sums[0]), "counts": _join(counts)}
 
     @on_device
-    def score_maps(self, labels: Array, maps: Array) -> tuple[np.ndarray, np.ndarray]:
-        """(image, concept, class) sums and (image, concept) areas, from sensitivity maps."""
+    def score_maps(self, labels: Array, maps: Array) -> dict[str, Array]:
+        """(image, concept, class) `sums` of sensitivity maps, and (image, concept) `counts`."""
 
         def work(steps: Steps, rows: slice) -> tuple[Array, Array]:
             here = labels[rows, ...]
             return steps.map_sums(here, maps[rows, ...]), steps.counts(here)
 
         sums, counts = zip(*self._map(work, labels), strict=True)
-        return finite_gradients(self._to_host(sums)), self._to_host(counts)
+        return {"sums": _join(sums), "counts": _join(counts)}
 
-    @on_device
     def score_forward(
         self, labels: Array, pixels: torch.Tensor, activations: Sequence[Array]
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> dict[str, Array]:
         """As `score_maps`, with one forward-mode pass per concept for all classes at once."""
-        counts = self._to_host(
-            self._map(lambda steps, rows: steps.counts(labels[rows, ...]), labels)
-        )
-        pixels = pixels.to(self.device.torch, non_blocking=True)
-        sums = pixels.new_zeros((*counts.shape, self.plan.n_classes), dtype=self.network.dtype)
-        for rows in slices(len(pixels), self.batch_size):
-            for concept in np.flatnonzero(counts[rows].any(axis=0)).tolist():
-                tangents = self._tangents(_rows(activations, rows), labels[rows, ...] == concept)
-                sums[rows, concept] = self.network.directional_derivatives(pixels[rows], tangents)
-        return finite_gradients(sums.cpu().numpy()), counts
+        counts = self.counts(labels)
+        # Worth a wait of its own: each concept that a batch lacks saves a pass.
+        is_present = self.device.fetch({"counts": counts})["counts"] > 0
+        return {
+            "sums": self._derivatives(labels, pixels, activations, is_present),
+            "counts": counts,
+        }
 
     @on_device
-    def distances(self, activations: Sequence[Array], concepts: Concepts) -> np.ndarray:
-        """From each pixel's LAD to its nearest centroid, (image, y, x)."""
+    def _derivatives(
+        self, labels: Array, pixels: torch.Tensor, layers: Sequence[Array], is_present: np.ndarray
+    ) -> Array:
+        pixels = self.device.send(pixels)
+        sums = pixels.new_zeros((*is_present.shape, self.plan.n_classes), dtype=self.network.dtype)
+        for rows in slices(len(pixels), self.batch_size):
+            for concept in np.flatnonzero(is_present[rows].any(axis=0)).tolist():
+                tangents = self._tangents(_rows(layers, rows), labels[rows, ...] == concept)
+                sums[rows, concept] = self.network.directional_derivatives(pixels[rows], tangents)
+        return self.device.from_torch(sums)
 
+    def nearest(
+        self, activations: Sequence[Array], concepts: Concepts
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each pixel's concept, and its LAD's distance to that centroid. These are host arrays."""
+        steps = {"labels": self.assign, "squares": self._squared_distances}
+        found = self.device.fetch({name: steps[name](activations, concepts) for name in steps})
+        return found["labels"], np.sqrt(found["squares"].clip(0))
+
+    @on_device
+    def _squared_distances(self, activations: Sequence[Array], concepts: Concepts) -> Array:
         def work(steps: Steps, rows: slice) -> Array:
             here = _rows(activations, rows)
             return squared_distances(here, concepts.centroids, concepts.scale, steps)
 
         bytes_each = len(concepts.centroids) * self.plan.map_bytes + 2 * self.plan.activation_bytes
-        return np.sqrt(self._to_host(self._map(work, activations[0], bytes_each)).clip(0))
+        return _join(self._map(work, activations[0], bytes_each))
 
     def _tangents(self, activations: Sequence[Array], mask: Array) -> list[torch.Tensor]:
         def work(steps: Steps, rows: slice) -> list[Array]:
@@ -214,6 +234,3 @@ class Engine(BaseEngine):
 
         pieces = self._map(work, mask, 2 * self.plan.activation_bytes)
         return [self.device.to_torch(layer) for layer in _join_layers(pieces)]
-
-    def _to_host(self, parts: Sequence[Array]) -> np.ndarray:
-        return self.device.to_host(_join(parts))

@@ -10,7 +10,7 @@ from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads.steps import Steps
 from eclad_rapids.methods.eclad.engine import Concepts, Engine
 from eclad_rapids.methods.eclad.worker import Worker, activations_of
-from eclad_rapids.methods.engine import Located
+from eclad_rapids.methods.engine import Located, finite_gradients
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.regions import no_concept
 
@@ -28,9 +28,7 @@ def measure_radii(runner: BlockRunner, plan: Plan, concepts: Concepts) -> np.nda
 
 
 def _radii(worker: Worker, unit: int, units: list[list[int]], concepts: Concepts) -> Record:
-    engine, activations = worker.engine, activations_of(worker, units[unit])
-    (labels,) = engine.download([engine.assign(activations, concepts)])
-    distances = engine.distances(activations, concepts)
+    labels, distances = worker.engine.nearest(activations_of(worker, units[unit]), concepts)
     radii = np.full(len(concepts.centroids), -1, distances.dtype)
     np.maximum.at(radii, labels.ravel(), distances.ravel())
     return {"radii": radii}
@@ -46,12 +44,13 @@ class Explainer(Engine):
     def locate(self, pixels: torch.Tensor, concepts: Concepts, limits: np.ndarray) -> Located:
         """A pixel beyond its concept's limit is novel, and is left out of the concept."""
         described = self.describe(pixels, differentiate=self.plan.scoring == "backward")
-        (nearest,) = self.download([self.assign(described.activations, concepts)])
-        is_novel = self.distances(described.activations, concepts) > limits[nearest]
-        found = np.where(is_novel, no_concept(nearest.dtype), nearest)
+        predicted = self.predictions(self.device.to_host(described.outcomes))
+        nearest, distances = self.nearest(described.activations, concepts)
+        found = np.where(distances > limits[nearest], no_concept(nearest.dtype), nearest)
         (labels,) = self.upload([found])
         if self.plan.scoring == "backward":
-            sums, counts = self.score_maps(labels, described.sensitivities)
+            scores = self.score_maps(labels, described.sensitivities)
         else:
-            sums, counts = self.score_forward(labels, pixels, described.activations)
-        return Located(described.predicted, found, counts, sums)
+            scores = self.score_forward(labels, pixels, described.activations)
+        scores = self.device.fetch(scores)
+        return Located(predicted, found, scores["counts"], finite_gradients(scores["sums"]))

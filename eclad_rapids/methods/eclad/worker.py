@@ -1,6 +1,6 @@
 """A worker's state, and the tasks that it runs on a block."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from itertools import groupby
 
@@ -15,7 +15,9 @@ from eclad_rapids.execution.journal import Record
 from eclad_rapids.lads.importance import class_totals
 from eclad_rapids.methods import budget
 from eclad_rapids.methods.eclad import focus
-from eclad_rapids.methods.eclad.engine import Concepts, Engine
+from eclad_rapids.methods.eclad.engine import Concepts, Described, Engine
+from eclad_rapids.methods.engine import finite_gradients
+from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.worker import BaseWorker, ExtractionJob, Write
 from eclad_rapids.store.dense import layer_array
 
@@ -46,6 +48,17 @@ class Worker(BaseWorker):
         names = (layer_array(group, layer.name) for layer in self.plan.layers)
         return [self.store.read(name, self.plan.rows(block), *others) for name in names]
 
+    def pixels(self, block: int) -> torch.Tensor:
+        kept = self.cache.get(("pixels", block))
+        return kept[0] if kept else self.keep_pixels(block, super().pixels(block))
+
+    def keep_pixels(self, block: int, pixels: torch.Tensor) -> torch.Tensor:
+        """Move them to the device, and cache them if the network may have to see them again."""
+        pixels = self.engine.send(pixels)
+        if not self.plan.stores_gradients:
+            self.cache.offer(("pixels", block), [pixels])
+        return pixels
+
     def activations(self, block: int, pixels: torch.Tensor | None = None) -> Sequence[Array]:
         activations = self.cache.get(("activations", block))
         if activations is None:
@@ -56,7 +69,7 @@ class Worker(BaseWorker):
             else:
                 pixels = self.pixels(block) if pixels is None else pixels
                 activations = self.engine.describe(pixels).activations
-            self.cache.offer(("activations", block), activations)
+            self.cache.offer(("activations", block), activations, bulky=True)
         return activations
 
 
@@ -64,34 +77,55 @@ def capture(worker: Worker, block: int) -> Record:
     """Run the network on a block, store what the plan says, and sample its LADs."""
     plan, engine, rows = worker.plan, worker.engine, worker.plan.rows(block)
     batch = worker.decode(block)
+    pixels = worker.keep_pixels(block, batch.pixels)
     # Sensitivities do not depend on the concepts. If they can be kept, this pass serves both.
-    fits = worker.cache.has_room(len(batch.pixels) * budget.cached_bytes(plan))
+    fits = worker.cache.has_room(len(pixels) * budget.cached_bytes(plan))
     differentiate = plan.stores_gradients or (plan.scoring == "backward" and fits)
     described = engine.describe(
-        batch.pixels, differentiate=differentiate, keep_gradients=plan.stores_gradients
+        pixels, differentiate=differentiate, keep_gradients=plan.stores_gradients
     )
     if fits:
-        worker.cache.offer(("activations", block), described.activations)
+        worker.cache.offer(("activations", block), described.activations, bulky=True)
         if differentiate:
             worker.cache.offer(("sensitivities", block), [described.sensitivities])
+
+    chunks = _chunks(plan, described, rows)
+    wanted: dict[Hashable, Array] = {i: values for i, (_, values, *_) in enumerate(chunks)}
+    wanted["outcomes"] = described.outcomes
     if plan.stores_gradients and not fits:
         # A fraction of the gradients' size, so scoring need not read those back.
-        maps = engine.download([described.sensitivities])[0]
-        worker.journal.save(f"{_SET_ASIDE}/{block}", {"maps": maps})
+        wanted["maps"] = described.sensitivities
+    if len(positions := _positions(worker, block, pixels)):
+        wanted["sample"] = engine.sample(described.activations, positions)
+    found = worker.device.fetch(wanted)
+
+    predicted = engine.predictions(found["outcomes"])
+    if "maps" in found:
+        worker.journal.save(f"{_SET_ASIDE}/{block}", {"maps": found["maps"]})
+    writes = [(name, found[i], *index) for i, (name, _, *index) in enumerate(chunks)]
+    sample = found.get("sample", np.empty((0, plan.n_channels), plan.dtype))
+    return {"sample": sample, **worker.finish_capture(block, batch, predicted, writes)}
+
+
+def _chunks(plan: Plan, described: Described, rows: slice) -> list[Write]:
+    """What the store is to get of a block's LADs and gradients, still on the device."""
+    chunks: list[Write] = []
+    for position, layer in enumerate(plan.layers if plan.stores_lads else ()):
+        chunks.append((layer_array("lads", layer.name), described.activations[position], rows))
+        for k, gradients in enumerate(described.gradients):
+            values = gradients[position][:, None, ...]
+            chunks.append((layer_array("gradients", layer.name), values, rows, slice(k, k + 1)))
+    return chunks
+
+
+def _positions(worker: Worker, block: int, pixels: torch.Tensor) -> np.ndarray:
+    """The block's part of the sample, as (image, y, x) rows."""
+    plan, rows = worker.plan, worker.plan.rows(block)
     part = plan.part_in(block, worker.sample_positions[:, 0])
     positions = worker.sample_positions[part] - [rows.start, 0, 0]
     if plan.settings.focus:
-        _move_to_evidence(worker, positions[part.start % 2 :: 2], batch.pixels, rows)
-    sample = engine.sample(described.activations, positions)
-
-    writes: list[Write] = []
-    if plan.stores_lads:
-        writes += _layer_writes(worker, "lads", described.activations, rows)
-    for k, gradients in enumerate(described.gradients):
-        writes += _layer_writes(
-            worker, "gradients", [g[:, None, ...] for g in gradients], rows, slice(k, k + 1)
-        )
-    return {"sample": sample, **worker.finish_capture(block, batch, described.predicted, writes)}
+        _move_to_evidence(worker, positions[part.start % 2 :: 2], pixels, rows)
+    return positions
 
 
 def _move_to_evidence(
@@ -109,13 +143,6 @@ def _move_to_evidence(
         positions[here, 1:] = focus.draw_pixels(evidence, here.sum(), rng)
 
 
-def _layer_writes(
-    worker: Worker, group: str, arrays: Sequence[Array], *index: slice
-) -> list[Write]:
-    layers = zip(worker.plan.layers, worker.engine.download(arrays), strict=True)
-    return [(layer_array(group, layer.name), values, *index) for layer, values in layers]
-
-
 def lloyd_pass(
     worker: Worker, block: int, number: int, concepts: Concepts, earlier: Concepts | None
 ) -> Record:
@@ -123,13 +150,15 @@ def lloyd_pass(
     engine = worker.engine
     activations = worker.activations(block)
     labels = engine.assign(activations, concepts)
-    moved = 0
+    wanted = engine.lad_sums(activations, labels)
     if earlier is not None:
         kept = worker.cache.take(("labels", block, number - 1))
-        moved = engine.count_moved(labels, kept[0] if kept else engine.assign(activations, earlier))
+        before = kept[0] if kept else engine.assign(activations, earlier)
+        wanted["moved"] = engine.count_moved(labels, before)
     worker.cache.offer(("labels", block, number), [labels])
-    sums, counts = engine.lad_sums(activations, labels)
-    return {"sums": sums, "counts": counts, "moved": moved}
+    found = worker.device.fetch(wanted)
+    moved = np.sum(found.get("moved", 0))
+    return {"sums": found["sums"], "counts": found["counts"].sum(axis=0), "moved": moved}
 
 
 def minibatch_steps(
@@ -140,8 +169,10 @@ def minibatch_steps(
     for start in range(0, len(images), IMAGES_PER_MINIBATCH):
         activations = activations_of(worker, images[start : start + IMAGES_PER_MINIBATCH])
         labels = worker.engine.assign(activations, Concepts(centroids, concepts.scale))
-        sums, counts = worker.engine.lad_sums(activations, labels)
-        centroids, seen = minibatch_step(centroids, seen, sums, counts)
+        found = worker.device.fetch(worker.engine.lad_sums(activations, labels))
+        centroids, seen = minibatch_step(
+            centroids, seen, found["sums"], found["counts"].sum(axis=0)
+        )
     return {"centroids": centroids, "seen": seen}
 
 
@@ -169,16 +200,14 @@ def score(worker: Worker, block: int, concepts: Concepts) -> Record:
         pixels = worker.pixels(block)
         activations = worker.activations(block, pixels)
         labels = engine.assign(activations, concepts)
-        sums, counts = engine.score_forward(labels, pixels, activations)
+        scores = engine.score_forward(labels, pixels, activations)
     else:
         activations, maps = _activations_and_sensitivities(worker, block)
         labels = engine.assign(activations, concepts)
-        sums, counts = engine.score_maps(labels, maps)
-    results = {
-        "labels": engine.download([labels])[0],
-        "pixel_count": counts,
-        "sensitivity_sum": sums,
-    }
+        scores = engine.score_maps(labels, maps)
+    found = worker.device.fetch({"labels": labels, **scores})
+    sums, counts = finite_gradients(found["sums"]), found["counts"]
+    results = {"labels": found["labels"], "pixel_count": counts, "sensitivity_sum": sums}
     worker.write([(name, values, rows) for name, values in results.items()])
     return class_totals(sums, counts, worker.images.classes[rows])._asdict()
 
