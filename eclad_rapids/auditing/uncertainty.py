@@ -79,7 +79,10 @@ def stability(
     with tempfile.TemporaryDirectory(prefix=".seeds-", dir=run.path.parent) as folder:
         for step in track(range(1, seeds + 1), "Other seeds", seeds):
             settings = replace(
-                plan.settings, seed=plan.settings.seed + step, descriptors="recompute"
+                plan.settings,
+                seed=plan.settings.seed + step,
+                descriptors="recompute",
+                decoder="host",
             )
             again, path = (
                 replace(plan, settings=settings, n_images=len(positions)),

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
@@ -36,14 +36,20 @@ def reading(name: object) -> Iterator[None]:
         ) from error
 
 
-def decode(content: bytes, *, keep_depth: bool = False) -> Image.Image:
-    """Decode one upright picture, in the mode in which it was saved."""
+def open_header(content: bytes) -> ImageFile.ImageFile:
+    """A picture whose pixels are yet to be decoded."""
     picture = Image.open(io.BytesIO(content), formats=_FORMATS)
     if picture.width * picture.height > MAX_IMAGE_PIXELS:
         raise ValueError(
             f"at {picture.width} × {picture.height} it is over the limit of "
             f"{MAX_IMAGE_PIXELS:,} pixels"
         )
+    return picture
+
+
+def decode(content: bytes, *, keep_depth: bool = False) -> Image.Image:
+    """Decode one upright picture, in the mode in which it was saved."""
+    picture = open_header(content)
     # A camera's MPO holds the photograph first, and then its previews.
     if picture.format != "MPO" and getattr(picture, "n_frames", 1) > 1:
         raise ValueError("it has several pages or frames, and each needs a file of its own")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn.functional import interpolate
 
 from eclad_rapids.errors import InputError, require_choice, require_range
 from eclad_rapids.images.windows import Size, Window
@@ -126,6 +127,17 @@ class Preprocessing:
             picture = picture.resize(size[::-1], Image.Resampling[self.interpolation.upper()])
         pixels = np.asarray(picture)[top : top + self.size[0], left : left + self.size[1]]
         return np.broadcast_to(np.atleast_3d(pixels), (*self.size, self.channels))
+
+    def resize_tensors(self, pictures: Sequence[torch.Tensor]) -> torch.Tensor:
+        """As `resize`, up to rounding: from (channel, y, x) uint8 to (image, y, x, channel)."""
+        framed = []
+        for picture in pictures:
+            size, top, left = self._framing((picture.shape[1], picture.shape[2]))
+            if picture.shape[1:] != size:
+                how: dict[str, Any] = {"mode": self.interpolation, "antialias": True}
+                picture = interpolate(picture[None].float(), size, **how)[0]
+            framed.append(picture[:, top : top + self.size[0], left : left + self.size[1]])
+        return torch.stack(framed).round_().clamp_(0, 255).byte().permute(0, 2, 3, 1)
 
     def deep_levels(self, picture: Image.Image) -> np.ndarray:
         """A grey image of more than 8 bits, as float32 from 0 to 255."""

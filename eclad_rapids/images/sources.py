@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -26,10 +26,15 @@ class Decoded(NamedTuple):
 
 
 class Batch(NamedTuple):
-    pixels: torch.Tensor  # (image, y, x, channel), on the host
+    pixels: torch.Tensor  # (image, y, x, channel)
     digests: np.ndarray
     sizes: np.ndarray
     windows: np.ndarray
+
+    @classmethod
+    def of(cls, pixels: torch.Tensor, images: Sequence[tuple[Any, Size, Window, int]]) -> "Batch":
+        _, sizes, windows, digests = zip(*images, strict=True)
+        return cls(pixels, np.array(digests, np.uint64), np.array(sizes), np.array(windows, float))
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,8 @@ class ImageSource(ABC):
         return replace(self, preprocessing=preprocessing, transform=transform)
 
     def read_many(self, indices: Sequence[int], device: Device) -> Batch:
-        pixels, sizes, windows, digests = zip(*device.threads.map(self.read, indices), strict=True)
-        facts = np.array(digests, np.uint64), np.array(sizes), np.array(windows, float)
-        return Batch(stack_pixels(pixels, device), *facts)
+        images = list(device.threads.map(self.read, indices))
+        return Batch.of(stack_pixels([image.pixels for image in images], device), images)
 
 
 def stack_pixels(pixels: Sequence[np.ndarray], device: Device) -> torch.Tensor:

@@ -16,6 +16,7 @@ from eclad_rapids.execution.choosing import open_pool
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.execution.pools import BlockRunner, InProcess, Pool
 from eclad_rapids.execution.timing import Stopwatch
+from eclad_rapids.images.device_decoding import require_device_decoding
 from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.images.transforms import Transform
 from eclad_rapids.methods import budget, provenance
@@ -64,6 +65,7 @@ def extract(
     descriptors: str = "store",
     scoring: str = "auto",
     precision: str = "fp32",
+    decoder: str = "host",
     retrain: bool = False,
     seed: int = 0,
     device: str = "auto",
@@ -154,6 +156,8 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
     layers, scoring = method_named(settings.method).prepare(inputs, settings, names)
     if settings.precision == "bf16" and input_dtype(inputs.module) == torch.float64:
         raise InputError("--precision bf16 cannot apply to a float64 model. Call .float() on it.")
+    if settings.decoder == "device":
+        require_device_decoding(inputs.images)
     log.info("Layers: %s", ", ".join(layer.name for layer in layers))
     preprocessing = inputs.images.preprocessing
     return Plan(

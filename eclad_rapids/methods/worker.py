@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ import torch
 from eclad_rapids.backend.device import open_device
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.journal import Journal, Record
-from eclad_rapids.images.sources import Batch, ImageSource
+from eclad_rapids.images.device_decoding import DeviceDecoder
+from eclad_rapids.images.sources import Batch, ImageFiles, ImageSource
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.models.loading import SharedModel
 from eclad_rapids.store.claiming import JOURNAL_FOLDER
@@ -49,6 +50,8 @@ class BaseWorker:
         self.store = Store(job.store, writable=True)
         self.journal = Journal(job.store / JOURNAL_FOLDER)
         self.device = open_device(device)
+        on_device = job.plan.settings.decoder == "device"
+        self.reader = DeviceDecoder(cast(ImageFiles, job.images)) if on_device else job.images
 
     def close(self) -> None:
         self.device.close()
@@ -57,7 +60,7 @@ class BaseWorker:
         return range(len(self.images))[self.plan.rows(block)]
 
     def decode(self, block: int) -> Batch:
-        return self.images.read_many(self.indices(block), self.device)
+        return self.reader.read_many(self.indices(block), self.device)
 
     def pixels(self, block: int) -> torch.Tensor:
         """A block's images, read again."""
@@ -86,7 +89,7 @@ class BaseWorker:
         }
         self.write([*writes, *((name, v, self.plan.rows(block)) for name, v in facts.items())])
         # The first image of more than one colour ends the search.
-        return {"blank": all((image == image[0, 0]).all() for image in batch.pixels.numpy())}
+        return {"blank": all(image.equal(image[0, 0].expand_as(image)) for image in batch.pixels)}
 
     def captured(self) -> list[Record]:
         """Every block's record of the capture stage."""

@@ -184,7 +184,7 @@ def activations_of(worker: Worker, images: Sequence[int]) -> list[Array]:
     for block, group in groupby(places, key=lambda place: place[0]):
         layers = worker.activations(block) if may_read else worker.cache.get(("activations", block))
         if layers is None:
-            pixels = worker.images.read_many(images, worker.device).pixels
+            pixels = worker.reader.read_many(images, worker.device).pixels
             return worker.engine.describe(pixels).activations
         with worker.device.computing():
             xp = namespace(layers[0])  # Copies, so that each block can be freed.
