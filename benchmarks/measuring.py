@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import re
 import shutil
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
@@ -18,9 +19,11 @@ from scipy.ndimage import distance_transform_edt
 from scipy.optimize import linear_sum_assignment
 
 import eclad_rapids as eclad
-from benchmarks.references import seconds
+from benchmarks.references import matrix_product_rate, network_flop, seconds
 from benchmarks.workload import Workload
 from eclad_rapids.backend.device import open_device
+
+_OPERATORS_SHOWN = 4
 
 
 def isolated(function: Callable[..., Any], *args: Any) -> Any:
@@ -67,6 +70,28 @@ def extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def operator_profile(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
+    """Torch's operators as shares of one extraction. The rest is our kernels, files and Python."""
+    _timed_extract(_warm_up(load), options)
+    with torch.profiler.profile() as profiler:
+        taken, _ = _timed_extract(load, options)
+    clock = "self_device_time_total" if load.device == "cuda" else "self_cpu_time_total"
+    spent = Counter[str]()
+    for event in profiler.key_averages():
+        if event.key.startswith("aten::"):
+            name = "convolutions" if "conv" in event.key else event.key.removeprefix("aten::")
+            spent[name] += getattr(event, clock) / 1e6
+    shares = dict(spent.most_common(_OPERATORS_SHOWN))
+    shares["other_operators"] = spent.total() - sum(shares.values())
+    shares["outside_torch"] = taken - spent.total()
+    return {
+        "ms_per_image": 1000 * taken / load.images,
+        "percent_of_the_time": {name: 100 * time / taken for name, time in shares.items()},
+        "convolution_gflops": network_flop(load) * load.images / spent["convolutions"] / 1e9,
+        "matrix_product_gflops": matrix_product_rate(load.device) / 1e9,
+    }
+
+
 def validation_and_extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
     def both(load: Workload) -> dict[str, Any]:
         (extracting, run), masks = _timed_extract(load, options), load.masks()
@@ -87,11 +112,14 @@ def validation_and_extraction(load: Workload, options: dict[str, Any]) -> dict[s
     return both(load)
 
 
-def both_precisions(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
+def two_settings(
+    load: Workload, options: dict[str, Any], option: str, usual: str, other: str
+) -> dict[str, Any]:
+    """What the `other` value of an option does to the time and to the results."""
     times, labels, importances = [], [], []
-    for precision in ("fp32", "bf16"):
-        _timed_extract(_warm_up(load), options | {"precision": precision})
-        taken, run = _timed_extract(load, options | {"precision": precision})
+    for value in (usual, other):
+        _timed_extract(_warm_up(load), options | {option: value})
+        taken, run = _timed_extract(load, options | {option: value})
         times.append(taken)
         labels.append(run.read("labels").ravel().astype(int))
         importances.append(np.abs(run.read("relative_importance")))
@@ -100,7 +128,7 @@ def both_precisions(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
     shared = shared.reshape(load.concepts, -1)
     first, second = linear_sum_assignment(shared, maximize=True)
     return {
-        "bf16_time_over_fp32": times[1] / times[0],
+        f"{other}_time_over_{usual}": times[1] / times[0],
         "percent_of_labels_equal": 100 * shared[first, second].sum() / shared.sum(),
         "largest_change_in_ri": np.abs(importances[0][first] - importances[1][second]).max(),
     }

@@ -1,16 +1,19 @@
 """What extraction is compared with: the network's own cost, the paper's arrangement, and CRAFT."""
 
 import itertools
+import math
 import statistics
 import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from sklearn.cluster import MiniBatchKMeans
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workload import Workload
 from tests import oracle
@@ -18,6 +21,7 @@ from tests import oracle
 _BATCH_SIZES = {"cpu": (4, 8, 16, 32), "cuda": (64, 128, 256, 512)}
 _DENSE_IMAGES = {"cpu": 8, "cuda": 16}
 _CRAFT_IMAGES = {"cpu": 40, "cuda": 400}
+_MATRIX_SIDE = {"cpu": 2048, "cuda": 8192}
 
 
 def seconds(work: Callable[[], object], device: str) -> float:
@@ -29,14 +33,19 @@ def seconds(work: Callable[[], object], device: str) -> float:
     return time.perf_counter() - start
 
 
-def network_floor(load: Workload) -> float:
-    """Seconds per image for one forward pass and one backward pass per class, down to the first
-    tapped layer, at the best batch size and memory format. The input is already on the device."""
+class Floor(NamedTuple):
+    """Seconds per image. On a shared machine, short trials and a long stretch can differ."""
+
+    quickest: float  # of the trials that choose the batch size and memory format
+    sustained: float  # for that choice, over as many passes as two classes take on all the images
+
+
+def network_floor(load: Workload) -> Floor:
+    """One forward pass and one backward pass per class, down to the first tapped layer, at the best
+    batch size and memory format. The input is already on the device."""
     model = load.network().to(load.device)
 
-    def per_image(
-        batch: int, layout: torch.memory_format, classes: int = 2, runs: int = 3
-    ) -> float:
+    def per_image(batch: int, layout: torch.memory_format, classes: int, runs: int) -> list[float]:
         inputs = torch.randn(batch, 3, load.size, load.size, device=load.device)
         model.to(memory_format=layout)
         inputs = inputs.contiguous(memory_format=layout)
@@ -45,13 +54,31 @@ def network_floor(load: Workload) -> float:
             oracle.run_network(model, inputs, load.layers, range(classes))
 
         passes(2)
-        return statistics.median(seconds(passes, load.device) for _ in range(runs)) / batch
+        return [seconds(passes, load.device) / batch for _ in range(runs)]
 
     batches = {max(1, batch * 224**2 // load.size**2) for batch in _BATCH_SIZES[load.device]}
     layouts = (torch.channels_last, torch.contiguous_format)
-    times = {setup: per_image(*setup) for setup in itertools.product(batches, layouts)}
-    best = min(times, key=times.get)
-    return times[best] if load.classes == 2 else per_image(*best, load.classes, runs=1)
+    setups = itertools.product(batches, layouts)
+    trials = {setup: statistics.median(per_image(*setup, 2, runs=3)) for setup in setups}
+    batch, layout = min(trials, key=trials.get)
+    runs = math.ceil(2 * load.images / load.classes / batch)
+    sustained = statistics.mean(per_image(batch, layout, load.classes, runs))
+    return Floor(trials[batch, layout] if load.classes == 2 else sustained, sustained)
+
+
+def network_flop(load: Workload) -> int:
+    """The floor's arithmetic for one image."""
+    model, inputs = load.network(), torch.zeros(1, 3, load.size, load.size)
+    with FlopCounterMode(display=False) as counter:
+        oracle.run_network(model, inputs, load.layers, range(load.classes))
+    return counter.get_total_flops()
+
+
+def matrix_product_rate(device: str) -> float:
+    """FLOP per second in large float32 products, which is about the most that a device gives."""
+    square = torch.randn(_MATRIX_SIDE[device], _MATRIX_SIDE[device], device=device)
+    taken = statistics.median(seconds(lambda: square @ square, device) for _ in range(30))
+    return 2 * len(square) ** 3 / taken
 
 
 def _inputs(load: Workload, files: list[Path]) -> torch.Tensor:

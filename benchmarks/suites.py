@@ -1,0 +1,134 @@
+"""The comparisons that the command offers."""
+
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from benchmarks.measuring import (
+    distance_transforms,
+    extraction,
+    isolated,
+    operator_profile,
+    two_settings,
+    validation_and_extraction,
+)
+from benchmarks.references import craft, dense_baseline, network_floor
+from benchmarks.workload import Workload
+
+Results = dict[str, Any]
+
+_ROUNDS = {"cpu": 5, "cuda": 1}
+
+
+def speed(load: Workload, options: dict[str, Any], rounds: int | None = None) -> Results:
+    """Extraction beside the network floor and the dense baseline.
+
+    A shared machine's speed drifts, so the three take turns, and each one's median is given.
+    """
+    turns = [
+        (
+            isolated(extraction, load, options),
+            isolated(network_floor, load),
+            isolated(dense_baseline, load),
+        )
+        for _ in range(rounds or _ROUNDS[load.device])
+    ]
+    runs, floors, denses = zip(*turns, strict=True)
+    ours = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
+    per_image, dense = ours["seconds"] / load.images, median(denses)
+    floor, sustained = map(median, zip(*floors, strict=True))
+    return ours | {
+        "ms_per_image": 1000 * per_image,
+        "floor_ms_per_image": 1000 * floor,
+        "sustained_floor_ms_per_image": 1000 * sustained,
+        "dense_ms_per_image": 1000 * dense,
+        "times_the_floor": per_image / floor,
+        "times_the_sustained_floor": per_image / sustained,
+        "speed_over_dense": dense / per_image,
+        "seconds_by_round": [round(run["seconds"], 2) for run in runs],
+        "times_the_floor_by_round": [
+            round(run["seconds"] / load.images / floor.quickest, 2) for run, floor, _ in turns
+        ],
+    }
+
+
+def profile(load: Workload, options: dict[str, Any]) -> Results:
+    """Where an extraction's time goes, and how near its convolutions are to the device's limit."""
+    return isolated(operator_profile, load, options)
+
+
+def rival(load: Workload, options: dict[str, Any]) -> Results:
+    """Extraction beside CRAFT, which needs `pip install craft-xai tensorflow-cpu`."""
+    theirs = isolated(craft, load)
+    ours = isolated(extraction, load, options)["seconds"] / load.images
+    return {
+        "ms_per_image": 1000 * ours,
+        "craft_ms_per_image": 1000 * theirs,
+        "speed_over_craft": theirs / ours,
+    }
+
+
+def shapes(load: Workload, options: dict[str, Any]) -> Results:
+    """`speed` once each for more concepts, more classes and a larger model."""
+    cases = {
+        "50 concepts": replace(load, concepts=50),
+        "200 classes": replace(load, classes=200, images=max(load.images, 200)),
+        "resnet50 at 512 px": replace(load, model="resnet50", size=512, images=load.images // 4),
+    }
+    return {name: speed(case, options, rounds=1) for name, case in cases.items()}
+
+
+def precision(load: Workload, options: dict[str, Any]) -> Results:
+    """bf16 beside fp32."""
+    return isolated(two_settings, load, options, "precision", "fp32", "bf16")
+
+
+def decoder(load: Workload, options: dict[str, Any]) -> Results:
+    """The device's JPEG decoder beside the host's."""
+    return isolated(two_settings, load, options, "decoder", "host", "device")
+
+
+def distances(load: Workload, _options: dict[str, Any]) -> Results:
+    """The device's distance transform beside SciPy's."""
+    return isolated(distance_transforms, load)
+
+
+def _compared(field: str, small: Workload, large: Workload, options: dict[str, Any]) -> Results:
+    first, second = (isolated(extraction, load, options) for load in (small, large))
+    return {
+        f"{getattr(small, field)} {field}": first,
+        f"{getattr(large, field)} {field}": second,
+        "time_ratio": second["seconds"] / first["seconds"],
+        "memory_ratio": second["peak_memory_gb"] / first["peak_memory_gb"],
+    }
+
+
+def classes(load: Workload, options: dict[str, Any]) -> Results:
+    """The same images as 25 classes and as 200."""
+    load = replace(load, images=max(load.images, 200))
+    return _compared("classes", replace(load, classes=25), replace(load, classes=200), options)
+
+
+def scale(load: Workload, options: dict[str, Any]) -> Results:
+    """Ten times the images, with a cache that both runs fill unless --cache-size says otherwise."""
+    larger = replace(load, images=10 * load.images)
+    return _compared("images", load, larger, {"cache_size": 0.25, **options})
+
+
+def validation(load: Workload, options: dict[str, Any]) -> Results:
+    """Validating beside extracting, on the same images."""
+    return isolated(validation_and_extraction, load, options)
+
+
+SUITES = {  # each with its usual number of images
+    "speed": (speed, 400),
+    "profile": (profile, 400),
+    "rival": (rival, 400),
+    "shapes": (shapes, 100),
+    "precision": (precision, 100),
+    "decoder": (decoder, 100),
+    "classes": (classes, 200),
+    "scale": (scale, 400),
+    "validation": (validation, 100),
+    "distances": (distances, 100),
+}

@@ -1,0 +1,54 @@
+"""The benchmark command runs and its figures fit together. No test holds it to a time."""
+
+import json
+import logging
+import sys
+
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import references, suites, workload
+from benchmarks.measuring import two_settings
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch, caplog):
+    caplog.set_level(logging.ERROR, "eclad_rapids")  # So that the level is put back afterwards.
+    monkeypatch.setattr(suites, "isolated", lambda function, *args: function(*args))
+    monkeypatch.setitem(suites._ROUNDS, "cpu", 1)
+    monkeypatch.setitem(references._BATCH_SIZES, "cpu", (1,))
+    monkeypatch.setitem(references._MATRIX_SIDE, "cpu", 64)
+    monkeypatch.setattr(workload, "_DISTINCT_PER_CLASS", 4)
+
+
+def test_the_command_gives_a_table_and_json(tmp_path, monkeypatch, capsys):
+    arguments = f"speed profile --images 8 --size 64 --n-concepts 3 --json {tmp_path}/out.json"
+    monkeypatch.setattr(sys, "argv", ["benchmarks", *arguments.split()])
+    command.main()
+    results, table = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out
+    speed, shares = results["speed"], results["profile"]["percent_of_the_time"]
+    for floor in ("floor", "sustained_floor"):
+        ratio = 1000 * speed["seconds"] / 8 / speed[f"{floor}_ms_per_image"]
+        assert speed[f"times_the_{floor}"] == pytest.approx(ratio)
+        assert f"{ratio:.2f}" in table
+    stages = [time for name, time in speed.items() if name.startswith("seconds_in_")]
+    assert len(stages) == 6 and sum(stages) < speed["seconds"]
+    assert shares["convolutions"] > 0 and shares["outside_torch"] > 0
+
+
+def test_two_settings_agree_only_when_the_results_do(tmp_path):
+    load = workload.Workload(tmp_path, "cpu", images=8, size=64, concepts=3)
+    same = two_settings(load, {}, "descriptors", "store", "recompute")
+    assert same["percent_of_labels_equal"] == 100 and same["largest_change_in_ri"] < 1e-4
+    different = two_settings(load, {}, "upsample", "bilinear", "nearest")
+    assert different["percent_of_labels_equal"] < 99
+
+
+def test_the_floor_stops_at_the_first_tap_and_skips_the_weights(tmp_path):
+    loads = (workload.Workload(tmp_path, "cpu", images=1, classes=n) for n in (1, 2))
+    one, two = map(references.network_flop, loads)
+    backward, forward = two - one, 2 * one - two
+    assert forward == pytest.approx(2 * 1.814e9, rel=0.01)  # ResNet-18's multiply-adds
+    assert backward == pytest.approx(2 * 1.233e9, rel=0.01)  # those of its last three stages
