@@ -31,14 +31,14 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--n-concepts", type=int, default=10)
     parser.add_argument("--descriptors", choices=["store", "recompute"])
-    parser.add_argument("--decoder", choices=["host", "device"])
+    parser.add_argument("--jpeg-decoder", choices=["host", "device"])
     parser.add_argument("--cache-size", type=float)
     parser.add_argument(
         "--scratch", type=Path, help="where images and stores go for the time being"
     )
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
-    chosen = {name: getattr(args, name) for name in ("descriptors", "decoder", "cache_size")}
+    chosen = {name: getattr(args, name) for name in ("descriptors", "jpeg_decoder", "cache_size")}
     options = {name: value for name, value in chosen.items() if value is not None}
     gpu = f"{torch.cuda.get_device_name()}, " if args.device == "cuda" else ""
     results: Results = {"hardware": f"{gpu}{CPU_COUNT} CPU cores, torch {torch.__version__}"}

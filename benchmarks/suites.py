@@ -85,7 +85,7 @@ def precision(load: Workload, options: dict[str, Any]) -> Results:
 
 def decoder(load: Workload, options: dict[str, Any]) -> Results:
     """The device's JPEG decoder beside the host's."""
-    return isolated(two_settings, load, options, "decoder", "host", "device")
+    return isolated(two_settings, load, options, "jpeg_decoder", "host", "device")
 
 
 def distances(load: Workload, _options: dict[str, Any]) -> Results:

@@ -63,7 +63,7 @@ def test_every_option_reaches_the_run(patches, tmp_path):
         "transform": None,
         "focus": False,
         "precision": "fp32",
-        "decoder": "host",
+        "jpeg_decoder": "host",
     }
 
 

@@ -1,4 +1,4 @@
-"""`--decoder device` against Pillow. Without a GPU, the same calls decode on the CPU."""
+"""`--jpeg-decoder device` against Pillow. Without a GPU, the same calls decode on the CPU."""
 
 from contextlib import closing
 
@@ -92,8 +92,8 @@ def test_every_kind_of_file_comes_out_as_from_pillow(
 def test_a_run_finds_the_same_concepts(extract, jpegs, kind, monkeypatch):
     options = {"model": red_detector(), "data": jpegs, "layers": ["2"], "n_concepts": 3}
     expected, seen = extract(**options), replace_decoder(monkeypatch, lambda picture: picture)
-    run = extract(**options, decoder="device", device=kind, workers=0, batch_size=16)
-    assert (len(seen), run.settings["decoder"]) == (80, "device")
+    run = extract(**options, jpeg_decoder="device", device=kind, workers=0, batch_size=16)
+    assert (len(seen), run.settings["jpeg_decoder"]) == (80, "device")
     assert (run.read("labels") == expected.read("labels")).mean() > 0.99
     assert run.attributes["data"] == expected.attributes["data"]
 
@@ -109,7 +109,7 @@ def out_of_memory(picture):
 def test_a_faulty_decoder_steps_aside(extract, jpegs, monkeypatch, caplog, fault, cause):
     expected = extract(data=jpegs)
     replace_decoder(monkeypatch, fault)
-    assert_same_result(extract(data=jpegs, decoder="device"), expected)
+    assert_same_result(extract(data=jpegs, jpeg_decoder="device"), expected)
     (warning,) = (message for message in caplog.messages if "Using Pillow" in message)
     assert cause in warning
 
@@ -126,7 +126,7 @@ def test_a_damaged_file_is_named(extract, jpegs, kind, damage):
     path = jpegs / "red" / "039.jpg"
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=r"Cannot read the image .*039\.jpg"):
-        extract(data=jpegs, decoder="device", device=kind, workers=0)
+        extract(data=jpegs, jpeg_decoder="device", device=kind, workers=0)
 
 
 def test_what_it_cannot_do_is_refused(extract, jpegs, patches, monkeypatch):
@@ -140,7 +140,7 @@ def test_what_it_cannot_do_is_refused(extract, jpegs, patches, monkeypatch):
         ({"method": "ace"}, "no effect on --method ace"),
     ]:
         with pytest.raises(InputError, match=cause):
-            extract(**{"data": jpegs, "decoder": "device", **options})
+            extract(**{"data": jpegs, "jpeg_decoder": "device", **options})
     monkeypatch.setattr("eclad_rapids.images.device_decoding.find_spec", lambda name: None)
     with pytest.raises(InputError, match="needs TorchCodec"):
-        extract(data=jpegs, decoder="device")
+        extract(data=jpegs, jpeg_decoder="device")

@@ -82,7 +82,7 @@ def stability(
                 plan.settings,
                 seed=plan.settings.seed + step,
                 descriptors="recompute",
-                decoder="host",
+                jpeg_decoder="host",
             )
             again, path = (
                 replace(plan, settings=settings, n_images=len(positions)),

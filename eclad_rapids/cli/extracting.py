@@ -56,7 +56,7 @@ def extract(
     precision: Annotated[
         str, Option(help="Of the network: fp32, or bf16 for speed where the hardware has it.")
     ] = "fp32",
-    decoder: Annotated[
+    jpeg_decoder: Annotated[
         str, Option(help="host, or device to decode and resize JPEG files on the GPU.")
     ] = "host",
     retrain: Annotated[

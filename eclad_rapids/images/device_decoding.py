@@ -1,4 +1,4 @@
-"""`--decoder device`: JPEG files decoded and resized where the network runs, by nvJPEG on a GPU."""
+"""`--jpeg-decoder device`: decoding and resizing where the network runs, by nvJPEG on a GPU."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -29,10 +29,11 @@ def require_device_decoding(images: ImageSource) -> None:
     elif not any(name.lower().endswith((".jpg", ".jpeg")) for name in images.names):
         obstacle = "reads JPEG files, and the data has none"
     if obstacle:
-        raise InputError(f"--decoder device {obstacle}. Drop it.")
+        raise InputError(f"--jpeg-decoder device {obstacle}. Drop it.")
     if find_spec("torchcodec") is None:
         raise InputError(
-            '--decoder device needs TorchCodec. Run pip install ".[decoder]" in the source folder.'
+            "--jpeg-decoder device needs TorchCodec. "
+            'Run pip install ".[jpeg]" in the source folder.'
         )
 
 

@@ -65,7 +65,7 @@ def extract(
     descriptors: str = "store",
     scoring: str = "auto",
     precision: str = "fp32",
-    decoder: str = "host",
+    jpeg_decoder: str = "host",
     retrain: bool = False,
     seed: int = 0,
     device: str = "auto",
@@ -156,7 +156,7 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
     layers, scoring = method_named(settings.method).prepare(inputs, settings, names)
     if settings.precision == "bf16" and input_dtype(inputs.module) == torch.float64:
         raise InputError("--precision bf16 cannot apply to a float64 model. Call .float() on it.")
-    if settings.decoder == "device":
+    if settings.jpeg_decoder == "device":
         require_device_decoding(inputs.images)
     log.info("Layers: %s", ", ".join(layer.name for layer in layers))
     preprocessing = inputs.images.preprocessing

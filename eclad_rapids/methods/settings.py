@@ -17,7 +17,7 @@ _COMMON = ("method", "n_concepts", "max_per_class", "seed")
 _OWN = {
     "eclad": (
         *("target", "upsample", "align_corners", "standardize", "focus"),
-        *("clusterer", "max_passes", "descriptors", "scoring", "precision", "decoder"),
+        *("clusterer", "max_passes", "descriptors", "scoring", "precision", "jpeg_decoder"),
     ),
     "ace": ("target",),
     "conceptshap": ("retrain",),
@@ -43,7 +43,7 @@ class Settings:
     descriptors: str = "store"
     scoring: str = "auto"
     precision: str = "fp32"
-    decoder: str = "host"
+    jpeg_decoder: str = "host"
     retrain: bool = False
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class Settings:
         require_choice("--descriptors", self.descriptors, ("store", "recompute"))
         require_choice("--scoring", self.scoring, ("auto", "backward", "forward"))
         require_choice("--precision", self.precision, ("fp32", "bf16"))
-        require_choice("--decoder", self.decoder, ("host", "device"))
+        require_choice("--jpeg-decoder", self.jpeg_decoder, ("host", "device"))
         if self.align_corners and self.upsample == "nearest":
             raise InputError(
                 "--align-corners has no meaning with --upsample nearest. Drop one of the two."

@@ -50,7 +50,7 @@ class BaseWorker:
         self.store = Store(job.store, writable=True)
         self.journal = Journal(job.store / JOURNAL_FOLDER)
         self.device = open_device(device)
-        on_device = job.plan.settings.decoder == "device"
+        on_device = job.plan.settings.jpeg_decoder == "device"
         self.reader = DeviceDecoder(cast(ImageFiles, job.images)) if on_device else job.images
 
     def close(self) -> None:
