@@ -19,7 +19,7 @@ from scipy.ndimage import distance_transform_edt
 from scipy.optimize import linear_sum_assignment
 
 import eclad_rapids as eclad
-from benchmarks.references import matrix_product_rate, network_flop, seconds
+from benchmarks.references import network_flop, seconds
 from benchmarks.workload import Workload
 from eclad_rapids.backend.device import open_device
 
@@ -88,7 +88,6 @@ def operator_profile(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
         "ms_per_image": 1000 * taken / load.images,
         "percent_of_the_time": {name: 100 * time / taken for name, time in shares.items()},
         "convolution_gflops": network_flop(load) * load.images / spent["convolutions"] / 1e9,
-        "matrix_product_gflops": matrix_product_rate(load.device) / 1e9,
     }
 
 

@@ -21,7 +21,6 @@ from tests import oracle
 _BATCH_SIZES = {"cpu": (4, 8, 16, 32), "cuda": (64, 128, 256, 512)}
 _DENSE_IMAGES = {"cpu": 8, "cuda": 16}
 _CRAFT_IMAGES = {"cpu": 40, "cuda": 400}
-_MATRIX_SIDE = {"cpu": 2048, "cuda": 8192}
 
 
 def seconds(work: Callable[[], object], device: str) -> float:
@@ -72,13 +71,6 @@ def network_flop(load: Workload) -> int:
     with FlopCounterMode(display=False) as counter:
         oracle.run_network(model, inputs, load.layers, range(load.classes))
     return counter.get_total_flops()
-
-
-def matrix_product_rate(device: str) -> float:
-    """FLOP per second in large float32 products, which is about the most that a device gives."""
-    square = torch.randn(_MATRIX_SIDE[device], _MATRIX_SIDE[device], device=device)
-    taken = statistics.median(seconds(lambda: square @ square, device) for _ in range(30))
-    return 2 * len(square) ** 3 / taken
 
 
 def _inputs(load: Workload, files: list[Path]) -> torch.Tensor:

@@ -53,14 +53,17 @@ def speed(load: Workload, options: dict[str, Any], rounds: int | None = None) ->
 
 
 def profile(load: Workload, options: dict[str, Any]) -> Results:
-    """Where an extraction's time goes, and how near its convolutions are to the device's limit."""
+    """Where an extraction's time goes, and the rate of its convolutions."""
     return isolated(operator_profile, load, options)
 
 
 def rival(load: Workload, options: dict[str, Any]) -> Results:
     """Extraction beside CRAFT, which needs `pip install craft-xai tensorflow-cpu`."""
-    theirs = isolated(craft, load)
-    ours = isolated(extraction, load, options)["seconds"] / load.images
+    turns = [
+        (isolated(craft, load), isolated(extraction, load, options)["seconds"] / load.images)
+        for _ in range(_ROUNDS[load.device])
+    ]
+    theirs, ours = map(median, zip(*turns, strict=True))
     return {
         "ms_per_image": 1000 * ours,
         "craft_ms_per_image": 1000 * theirs,

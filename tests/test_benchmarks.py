@@ -19,7 +19,6 @@ def small(monkeypatch, caplog):
     monkeypatch.setattr(suites, "isolated", lambda function, *args: function(*args))
     monkeypatch.setitem(suites._ROUNDS, "cpu", 1)
     monkeypatch.setitem(references._BATCH_SIZES, "cpu", (1,))
-    monkeypatch.setitem(references._MATRIX_SIDE, "cpu", 64)
     monkeypatch.setattr(workload, "_DISTINCT_PER_CLASS", 4)
 
 
