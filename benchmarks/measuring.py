@@ -4,7 +4,6 @@ import logging
 import multiprocessing
 import re
 import shutil
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
@@ -19,11 +18,9 @@ from scipy.ndimage import distance_transform_edt
 from scipy.optimize import linear_sum_assignment
 
 import eclad_rapids as eclad
-from benchmarks.references import network_flop, seconds
+from benchmarks.references import seconds
 from benchmarks.workload import Workload
 from eclad_rapids.backend.device import open_device
-
-_OPERATORS_SHOWN = 4
 
 
 def isolated(function: Callable[..., Any], *args: Any) -> Any:
@@ -36,14 +33,14 @@ def _peak_gigabytes() -> float:
     return int(kilobytes) * 1024 / 1e9
 
 
-def _warm_up(load: Workload) -> Workload:
+def warm_up(load: Workload) -> Workload:
     """A small run that takes the start-up: imports, and on a GPU the compiling of kernels."""
     logging.getLogger("eclad_rapids").setLevel(logging.ERROR)  # Random weights draw warnings.
     images = 512 if load.device == "cuda" else 16
     return replace(load, images=min(load.images, max(images, load.classes)))
 
 
-def _timed_extract(load: Workload, options: dict[str, Any]) -> tuple[float, eclad.Run]:
+def timed_extract(load: Workload, options: dict[str, Any]) -> tuple[float, eclad.Run]:
     """The whole call of `extract`, from listing the files to the finished store."""
     model, data, out = load.network(), load.folder(), load.scratch / "run.zarr"
     shutil.rmtree(out, ignore_errors=True)
@@ -53,8 +50,8 @@ def _timed_extract(load: Workload, options: dict[str, Any]) -> tuple[float, ecla
 
 
 def extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
-    _timed_extract(_warm_up(load), options)
-    taken, run = _timed_extract(load, options)
+    timed_extract(warm_up(load), options)
+    taken, run = timed_extract(load, options)
     attributes = run.attributes
     result = {
         "seconds": taken,
@@ -70,30 +67,9 @@ def extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def operator_profile(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
-    """Torch's operators as shares of one extraction. The rest is our kernels, files and Python."""
-    _timed_extract(_warm_up(load), options)
-    with torch.profiler.profile() as profiler:
-        taken, _ = _timed_extract(load, options)
-    clock = "self_device_time_total" if load.device == "cuda" else "self_cpu_time_total"
-    spent = Counter[str]()
-    for event in profiler.key_averages():
-        if event.key.startswith("aten::"):
-            name = "convolutions" if "conv" in event.key else event.key.removeprefix("aten::")
-            spent[name] += getattr(event, clock) / 1e6
-    shares = dict(spent.most_common(_OPERATORS_SHOWN))
-    shares["other_operators"] = spent.total() - sum(shares.values())
-    shares["outside_torch"] = taken - spent.total()
-    return {
-        "ms_per_image": 1000 * taken / load.images,
-        "percent_of_the_time": {name: 100 * time / taken for name, time in shares.items()},
-        "convolution_gflops": network_flop(load) * load.images / spent["convolutions"] / 1e9,
-    }
-
-
 def validation_and_extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
     def both(load: Workload) -> dict[str, Any]:
-        (extracting, run), masks = _timed_extract(load, options), load.masks()
+        (extracting, run), masks = timed_extract(load, options), load.masks()
         here = {"device": load.device, "workers": 0}
         validating = seconds(
             lambda: eclad.validate(run, masks, important=[1, 2], **here), load.device
@@ -107,7 +83,7 @@ def validation_and_extraction(load: Workload, options: dict[str, Any]) -> dict[s
             "validating_over_extracting": validating / extracting,
         }
 
-    both(_warm_up(load))
+    both(warm_up(load))
     return both(load)
 
 
@@ -117,8 +93,8 @@ def two_settings(
     """What the `other` value of an option does to the time and to the results."""
     times, labels, importances = [], [], []
     for value in (usual, other):
-        _timed_extract(_warm_up(load), options | {option: value})
-        taken, run = _timed_extract(load, options | {option: value})
+        timed_extract(warm_up(load), options | {option: value})
+        taken, run = timed_extract(load, options | {option: value})
         times.append(taken)
         labels.append(run.read("labels").ravel().astype(int))
         importances.append(np.abs(run.read("relative_importance")))

@@ -8,10 +8,10 @@ from benchmarks.measuring import (
     distance_transforms,
     extraction,
     isolated,
-    operator_profile,
     two_settings,
     validation_and_extraction,
 )
+from benchmarks.profiling import shares
 from benchmarks.references import craft, dense_baseline, network_floor
 from benchmarks.workload import Workload
 
@@ -54,7 +54,7 @@ def speed(load: Workload, options: dict[str, Any], rounds: int | None = None) ->
 
 def profile(load: Workload, options: dict[str, Any]) -> Results:
     """Where an extraction's time goes, and the rate of its convolutions."""
-    return isolated(operator_profile, load, options)
+    return isolated(shares, load, options)
 
 
 def rival(load: Workload, options: dict[str, Any]) -> Results:

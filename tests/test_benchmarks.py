@@ -27,14 +27,15 @@ def test_the_command_gives_a_table_and_json(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["benchmarks", *arguments.split()])
     command.main()
     results, table = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out
-    speed, shares = results["speed"], results["profile"]["percent_of_the_time"]
+    speed, profile = results["speed"], results["profile"]
     for floor in ("floor", "sustained_floor"):
         ratio = 1000 * speed["seconds"] / 8 / speed[f"{floor}_ms_per_image"]
         assert speed[f"times_the_{floor}"] == pytest.approx(ratio)
         assert f"{ratio:.2f}" in table
     stages = [time for name, time in speed.items() if name.startswith("seconds_in_")]
     assert len(stages) == 6 and sum(stages) < speed["seconds"]
-    assert shares["convolutions"] > 0 and shares["outside_torch"] > 0
+    assert len(profile["percent_in_steps"]) == 6 and min(profile["percent_in_steps"].values()) > 0
+    assert profile["percent_in_operators"]["convolutions"] > 0
 
 
 def test_two_settings_agree_only_when_the_results_do(tmp_path):
