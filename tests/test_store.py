@@ -42,13 +42,14 @@ def test_plain_zarr_and_xarray_read_it(red_run):
     assert tree["gradients"]["2"].shape == (12, 2, 16, 16, 2)
 
 
-def test_chunks_written_directly_are_those_that_zarr_writes(tmp_path):
+@pytest.mark.parametrize("arrange", [np.asarray, lambda rows: np.split(rows, len(rows))])
+def test_chunks_written_directly_are_those_that_zarr_writes(tmp_path, arrange):
     store, values = Store.create(tmp_path / "s", {}), np.random.default_rng(0).random((5, 2, 3))
     for name in ("ours", "theirs"):
         store.declare(name, {"a": 5, "b": 2, "c": 3}, "float32", [2], compress=False)
     store.array("theirs")[...] = values
     for rows in (slice(0, 2), slice(2, 4), slice(4, 5)):
-        store.write("ours", values[rows], rows)
+        store.write("ours", arrange(values[rows]), rows)
     ours, theirs = (list(snapshot(store.path / name / "c").values()) for name in ("ours", "theirs"))
     assert len(ours) == 3
     assert ours == theirs
@@ -82,7 +83,7 @@ def test_a_newer_format_is_refused(extract):
 
 
 def test_dense_views_equal_the_oracle(extract, patches):
-    run = extract(upsample="bicubic", size=(24, 40))
+    run = extract(upsample="bicubic", size=(24, 40), batch_size=4)
     lads, gradients = dense_reference(run, tiny_net(), patches)
     assert run.lads().chunksize[0] == 1
     assert_close(run.lads().compute(), lads, 1e-5)

@@ -53,6 +53,10 @@ def _is_first_axis_chunk(array: Any, index: Sequence[Index]) -> bool:
     return (start % array.chunks[0], stop - start, step) == (0, array.chunks[0], 1)
 
 
+def _fill_one_chunk(array: Any, pieces: Sequence[np.ndarray]) -> bool:
+    return bool((sum(map(len, pieces)), *pieces[0].shape[1:]) == array.chunks)
+
+
 class Store:
     def __init__(self, path: Path, *, writable: bool = False) -> None:
         attributes = read_attributes(path)
@@ -133,21 +137,26 @@ class Store:
     def put_text(self, name: str, texts: Sequence[str], dimension: str) -> None:
         self.put(name, np.array(texts, dtype=np.dtypes.StringDType()), dimension)
 
-    def write(self, name: str, values: np.ndarray, *index: Index) -> None:
-        """Write whole chunks. Two processes must never share one."""
-        array = self.array(name)
-        if len(array.compressors) == 1 and values.shape == array.chunks:
+    def write(self, name: str, values: np.ndarray | list[np.ndarray], *index: Index) -> None:
+        """Write whole chunks, which two processes must never share. A list is consecutive rows."""
+        array, pieces = self.array(name), values if isinstance(values, list) else [values]
+        if len(array.compressors) == 1 and _fill_one_chunk(array, pieces):
             (chunk,) = self._chunks(name, index)
-            self._write_plain_chunk(_chunk_key(name, chunk), values, array.dtype)
+            self._write_plain_chunk(_chunk_key(name, chunk), pieces, array.dtype)
         else:
-            array[(*index, ...)] = values
+            array[(*index, ...)] = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
 
-    def _write_plain_chunk(self, key: str, values: np.ndarray, dtype: np.dtype) -> None:
+    def _write_plain_chunk(self, key: str, pieces: list[np.ndarray], dtype: np.dtype) -> None:
         """The same bytes as Zarr writes, without its three copies on a single thread."""
-        content = np.ascontiguousarray(values, dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
+        checksum = 0
         with replacing(self.path / key) as partial, partial.open("wb") as file:
-            file.write(content.data)
-            file.write(google_crc32c.value(content).to_bytes(4, "little"))
+            for piece in pieces:
+                content = (
+                    np.ascontiguousarray(piece, dtype.newbyteorder("<")).ravel().view(np.uint8)
+                )
+                file.write(content.data)
+                checksum = google_crc32c.extend(checksum, content)
+            file.write(checksum.to_bytes(4, "little"))
 
     def read(self, name: str, *index: Index) -> np.ndarray:
         self._require_chunks(name, index)

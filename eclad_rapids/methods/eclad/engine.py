@@ -37,7 +37,8 @@ class Described:
     activations: list[Array]
     outcomes: Array  # for `predictions`
     sensitivities: Array | None  # (image, class, y, x)
-    gradients: list[list[Array]]  # per class, like the activations; empty unless kept
+    # By batch, class and layer, if kept. They are only written, so joining them would be waste.
+    gradients: list[list[list[Array]]]
 
 
 def _join(parts: Sequence[Array]) -> Array:
@@ -88,7 +89,7 @@ class Engine(BaseEngine):
             _join_layers([batch.activations for batch in batches]),
             _join([batch.outcomes for batch in batches]),
             _join([batch.sensitivities for batch in batches]) if differentiate else None,
-            [_join_layers(parts) for parts in zip(*(b.gradients for b in batches), strict=True)],
+            [kept for batch in batches for kept in batch.gradients],
         )
 
     def _describe_batch(self, pixels: torch.Tensor, differentiate: bool, keep: bool) -> Described:
@@ -105,7 +106,7 @@ class Engine(BaseEngine):
             activations,
             self.device.from_torch(outcomes(forward)),
             xp.stack(maps, axis=1) if maps else None,
-            kept,
+            [kept] if keep else [],
         )
 
     def _sensitivities(self, activations: Sequence[Array], gradients: Sequence[Array]) -> Array:

@@ -90,7 +90,9 @@ def capture(worker: Worker, block: int) -> Record:
             worker.cache.offer(("sensitivities", block), [described.sensitivities])
 
     chunks = _chunks(plan, described, rows)
-    wanted: dict[Hashable, Array] = {i: values for i, (_, values, *_) in enumerate(chunks)}
+    wanted: dict[Hashable, Array] = {
+        (i, j): piece for i, (_, pieces, *_) in enumerate(chunks) for j, piece in enumerate(pieces)
+    }
     wanted["outcomes"] = described.outcomes
     if plan.stores_gradients and not fits:
         # A fraction of the gradients' size, so scoring need not read those back.
@@ -102,7 +104,10 @@ def capture(worker: Worker, block: int) -> Record:
     predicted = engine.predictions(found["outcomes"])
     if "maps" in found:
         worker.journal.save(f"{_SET_ASIDE}/{block}", {"maps": found["maps"]})
-    writes = [(name, found[i], *index) for i, (name, _, *index) in enumerate(chunks)]
+    writes = [
+        (name, [found[i, j] for j in range(len(pieces))], *index)
+        for i, (name, pieces, *index) in enumerate(chunks)
+    ]
     sample = found.get("sample", np.empty((0, plan.n_channels), plan.dtype))
     return {"sample": sample, **worker.finish_capture(block, batch, predicted, writes)}
 
@@ -111,10 +116,10 @@ def _chunks(plan: Plan, described: Described, rows: slice) -> list[Write]:
     """What the store is to get of a block's LADs and gradients, still on the device."""
     chunks: list[Write] = []
     for position, layer in enumerate(plan.layers if plan.stores_lads else ()):
-        chunks.append((layer_array("lads", layer.name), described.activations[position], rows))
-        for k, gradients in enumerate(described.gradients):
-            values = gradients[position][:, None, ...]
-            chunks.append((layer_array("gradients", layer.name), values, rows, slice(k, k + 1)))
+        chunks.append((layer_array("lads", layer.name), [described.activations[position]], rows))
+        for k, gradients in enumerate(zip(*described.gradients, strict=True)):
+            pieces = [batch[position][:, None, ...] for batch in gradients]
+            chunks.append((layer_array("gradients", layer.name), pieces, rows, slice(k, k + 1)))
     return chunks
 
 
