@@ -33,9 +33,14 @@ def _peak_gigabytes() -> float:
     return int(kilobytes) * 1024 / 1e9
 
 
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """Random weights draw cautions from `extract`. Other warnings may say that a slow path ran."""
+    return record.funcName != "extract"
+
+
 def warm_up(load: Workload) -> Workload:
     """A small run that takes the start-up: imports, and on a GPU the compiling of kernels."""
-    logging.getLogger("eclad_rapids").setLevel(logging.ERROR)  # Random weights draw warnings.
+    logging.getLogger("eclad_rapids").addFilter(_is_worth_showing)
     images = 512 if load.device == "cuda" else 16
     return replace(load, images=min(load.images, max(images, load.classes)))
 

@@ -9,13 +9,15 @@ import pytest
 from benchmarks import __main__ as command
 from benchmarks import references, suites, workload
 from benchmarks.measuring import two_settings
+from eclad_rapids.images import device_decoding
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 
 
 @pytest.fixture(autouse=True)
-def small(monkeypatch, caplog):
-    caplog.set_level(logging.ERROR, "eclad_rapids")  # So that the level is put back afterwards.
+def small(monkeypatch):
+    log = logging.getLogger("eclad_rapids")
+    monkeypatch.setattr(log, "filters", [*log.filters])  # The benchmark adds one.
     monkeypatch.setattr(suites, "isolated", lambda function, *args: function(*args))
     monkeypatch.setitem(suites._ROUNDS, "cpu", 1)
     monkeypatch.setitem(references._BATCH_SIZES, "cpu", (1,))
@@ -44,6 +46,14 @@ def test_two_settings_agree_only_when_the_results_do(tmp_path):
     assert same["percent_of_labels_equal"] == 100 and same["largest_change_in_ri"] < 1e-4
     different = two_settings(load, {}, "upsample", "bilinear", "nearest")
     assert different["percent_of_labels_equal"] < 99
+
+
+def test_a_decoder_that_steps_aside_is_not_timed_in_silence(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(device_decoding, "_MAX_DIFFERENCE", -1)
+    caplog.set_level(logging.WARNING, "eclad_rapids")
+    load = workload.Workload(tmp_path, "cpu", images=8, size=64, concepts=3)
+    two_settings(load, {}, "jpeg_decoder", "host", "device")
+    assert caplog.messages and all("Using Pillow" in message for message in caplog.messages)
 
 
 def test_the_floor_stops_at_the_first_tap_and_skips_the_weights(tmp_path):
