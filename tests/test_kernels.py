@@ -11,12 +11,13 @@ from hypothesis import given
 from eclad_rapids.backend.device import open_device
 from eclad_rapids.lads.assignment import NearestCentroid
 from eclad_rapids.lads.cuda_kernels import source_for
+from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.methods.eclad.kernels import steps_for
 from eclad_rapids.models.interpolation import upsampling_matrices
 from tests import oracle
 from tests.cuda_on_host import HostCudaDevice, compile_for_host
 from tests.helpers import assert_close, assert_matches_oracle, tiny_net
-from tests.test_lads import cases
+from tests.test_lads import assert_tangents_match, cases
 
 needs_compiler = pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
 
@@ -61,6 +62,12 @@ def test_every_step(fused_device, case):
     assert_close(device.to_host(steps.sensitivities(activations, gradients)), maps[:, 0], 1e-5)
     sums = device.to_host(steps.map_sums(labels, device.from_host(maps.float().numpy())))
     assert_close(sums, torch.einsum("njyx,nkyx->njk", masks, maps), 1e-5)
+    assert_tangents_match(device, case, steps)
+
+    squares = squared_distances(activations, case.centroids, case.scale, steps)
+    own_centroids = torch.from_numpy(case.centroids)[expected]
+    offsets = (lads - own_centroids) * torch.from_numpy(case.scale)
+    assert_close(device.to_host(squares), (offsets**2).sum(dim=3), 1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -83,6 +90,8 @@ def test_ties_go_to_the_lower_concept_also_past_255(fused_device, dtype):
         ("total = 0;\n                    current", "current", "the sums of LADs differ"),
         ("] += 1;", "] = 1;", "the areas differ"),
         ("+=\n                maps", "-=\n maps", "the sums of sensitivities differ"),
+        ("step = WARP / 2", "step = WARP / 4", "the sensitivities differ"),
+        ("if (weight != 0)", "if (weight > 0.1)", "the tangents differ"),
         ("typedef long long", "nonsense", "non-zero exit status"),
     ],
 )

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from eclad_rapids.lads import assignment, importance, sensitivity
 from eclad_rapids.lads.sampling import sample_lads
+from eclad_rapids.lads.steps import Steps
 from eclad_rapids.lads.upsampling import Upsampling, densify, reach
 from eclad_rapids.models.interpolation import upsampling_matrices
 from tests import oracle
@@ -93,13 +94,14 @@ def test_sums_and_counts_under_masks(device, case):
 
 @given(cases())
 def test_sensitivities_cs_and_ri(device, case):
-    activations, masks, upsampling = case.on(device)
+    activations, masks, _ = case.on(device)
+    steps = Steps(case.matrices, len(case.centroids), activations[0])
     lads = case.dense(case.activations)
     expected = [oracle.sensitivities(lads, case.dense(gradients)) for gradients in case.gradients]
     sums = []
     for gradients, dense in zip(case.gradients, expected, strict=True):
         gradients = [device.from_host(layer) for layer in gradients]
-        pixels = sensitivity.pixel_sensitivities(activations, gradients, upsampling)
+        pixels = steps.sensitivities(activations, gradients)
         assert_close(device.to_host(pixels), dense, 1e-5)
         sums.append(device.to_host(sensitivity.sums_under_masks(masks, pixels[:, None, ...])))
     classes = np.arange(3) % len(case.gradients)
@@ -117,9 +119,14 @@ def test_sensitivities_cs_and_ri(device, case):
 
 @given(cases())
 def test_tangents_give_the_sum_under_a_mask(device, case):
-    activations, _, upsampling = case.on(device)
+    like = device.from_host(case.activations[0])
+    assert_tangents_match(device, case, Steps(case.matrices, len(case.centroids), like))
+
+
+def assert_tangents_match(device, case, steps):
+    activations = [device.from_host(layer) for layer in case.activations]
     mask = case.labels == case.labels[0, 0, 0]
-    tangents = sensitivity.mask_tangents(activations, device.from_host(mask.numpy()), upsampling)
+    tangents = steps.tangents(activations, device.from_host(mask.numpy()))
     pairs = zip(tangents, case.gradients[0], strict=True)
     products = sum((device.to_host(t).astype(float) * g).sum(axis=(1, 2, 3)) for t, g in pairs)
     dense = oracle.sensitivities(case.dense(case.activations), case.dense(case.gradients[0])) * mask

@@ -153,7 +153,7 @@ def backend_for(device_kind: str) -> str:
     """The library that fits a sample on one device."""
     if device_kind == "cpu":
         return "scikit-learn"
-    return "cuml" if rapids.has_cuml() else "built-in"
+    return "cuml" if device_kind == "cuda" and rapids.has_cuml() else "built-in"
 
 
 def refine(

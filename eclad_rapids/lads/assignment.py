@@ -19,7 +19,7 @@ class NearestCentroid:
     """The nearest centroid γ of a LAD d is the one with the largest `d·γ − ½‖γ‖²`."""
 
     weights: list[Array]  # per layer, (concept, channel)
-    bias: Array  # (concept, 1, 1)
+    bias: Array  # (concept, 1)
 
     @classmethod
     def beside(
@@ -33,31 +33,36 @@ class NearestCentroid:
         like = activations[0]
         return cls(
             [beside(part.copy(), like, like.dtype) for part in np.split(weights, edges, axis=1)],
-            beside((bias - bias.mean())[:, None, None], like, like.dtype),
+            beside((bias - bias.mean())[:, None], like, like.dtype),
         )
 
     @property
     def n_concepts(self) -> int:
         return int(self.bias.shape[0])
 
-    def scores(self, activations: Sequence[Array]) -> list[Array]:
-        """Each layer's share of the scores, (image, concept, y, x)."""
+    def _cell_scores(self, activations: Sequence[Array]) -> list[Array]:
+        """Return each layer's share of the scores, (concept, image × y × x)."""
         xp = namespace(self.bias)
-        scores = []
-        for layer, weights in zip(activations, self.weights, strict=True):
-            n, height, width, channels = layer.shape
-            cells = xp.reshape(layer, (n, height * width, channels))
-            scores.append(xp.reshape(weights @ cells.mT, (n, -1, height, width)))
+        # BLAS reads a transposed 2-D operand in place. For a batched product, CuPy would copy it.
+        scores = [
+            weights @ xp.reshape(layer, (-1, layer.shape[-1])).T
+            for layer, weights in zip(activations, self.weights, strict=True)
+        ]
         # A pixel's weights add up to one, so a constant can join before the upsampling.
         scores[-1] = scores[-1] + self.bias
         return scores
 
-    def scores_in_a_row(self, activations: Sequence[Array]) -> Array:
-        """The same with all layers' cells side by side, (image, concept, cell)."""
+    def scores(self, activations: Sequence[Array]) -> list[Array]:
+        """Return each layer's share of the scores, (image, concept, y, x)."""
         xp = namespace(self.bias)
-        return xp.concat(
-            [xp.reshape(s, (*s.shape[:2], -1)) for s in self.scores(activations)], axis=2
-        )
+        return [
+            xp.permute_dims(xp.reshape(scores, (-1, *layer.shape[:3])), (1, 0, 2, 3))
+            for scores, layer in zip(self._cell_scores(activations), activations, strict=True)
+        ]
+
+    def scores_in_a_row(self, activations: Sequence[Array]) -> Array:
+        """Return the same as (concept, cell). Cells are ordered by layer, image, y and x."""
+        return namespace(self.bias).concat(self._cell_scores(activations), axis=1)
 
 
 def assign(activations: Sequence[Array], rule: NearestCentroid, upsampling: Upsampling) -> Array:

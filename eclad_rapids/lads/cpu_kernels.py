@@ -1,18 +1,14 @@
-"""The per-pixel steps, compiled by Numba. Each releases the GIL and takes a slice of images.
+"""The loops of the per-pixel steps, compiled by Numba. Each releases the GIL.
 
 `layout` has a row for each layer: its height, its width, and where its cells start when all
 layers' cells are put in one row. `cells` and `weights` are (layer, pixel, tap), along one axis.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
-
-from eclad_rapids.lads import assignment
-from eclad_rapids.lads.steps import Steps
-from eclad_rapids.lads.upsampling import Matrices, layout_of, tap_tables
 
 Host = np.ndarray
 
@@ -26,54 +22,65 @@ def _compiled(function: Callable[..., None]) -> Callable[..., None]:
 
 
 @_compiled
-def _assign(
-    scores: Host, layout: Host, rows: Host, wy: Host, columns: Host, wx: Host, labels: Host
+def assign(
+    scores: Host,
+    layout: Host,
+    rows: Host,
+    wy: Host,
+    columns: Host,
+    wx: Host,
+    labels: Host,
+    best: Host,
 ) -> None:
-    """A layer's row is stretched along x once, and kept for as long as pixels read it."""
-    n, n_concepts, _ = scores.shape
-    n_layers, height, taps = rows.shape
-    width = columns.shape[1]
-    stretched = np.empty((n_layers, taps, n_concepts, width), scores.dtype)
-    held = np.empty((n_layers, taps), np.int64)
-    total, best = np.empty(width, scores.dtype), np.empty(width, scores.dtype)
-    winner = np.empty(width, np.int32)
+    """Fill in each pixel's label and best score, from (concept, cell) scores.
+
+    One concept's maps are stretched along x into `wide`, which is small enough for the CPU's cache.
+    `rows` and `wy` are (y, tap), over the rows of all layers in `wide`. Taps are written out, two
+    along x and eight along y, since the compiler vectorises only innermost loops.
+    """
+    n, height, width = labels.shape
+    wide = np.empty((layout[:, 0].sum(), width), scores.dtype)
+    winner, carried = np.empty((height, width), np.int32), np.zeros(width, scores.dtype)
+    zero = scores.dtype.type(0)
     for image in range(n):
-        held[:] = -1
+        winner[:] = 0
+        best[image] = -np.inf
+        for concept in range(len(scores)):
+            top = 0
+            for layer in range(len(layout)):
+                h, w = layout[layer, 0], layout[layer, 1]
+                start = n * layout[layer, 2] + image * h * w
+                small = scores[concept, start : start + h * w].reshape(h, w)
+                target, top = wide[top : top + h], top + h
+                for tap in range(0, columns.shape[2], 2):
+                    for x in range(width):
+                        c0, c1 = columns[layer, x, tap], columns[layer, x, tap + 1]
+                        w0, w1 = wx[layer, x, tap], wx[layer, x, tap + 1]
+                        for row in range(h):
+                            part = w0 * small[row, c0] + w1 * small[row, c1]
+                            target[row, x] = target[row, x] + part if tap else part
+            for y in range(height):
+                for tap in range(0, rows.shape[1], 8):
+                    r0, r1, r2, r3, r4, r5, r6, r7 = rows[y, tap : tap + 8]
+                    w0, w1, w2, w3, w4, w5, w6, w7 = wy[y, tap : tap + 8]
+                    is_whole = tap + 8 == rows.shape[1]
+                    for x in range(width):
+                        total = carried[x] + w0 * wide[r0, x] + w1 * wide[r1, x]
+                        total += w2 * wide[r2, x] + w3 * wide[r3, x] + w4 * wide[r4, x]
+                        total += w5 * wide[r5, x] + w6 * wide[r6, x] + w7 * wide[r7, x]
+                        leader, lead = winner[y, x], best[image, y, x]
+                        wins = is_whole & (total > lead)
+                        winner[y, x] = concept if wins else leader
+                        best[image, y, x] = total if wins else lead
+                        carried[x] = zero if is_whole else total
         for y in range(height):
-            for layer in range(n_layers):
-                for row in rows[layer, y]:
-                    if held[layer, row % taps] != row:
-                        held[layer, row % taps] = row
-                        start = layout[layer, 2] + row * layout[layer, 1]
-                        out = stretched[layer, row % taps]
-                        out[:] = 0
-                        for x in range(width):
-                            for tap in range(columns.shape[2]):
-                                cell, weight = (
-                                    np.uint64(start + columns[layer, x, tap]),
-                                    wx[layer, x, tap],
-                                )
-                                for k in range(n_concepts):
-                                    out[k, x] += weight * scores[image, k, cell]
-            best[:] = -np.inf
-            winner[:] = 0
-            for k in range(n_concepts):
-                total[:] = 0
-                for layer in range(n_layers):
-                    for tap in range(taps):
-                        weight, slot = wy[layer, y, tap], rows[layer, y, tap] % taps
-                        for x in range(width):
-                            total[x] += weight * stretched[layer, slot, k, x]
-                for x in range(width):
-                    winner[x] = k if total[x] > best[x] else winner[x]
-                    best[x] = total[x] if total[x] > best[x] else best[x]
             for x in range(width):
-                labels[image, y, x] = winner[x]
+                labels[image, y, x] = winner[y, x]
 
 
 @_compiled
-def _shares(
-    labels: Host, layout: Host, rows: Host, wy: Host, columns: Host, summed: Host, shares: Host
+def shares(
+    labels: Host, layout: Host, rows: Host, wy: Host, columns: Host, summed: Host, found: Host
 ) -> None:
     """`Uyᵀ m Ux`. A run of equal labels weighs a cell by a difference of two running sums of Ux."""
     n, height, width = labels.shape
@@ -83,7 +90,7 @@ def _shares(
             for stop in range(1, width + 1):
                 if stop < width and labels[image, y, stop] == labels[image, y, start]:
                     continue
-                out = shares[image, labels[image, y, start]]
+                out = found[image, labels[image, y, start]]
                 for layer in range(len(layout)):
                     first, last = columns[layer, start, 0], columns[layer, stop - 1, -1]
                     for tap in range(rows.shape[2]):
@@ -95,7 +102,23 @@ def _shares(
 
 
 @_compiled
-def _run_sums(labels: Host, maps: Host, sums: Host, counts: Host) -> None:
+def weighted_sums(cells: Host, weights: Host, start: int, sums: Host) -> None:
+    """Add one layer's (image, cell, channel) values to (image, concept, channel) sums.
+
+    The layer's weights begin at `start` in (image, concept, cell).
+    """
+    for image in range(len(cells)):
+        for concept in range(weights.shape[1]):
+            own = weights[image, concept, start : start + cells.shape[1]]
+            for cell in range(len(own)):
+                weight = own[cell]
+                if weight != 0:  # A cell feeds few concepts.
+                    for c in range(cells.shape[2]):
+                        sums[image, concept, c] += weight * cells[image, cell, c]
+
+
+@_compiled
+def run_sums(labels: Host, maps: Host, sums: Host, counts: Host) -> None:
     n, height, width = labels.shape
     for image in range(n):
         for y in range(height):
@@ -114,7 +137,7 @@ def _run_sums(labels: Host, maps: Host, sums: Host, counts: Host) -> None:
 
 
 @_compiled
-def _shifted_products(activation: Host, gradient: Host, ry: int, rx: int, products: Host) -> None:
+def shifted_products(activation: Host, gradient: Host, ry: int, rx: int, products: Host) -> None:
     n, height, width, channels = activation.shape
     for image in range(n):
         for y in range(height):
@@ -127,47 +150,35 @@ def _shifted_products(activation: Host, gradient: Host, ry: int, rx: int, produc
                         products[image, (i - y + ry) * height + y, (j - x + rx) * width + x] = total
 
 
-class CpuSteps(Steps):
-    holds_maps = False
+@_compiled
+def weighted_shifts(activation: Host, weights: Host, ry: int, rx: int, totals: Host) -> None:
+    n, height, width, channels = activation.shape
+    for image in range(n):
+        for y in range(height):
+            for x in range(width):
+                total = totals[image, y, x]
+                for i in range(max(0, y - ry), min(height, y + ry + 1)):
+                    for j in range(max(0, x - rx), min(width, x + rx + 1)):
+                        weight = weights[image, (i - y + ry) * height + y, (j - x + rx) * width + x]
+                        if weight != 0:  # Most cells lie outside a concept's mask.
+                            for c in range(channels):
+                                total[c] += weight * activation[image, i, j, c]
 
-    def __init__(self, matrices: Sequence[Matrices], n_concepts: int, like: Host) -> None:
-        super().__init__(matrices, n_concepts, like)
-        self._layout = layout_of(matrices)
-        self._y = tap_tables([m.y for m in matrices], like.dtype)
-        self._x = tap_tables([m.x for m in matrices], like.dtype)
-        self._size = self.upsampling.linear.size
-        self._summed = np.zeros((len(matrices), self._size[1] + 1, self._layout[:, 1].max()))
-        for summed, matrix in zip(self._summed, matrices, strict=True):
-            summed[1:, : matrix.x.shape[1]] = matrix.x.cumsum(axis=0)
 
-    def assign(self, activations: Sequence[Host], rule: assignment.NearestCentroid) -> Host:
-        scores = rule.scores_in_a_row(activations)
-        labels = np.empty((len(scores), *self._size), assignment.label_dtype(self.n_concepts))
-        _assign(scores, self._layout, *self._y, *self._x, labels)
-        return labels
-
-    def counts(self, labels: Host) -> Host:
-        return self._sums(labels, np.empty((len(labels), 0, *self._size), self._y[1].dtype))[1]
-
-    def lad_sums(self, activations: Sequence[Host], labels: Host) -> Host:
-        n_cells = self._layout[:, :2].prod(axis=1).sum()
-        shares = np.zeros((len(labels), self.n_concepts, n_cells), activations[0].dtype)
-        _shares(labels, self._layout, *self._y, self._x[0], self._summed, shares)
-        return assignment.weighted_sums(activations, np.split(shares, self._layout[1:, 2], axis=2))
-
-    def map_sums(self, labels: Host, maps: Host) -> Host:
-        return self._sums(labels, maps)[0].astype(maps.dtype)
-
-    def _sums(self, labels: Host, maps: Host) -> tuple[Host, Host]:
-        shape = (len(labels), self.n_concepts)
-        sums, counts = np.zeros((*shape, maps.shape[1])), np.zeros(shape, np.int64)
-        _run_sums(labels, maps, sums, counts)
-        return sums, counts
-
-    def sensitivities(self, activations: Sequence[Host], gradients: Sequence[Host]) -> Host:
-        tiles = []
-        for a, g, (ry, rx) in zip(activations, gradients, self.upsampling.reaches, strict=True):
-            n, height, width, _ = a.shape
-            tiles.append(np.zeros((n, (2 * ry + 1) * height, (2 * rx + 1) * width), a.dtype))
-            _shifted_products(a, g, ry, rx, tiles[-1])
-        return self.upsampling.pairs.spread(tiles)
+@_compiled
+def add_spread(small: Host, rows: Host, wy: Host, columns: Host, wx: Host, maps: Host) -> None:
+    """Add `Y m Xᵀ` to the maps, given the nonzero entries of Y and X as (pixel, tap) tables."""
+    n, height, width = maps.shape
+    wide = np.empty((small.shape[1], width), maps.dtype)
+    for image in range(n):
+        wide[:] = 0
+        for x in range(width):
+            for tap in range(0, columns.shape[1], 2):
+                c0, c1, w0, w1 = columns[x, tap], columns[x, tap + 1], wx[x, tap], wx[x, tap + 1]
+                for row in range(len(wide)):
+                    wide[row, x] += w0 * small[image, row, c0] + w1 * small[image, row, c1]
+        for y in range(height):
+            for tap in range(0, rows.shape[1], 2):
+                r0, r1, w0, w1 = rows[y, tap], rows[y, tap + 1], wy[y, tap], wy[y, tap + 1]
+                for x in range(width):
+                    maps[image, y, x] += w0 * wide[r0, x] + w1 * wide[r1, x]

@@ -15,6 +15,7 @@ from eclad_rapids.lads.upsampling import Matrices, layout_of, tap_tables
 Launcher = Callable[[str, int, Sequence[Any]], None]
 """Runs a kernel, given its name, the number of threads and the arguments."""
 
+_WARP = 32  # threads, as in kernels.cu
 _C_TYPES = {
     "float32": "float",
     "float64": "double",
@@ -64,8 +65,8 @@ class CudaSteps(Steps):
 
     def assign(self, activations: Sequence[Array], rule: assignment.NearestCentroid) -> Array:
         scores = rule.scores_in_a_row(activations)
-        labels = self._xp.empty((len(scores), *self._size), dtype=self._label)
-        sizes = (*self._size, len(activations), *self._taps, *scores.shape[1:])
+        labels = self._xp.empty((len(activations[0]), *self._size), dtype=self._label)
+        sizes = (*self._size, len(activations), *self._taps, *scores.shape)
         self._launch("assign", labels.size, [scores, *self._tables, labels], *sizes)
         return labels
 
@@ -90,3 +91,18 @@ class CudaSteps(Steps):
         sizes = (height, width, n_classes, self.n_concepts)
         self._launch("column_sums", n * n_classes * width, [labels, maps, columns], *sizes)
         return self._xp.sum(columns, axis=3)
+
+    def _shifted_products(self, layer: Array, gradient: Array, reach: tuple[int, int]) -> Array:
+        (n, height, width, _), (ry, rx) = layer.shape, reach
+        products = self._xp.zeros(
+            (n, (2 * ry + 1) * height, (2 * rx + 1) * width), dtype=layer.dtype
+        )
+        threads, arrays = _WARP * n * height * width, [layer, gradient, products]
+        self._launch("shifted_products", threads, arrays, *layer.shape[1:], *reach)
+        return products
+
+    def _weighted_shifts(self, layer: Array, weights: Array, reach: tuple[int, int]) -> Array:
+        totals = self._xp.empty(layer.shape, dtype=layer.dtype)
+        threads, arrays = _WARP * math.prod(layer.shape[:3]), [layer, weights, totals]
+        self._launch("weighted_shifts", threads, arrays, *layer.shape[1:], *reach)
+        return totals

@@ -10,8 +10,17 @@ typedef long long whole;
     for (whole i = (whole)blockIdx.x * blockDim.x + threadIdx.x; i < (n); \
          i += (whole)gridDim.x * blockDim.x)
 #define GROUP 8  // concepts whose scores are in registers at once
+#define WARP 32
 
-// A thread for each pixel. `scores` is (image, concept, cell).
+// The shifts within reach that keep the cell (y, x) inside its layer, and a shift's place in an
+// (image, shifts * y, shifts * x) array.
+#define EACH_SHIFT(dy, dx) \
+    for (int dy = y < ry ? -y : -ry; dy <= ry && y + dy < height; dy++) \
+        for (int dx = x < rx ? -x : -rx; dx <= rx && x + dx < width; dx++)
+#define TILED(dy, dx) \
+    ((((image * (2 * ry + 1) + dy + ry) * height + y) * (2 * rx + 1) + dx + rx) * width + x)
+
+// A thread for each pixel. `scores` is (concept, cell), with cells by layer, image, y and x.
 extern "C" __global__ void assign(
     whole n, const real* scores, const int* layout, const int* rows, const real* wy,
     const int* columns, const real* wx, label* labels, whole height, whole width, whole n_layers,
@@ -19,15 +28,17 @@ extern "C" __global__ void assign(
 {
     EACH(i, n) {
         const int x = i % width, y = i / width % height;
-        const real* own = scores + i / (width * height) * n_concepts * n_cells;
+        const whole image = i / (width * height), n_images = n / (width * height);
         real best = 0;
         int winner = 0;
         for (int first = 0; first < n_concepts; first += GROUP) {
             real total[GROUP] = {0};
             for (int layer = 0; layer < n_layers; layer++) {
                 const int at_y = (layer * height + y) * taps_y, at_x = (layer * width + x) * taps_x;
+                const int h = layout[3 * layer], w = layout[3 * layer + 1];
+                const real* own = scores + n_images * layout[3 * layer + 2] + image * h * w;
                 for (int a = at_y; a < at_y + taps_y; a++) {
-                    const int row = layout[3 * layer + 2] + rows[a] * layout[3 * layer + 1];
+                    const int row = rows[a] * w;
                     for (int b = at_x; b < at_x + taps_x; b++) {
                         const real weight = wy[a] * wx[b];
                         const real* cell = own + first * n_cells + row + columns[b];
@@ -99,5 +110,47 @@ extern "C" __global__ void column_counts(
         const whole x = i % width, image = i / width;
         for (whole y = 0; y < height; y++)
             out[(image * n_concepts + labels[(image * height + y) * width + x]) * width + x] += 1;
+    }
+}
+
+// g . a for every shift of a within reach, into (image, shifts * y, shifts * x) zeros. A warp takes
+// a cell, and its threads take turns along the channels, so that they read neighbouring addresses.
+extern "C" __global__ void shifted_products(
+    whole n, const real* activation, const real* gradient, real* out, whole height, whole width,
+    whole channels, whole ry, whole rx)
+{
+    EACH(i, n) {
+        const whole cell = i / WARP, image = cell / (width * height);
+        const int lane = i % WARP, x = cell % width, y = cell / width % height;
+        const real* g = gradient + cell * channels;
+        EACH_SHIFT(dy, dx) {
+            const real* a = activation + (cell + dy * width + dx) * channels;
+            real total = 0;
+            for (int c = lane; c < channels; c += WARP) total += g[c] * a[c];
+            for (int step = WARP / 2; step > 0; step /= 2)
+                total += __shfl_down_sync(0xffffffff, total, step);
+            if (lane == 0) out[TILED(dy, dx)] = total;
+        }
+    }
+}
+
+// The shifts of a, added up by weights that are tiled in the same way. A warp takes a cell.
+extern "C" __global__ void weighted_shifts(
+    whole n, const real* activation, const real* weights, real* out, whole height, whole width,
+    whole channels, whole ry, whole rx)
+{
+    EACH(i, n) {
+        const whole cell = i / WARP, image = cell / (width * height);
+        const int lane = i % WARP, x = cell % width, y = cell / width % height;
+        for (int c = lane; c < channels; c += WARP) {
+            real total = 0;
+            EACH_SHIFT(dy, dx) {
+                const real weight = weights[TILED(dy, dx)];
+                // Most cells lie outside a concept's mask, and need not be read.
+                if (weight != 0)
+                    total += weight * activation[(cell + dy * width + dx) * channels + c];
+            }
+            out[cell * channels + c] = total;
+        }
     }
 }

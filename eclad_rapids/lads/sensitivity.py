@@ -5,10 +5,7 @@ The product of two upsampled maps is not the upsampled product. At pixel p it is
 each other. So it takes the products of g with a few shifted copies of a, at native resolution.
 """
 
-from collections.abc import Sequence
-
 from eclad_rapids.backend.arrays import Array, namespace, row_products, zeros_beside
-from eclad_rapids.lads.upsampling import Upsampling
 
 
 def _shifted(layer: Array, reach: tuple[int, int]) -> list[list[Array]]:
@@ -33,12 +30,15 @@ def shifted_products(activation: Array, gradient: Array, reach: tuple[int, int])
     return xp.concat(rows, axis=1)
 
 
-def pixel_sensitivities(
-    activations: Sequence[Array], gradients: Sequence[Array], upsampling: Upsampling
-) -> Array:
-    """Each pixel's LAD times its aggregated gradient for one class, (image, y, x)."""
-    layers = zip(activations, gradients, upsampling.reaches, strict=True)
-    return upsampling.pairs.spread([shifted_products(*layer) for layer in layers])
+def weighted_shifts(activation: Array, weights: Array, reach: tuple[int, int]) -> Array:
+    """Add up the shifts of `a`, by weights that are tiled as `shifted_products` tiles its own."""
+    _, height, width, _ = activation.shape
+    total = namespace(activation).zeros_like(activation)
+    for dy, row in enumerate(_shifted(activation, reach)):
+        for dx, moved in enumerate(row):
+            tile = weights[:, dy * height : (dy + 1) * height, dx * width : (dx + 1) * width]
+            total += tile[..., None] * moved
+    return total
 
 
 def sums_under_masks(masks: Array, sensitivities: Array) -> Array:
@@ -47,22 +47,3 @@ def sums_under_masks(masks: Array, sensitivities: Array) -> Array:
     n, n_concepts = masks.shape[:2]
     weights = xp.reshape(xp.astype(masks, sensitivities.dtype), (n, n_concepts, -1))
     return weights @ xp.reshape(sensitivities, (n, sensitivities.shape[1], -1)).mT
-
-
-def mask_tangents(activations: Sequence[Array], mask: Array, upsampling: Upsampling) -> list[Array]:
-    """The arrays T for which `Σ_l ⟨g_l, T_l⟩` is the sensitivity summed under the mask.
-
-    That holds for any gradient g, so one forward-mode pass along T scores every class.
-    """
-    xp = namespace(mask)
-    shares = upsampling.pairs.gather(xp.astype(mask, upsampling.pairs.dtype))
-    tangents = []
-    for layer, share, reach in zip(activations, shares, upsampling.reaches, strict=True):
-        _, height, width, _ = layer.shape
-        tangent = xp.zeros_like(layer)
-        for dy, row in enumerate(_shifted(layer, reach)):
-            for dx, moved in enumerate(row):
-                tile = share[:, dy * height : (dy + 1) * height, dx * width : (dx + 1) * width]
-                tangent += tile[..., None] * moved
-        tangents.append(tangent)
-    return tangents

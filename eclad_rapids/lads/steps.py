@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from eclad_rapids.backend.arrays import Array
+from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.lads import assignment, sensitivity
 from eclad_rapids.lads.upsampling import Matrices, Upsampling
 
@@ -19,6 +19,11 @@ class Steps:
     def assign(self, activations: Sequence[Array], rule: assignment.NearestCentroid) -> Array:
         return assignment.assign(activations, rule, self.upsampling)
 
+    def best_scores(self, activations: Sequence[Array], rule: assignment.NearestCentroid) -> Array:
+        """Return the score of each pixel's nearest centroid, (image, y, x)."""
+        scores = self.upsampling.linear.spread(rule.scores(activations))
+        return namespace(scores).max(scores, axis=1)
+
     def counts(self, labels: Array) -> Array:
         """Areas, (image, concept), in int64."""
         return assignment.pixel_counts(assignment.concept_masks(labels, self.n_concepts))
@@ -32,4 +37,25 @@ class Steps:
         return sensitivity.sums_under_masks(assignment.concept_masks(labels, self.n_concepts), maps)
 
     def sensitivities(self, activations: Sequence[Array], gradients: Sequence[Array]) -> Array:
-        return sensitivity.pixel_sensitivities(activations, gradients, self.upsampling)
+        """Return each pixel's LAD times its aggregated gradient for one class, (image, y, x)."""
+        layers = zip(activations, gradients, self.upsampling.reaches, strict=True)
+        return self._spread_pairs([self._shifted_products(*layer) for layer in layers])
+
+    def tangents(self, activations: Sequence[Array], mask: Array) -> list[Array]:
+        """Return the arrays T for which `Σ_l ⟨g_l, T_l⟩` is the sensitivity summed under the mask.
+
+        That holds for any gradient g, so one forward-mode pass along T scores every class.
+        """
+        pairs = self.upsampling.pairs
+        weights = pairs.gather(namespace(mask).astype(mask, pairs.dtype))
+        layers = zip(activations, weights, self.upsampling.reaches, strict=True)
+        return [self._weighted_shifts(*layer) for layer in layers]
+
+    def _spread_pairs(self, products: Sequence[Array]) -> Array:
+        return self.upsampling.pairs.spread(products)
+
+    def _shifted_products(self, layer: Array, gradient: Array, reach: tuple[int, int]) -> Array:
+        return sensitivity.shifted_products(layer, gradient, reach)
+
+    def _weighted_shifts(self, layer: Array, weights: Array, reach: tuple[int, int]) -> Array:
+        return sensitivity.weighted_shifts(layer, weights, reach)

@@ -50,7 +50,7 @@ def layout_of(matrices: Sequence[Matrices]) -> np.ndarray:
     return np.column_stack([grids, areas.cumsum() - areas]).astype(np.int32)
 
 
-def _pair_weights(matrix: np.ndarray) -> np.ndarray:
+def pair_weights(matrix: np.ndarray) -> np.ndarray:
     """`U[p, i] * U[p, i + shift]`, with a run of columns for each shift within reach."""
     cells, r = matrix.shape[1], reach(matrix)
     padded = np.pad(matrix, ((0, 0), (r, r)))
@@ -98,7 +98,7 @@ class Upsampling:
 
     @classmethod
     def beside(cls, matrices: Sequence[Matrices], like: Array) -> "Upsampling":
-        pairs = [Matrices(_pair_weights(m.y), _pair_weights(m.x)) for m in matrices]
+        pairs = [Matrices(pair_weights(m.y), pair_weights(m.x)) for m in matrices]
         reaches = tuple((reach(m.y), reach(m.x)) for m in matrices)
         return cls(Separable(matrices, like), Separable(pairs, like), reaches)
 

@@ -14,7 +14,7 @@ import torch
 
 from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.backend.device import slices
-from eclad_rapids.lads import assignment, sensitivity
+from eclad_rapids.lads import assignment
 from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.steps import Steps
@@ -229,9 +229,7 @@ class Engine(BaseEngine):
 
     def _tangents(self, activations: Sequence[Array], mask: Array) -> list[torch.Tensor]:
         def work(steps: Steps, rows: slice) -> list[Array]:
-            return sensitivity.mask_tangents(
-                _rows(activations, rows), mask[rows, ...], steps.upsampling
-            )
+            return steps.tangents(_rows(activations, rows), mask[rows, ...])
 
         pieces = self._map(work, mask, 2 * self.plan.activation_bytes)
         return [self.device.to_torch(layer) for layer in _join_layers(pieces)]

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from eclad_rapids._progress import log
+from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import first_line
 from eclad_rapids.lads.assignment import NearestCentroid
@@ -20,7 +21,7 @@ def steps_for(device: Device, matrices: Sequence[Matrices], n_concepts: int, dty
     """The caller holds the device."""
     like = device.from_host(np.zeros(1, dtype))
     if device.kind == "cpu":
-        from eclad_rapids.lads.cpu_kernels import CpuSteps  # Numba is slow to import.
+        from eclad_rapids.lads.cpu_steps import CpuSteps  # Numba is slow to import.
 
         return CpuSteps(matrices, n_concepts, like)
     plain = Steps(matrices, n_concepts, like)
@@ -43,12 +44,13 @@ def _first_difference(
     fused: Steps, plain: Steps, device: Device, matrices: Sequence[Matrices], dtype: str
 ) -> str | None:
     """Compare the two on random values, in the run's own shapes."""
-    rng, n_images, channels = np.random.default_rng(0), 2, 3
+    rng, n_images, channels = np.random.default_rng(0), 2, 35  # more channels than a warp has
 
     def random(*shape: int) -> np.ndarray:
         return device.from_host(rng.normal(size=shape).astype(dtype))
 
-    activations = [random(n_images, m.y.shape[1], m.x.shape[1], channels) for m in matrices]
+    shapes = [(n_images, m.y.shape[1], m.x.shape[1], channels) for m in matrices]
+    activations, gradients = ([random(*shape) for shape in shapes] for _ in range(2))
     centroids = rng.normal(size=(plain.n_concepts, channels * len(matrices)))
     rule = NearestCentroid.beside(centroids, np.ones(centroids.shape[1]), activations)
     labels, maps = (
@@ -57,10 +59,17 @@ def _first_difference(
     )
     if device.to_host(fused.assign(activations, rule) == labels).mean() < _MIN_AGREEMENT:
         return "the labels differ"
+
+    def tangents(steps: Steps) -> Array:
+        layers = steps.tangents(activations, labels == labels[0, 0, 0])
+        return namespace(labels).concat([layer.ravel() for layer in layers])
+
     for what, step in {
         "areas": lambda steps: steps.counts(labels),
         "sums of LADs": lambda steps: steps.lad_sums(activations, labels),
         "sums of sensitivities": lambda steps: steps.map_sums(labels, maps),
+        "sensitivities": lambda steps: steps.sensitivities(activations, gradients),
+        "tangents": tangents,
     }.items():
         found, wanted = (device.to_host(step(steps)) for steps in (fused, plain))
         if not np.allclose(found, wanted, rtol=0, atol=_TOLERANCE * np.abs(wanted).max()):
