@@ -8,7 +8,7 @@ dependencies:
   - array-api-compat>=1.12
   - dask-core>=2025.1
   - distributed>=2025.1
-  - filelock>=3.16
+  - filelock>=4.2
   - jinja2>=3.1
   - matplotlib-base>=3.10
   - numba>=0.61

@@ -1,7 +1,8 @@
 """Writing users' files without losing any."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,6 +35,20 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path, *, evict: bool = False) -> None:
+    """Wait until a file would survive a power cut. `evict` also drops it from the file cache."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+        if evict and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with suppress(OSError):  # Not every system can flush a folder, which holds the file's name.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def to_csv(table: "pd.DataFrame", *, header: bool = True) -> str:

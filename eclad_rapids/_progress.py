@@ -30,6 +30,14 @@ def quiet() -> Iterator[None]:
         _is_quiet.reset(token)
 
 
+def warn_even_if_quiet(message: str) -> None:
+    token = _is_quiet.set(False)
+    try:
+        log.warning("%s", message)
+    finally:
+        _is_quiet.reset(token)
+
+
 def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
     """Yield the items while showing how many of `total` are done."""
     if (console.is_terminal or console.is_jupyter) and not _is_quiet.get():

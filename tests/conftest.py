@@ -1,14 +1,18 @@
+import os
 import shutil
 from contextlib import closing
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import eclad_rapids as eclad
-from eclad_rapids.backend.device import full_precision, open_device
+from eclad_rapids.backend.device import open_device
+from eclad_rapids.backend.precision import float32_precision
 from tests.helpers import SIZE, red_detector, tiny_net, write_patches
+from tests.simulated_gpu import REAL_AND_SIMULATED, simulate
 
 settings.register_profile(
     "seeded",
@@ -26,9 +30,15 @@ def pytest_addoption(parser):
         "--require",
         action="append",
         default=[],
-        choices=["gpu", "rapids", "browser"],
+        choices=["gpu", "two-gpus", "rapids", "browser"],
         help="fail, instead of skipping, when what these tests need is missing",
     )
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        # The processes that are about to start share the cores, so idle threads must not spin.
+        os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
 
 
 def skip_or_fail(config, need, reason):
@@ -38,6 +48,8 @@ def skip_or_fail(config, need, reason):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and find_spec("cupy")):
         skip_or_fail(item.config, "gpu", "needs a GPU and CuPy")
+    if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
+        skip_or_fail(item.config, "two-gpus", "needs two GPUs")
     if item.get_closest_marker("rapids") and not all(
         map(find_spec, ("cuml", "cucim", "dask_cuda"))
     ):
@@ -46,8 +58,21 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def without_tf32():
-    with full_precision():
+    """For the commands that have no `precision`, whose results are compared with the CPU's."""
+    with float32_precision("fp32"):
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def without_waiting_for_the_disk():
+    with patch("os.fsync", lambda _descriptor: None):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def simulated_gpu(request, monkeypatch):
+    if request.node.get_closest_marker("simulated_gpu"):
+        simulate(monkeypatch)
 
 
 @pytest.fixture(
@@ -65,7 +90,7 @@ def device(request):
         yield opened
 
 
-@pytest.fixture(params=["cpu", "strict", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "strict", *REAL_AND_SIMULATED])
 def device_name(request, monkeypatch):
     """A value for `device=`. For the stand-in, "cpu" is made to mean it."""
     if request.param != "strict":
@@ -94,6 +119,9 @@ def extract(tmp_path, patches):
 
     def run(model=None, data=patches, **options):
         defaults = {"out": next(stores), "size": SIZE, "n_concepts": 4, "device": "cpu"}
+        defaults["precision"] = "fp32"  # A GPU's results are compared with the CPU's.
+        if "scheduler" not in options:
+            defaults["workers"] = 0
         return eclad.extract(tiny_net() if model is None else model, data, **defaults | options)
 
     return run

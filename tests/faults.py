@@ -1,9 +1,10 @@
-"""`python -m tests.faults TASK CALL FAULT ARGUMENTS...` runs `eclad`, with a fault at one call."""
+"""Watching the tasks of a run, and making one of their calls fail."""
 
 import errno
+import multiprocessing
 import os
 import signal
-import sys
+import threading
 from contextlib import contextmanager
 from importlib import import_module
 from unittest.mock import patch
@@ -36,11 +37,14 @@ def watching(task, fatal_call=None, fault=None):
     """Yield the task's calls. The fault comes after the call's writes and before its record."""
     module, _, name = TASKS[task].rpartition(".")
     original, calls = getattr(import_module(module), name), []
+    counting = threading.Lock()
 
     def watched(*args):
-        calls.append(args)
+        with counting:  # With several lanes, later calls begin before this one ends.
+            calls.append(args)
+            number = len(calls)
         result = original(*args)
-        if len(calls) == fatal_call:
+        if number == fatal_call:
             fault()
         return result
 
@@ -48,7 +52,17 @@ def watching(task, fatal_call=None, fault=None):
         yield calls
 
 
-if __name__ == "__main__":
-    task, call, name, *arguments = sys.argv[1:]
-    with watching(task, int(call), lambda: signal.raise_signal(signal.Signals[name])):
+def _run_until_signal(task, call, name, arguments):
+    with watching(task, call, lambda: signal.raise_signal(signal.Signals[name])):
         app(arguments)
+
+
+def exit_code_after_signal(task, call, name, arguments):
+    """Run `eclad` in a process of its own, which gets that signal at that call of the task."""
+    # A fork server imports the package once, which is most of what such a run takes.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["eclad_rapids.methods.extraction", "sklearn.cluster", "timm"])
+    process = context.Process(target=_run_until_signal, args=(task, call, name, arguments))
+    process.start()
+    process.join()
+    return process.exitcode

@@ -28,6 +28,25 @@ def tiny_net(n_outputs=2, seed=0, activation=nn.Tanh, channels=3):
         return nn.Sequential(*stages, *head).eval()
 
 
+class Cramped(nn.Module):
+    """Runs out of memory on more than `limit` images."""
+
+    limit = 3
+
+    def __init__(self):
+        super().__init__()
+        self.net = tiny_net()
+
+    def forward(self, inputs):
+        if len(inputs) > self.limit:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return self.net(inputs)
+
+
+def gpu_flags():
+    return torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision
+
+
 def red_detector():
     """Says "red" (output 1) for a red patch and "plain" otherwise, and ignores blue."""
     model = nn.Sequential(
@@ -98,7 +117,8 @@ def model_inputs(run, root):
     """The run's images, prepared without the package."""
     settings = run.settings
     pictures = [Image.open(root / name).convert("RGB") for name in run.images["name"]]
-    resized = [p.resize(settings["size"][::-1], Image.Resampling.BILINEAR) for p in pictures]
+    resampling = Image.Resampling[settings["interpolation"].upper()]
+    resized = [p.resize(settings["size"][::-1], resampling) for p in pictures]
     scaled = (np.stack(resized) / 255 - settings["mean"]) / settings["std"]
     return torch.from_numpy(scaled).permute(0, 3, 1, 2).contiguous()
 

@@ -1,16 +1,29 @@
 """One contract for many architectures, and loading them by name."""
 
+import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
 import transformers
+from PIL import Image
 from torch import nn
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
+from eclad_rapids.images.preparing import prepare
+from eclad_rapids.models.loading import preprocessing_of
 from eclad_rapids.models.weights import fingerprint
-from tests.helpers import assert_matches_oracle, assert_same_result, eclad_json, write_patches
+from eclad_rapids.store.group import read_attributes
+from tests.helpers import (
+    assert_close,
+    assert_matches_oracle,
+    assert_same_result,
+    eclad_json,
+    patch_image,
+    tiny_net,
+    write_patches,
+)
 
 tv = torchvision.models
 SMALL_VIT = {"patch_size": 8, "embed_dim": 24, "depth": 5, "num_heads": 2}
@@ -130,6 +143,79 @@ def test_a_saved_hugging_face_model_brings_its_classes_and_preprocessing(tmp_pat
     assert len(run.explain(None, few)) == 4
     loaded = transformers.AutoModelForImageClassification.from_pretrained(folder)
     assert_same_result(eclad.extract(loaded, few, out=tmp_path / "b.zarr"), run)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("ViTImageProcessor", {"size": 32, "resample": 3}),
+        (
+            "ViTImageProcessor",
+            {"size": 32, "do_rescale": False, "image_mean": 120, "image_std": 60},
+        ),
+        ("ViTImageProcessor", {"size": 32, "rescale_factor": 1 / 127.5, "do_normalize": False}),
+        ("MobileViTImageProcessor", {"size": 32, "do_center_crop": False}),
+        (
+            "EfficientNetImageProcessor",
+            {"size": 32, "rescale_factor": 1 / 127.5, "rescale_offset": True},
+        ),
+    ],
+)
+def test_the_inputs_are_those_of_a_hugging_face_processor(tmp_path, kind, options):
+    hugging_face_vit().save_pretrained(tmp_path)
+    processor = getattr(transformers, kind)(**options)
+    processor.save_pretrained(tmp_path)
+    used = preprocessing_of(eclad.load_model(str(tmp_path)))
+    picture = Image.fromarray(patch_image(np.random.default_rng(0), red=True, size=48))
+    expected = processor(picture, return_tensors="pt")["pixel_values"]
+    for image in (picture, expected[0]):  # A Dataset's tensors must come through unchanged.
+        pixels = torch.tensor(prepare(image, used, None, "image").pixels)
+        assert_close(used.normalise(pixels[None]), expected, 0.02)
+
+
+def test_a_processor_that_cannot_be_described_draws_a_warning(tmp_path, caplog):
+    hugging_face_vit().save_pretrained(tmp_path)
+    transformers.EfficientNetImageProcessor(size=32, rescale_offset=True).save_pretrained(tmp_path)
+    assert preprocessing_of(eclad.load_model(str(tmp_path))).size == (32, 32)
+    assert "only its size is used" in caplog.text
+
+
+def test_loading_from_hugging_face_fetches_no_kernels(tmp_path, monkeypatch):
+    hugging_face_vit().save_pretrained(tmp_path)
+    asked = []
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *rest: asked.append(use)
+    )
+    eclad.load_model(str(tmp_path))
+    assert asked == [False]
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"), [("resnet18.a1_in1k", "bicubic"), ("resnet18.tv_in1k", "bilinear")]
+)
+def test_timms_interpolation_is_the_default(name, wanted):
+    assert preprocessing_of(timm.create_model(name)).interpolation == wanted
+
+
+@pytest.mark.parametrize("command", [eclad.extract, eclad.consistency])
+def test_a_bilinear_store_is_taken_over_by_the_command_that_began_it(
+    tmp_path, few, caplog, command
+):
+    model, out = tiny_net(), tmp_path / "run.zarr"
+
+    def interpolation(**options):
+        command(model, few, out=out, size=32, device="cpu", **options)
+        attributes = read_attributes(out)
+        return attributes.get("preprocessing", attributes["settings"])["interpolation"]
+
+    assert interpolation() == "bilinear"
+    model.pretrained_cfg = {"interpolation": "bicubic"}
+    assert "Keeping the bilinear" not in caplog.text
+    assert interpolation() == "bilinear"
+    assert "Keeping the bilinear" in caplog.text
+    with pytest.raises(InputError, match="--interpolation was bilinear, now bicubic"):
+        interpolation(interpolation="bicubic")
+    assert interpolation(overwrite=True) == "bicubic"
 
 
 def test_hugging_face_pickles_and_bare_backbones_are_refused(tmp_path):

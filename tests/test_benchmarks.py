@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from itertools import product
 
 import pytest
 
@@ -11,7 +12,10 @@ from benchmarks import references, suites, workload
 from benchmarks.measuring import two_settings
 from eclad_rapids.images import device_decoding
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -30,10 +34,11 @@ def test_the_command_gives_a_table_and_json(tmp_path, monkeypatch, capsys):
     command.main()
     results, table = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out
     speed, profile = results["speed"], results["profile"]
-    for floor in ("floor", "sustained_floor"):
-        ratio = 1000 * speed["seconds"] / 8 / speed[f"{floor}_ms_per_image"]
-        assert speed[f"times_the_{floor}"] == pytest.approx(ratio)
+    for run, floor in product((speed, speed["with_50_concepts"]), ("floor", "sustained_floor")):
+        ratio = 1000 * run["seconds"] / 8 / speed[f"{floor}_ms_per_image"]
+        assert run[f"times_the_{floor}"] == pytest.approx(ratio)
         assert f"{ratio:.2f}" in table
+    assert (speed["precision"], speed["fallbacks"]) == ("fp32", 0)
     stages = [time for name, time in speed.items() if name.startswith("seconds_in_")]
     assert len(stages) == 6 and sum(stages) < speed["seconds"]
     assert len(profile["percent_in_steps"]) == 6 and min(profile["percent_in_steps"].values()) > 0

@@ -135,6 +135,7 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).strip() == b"set()"
 
 
+@pytest.mark.slow
 def test_demo_finds_a_letter(tmp_path):
     document = eclad_json("demo", "--out", tmp_path)
     top = eclad_json("validate", document["store"])["concepts"][0]
@@ -144,6 +145,7 @@ def test_demo_finds_a_letter(tmp_path):
     assert Path(document["report"]).is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_examples_run(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -1,9 +1,14 @@
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
 from sklearn.cluster import KMeans, MiniBatchKMeans
+from sklearn.metrics import pairwise_distances_argmin_min
 
 from eclad_rapids import InputError
+from eclad_rapids.backend import rapids
+from eclad_rapids.backend.device import Device
 from eclad_rapids.clustering import kmeans
 from eclad_rapids.clustering.sample import sample_positions, sample_size
 from tests import oracle
@@ -28,6 +33,52 @@ def test_built_in_lloyd_equals_scikit_learn(device):
     start = points[:15:3]
     found = kmeans.refine(device.from_host(points), start, 0, device, "built-in")
     assert_close(found, KMeans(5, init=start, n_init=1, tol=0).fit(points).cluster_centers_, 1e-5)
+
+
+def cuvs_kmeans(points, start, tolerance, max_steps):
+    """Lloyd's algorithm with both stopping rules of cuVS, which is what cuML runs."""
+    centroids, prior = start, np.inf
+    for step in range(1, max_steps + 1):
+        labels, distances = pairwise_distances_argmin_min(points, centroids)
+        means = np.stack([points[labels == k].mean(axis=0) for k in range(len(start))])
+        cost, shift = (distances**2).sum(), ((means - centroids) ** 2).sum()
+        centroids = means
+        if shift < tolerance or (step > 1 and cost / prior > 1 - tolerance):
+            break
+        prior = cost
+    return centroids, step
+
+
+@pytest.mark.parametrize("max_steps", [8, 100])
+@pytest.mark.parametrize("scale", [1, 30])
+def test_cuml_ends_where_scikit_learn_does(monkeypatch, scale, max_steps):
+    monkeypatch.setattr(rapids, "cuml_kmeans", cuvs_kmeans)
+    monkeypatch.setattr(kmeans, "MAX_STEPS", max_steps)
+    points = np.random.default_rng(0).normal(0, scale, (3000, 40))
+    with closing(Device()) as cpu:
+        tolerance, start = kmeans.Frame.adopt(points, cpu, standardize=False).tolerance, points[:6]
+        found, wanted = (
+            kmeans.refine(points, start.copy(), tolerance, cpu, backend)
+            for backend in ("cuml", "scikit-learn")
+        )
+    assert_close(found, wanted, 1e-9)
+    if max_steps == 100:
+        assert abs(cuvs_kmeans(points, start, tolerance, 100)[0] - wanted).max() > 0.05 * scale
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_step_is_added_where_cuml_and_scikit_learn_stop_together(monkeypatch, seed):
+    monkeypatch.setattr(rapids, "cuml_kmeans", cuvs_kmeans)
+    # So small that the centroids come to rest before the cost does.
+    points = np.random.default_rng(seed).normal(0, 0.01, (3000, 2))
+    with closing(Device()) as cpu:
+        tolerance, start = kmeans.Frame.adopt(points, cpu, standardize=False).tolerance, points[:4]
+        found, wanted = (
+            kmeans.refine(points, start.copy(), tolerance, cpu, backend)
+            for backend in ("cuml", "scikit-learn")
+        )
+    assert_close(cuvs_kmeans(points, start, tolerance, 100)[0], wanted, 1e-9)
+    assert_close(found, wanted, 1e-9)
 
 
 def test_an_empty_cluster_keeps_its_centre(device):

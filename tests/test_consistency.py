@@ -10,8 +10,10 @@ from torch import nn
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.metrics.consistency import bootstrap_interval
+from eclad_rapids.metrics.subject import Subject
 from tests.faults import disk_full, watching
 from tests.helpers import MODEL_FILE, assert_close, eclad_json, tiny_net
+from tests.simulated_gpu import REAL_AND_SIMULATED
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:captum")
 
@@ -31,7 +33,7 @@ def consistency(patches, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", ["cpu", *REAL_AND_SIMULATED])
 @pytest.mark.parametrize("signed", [False, True])
 def test_cosines_equal_those_of_captums_own_maps(consistency, patches, signed, where):
     result = consistency(
@@ -40,6 +42,7 @@ def test_cosines_equal_those_of_captums_own_maps(consistency, patches, signed, w
         mean=0.5,
         std=0.5,
         device=where,
+        workers=0,
         batch_size=5,
     )
     model = tiny_net(activation=nn.ReLU).double()
@@ -126,3 +129,20 @@ def test_it_resumes_and_refuses_changes(consistency, extract, tmp_path):
         assert_close(resumed.read(name), whole.read(name), 1e-5)
     with pytest.raises(InputError, match="it holds consistency"):
         extract(out=resumed.path)
+
+
+@pytest.mark.parametrize("gpu", REAL_AND_SIMULATED)
+def test_each_checkpoint_leaves_the_device_before_the_next(consistency, tmp_path, monkeypatch, gpu):
+    moves = []
+    for name in ("to", "cpu"):
+
+        def move(subject, *args, name=name):
+            moves.append(name)
+            return getattr(nn.Module, name)(subject, *args)
+
+        monkeypatch.setattr(Subject, name, move)
+    weights = [tmp_path / f"{seed}.pt" for seed in range(2)]
+    for seed, path in enumerate(weights):
+        torch.save(tiny_net(seed=seed).state_dict(), path)
+    consistency(MODEL_FILE, weights=weights, device=gpu, workers=0)
+    assert moves == ["to", "cpu"] * 2

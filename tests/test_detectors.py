@@ -9,6 +9,7 @@ import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.models.detectors import best_detections, box_logits
 from examples.detector_checkpoints import detector
+from tests.simulated_gpu import REAL_AND_SIMULATED
 from tests.test_fairness import write_concepts
 
 
@@ -39,7 +40,7 @@ def test_the_fixed_box_scores_as_the_detection_did(model, label):
     np.testing.assert_allclose(again, scores, rtol=1e-4)
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", ["cpu", *REAL_AND_SIMULATED])
 def test_images_with_no_detection_are_counted_and_listed(model, patches, tmp_path, where):
     options = {"steps": 3, "device": where, "workers": 0}
     everything = eclad.consistency(model, patches, out=tmp_path / "all", **options).images

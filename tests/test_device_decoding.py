@@ -14,11 +14,12 @@ from eclad_rapids.images.device_decoding import DeviceDecoder
 from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import Preprocessing
 from tests.helpers import assert_same_result, patch_image, red_detector, write_patches
+from tests.simulated_gpu import REAL_AND_SIMULATED
 
 PLAIN = ("grey.jpg", "large.jpg", "progressive.jpg", "small.jpg", "tall.jpg")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", *REAL_AND_SIMULATED])
 def kind(request):
     return request.param
 
@@ -82,11 +83,12 @@ def test_every_kind_of_file_comes_out_as_from_pillow(
     with closing(open_device(kind)) as device:
         found, wanted = (r.read_many(indices, device) for r in (DeviceDecoder(images), images))
     assert sorted(seen) == sorted((images.root / "all" / name).read_bytes() for name in taken)
-    assert (found.pixels.device.type, caplog.messages) == (kind, [])
+    assert found.pixels.device.type == device.torch.type
+    assert [message.startswith("Pillow decoded the files") for message in caplog.messages] == [True]
     for field in ("digests", "sizes", "windows"):
         np.testing.assert_array_equal(getattr(found, field), getattr(wanted, field))
     differences = (found.pixels.cpu() - wanted.pixels).abs().mean(dim=(1, 2, 3))
-    assert differences.max() < (0.5 if kind == "cpu" else 4)
+    assert differences.max() < (4 if found.pixels.is_cuda else 0.5)
 
 
 def test_a_run_finds_the_same_concepts(extract, jpegs, kind, monkeypatch):
@@ -94,6 +96,7 @@ def test_a_run_finds_the_same_concepts(extract, jpegs, kind, monkeypatch):
     expected, seen = extract(**options), replace_decoder(monkeypatch, lambda picture: picture)
     run = extract(**options, jpeg_decoder="device", device=kind, workers=0, batch_size=16)
     assert (len(seen), run.settings["jpeg_decoder"]) == (80, "device")
+    assert "decoder" not in [fallback["kind"] for fallback in run.fallbacks]
     assert (run.read("labels") == expected.read("labels")).mean() > 0.99
     assert run.attributes["data"] == expected.attributes["data"]
 
@@ -109,9 +112,28 @@ def out_of_memory(picture):
 def test_a_faulty_decoder_steps_aside(extract, jpegs, monkeypatch, caplog, fault, cause):
     expected = extract(data=jpegs)
     replace_decoder(monkeypatch, fault)
-    assert_same_result(extract(data=jpegs, jpeg_decoder="device"), expected)
+    run = extract(data=jpegs, jpeg_decoder="device")
+    assert_same_result(run, expected)
     (warning,) = (message for message in caplog.messages if "Using Pillow" in message)
     assert cause in warning
+    assert run.fallbacks == [{"kind": "decoder", "message": warning}]
+
+
+def test_one_refused_file_goes_to_pillow_alone(extract, jpegs, kind, monkeypatch):
+    original, taken = decoders.decode_jpeg, set()
+    refused = (jpegs / "plain" / "003.jpg").read_bytes()
+
+    def choosy(contents, **options):
+        if refused in contents:
+            raise RuntimeError("unsupported subsampling")
+        taken.update(contents)
+        return original(contents, **options)
+
+    monkeypatch.setattr(decoders, "decode_jpeg", choosy)
+    run = extract(data=jpegs, jpeg_decoder="device", device=kind)
+    (message,) = (f["message"] for f in run.fallbacks if f["kind"] == "decoder")
+    assert "refused plain/003.jpg (unsupported subsampling)" in message
+    assert len(taken) == 79
 
 
 @pytest.mark.parametrize(
@@ -141,6 +163,9 @@ def test_what_it_cannot_do_is_refused(extract, jpegs, patches, monkeypatch):
     ]:
         with pytest.raises(InputError, match=cause):
             extract(**{"data": jpegs, "jpeg_decoder": "device", **options})
+    monkeypatch.setattr("eclad_rapids.images.device_decoding._torchcodec_release", lambda: (0, 16))
+    with pytest.raises(InputError, match=r"needs TorchCodec 0\.17"):
+        extract(data=jpegs, jpeg_decoder="device")
     monkeypatch.setattr("eclad_rapids.images.device_decoding.find_spec", lambda name: None)
     with pytest.raises(InputError, match="needs TorchCodec"):
         extract(data=jpegs, jpeg_decoder="device")

@@ -11,6 +11,7 @@ import torch
 from eclad_rapids.execution.cache import BlockCache
 from eclad_rapids.methods.eclad import worker as tasks
 from eclad_rapids.methods.worker import BaseWorker
+from eclad_rapids.store.group import Store
 from tests.helpers import assert_same_result, write_patches
 from tests.strict import StrictDevice
 
@@ -107,6 +108,31 @@ def test_a_block_is_decoded_once(extract, three_blocks, monkeypatch, options):
     monkeypatch.setattr(BaseWorker, "decode", counted)
     assert_same_result(extract(data=three_blocks, **options), expected)
     assert decoded == {0: 1, 1: 1, 2: 1}
+
+
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize("cache_size", [0, 1])
+@pytest.mark.parametrize(
+    "options", [{}, {"scoring": "forward"}, {"clusterer": "minibatch"}], ids=str
+)
+def test_a_gpu_never_reads_descriptors_back(extract, monkeypatch, options, cache_size):
+    expected, read, names = extract(**options), Store.read, set()
+    monkeypatch.setattr(Store, "read", lambda s, n, *a, **k: names.add(n) or read(s, n, *a, **k))
+    run = extract(device="cuda", cache_size=cache_size, **options)
+    assert names and not [name for name in names if name.startswith(("lads/", "gradients/"))]
+    assert_same_result(run, expected)
+    np.testing.assert_allclose(run.read("lads/2"), expected.read("lads/2"), atol=1e-6)
+
+
+def test_shrinking_halves_the_cache_for_good_and_drops_bulky_entries_first():
+    cache = BlockCache(100)
+    for key, bulky in zip("abcd", (True, False, True, False), strict=True):
+        cache.offer(key, [np.zeros(10, np.uint8)], bulky=bulky)
+    left = []
+    while cache.shrink():
+        left.append("".join(key for key in "abcd" if cache.get(key)))
+    assert left == ["bd", "b", ""]
+    assert not cache.has_room(10)
 
 
 def test_only_bulky_entries_make_way_and_only_for_others():

@@ -14,6 +14,7 @@ from eclad_rapids.metrics import leans
 from eclad_rapids.metrics.projections import fairness_layers
 from eclad_rapids.metrics.subject import trace_subject
 from tests.helpers import eclad_cli, red_detector, tiny_net, write_patches
+from tests.simulated_gpu import REAL_AND_SIMULATED
 
 COLOURS = {"blue": (60, 60, 200), "red": (200, 60, 60)}
 RED_DETECTOR = f"{__file__}:red_detector"
@@ -45,11 +46,11 @@ def fairness(patches, concepts, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", ["cpu", *REAL_AND_SIMULATED])
 @pytest.mark.parametrize("attribution", ["gradient", "integrated-gradients"])
 def test_each_label_has_its_own_lean(fairness, attribution, where):
     pairs = fairness(
-        red_detector(), layers=["2"], attribution=attribution, steps=4, device=where
+        red_detector(), layers=["2"], attribution=attribution, steps=4, device=where, workers=0
     ).pairs
     found = pairs.set_index("label")[["a", "b", "score", "accuracy", "verdict", "images"]]
     assert found.loc["output 1"].tolist() == ["blue", "red", 0, 1, "leans to red", 6]

@@ -100,8 +100,10 @@ def test_a_faulty_kernel_steps_aside(extract, patches, monkeypatch, caplog, righ
         compiler = staticmethod(lambda source: compile_for_host(source.replace(right, wrong)))
 
     monkeypatch.setattr("eclad_rapids.backend.device.Device", Faulty)
-    assert_matches_oracle(extract(), tiny_net(), patches)
-    assert notice in caplog.text
+    run = extract()
+    assert_matches_oracle(run, tiny_net(), patches)
+    (fallback,) = run.fallbacks
+    assert fallback["kind"] == "kernel" and notice in fallback["message"] in caplog.messages
 
 
 @pytest.mark.parametrize(("real", "label"), [("float32", "uint8"), ("float64", "uint16")])

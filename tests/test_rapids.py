@@ -11,13 +11,15 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 from distributed import Client, LocalCluster, Nanny
-from sklearn.cluster import KMeans as HostKMeans
 
 from eclad_rapids.backend import rapids
 from eclad_rapids.clustering import kmeans
 from eclad_rapids.execution.cluster import cluster_options
+from eclad_rapids.methods.eclad import fitting
 from tests.helpers import assert_same_result
+from tests.test_clustering import cuvs_kmeans
 
 pytestmark = pytest.mark.rapids
 
@@ -26,11 +28,7 @@ def host_centres(points, options):
     assert options["tol"] > 0
     assert options["init"].shape == (options["n_clusters"], points.shape[1])
     assert options["init"].dtype == points.dtype
-    return (
-        HostKMeans(options["n_clusters"], init=options["init"], n_init=1)
-        .fit(points)
-        .cluster_centers_
-    )
+    return cuvs_kmeans(points, options["init"], options["tol"], options["max_iter"])
 
 
 def test_the_packages_are_the_checked_release():
@@ -62,7 +60,7 @@ def test_one_gpu(extract, monkeypatch):
     def fit(model, *args, **kwargs):
         points = signature.bind(model, *args, **kwargs).arguments["X"]
         model._validate_fit_params()
-        model.fitted = host_centres(points, model.get_params())
+        model.fitted, model.n_iter_ = host_centres(points, model.get_params())
         return model
 
     assert "cluster_centers_" in KMeans.__doc__
@@ -71,6 +69,15 @@ def test_one_gpu(extract, monkeypatch):
     monkeypatch.setattr(kmeans, "backend_for", lambda _: "cuml")
     run = extract()
     assert run.attributes["clustering"]["sample_backend"] == "cuml"
+    assert_same_result(run, expected)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a cuML that cannot run")
+def test_a_real_failure_of_cuml_leaves_the_built_in_k_means(extract, monkeypatch):
+    expected = extract()
+    monkeypatch.setattr(kmeans, "backend_for", lambda _: "cuml")
+    run = extract()
+    assert run.fallbacks[0]["message"].startswith("cuML failed")
     assert_same_result(run, expected)
 
 
@@ -86,7 +93,9 @@ def test_several_gpus(extract, monkeypatch):
         assert points.numblocks == (2, 1)
         # The dask class accepts any keyword. This is the class that its workers hand them to.
         KMeansMG(handle=None, output_type="cupy", **model.kwargs)._validate_fit_params()
-        model.fitted = host_centres(model.client.compute(points).result(), model.kwargs)
+        model.fitted, model.n_iter_ = host_centres(
+            model.client.compute(points).result(), model.kwargs
+        )
         return model
 
     assert "cluster_centers_" in KMeans.__doc__
@@ -95,6 +104,7 @@ def test_several_gpus(extract, monkeypatch):
         KMeans, "cluster_centers_", property(lambda m: vars(m)["fitted"]), raising=False
     )
     monkeypatch.setattr(kmeans, "backend_for", lambda _: "cuml")
+    monkeypatch.setattr(fitting, "_has_several_gpus", lambda _: True)
     monkeypatch.setattr(rapids, "empty_like", lambda points: np.empty((0, 0), points.dtype))
     monkeypatch.setattr("cupy.asnumpy", np.asarray)
     with (
@@ -102,7 +112,7 @@ def test_several_gpus(extract, monkeypatch):
         Client(cluster, set_as_default=False) as client,
     ):
         monkeypatch.setattr("cupy.is_available", lambda: False)
-        with patch.object(rapids, "cuml_kmeans", side_effect=lambda _points, start, *_: start):
+        with patch.object(rapids, "cuml_kmeans", side_effect=lambda _points, start, *_: (start, 0)):
             assert extract(scheduler=client).attributes["clustering"]["sample_backend"] == "cuml"
         monkeypatch.setattr("cupy.is_available", lambda: True)
         run = extract(scheduler=client)

@@ -2,10 +2,7 @@
 
 import shutil
 import signal
-import subprocess
-import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +10,7 @@ from PIL import Image
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError, RunError, StoreError
-from tests.faults import TASKS, disk_full, watching
+from tests.faults import TASKS, disk_full, exit_code_after_signal, watching
 from tests.helpers import MODEL_FILE, eclad_cli, write_patches
 
 
@@ -58,12 +55,8 @@ def test_a_killed_run_resumes(three_blocks, tmp_path, task, call, fault, more, l
     whole, out = tmp_path / "whole.zarr", tmp_path / "run.zarr"
     counted_run(command(three_blocks, whole, *more))
     arguments = command(three_blocks, out, *more)
-    killed = subprocess.run(
-        [sys.executable, "-m", "tests.faults", task, str(call), fault, *arguments],
-        cwd=Path(__file__).parents[1],
-        capture_output=True,
-    )
-    assert killed.returncode == (-signal.SIGKILL if fault == "SIGKILL" else 143), killed.stderr
+    code = exit_code_after_signal(task, call, fault, arguments)
+    assert code == (-signal.SIGKILL if fault == "SIGKILL" else 143)
     with pytest.raises(StoreError, match="unfinished"):
         eclad.open_run(out)
     assert counted_run(arguments) == left_to_do | {"examples": 1}

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ from eclad_rapids.models.layers import trace
 from eclad_rapids.models.network import Network
 from tests.faults import disk_full, watching
 from tests.helpers import assert_close, eclad_json, red_detector, tiny_net, write_patches
+from tests.simulated_gpu import REAL_AND_SIMULATED
 
 RED_DETECTOR = f"{__file__}:red_detector"
 OPTIONS = {"ace": {"n_concepts": 5}, "conceptshap": {"n_concepts": 4}}
@@ -104,11 +106,37 @@ def test_resuming_gives_the_same_result_at_another_batch_size(run, data, extract
     np.testing.assert_array_equal(resumed.read("masks"), run.read("masks"))
 
 
-@pytest.mark.gpu
-def test_on_a_gpu(run, data, extract):
-    there = rerun(extract, run, data, device="cuda", workers=0)
-    assert_close(there.read("importance"), run.read("importance"), 0.05)
-    assert (there.read("masks") == run.read("masks")).mean() > 0.99
+def assert_alike(run, other):
+    assert_close(run.read("importance"), other.read("importance"), 0.05)
+    assert (run.read("masks") == other.read("masks")).mean() > 0.99
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", REAL_AND_SIMULATED)
+def test_on_a_gpu(run, data, extract, gpu):
+    assert_alike(rerun(extract, run, data, device=gpu), run)
+
+
+@pytest.mark.slow
+def test_running_out_of_memory_in_the_steps_on_the_whole_sample(run, data, extract, monkeypatch):
+    split, centres, attempts = Network.split, clusters.cluster_centres, []
+
+    def cramped_split(network, pixels):
+        if len(pixels) > 16:
+            raise torch.OutOfMemoryError
+        return split(network, pixels)
+
+    def cramped_centres(*args):
+        attempts.append(args)
+        if len(attempts) == 1:
+            raise torch.OutOfMemoryError
+        return centres(*args)
+
+    monkeypatch.setattr(Network, "split", cramped_split)
+    monkeypatch.setattr(clusters, "cluster_centres", cramped_centres)
+    cramped = rerun(extract, run, data)
+    assert [fallback["kind"] for fallback in cramped.fallbacks] == ["memory"]
+    assert_alike(cramped, run)
 
 
 def test_options_of_another_method_are_refused(extract):
@@ -208,7 +236,8 @@ def test_an_ignored_concept_scores_near_zero(extract, data, monkeypatch, retrain
 
 
 @pytest.mark.parametrize("n_concepts", [3, 11])
-def test_the_shapley_values_add_up_to_the_completeness(extract, data, n_concepts):
+def test_the_shapley_values_add_up_to_the_completeness(extract, data, monkeypatch, n_concepts):
+    monkeypatch.setattr(bottleneck, "train", partial(bottleneck.train, steps=150))
     run = extract(red_detector(), data, method="conceptshap", n_concepts=n_concepts)
     details = run.attributes["conceptshap"]
     assert run.read("importance").sum() == pytest.approx(

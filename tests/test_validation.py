@@ -74,7 +74,7 @@ def test_label_maps(run, data, tmp_path, draw):
 
 def test_mvtec_needs_no_flags(run, data, device_name):
     write_masks(data, data.parent / "ground_truth", white_on_red, "_mask.png", "red")
-    assert_only_the_top_concept_is_aligned(eclad.validate(run, device=device_name))
+    assert_only_the_top_concept_is_aligned(eclad.validate(run, device=device_name, workers=0))
 
 
 def test_anti_aliased_masks_beside_the_images(extract, data):

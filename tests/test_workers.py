@@ -1,12 +1,17 @@
 """Real worker processes, on loopback."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+import time
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
+import cloudpickle
 import numpy as np
 import psutil
 import pytest
@@ -15,12 +20,15 @@ from distributed import Client, get_worker
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
+from eclad_rapids.backend import device, rapids
 from eclad_rapids.execution import choosing, cluster
-from eclad_rapids.methods.eclad import worker
+from eclad_rapids.methods.eclad import fitting, worker
 from tests.helpers import (
     MODEL_FILE,
+    Cramped,
     assert_same_result,
     eclad_json,
+    gpu_flags,
     tiny_net,
     write_patches,
     write_study,
@@ -62,13 +70,12 @@ def test_workers_give_the_in_process_result(
     data, in_process, tmp_path, monkeypatch, n_workers, model, where
 ):
     addresses, call = set(), cluster.DaskSession.call
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     monkeypatch.setattr(
         cluster.DaskSession,
         "call",
         lambda *a: (addresses.update(listening_addresses()), call(*a))[1],
     )
-    options = OPTIONS | {"workers": n_workers, "device": where}
+    options = OPTIONS | {"workers": n_workers, "device": where, "precision": "fp32"}
     run = eclad.extract(model, data, out=tmp_path / "r.zarr", **options)
     assert_same_result(run, in_process)
     assert run.attributes["hardware"] == {"device": where, "workers": n_workers}
@@ -152,6 +159,84 @@ def test_a_workers_error_reaches_the_caller(extract, own_patches, client):
         extract(data=own_patches, scheduler=client)
 
 
+class Fussy(Cramped):
+    """Also refuses to run with TF32 allowed, which is PyTorch's default on a worker."""
+
+    def forward(self, inputs):
+        assert len(inputs) <= 2 or gpu_flags() == ("ieee", "ieee")  # Trial runs take two images.
+        return super().forward(inputs)
+
+
+def test_a_worker_keeps_the_precision_and_its_fallbacks_reach_the_user(extract, client, caplog):
+    run = extract(Fussy(), scheduler=client, precision="fp32")
+    notice = "Out of memory: going on with batches of 3"
+    assert run.fallbacks == [{"kind": "memory", "message": notice}]
+    assert caplog.messages.count(notice) == 1
+    caplog.clear()
+    eclad.audit(run, model=Fussy(), seeds=0, device="cpu", scheduler=client, batch_size=6)
+    assert notice in caplog.messages
+    assert eclad.open_run(run.path).attributes["audit"]["fallbacks"] == run.fallbacks
+
+
+def always(_argument):
+    return True
+
+
+@pytest.fixture
+def as_cuml_dask(monkeypatch):
+    """Makes a function stand in for `cuml.dask` on a pool of CPU workers."""
+    monkeypatch.setattr(fitting, "_has_several_gpus", lambda pool: pool.size > 1)
+    monkeypatch.setattr(fitting, "_has_cuml_dask", always)
+    monkeypatch.setattr(rapids, "can_drive_cuml_dask", lambda: True)
+    return lambda work: monkeypatch.setattr(fitting, "_refine_across_gpus", work)
+
+
+def test_cuml_dask_is_finished_to_the_cpus_result(extract, client, as_cuml_dask):
+    as_cuml_dask(lambda _session, _plan, _frame, seeds: (seeds, 0))
+    run = extract(scheduler=client, max_passes=0)
+    assert (run.attributes["clustering"]["sample_backend"], run.fallbacks) == ("cuml.dask", [])
+    assert_same_result(run, extract(max_passes=0))
+
+
+def test_a_failure_of_cuml_dask_leaves_one_device(extract, client, as_cuml_dask):
+    def fail(*_):
+        raise RuntimeError("NCCL_ERROR: unhandled system error")
+
+    as_cuml_dask(fail)
+    workers, run = client.nthreads(), extract(scheduler=client)
+    assert [fallback["message"] for fallback in run.fallbacks] == [
+        "cuml.dask failed (NCCL_ERROR: unhandled system error), so one GPU clustered the sample."
+    ]
+    assert client.nthreads() == workers
+    assert_same_result(run, extract())
+
+
+@pytest.mark.slow
+def test_a_hang_of_cuml_dask_restarts_the_stuck_worker(extract, as_cuml_dask, monkeypatch):
+    def hang(session, *_):
+        session.client.submit(time.sleep, 10_000, workers=session.workers[:1]).result()
+
+    as_cuml_dask(hang)
+    monkeypatch.setattr(fitting, "_CUML_DASK_SECONDS", 1)
+    monkeypatch.setattr(cluster, "_GRACE_SECONDS", 2)
+    run = extract(workers=2)
+    assert "cuml.dask failed (it gave no answer in 1 s)" in run.fallbacks[0]["message"]
+    assert_same_result(run, extract())
+
+
+def test_a_job_that_ended_in_cuml_dask_does_not_try_it_again(
+    extract, client, as_cuml_dask, tmp_path
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    as_cuml_dask(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        extract(scheduler=client, out=tmp_path / "run.zarr")
+    run = extract(scheduler=client, out=tmp_path / "run.zarr")
+    assert "did not finish in an earlier attempt" in run.fallbacks[0]["message"]
+
+
 def pass_that_kills_a_worker_once(state, block, number, *args):
     marker = state.store.path.with_name("killed")
     if (block, number) == (2, 2) and not marker.exists():
@@ -177,3 +262,27 @@ def test_a_missing_scheduler_file_is_refused_at_once(extract, tmp_path):
 def test_several_gpus_are_all_used_by_default(monkeypatch, n_gpus, workers):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: n_gpus)
     assert (choosing.default_workers("cuda"), choosing.default_workers("cpu")) == (workers, 0)
+
+
+@pytest.mark.parametrize(("on_this_socket", "threads"), [(4, 12), (1, 32), (48, 4)])
+def test_a_gpu_worker_decodes_on_its_share_of_its_socket(monkeypatch, on_this_socket, threads):
+    monkeypatch.setattr(cluster, "cpu_count", lambda: 48)
+    monkeypatch.setattr(device, "_own_cores", None)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    sharing = Counter({cluster._core_group(): on_this_socket, "the other socket": 4})
+    job = SimpleNamespace(start=lambda _device: "state")
+    plugin = cluster._JobPlugin(cloudpickle.dumps(job), "cuda", sharing)
+    plugin.setup(None)
+    assert (plugin.state(), device.decoding_threads()) == ("state", threads)
+
+
+@pytest.mark.slow
+def test_a_script_without_a_main_guard_is_told_so(tmp_path):
+    script = tmp_path / "unguarded.py"
+    script.write_text(
+        "from eclad_rapids.execution.choosing import open_pool\n"
+        "with open_pool('cpu', 1, None):\n    pass\n"
+    )
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=200)
+    assert result.returncode == 1
+    assert re.search(r"RunError: The workers did not start.*__main__", result.stderr)

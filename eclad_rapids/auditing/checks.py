@@ -11,6 +11,7 @@ import numpy as np
 from scipy import stats
 from torch import nn
 
+from eclad_rapids._fallbacks import as_attribute, collecting_fallbacks
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log, track
 from eclad_rapids.auditing import confounders, probing, shortcuts, uncertainty
@@ -91,7 +92,7 @@ def audit(
             region = _Region(files, meaning, usual if margin is None else margin)
         source, inputs = reopen(run, ModelSource(model, weights), data, transform, positions)
         log.info("Running the model on %d of the %d images", len(positions), plan.n_images)
-        with open_pool(device, workers, scheduler) as pool:
+        with collecting_fallbacks() as fallbacks, open_pool(device, workers, scheduler) as pool:
             # A worker rearranges the module that it gets, and the other seeds need it as it is.
             here = isinstance(pool, InProcess)
             shared = source.for_workers(copy.deepcopy(inputs.module), same_process=here)
@@ -116,6 +117,7 @@ def audit(
             "group": group,
             "seeds": int(seeds),
             "confounders": confounders.confounders(run).to_dict("records"),
+            "fallbacks": as_attribute(fallbacks),
         }
         Store.open_finished(run.path, writable=True).replace_section(SECTION, arrays, details)
     return Audit(as_run(run))

@@ -60,7 +60,7 @@ class Worker:
     def __init__(self, job: Job, device: str) -> None:
         self.job, self.store = job, Store(job.store)
         self.plan = Plan.from_attributes(self.store.attributes)
-        self.device = open_device(device)
+        self.device = open_device(device, self.plan.settings.precision)
         batch_size = job.batch_size or budget.default_batch_size(device, self.plan.n_pixels)
         self.prober = _Prober(job.model.frozen(), self.plan, self.device, batch_size)
 

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -16,9 +16,11 @@ from dask.system import cpu_count
 from scipy import ndimage
 from threadpoolctl import ThreadpoolController
 
+from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids.backend import rapids
 from eclad_rapids.backend.arrays import Array
 from eclad_rapids.backend.mosaic import distances_by_mosaic
+from eclad_rapids.backend.precision import float32_precision
 from eclad_rapids.errors import InputError, require_choice
 
 K = TypeVar("K")
@@ -26,7 +28,11 @@ T = TypeVar("T")
 
 DEVICES = ("auto", "cpu", "cuda")
 _THREADS_PER_BLOCK = 128
-INSTALL_GPU_EXTRA = 'pip install ".[cu13]" in the source folder (cu12 for CUDA 12)'
+_MIN_DECODERS, _MAX_DECODERS = 4, 32
+INSTALL_GPU_EXTRA = 'pip install ".[cu13]" in the source folder (docs/scale.md covers CUDA 12)'
+OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
+
+_own_cores: int | None = None
 
 
 def choose_torch_device(requested: str) -> str:
@@ -53,23 +59,26 @@ def choose_device(requested: str) -> str:
     return kind
 
 
-def open_device(kind: str) -> "Device":
-    return CudaDevice() if kind == "cuda" else Device()
+def open_device(kind: str, precision: str | None = None) -> "Device":
+    """Open a device. Without a `precision`, PyTorch's own settings for TF32 stay in force."""
+    return CudaDevice(precision) if kind == "cuda" else Device(precision)
 
 
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Switch off TF32, which PyTorch uses for convolutions, to compare a GPU with the CPU."""
-    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = allowed
+def limit_cores(cores: int) -> None:
+    """Give this process its share of a machine whose other cores belong to other workers."""
+    global _own_cores
+    _own_cores = cores
+    torch.set_num_threads(cores)
 
 
 @cache
 def _native_thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
+
+
+def decoding_threads() -> int:
+    """Count the threads that feed a GPU. PyTorch's own number is often set to 1 on a cluster."""
+    return min(max(_own_cores or cpu_count(), _MIN_DECODERS), _MAX_DECODERS)
 
 
 def slices(length: int, step: int) -> list[slice]:
@@ -85,9 +94,11 @@ class Device:
     # Turns CUDA source into a function of a kernel's name, its number of threads and arguments.
     compiler: Callable[[str], Callable[[str, int, Sequence[Any]], None]] | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, precision: str | None = None) -> None:
         self.torch = torch.device("cpu")
-        self.threads = ThreadPoolExecutor(self._host_threads(), "eclad")
+        self._precision = precision
+        self.n_threads = self._host_threads()
+        self.threads = ThreadPoolExecutor(self.n_threads, "eclad")
         self._lock = threading.RLock()
 
     def _host_threads(self) -> int:
@@ -99,9 +110,16 @@ class Device:
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Hold the device, while other threads decode, read and write."""
-        # A caller's autocast would reach the backward passes.
-        with self._lock, torch.autocast(self.torch.type, enabled=False):
+        with (
+            self._lock,
+            torch.autocast(self.torch.type, enabled=False),  # It would reach the backward passes.
+            float32_precision(self._precision) if self._precision else nullcontext(),
+        ):
             yield
+
+    def on_own_stream(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Make a tensor beside the network's kernels, without holding the device."""
+        return work()
 
     def from_torch(self, tensor: torch.Tensor) -> Array:
         return np.from_dlpack(tensor.detach())
@@ -140,7 +158,9 @@ class Device:
 
     def map_slices(self, work: Callable[[slice], T], length: int, bytes_each: int) -> list[T]:
         """Apply `work` to consecutive slices of `length` images that need `bytes_each` apiece."""
-        pieces = slices(length, max(1, self.slice_bytes // bytes_each))
+        # Equal slices, and a number of them that leaves no thread idle at the end.
+        rounds = math.ceil(length / max(1, self.slice_bytes // bytes_each) / self.n_threads)
+        pieces = slices(length, math.ceil(length / rounds / self.n_threads)) if length else []
         # One slice per thread. BLAS threads on top of that would fight with these and torch's.
         with _native_thread_pools().limit(limits=1, user_api="blas"):
             return list(self.threads.map(work, pieces))
@@ -155,18 +175,18 @@ class CudaDevice(Device):
     kind = "cuda"
     slice_bytes = 2**30
 
-    def __init__(self) -> None:
+    def __init__(self, precision: str | None = None) -> None:
         import cupy
 
-        super().__init__()
+        super().__init__(precision)
         self._cupy = cupy
         self.compiler = self._compile
         self.torch = torch.device("cuda", torch.cuda.current_device())
         self._up, self._down = torch.cuda.Stream(self.torch), torch.cuda.Stream(self.torch)
+        self._per_thread = threading.local()
 
     def _host_threads(self) -> int:
-        # Not torch's number, which dask sets to 1: it is decoding that limits a GPU.
-        return min(max(cpu_count() // torch.cuda.device_count(), 4), 16)
+        return decoding_threads()
 
     def _compile(self, source: str) -> Callable[[str, int, Sequence[Any]], None]:
         module = self._cupy.RawModule(code=source)
@@ -193,6 +213,18 @@ class CudaDevice(Device):
             cuda.using_allocator(self._allocate),
         ):
             yield
+
+    def on_own_stream(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
+        # nvJPEG waits for its stream, so each thread has one that no other work is queued on.
+        if not hasattr(self._per_thread, "stream"):
+            self._per_thread.stream = torch.cuda.Stream(self.torch)
+        stream, done = self._per_thread.stream, torch.cuda.Event(blocking=True)
+        with torch.cuda.stream(stream):
+            result = work()
+        done.record(stream)
+        done.synchronize()
+        result.record_stream(torch.cuda.current_stream(self.torch))
+        return result
 
     def from_torch(self, tensor: torch.Tensor) -> Array:
         return self._cupy.from_dlpack(tensor.detach())
@@ -235,6 +267,8 @@ class CudaDevice(Device):
         return rapids.distance_library()
 
     def distances_to(self, masks: Array) -> Array:
+        if self.distance_library != "cucim":
+            report_fallback("library", "cuCIM is not installed, so CuPy measured the distances.")
         return distances_by_mosaic(masks, rapids.distance_transform)
 
     def free_bytes(self) -> int:

@@ -57,17 +57,20 @@ def _kmeans_options(start: np.ndarray, tolerance: float, max_steps: int) -> dict
     }
 
 
-def cuml_kmeans(points: Array, start: np.ndarray, tolerance: float, max_steps: int) -> Array:
+def cuml_kmeans(
+    points: Array, start: np.ndarray, tolerance: float, max_steps: int
+) -> tuple[Array, int]:
+    """Return the centroids and the number of steps taken."""
     from cuml.cluster import KMeans
 
-    model = KMeans(output_type="cupy", **_kmeans_options(start, tolerance, max_steps))
-    return model.fit(points).cluster_centers_
+    model = KMeans(output_type="cupy", **_kmeans_options(start, tolerance, max_steps)).fit(points)
+    return model.cluster_centers_, int(model.n_iter_)
 
 
 def cuml_dask_kmeans(
     client: Any, points: Any, start: np.ndarray, tolerance: float, max_steps: int
-) -> np.ndarray:
-    """`points` is a dask array of CuPy parts, each with all the features."""
+) -> tuple[np.ndarray, int]:
+    """As `cuml_kmeans`, for a dask array of CuPy parts, each with all the features."""
     import_cuml(distributed=True)
     import cupy
     from cuml.dask.cluster import KMeans
@@ -75,7 +78,7 @@ def cuml_dask_kmeans(
     with client.as_current():
         model = KMeans(client=client, **_kmeans_options(start, tolerance, max_steps))
         model.fit(points)
-        return cupy.asnumpy(model.cluster_centers_)
+        return cupy.asnumpy(model.cluster_centers_), int(model.n_iter_)
 
 
 def distance_library() -> str:

@@ -54,8 +54,8 @@ def extract(
         str, Option(help="backward (a pass per class), forward (a pass per concept) or auto.")
     ] = "auto",
     precision: Annotated[
-        str, Option(help="Of the network: fp32, or bf16 for speed where the hardware has it.")
-    ] = "fp32",
+        str, Option(help="Of the network: fp32, tf32, bf16, or auto (tf32 on a GPU, else fp32).")
+    ] = "auto",
     jpeg_decoder: Annotated[
         str, Option(help="host, or device to decode and resize JPEG files on the GPU.")
     ] = "host",

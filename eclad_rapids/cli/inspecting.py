@@ -42,6 +42,8 @@ def info(
     for caution in opened.warnings:
         log.warning("%s", caution)
     outcome, attributes = describe(opened), opened.attributes
+    for fallback in attributes.get("fallbacks", []):
+        log.warning("%s", fallback["message"])
     seconds = {f"seconds in {stage}": time for stage, time in attributes["seconds"].items()}
     facts = table((getattr(opened, "settings", attributes["settings"]) | seconds).items())
     return Outcome(outcome.document, f"{outcome.text}\n\n{facts}")

@@ -5,8 +5,9 @@ Every backend starts from the same seeding, so a laptop and a GPU node find the 
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -162,9 +163,30 @@ def refine(
     """Run k-means from `start`. For cuML, call `rapids.import_cuml` before taking the device."""
     if backend == "scikit-learn":
         return _scikit_learn(points, start)
+    steps = 0
     if backend == "cuml":
-        return device.to_host(rapids.cuml_kmeans(points, start, tolerance, MAX_STEPS))
-    return device.to_host(lloyd(points, beside(start, points), tolerance))
+        fit = partial(rapids.cuml_kmeans, points, start, tolerance)
+        centroids, steps = all_but_the_last_step(fit)
+        start = device.to_host(centroids)
+    return finish(points, start, steps, tolerance, device)
+
+
+def all_but_the_last_step(fit: Callable[[int], tuple[Array, int]]) -> tuple[Array, int]:
+    """Return cuML's centroids one step before it stops, and the number of steps up to there.
+
+    `fit` takes the most steps allowed. cuML takes scikit-learn's steps, but it also stops when the
+    cost hardly falls. That rule cannot be switched off, and cuML does not say which rule it was.
+    So `finish` has to take the last step again, to see whether it was the end.
+    """
+    steps = max(1, min(fit(MAX_STEPS)[1], MAX_STEPS) - 1)
+    return fit(steps)[0], steps
+
+
+def finish(
+    points: Array, centroids: np.ndarray, steps: int, tolerance: float, device: Device
+) -> np.ndarray:
+    """Go on from centroids that have had some steps, to where scikit-learn would have stopped."""
+    return device.to_host(lloyd(points, beside(centroids, points), tolerance, MAX_STEPS - steps))
 
 
 def _scikit_learn(points: np.ndarray, start: np.ndarray) -> np.ndarray:

@@ -30,16 +30,20 @@ class BlockCache:
     def get(self, key: Hashable) -> Sequence[Array] | None:
         return self._entries.get(key)
 
-    def offer(self, key: Hashable, arrays: Sequence[Array], *, bulky: bool = False) -> None:
+    def offer(self, key: Hashable, arrays: Sequence[Array], *, bulky: bool = False) -> bool:
+        """Keep the arrays if there is room, and say whether there was."""
         size = sum(map(size_of, arrays))
         with self._lock:
             self.take(key)
             while self._bulky and not (bulky or self.has_room(size)):
                 self.take(self._bulky.pop())
-            if self.has_room(size):
-                self._entries[key] = arrays
-                self._room -= size
-                self._bulky += [key] * bulky
+            if not self.has_room(size):
+                return False
+            self._entries[key] = arrays
+            self._room -= size
+            if bulky:
+                self._bulky.append(key)
+        return True
 
     def take(self, key: Hashable) -> Sequence[Array] | None:
         with self._lock:
@@ -47,10 +51,18 @@ class BlockCache:
             self._room += sum(map(size_of, arrays or ()))
         return arrays
 
-    def shut(self) -> bool:
-        """Drop everything and take no more. Says whether that freed anything."""
+    def shrink(self) -> bool:
+        """Give up half of what is held, for good, bulky entries first. Say whether any was held."""
         with self._lock:
-            freed = bool(self._entries)
+            held = sum(size_of(array) for arrays in self._entries.values() for array in arrays)
+            if not held:
+                return False
+            self._room = -math.ceil(held / 2)
+            while self._room < 0:
+                self.take(self._bulky.pop() if self._bulky else next(reversed(self._entries)))
+        return True
+
+    def clear(self) -> None:
+        with self._lock:
             self._entries.clear()
             self._room = 0
-        return freed

@@ -3,12 +3,15 @@
 import hashlib
 import json
 import logging
+import multiprocessing
 import os
+import socket
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, wait
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -19,16 +22,24 @@ import cloudpickle
 import dask.array as da
 import numpy as np
 import torch
-from dask.system import CPU_COUNT
+from dask.system import cpu_count
 from distributed import Client, KilledWorker, LocalCluster, WorkerPlugin, get_worker
 
+from eclad_rapids._fallbacks import Fallback, collecting_fallbacks, report_fallback
 from eclad_rapids._version import __version__
-from eclad_rapids.backend.device import INSTALL_GPU_EXTRA, choose_device
+from eclad_rapids.backend import precision
+from eclad_rapids.backend.device import INSTALL_GPU_EXTRA, choose_device, limit_cores
 from eclad_rapids.errors import InputError, RunError, first_line
 from eclad_rapids.execution.pools import DeadlyTaskError, Job, Session, Task, lanes_for
 
 _PATIENCE_SECONDS, _GRACE_SECONDS = 120, 15
 _RESUME = "Run the same command again to resume."
+_GUARD = (
+    'Each worker imports your script, so put its work under `if __name__ == "__main__":`. '
+    "Or stay in this process with workers=0."
+)
+
+_CoreGroup = str
 
 
 def cluster_options(device: str, n_workers: int) -> dict[str, Any]:
@@ -58,14 +69,26 @@ def start_cluster(device: str, n_workers: int) -> Iterator["DaskPool"]:
             )
         from dask_cuda import LocalCUDACluster as kind  # type: ignore[no-redef]
 
-    # NCCL, which cuml.dask starts, opens sockets of its own.
-    with (
-        patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo"),
-        kind(**cluster_options(device, n_workers)) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        client.wait_for_workers(n_workers, timeout=_PATIENCE_SECONDS)
-        yield DaskPool(client, device, cores=max(1, CPU_COUNT // n_workers))
+    # True in a worker that is still importing the user's script. Dask would wait there for ever.
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise RunError(f"A worker has run your script again. {_GUARD}")
+    with ExitStack() as stack:
+        # NCCL, which cuml.dask starts, opens sockets of its own.
+        stack.enter_context(patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo"))
+        try:
+            cluster = stack.enter_context(kind(**cluster_options(device, n_workers)))
+            client = stack.enter_context(Client(cluster, set_as_default=False))
+            client.wait_for_workers(n_workers, timeout=_PATIENCE_SECONDS)
+        except (RuntimeError, OSError) as error:
+            raise RunError(
+                f"The workers did not start: {first_line(_root_cause(error))}. {_GUARD}"
+            ) from error
+        yield DaskPool(client, device, is_here=True)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """Return the error behind dask's own, which says only that something failed to start."""
+    return error if error.__cause__ is None else _root_cause(error.__cause__)
 
 
 @contextmanager
@@ -104,22 +127,32 @@ def _connect(scheduler: str) -> Any:
         ) from error
 
 
-def _describe_worker(requested_device: str) -> tuple[str, str]:
-    return choose_device(requested_device), __version__
+def _core_group() -> _CoreGroup:
+    """Identify the cores that this process may use. dask-cuda pins a worker to its GPU's socket."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    return f"{socket.gethostname()} {cores}"
+
+
+def _describe_worker(requested_device: str) -> tuple[str, str, bool, _CoreGroup]:
+    device = choose_device(requested_device)
+    return device, __version__, precision.supports_tf32(device), _core_group()
 
 
 class DaskPool:
-    def __init__(self, client: Any, device: str, cores: int | None = None) -> None:
+    def __init__(self, client: Any, device: str, *, is_here: bool = False) -> None:
         self._client = client
-        self._cores = cores
-        devices, versions = zip(*client.run(_describe_worker, device).values(), strict=True)
+        described = client.run(_describe_worker, device).values()
+        devices, versions, have_tf32, core_groups = zip(*described, strict=True)
         if len(set(devices)) > 1:
             raise InputError("Only some workers have a GPU. Stop the others, or use --device cpu.")
         if set(versions) != {__version__}:
             raise InputError(f"Install eclad-rapids {__version__} on every worker, as it is here.")
         self.device: str = devices[0]
         self.size = len(devices)
-        self.is_here = cores is not None
+        self.is_here = is_here
+        self.supports_tf32 = all(have_tf32)
+        # CPU workers that someone else started keep the threads that they were given.
+        self._sharing = Counter(core_groups) if is_here or self.device == "cuda" else None
 
     @contextmanager
     def session(self, job: Job) -> Iterator[Session]:
@@ -132,7 +165,7 @@ class DaskPool:
                 f"Cannot send the model or dataset to workers: {first_line(error)}. "
                 "Give a model's name and a folder, or run with workers=0."
             ) from error
-        self._client.register_plugin(_JobPlugin(payload, self.device, self._cores), name=name)
+        self._client.register_plugin(_JobPlugin(payload, self.device, self._sharing), name=name)
         try:
             yield DaskSession(self._client, name, lanes_for(self.device) if job.overlaps else 1)
         finally:
@@ -144,18 +177,21 @@ class DaskPool:
 class _JobPlugin(WorkerPlugin):
     """Holds a job's state on each worker, also on those that join or restart later."""
 
-    def __init__(self, payload: bytes, device: str, cores: int | None) -> None:
-        self._payload, self._device, self._cores = payload, device, cores
+    def __init__(self, payload: bytes, device: str, sharing: Counter[_CoreGroup] | None) -> None:
+        """`sharing` counts the workers that run on each group of cores."""
+        self._payload, self._device, self._sharing = payload, device, sharing
 
     def setup(self, worker: Any) -> None:
         self._state: Any = None
+        self._cores = 0
         self._lock = threading.Lock()
 
     def state(self) -> Any:
         # Built by the first task, so that an error reaches the caller and the event loop is free.
         with self._lock:
-            if self._cores is not None:
-                torch.set_num_threads(self._cores)
+            if self._sharing is not None:
+                self._cores = self._cores or cpu_count() // max(1, self._sharing[_core_group()])
+                limit_cores(max(1, self._cores))
             if self._state is None:
                 self._state = cloudpickle.loads(self._payload).start(self._device)
         return self._state
@@ -170,6 +206,25 @@ def _on_worker(plugin: str, task: Task, args: tuple[Any, ...]) -> Any:
     return task(get_worker().plugins[plugin].state(), *args)
 
 
+def _reporting(plugin: str, task: Task, args: tuple[Any, ...]) -> tuple[Any, list[Fallback]]:
+    """Run a task, and return its fallbacks with its result. Nobody reads a worker's log."""
+    with collecting_fallbacks(pass_on=False) as fallbacks:
+        return _on_worker(plugin, task, args), fallbacks
+
+
+def _is_idle() -> bool:
+    """Say whether nothing else runs on this worker. If its GPU is stuck, this never returns."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return len(get_worker().active_threads) == 1
+
+
+def _wait_briefly(futures: list[Any]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while not all(future.done() for future in futures) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
 class DaskSession(Session):
     def __init__(self, client: Any, plugin: str, lanes: int) -> None:
         self.client = client
@@ -178,10 +233,13 @@ class DaskSession(Session):
         self.window = (lanes + 1) * len(self.workers)
 
     def submit(self, slot: int, task: Task, *args: Any) -> Any:
+        return self._submit(_reporting, slot, task, args)
+
+    def _submit(self, runner: Task, slot: int, task: Task, args: tuple[Any, ...]) -> Any:
         # The preference is loose, so the tasks of a lost worker go to the others.
         worker = self.workers[slot % len(self.workers)]
         return self.client.submit(
-            _on_worker,
+            runner,
             self._plugin,
             task,
             args,
@@ -191,6 +249,12 @@ class DaskSession(Session):
         )
 
     def result(self, future: Any) -> Any:
+        value, fallbacks = self._wait(future)
+        for fallback in fallbacks:
+            report_fallback(*fallback)
+        return value
+
+    def _wait(self, future: Any) -> Any:
         last_seen = time.monotonic()
         while time.monotonic() - last_seen < _PATIENCE_SECONDS:
             try:
@@ -211,9 +275,7 @@ class DaskSession(Session):
 
     def abandon(self, futures: list[Any]) -> None:
         # Dask cannot stop a task that has begun, and it must not write after the lock is gone.
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while not all(future.done() for future in futures) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        _wait_briefly(futures)
         if futures and self.client.status == "running":
             self.client.cancel(futures)
 
@@ -222,10 +284,47 @@ class DaskSession(Session):
         edges = np.linspace(0, shape[0], len(self.workers) + 1).astype(int).tolist()
         parts = [
             da.from_delayed(
-                self.submit(slot, task, slice(start, stop), *args),
+                self._submit(_on_worker, slot, task, (slice(start, stop), *args)),
                 (stop - start, shape[1]),
                 meta=meta,
             )
             for slot, (start, stop) in enumerate(pairwise(edges))
         ]
         return da.concatenate(parts)
+
+    def collectively(self, work: Callable[[], Any], seconds: float) -> Any:
+        """Run `work`, which makes the workers wait for each other, for at most that long.
+
+        If it fails or runs out of time, the workers that it left stuck are restarted.
+        """
+        outcome: Future[Any] = Future()
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        # A daemon thread, since a hung call can be neither stopped nor waited for.
+        threading.Thread(target=attempt, daemon=True).start()
+        if wait([outcome], seconds).done and outcome.exception() is None:
+            return outcome.result()
+        error = outcome.exception() if outcome.done() else None
+        self._restart_stuck_workers()
+        raise error or TimeoutError(f"it gave no answer in {seconds:g} s")
+
+    def _restart_stuck_workers(self) -> None:
+        probes = {w: self.client.submit(_is_idle, workers=[w], pure=False) for w in self.workers}
+        _wait_briefly(list(probes.values()))
+        alive = self.client.nthreads()
+        idle = {w for w, probe in probes.items() if probe.status == "finished" and probe.result()}
+        self.client.cancel(list(probes.values()))
+        if stuck := [w for w in self.workers if w in alive and w not in idle]:
+            try:
+                self.client.restart_workers(stuck, timeout=_PATIENCE_SECONDS)
+            except (ValueError, OSError) as error:  # As for workers started with --no-nanny.
+                raise RunError(
+                    f"Workers are stuck and cannot be restarted: {first_line(error)}. "
+                    f"Start them again. {_RESUME}"
+                ) from error
+        self.workers = sorted(self.client.nthreads()) or self.workers

@@ -1,14 +1,18 @@
 """Records of finished work, from which an interrupted run goes on."""
 
+import hashlib
+import os
 import shutil
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from eclad_rapids._fallbacks import Fallback, collecting_fallbacks
 from eclad_rapids._files import replacing
 from eclad_rapids.errors import StoreError
 
@@ -31,6 +35,8 @@ class Journal:
     def save(self, name: str, record: Record) -> None:
         with replacing(self._path(name)) as partial, partial.open("wb") as file:
             np.savez(file, **record)
+            file.flush()
+            os.fsync(file.fileno())  # Else a power cut could leave the name without the content.
 
     def load(self, name: str) -> Record:
         try:
@@ -47,3 +53,15 @@ class Journal:
             self.save(name, work())
         shutil.rmtree(self.folder / name, ignore_errors=True)
         return self.load(name)
+
+    def recording_fallbacks(self) -> AbstractContextManager[list[Fallback]]:
+        """Record each fallback at once, so that a resumed run knows those of earlier attempts."""
+        return collecting_fallbacks(self._save_fallback)
+
+    def _save_fallback(self, fallback: Fallback) -> None:
+        key = hashlib.sha256(repr(tuple(fallback)).encode()).hexdigest()[:16]
+        self.save(f"fallback-{key}", fallback._asdict())
+
+    def fallbacks(self) -> list[Fallback]:
+        records = (self.load(path.stem) for path in self.folder.glob("fallback-*.npz"))
+        return [Fallback(str(record["kind"]), str(record["message"])) for record in records]

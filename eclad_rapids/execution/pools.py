@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, closing, contextmanager
+from contextvars import copy_context
 from typing import Any, Protocol
 
 from eclad_rapids._progress import track
+from eclad_rapids.backend import precision
 from eclad_rapids.errors import RunError
 from eclad_rapids.execution.journal import Journal, Record
 
@@ -75,6 +77,7 @@ class Pool(Protocol):
     device: str  # cpu or cuda
     size: int  # workers
     is_here: bool  # whether they all share this machine's memory
+    supports_tf32: bool  # on every worker
 
     def session(self, job: Job) -> AbstractContextManager[Session]: ...
 
@@ -85,6 +88,7 @@ class InProcess:
 
     def __init__(self, device: str) -> None:
         self.device = device
+        self.supports_tf32 = precision.supports_tf32(device)
 
     @contextmanager
     def session(self, job: Job) -> Iterator[Session]:
@@ -100,8 +104,8 @@ class _ThreadSession(Session):
         self.window = lanes
 
     def submit(self, slot: int, task: Task, *args: Any) -> Future[Any]:
-        if self.window > 1:
-            return self._threads.submit(task, self._state, *args)
+        if self.window > 1:  # The context takes a task's fallbacks to the caller's collector.
+            return self._threads.submit(copy_context().run, task, self._state, *args)
         # A second thread would start a second OpenMP team, and keep Ctrl-C waiting.
         done: Future[Any] = Future()
         done.set_result(task(self._state, *args))
@@ -117,7 +121,8 @@ class _ThreadSession(Session):
 def _recorded(
     state: Any, block: int, journal: Journal, stage: str, send: bool, task: Task, *args: Any
 ) -> Record:
-    record = task(state, block, *args)
+    with journal.recording_fallbacks():
+        record = task(state, block, *args)
     journal.save(f"{stage}/{block}", record)
     return record if send else {}
 

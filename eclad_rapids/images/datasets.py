@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
+from torch.utils.data import ConcatDataset, Subset
 
 from eclad_rapids._progress import track
 from eclad_rapids.errors import InputError
@@ -20,16 +20,23 @@ from eclad_rapids.images.transforms import OwnTransform
 _ONE_READER = threading.Lock()
 
 
+class ListedLabelError(InputError):
+    """The labels that a Dataset lists cannot be relied on, so its items must be read for them."""
+
+
 @dataclass(frozen=True)
 class DatasetImages(ImageSource):
     """Items of (image, label). An image's name is its index in the dataset."""
 
     dataset: Any
+    listed_labels: np.ndarray | None = None  # by the dataset's own index, and yet to be checked
 
     def read(self, index: int) -> Decoded:
         name = self.names[index]
         with _ONE_READER:
-            image = self.dataset[int(name)][0]
+            image, label = _item(self.dataset, int(name))
+        if self.listed_labels is not None and label != self.listed_labels[int(name)]:
+            raise ListedLabelError(f"Item {name} has another label than the dataset lists for it.")
         prepared = prepare(image, self.preprocessing, self.transform, f"item {name}")
         return Decoded(*prepared, digest(prepared.pixels.tobytes()))
 
@@ -47,11 +54,38 @@ def _item(dataset: Any, index: int) -> tuple[Any, int]:
 
 def class_names_of(dataset: Any) -> Sequence[str] | None:
     """The names that torchvision's convention gives to the labels, if the dataset follows it."""
-    while isinstance(dataset, torch.utils.data.Subset):
+    while isinstance(dataset, Subset):
         dataset = dataset.dataset
     if getattr(dataset, "target_transform", None) is not None:
         return None
     return getattr(dataset, "classes", None)
+
+
+def _listed_labels(dataset: Any) -> np.ndarray | None:
+    """Return the labels that the dataset holds beside its items, as torchvision's do."""
+    if isinstance(dataset, Subset):
+        whole = _listed_labels(dataset.dataset)
+        return None if whole is None else whole[np.asarray(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [part for part in map(_listed_labels, dataset.datasets) if part is not None]
+        return np.concatenate(parts) if len(parts) == len(dataset.datasets) else None
+    listed = getattr(dataset, "targets", getattr(dataset, "labels", None))
+    if listed is None or getattr(dataset, "target_transform", None) is not None:
+        return None
+    try:
+        labels = np.asarray(listed)
+    except (TypeError, ValueError):  # It is something else of that name.
+        return None
+    return labels if labels.shape == (len(dataset),) and labels.dtype.kind in "iu" else None
+
+
+def _trusted_labels(dataset: Any) -> np.ndarray | None:
+    """Return the listed labels if an item of each class bears them out. `read` checks the rest."""
+    labels = _listed_labels(dataset)
+    if labels is None:
+        return None
+    firsts = np.unique(labels, return_index=True)[1].tolist()
+    return labels if all(_item(dataset, i)[1] == labels[i] for i in firsts) else None
 
 
 def open_dataset(
@@ -60,6 +94,7 @@ def open_dataset(
     transform: OwnTransform | None,
     *,
     knows_normalisation: bool,
+    use_listed_labels: bool,
 ) -> DatasetImages:
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise InputError(
@@ -80,8 +115,10 @@ def open_dataset(
             "The dataset gives another image each time item 0 is read. "
             "Use the evaluation transform, without random augmentation."
         )
-    indices = track(range(len(dataset)), "Reading labels", len(dataset))
-    labels = np.array([_item(dataset, index)[1] for index in indices])
+    labels = listed = _trusted_labels(dataset) if use_listed_labels else None
+    if labels is None:
+        indices = track(range(len(dataset)), "Reading labels", len(dataset))
+        labels = np.array([_item(dataset, index)[1] for index in indices])
     order = np.argsort(labels, kind="stable")
     present, classes = np.unique(labels[order], return_inverse=True)
     known = class_names_of(dataset)
@@ -93,6 +130,7 @@ def open_dataset(
         classes,
         preprocessing,
         dataset,
+        listed,
         transform=transform,
         numbered=known is None,
     )

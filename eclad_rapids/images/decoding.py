@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -36,9 +37,9 @@ def reading(name: object) -> Iterator[None]:
         ) from error
 
 
-def open_header(content: bytes) -> ImageFile.ImageFile:
+def open_header(file: BinaryIO) -> ImageFile.ImageFile:
     """A picture whose pixels are yet to be decoded."""
-    picture = Image.open(io.BytesIO(content), formats=_FORMATS)
+    picture = Image.open(file, formats=_FORMATS)
     if picture.width * picture.height > MAX_IMAGE_PIXELS:
         raise ValueError(
             f"at {picture.width} × {picture.height} it is over the limit of "
@@ -49,7 +50,11 @@ def open_header(content: bytes) -> ImageFile.ImageFile:
 
 def decode(content: bytes, *, keep_depth: bool = False) -> Image.Image:
     """Decode one upright picture, in the mode in which it was saved."""
-    picture = open_header(content)
+    return decode_pixels(open_header(io.BytesIO(content)), keep_depth=keep_depth)
+
+
+def decode_pixels(picture: ImageFile.ImageFile, *, keep_depth: bool) -> Image.Image:
+    """As `decode`, for a picture from `open_header`."""
     # A camera's MPO holds the photograph first, and then its previews.
     if picture.format != "MPO" and getattr(picture, "n_frames", 1) > 1:
         raise ValueError("it has several pages or frames, and each needs a file of its own")
@@ -59,6 +64,13 @@ def decode(content: bytes, *, keep_depth: bool = False) -> Image.Image:
     if picture.format == "PPM" and picture.mode == "I":
         return Image.fromarray(np.asarray(picture).astype(np.uint16))
     return picture
+
+
+def decoding_bytes(header: Image.Image) -> int:
+    """Estimate the memory that decoding and preparing a picture takes at its peak."""
+    # Pillow holds 4 bytes a pixel. Turning takes one copy, and flattening or rescaling three.
+    copies = 4 if header.has_transparency_data or header.mode in _DEEP_MODES else 2
+    return 4 * copies * header.width * header.height
 
 
 def flatten(picture: Image.Image) -> Image.Image:

@@ -1,6 +1,8 @@
 """`--jpeg-decoder device`: decoding and resizing where the network runs, by nvJPEG on a GPU."""
 
+import io
 from collections.abc import Sequence
+from importlib import metadata
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -8,7 +10,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image
 
-from eclad_rapids._progress import log
+from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.decoding import digest, open_header, reading
@@ -18,6 +20,7 @@ from eclad_rapids.images.windows import Size, Window
 _END_OF_IMAGE = b"\xff\xd9"
 # In levels of 255, on average over an image. Decoders differ in how they upsample the chroma.
 _MAX_DIFFERENCE = 4
+_MIN_TORCHCODEC = (0, 17)  # Before it, nvJPEG's hardware engine ignores its stream.
 
 
 def require_device_decoding(images: ImageSource) -> None:
@@ -30,11 +33,15 @@ def require_device_decoding(images: ImageSource) -> None:
         obstacle = "reads JPEG files, and the data has none"
     if obstacle:
         raise InputError(f"--jpeg-decoder device {obstacle}. Drop it.")
-    if find_spec("torchcodec") is None:
+    if find_spec("torchcodec") is None or _torchcodec_release() < _MIN_TORCHCODEC:
         raise InputError(
-            "--jpeg-decoder device needs TorchCodec. "
+            "--jpeg-decoder device needs TorchCodec 0.17 or later. "
             'Run pip install ".[jpeg]" in the source folder.'
         )
+
+
+def _torchcodec_release() -> tuple[int, ...]:
+    return tuple(map(int, metadata.version("torchcodec").split(".")[:2]))
 
 
 class _Jpeg(NamedTuple):
@@ -49,28 +56,64 @@ class DeviceDecoder:
 
     def __init__(self, images: ImageFiles) -> None:
         self._images = images
-        self._is_trusted: bool | None = None
+        self._is_trusted: bool | None = None  # None until a batch has been compared with Pillow's
+        self._has_refused = False
 
     def read_many(self, indices: Sequence[int], device: Device) -> Batch:
         if self._is_trusted is False:
             return self._images.read_many(indices, device)
         files = list(device.threads.map(self._read, indices))
-        fault = None
+        if any(isinstance(file, Decoded) for file in files):
+            message = "Pillow decoded the files that are not whole, upright, ordinary JPEG files."
+            report_fallback("decoder", message)
         try:
-            batch = Batch.of(self._pixels(files, device), files)
+            pixels = self._pixels(files, device)
         except RuntimeError as error:
-            fault = first_line(error)
-        if fault is None and (self._is_trusted or all(isinstance(f, Decoded) for f in files)):
-            return batch
-        # If a file is to blame, this names it.
-        reference = self._images.read_many(indices, device)
-        fault = fault or _difference(batch.pixels.cpu(), reference.pixels)
-        if fault is None:
+            files = self._without_refused(files, indices, device, first_line(error))
+            try:
+                pixels = self._pixels(files, device)
+            except RuntimeError as error:  # Each file passes alone, but not the batch.
+                self._step_aside(first_line(error))
+                return self._images.read_many(indices, device)
+        if self._is_trusted is None and any(isinstance(file, _Jpeg) for file in files):
+            reference = self._images.read_many(indices, device)
+            if fault := _difference(pixels.cpu(), reference.pixels):
+                self._step_aside(fault)
+                return reference
             self._is_trusted = self._is_trusted is not False  # Another block may have failed.
-            return batch
+        return Batch.of(pixels, files)
+
+    def _step_aside(self, fault: str) -> None:
         self._is_trusted = False
-        log.warning("Decoding on the device failed (%s). Using Pillow from here on.", fault)
-        return reference
+        message = f"Decoding on the device failed ({fault}). Using Pillow from here on."
+        report_fallback("decoder", message)
+
+    def _without_refused(
+        self, files: Sequence[_Jpeg | Decoded], indices: Sequence[int], device: Device, cause: str
+    ) -> list[_Jpeg | Decoded]:
+        """Try each file alone, and have Pillow decode those that the device refuses."""
+        files = list(files)
+        jpegs = [i for i, file in enumerate(files) if isinstance(file, _Jpeg)]
+        refused = [i for i in jpegs if not self._is_decoded(files[i], device)]
+        for i in refused:
+            files[i] = self._images.read(indices[i])  # If the file is damaged, this names it.
+        if len(refused) == len(jpegs) > 1:
+            self._step_aside(cause)
+        elif refused and not self._has_refused:
+            self._has_refused = True
+            report_fallback(
+                "decoder",
+                f"The device refused {self._images.names[indices[refused[0]]]} ({cause}). "
+                "Pillow decodes it, and any other file that is refused.",
+            )
+        return files
+
+    def _is_decoded(self, file: _Jpeg | Decoded, device: Device) -> bool:
+        try:
+            self._pixels([file], device)
+        except RuntimeError:
+            return False
+        return True
 
     def _read(self, index: int) -> _Jpeg | Decoded:
         path, preprocessing = (
@@ -79,7 +122,7 @@ class DeviceDecoder:
         )
         with reading(path):
             content = path.read_bytes()
-            header = open_header(content)
+            header = open_header(io.BytesIO(content))
             # Only Pillow can be relied on to notice a file that was cut short.
             is_plain = content.endswith(_END_OF_IMAGE) and _is_plain(header, preprocessing.channels)
         if not is_plain:
@@ -88,6 +131,9 @@ class DeviceDecoder:
         return _Jpeg(content, size, preprocessing.window(size), digest(content))
 
     def _pixels(self, files: Sequence[_Jpeg | Decoded], device: Device) -> torch.Tensor:
+        return device.on_own_stream(lambda: self._decode(files, device))
+
+    def _decode(self, files: Sequence[_Jpeg | Decoded], device: Device) -> torch.Tensor:
         from torchcodec.decoders import decode_jpeg
 
         preprocessing = self._images.preprocessing

@@ -63,4 +63,5 @@ def _as_pixels(inputs: torch.Tensor, preprocessing: Preprocessing, name: object)
             f"{expected}. Resize every image to that in your transform."
         )
     values = inputs.detach().cpu().permute(1, 2, 0).double().numpy()
+    values = values[..., ::-1] if preprocessing.flip_channels else values
     return ((values * preprocessing.std + preprocessing.mean) * 255).astype(np.float32)

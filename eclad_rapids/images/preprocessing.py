@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class Preprocessing:
     crop: float | None = None  # as timm's crop_pct
     interpolation: str = "bilinear"
     transform: str | None = None  # if the user's code does all this: what is known of that code
+    flip_channels: bool = False  # for a model that takes blue first; mean and std are of RGB
 
     def __post_init__(self) -> None:
         require_range("--crop", self.crop, 0.1, 1)
@@ -59,6 +60,10 @@ class Preprocessing:
     def from_json(cls, fields: dict[str, Any]) -> "Preprocessing":
         fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
         return cls(**fields)
+
+    def in_use(self) -> dict[str, Any]:
+        """Return the fields by name. `flip_channels` is rare, and is left out where it is off."""
+        return {k: v for k, v in asdict(self).items() if k != "flip_channels" or v}
 
     @property
     def channels(self) -> int:
@@ -154,4 +159,5 @@ class Preprocessing:
         mean, std = torch.tensor([self.mean, self.std], dtype=dtype).to(
             pixels.device, non_blocking=True
         )
-        return pixels.to(dtype, copy=True).div_(255).sub_(mean).div_(std).permute(0, 3, 1, 2)
+        inputs = pixels.to(dtype, copy=True).div_(255).sub_(mean).div_(std)
+        return (inputs.flip(3) if self.flip_channels else inputs).permute(0, 3, 1, 2)

@@ -1,7 +1,10 @@
 """A run's images, read by position."""
 
+import io
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,11 +14,17 @@ import pandas as pd
 import torch
 
 from eclad_rapids.backend.device import Device
-from eclad_rapids.images.decoding import decode, digest, reading
+from eclad_rapids.errors import InputError
+from eclad_rapids.images.decoding import decode_pixels, decoding_bytes, digest, open_header, reading
+from eclad_rapids.images.decoding_memory import DECODING_LIMIT, room_to_decode
 from eclad_rapids.images.preparing import prepare
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.transforms import OwnTransform
 from eclad_rapids.images.windows import Size, Window
+
+NO_STAMP = 0
+_CLOCK_TICK_SECONDS = 2  # of the coarsest file systems
+_MAX_HEADERS = 2000  # Beyond this many files, the estimate allows for the largest possible one.
 
 
 class Decoded(NamedTuple):
@@ -30,6 +39,7 @@ class Batch(NamedTuple):
     digests: np.ndarray
     sizes: np.ndarray
     windows: np.ndarray
+    stamps: np.ndarray | None = None  # from `ImageSource.stamp`, taken before reading
 
     @classmethod
     def of(cls, pixels: torch.Tensor, images: Sequence[tuple[Any, Size, Window, int]]) -> "Batch":
@@ -58,6 +68,14 @@ class ImageSource(ABC):
 
     def digest(self, index: int) -> int:
         return self.read(index).digest
+
+    def stamp(self, index: int) -> int:
+        """Return a number that is quick to get and changes if the image does, or `NO_STAMP`."""
+        return NO_STAMP
+
+    def decoding_bytes(self, threads: int) -> int:
+        """Estimate the memory that so many threads take to decode. A Dataset's is unknown."""
+        return 0
 
     def subset(self, indices: Sequence[int]) -> Self:
         names = [self.names[index] for index in indices]
@@ -89,8 +107,33 @@ class ImageFiles(ImageSource):
         path = self.root / self.names[index]
         with reading(path):
             content = path.read_bytes()
-            picture = decode(content, keep_depth=self.preprocessing.intensity_range is not None)
-        return Decoded(*prepare(picture, self.preprocessing, self.transform, path), digest(content))
+            header = open_header(io.BytesIO(content))
+            size = decoding_bytes(header)
+        keep_depth = self.preprocessing.intensity_range is not None
+        with room_to_decode(size):
+            with reading(path):
+                picture = decode_pixels(header, keep_depth=keep_depth)
+            prepared = prepare(picture, self.preprocessing, self.transform, path)
+        return Decoded(*prepared, digest(content))
+
+    def stamp(self, index: int) -> int:
+        path = self.root / self.names[index]
+        with reading(path):
+            status = path.stat()
+        if time.time() - max(status.st_mtime, status.st_ctime) < _CLOCK_TICK_SECONDS:
+            return NO_STAMP  # A second change within the same tick would leave no trace.
+        facts = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return digest(repr(facts).encode())
+
+    def decoding_bytes(self, threads: int) -> int:
+        if len(self) > _MAX_HEADERS:
+            return DECODING_LIMIT
+        sizes = []
+        for name in self.names:
+            # A bad file is for `read` to report, which keeps the work done before it.
+            with suppress(InputError), reading(name), (self.root / name).open("rb") as file:
+                sizes.append(decoding_bytes(open_header(file)))
+        return min(sum(sorted(sizes)[-threads:]), DECODING_LIMIT)
 
     def digest(self, index: int) -> int:
         path = self.root / self.names[index]

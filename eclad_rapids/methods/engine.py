@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from eclad_rapids._progress import log
-from eclad_rapids.backend.device import Device
+from eclad_rapids._fallbacks import report_fallback
+from eclad_rapids.backend.device import OUT_OF_MEMORY, Device
 from eclad_rapids.errors import InputError, RunError
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.models.network import ForwardPass, Network
@@ -29,38 +29,43 @@ class Located(NamedTuple):
 
 
 def on_device(step: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
-    """Hold the device for a step, and try it again in smaller pieces if memory runs out."""
+    """Make a method run through `Batching.retrying`."""
 
     @wraps(step)
     def guarded(engine: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with engine.device.computing():
-            while True:
-                try:
-                    return step(engine, *args, **kwargs)
-                except (torch.OutOfMemoryError, MemoryError):
-                    pass  # Leaving the handler frees what the traceback holds.
-                engine.economise()
+        return engine.retrying(lambda: step(engine, *args, **kwargs))
 
     return guarded
 
 
 class Batching:
+    """A device and a batch size. `free_memory` gives some memory up, and says whether it could."""
+
     def __init__(
         self, device: Device, batch_size: int, free_memory: Callable[[], bool] = lambda: False
     ) -> None:
         self.device = device
         self.batch_size = batch_size
         self._free_memory = free_memory
-        self._roomy = (batch_size, device.slice_bytes)
 
-    def economise(self) -> None:
-        if self.batch_size > 1:
+    def retrying(self, step: Callable[[], T]) -> T:
+        """Hold the device for a step, and try it again with less memory if that runs out."""
+        with self.device.computing():
+            while True:
+                try:
+                    return step()
+                except OUT_OF_MEMORY:
+                    pass  # Leaving the handler frees what the traceback holds.
+                self._use_less_memory()
+
+    def _use_less_memory(self) -> None:
+        # The cache goes first: small batches would slow every block, and free far less.
+        if self._free_memory():
+            report_fallback("memory", "Out of memory: going on with a smaller cache")
+        elif self.batch_size > 1:
             self.batch_size //= 2
             self.device.slice_bytes = max(1, self.device.slice_bytes // 2)
-            log.warning("Out of memory: going on with batches of %d", self.batch_size)
-        elif self._free_memory():
-            self.batch_size, self.device.slice_bytes = self._roomy
-            log.warning("Out of memory: going on without the cache")
+            report_fallback("memory", f"Out of memory: going on with batches of {self.batch_size}")
         else:
             raise RunError(
                 "Out of memory with a single image per batch. Free the device and run the same "

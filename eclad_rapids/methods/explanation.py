@@ -129,7 +129,7 @@ def explain_images(
     ranking = ranking_of(store.read("relative_importance"))
     kind = choose_device(device_name)
     batch_size = batch_size or budget.default_batch_size(kind, plan.n_pixels)
-    with closing(open_device(kind)) as device:
+    with closing(open_device(kind, plan.settings.precision)) as device:
         locate = method_named(plan.settings.method).locator(store, plan, module, device, batch_size)
 
         def read(item: tuple[str, Any]) -> Prepared:

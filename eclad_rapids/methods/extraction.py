@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from eclad_rapids._fallbacks import Fallback, as_attribute, collecting_fallbacks, report_fallback
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, require_range
@@ -16,6 +17,7 @@ from eclad_rapids.execution.choosing import open_pool
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.execution.pools import BlockRunner, InProcess, Pool
 from eclad_rapids.execution.timing import Stopwatch
+from eclad_rapids.images.datasets import ListedLabelError
 from eclad_rapids.images.device_decoding import require_device_decoding
 from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.images.transforms import Transform
@@ -25,6 +27,7 @@ from eclad_rapids.methods.columns import write_columns
 from eclad_rapids.methods.examples import write_examples
 from eclad_rapids.methods.inputs import DataOptions, Inputs, is_path, open_inputs
 from eclad_rapids.methods.plan import Plan
+from eclad_rapids.methods.precision import report_missing_tf32, with_precision_of
 from eclad_rapids.methods.protocol import Extraction, method_named
 from eclad_rapids.methods.run import Run, open_run
 from eclad_rapids.methods.settings import Settings, usual_concepts
@@ -64,7 +67,7 @@ def extract(
     max_passes: int = 5,
     descriptors: str = "store",
     scoring: str = "auto",
-    precision: str = "fp32",
+    precision: str = "auto",
     jpeg_decoder: str = "host",
     retrain: bool = False,
     seed: int = 0,
@@ -85,18 +88,29 @@ def extract(
     """
     n_concepts = usual_concepts(method) if n_concepts is None else n_concepts
     given = locals()
-    options = DataOptions.among(given)
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
     require_range("--batch-size", batch_size, 1)
     require_range("--cache-size", cache_size, 0)
     path = default_out(data) if out is None else Path(out)
+    options = DataOptions.among(given).continuing(path, overwrite=overwrite)
     source = ModelSource(model, weights)
-    inputs = open_inputs(source, data, options)
     names = layers.split(",") if isinstance(layers, str) else layers
-    plan = _plan(inputs, settings, names)
-    with open_pool(device, workers, scheduler) as pool:
-        complete_run(path, plan, source, inputs, pool, batch_size, cache_size, overwrite)
-    run = open_run(path)
+
+    def attempt(*, use_listed_labels: bool) -> None:
+        inputs = open_inputs(source, data, options, use_listed_labels=use_listed_labels)
+        plan = _plan(inputs, settings, names)
+        with open_pool(device, workers, scheduler) as pool:
+            complete_run(path, plan, source, inputs, pool, batch_size, cache_size, overwrite, known)
+
+    with collecting_fallbacks() as known:
+        try:
+            attempt(use_listed_labels=not skip_unreadable)  # which reads every item anyway
+        except ListedLabelError as error:
+            log.warning("%s Starting again, with the labels of the items themselves.", error)
+            attempt(use_listed_labels=False)
+        run = open_run(path)
+        for fallback in run.fallbacks:  # Some may be from an earlier attempt.
+            report_fallback(**fallback)
     for caution in run.warnings:
         log.warning("%s", caution)
     return run
@@ -111,14 +125,16 @@ def complete_run(
     batch_size: int | None,
     cache_size: float | None = None,
     overwrite: bool = False,
+    fallbacks: Sequence[Fallback] = (),
 ) -> None:
-    """Start the run, or do what is left of it."""
+    """Start the run, or do what is left of it. `fallbacks` are those that planning it took."""
+    requested, plan = plan.settings.precision, with_precision_of(pool, plan)
     record = provenance.ModelRecord.of(inputs.module, inputs.card, inputs.trace)
     plan = replace(plan, block_size=budget.block_size(plan, pool, batch_size))
     with claim(
         path,
         {"kind": CONCEPTS, "model": asdict(record), **plan.to_attributes()},
-        lambda store: provenance.changes(store, plan, record, inputs.images),
+        lambda store: provenance.changes(store, plan, record, inputs.images, requested),
         overwrite=overwrite,
     ) as store:
         if store.complete:
@@ -128,7 +144,7 @@ def complete_run(
         else:
             # A resumed run keeps its blocks, whatever hardware it finds.
             plan = Plan.from_attributes(store.attributes)
-            budget.check_fit(plan, pool, store, cache_size)
+            budget.check_fit(plan, pool, store, inputs.images, cache_size)
             job = ExtractionJob(
                 method_named(plan.settings.method).worker,
                 source.for_workers(inputs.module, same_process=isinstance(pool, InProcess)),
@@ -138,7 +154,12 @@ def complete_run(
                 batch_size or budget.default_batch_size(pool.device, plan.n_pixels),
                 cache_size,
             )
-            _fill(store, job, pool, inputs)
+            journal = Journal(store.path / JOURNAL_FOLDER)
+            with journal.recording_fallbacks():
+                for fallback in tuple(fallbacks):
+                    report_fallback(*fallback)
+                report_missing_tf32(requested, plan, pool)
+                _fill(store, journal, job, pool, inputs)
 
 
 def default_out(data: Any, suffix: str = "") -> Path:
@@ -174,9 +195,9 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
     )
 
 
-def _fill(store: Store, job: ExtractionJob, pool: Pool, inputs: Inputs) -> None:
+def _fill(store: Store, journal: Journal, job: ExtractionJob, pool: Pool, inputs: Inputs) -> None:
     plan, images = job.plan, inputs.images
-    journal, watch = Journal(store.path / JOURNAL_FOLDER), Stopwatch(store)
+    watch = Stopwatch(store)
 
     def lay_out() -> Record:
         store.put_text("image_name", images.names, "image")
@@ -209,4 +230,5 @@ def _fill(store: Store, job: ExtractionJob, pool: Pool, inputs: Inputs) -> None:
         hardware={"device": pool.device, "workers": pool.size},
         versions=provenance.package_versions(),
         warnings=warnings,
+        fallbacks=as_attribute(journal.fallbacks()),
     )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from eclad_rapids.models.detectors import is_detector
 from eclad_rapids.models.layers import Trace, trace
 from eclad_rapids.models.loading import ModelSource, preprocessing_of
 from eclad_rapids.models.weights import ModelCard
+from eclad_rapids.store.group import read_attributes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,15 +41,36 @@ class DataOptions:
     interpolation: str | None = None
     transform: Transform | None = None
     seed: int = 0
+    bilinear_store: Path | None = None  # not an option, but what `continuing` has found
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "DataOptions":
-        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+        names = (field.name for field in fields(cls) if field.name != "bilinear_store")
+        return cls(**{name: arguments[name] for name in names})
+
+    def continuing(self, out: Path, *, overwrite: bool) -> "DataOptions":
+        """Return the options for going on with the store at `out`, if there is one.
+
+        The first release resized bilinearly whatever the model named. The command that began such
+        a store must still be able to take it over.
+        """
+        attributes = {} if overwrite else read_attributes(out) or {}
+        recorded = attributes.get("preprocessing") or attributes.get("settings", {})
+        return replace(
+            self, bilinear_store=out if recorded.get("interpolation") == "bilinear" else None
+        )
 
     def applied_to(self, usual: Preprocessing) -> tuple[Preprocessing, OwnTransform | None]:
         names = ("size", "mean", "std", "intensity_range", "crop", "interpolation")
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         if self.transform is None:
+            if self.bilinear_store and not self.interpolation and usual.interpolation != "bilinear":
+                log.warning(
+                    "Keeping the bilinear resizing of %s, though the model names %s. "
+                    "Add --overwrite to use that.",
+                    *(self.bilinear_store, usual.interpolation),
+                )
+                given["interpolation"] = "bilinear"
             return usual.overridden(**given), None
         if given:
             raise InputError(f"`transform` does all preprocessing. Leave {some_of(given, 6)} out.")
@@ -71,7 +93,12 @@ def is_path(data: Any) -> bool:
 
 
 def open_images(
-    data: Any, files: ImageFiles | None, usual: Preprocessing, options: DataOptions
+    data: Any,
+    files: ImageFiles | None,
+    usual: Preprocessing,
+    options: DataOptions,
+    *,
+    use_listed_labels: bool = False,
 ) -> ImageSource:
     """`usual` is the model's preprocessing, which the options may change."""
     if files is not None:
@@ -79,10 +106,17 @@ def open_images(
     if options.pattern is not None:
         raise InputError("`pattern` chooses among files, and has no meaning for a Dataset.")
     is_told = options.mean is not None and options.std is not None
-    return open_dataset(data, *options.applied_to(usual), knows_normalisation=is_told)
+    return open_dataset(
+        data,
+        *options.applied_to(usual),
+        knows_normalisation=is_told,
+        use_listed_labels=use_listed_labels,
+    )
 
 
-def open_inputs(source: ModelSource, data: Any, options: DataOptions) -> Inputs:
+def open_inputs(
+    source: ModelSource, data: Any, options: DataOptions, *, use_listed_labels: bool
+) -> Inputs:
     # Files first, so that a typing error does not wait for a download.
     files = find_files(Path(data), options.pattern) if is_path(data) else None
     module, card = source.load()
@@ -91,7 +125,9 @@ def open_inputs(source: ModelSource, data: Any, options: DataOptions) -> Inputs:
             "Concepts are extracted from classifiers. For a detector there are "
             "`eclad consistency` and `eclad fairness`."
         )
-    images = open_images(data, files, preprocessing_of(module), options)
+    images = open_images(
+        data, files, preprocessing_of(module), options, use_listed_labels=use_listed_labels
+    )
     class_map = options.class_map
     is_named = set(images.class_names) <= set(card.class_names or ())
     if class_map is None and images.numbered and not is_named:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -62,7 +61,7 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """The options that decided the result."""
         plan = self._plan
-        return plan.settings.in_use() | asdict(plan.preprocessing) | {"layers": self.layers}
+        return plan.settings.in_use() | plan.preprocessing.in_use() | {"layers": self.layers}
 
     @property
     def class_names(self) -> list[str]:
@@ -76,6 +75,11 @@ class Run:
     def warnings(self) -> list[str]:
         """Reasons to doubt the result."""
         return list(self._store.attributes["warnings"])
+
+    @property
+    def fallbacks(self) -> list[dict[str, str]]:
+        """Where another way took the place of the usual one, each with a `kind` and a `message`."""
+        return self.attributes.get("fallbacks", [])
 
     @cached_property
     def _summary(self) -> Summary:

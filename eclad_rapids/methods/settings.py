@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from eclad_rapids.backend.precision import PRECISIONS
 from eclad_rapids.errors import InputError, require_choice, require_range
 from eclad_rapids.models.interpolation import MODES
 from eclad_rapids.models.network import TARGETS
@@ -13,11 +14,11 @@ METHODS = ("eclad", "ace", "conceptshap")
 MAX_CONCEPTS = 4096
 MAX_CLASSES = 32_768
 
-_COMMON = ("method", "n_concepts", "max_per_class", "seed")
+_COMMON = ("method", "n_concepts", "max_per_class", "seed", "precision")
 _OWN = {
     "eclad": (
         *("target", "upsample", "align_corners", "standardize", "focus"),
-        *("clusterer", "max_passes", "descriptors", "scoring", "precision", "jpeg_decoder"),
+        *("clusterer", "max_passes", "descriptors", "scoring", "jpeg_decoder"),
     ),
     "ace": ("target",),
     "conceptshap": ("retrain",),
@@ -42,7 +43,7 @@ class Settings:
     max_passes: int = 5
     descriptors: str = "store"
     scoring: str = "auto"
-    precision: str = "fp32"
+    precision: str = "auto"  # A store holds what ran, which is never auto.
     jpeg_decoder: str = "host"
     retrain: bool = False
 
@@ -60,11 +61,15 @@ class Settings:
         require_choice("--clusterer", self.clusterer, ("kmeans", "minibatch"))
         require_choice("--descriptors", self.descriptors, ("store", "recompute"))
         require_choice("--scoring", self.scoring, ("auto", "backward", "forward"))
-        require_choice("--precision", self.precision, ("fp32", "bf16"))
+        require_choice("--precision", self.precision, PRECISIONS)
         require_choice("--jpeg-decoder", self.jpeg_decoder, ("host", "device"))
         if self.align_corners and self.upsample == "nearest":
             raise InputError(
                 "--align-corners has no meaning with --upsample nearest. Drop one of the two."
+            )
+        if self.precision == "bf16" and self.method != "eclad":
+            raise InputError(
+                f"--precision bf16 is for ECLAD only. Drop it for --method {self.method}."
             )
         used = self.in_use()
         for field in fields(self):

@@ -1,10 +1,10 @@
 """What every method's workers have: the images, the store, the journal and a device."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,7 +21,14 @@ from eclad_rapids.store.group import Store
 
 CAPTURE_STAGE = "capture"
 
-Write = tuple[Any, ...]  # the arguments of `Store.write`
+
+class Write(NamedTuple):
+    """The arguments of `Store.write`."""
+
+    name: str
+    values: Any
+    place: tuple[slice, ...]
+    evict: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,11 +56,14 @@ class BaseWorker:
         self.images = job.images
         self.store = Store(job.store, writable=True)
         self.journal = Journal(job.store / JOURNAL_FOLDER)
-        self.device = open_device(device)
+        self.device = open_device(device, job.plan.settings.precision)
         on_device = job.plan.settings.jpeg_decoder == "device"
         self.reader = DeviceDecoder(cast(ImageFiles, job.images)) if on_device else job.images
+        # Writers wait for the disk, which must not hold the decoders up.
+        self._writers = ThreadPoolExecutor(self.device.n_threads, "eclad-writer")
 
     def close(self) -> None:
+        self._writers.shutdown()
         self.device.close()
 
     def indices(self, block: int) -> range:
@@ -61,6 +71,11 @@ class BaseWorker:
 
     def decode(self, block: int) -> Batch:
         return self.reader.read_many(self.indices(block), self.device)
+
+    def first_decode(self, block: int) -> Batch:
+        """Decode a block for the capture stage, with the stamps that spare a resume the hashing."""
+        stamps = list(self.device.threads.map(self.images.stamp, self.indices(block)))
+        return self.decode(block)._replace(stamps=np.array(stamps, np.uint64))
 
     def pixels(self, block: int) -> torch.Tensor:
         """A block's images, read again."""
@@ -72,10 +87,16 @@ class BaseWorker:
         return pixels
 
     def write(self, writes: Sequence[Write]) -> None:
-        pending = [self.device.threads.submit(self.store.write, *write) for write in writes]
+        def write_one(write: Write) -> None:
+            self.store.write(write.name, write.values, *write.place, evict=write.evict)
+
+        pending = [self._writers.submit(write_one, write) for write in writes]
         wait(pending)  # After an error, too, nothing may still be writing.
         for future in pending:
             future.result()
+
+    def rows_of(self, block: int, arrays: Mapping[str, np.ndarray]) -> list[Write]:
+        return [Write(name, values, (self.plan.rows(block),)) for name, values in arrays.items()]
 
     def finish_capture(
         self, block: int, batch: Batch, predicted: np.ndarray, writes: Sequence[Write] = ()
@@ -87,9 +108,10 @@ class BaseWorker:
             "image_size": batch.sizes,
             "image_window": batch.windows,
         }
-        self.write([*writes, *((name, v, self.plan.rows(block)) for name, v in facts.items())])
+        self.write([*writes, *self.rows_of(block, facts)])
         # The first image of more than one colour ends the search.
-        return {"blank": all(image.equal(image[0, 0].expand_as(image)) for image in batch.pixels)}
+        blank = all(image.equal(image[0, 0].expand_as(image)) for image in batch.pixels)
+        return {"blank": blank, "stamps": batch.stamps}
 
     def captured(self) -> list[Record]:
         """Every block's record of the capture stage."""
@@ -102,8 +124,8 @@ class BaseWorker:
         return records
 
     def write_masks(self, block: int, masks: np.ndarray) -> Record:
-        rows, counts = self.plan.rows(block), np.count_nonzero(masks, axis=(2, 3))
-        self.write([("masks", masks.view(np.uint8), rows), ("pixel_count", counts, rows)])
+        counts = np.count_nonzero(masks, axis=(2, 3))
+        self.write(self.rows_of(block, {"masks": masks.view(np.uint8), "pixel_count": counts}))
         return {}
 
 

@@ -102,14 +102,14 @@ def consistency(
     Several `weights` are compared on the same images. The arguments are the options of
     `eclad consistency`, which docs/metrics.md describes.
     """
-    options = DataOptions.among(locals())
+    path = default_out(data, "-consistency") if out is None else Path(out)
+    options = DataOptions.among(locals()).continuing(path, overwrite=overwrite)
     check_options(target, steps, options, batch_size)
     files: Any = [weights] if weights is None or is_path(weights) else weights or [None]
     setups = [set_up(ModelSource(model, file), data, options, label) for file in files]
     images = setups[0].images
     if any(setup.images.preprocessing != images.preprocessing for setup in setups):
         raise InputError("The weights ask for different inputs. Set --size, --mean and --std.")
-    path = default_out(data, "-consistency") if out is None else Path(out)
     settings = {"label": label, "signed": signed, "steps": steps, "target": target, "seed": seed}
     fingerprints = {"images": content_fingerprint(images)}
     with open_pool(device, workers, scheduler) as pool:

@@ -99,7 +99,8 @@ def fairness(
     `concepts` is a folder with one subfolder of examples per concept. The arguments are the options
     of `eclad fairness`, which docs/metrics.md describes.
     """
-    options = DataOptions.among(locals())
+    path = default_out(data, "-fairness") if out is None else Path(out)
+    options = DataOptions.among(locals()).continuing(path, overwrite=overwrite)
     check_options(target, steps, options, batch_size)
     require_choice("--attribution", attribution, LAYER_ATTRIBUTIONS)
     examples = _concept_examples(Path(concepts), seed)
@@ -113,7 +114,6 @@ def fairness(
     settings |= {"steps": steps, "target": target, "seed": seed}
     sets = {"images": setup.images, "concept examples": examples}
     fingerprints = {name: content_fingerprint(images) for name, images in sets.items()}
-    path = default_out(data, "-fairness") if out is None else Path(out)
     with open_pool(device, workers, scheduler) as pool:
         batch_size, block = batch_and_block(setup.images, pool, batch_size)
         with claimed(

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
+from eclad_rapids._fallbacks import as_attribute, collecting_fallbacks
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
 from eclad_rapids.errors import some_of
@@ -90,7 +91,7 @@ def run_blocks(
     model = setup.source.for_workers(setup.module, same_process=isinstance(pool, InProcess))
     job = MetricJob(worker, model, setup.images, store.path, setup.label, batch_size, extra)
     n_blocks = math.ceil(len(setup.images) / store.attributes["block_size"])
-    with pool.session(job) as session:
+    with collecting_fallbacks(), pool.session(job) as session:
         runner = BlockRunner(session, Journal(store.path / JOURNAL_FOLDER), n_blocks)
         records = runner.each(f"model-{position}", "Attributing", task, position)
     return {name: np.concatenate([r[name] for r in records if name in r]) for name in records[0]}
@@ -119,4 +120,9 @@ def write_focus(
     known = {
         str(o): setups[0].output_name(o) for o in np.unique(outputs[outputs != NOTHING]).tolist()
     }
-    return {"model_names": titles, "output_names": known, "warnings": warnings}
+    return {
+        "model_names": titles,
+        "output_names": known,
+        "warnings": warnings,
+        "fallbacks": as_attribute(Journal(store.path / JOURNAL_FOLDER).fallbacks()),
+    }

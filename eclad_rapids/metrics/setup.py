@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from eclad_rapids._progress import log
+from eclad_rapids._progress import log, track
 from eclad_rapids.errors import InputError, require_choice, require_range, some_of
 from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import Preprocessing
@@ -99,7 +99,8 @@ def set_up(source: ModelSource, data: Any, options: DataOptions, label: str | in
 def content_fingerprint(images: ImageSource) -> str:
     """Reading every file first costs little beside the attributions."""
     with ThreadPoolExecutor() as threads:
-        digests = list(threads.map(images.digest, range(len(images))))
+        pending = threads.map(images.digest, range(len(images)))
+        digests = list(track(pending, "Checking the images", len(images)))
     return hashlib.sha256(json.dumps([list(images.names), digests]).encode()).hexdigest()
 
 
@@ -116,7 +117,7 @@ def claimed(
 ) -> Iterator[Store]:
     """The store to fill, unless it is complete. `fingerprints` are of the sets of images."""
     settings = json.loads(
-        json.dumps({**settings, **asdict(setups[0].images.preprocessing)}, default=int)
+        json.dumps({**settings, **setups[0].images.preprocessing.in_use()}, default=int)
     )
     models = [setup.record for setup in setups]
 

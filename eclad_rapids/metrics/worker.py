@@ -52,6 +52,7 @@ class MetricWorker(Batching):
             self.subject.to(self.device.torch)
 
     def close(self) -> None:
+        self.subject.cpu()  # The caller keeps each checkpoint's module until all are scored.
         self.device.close()
 
     @contextmanager

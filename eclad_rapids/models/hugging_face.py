@@ -1,17 +1,21 @@
 """Image classifiers of the transformers library, which is optional. No remote code is run."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from torch import nn
 
+from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.weights import StateDict
 
 _SAFE = {"trust_remote_code": False}
+_INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 
 
 def is_name(name: str) -> bool:
@@ -39,6 +43,7 @@ def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int |
             name,
             config=config,
             use_safetensors=True,
+            use_kernels=False,  # These are code from the hub.
             ignore_mismatched_sizes=n_classes is not None,
             output_loading_info=True,
             **_SAFE,
@@ -64,7 +69,7 @@ def class_names(module: Any) -> tuple[str, ...] | None:
 
 
 def preprocessing(module: Any) -> Preprocessing:
-    """The size, mean and std of the image processor that was saved with the model."""
+    """Describe the image processor that was saved with the model."""
     from transformers import AutoImageProcessor
 
     usual, name = Preprocessing(), module.config.name_or_path
@@ -77,7 +82,36 @@ def preprocessing(module: Any) -> Preprocessing:
             f"Cannot load the image processor of {name}: {first_line(error)}. Check the "
             "connection, or save the model in a folder and give that."
         ) from error
-    size = processor(Image.new("RGB", (64, 64)), return_tensors="pt")["pixel_values"].shape[2:]
-    if not getattr(processor, "do_normalize", False):
-        return usual.overridden(size, 0, 1)
-    return usual.overridden(size, processor.image_mean, processor.image_std)
+    return _measured(processor, name)
+
+
+def _measured(processor: Any, name: str) -> Preprocessing:
+    """Read the size, scale and channel order off plain colours. Processors name them variously."""
+    pictures = [Image.new("RGB", (64, 64), c) for c in ("black", "white", "red", "gray")]
+    inputs = processor(pictures, return_tensors="pt")["pixel_values"].double().numpy()
+    height, width = inputs.shape[2:]
+    colours = inputs[:, :, height // 2, width // 2]
+    flips = bool(abs(colours[2] - colours[0]).argmax())
+    black, white, _, grey = colours[:, ::-1] if flips else colours
+    contrast = white - black
+    is_linear = np.allclose(grey, black + contrast * 128 / 255, atol=abs(contrast).max() / 100)
+    resample = getattr(processor, "resample", None)
+    interpolation = "bilinear" if resample is None else _INTERPOLATIONS.get(int(resample))
+    if contrast.min() <= 0 or white.min() < 0 or not is_linear or interpolation is None:
+        log.warning(
+            "The image processor of %s does more than resize and rescale in the usual ways, and "
+            "only its size is used. Give --mean and --std, or pass it in Python as transform=...",
+            name,
+        )
+        return Preprocessing().overridden((height, width))
+    mean = _as_declared(-black / contrast, getattr(processor, "image_mean", None))
+    std = _as_declared(1 / contrast, getattr(processor, "image_std", None))
+    described = Preprocessing().overridden((height, width), mean, std, interpolation=interpolation)
+    return replace(described, flip_channels=flips)
+
+
+def _as_declared(measured: np.ndarray, declared: Any) -> Any:
+    """Return the processor's own numbers if they are the measured ones, which carry rounding."""
+    if declared is not None and np.allclose(measured, declared, rtol=1e-5, atol=1e-7):
+        return declared
+    return [float(f"{value:.6g}") + 0 for value in measured]

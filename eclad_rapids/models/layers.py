@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from eclad_rapids.errors import InputError, first_line
+from eclad_rapids.backend.device import OUT_OF_MEMORY
+from eclad_rapids.errors import InputError, RunError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.loading import input_dtype
 
@@ -103,6 +104,14 @@ def probe_input(module: nn.Module, preprocessing: Preprocessing) -> torch.Tensor
     return torch.from_numpy(pattern).to(device, input_dtype(module))
 
 
+def no_room_for_a_trial(error: BaseException) -> RunError:
+    """Word the error for a trial run that ran out of memory, which is no fault of the model."""
+    return RunError(
+        f"Out of memory while trying the model on one or two images: {first_line(error)}. "
+        "Free the device and run the same command again."
+    )
+
+
 def trace(
     module: nn.Module,
     preprocessing: Preprocessing,
@@ -146,6 +155,8 @@ def trace(
             hooks.enter_context(part.register_forward_hook(partial(record, name)))
         try:
             output = (forward or module)(inputs)
+        except OUT_OF_MEMORY as error:
+            raise no_room_for_a_trial(error) from error
         except Exception as error:
             raise InputError(
                 f"The model fails on input of shape {tuple(inputs.shape)}: {first_line(error)}. "

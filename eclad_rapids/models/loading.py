@@ -152,4 +152,5 @@ def preprocessing_of(module: nn.Module) -> Preprocessing:
     first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
     if first is not None and first.in_channels == 1:
         mean, std = (round(sum(mean) / len(mean), 4),), (round(sum(std) / len(std), 4),)
-    return Preprocessing(size, mean, std)
+    interpolation = config.get("interpolation", usual.interpolation)
+    return replace(usual, size=size, mean=mean, std=std, interpolation=interpolation)

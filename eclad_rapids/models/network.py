@@ -14,11 +14,18 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from eclad_rapids._progress import log
+from eclad_rapids._fallbacks import report_fallback
+from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.folding import fold_batch_norms
-from eclad_rapids.models.layers import Layer, logits_of, main_tensor, probe_input
+from eclad_rapids.models.layers import (
+    Layer,
+    logits_of,
+    main_tensor,
+    no_room_for_a_trial,
+    probe_input,
+)
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.tape import Tape
 
@@ -155,6 +162,8 @@ class Network:
         tangents = [torch.zeros(1, *layer.shape, device=self._device) for layer in self.layers]
         try:
             self.directional_derivatives(pixels, tangents)
+        except OUT_OF_MEMORY as error:
+            raise no_room_for_a_trial(error) from error
         except RuntimeError as error:  # which NotImplementedError is a kind of
             return first_line(error)
         return None
@@ -180,10 +189,10 @@ class Network:
             if self._replays is None:
                 self._replays = tape.is_connected and _agree(tape, whole_model, seen[0])
                 if not self._replays:
-                    log.warning(
-                        "What follows %s cannot be run on its own, so every step runs the whole "
-                        "model. That is slower, and gives the same result.",
-                        layer.name,
+                    report_fallback(
+                        "model",
+                        f"What follows {layer.name} cannot be run on its own, so every step runs "
+                        "the whole model. That is slower, and gives the same result.",
                     )
         return seen[0], tape if self._replays else whole_model
 
@@ -251,6 +260,8 @@ def fastest_memory_format(module: nn.Module, preprocessing: Preprocessing) -> to
         module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         with torch.no_grad():
             module(inputs.contiguous(memory_format=torch.channels_last))
+    except OUT_OF_MEMORY as error:
+        raise no_room_for_a_trial(error) from error
     except RuntimeError:
         module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         return torch.contiguous_format

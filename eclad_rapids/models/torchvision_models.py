@@ -66,4 +66,6 @@ def preprocessing(name: str) -> Preprocessing | None:
     preset = models.get_model_weights(name)["DEFAULT"].transforms()
     if not hasattr(preset, "crop_size"):
         return None
-    return Preprocessing().overridden(preset.crop_size, preset.mean, preset.std)
+    return Preprocessing().overridden(
+        preset.crop_size, preset.mean, preset.std, interpolation=preset.interpolation.value
+    )

@@ -116,6 +116,7 @@ class _Page:
             **self._run.settings,
             **_method_facts(attributes),
             "device": f"{hardware['workers']} × {hardware['device']}",
+            "fallbacks": [fallback["message"] for fallback in self._run.fallbacks] or None,
             "seconds": [f"{stage} {time:.1f}" for stage, time in attributes["seconds"].items()],
             "versions": [" ".join(pair) for pair in attributes["versions"].items()],
         }

@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from eclad_rapids._files import make_folder
 from eclad_rapids._progress import log
+from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, RunError, StoreError, some_of
 from eclad_rapids.store.group import FORMAT_VERSION, Store, read_attributes
+from eclad_rapids.store.locking import acquire_lock
 
 JOURNAL_FOLDER = "unfinished"
 _STOPPED = "stopped_by_bad_input"
@@ -25,11 +26,10 @@ _OWN_FILE = re.compile(
 
 @contextmanager
 def sole_writer(out: Path) -> Iterator[None]:
-    """Lock a store. The operating system drops the lock when its process dies."""
+    """Lock a store, and turn a full disk or a lack of memory into a message."""
     make_folder(out.parent)
-    lock = FileLock(_beside(out, "lock"), blocking=False)
     try:
-        lock.acquire()
+        lock = acquire_lock(_beside(out, "lock"))
     except Timeout as error:
         raise StoreError(
             f"Another process is writing {out}. Wait for it to end, or choose another --out."
@@ -47,7 +47,7 @@ def sole_writer(out: Path) -> Iterator[None]:
             f"The disk is full while writing {out} ({error.strerror}). Free some space and run "
             "the same command again to resume."
         ) from error
-    except (torch.OutOfMemoryError, MemoryError) as error:
+    except OUT_OF_MEMORY as error:
         raise RunError(
             f"Out of memory while working on {out}. Free the device or lower --cache-size, and "
             "run the same command again to resume."

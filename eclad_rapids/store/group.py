@@ -10,13 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
-from eclad_rapids._files import replacing
+from eclad_rapids._files import flush_to_disk
 from eclad_rapids.errors import StoreError, first_line
+from eclad_rapids.store.plain_chunks import map_plain_chunk, read_plain_chunk, write_plain_chunk
 
 FORMAT = "eclad-rapids"
 FORMAT_VERSION = 1
@@ -72,6 +72,7 @@ class Store:
     def create(cls, path: Path, attributes: Mapping[str, Any]) -> "Store":
         header = {"format": FORMAT, "format_version": FORMAT_VERSION, "complete": False}
         zarr.create_group(path, attributes=header | dict(attributes), zarr_format=3)
+        flush_to_disk(path / "zarr.json")
         return cls(path, writable=True)
 
     @classmethod
@@ -101,6 +102,7 @@ class Store:
     def update(self, **attributes: Any) -> None:
         self._group.update_attributes(json.loads(json.dumps(attributes, allow_nan=False)))
         self.attributes = dict(self._group.attrs)
+        flush_to_disk(self.path / "zarr.json")
 
     def __contains__(self, name: str) -> bool:
         return (self.path / name / "zarr.json").is_file()
@@ -128,6 +130,8 @@ class Store:
             dimension_names=tuple(dimensions),
             overwrite=True,
         )
+        for node in {name, name.partition("/")[0]}:  # A nested array brings its group with it.
+            flush_to_disk(self.path / node / "zarr.json")
 
     def put(self, name: str, values: np.ndarray, *dimensions: str) -> None:
         """Create and write a small array."""
@@ -137,43 +141,34 @@ class Store:
     def put_text(self, name: str, texts: Sequence[str], dimension: str) -> None:
         self.put(name, np.array(texts, dtype=np.dtypes.StringDType()), dimension)
 
-    def write(self, name: str, values: np.ndarray | list[np.ndarray], *index: Index) -> None:
-        """Write whole chunks, which two processes must never share. A list is consecutive rows."""
+    def write(
+        self, name: str, values: np.ndarray | list[np.ndarray], *index: Index, evict: bool = False
+    ) -> None:
+        """Write whole chunks, which two processes must never share. A list is consecutive rows.
+
+        They are on the disk when this returns. `evict` is for chunks that will not be read soon.
+        """
         array, pieces = self.array(name), values if isinstance(values, list) else [values]
+        paths = [self.path / _chunk_key(name, chunk) for chunk in self._chunks(name, index)]
         if len(array.compressors) == 1 and _fill_one_chunk(array, pieces):
-            (chunk,) = self._chunks(name, index)
-            self._write_plain_chunk(_chunk_key(name, chunk), pieces, array.dtype)
+            write_plain_chunk(paths[0], pieces, array.dtype)
         else:
             array[(*index, ...)] = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+        for path in paths:
+            flush_to_disk(path, evict=evict)
 
-    def _write_plain_chunk(self, key: str, pieces: list[np.ndarray], dtype: np.dtype) -> None:
-        """The same bytes as Zarr writes, without its three copies on a single thread."""
-        checksum = 0
-        with replacing(self.path / key) as partial, partial.open("wb") as file:
-            for piece in pieces:
-                content = (
-                    np.ascontiguousarray(piece, dtype.newbyteorder("<")).ravel().view(np.uint8)
-                )
-                file.write(content.data)
-                checksum = google_crc32c.extend(checksum, content)
-            file.write(checksum.to_bytes(4, "little"))
-
-    def read(self, name: str, *index: Index) -> np.ndarray:
+    def read(self, name: str, *index: Index, mapped: bool = False) -> np.ndarray:
+        """Read and check a part of an array. See `map_plain_chunk` for `mapped`."""
         self._require_chunks(name, index)
         array = self.array(name)
         try:
             if len(array.compressors) == 1 and _is_first_axis_chunk(array, index):
                 (chunk,) = self._chunks(name, index)
-                return self._read_plain_chunk(_chunk_key(name, chunk), array)
+                reader = map_plain_chunk if mapped else read_plain_chunk
+                return reader(self.path / _chunk_key(name, chunk), array.chunks, array.dtype)
             return np.asarray(array[(*index, ...)])
         except (ValueError, RuntimeError) as error:
             raise self._damaged(f"{name} fails its checksum") from error
-
-    def _read_plain_chunk(self, key: str, array: Any) -> np.ndarray:
-        content = np.fromfile(self.path / key, np.uint8)
-        if google_crc32c.value(content[:-4]) != int.from_bytes(content[-4:].data, "little"):
-            raise ValueError(key)
-        return content[:-4].view(array.dtype.newbyteorder("<")).reshape(array.chunks)
 
     def prefetch(self, name: str, *index: Index) -> None:
         """Have the system load chunks in the background. A missing one is for `read` to report."""
@@ -217,6 +212,9 @@ class Store:
 
     def size_on_disk(self) -> int:
         return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
+
+    def files_on_disk(self) -> int:
+        return sum(1 for _ in self.path.rglob("*"))
 
     def _chunks(self, name: str, index: Sequence[Index]) -> Iterator[tuple[int, ...]]:
         array = self.array(name)

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from eclad_rapids._fallbacks import collecting_fallbacks
 from eclad_rapids._files import StrPath, make_folder, replacing, to_csv
 from eclad_rapids._progress import log, track
 from eclad_rapids.errors import InputError
@@ -56,7 +57,11 @@ def run_study(
     _check_folder(folder)
     datasets = {cell.model.dataset.name: cell.model.dataset for cell in cells}
     layout = Layout(folder.resolve(), {name: tasks.dataset_key(d) for name, d in datasets.items()})
-    with sole_writer(layout.out), open_pool(device, workers, scheduler) as pool:
+    with (
+        sole_writer(layout.out),
+        collecting_fallbacks(),  # so that each is logged once, and not once for each cell
+        open_pool(device, workers, scheduler) as pool,
+    ):
         make_folder(folder)
         (folder / _MARKER).touch()
         with pool.session(layout) as session:

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from eclad_rapids._fallbacks import as_attribute, collecting_fallbacks
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import track
-from eclad_rapids.backend.device import open_device
+from eclad_rapids.backend.device import open_device, slices
 from eclad_rapids.errors import require_choice, require_range
 from eclad_rapids.execution.choosing import open_pool
 from eclad_rapids.images.masks import MASK_TYPES, MaskFiles
 from eclad_rapids.images.selection import at_most_per_class
+from eclad_rapids.methods.engine import Batching
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.regions import as_masks, region_array
 from eclad_rapids.methods.run import Run, as_run
@@ -63,7 +65,11 @@ def validate(
             ]
         job = _Job(run.path, images, find_masks(run, masks, unmasked, images))
         blocks = run._plan.blocks_holding(job.images)
-        with open_pool(device, workers, scheduler) as pool, pool.session(job) as session:
+        with (
+            collecting_fallbacks() as fallbacks,
+            open_pool(device, workers, scheduler) as pool,
+            pool.session(job) as session,
+        ):
             start = time.perf_counter()
             levels = track(session.map(_levels_in_block, blocks), "Checking masks", len(blocks))
             white, names, important = meaning_of(job.masks.folder, mask_type, important, levels)
@@ -75,6 +81,7 @@ def validate(
                 "n_images": len(job.images),
                 "distance_transform": session.call(_distance_library),
                 "seconds": round(time.perf_counter() - start, 3),
+                "fallbacks": as_attribute(fallbacks),
             }
         result = conclude(totals, run.read("relative_importance"), important, names, thresholds)
         _write(Store.open_finished(run.path, writable=True), result, details)
@@ -117,12 +124,12 @@ class _Job:
         return _Worker(self, device)
 
 
-class _Worker:
+class _Worker(Batching):
     def __init__(self, job: _Job, device: str) -> None:
         self.job = job
         self.store = Store(job.store)
         self.plan = Plan.from_attributes(self.store.attributes)
-        self.device = open_device(device)
+        super().__init__(open_device(device), self.plan.block_size)
 
     def close(self) -> None:
         self.device.close()
@@ -151,5 +158,11 @@ def _measure_block(worker: _Worker, block: int, white: int | None) -> Totals:
     regions = worker.store.read(region_array(worker.store), rows)
     regions = regions[worker.job.images[chosen] - rows.start]
     n_concepts = worker.store.array("relative_importance").shape[0]
-    with device.computing():
-        return measure(as_masks(device.from_host(regions), n_concepts), label_maps, device)
+
+    def measure_batches() -> Totals:
+        return add_totals(
+            measure(as_masks(device.from_host(regions[part]), n_concepts), label_maps[part], device)
+            for part in slices(len(regions), worker.batch_size)
+        )
+
+    return worker.retrying(measure_batches)

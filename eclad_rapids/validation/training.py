@@ -77,8 +77,9 @@ def train(
     with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
         torch.manual_seed(seed)
         module = build_model(model, pretrained=not from_scratch, n_classes=n_classes)
+        # The model adapts to any interpolation, so training takes the quicker one.
         preprocessing = preprocessing_of(module).overridden(
-            size, mean, std, intensity_range, crop, interpolation
+            size, mean, std, intensity_range, crop, interpolation or "bilinear"
         )
         if (n_outputs := trace(module.eval(), preprocessing).n_outputs) != n_classes:
             raise InputError(

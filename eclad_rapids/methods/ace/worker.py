@@ -1,6 +1,7 @@
 """ACE's work on a device, and its tasks."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -8,7 +9,8 @@ from itertools import islice
 import numpy as np
 import torch
 
-from eclad_rapids.backend.device import slices
+from eclad_rapids._fallbacks import report_fallback
+from eclad_rapids.backend.device import OUT_OF_MEMORY, Device, open_device, slices
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.selection import at_most_per_class
@@ -105,7 +107,7 @@ class Worker(BaseWorker):
 
 
 def capture(worker: Worker, block: int) -> Record:
-    batch, images = worker.decode(block), worker.indices(block)
+    batch, images = worker.first_decode(block), worker.indices(block)
     classes = worker.images.classes[worker.plan.rows(block)]
     predicted, embeddings, gradients = worker.engine.describe(batch.pixels, classes)
     return {
@@ -122,7 +124,18 @@ def cut_discovery_image(worker: Worker, position: int) -> Record:
 
 def discover(worker: Worker, class_position: int) -> Record:
     """Cluster one class's patches, and score the clusters."""
-    settings, classes, device = worker.plan.settings, worker.images.classes, worker.device
+    try:
+        return _discover_on(worker.device, worker, class_position)
+    except OUT_OF_MEMORY:
+        pass  # Leaving the handler frees what the traceback holds.
+    # All of a class's patches are needed at once, so there is no batch to halve.
+    report_fallback("memory", "Out of memory: the CPU clustered and tested ACE's patches")
+    with closing(open_device("cpu")) as cpu:
+        return _discover_on(cpu, worker, class_position)
+
+
+def _discover_on(device: Device, worker: Worker, class_position: int) -> Record:
+    settings, classes = worker.plan.settings, worker.images.classes
     positions = np.flatnonzero(classes[worker.discovery] == class_position)
     embeddings = [worker.journal.load(f"{PATCH_STAGE}/{p}")["embeddings"] for p in positions]
     sources = np.repeat(positions, [len(part) for part in embeddings])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy import stats
+from torch.utils.checkpoint import checkpoint
 
 from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError
@@ -12,7 +13,7 @@ from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.methods.conceptshap import bottleneck
 from eclad_rapids.methods.conceptshap.bottleneck import CachedBatch
-from eclad_rapids.methods.engine import BaseEngine, Located, located_by_masks, on_device
+from eclad_rapids.methods.engine import BaseEngine, Batching, Located, located_by_masks, on_device
 from eclad_rapids.methods.worker import BaseWorker, ExtractionJob
 
 FIT_RECORD = "fit"
@@ -58,7 +59,14 @@ class Worker(BaseWorker):
     def __init__(self, job: ExtractionJob, device: str) -> None:
         super().__init__(job, device)
         self.engine = Engine(job.model.frozen(), job.plan, self.device, job.batch_size)
+        # A step's images go through the model together, and in parts if memory runs out.
+        self.steps = Batching(self.device, _IMAGES_PER_STEP, self._drop_batches)
         self._batches: dict[bool, list[CachedBatch]] = {}
+
+    def _drop_batches(self) -> bool:
+        """Have the batches made again, in smaller parts. That frees no memory for good."""
+        self._batches.clear()
+        return False
 
     def batches(self, *, held_out: bool) -> list[CachedBatch]:
         """A bounded draw of the images, run up to the layer once. The caller holds the device."""
@@ -84,11 +92,22 @@ class Worker(BaseWorker):
         pixels = self.images.read_many(images, self.device).pixels
         with torch.inference_mode(False):
             classes = torch.as_tensor(self.images.classes[images], device=self.device.torch)
-        return CachedBatch(*self.engine.network.split(pixels), classes)
+        size = self.steps.batch_size
+        activations, rests = zip(*map(self.engine.network.split, pixels.split(size)), strict=True)
+        if len(rests) == 1:
+            return CachedBatch(activations[0], rests[0], classes)
+
+        def rest_in_parts(grid: torch.Tensor) -> torch.Tensor:
+            # With checkpoints, only one part's graph is in memory at a time.
+            parts = zip(rests, grid.split(size), strict=True)
+            return torch.cat([checkpoint(rest, part, use_reentrant=False) for rest, part in parts])
+
+        with torch.inference_mode(False):
+            return CachedBatch(torch.cat(activations), rest_in_parts, classes)
 
 
 def capture(worker: Worker, block: int) -> Record:
-    batch = worker.decode(block)
+    batch = worker.first_decode(block)
     return worker.finish_capture(block, batch, worker.engine.predict(batch.pixels))
 
 
@@ -114,24 +133,31 @@ def _require_skill(kept: list[CachedBatch], held: list[CachedBatch], n_classes: 
 
 def fit(worker: Worker) -> Record:
     """Learn the concepts. Gives the weights, the masks' `thresholds` and the model's `accuracy`."""
-    plan = worker.plan
     worker.captured()
-    with worker.device.computing():
-        kept, held = (worker.batches(held_out=flag) for flag in (False, True))
-        accuracy = _require_skill(kept, held, plan.n_classes)
-        shape = (plan.n_channels, plan.settings.n_concepts)
-        start = bottleneck.initial_weights(*shape, plan.settings.seed, kept[0].activations)
-        weights = bottleneck.train(start, kept)
-        weights["vectors"] = bottleneck.unit_vectors(weights)
-        mean = torch.cat([batch.activations.mean(dim=(1, 2)) for batch in kept]).mean(dim=0)
-        weights["thresholds"] = mean @ weights["vectors"]
-        return {"accuracy": accuracy, **{name: w.cpu().numpy() for name, w in weights.items()}}
+    return worker.steps.retrying(lambda: _fit(worker))
+
+
+def _fit(worker: Worker) -> Record:
+    plan = worker.plan
+    kept, held = (worker.batches(held_out=flag) for flag in (False, True))
+    accuracy = _require_skill(kept, held, plan.n_classes)
+    shape = (plan.n_channels, plan.settings.n_concepts)
+    start = bottleneck.initial_weights(*shape, plan.settings.seed, kept[0].activations)
+    weights = bottleneck.train(start, kept)
+    weights["vectors"] = bottleneck.unit_vectors(weights)
+    mean = torch.cat([batch.activations.mean(dim=(1, 2)) for batch in kept]).mean(dim=0)
+    weights["thresholds"] = mean @ weights["vectors"]
+    return {"accuracy": accuracy, **{name: w.cpu().numpy() for name, w in weights.items()}}
 
 
 def evaluate_subsets(worker: Worker, task: int, subsets: np.ndarray) -> Record:
     """The held-out accuracy that is left with each of one task's subsets of the concepts."""
+    return worker.steps.retrying(lambda: _evaluate_subsets(worker, task, subsets))
+
+
+def _evaluate_subsets(worker: Worker, task: int, subsets: np.ndarray) -> Record:
     record, where = worker.journal.load(FIT_RECORD), worker.device.torch
-    with worker.device.computing(), torch.inference_mode(False):
+    with torch.inference_mode(False):
         weights = {
             name: torch.as_tensor(values, device=where)
             for name, values in record.items()

@@ -97,7 +97,8 @@ class Engine(BaseEngine):
         activations = [self.device.from_torch(layer) for layer in forward.activations]
         xp = namespace(activations[0])
         maps, kept = [], []
-        for tensors in forward.gradients:
+        # PyTorch's threads spin for a while after each pass, and would slow the steps in between.
+        for tensors in list(forward.gradients) if keep else forward.gradients:
             gradients = [self.device.from_torch(layer) for layer in tensors]
             maps.append(self._sensitivities(activations, gradients))
             if keep:

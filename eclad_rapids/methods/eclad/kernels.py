@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
-from eclad_rapids._progress import log
+from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids.backend.arrays import Array, namespace
-from eclad_rapids.backend.device import Device
+from eclad_rapids.backend.device import OUT_OF_MEMORY, Device
 from eclad_rapids.errors import first_line
 from eclad_rapids.lads.assignment import NearestCentroid
 from eclad_rapids.lads.cuda_kernels import CudaSteps
@@ -30,13 +29,14 @@ def steps_for(device: Device, matrices: Sequence[Matrices], n_concepts: int, dty
     try:
         fused = CudaSteps(matrices, n_concepts, like, device.compiler)
         fault = _first_difference(fused, plain, device, matrices, dtype)
-    except (torch.OutOfMemoryError, MemoryError):
+    except OUT_OF_MEMORY:
         raise
     except Exception as error:  # The compiler and the driver have error types of their own.
         fault = first_line(error)
     if fault is None:
         return fused
-    log.warning("The CUDA kernels failed their check (%s). Using the slower array code.", fault)
+    message = f"The CUDA kernels failed their check ({fault}). Using the slower array code."
+    report_fallback("kernel", message)
     return plain
 
 

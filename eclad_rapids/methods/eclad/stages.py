@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids._progress import log, track
 from eclad_rapids.backend.device import Device
 from eclad_rapids.clustering.kmeans import moved_to_means
@@ -62,10 +63,10 @@ def _scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> s
         here,
     )
     if (obstacle := network.forward_mode_obstacle()) is not None:
-        log.warning(
-            "This model has no forward-mode rule (%s), so scoring takes a backward pass for each "
-            "of the %d classes.",
-            *(obstacle, len(inputs.class_outputs)),
+        report_fallback(
+            "model",
+            f"This model has no forward-mode rule ({obstacle}), so scoring takes a backward pass "
+            f"for each of the {len(inputs.class_outputs)} classes.",
         )
         return "backward"
     log.info("Scoring in forward mode, which stores no gradients")
@@ -99,7 +100,7 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     with watch.stage("capture"):
         runner.run(CAPTURE_STAGE, "Running the network", worker.capture)
     with watch.stage("fit"):
-        fitted = runner.journal.once("fit", lambda: fit_sample(runner.session, run.pool, plan))
+        fitted = runner.journal.once("fit", lambda: fit_sample(runner, run.pool, plan))
     concepts = Concepts(fitted["centroids"], fitted["scale"])
     moved: list[float] = []
     with watch.stage("passes"):

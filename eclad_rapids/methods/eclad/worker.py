@@ -17,7 +17,6 @@ from eclad_rapids.methods import budget
 from eclad_rapids.methods.eclad import focus
 from eclad_rapids.methods.eclad.engine import Concepts, Described, Engine
 from eclad_rapids.methods.engine import finite_gradients
-from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.worker import BaseWorker, ExtractionJob, Write
 from eclad_rapids.store.dense import layer_array
 
@@ -26,16 +25,18 @@ _SET_ASIDE = "sensitivities"
 
 
 class Worker(BaseWorker):
-    """Finds a block's descriptors in its cache, else in the store, else by running the model."""
+    """Finds a block's descriptors in its cache, else in the store or by running the model."""
 
     def __init__(self, job: ExtractionJob, device: str) -> None:
         super().__init__(job, device)
-        self.cache = BlockCache(budget.cache_capacity(job.plan, job.cache_size, self.device))
-        batch_size = min(job.batch_size, job.plan.block_size)
-        self.engine = Engine(job.model.frozen(), job.plan, self.device, batch_size, self.cache.shut)
+        plan, batch_size = job.plan, min(job.batch_size, job.plan.block_size)
+        self.cache = BlockCache(budget.cache_capacity(plan, job.cache_size, self.device))
+        self.engine = Engine(job.model.frozen(), plan, self.device, batch_size, self.cache.shrink)
+        self.reads_lads = budget.reads_lads(plan, self.device.kind)
+        self.reads_gradients = self.reads_lads and plan.stores_gradients
 
     def close(self) -> None:
-        self.cache.shut()
+        self.cache.clear()
         super().close()
 
     @cached_property
@@ -46,7 +47,8 @@ class Worker(BaseWorker):
 
     def stored(self, group: str, block: int, *others: int) -> list[np.ndarray]:
         names = (layer_array(group, layer.name) for layer in self.plan.layers)
-        return [self.store.read(name, self.plan.rows(block), *others) for name in names]
+        rows = self.plan.rows(block)
+        return [self.store.read(name, rows, *others, mapped=True) for name in names]
 
     def pixels(self, block: int) -> torch.Tensor:
         kept = self.cache.get(("pixels", block))
@@ -55,20 +57,19 @@ class Worker(BaseWorker):
     def keep_pixels(self, block: int, pixels: torch.Tensor) -> torch.Tensor:
         """Move them to the device, and cache them if the network may have to see them again."""
         pixels = self.engine.send(pixels)
-        if not self.plan.stores_gradients:
+        if not self.reads_gradients:
             self.cache.offer(("pixels", block), [pixels])
         return pixels
 
     def activations(self, block: int, pixels: torch.Tensor | None = None) -> Sequence[Array]:
+        if self.reads_lads:  # The system's file cache holds them as well as ours could.
+            for layer in self.plan.layers if block + 1 < self.plan.n_blocks else ():
+                self.store.prefetch(layer_array("lads", layer.name), self.plan.rows(block + 1))
+            return self.engine.upload(self.stored("lads", block))
         activations = self.cache.get(("activations", block))
         if activations is None:
-            if self.plan.stores_lads:
-                activations = self.engine.upload(self.stored("lads", block))
-                for layer in self.plan.layers if block + 1 < self.plan.n_blocks else ():
-                    self.store.prefetch(layer_array("lads", layer.name), self.plan.rows(block + 1))
-            else:
-                pixels = self.pixels(block) if pixels is None else pixels
-                activations = self.engine.describe(pixels).activations
+            pixels = self.pixels(block) if pixels is None else pixels
+            activations = self.engine.describe(pixels).activations
             self.cache.offer(("activations", block), activations, bulky=True)
         return activations
 
@@ -76,25 +77,25 @@ class Worker(BaseWorker):
 def capture(worker: Worker, block: int) -> Record:
     """Run the network on a block, store what the plan says, and sample its LADs."""
     plan, engine, rows = worker.plan, worker.engine, worker.plan.rows(block)
-    batch = worker.decode(block)
+    batch = worker.first_decode(block)
     pixels = worker.keep_pixels(block, batch.pixels)
     # Sensitivities do not depend on the concepts. If they can be kept, this pass serves both.
-    fits = worker.cache.has_room(len(pixels) * budget.cached_bytes(plan))
+    fits = worker.cache.has_room(len(pixels) * budget.cached_bytes(plan, worker.device.kind))
     differentiate = plan.stores_gradients or (plan.scoring == "backward" and fits)
     described = engine.describe(
         pixels, differentiate=differentiate, keep_gradients=plan.stores_gradients
     )
-    if fits:
+    if fits and not worker.reads_lads:
         worker.cache.offer(("activations", block), described.activations, bulky=True)
-        if differentiate:
-            worker.cache.offer(("sensitivities", block), [described.sensitivities])
+    maps = [described.sensitivities]
+    has_maps = differentiate and worker.cache.offer(("sensitivities", block), maps)
 
-    chunks = _chunks(plan, described, rows)
+    chunks = _chunks(worker, described, rows)
     wanted: dict[Hashable, Array] = {
-        (i, j): piece for i, (_, pieces, *_) in enumerate(chunks) for j, piece in enumerate(pieces)
+        (i, j): piece for i, chunk in enumerate(chunks) for j, piece in enumerate(chunk.values)
     }
     wanted["outcomes"] = described.outcomes
-    if plan.stores_gradients and not fits:
+    if worker.reads_gradients and not has_maps:
         # A fraction of the gradients' size, so scoring need not read those back.
         wanted["maps"] = described.sensitivities
     if len(positions := _positions(worker, block, pixels)):
@@ -105,21 +106,23 @@ def capture(worker: Worker, block: int) -> Record:
     if "maps" in found:
         worker.journal.save(f"{_SET_ASIDE}/{block}", {"maps": found["maps"]})
     writes = [
-        (name, [found[i, j] for j in range(len(pieces))], *index)
-        for i, (name, pieces, *index) in enumerate(chunks)
+        chunk._replace(values=[found[i, j] for j in range(len(chunk.values))])
+        for i, chunk in enumerate(chunks)
     ]
     sample = found.get("sample", np.empty((0, plan.n_channels), plan.dtype))
     return {"sample": sample, **worker.finish_capture(block, batch, predicted, writes)}
 
 
-def _chunks(plan: Plan, described: Described, rows: slice) -> list[Write]:
-    """What the store is to get of a block's LADs and gradients, still on the device."""
-    chunks: list[Write] = []
-    for position, layer in enumerate(plan.layers if plan.stores_lads else ()):
-        chunks.append((layer_array("lads", layer.name), [described.activations[position]], rows))
+def _chunks(worker: Worker, described: Described, rows: slice) -> list[Write]:
+    """List what the store is to get of a block's LADs and gradients, still on the device."""
+    chunks = []
+    for position, layer in enumerate(worker.plan.layers if worker.plan.stores_lads else ()):
+        name, lads = layer_array("lads", layer.name), [described.activations[position]]
+        chunks.append(Write(name, lads, (rows,), evict=not worker.reads_lads))
         for k, gradients in enumerate(zip(*described.gradients, strict=True)):
             pieces = [batch[position][:, None, ...] for batch in gradients]
-            chunks.append((layer_array("gradients", layer.name), pieces, rows, slice(k, k + 1)))
+            name = layer_array("gradients", layer.name)
+            chunks.append(Write(name, pieces, (rows, slice(k, k + 1)), evict=True))
     return chunks
 
 
@@ -183,12 +186,13 @@ def minibatch_steps(
 
 def activations_of(worker: Worker, images: Sequence[int]) -> list[Array]:
     places = [divmod(image, worker.plan.block_size) for image in images]
-    # On a GPU, running the model on a few images costs less than reading their whole blocks.
-    may_read = worker.plan.stores_lads and worker.device.kind == "cpu"
     picked = []
     for block, group in groupby(places, key=lambda place: place[0]):
-        layers = worker.activations(block) if may_read else worker.cache.get(("activations", block))
-        if layers is None:
+        if worker.reads_lads:
+            layers = worker.activations(block)
+        elif (cached := worker.cache.get(("activations", block))) is not None:
+            layers = cached
+        else:
             pixels = worker.reader.read_many(images, worker.device).pixels
             return worker.engine.describe(pixels).activations
         with worker.device.computing():
@@ -213,7 +217,7 @@ def score(worker: Worker, block: int, concepts: Concepts) -> Record:
     found = worker.device.fetch({"labels": labels, **scores})
     sums, counts = finite_gradients(found["sums"]), found["counts"]
     results = {"labels": found["labels"], "pixel_count": counts, "sensitivity_sum": sums}
-    worker.write([(name, values, rows) for name, values in results.items()])
+    worker.write(worker.rows_of(block, results))
     return class_totals(sums, counts, worker.images.classes[rows])._asdict()
 
 
@@ -223,7 +227,7 @@ def _activations_and_sensitivities(worker: Worker, block: int) -> tuple[Sequence
     if f"{_SET_ASIDE}/{block}" in worker.journal:
         (maps,) = worker.engine.upload([worker.journal.load(f"{_SET_ASIDE}/{block}")["maps"]])
         return worker.activations(block), maps
-    if worker.plan.stores_gradients:  # The worker that had them in its cache is gone.
+    if worker.reads_gradients:  # The worker that had them in its cache is gone.
         activations = worker.activations(block)
         gradients = (worker.stored("gradients", block, k) for k in range(worker.plan.n_classes))
         return activations, worker.engine.sensitivities(activations, list(gradients))
