@@ -64,6 +64,8 @@ def extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
         **{f"seconds_in_{stage}": time for stage, time in attributes["seconds"].items()},
         "passes": len(attributes["clustering"]["labels_moved"]) + 1,
         "scoring": attributes["scoring"],
+        "precision": attributes["settings"]["precision"],
+        "fallbacks": len(run.fallbacks),
         "stored_gb": sum(p.stat().st_size for p in run.path.rglob("*") if p.is_file()) / 1e9,
         "peak_memory_gb": _peak_gigabytes(),
     }

@@ -16,6 +16,7 @@ from sklearn.cluster import MiniBatchKMeans
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workload import Workload
+from eclad_rapids.backend.precision import float32_precision
 from tests import oracle
 
 _BATCH_SIZES = {"cpu": (4, 8, 16, 32), "cuda": (64, 128, 256, 512)}
@@ -52,8 +53,9 @@ def network_floor(load: Workload) -> Floor:
         def passes(classes: int = classes) -> None:
             oracle.run_network(model, inputs, load.layers, range(classes))
 
-        passes(2)
-        return [seconds(passes, load.device) / batch for _ in range(runs)]
+        with float32_precision("tf32" if load.device == "cuda" else "fp32"):  # as `auto` has it
+            passes(2)
+            return [seconds(passes, load.device) / batch for _ in range(runs)]
 
     batches = {max(1, batch * 224**2 // load.size**2) for batch in _BATCH_SIZES[load.device]}
     layouts = (torch.channels_last, torch.contiguous_format)

@@ -1,5 +1,6 @@
 """The comparisons that the command offers."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -12,44 +13,56 @@ from benchmarks.measuring import (
     validation_and_extraction,
 )
 from benchmarks.profiling import shares
-from benchmarks.references import craft, dense_baseline, network_floor
+from benchmarks.references import Floor, craft, dense_baseline, network_floor
 from benchmarks.workload import Workload
 
 Results = dict[str, Any]
 
 _ROUNDS = {"cpu": 5, "cuda": 1}
+_MANY_CONCEPTS = 50
 
 
-def speed(load: Workload, options: dict[str, Any], rounds: int | None = None) -> Results:
-    """Extraction beside the network floor and the dense baseline.
+def speed(load: Workload, options: dict[str, Any]) -> Results:
+    """Extraction beside the network floor and the dense baseline, and again with 50 concepts.
 
-    A shared machine's speed drifts, so the three take turns, and each one's median is given.
+    A shared machine's speed drifts, so the four take turns, and each one's median is given.
     """
     turns = [
         (
             isolated(extraction, load, options),
             isolated(network_floor, load),
+            isolated(extraction, replace(load, concepts=_MANY_CONCEPTS), options),
             isolated(dense_baseline, load),
         )
-        for _ in range(rounds or _ROUNDS[load.device])
+        for _ in range(_ROUNDS[load.device])
     ]
-    runs, floors, denses = zip(*turns, strict=True)
+    runs, floors, runs_with_many, denses = zip(*turns, strict=True)
+    usual = _beside_dense(_beside_floor(load, runs, floors), median(denses))
+    return usual | {f"with_{_MANY_CONCEPTS}_concepts": _beside_floor(load, runs_with_many, floors)}
+
+
+def _beside_floor(load: Workload, runs: Sequence[Results], floors: Sequence[Floor]) -> Results:
+    """Return the median run's figures, with its time over the median floor."""
     ours = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
-    per_image, dense = ours["seconds"] / load.images, median(denses)
+    per_image = ours["seconds"] / load.images
     floor, sustained = map(median, zip(*floors, strict=True))
     return ours | {
         "ms_per_image": 1000 * per_image,
         "floor_ms_per_image": 1000 * floor,
         "sustained_floor_ms_per_image": 1000 * sustained,
-        "dense_ms_per_image": 1000 * dense,
         "times_the_floor": per_image / floor,
         "times_the_sustained_floor": per_image / sustained,
-        "speed_over_dense": dense / per_image,
         "seconds_by_round": [round(run["seconds"], 2) for run in runs],
         "times_the_floor_by_round": [
-            round(run["seconds"] / load.images / floor.quickest, 2) for run, floor, _ in turns
+            round(run["seconds"] / load.images / floor.quickest, 2)
+            for run, floor in zip(runs, floors, strict=True)
         ],
     }
+
+
+def _beside_dense(ours: Results, dense_seconds: float) -> Results:
+    dense = 1000 * dense_seconds
+    return ours | {"dense_ms_per_image": dense, "speed_over_dense": dense / ours["ms_per_image"]}
 
 
 def profile(load: Workload, options: dict[str, Any]) -> Results:
@@ -72,18 +85,25 @@ def rival(load: Workload, options: dict[str, Any]) -> Results:
 
 
 def shapes(load: Workload, options: dict[str, Any]) -> Results:
-    """`speed` once each for more concepts, more classes and a larger model."""
+    """One round of `speed` for more classes, and one for a larger model."""
     cases = {
-        "50 concepts": replace(load, concepts=50),
         "200 classes": replace(load, classes=200, images=max(load.images, 200)),
         "resnet50 at 512 px": replace(load, model="resnet50", size=512, images=load.images // 4),
     }
-    return {name: speed(case, options, rounds=1) for name, case in cases.items()}
+    results = {}
+    for name, case in cases.items():
+        run, floor = isolated(extraction, case, options), isolated(network_floor, case)
+        ours = _beside_floor(case, [run], [floor])
+        results[name] = _beside_dense(ours, isolated(dense_baseline, case))
+    return results
 
 
 def precision(load: Workload, options: dict[str, Any]) -> Results:
-    """bf16 beside fp32."""
-    return isolated(two_settings, load, options, "precision", "fp32", "bf16")
+    """bf16 beside fp32, and on a GPU tf32 too."""
+    others = ("tf32", "bf16") if load.device == "cuda" else ("bf16",)
+    return {
+        other: isolated(two_settings, load, options, "precision", "fp32", other) for other in others
+    }
 
 
 def decoder(load: Workload, options: dict[str, Any]) -> Results:
