@@ -81,6 +81,11 @@ def decoding_threads() -> int:
     return min(max(_own_cores or cpu_count(), _MIN_DECODERS), _MAX_DECODERS)
 
 
+def host_threads(kind: str) -> int:
+    """Count the threads that a worker on that kind of device has for its work on the host."""
+    return decoding_threads() if kind == "cuda" else torch.get_num_threads()
+
+
 def slices(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
@@ -97,12 +102,9 @@ class Device:
     def __init__(self, precision: str | None = None) -> None:
         self.torch = torch.device("cpu")
         self._precision = precision
-        self.n_threads = self._host_threads()
+        self.n_threads = host_threads(self.kind)
         self.threads = ThreadPoolExecutor(self.n_threads, "eclad")
         self._lock = threading.RLock()
-
-    def _host_threads(self) -> int:
-        return torch.get_num_threads()
 
     def close(self) -> None:
         self.threads.shutdown()
@@ -184,9 +186,6 @@ class CudaDevice(Device):
         self.torch = torch.device("cuda", torch.cuda.current_device())
         self._up, self._down = torch.cuda.Stream(self.torch), torch.cuda.Stream(self.torch)
         self._per_thread = threading.local()
-
-    def _host_threads(self) -> int:
-        return decoding_threads()
 
     def _compile(self, source: str) -> Callable[[str, int, Sequence[Any]], None]:
         module = self._cupy.RawModule(code=source)

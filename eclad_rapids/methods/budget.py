@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import torch
 from rich.filesize import decimal
 
 from eclad_rapids._progress import log
-from eclad_rapids.backend.device import Device, decoding_threads
+from eclad_rapids.backend.device import Device, host_threads
 from eclad_rapids.clustering.sample import sample_size
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.pools import Pool, lanes_for
@@ -64,11 +63,15 @@ def reads_lads(plan: Plan, device: str) -> bool:
     return plan.stores_lads and device == "cpu"
 
 
+def reads_gradients(plan: Plan, device: str) -> bool:
+    """Say whether a worker can score from the store, without running the network again."""
+    return plan.stores_gradients and reads_lads(plan, device)
+
+
 def cached_bytes(plan: Plan, device: str) -> int:
     """Per image: activations, labels, and the sensitivities and pixels that scoring may need."""
     maps = plan.n_classes * plan.map_bytes if plan.scoring == "backward" else 0
-    needs_pixels = not (plan.stores_gradients and reads_lads(plan, device))
-    pixels = plan.n_pixels * plan.preprocessing.channels if needs_pixels else 0
+    pixels = 0 if reads_gradients(plan, device) else plan.n_pixels * plan.preprocessing.channels
     return plan.activation_bytes + plan.mask_bytes + maps + pixels
 
 
@@ -117,8 +120,8 @@ def file_count(plan: Plan) -> int:
 def host_memory_bytes(plan: Plan, pool: Pool, images: ImageSource, cache_size: float | None) -> int:
     """For one worker, on top of PyTorch and the network's own working memory."""
     in_flight = lanes_for(pool.device) * plan.block_size * _block_bytes(plan, pool.device)
-    threads = decoding_threads() if pool.device == "cuda" else torch.get_num_threads()
-    working = max(2 * in_flight + images.decoding_bytes(threads), 3 * _sample_bytes(plan))
+    decoding = images.decoding_bytes(host_threads(pool.device))
+    working = max(2 * in_flight + decoding, 3 * _sample_bytes(plan))
     if pool.device == "cuda" or plan.settings.method != "eclad":
         return working
     per_image = cached_bytes(plan, pool.device) - plan.stores_lads * plan.activation_bytes

@@ -33,7 +33,7 @@ class Worker(BaseWorker):
         self.cache = BlockCache(budget.cache_capacity(plan, job.cache_size, self.device))
         self.engine = Engine(job.model.frozen(), plan, self.device, batch_size, self.cache.shrink)
         self.reads_lads = budget.reads_lads(plan, self.device.kind)
-        self.reads_gradients = self.reads_lads and plan.stores_gradients
+        self.reads_gradients = budget.reads_gradients(plan, self.device.kind)
 
     def close(self) -> None:
         self.cache.clear()
