@@ -1,6 +1,9 @@
 """Writing users' files without losing any."""
 
+import errno
 import os
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
@@ -15,36 +18,83 @@ if TYPE_CHECKING:
 
 StrPath = str | PathLike[str]
 
+_URL_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+:")
+
+
+def refuse_url(path: Path) -> None:
+    """Refuse an address such as s3://bucket/run, which would become a local folder named "s3:"."""
+    for folder in (path, *path.parents):
+        if _URL_SCHEME.fullmatch(folder.name) and not folder.is_dir():
+            raise InputError(
+                f"--out is a URL ({folder.name}//...), and only paths can be written to. Give a "
+                "local or mounted folder, and copy the result afterwards."
+            )
+
 
 def make_folder(path: Path) -> None:
+    refuse_url(path)
     try:
         path.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+    except OSError as error:
+        if is_disk_full(error):
+            raise
         raise InputError(
             f"Cannot create the folder {path}: {error.strerror}. Choose another --out."
         ) from error
 
 
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` once it is fully written."""
+def replacing(path: Path, *, flush: bool = True) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path` once it is fully written.
+
+    With `flush`, a power cut leaves the old file or the new one, whole.
+    """
     make_folder(path.parent)
-    partial = path.with_name(f".{path.name}.{uuid4().hex}.partial")
+    partial = path.with_name(f".{path.name[:40]}.{uuid4().hex}.partial")
     try:
         yield partial
+        if flush:
+            _flush_content(partial)
         partial.replace(path)
+        if flush:
+            flush_folder(path.parent)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # On a read-only disk, this would hide the real error.
+            partial.unlink()
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder. Its name is fixed, so what a killed process left there is cleared."""
+    shutil.rmtree(path, ignore_errors=True)
+    make_folder(path)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def flush_to_disk(path: Path, *, evict: bool = False) -> None:
     """Wait until a file would survive a power cut. `evict` also drops it from the file cache."""
+    _flush_content(path, evict=evict)
+    flush_folder(path.parent)
+
+
+def _flush_content(path: Path, *, evict: bool = False) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
         if evict and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    with suppress(OSError):  # Not every system can flush a folder, which holds the file's name.
-        folder = os.open(path.parent, os.O_RDONLY)
+
+
+def flush_folder(path: Path) -> None:
+    """Wait until the names in a folder would survive a power cut, where the system can."""
+    with suppress(OSError):
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:

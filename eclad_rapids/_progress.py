@@ -10,6 +10,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from eclad_rapids._terminal import printable
+
 T = TypeVar("T")
 
 log = logging.getLogger("eclad_rapids")
@@ -17,7 +19,15 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 _SECONDS_BETWEEN_LINES = 10.0
 _is_quiet = ContextVar("is_quiet", default=False)
-log.addFilter(lambda _record: not _is_quiet.get())
+
+
+def _prepare_record(record: logging.LogRecord) -> bool:
+    """Make a record safe to print, since it may hold users' names, and drop it if need be."""
+    record.msg, record.args = printable(record.getMessage()), None
+    return not _is_quiet.get()
+
+
+log.addFilter(_prepare_record)
 
 
 @contextmanager

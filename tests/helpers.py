@@ -182,3 +182,16 @@ def eclad_json(*arguments):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+class Wrapped(nn.Module):
+    """A network whose forward is `function(net, inputs)`, with any other modules as keywords."""
+
+    def __init__(self, function, net=None, **others):
+        super().__init__()
+        self.function = function
+        self.net = tiny_net() if net is None else net
+        self.others = nn.ModuleDict(others)
+
+    def forward(self, inputs):
+        return self.function(self.net, inputs, **self.others)

@@ -173,11 +173,12 @@ def test_the_inputs_are_those_of_a_hugging_face_processor(tmp_path, kind, option
         assert_close(used.normalise(pixels[None]), expected, 0.02)
 
 
-def test_a_processor_that_cannot_be_described_draws_a_warning(tmp_path, caplog):
+def test_a_processor_that_cannot_be_described_needs_mean_and_std(tmp_path, extract):
     hugging_face_vit().save_pretrained(tmp_path)
     transformers.EfficientNetImageProcessor(size=32, rescale_offset=True).save_pretrained(tmp_path)
-    assert preprocessing_of(eclad.load_model(str(tmp_path))).size == (32, 32)
-    assert "only its size is used" in caplog.text
+    with pytest.raises(eclad.InputError, match="does more than resize"):
+        extract(str(tmp_path))
+    assert preprocessing_of(eclad.load_model(str(tmp_path)), sets_colours=True).size == (32, 32)
 
 
 def test_loading_from_hugging_face_fetches_no_kernels(tmp_path, monkeypatch):

@@ -56,6 +56,7 @@ def write_spots(root, *, tagged):
 
 
 @pytest.mark.parametrize("tagged", [True, False])
+@pytest.mark.slow
 def test_a_model_trained_with_a_tag_fails_and_one_without_passes(extract, tmp_path, tagged):
     model, weights = f"{__file__}:spot_net", tmp_path / "w.safetensors"
     data = write_spots(tmp_path, tagged=tagged)

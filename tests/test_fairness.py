@@ -104,6 +104,7 @@ def shape_net():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_a_planted_bias_is_found(fairness, tmp_path, seed):
     def trained_on(odds):
         data, weights = (

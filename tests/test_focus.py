@@ -9,7 +9,7 @@ from eclad_rapids.clustering.kmeans import Frame
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.interpolation import centred_matrices
-from eclad_rapids.models.layers import trace
+from eclad_rapids.models.tracing import trace
 from tests import oracle
 from tests.helpers import assert_close, assert_same_result, model_inputs, red_detector, tiny_net
 

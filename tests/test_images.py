@@ -6,7 +6,7 @@ import tifffile
 from PIL import Image
 
 from eclad_rapids import InputError
-from eclad_rapids.images.decoding import open_picture
+from eclad_rapids.images.decoding import open_picture, read_picture
 from eclad_rapids.images.folders import find_class_folders
 from eclad_rapids.images.preprocessing import Preprocessing
 
@@ -85,7 +85,7 @@ def test_clutter_is_ignored_and_nested_images_are_found(tmp_path):
         (["test/a/x.png", "train/a/x.png"], r"You probably mean .*train\."),
         (["x.png"], "images but no class folders"),
         (["a/x.png", "b/notes.txt"], "b holds no images"),
-        (["a/x.jpg", "a/x.png"], r"--pattern '\*\.jpg'"),
+        (["a/x.png", "b/x.nii.gz"], r"b holds no images, only \.nii\.gz files"),
     ],
 )
 def test_misleading_layouts(tmp_path, names, message):
@@ -112,7 +112,7 @@ def test_sixteen_bit_colour_refuses_a_range_that_it_would_ignore(tmp_path):
     tifffile.imwrite(tmp_path / "deep.tif", np.dstack([GREY.astype(np.uint16) * 257] * 3))
     np.testing.assert_array_equal(read(tmp_path / "deep.tif")[..., 0], GREY)
     with pytest.raises(InputError, match="--intensity-range cannot apply"):
-        open_picture(tmp_path / "deep.tif", keep_depth=True)
+        read_picture(tmp_path / "deep.tif", keep_depth=True)
 
 
 def test_twelve_bit_data_is_noticed(extract, own_patches):

@@ -138,7 +138,10 @@ def test_checksums_are_taken_of_bytes_long_enough_to_release_the_gil(tmp_path, m
 
     parts, extend = [], google_crc32c.extend
     monkeypatch.setattr(google_crc32c, "extend", lambda c, p: parts.append(p) or extend(c, p))
-    store, values = Store.create(tmp_path / "s", {}), np.arange(2**19, dtype="float32")[None]
+    store, values = (
+        Store.create(tmp_path / "s", {"kind": "test"}),
+        np.arange(2**19, dtype="float32")[None],
+    )
     store.declare("a", {"image": 1, "x": 2**19}, "float32", [1], compress=False)
     store.write("a", values, slice(0, 1))
     np.testing.assert_array_equal(store.read("a", slice(0, 1)), values)

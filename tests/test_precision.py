@@ -26,6 +26,8 @@ def flags(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, **k: seen.add(gpu_flags()) or original(*a, **k))
 
+    # This trial takes gradients too, before the run has a device.
+    monkeypatch.setattr("eclad_rapids.models.wiring._lies_on_image", lambda *_: True)
     watch(Network, "forward")
     watch(torch.autograd, "grad")
     return seen
@@ -112,6 +114,7 @@ def test_a_store_of_the_first_release_has_a_precision_and_no_fallbacks(tmp_path)
 
 
 @pytest.mark.simulated_gpu
+@pytest.mark.slow
 def test_doctor_fails_a_gpu_that_rounds_in_fp32(monkeypatch):
     forward = Network.forward
 

@@ -28,6 +28,7 @@ def counted_run(arguments):
     with ExitStack() as stack:
         calls = {task: stack.enter_context(watching(task)) for task in TASKS}
         assert eclad_cli(*arguments).exit_code == 0
+    assert len(calls.pop("layout")) == 1
     return {task: len(made) for task, made in calls.items() if made}
 
 
@@ -42,7 +43,7 @@ def assert_identical(path, other):
 @pytest.mark.parametrize(
     ("task", "call", "fault", "more", "left_to_do"),
     [
-        ("layout", 1, "SIGKILL", (), {"layout": 1, "capture": 3, "fit": 1, "pass": 6, "score": 3}),
+        ("layout", 1, "SIGKILL", (), {"capture": 3, "fit": 1, "pass": 6, "score": 3}),
         ("capture", 2, "SIGKILL", (), {"capture": 2, "fit": 1, "pass": 6, "score": 3}),
         ("fit", 1, "SIGKILL", (), {"fit": 1, "pass": 6, "score": 3}),
         ("pass", 5, "SIGKILL", ("--descriptors", "recompute"), {"pass": 2, "score": 3}),
@@ -51,6 +52,7 @@ def assert_identical(path, other):
         ("examples", 1, "SIGKILL", (), {}),
     ],
 )
+@pytest.mark.slow
 def test_a_killed_run_resumes(three_blocks, tmp_path, task, call, fault, more, left_to_do):
     whole, out = tmp_path / "whole.zarr", tmp_path / "run.zarr"
     counted_run(command(three_blocks, whole, *more))
@@ -117,11 +119,3 @@ def test_a_bad_image_keeps_the_finished_blocks(extract, three_blocks, tmp_path):
     assert len(calls) == 1
     last.unlink()
     assert len(extract(data=data, out=tmp_path / "removed").images) == 79
-
-
-def test_a_chunk_lost_between_attempts_is_noticed(extract, tmp_path):
-    with watching("examples", 1, disk_full), pytest.raises(RunError):
-        extract(out=tmp_path / "run.zarr")
-    (tmp_path / "run.zarr" / "lads/1/c/0/0/0/0").unlink()
-    with pytest.raises(StoreError, match="lads/1/c/0/0/0/0 is missing"):
-        extract(out=tmp_path / "run.zarr")

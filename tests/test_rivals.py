@@ -20,8 +20,8 @@ from eclad_rapids.methods.ace import clusters, patches
 from eclad_rapids.methods.conceptshap import bottleneck
 from eclad_rapids.methods.conceptshap.shapley import shapley_design
 from eclad_rapids.models.choosing import choose_one_layer
-from eclad_rapids.models.layers import trace
 from eclad_rapids.models.network import Network
+from eclad_rapids.models.tracing import trace
 from tests.faults import disk_full, watching
 from tests.helpers import assert_close, eclad_json, red_detector, tiny_net, write_patches
 from tests.simulated_gpu import REAL_AND_SIMULATED
@@ -92,6 +92,7 @@ def test_validation_the_report_and_explain(run, data, tmp_path, open_page):
     assert table["area"][top] == pytest.approx(stored[top].mean())
 
 
+@pytest.mark.slow
 def test_resuming_gives_the_same_result_at_another_batch_size(run, data, extract, tmp_path):
     task, stop, left = {"ace": ("patches", 30, 11), "conceptshap": ("subsets", 1, 1)}[
         run.settings["method"]
@@ -220,6 +221,7 @@ def test_shapley_values(n_players):
         np.testing.assert_allclose(weights @ worth, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("retrain", [False, True])
 def test_an_ignored_concept_scores_near_zero(extract, data, monkeypatch, retrain):
     """The concepts are fixed to the detector's two channels: red, and the blue that it ignores."""
@@ -235,7 +237,7 @@ def test_an_ignored_concept_scores_near_zero(extract, data, monkeypatch, retrain
     assert run.attributes["conceptshap"]["completeness"] == 1
 
 
-@pytest.mark.parametrize("n_concepts", [3, 11])
+@pytest.mark.parametrize("n_concepts", [3, pytest.param(11, marks=pytest.mark.slow)])
 def test_the_shapley_values_add_up_to_the_completeness(extract, data, monkeypatch, n_concepts):
     monkeypatch.setattr(bottleneck, "train", partial(bottleneck.train, steps=150))
     run = extract(red_detector(), data, method="conceptshap", n_concepts=n_concepts)

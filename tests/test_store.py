@@ -44,7 +44,10 @@ def test_plain_zarr_and_xarray_read_it(red_run):
 
 @pytest.mark.parametrize("arrange", [np.asarray, lambda rows: np.split(rows, len(rows))])
 def test_chunks_written_directly_are_those_that_zarr_writes(tmp_path, arrange):
-    store, values = Store.create(tmp_path / "s", {}), np.random.default_rng(0).random((5, 2, 3))
+    store, values = (
+        Store.create(tmp_path / "s", {"kind": "test"}),
+        np.random.default_rng(0).random((5, 2, 3)),
+    )
     for name in ("ours", "theirs"):
         store.declare(name, {"a": 5, "b": 2, "c": 3}, "float32", [2], compress=False)
     store.array("theirs")[...] = values

@@ -23,6 +23,7 @@ def counted(study, out):
     return result, (train.call_count, extract.call_count)
 
 
+@pytest.mark.slow
 def test_a_grid_trains_each_model_once_and_resumes(tmp_path, open_page):
     study, out = write_study(tmp_path), tmp_path / "out"
     result, calls = counted(study, out)

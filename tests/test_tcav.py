@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.methods import tcav
 from eclad_rapids.models.choosing import choose_layers
-from eclad_rapids.models.layers import trace
 from eclad_rapids.models.network import Network
+from eclad_rapids.models.tracing import trace
 from tests.helpers import tiny_net
 
 

@@ -7,7 +7,10 @@ from eclad_rapids.models.weights import fingerprint
 from tests.helpers import MODEL_FILE, eclad_json, write_patches
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "where",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
 @pytest.mark.parametrize("recipe", ["one-cycle", "paper"])
 def test_both_recipes_converge(tmp_path, recipe, where):
     data = write_patches(tmp_path / "data", per_class=40)

@@ -60,7 +60,7 @@ def listening_addresses():
 @pytest.mark.parametrize(
     ("n_workers", "model", "where"),
     [
-        (1, MODEL_FILE, "cpu"),
+        pytest.param(1, MODEL_FILE, "cpu", marks=pytest.mark.slow),
         (2, tiny_net(), "cpu"),
         pytest.param(1, MODEL_FILE, "cuda", marks=pytest.mark.gpu),
     ],
@@ -112,6 +112,7 @@ def client(scheduler_file):
 
 
 @pytest.mark.parametrize("by", ["file", "address"])
+@pytest.mark.slow
 def test_joining_a_running_cluster(data, in_process, scheduler_file, client, tmp_path, by):
     scheduler = scheduler_file if by == "file" else client.scheduler.address
     options = ("--model", MODEL_FILE, "--size", 32, "--n-concepts", 6, "--device", "cpu")
@@ -131,6 +132,7 @@ def test_validation_runs_on_the_same_workers(tmp_path, client):
     assert there.dst.equals(here.dst)
 
 
+@pytest.mark.slow
 def test_a_study_spreads_over_the_workers(tmp_path, client):
     study = write_study(tmp_path)
     there, here = (

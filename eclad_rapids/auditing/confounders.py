@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from eclad_rapids.images.manifests import as_numbers
 from eclad_rapids.methods.columns import read_columns
 from eclad_rapids.methods.run import Run
 from eclad_rapids.methods.summary import class_positions
@@ -36,8 +37,9 @@ def _areas(run: Run) -> pd.DataFrame:
 
 def _grouped(column: pd.Series) -> pd.Series:
     """A column of many numbers is cut into its quartiles."""
-    numbers = pd.to_numeric(column, errors="coerce")
-    if column.nunique() <= _MAX_VALUES or numbers[column != ""].isna().any():
+    numbers = as_numbers(column)
+    # Cells such as "n/a" join the empty ones.
+    if column.nunique() <= _MAX_VALUES or numbers.nunique() < column.nunique() / 2:
         return column
     quartiles = pd.qcut(numbers, 4, duplicates="drop")
     return quartiles.cat.rename_categories(str).cat.add_categories("").fillna("")

@@ -15,8 +15,8 @@ from eclad_rapids.methods.inputs import Inputs, is_path
 from eclad_rapids.methods.recalling import model_of_run, source_of_run, transform_of_run
 from eclad_rapids.methods.run import Run
 from eclad_rapids.methods.summary import class_positions
-from eclad_rapids.models.layers import trace
 from eclad_rapids.models.loading import ModelSource, card_of
+from eclad_rapids.models.tracing import trace
 
 
 def reopen(
@@ -26,7 +26,7 @@ def reopen(
     plan = run._plan
     images = _images(run, data, transform, positions)
     module = model_of_run(run._store, plan, source)
-    traced = trace(module, plan.preprocessing)
+    traced = trace(module, plan.preprocessing, head=plan.head)
     inputs = Inputs(module, card_of(module), traced, images, plan.class_outputs, ())
     return source_of_run(run._store, source), inputs
 

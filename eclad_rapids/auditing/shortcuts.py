@@ -8,10 +8,10 @@ from PIL import Image
 
 from eclad_rapids.auditing.probing import Evidence
 from eclad_rapids.errors import InputError
+from eclad_rapids.images.previews import preview
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.windows import resize_labels
 from eclad_rapids.lads.importance import mean_or_zero
-from eclad_rapids.methods.examples import preview
 
 _FAINT = 0.25  # of the strongest class's evidence per image
 _CARRIES = 0.05  # of a class's evidence

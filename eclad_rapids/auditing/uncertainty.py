@@ -1,13 +1,13 @@
 """How far RI depends on the images at hand, and the concepts on the seed."""
 
 import copy
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from eclad_rapids._files import scratch_folder
 from eclad_rapids._progress import quiet, track
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.pools import Pool
@@ -75,8 +75,10 @@ def stability(
     """Extract from the audited images with other seeds. Gives each concept's mean IoU with the
     concept that matches it best."""
     plan, best = run._plan, []
-    # Beside the store, where the workers can write.
-    with tempfile.TemporaryDirectory(prefix=".seeds-", dir=run.path.parent) as folder:
+    # Beside the store, where the workers can write. The audit's lock keeps others out of it.
+    with scratch_folder(
+        run.path.resolve().with_name(f".seeds-{run.path.resolve().name}")
+    ) as folder:
         for step in track(range(1, seeds + 1), "Other seeds", seeds):
             settings = replace(
                 plan.settings,

@@ -1,5 +1,8 @@
 """The `eclad` command: parse, call, print. Heavy imports wait until a command runs."""
 
+import io
+import sys
+
 import typer
 
 from eclad_rapids._version import __version__
@@ -49,4 +52,6 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for the help, which Typer prints
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="eclad")

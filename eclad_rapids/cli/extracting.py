@@ -1,11 +1,13 @@
 """`eclad extract` and `eclad explain`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 import eclad_rapids as eclad
+from eclad_rapids._terminal import printable
 from eclad_rapids.cli import options
 from eclad_rapids.cli.describing import describe_run
 from eclad_rapids.cli.running import Outcome
@@ -81,7 +83,7 @@ def extract(
 
 def explain(
     run: options.RunPath,
-    images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
+    images: Annotated[list[Path], Argument(help="Image files, folders of them, or a manifest.")],
     out: Annotated[Path, Option(help="The folder to write to.")],
     model: options.RunModel = None,
     weights: options.RunWeights = None,
@@ -96,17 +98,22 @@ def explain(
     """Show where a run's concepts are in new images, and how much they matter there."""
     from eclad_rapids.methods.explanation import named_images
     from eclad_rapids.models.loading import ModelSource
-    from eclad_rapids.report.explanation_files import check_folder, write_explanations
+    from eclad_rapids.report.explanation_files import write_explanations
 
     opened = eclad.open_run(run)
     files = named_images(images, pattern)
-    check_folder(out, files, overwrite=overwrite)
-    explanations = opened._explanations(
-        ModelSource(model, weights), files, novel_beyond, device, batch_size
+    explain_files = partial(
+        opened._explanations,
+        ModelSource(model, weights),
+        novel_beyond=novel_beyond,
+        device=device,
+        batch_size=batch_size,
     )
-    index = write_explanations(opened, explanations, files, out)
+    index = write_explanations(
+        opened, explain_files, files, out, options=novel_beyond, overwrite=overwrite
+    )
     novel = [entry["image"] for entry in index if entry["novel_area"] > 0]
-    notice = f"\nSomething is novel in {len(novel)}: {some_of(novel)}." * bool(novel)
+    notice = f"\nSomething is novel in {len(novel)}: {printable(some_of(novel))}." * bool(novel)
     return Outcome(
         {"out": str(out), "images": index},
         f"Explained {len(index)} images. {out} holds labels/, overlays/, importance.csv and "

@@ -55,15 +55,17 @@ def layers(
     """List the layers that --layers takes, and mark those used by default."""
     from eclad_rapids.metrics.subject import trace_subject
     from eclad_rapids.models import loading
+    from eclad_rapids.models.behaviour import layers_in_frame
     from eclad_rapids.models.building import build_model
     from eclad_rapids.models.choosing import choose_layers
 
     if model is not None and weights is None:
-        module = build_model(model, pretrained=False).eval()  # Shapes need no download.
+        module = build_model(model, pretrained=False)  # Shapes need no download.
+        module.eval()
     else:
         module = loading.load_model(model, weights)
     preprocessing = loading.preprocessing_of(module).overridden(numbers("--size", size, int))
-    found = trace_subject(module, preprocessing).layers
+    found = layers_in_frame(trace_subject(module, preprocessing))
     chosen = choose_layers(module, found)
     rows = [
         (

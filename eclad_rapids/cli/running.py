@@ -3,10 +3,11 @@
 import inspect
 import json
 import logging
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import wraps
@@ -15,9 +16,12 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from eclad_rapids._files import is_disk_full
 from eclad_rapids._progress import console, log
-from eclad_rapids.errors import EcladError, InputError, RunError
+from eclad_rapids._terminal import printable, show
+from eclad_rapids.errors import EcladError, InputError, RunError, first_line
 
+_CLASS_PAIR = re.compile(r"(.+?)=\s*(\d+)\s*(?:,|$)")  # A name may hold commas.
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 
 
@@ -37,7 +41,8 @@ class _Stderr(logging.Handler):
         if console.is_terminal:
             console.print(text, style="bold yellow" if is_warning else "dim", soft_wrap=True)
         else:
-            print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}", file=sys.stderr, flush=True)
+            with suppress(OSError):  # A log on a full disk must not end the run.
+                show(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}", sys.stderr)
 
 
 class _Terminated(KeyboardInterrupt):
@@ -64,10 +69,23 @@ def _supervised() -> Iterator[None]:
 
 
 def _fail(message: str, code: int, as_json: bool) -> NoReturn:
-    print(f"Error: {message}", file=sys.stderr)
-    if as_json:
-        print(json.dumps({"error": message, "exit_code": code}))
+    with suppress(OSError):  # There is nowhere else to say it.
+        show(f"Error: {printable(message)}", sys.stderr)
+        if as_json:
+            show(json.dumps({"error": message, "exit_code": code}), sys.stdout)
     raise typer.Exit(code)
+
+
+def _described(error: OSError) -> tuple[str, int]:
+    """Return a message and an exit code for what the operating system has refused."""
+    cause = error.strerror or first_line(error)
+    if is_disk_full(error):
+        return f"The disk is full ({cause}). Free some space and run the same command again.", 1
+    if error.filename is None:
+        return f"Reading or writing failed: {cause}. Check the disk, and run the command again.", 1
+    if isinstance(error, PermissionError):
+        return f"No permission for {error.filename}. Choose another path.", 2
+    return f"Cannot use {error.filename}: {cause}. Choose another path.", 2
 
 
 def command(function: Callable[..., Outcome]) -> Callable[..., None]:
@@ -78,14 +96,18 @@ def command(function: Callable[..., Outcome]) -> Callable[..., None]:
         try:
             with _supervised():
                 outcome = function(**options)
+            text = json.dumps(outcome.document, indent=2, allow_nan=False) if as_json else None
+            show(text or outcome.text, sys.stdout)
         except EcladError as error:
             _fail(str(error), 1 if isinstance(error, RunError) else 2, as_json)
-        except PermissionError as error:
-            _fail(f"No permission for {error.filename}. Choose another path.", 2, as_json)
+        except BrokenPipeError:  # Typer ends quietly, as a reader such as `head` expects.
+            raise
+        except OSError as error:
+            message, code = _described(error)
+            _fail(message, code, as_json)
         except KeyboardInterrupt as error:
             code = 128 + (signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT)
             _fail("Interrupted. Run the same command again to go on.", code, as_json)
-        print(json.dumps(outcome.document, indent=2, allow_nan=False) if as_json else outcome.text)
         if outcome.failed:
             raise typer.Exit(1)
 
@@ -115,8 +137,8 @@ def names(text: str | None) -> list[str] | None:
 def class_outputs(text: str | None) -> dict[str, int] | None:
     if text is None:
         return None
-    pairs = [part.rpartition("=") for part in text.split(",")]
-    found = {name.strip(): int(n) for name, _, n in pairs if name and n.strip().isdecimal()}
-    if len(found) < len(pairs):
+    pairs = _CLASS_PAIR.findall(text)
+    found = {name.strip(): int(output) for name, output in pairs}
+    if not pairs or len(found) < len(pairs) or _CLASS_PAIR.sub("", text):
         raise InputError(f"--class-map takes NAME=OUTPUT,... with each name once, not {text!r}.")
     return found

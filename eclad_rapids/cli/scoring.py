@@ -56,7 +56,9 @@ def consistency(
 
 def fairness(
     data: _Images,
-    concepts: Annotated[Path, Option(help="A folder with one subfolder of examples per concept.")],
+    concepts: Annotated[
+        Path, Option(help="A subfolder of examples per concept, or a manifest CSV.")
+    ],
     model: options.Model = None,
     weights: options.Weights = None,
     out: Annotated[Path | None, Option(help="Default: stores/<DATA>-fairness.zarr.")] = None,

@@ -5,6 +5,7 @@ import json
 import logging
 import multiprocessing
 import os
+import signal
 import socket
 import threading
 import time
@@ -14,6 +15,7 @@ from concurrent.futures import CancelledError, Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from itertools import pairwise
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -76,7 +78,8 @@ def start_cluster(device: str, n_workers: int) -> Iterator["DaskPool"]:
         # NCCL, which cuml.dask starts, opens sockets of its own.
         stack.enter_context(patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo"))
         try:
-            cluster = stack.enter_context(kind(**cluster_options(device, n_workers)))
+            with _shielded_from_ctrl_c():
+                cluster = stack.enter_context(kind(**cluster_options(device, n_workers)))
             client = stack.enter_context(Client(cluster, set_as_default=False))
             client.wait_for_workers(n_workers, timeout=_PATIENCE_SECONDS)
         except (RuntimeError, OSError) as error:
@@ -84,6 +87,23 @@ def start_cluster(device: str, n_workers: int) -> Iterator["DaskPool"]:
                 f"The workers did not start: {first_line(_root_cause(error))}. {_GUARD}"
             ) from error
         yield DaskPool(client, device, is_here=True)
+
+
+@contextmanager
+def _shielded_from_ctrl_c() -> Iterator[None]:
+    """Start threads and processes that never get Ctrl-C, which a terminal sends to them all.
+
+    This process then stops its workers in good order.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # Starting it later would unblock the signal again.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -1,10 +1,9 @@
 """Records of finished work, from which an interrupted run goes on."""
 
 import hashlib
-import os
 import shutil
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from eclad_rapids._checksums import append_checksum, is_intact
 from eclad_rapids._fallbacks import Fallback, collecting_fallbacks
-from eclad_rapids._files import replacing
-from eclad_rapids.errors import StoreError
+from eclad_rapids._files import flush_folder, replacing
+from eclad_rapids._progress import log
+from eclad_rapids.errors import StoreError, some_of
+from eclad_rapids.store.group import JOURNAL_FOLDER, Store
 
 Record = Mapping[str, Any]
 """Named arrays and numbers."""
@@ -26,26 +28,59 @@ class Journal:
 
     folder: Path
 
+    @classmethod
+    def of(cls, store: Store) -> "Journal":
+        return cls(store.path / JOURNAL_FOLDER)
+
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.npz"
 
     def __contains__(self, name: str) -> bool:
         return self._path(name).is_file()
 
+    def names(self) -> list[str]:
+        paths = (*self.folder.glob("*.npz"), *self.folder.glob("*/*.npz"))
+        return sorted(path.relative_to(self.folder).with_suffix("").as_posix() for path in paths)
+
     def save(self, name: str, record: Record) -> None:
-        with replacing(self._path(name)) as partial, partial.open("wb") as file:
+        with replacing(self._path(name)) as partial, partial.open("wb+") as file:
             np.savez(file, **record)
-            file.flush()
-            os.fsync(file.fileno())  # Else a power cut could leave the name without the content.
+            append_checksum(file)  # A zip file's own checksums leave its directory out.
 
     def load(self, name: str) -> Record:
+        path = self._path(name)
         try:
-            with np.load(self._path(name), allow_pickle=False) as file:
-                return dict(file)
-        except (zipfile.BadZipFile, ValueError, EOFError) as error:
-            raise StoreError(
-                f"{self._path(name)} is damaged. Delete that file and run again to redo its work."
-            ) from error
+            if is_intact(path) or _has_no_checksum(path):
+                with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+                    return dict(arrays)
+        except (zipfile.BadZipFile, FileNotFoundError, ValueError, EOFError, RuntimeError):
+            pass
+        raise StoreError(f"{path} is damaged. Run the same command again to redo its work.")
+
+    def is_intact(self, name: str) -> bool:
+        if is_intact(self._path(name)):
+            return True
+        try:
+            self.load(name)
+        except StoreError:
+            return False
+        return True
+
+    def damaged(self) -> list[str]:
+        """Read every record, and name those that fail their checksum."""
+        return [name for name in self.names() if not self.is_intact(name)]
+
+    def forget(self, name: str) -> None:
+        self._path(name).unlink(missing_ok=True)
+        flush_folder(self._path(name).parent)
+
+    def forget_damaged(self, names: Sequence[str]) -> None:
+        if names:
+            log.warning(
+                "These records are damaged, so their work is done again: %s", some_of(names)
+            )
+        for name in names:
+            self.forget(name)
 
     def once(self, name: str, work: Callable[[], Record]) -> Record:
         """The record of a step, doing it if need be. Records of its blocks are then dropped."""
@@ -65,3 +100,10 @@ class Journal:
     def fallbacks(self) -> list[Fallback]:
         records = (self.load(path.stem) for path in self.folder.glob("fallback-*.npz"))
         return [Fallback(str(record["kind"]), str(record["message"])) for record in records]
+
+
+def _has_no_checksum(path: Path) -> bool:
+    """Recognise a record of the first release, which ends where its zip directory does."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 22))
+        return file.read(4) == b"PK\x05\x06"

@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, closing, contextmanager
 from contextvars import copy_context
+from functools import partial
 from typing import Any, Protocol
 
-from eclad_rapids._progress import track
+from eclad_rapids._progress import log, track
 from eclad_rapids.backend import precision
-from eclad_rapids.errors import RunError
+from eclad_rapids.errors import RunError, some_of
 from eclad_rapids.execution.journal import Journal, Record
 
 Task = Callable[..., Any]
@@ -128,9 +129,19 @@ def _recorded(
 
 
 class BlockRunner:
-    """Runs stages over all blocks, leaving out the blocks that the journal already holds."""
+    """Runs stages over all blocks, leaving out the blocks that the journal already holds.
 
-    def __init__(self, session: Session, journal: Journal, n_blocks: int) -> None:
+    `is_intact` says, for a stage and a block, whether what was written to the store is still there.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        journal: Journal,
+        n_blocks: int,
+        is_intact: Callable[[str, int], bool] = lambda _stage, _block: True,
+    ) -> None:
+        self._is_intact = is_intact
         self.session = session
         self.journal = journal
         self.n_blocks = n_blocks
@@ -156,13 +167,26 @@ class BlockRunner:
                 totals = {name: totals.get(name, 0) + value for name, value in record.items()}
             return totals
 
+        if stage in self.journal and self._damaged(stage, range(self.n_blocks)):
+            self.journal.forget(stage)
         return self.journal.once(stage, add_up)
+
+    def _damaged(self, stage: str, blocks: Sequence[int]) -> list[int]:
+        with ThreadPoolExecutor() as threads:
+            intact = list(threads.map(partial(self._is_intact, stage), blocks))
+        damaged = [block for block, is_intact in zip(blocks, intact, strict=True) if not is_intact]
+        if damaged:
+            log.warning("Damaged chunks: doing %s again for the blocks %s", stage, some_of(damaged))
+        return damaged
 
     def _records(
         self, stage: str, description: str, send: bool, task: Task, args: tuple[Any, ...]
     ) -> Iterator[Record]:
         blocks = range(self.n_blocks)
         finished = {block for block in blocks if f"{stage}/{block}" in self.journal}
+        for block in self._damaged(stage, sorted(finished)):
+            self.journal.forget(f"{stage}/{block}")
+            finished.remove(block)
         todo = [block for block in blocks if block not in finished]
         fresh = self.session.map(_recorded, todo, self.journal, stage, send, task, *args)
         for block in track(blocks, description, self.n_blocks):

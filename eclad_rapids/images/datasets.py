@@ -1,15 +1,16 @@
 """Images from a torch Dataset."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
 from eclad_rapids._progress import track
-from eclad_rapids.errors import InputError
+from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.decoding import digest
 from eclad_rapids.images.preparing import as_picture, prepare
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
@@ -22,6 +23,14 @@ _ONE_READER = threading.Lock()
 
 class ListedLabelError(InputError):
     """The labels that a Dataset lists cannot be relied on, so its items must be read for them."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause  # without any advice that is added on the way up
+
+
+class OtherLabelsError(ListedLabelError):
+    """The listed labels are not those of the store that is there, which may have read the items."""
 
 
 @dataclass(frozen=True)
@@ -40,25 +49,62 @@ class DatasetImages(ImageSource):
         prepared = prepare(image, self.preprocessing, self.transform, f"item {name}")
         return Decoded(*prepared, digest(prepared.pixels.tobytes()))
 
+    def picture(self, index: int) -> Image.Image | None:
+        with _ONE_READER:
+            return as_picture(_item(self.dataset, int(self.names[index]))[0])
+
 
 def _item(dataset: Any, index: int) -> tuple[Any, int]:
     item = dataset[index]
     try:
-        return item[0], int(item[1])
+        image, label = item[0], float(item[1])
     except (TypeError, ValueError, KeyError, IndexError, RuntimeError) as error:
         raise InputError(
             f"Item {index} of the dataset is not a pair of an image and an integer label. "
             "Wrap the dataset so that it returns such pairs."
         ) from error
+    if not label.is_integer():
+        raise InputError(
+            f"Item {index} of the dataset has the label {label:g}, and only a whole number can be "
+            "a class. Regression targets and soft labels cannot be explained. Give each image "
+            "its class."
+        )
+    return image, int(label)
 
 
-def class_names_of(dataset: Any) -> Sequence[str] | None:
-    """The names that torchvision's convention gives to the labels, if the dataset follows it."""
+def innermost(dataset: Any) -> Any:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
+    return dataset
+
+
+def _named_labels(dataset: Any) -> dict[str, int] | None:
+    """Return each class's label, if the dataset names them as torchvision's do."""
+    dataset = innermost(dataset)
     if getattr(dataset, "target_transform", None) is not None:
         return None
-    return getattr(dataset, "classes", None)
+    if isinstance(mapping := getattr(dataset, "class_to_idx", None), Mapping):
+        return {str(name): int(label) for name, label in mapping.items()}
+    classes = getattr(dataset, "classes", None)
+    if isinstance(classes, Mapping):
+        return {str(name): label for label, name in classes.items()}
+    if not isinstance(classes, Iterable):
+        return None
+    return {str(name): label for label, name in enumerate(classes)}
+
+
+def _class_names(present: Sequence[int], named: Mapping[str, int] | None) -> tuple[str, ...]:
+    if named is None:
+        return tuple(map(str, present))
+    names: dict[int, str] = {}
+    for name, label in named.items():  # Several folders may be merged into one class.
+        names[label] = f"{names[label]}+{name}" if label in names else name
+    if unnamed := [label for label in present if label not in names]:
+        raise InputError(
+            f"The dataset gives the labels {some_of(unnamed)}, which its classes or class_to_idx "
+            "do not name. Make them agree, or leave those items out."
+        )
+    return tuple(names[label] for label in present)
 
 
 def _listed_labels(dataset: Any) -> np.ndarray | None:
@@ -102,11 +148,13 @@ def open_dataset(
             f"This {type(dataset).__name__} is neither. For a DataLoader, pass its .dataset."
         )
     first, _ = _item(dataset, 0)
-    if as_picture(first) is None:
+    if (picture := as_picture(first)) is None:
         if transform is not None:
             raise InputError("The dataset already gives float tensors. Leave `transform` out.")
         note = None if knows_normalisation else FROM_DATASET
         preprocessing = replace(preprocessing, size=tuple(first.shape[1:]), transform=note)
+    elif transform is not None:
+        preprocessing = replace(preprocessing, size=transform.output_size(picture))
     pixels, *again = (
         prepare(_item(dataset, 0)[0], preprocessing, transform, "item 0").pixels for _ in range(9)
     )
@@ -121,8 +169,8 @@ def open_dataset(
         labels = np.array([_item(dataset, index)[1] for index in indices])
     order = np.argsort(labels, kind="stable")
     present, classes = np.unique(labels[order], return_inverse=True)
-    known = class_names_of(dataset)
-    class_names = tuple(str(label if known is None else known[label]) for label in present)
+    known = _named_labels(dataset)
+    class_names = _class_names(present.tolist(), known)
     names = [str(i) for i in order]
     return DatasetImages(
         names,
@@ -133,4 +181,5 @@ def open_dataset(
         listed,
         transform=transform,
         numbered=known is None,
+        dataset_labels=known and known | dict(zip(class_names, present.tolist(), strict=True)),
     )

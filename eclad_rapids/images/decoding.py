@@ -4,7 +4,7 @@ import hashlib
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -48,6 +48,12 @@ def open_header(file: BinaryIO) -> ImageFile.ImageFile:
     return picture
 
 
+def has_image_header(path: Path) -> bool:
+    with suppress(InputError), reading(path), path.open("rb") as file:
+        return open_header(file) is not None
+    return False
+
+
 def decode(content: bytes, *, keep_depth: bool = False) -> Image.Image:
     """Decode one upright picture, in the mode in which it was saved."""
     return decode_pixels(open_header(io.BytesIO(content)), keep_depth=keep_depth)
@@ -73,19 +79,25 @@ def decoding_bytes(header: Image.Image) -> int:
     return 4 * copies * header.width * header.height
 
 
-def flatten(picture: Image.Image) -> Image.Image:
-    """The picture in RGB, or in grey of its own depth. Transparent parts show white."""
+def flatten(picture: Image.Image, *, over_white: bool = True) -> Image.Image:
+    """Convert to RGB or to grey of the same depth, with transparency over white or dropped."""
     if picture.mode in _DEEP_MODES:
         return picture
-    if picture.has_transparency_data:
+    if picture.has_transparency_data and over_white:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")
 
 
-def open_picture(path: Path, *, keep_depth: bool = False) -> Image.Image:
+def read_picture(path: Path, *, keep_depth: bool = False) -> Image.Image:
+    """Decode a file, in the mode in which it was saved."""
     with reading(path):
-        return flatten(decode(path.read_bytes(), keep_depth=keep_depth))
+        return decode(path.read_bytes(), keep_depth=keep_depth)
+
+
+def open_picture(path: Path) -> Image.Image:
+    with reading(path):
+        return flatten(decode(path.read_bytes()))
 
 
 def for_display(picture: Image.Image, preprocessing: Preprocessing) -> np.ndarray:

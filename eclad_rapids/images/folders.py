@@ -1,8 +1,8 @@
 """Finding images in folders."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -10,8 +10,11 @@ import numpy as np
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.images.decoding import has_image_header
 from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.images.shipped_masks import masks_among
 from eclad_rapids.images.sources import ImageFiles
+from eclad_rapids.images.splits import doubt_about_splits, refuse_splits
 
 _READABLE = {
     *("jpg", "jpeg", "jpe", "jfif", "png", "tif", "tiff", "bmp", "gif", "webp"),
@@ -20,10 +23,9 @@ _READABLE = {
 # Listed so that they are refused by name when read, not passed over like a text file.
 _UNREADABLE = {"dcm", "dicom", "heic", "heif", "nii", "svs", "exr", "dng", "cr2", "nef", "jxl"}
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
-def _is_clutter(name: str) -> bool:
+def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
@@ -32,95 +34,144 @@ def is_image_name(name: str) -> bool:
     return suffix in _READABLE or suffix in _UNREADABLE
 
 
+def matches(path: str, pattern: str | None) -> bool:
+    """Apply `--pattern` to a file's name, or to the end of its path if the pattern has a slash."""
+    if pattern is None:
+        return True
+    path, pattern = path.lower(), pattern.lower()
+    if "/" in pattern:
+        return fnmatchcase(f"/{path}", f"*/{pattern}")
+    return fnmatchcase(path.rpartition("/")[2], pattern)
+
+
+def report_pattern(pattern: str | None, kept: int, total: int) -> None:
+    if kept < total:
+        log.info("--pattern %r leaves out %d of %d images", pattern, total - kept, total)
+
+
 def files_below(folder: Path) -> Iterator[str]:
-    """The relative paths of all files that are not an operating system's clutter."""
+    """Yield the relative paths of all files that are not an operating system's clutter."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
 
     for parent, subfolders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not _is_clutter(name)]
-        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
-        yield from (prefix + name for name in files if not _is_clutter(name))
+        inside = Path(parent).relative_to(folder)
+        subfolders[:] = [
+            name for name in subfolders if not (is_clutter(name) or _repeats(folder, inside / name))
+        ]
+        prefix = "".join(f"{part}/" for part in inside.parts)
+        yield from (prefix + name for name in files if not is_clutter(name))
+
+
+def _repeats(root: Path, subfolder: Path) -> bool:
+    """Say, and warn, if a subfolder is a link to files that a walk from `root` reaches anyway."""
+    link = root / subfolder
+    if not link.is_symlink():
+        return False
+    target, above = link.resolve(), [(root / parent).resolve() for parent in subfolder.parents]
+    is_loop = any(folder.is_relative_to(target) for folder in above)
+    # A link at the top is a class or a folder of masks, and may well share another's files.
+    is_alias = len(above) > 1 and any(
+        target.is_relative_to(folder) and not any(map(is_clutter, target.relative_to(folder).parts))
+        for folder in above
+    )
+    if is_loop or is_alias:
+        log.warning("Not following the link %s, since %s is read once already.", link, target)
+    return is_loop or is_alias
 
 
 def list_images(folder: Path, pattern: str | None = None) -> list[str]:
-    """The sorted relative paths of the images below a folder."""
-    files = sorted(files_below(folder))
-    if pattern is not None:
-        files = [n for n in files if fnmatchcase(n.rpartition("/")[2].lower(), pattern.lower())]
-    names = [name for name in files if is_image_name(name)]
+    """Return the sorted relative paths of the images below a folder, without any masks."""
+    return _without_masks(folder, _images_among(folder, sorted(files_below(folder)), pattern))
+
+
+def _images_among(folder: Path, files: Sequence[str], pattern: str | None) -> list[str]:
+    names = [
+        name
+        for name in files
+        if is_image_name(name) or (not Path(name).suffix and has_image_header(folder / name))
+    ]
     if len(names) < len(files):
-        others = [name for name in files if not is_image_name(name)]
+        others = sorted(set(files) - set(names))
         log.info("Not images, and so left out of %s: %s", folder, some_of(others, 3))
-    _refuse_twins(folder, names)
-    return names
+    chosen = [name for name in names if matches(name, pattern)]
+    report_pattern(pattern, len(chosen), len(names))
+    return chosen
 
 
-def _refuse_twins(folder: Path, names: Sequence[str]) -> None:
-    stems = Counter(name.rpartition(".")[0] for name in names)
-    twins = [name for name in names if stems[name.rpartition(".")[0]] > 1]
-    if twins:
-        raise InputError(
-            f"{folder} holds files that differ only in their suffix ({some_of(twins, 2)}), as "
-            "images and their masks do. Say which are the images, for example "
-            f"--pattern '*{Path(twins[0]).suffix}'."
-        )
+def _without_masks(folder: Path, names: list[str]) -> list[str]:
+    masks = masks_among(folder, names)
+    if not 0 < len(masks) < len(names):
+        return names
+    log.warning(
+        "Leaving out %d files of %s that are masks by their names and their looks: %s. If they "
+        "are images, list them in a manifest.",
+        *(len(masks), folder, some_of(sorted(masks), 3)),
+    )
+    return [name for name in names if name not in masks]
 
 
-def _class_names(root: Path, kind: str) -> list[str]:
-    if not root.is_dir():
-        problem = "is not a folder" if root.exists() else "does not exist"
-        raise InputError(
-            f"{root} {problem}. Give a folder with one subfolder of images per {kind}"
-            + (", or a manifest saved as CSV." if kind == "class" else ".")
-        )
-    entries = sorted(entry for entry in root.iterdir() if not _is_clutter(entry.name))
-    names = [entry.name for entry in entries if entry.is_dir()]
-    loose = [entry.name for entry in entries if entry.is_file() and is_image_name(entry.name)]
-    if not names:
-        raise InputError(
-            f"{root} holds {'images but ' if loose else ''}no {kind} folders. "
-            f"Give a folder with one subfolder of images per {kind}."
-        )
-    splits = [name for name in names if name.lower() in _SPLITS]
-    nested = [name for name in splits if any(map(Path.is_dir, (root / name).iterdir()))]
-    if nested or len(splits) > 1:
-        likely = min(nested or splits, key=lambda name: not name.lower().startswith("train"))
-        raise InputError(
-            f"{root} holds {some_of(names)}, which look like parts of a dataset and not like "
-            f"classes. You probably mean {root / likely}."
-        )
-    if loose:
-        log.warning("In no class folder, and so left out: %s", some_of(loose))
-    return names
+def _top(name: str) -> str:
+    return name.partition("/")[0] if "/" in name else ""
 
 
 def find_class_folders(root: Path, pattern: str | None = None, kind: str = "class") -> ImageFiles:
-    """One class per subfolder, with its images at any depth."""
-    class_names = _class_names(root, kind)
-    names: list[str] = []
-    classes: list[str] = []
-    for class_name in class_names:
-        found = list_images(root / class_name, pattern)
-        if not found:
-            matching = f" that match --pattern {pattern!r}" if pattern else ""
-            raise InputError(
-                f"The {kind} folder {root / class_name} holds no images{matching}. "
-                "Add some, or move the folder away."
-            )
-        names += [f"{class_name}/{name}" for name in found]
-        classes += [class_name] * len(found)
-    return image_files(root, names, classes)
+    """Take each subfolder for a class, with its images at any depth."""
+    wanted = f"Give a folder with one subfolder of images per {kind}, or a manifest saved as CSV."
+    if not root.is_dir():
+        problem = "is not a folder" if root.exists() else "does not exist"
+        raise InputError(f"{root} {problem}. {wanted}")
+    files = sorted(files_below(root))
+    with_masks = _images_among(root, files, pattern)
+    names = _without_masks(root, with_masks)
+    loose = [name for name in names if not _top(name)]
+    names = [name for name in names if _top(name)]
+    folders = [
+        entry.name
+        for entry in sorted(root.iterdir())
+        if entry.is_dir() and not is_clutter(entry.name) and not _is_link_up(entry)
+    ]
+    if not folders:
+        raise InputError(
+            f"{root} holds {'images but ' if loose else ''}no {kind} folders. {wanted}"
+        )
+    refuse_splits(root, folders, [name for name in files if is_image_name(name)])
+    if empty := sorted(set(folders) - set(map(_top, with_masks))):
+        inside = [name for name in files if _top(name) == empty[0]]
+        raise InputError(f"The {kind} folder {root / empty[0]} {_why_empty(inside, pattern)}")
+    if not names:
+        raise InputError(f"The subfolders of {root} hold only masks. {wanted}")
+    if loose:
+        log.warning("In no class folder, and so left out: %s", some_of(loose))
+    found = image_files(root, names, [_top(name) for name in names])
+    if doubt := doubt_about_splits(root, names):
+        log.warning("%s", doubt)
+    return replace(found, layout_doubt=doubt)
+
+
+def _is_link_up(entry: Path) -> bool:
+    return entry.parent.resolve().is_relative_to(entry.resolve())
+
+
+def _why_empty(files: Sequence[str], pattern: str | None) -> str:
+    if pattern is not None and any(map(is_image_name, files)):
+        return f"holds no images that match --pattern {pattern!r}. Change that, or move it away."
+    if suffixes := sorted({"".join(Path(name).suffixes[-2:]) for name in files} - {""}):
+        return (
+            f"holds no images, only {some_of(suffixes)} files. Convert them to PNG or TIFF, "
+            "read them with a Dataset in Python, or move the folder away."
+        )
+    return "holds no images. Add some, or move the folder away."
 
 
 def find_images(root: Path, pattern: str | None = None) -> ImageFiles:
-    """Any folder of images. Each one's class is its top subfolder, if it is in one."""
-    if not root.is_dir() or not (names := list_images(root, pattern)):
-        problem = "holds no images" if root.is_dir() else "is not a folder"
-        raise InputError(f"{root} {problem}. Give a folder of images.")
-    classes = [name.partition("/")[0] if "/" in name else "" for name in names]
-    return image_files(root, names, classes)
+    """Take any folder of images. Each one's class is its top subfolder, if it is in one."""
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Give a folder of images, or a manifest.")
+    if not (names := list_images(root, pattern)):
+        raise InputError(f"{root} {_why_empty(list(files_below(root)), pattern)}")
+    return image_files(root, names, [_top(name) for name in names])
 
 
 def image_files(

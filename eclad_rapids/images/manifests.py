@@ -8,16 +8,33 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pandas as pd
 
+from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.folders import find_class_folders, find_images, image_files
-from eclad_rapids.images.sources import ImageFiles
+from eclad_rapids.images.listed_files import listed_files
+from eclad_rapids.images.sources import ImageFiles, ImageSource
 
 _SEPARATORS = ",;\t"
+# The titles that each column may have, from the surest to the least sure.
+_TITLES = {
+    "path": (
+        {"path"},
+        {"filepath", "imagepath", "imgpath"},
+        {"filename", "file", "imagefile", "imagename", "imgname"},
+        {"image", "img"},
+        {"imageid", "idcode"},
+        {"id"},
+    ),
+    "label": (
+        {"label"},
+        {"class", "classname", "labels", "category", "target", "diagnosis"},
+        {"classid"},
+    ),
+}
 _WHOLE_NUMBER = re.compile(r"([0-9]+)([.,]0+)?")
 
 
@@ -25,24 +42,26 @@ def is_manifest(path: Path) -> bool:
     return path.suffix.lower() in (".csv", ".tsv", ".txt") and not path.is_dir()
 
 
-def find_files(path: Path, pattern: str | None, *, labelled: bool = True) -> ImageFiles:
-    """The images of a manifest or of a folder."""
+def find_files(
+    path: Path, pattern: str | None, *, labelled: bool = True, kind: str = "class"
+) -> ImageFiles:
+    """Find the images of a manifest or of a folder. `kind` is what messages call a label."""
     if is_manifest(path):
         return _read_manifest(path, pattern, labelled)
-    return find_class_folders(path, pattern) if labelled else find_images(path, pattern)
+    return find_class_folders(path, pattern, kind) if labelled else find_images(path, pattern)
 
 
 def _read_manifest(path: Path, pattern: str | None, labelled: bool) -> ImageFiles:
-    """Paths are absolute, or start at the manifest's folder. Other columns are kept as text."""
+    """Read the images' files and labels, and keep the other columns as text."""
     table = _table(path, ("path", "label") if labelled else ("path",))
     table["path"] = table["path"].str.replace("\\", "/")
-    if pattern is not None:
-        names = table["path"].str.rpartition("/")[2].str.lower()
-        table = table[[fnmatchcase(name, pattern.lower()) for name in names]]
-    if table.empty:
+    files = listed_files(path, table, pattern) if len(table) else table["path"]
+    if files.empty:
         matching = f" that match --pattern {pattern!r}" if pattern else ""
         raise InputError(f"{path} lists no images{matching}. Add a row for each.")
-    files = _files(path, table["path"])
+    table = table.loc[files.index]
+    if repeated := [f"{table['path'][n]} (line {n})" for n in files.index[files.duplicated()]]:
+        raise InputError(f"{path} lists {some_of(repeated, 3)} again. List each image once.")
     labels = table.pop("label").tolist() if "label" in table else [""] * len(table)
     numbers = [_WHOLE_NUMBER.fullmatch(label) for label in labels]
     if are_numbers := all(numbers):
@@ -54,6 +73,24 @@ def _read_manifest(path: Path, pattern: str | None, labelled: bool) -> ImageFile
     return replace(found, columns=table)
 
 
+def as_numbers(cells: pd.Series) -> pd.Series:
+    """Read text as numbers, with a decimal point or a decimal comma. Anything else is NaN."""
+    # Where both occur, the first only sets the thousands apart.
+    plain = cells.str.replace(r"\.(?=.*,)|,(?=.*\.)", "", regex=True).str.replace(",", ".")
+    return pd.to_numeric(plain, errors="coerce")
+
+
+def refuse_fractional_labels(images: ImageSource) -> None:
+    """Refuse a manifest whose labels are measurements."""
+    numbers = as_numbers(pd.Series(images.class_names))
+    fractions = [name for name, n in zip(images.class_names, numbers, strict=True) if n % 1 > 0]
+    if images.columns is not None and fractions and numbers.notna().all():
+        raise InputError(
+            f"The manifest's labels {some_of(fractions)} are not whole numbers, so they are no "
+            "classes, and regression is not supported. If they are grades, give each a name."
+        )
+
+
 def _text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -63,21 +100,37 @@ def _text(path: Path) -> str:
         raise InputError(f'{path} is not in UTF-8. Save it as "CSV UTF-8".') from error
 
 
+def _with_usual_titles(titles: Sequence[str]) -> list[str]:
+    """Call the column of files `path` and that of classes `label`, where there is no doubt."""
+    plain = [re.sub(r"[ _-]", "", title.lower()) for title in titles]
+    renamed = list(titles)
+    for usual, tiers in _TITLES.items():
+        hits = ([i for i, title in enumerate(plain) if title in tier] for tier in tiers)
+        places = next(filter(None, hits), [])
+        if len({plain[place] for place in places}) == 1:
+            for place in places:
+                renamed[place] = usual
+    return renamed
+
+
 def _table(path: Path, needed: Sequence[str]) -> pd.DataFrame:
-    """Indexed by line number. The separator is the one that gives the header its `path`."""
+    """Read the rows, by line number. The separator is the one that gives the header its `path`."""
     text = _text(path)
     first_line = next((line for line in text.splitlines() if line.strip(f" {_SEPARATORS}")), "")
     for separator in _SEPARATORS:
         titles = next(csv.reader([first_line], delimiter=separator, skipinitialspace=True), [])
-        if set(needed) <= {title.strip().lower() for title in titles}:
+        if set(needed) <= set(_with_usual_titles([title.strip() for title in titles])):
             break
     else:
         raise InputError(
             f"{path} must start with a header that names {' and '.join(needed)}, with commas, "
             f"semicolons or tabs between the columns. It starts with {first_line[:80]!r}."
         )
-    (_, titles), *rows = _rows(path, text, separator)
-    titles = [t.lower() if t.lower() in ("path", "label") else t for t in titles]
+    (_, given), *rows = _rows(path, text, separator)
+    titles = _with_usual_titles(given)
+    for before, title in zip(given, titles, strict=True):
+        if before.lower() != title.lower():
+            log.info("Taking the column %r of %s for the %s", before, path, title)
     if repeated := [title for title, count in Counter(titles).items() if title and count > 1]:
         raise InputError(f"{path} has the column {some_of(repeated)} twice. Rename one.")
     records = {}
@@ -107,24 +160,14 @@ def _rows(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
     return [(line, cells) for line, cells in rows if any(cells)]
 
 
-def _files(manifest: Path, paths: pd.Series) -> list[Path]:
-    folder = manifest.absolute().parent
-    files = pd.Series([Path(os.path.normpath(folder / path)) for path in paths], paths.index)
-    if missing := [f"{paths[line]} (line {line})" for line, f in files.items() if not f.is_file()]:
-        raise InputError(
-            f"{manifest} lists files that do not exist: {some_of(missing, 3)}. "
-            f"A path must be absolute, or start at {folder}."
-        )
-    if repeated := [f"{path} (line {line})" for line, path in paths[files.duplicated()].items()]:
-        raise InputError(f"{manifest} lists {some_of(repeated, 3)} again. List each image once.")
-    return files.tolist()
-
-
 def _refuse_variants(path: Path, labels: Sequence[str]) -> None:
-    plain = {label: unicodedata.normalize("NFC", label).casefold() for label in set(labels)}
+    plain = {
+        label: " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".,;:! ")
+        for label in set(labels)
+    }
     spellings = Counter(plain.values())
     if alike := sorted(label for label in plain if spellings[plain[label]] > 1):
         raise InputError(
-            f"In {path} the labels {some_of(alike)} differ only in case, or in how an accent is "
-            "encoded. Spell each class one way."
+            f"In {path} the labels {some_of(alike)} differ only in case, spacing or final "
+            "punctuation, or in how an accent or a letter is encoded. Spell each class one way."
         )

@@ -11,6 +11,7 @@ from PIL import Image
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.decoding import decode, reading
 from eclad_rapids.images.folders import files_below, is_image_name
+from eclad_rapids.images.shipped_masks import is_named_as_mask, pairing_key
 from eclad_rapids.images.windows import Window, coverage_in_window, labels_in_window
 
 MASK_TYPES = ("auto", "labels", "binary")
@@ -45,19 +46,23 @@ def match_masks(
 ) -> list[str | None]:
     """Each image's mask: the file with its path and stem, perhaps with `_mask` after the stem.
 
+    Failing that, it is the file that words such as "masks" and "images" alone set apart.
     None stands for an empty mask, in the `unmasked` classes and in MVTec's "good".
     `images_here` are files in `folder` that are images, and so not masks.
     """
-    by_stem = defaultdict(list)
+    by_stem, by_key = defaultdict(list), defaultdict(list)
     for file in sorted(files_below(folder)):
         if is_image_name(file) and file not in images_here:
             by_stem[_stem(file)].append(file)
+            if is_named_as_mask(file):
+                by_key[pairing_key(file)].append(file)
     is_mvtec = any(stem.endswith(_MVTEC_SUFFIX) for stem in by_stem)
     is_mvtec = is_mvtec and not any(stem.startswith(f"{_MVTEC_GOOD}/") for stem in by_stem)
     matched: list[str | None] = []
     missing = []
     for name, class_name in zip(names, classes, strict=True):
         found = by_stem.get(_stem(name), []) + by_stem.get(_stem(name) + _MVTEC_SUFFIX, [])
+        found = found or by_key.get(pairing_key(name), [])
         if len(found) > 1:
             raise InputError(f"{name} has several masks in {folder}: {some_of(found)}. Keep one.")
         if not (found or class_name in unmasked or (is_mvtec and class_name == _MVTEC_GOOD)):

@@ -1,6 +1,5 @@
 """From an image in memory to the pixels that the model gets."""
 
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,14 +22,14 @@ class Prepared(NamedTuple):
 def as_picture(image: Any) -> Image.Image | None:
     """Raw images as a picture; None for a float tensor, which is taken as the model's input."""
     if isinstance(image, Image.Image):
-        return flatten(image)
+        return image
     if isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) in (1, 3):
         if image.is_floating_point():
             return None
         image = image.permute(1, 2, 0).squeeze(2).cpu().numpy()
     is_raw = isinstance(image, np.ndarray) and image.dtype == np.uint8
     if is_raw and (image.ndim == 2 or image.shape[2:] in ((3,), (4,))):
-        return flatten(Image.fromarray(image))
+        return Image.fromarray(image)
     shape = f" {tuple(image.shape)} {image.dtype}" if hasattr(image, "shape") else ""
     raise InputError(
         f"Cannot use a {type(image).__name__}{shape} as an image. Give a PIL image, a uint8 "
@@ -41,14 +40,14 @@ def as_picture(image: Any) -> Image.Image | None:
 def prepare(
     image: Any, preprocessing: Preprocessing, transform: OwnTransform | None, name: object
 ) -> Prepared:
-    with reading(name) if isinstance(image, Image.Image) else nullcontext():
-        picture = as_picture(image)
+    picture = as_picture(image)
     if picture is None:
         size = preprocessing.size
         return Prepared(_as_pixels(image, preprocessing, name), size, Window.whole(size))
     size = (picture.height, picture.width)
     with reading(name):
         if transform is None:
+            picture = flatten(picture)
             return Prepared(preprocessing.resize(picture), size, preprocessing.window(size))
         inputs, window = transform(picture), transform.window(size)
     return Prepared(_as_pixels(inputs, preprocessing, name), size, window)

@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
+from PIL import Image
 
 from eclad_rapids._progress import log, track
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.decoding import open_header, reading
+from eclad_rapids.images.sources import ImageFiles, ImageSource
+
+_FILES_TO_LOOK_AT, _PIXELS_TO_LOOK_AT = 32, 8_000_000
 
 
 def at_most_per_class(classes: np.ndarray, limit: int, seed: int) -> list[int]:
@@ -15,6 +20,38 @@ def at_most_per_class(classes: np.ndarray, limit: int, seed: int) -> list[int]:
     rng = np.random.default_rng([seed, 1])
     kept = [rng.permutation(np.flatnonzero(classes == k))[:limit] for k in np.unique(classes)]
     return np.sort(np.concatenate(kept)).tolist()
+
+
+def limited_per_class(images: ImageSource, limit: int | None, seed: int) -> ImageSource:
+    """Apply `--max-per-class`, and say how many images that leaves out."""
+    if limit is None:
+        return images
+    kept = at_most_per_class(images.classes, limit, seed)
+    if len(kept) < len(images):
+        log.info("--max-per-class leaves out %d of %d images", len(images) - len(kept), len(images))
+    return images.subset(kept)
+
+
+def first_readable_picture(files: ImageFiles) -> Image.Image:
+    for index in range(len(files)):
+        with suppress(InputError):  # The run reports or skips it in its turn.
+            return files.picture(index)
+    return files.picture(0)
+
+
+def transparent_example(images: ImageSource) -> str | None:
+    """Name an image with transparent parts, if a quick look at a few files finds one."""
+    if not isinstance(images, ImageFiles):
+        return None
+    budget = _PIXELS_TO_LOOK_AT
+    for name in images.names[:: max(1, len(images) // _FILES_TO_LOOK_AT)]:
+        with suppress(InputError), reading(name), (images.root / name).open("rb") as file:
+            header = open_header(file)
+            if header.has_transparency_data and header.width * header.height <= budget:
+                budget -= header.width * header.height
+                if np.asarray(header.convert("RGBA").getchannel("A")).min() < 255:
+                    return name
+    return None
 
 
 def without_unreadable(images: ImageSource) -> tuple[ImageSource, Sequence[str]]:
@@ -39,3 +76,9 @@ def without_unreadable(images: ImageSource) -> tuple[ImageSource, Sequence[str]]
             f"No image of {some_of(empty)} can be read. Run without --skip-unreadable to see why."
         )
     return images.subset(np.flatnonzero(readable).tolist()), skipped
+
+
+def skipped_cautions(skipped: Sequence[str]) -> list[str]:
+    if not skipped:
+        return []
+    return [f"{len(skipped)} unreadable images were skipped: {some_of(skipped, 20)}."]

@@ -3,7 +3,7 @@
 import io
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
@@ -12,10 +12,18 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 
 from eclad_rapids.backend.device import Device
-from eclad_rapids.errors import InputError
-from eclad_rapids.images.decoding import decode_pixels, decoding_bytes, digest, open_header, reading
+from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.images.decoding import (
+    decode_pixels,
+    decoding_bytes,
+    digest,
+    open_header,
+    read_picture,
+    reading,
+)
 from eclad_rapids.images.decoding_memory import DECODING_LIMIT, room_to_decode
 from eclad_rapids.images.preparing import prepare
 from eclad_rapids.images.preprocessing import Preprocessing
@@ -58,6 +66,9 @@ class ImageSource(ABC):
     _: KW_ONLY
     transform: OwnTransform | None = None
     numbered: bool = False  # whether the classes' names are the model's outputs
+    dataset_labels: Mapping[str, int] | None = None  # of all classes that a Dataset names
+    layout_doubt: str | None = None  # if the class folders may be something else
+    digests: np.ndarray | None = None  # if the images must not change from now on
     columns: pd.DataFrame | None = None  # a manifest's, by the images' names
 
     def __len__(self) -> int:
@@ -66,8 +77,22 @@ class ImageSource(ABC):
     @abstractmethod
     def read(self, index: int) -> Decoded: ...
 
+    @abstractmethod
+    def picture(self, index: int) -> Image.Image | None:
+        """Return an image before any preprocessing, or None if there is only the model's input."""
+
     def digest(self, index: int) -> int:
         return self.read(index).digest
+
+    def require_unchanged(
+        self, indices: Sequence[int], found: np.ndarray, digests: np.ndarray
+    ) -> None:
+        """Refuse images whose digests, as `found` now, are not those that the run began with."""
+        if changed := np.compress(found != digests[list(indices)], indices).tolist():
+            raise InputError(
+                f"{some_of(self.names[index] for index in changed)} changed during the run. Put "
+                "the old content back and run the same command again."
+            )
 
     def stamp(self, index: int) -> int:
         """Return a number that is quick to get and changes if the image does, or `NO_STAMP`."""
@@ -86,7 +111,10 @@ class ImageSource(ABC):
 
     def read_many(self, indices: Sequence[int], device: Device) -> Batch:
         images = list(device.threads.map(self.read, indices))
-        return Batch.of(stack_pixels([image.pixels for image in images], device), images)
+        batch = Batch.of(stack_pixels([image.pixels for image in images], device), images)
+        if self.digests is not None:
+            self.require_unchanged(indices, batch.digests, self.digests)
+        return batch
 
 
 def stack_pixels(pixels: Sequence[np.ndarray], device: Device) -> torch.Tensor:
@@ -115,6 +143,9 @@ class ImageFiles(ImageSource):
                 picture = decode_pixels(header, keep_depth=keep_depth)
             prepared = prepare(picture, self.preprocessing, self.transform, path)
         return Decoded(*prepared, digest(content))
+
+    def picture(self, index: int) -> Image.Image:
+        return read_picture(self.root / self.names[index])
 
     def stamp(self, index: int) -> int:
         path = self.root / self.names[index]

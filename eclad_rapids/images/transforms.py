@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from eclad_rapids.errors import InputError, first_line
+from eclad_rapids.images.decoding import flatten
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.windows import UNKNOWN_WINDOW, Size, Window
 
@@ -25,7 +26,8 @@ class OwnTransform:
         self._windows: dict[Size, Window] = {}
 
     def __call__(self, picture: Image.Image) -> torch.Tensor:
-        """Pictures of more than 8 bits are passed on as they are."""
+        """Drop any transparency, as ImageFolder does. Deep pictures are passed on as they are."""
+        picture = flatten(picture, over_white=False)
         is_shallow = picture.mode in ("L", "RGB")
         try:
             inputs = self._function(picture.convert(self._mode) if is_shallow else picture)
@@ -42,6 +44,15 @@ class OwnTransform:
         grey = np.broadcast_to(np.round(levels), size).astype(np.uint8)
         return self(Image.fromarray(grey)).detach().cpu().double().numpy()
 
+    def response_to_colour(self, colour: str) -> np.ndarray:
+        """Return the values at the centre of the input that a plain picture becomes."""
+        inputs = self(Image.new("RGB", _PROBE_SIZE[::-1], colour)).detach().cpu().double().numpy()
+        return inputs[:, inputs.shape[1] // 2, inputs.shape[2] // 2]
+
+    def output_size(self, picture: Image.Image) -> Size:
+        _, height, width = self(picture).shape
+        return height, width
+
     def described(self, usual: Preprocessing) -> Preprocessing:
         """Its size, any fixed mean and std, and a signature that notices a change."""
         y, x = np.indices(_PROBE_SIZE)
@@ -54,11 +65,15 @@ class OwnTransform:
             )
         # Rounded sums, since the last bits of a hash would differ between processors.
         sums = [first.mean(), first.std(), first[0, ::16, ::16].mean(), first[-1, 1::9, ::7].mean()]
+        # Each channel gets another pattern, which a swap, a flip or a mixture of them changes.
+        channels = np.stack([pattern, 255 * x / x.max(), 40 + 120 * y / y.max()], axis=2)
+        coloured = self(Image.fromarray(channels.astype(np.uint8))).detach().cpu().double().numpy()
+        corner = coloured[:, : coloured.shape[1] // 3 + 1, : coloured.shape[2] // 3 + 1]
+        sums += [*coloured.mean(axis=(1, 2)), *corner.mean(axis=(1, 2))]
         signature = "own " + " ".join(f"{value + 0:.4f}" for value in np.round(sums, 4))
         described = Preprocessing(first.shape[1:], usual.mean, usual.std, transform=signature)
-        centre = (slice(None), first.shape[1] // 2, first.shape[2] // 2)
-        black, white = (self._response(level, _PROBE_SIZE)[centre] for level in (0, 255))
-        # These only give the report's pictures their true colours, so the model's own will do.
+        black, white = map(self.response_to_colour, ("black", "white"))
+        # These are undone again on the way to the model, so its own will do if none fit.
         with suppress(InputError), np.errstate(all="ignore"):
             mean, std = np.round([-black / (white - black), 1 / (white - black)], 4).tolist()
             described = replace(described, mean=tuple(mean), std=tuple(std))
@@ -77,6 +92,11 @@ class OwnTransform:
             edges = np.array(spans).T.ravel()
             self._windows[size] = UNKNOWN_WINDOW if np.isnan(edges).any() else Window(*edges)
         return self._windows[size]
+
+
+def is_same_transform(recorded: str | None, now: str | None) -> bool:
+    """Compare signatures. The first release's ended before the numbers for colour."""
+    return recorded == now or f"{now}".startswith(f"{recorded} ")
 
 
 def _span(response: np.ndarray, contrast: np.ndarray, axis: int, side: int) -> np.ndarray:

@@ -1,5 +1,7 @@
 """A manifest's other columns, which are kept with the run."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 
@@ -16,6 +18,7 @@ def columns_of(images: ImageSource) -> pd.DataFrame:
 
 
 def write_columns(store: Store, images: ImageSource) -> None:
+    shutil.rmtree(store.path / "manifest", ignore_errors=True)  # that of an earlier attempt
     if not (table := columns_of(images)).empty:
         store.put_text(_TITLES, table.columns.tolist(), "column")
         cells = np.array(table.to_numpy().tolist(), np.dtypes.StringDType())

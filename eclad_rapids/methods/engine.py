@@ -22,7 +22,7 @@ E = TypeVar("E", bound="Batching")
 class Located(NamedTuple):
     """A run's concepts in some images. These are host arrays."""
 
-    predicted: np.ndarray  # the top output for each image
+    predicted: np.ndarray  # (image, 2): the top output and its probability
     regions: np.ndarray  # (image, y, x) labels, or (image, concept, y, x) masks
     counts: np.ndarray  # (image, concept)
     sums: np.ndarray | None  # of the sensitivities, (image, concept, class), if the method has any
@@ -93,6 +93,7 @@ class BaseEngine(Batching):
                 plan.preprocessing,
                 device.torch,
                 plan.settings.precision,
+                plan.head,
             )
 
     def checked_predictions(self, forward: ForwardPass) -> np.ndarray:
@@ -100,22 +101,22 @@ class BaseEngine(Batching):
         return self.predictions(outcomes(forward).cpu().numpy())
 
     def predictions(self, outcomes: np.ndarray) -> np.ndarray:
-        """The top outputs, once every value is known to be finite."""
-        is_finite = outcomes[:, :-1].all(axis=0)
+        """Return each image's top output and its probability, if every value is finite."""
+        is_finite = outcomes[:, :-2].all(axis=0)
         if not is_finite.all():
             places = [f"The layer {layer.name}" for layer in self.plan.layers] + ["The model"]
             raise InputError(
                 f"{places[is_finite.argmin()]} gives NaN or infinite values. "
                 "Check the weights, the images, and --mean and --std."
             )
-        return outcomes[:, -1]
+        return outcomes[:, -2:]
 
 
 def outcomes(forward: ForwardPass) -> torch.Tensor:
-    """A row per image: whether each layer and the logits are finite, and then the top output."""
+    """Make a row per image: which layers and logits are finite, the top output, its confidence."""
     sums = [tensor.flatten(1).sum(dim=1) for tensor in (*forward.activations, forward.logits)]
     top = forward.logits.argmax(dim=1, keepdim=True)
-    return torch.cat([torch.stack(sums, dim=1).isfinite(), top], dim=1)
+    return torch.cat([torch.stack(sums, dim=1).isfinite(), top, forward.confidence[:, None]], dim=1)
 
 
 def finite_gradients(values: np.ndarray) -> np.ndarray:

@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
-from PIL import Image
 
+from eclad_rapids.images.previews import preview, preview_size
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.windows import resize_labels
 from eclad_rapids.methods.plan import Plan
@@ -18,7 +19,6 @@ from eclad_rapids.store.group import Store
 WHOLE_IMAGE = -1  # in `examples/concept`, for an image that shows all concepts at once
 _MAX_EXAMPLES, _MAX_CONCEPTS, _MAX_CLASSES, _MAX_PER_CLASS = 200, 50, 6, 4
 _WHOLE_IMAGES = 12
-_MAX_SIDE = 256
 
 
 def dimmed(pixels: np.ndarray, mask: np.ndarray, attenuation: float) -> np.ndarray:
@@ -54,7 +54,7 @@ def _typical(
     for concept in concepts:
         areas = counts[:, concept]
         shown = is_present(areas, plan) if summary.presence[concept].any() else areas > 0
-        common = np.argsort(-summary.area[concept], kind="stable")[: min(each, _MAX_CLASSES)]
+        common = summary.classes_to_show(concept)[: min(each, _MAX_CLASSES)]
         for position in sorted(common):
             images = np.flatnonzero(shown & (classes == position))
             if len(images):
@@ -75,34 +75,18 @@ def _whole(classes: np.ndarray, seed: int) -> list[tuple[int, int]]:
     return [(int(image), WHOLE_IMAGE) for image in sorted(itertools.islice(turns, _WHOLE_IMAGES))]
 
 
-def _preview_size(size: tuple[int, int]) -> tuple[int, int]:
-    shrink = max(1, max(size) / _MAX_SIDE)
-    return max(1, round(size[0] / shrink)), max(1, round(size[1] / shrink))
-
-
-def preview(images: ImageSource, index: int) -> np.ndarray:
-    """An image as the model gets it, in (y, x, 3) uint8 of a size that suits a page."""
-    pixels = images.read(index).pixels
-    if pixels.dtype != np.uint8:
-        # A dataset's tensors may be normalised in a way that we were not told of.
-        low, high = min(0.0, float(pixels.min())), max(255.0, float(pixels.max()))
-        pixels = ((pixels - low) * (255 / (high - low))).round().astype(np.uint8)
-    colour = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
-    size = _preview_size(images.preprocessing.size)
-    return np.asarray(colour.resize(size[::-1], Image.Resampling.BILINEAR))
-
-
 def write_examples(store: Store, plan: Plan, images: ImageSource) -> None:
     summary = Summary.read(store, plan)
     pairs = _typical(summary, store.read("pixel_count"), images.classes, plan)
     image_of, concept_of = np.array(pairs + _whole(images.classes, plan.settings.seed)).T
-    size = _preview_size(plan.preprocessing.size)
+    size = preview_size(plan.preprocessing.size)
 
     @lru_cache(maxsize=1)
     def block_labels(block: int) -> np.ndarray:
         return store.read(region_array(store), plan.rows(block))
 
     distinct, picture_of = np.unique(image_of, return_inverse=True)
+    images = replace(images, digests=store.read("image_digest"))
     places = (divmod(image, plan.block_size) for image in distinct.tolist())
     with ThreadPoolExecutor() as threads:
         previews = threads.map(partial(preview, images), distinct.tolist())

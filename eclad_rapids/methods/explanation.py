@@ -14,8 +14,9 @@ import torch
 from eclad_rapids._progress import track
 from eclad_rapids.backend.device import choose_device, open_device, slices
 from eclad_rapids.errors import InputError, require_range
-from eclad_rapids.images.decoding import open_picture
+from eclad_rapids.images.decoding import read_picture
 from eclad_rapids.images.folders import list_images
+from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.preparing import Prepared, prepare
 from eclad_rapids.images.sources import stack_pixels
 from eclad_rapids.images.transforms import Transform
@@ -96,7 +97,12 @@ def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any
             continue
         path = Path(os.path.abspath(item))  # noqa: PTH100, since links should keep their names
         if not path.exists():
-            raise InputError(f"{item} does not exist. Give image files or folders of them.")
+            raise InputError(f"{item} does not exist. Give image files, folders or a manifest.")
+        if is_manifest(path):
+            listed = find_files(path, pattern, labelled=False)
+            found += [listed.root / name for name in listed.names]
+            roots.append(listed.root)
+            continue
         files = [path / name for name in list_images(path, pattern)] if path.is_dir() else [path]
         if not files:
             raise InputError(f"{item} holds no images. Give image files or folders of them.")
@@ -135,7 +141,7 @@ def explain_images(
         def read(item: tuple[str, Any]) -> Prepared:
             name, image = item
             if isinstance(image, Path):
-                image = open_picture(image, keep_depth=bool(plan.preprocessing.intensity_range))
+                image = read_picture(image, keep_depth=bool(plan.preprocessing.intensity_range))
             return prepare(image, plan.preprocessing, own, name)
 
         def results() -> Iterator[Explanation]:
@@ -153,15 +159,11 @@ def explain_images(
 def _explanation(
     plan: Plan, located: Located, i: int, name: str, image: Prepared, ranking: np.ndarray
 ) -> Explanation:
-    counts, output = located.counts[i], int(located.predicted[i])
+    counts, output = located.counts[i], int(located.predicted[i, 0])
     concepts, importance = pd.RangeIndex(len(counts), name="concept"), None
     if located.sums is not None:
         means = mean_or_zero(located.sums[i], counts[:, None])
         importance = pd.DataFrame(means, concepts, pd.Index(plan.class_names, name="class"))
-    is_known = output in plan.class_outputs
-    predicted = (
-        plan.class_names[plan.class_outputs.index(output)] if is_known else f"output {output}"
-    )
     area = pd.Series(counts / plan.n_pixels, concepts, name="area")
     where = (located.regions[i].copy(), image.size, image.window, ranking)
-    return Explanation(name, predicted, area, importance, *where)
+    return Explanation(name, plan.output_name(output), area, importance, *where)

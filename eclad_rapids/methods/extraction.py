@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,16 @@ import torch
 from torch import nn
 
 from eclad_rapids._fallbacks import Fallback, as_attribute, collecting_fallbacks, report_fallback
-from eclad_rapids._files import StrPath
+from eclad_rapids._files import StrPath, refuse_url
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, require_range
 from eclad_rapids.execution.choosing import open_pool
-from eclad_rapids.execution.journal import Journal, Record
+from eclad_rapids.execution.journal import Journal
 from eclad_rapids.execution.pools import BlockRunner, InProcess, Pool
 from eclad_rapids.execution.timing import Stopwatch
-from eclad_rapids.images.datasets import ListedLabelError
+from eclad_rapids.images.datasets import ListedLabelError, OtherLabelsError
 from eclad_rapids.images.device_decoding import require_device_decoding
-from eclad_rapids.images.sources import ImageFiles
+from eclad_rapids.images.sources import ImageFiles, ImageSource
 from eclad_rapids.images.transforms import Transform
 from eclad_rapids.methods import budget, provenance
 from eclad_rapids.methods.cautions import cautions
@@ -29,12 +30,13 @@ from eclad_rapids.methods.inputs import DataOptions, Inputs, is_path, open_input
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.precision import report_missing_tf32, with_precision_of
 from eclad_rapids.methods.protocol import Extraction, method_named
+from eclad_rapids.methods.resuming import has_intact_chunks, listing_of, prepare_to_resume
 from eclad_rapids.methods.run import Run, open_run
 from eclad_rapids.methods.settings import Settings, usual_concepts
 from eclad_rapids.methods.worker import ExtractionJob
 from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.loading import ModelSource, input_dtype
-from eclad_rapids.store.claiming import JOURNAL_FOLDER, claim, seal
+from eclad_rapids.store.claiming import claim, seal
 from eclad_rapids.store.group import CONCEPTS, Store
 
 
@@ -90,13 +92,14 @@ def extract(
     given = locals()
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
     require_range("--batch-size", batch_size, 1)
-    require_range("--cache-size", cache_size, 0)
+    require_range("--cache-size", cache_size, 0, 10**6)
     path = default_out(data) if out is None else Path(out)
+    refuse_url(path)
     options = DataOptions.among(given).continuing(path, overwrite=overwrite)
     source = ModelSource(model, weights)
     names = layers.split(",") if isinstance(layers, str) else layers
 
-    def attempt(*, use_listed_labels: bool) -> None:
+    def attempt(*, use_listed_labels: bool, overwrite: bool) -> None:
         inputs = open_inputs(source, data, options, use_listed_labels=use_listed_labels)
         plan = _plan(inputs, settings, names)
         with open_pool(device, workers, scheduler) as pool:
@@ -104,10 +107,13 @@ def extract(
 
     with collecting_fallbacks() as known:
         try:
-            attempt(use_listed_labels=not skip_unreadable)  # which reads every item anyway
+            # Skipping reads every item anyway.
+            attempt(use_listed_labels=not skip_unreadable, overwrite=overwrite)
         except ListedLabelError as error:
-            log.warning("%s Starting again, with the labels of the items themselves.", error)
-            attempt(use_listed_labels=False)
+            log.warning("%s Starting again, with the labels of the items themselves.", error.cause)
+            # What has just been begun under the wrong labels is of no use.
+            is_begun = not isinstance(error, OtherLabelsError)
+            attempt(use_listed_labels=False, overwrite=overwrite or is_begun)
         run = open_run(path)
         for fallback in run.fallbacks:  # Some may be from an earlier attempt.
             report_fallback(**fallback)
@@ -133,7 +139,12 @@ def complete_run(
     plan = replace(plan, block_size=budget.block_size(plan, pool, batch_size))
     with claim(
         path,
-        {"kind": CONCEPTS, "model": asdict(record), **plan.to_attributes()},
+        {
+            "kind": CONCEPTS,
+            "model": asdict(record),
+            "listing": listing_of(inputs.images),
+            **plan.to_attributes(),
+        },
         lambda store: provenance.changes(store, plan, record, inputs.images, requested),
         overwrite=overwrite,
     ) as store:
@@ -143,7 +154,7 @@ def complete_run(
             seal(store)
         else:
             # A resumed run keeps its blocks, whatever hardware it finds.
-            plan = Plan.from_attributes(store.attributes)
+            plan = prepare_to_resume(store, inputs.images)
             budget.check_fit(plan, pool, store, inputs.images, cache_size)
             job = ExtractionJob(
                 method_named(plan.settings.method).worker,
@@ -154,7 +165,7 @@ def complete_run(
                 batch_size or budget.default_batch_size(pool.device, plan.n_pixels),
                 cache_size,
             )
-            journal = Journal(store.path / JOURNAL_FOLDER)
+            journal = Journal.of(store)
             with journal.recording_fallbacks():
                 for fallback in tuple(fallbacks):
                     report_fallback(*fallback)
@@ -191,27 +202,33 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
         dtype=str(input_dtype(inputs.module)).removeprefix("torch."),
         scoring=scoring,
         block_size=1,
+        head=inputs.trace.head,
         centres=receptive_centres(inputs.module, preprocessing, layers) if settings.focus else None,
     )
+
+
+def _lay_out(store: Store, plan: Plan, images: ImageSource) -> None:
+    """Write the list of images, and declare the arrays that the capture stage fills."""
+    along_images, block = {"image": plan.n_images}, [plan.block_size]
+    store.put_text("image_name", images.names, "image")
+    store.put("image_class", np.take(plan.class_outputs, images.classes), "image")
+    store.declare("predicted_class", along_images, "int64", block)
+    if "head" in store.attributes:  # Blocks that the first release finished have no confidence.
+        store.declare("confidence", along_images, "float32", block)
+    store.declare("image_digest", along_images, "uint64", block)
+    store.declare("image_size", along_images | {"axis": 2}, "int64", block)
+    store.declare("image_window", along_images | {"edge": 4}, float, block)
+    write_columns(store, images)
 
 
 def _fill(store: Store, journal: Journal, job: ExtractionJob, pool: Pool, inputs: Inputs) -> None:
     plan, images = job.plan, inputs.images
     watch = Stopwatch(store)
-
-    def lay_out() -> Record:
-        store.put_text("image_name", images.names, "image")
-        store.put("image_class", np.take(plan.class_outputs, images.classes), "image")
-        store.declare("predicted_class", {"image": plan.n_images}, "int64", [plan.block_size])
-        store.declare("image_digest", {"image": plan.n_images}, "uint64", [plan.block_size])
-        store.declare("image_size", {"image": plan.n_images, "axis": 2}, "int64", [plan.block_size])
-        store.declare("image_window", {"image": plan.n_images, "edge": 4}, float, [plan.block_size])
-        write_columns(store, images)
-        return {}
-
-    journal.once("layout", lay_out)
+    _lay_out(store, plan, images)
     with pool.session(job) as session:
-        runner = BlockRunner(session, journal, plan.n_blocks)
+        runner = BlockRunner(
+            session, journal, plan.n_blocks, partial(has_intact_chunks, store, plan)
+        )
         details = method_named(plan.settings.method).find_concepts(
             Extraction(plan, store, pool, runner, watch)
         )
@@ -222,7 +239,7 @@ def _fill(store: Store, journal: Journal, job: ExtractionJob, pool: Pool, inputs
         "fingerprint": provenance.data_fingerprint(store),
         "skipped": list(inputs.skipped),
     }
-    warnings = cautions(store, inputs) + details.pop("warnings")
+    warnings = cautions(store, plan, inputs) + details.pop("warnings")
     seal(
         store,
         **details,

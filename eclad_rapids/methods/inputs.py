@@ -11,16 +11,23 @@ from torch import nn
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.datasets import open_dataset
-from eclad_rapids.images.manifests import find_files
+from eclad_rapids.images.manifests import find_files, refuse_fractional_labels
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.selection import at_most_per_class, without_unreadable
+from eclad_rapids.images.selection import (
+    first_readable_picture,
+    limited_per_class,
+    transparent_example,
+    without_unreadable,
+)
 from eclad_rapids.images.sources import ImageFiles, ImageSource
 from eclad_rapids.images.transforms import OwnTransform, Transform
 from eclad_rapids.methods.settings import MAX_CLASSES
-from eclad_rapids.models.classes import match_outputs
+from eclad_rapids.models import hugging_face, image_processors
+from eclad_rapids.models.behaviour import checked_trace, output_cautions
+from eclad_rapids.models.classes import IMAGENET_CLASSES, match_outputs
 from eclad_rapids.models.detectors import is_detector
-from eclad_rapids.models.layers import Trace, trace
 from eclad_rapids.models.loading import ModelSource, preprocessing_of
+from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard
 from eclad_rapids.store.group import read_attributes
 
@@ -60,6 +67,11 @@ class DataOptions:
             self, bilinear_store=out if recorded.get("interpolation") == "bilinear" else None
         )
 
+    @property
+    def sets_colours(self) -> bool:
+        """Whether the user has said how pixel values become the model's input."""
+        return self.transform is not None or (self.mean is not None and self.std is not None)
+
     def applied_to(self, usual: Preprocessing) -> tuple[Preprocessing, OwnTransform | None]:
         names = ("size", "mean", "std", "intensity_range", "crop", "interpolation")
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
@@ -86,6 +98,7 @@ class Inputs:
     images: ImageSource
     class_outputs: tuple[int, ...]
     skipped: Sequence[str]
+    cautions: Sequence[str] = ()  # about the model and what it is fed
 
 
 def is_path(data: Any) -> bool:
@@ -102,7 +115,10 @@ def open_images(
 ) -> ImageSource:
     """`usual` is the model's preprocessing, which the options may change."""
     if files is not None:
-        return files.prepared_by(*options.applied_to(usual))
+        used, own = options.applied_to(usual)
+        if own is not None:  # which need not resize
+            used = replace(used, size=own.output_size(first_readable_picture(files)))
+        return files.prepared_by(used, own)
     if options.pattern is not None:
         raise InputError("`pattern` chooses among files, and has no meaning for a Dataset.")
     is_told = options.mean is not None and options.std is not None
@@ -112,6 +128,30 @@ def open_images(
         knows_normalisation=is_told,
         use_listed_labels=use_listed_labels,
     )
+
+
+def model_cautions(
+    module: nn.Module, card: ModelCard, traced: Trace, images: ImageSource, options: DataOptions
+) -> list[str]:
+    """Say what had to be assumed about the model's output and its input."""
+    usual_widths = (len(images.class_names), len(images.dataset_labels or ()), IMAGENET_CLASSES)
+    is_explained = bool(options.class_map or card.class_names) or traced.n_outputs in usual_widths
+    found = [*card.cautions, *output_cautions(traced, is_width_explained=is_explained)]
+    is_trained_here = card.preprocessing is not None and card.class_names is not None
+    if images.preprocessing.transform is not None or is_trained_here:
+        return found
+    lacks_processor = hugging_face.is_model(module) and image_processors.is_missing(module)
+    if lacks_processor and not options.sets_colours:
+        found.append(
+            "The model was saved without its image processor, so ImageNet's mean and std are a "
+            "guess. Save the processor in the same folder, or give --mean and --std."
+        )
+    if (name := transparent_example(images)) is not None:
+        found.append(
+            f"Images such as {name} have transparent parts, which the model is shown as white. If "
+            "its training dropped the transparency, as ImageFolder does, pass its transform=..."
+        )
+    return found
 
 
 def open_inputs(
@@ -125,21 +165,27 @@ def open_inputs(
             "Concepts are extracted from classifiers. For a detector there are "
             "`eclad consistency` and `eclad fairness`."
         )
-    images = open_images(
-        data, files, preprocessing_of(module), options, use_listed_labels=use_listed_labels
-    )
+    usual = preprocessing_of(module, sets_colours=options.sets_colours)
+    images = open_images(data, files, usual, options, use_listed_labels=use_listed_labels)
     class_map = options.class_map
     is_named = set(images.class_names) <= set(card.class_names or ())
+    if class_map is None and not is_named:
+        refuse_fractional_labels(images)
     if class_map is None and images.numbered and not is_named:
         class_map = {label: int(label) for label in images.class_names}
     if len(images.class_names) > MAX_CLASSES:
         raise InputError(f"The limit is {MAX_CLASSES:,} classes. Run on a part of them.")
-    traced = trace(module, images.preprocessing)
-    outputs = match_outputs(images.class_names, traced.n_outputs, card.class_names, class_map)
-    if options.max_per_class is not None:
-        images = images.subset(
-            at_most_per_class(images.classes, options.max_per_class, options.seed)
+    traced = checked_trace(module, images.preprocessing, len(images.class_names))
+    cautions = model_cautions(module, card, traced, images, options)
+    try:
+        outputs = match_outputs(
+            images.class_names, traced.n_outputs, card.class_names, class_map, images.dataset_labels
         )
+    except InputError as error:
+        if images.layout_doubt is None:
+            raise
+        raise InputError(f"{images.layout_doubt} {error}") from None
+    images = limited_per_class(images, options.max_per_class, options.seed)
     skipped: Sequence[str] = ()
     if options.skip_unreadable:
         images, skipped = without_unreadable(images)
@@ -148,4 +194,4 @@ def open_inputs(
         "%d images in %d classes, at %d × %d with mean %s and std %s",
         *(len(images), len(outputs), *used.size, used.mean, used.std),
     )
-    return Inputs(module, card, traced, images, outputs, skipped)
+    return Inputs(module, card, traced, images, outputs, skipped, cautions)

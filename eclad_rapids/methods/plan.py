@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.lads.upsampling import Matrices
 from eclad_rapids.methods.settings import Settings
 from eclad_rapids.models.centres import Centres
+from eclad_rapids.models.heads import Head
 from eclad_rapids.models.interpolation import centred_matrices, upsampling_matrices
 from eclad_rapids.models.layers import Layer
 
@@ -28,6 +29,7 @@ class Plan:
     scoring: str  # backward or forward
     block_size: int
     centres: tuple[Centres, ...] | None = None  # each layer's, with --focus
+    head: Head = field(default_factory=Head)
 
     def to_attributes(self) -> dict[str, Any]:
         return asdict(self)
@@ -41,6 +43,7 @@ class Plan:
             class_names=tuple(attributes["class_names"]),
             class_outputs=tuple(attributes["class_outputs"]),
             centres=attributes["centres"] and tuple(map(tuple, attributes["centres"])),
+            head=Head.from_json(attributes.get("head", {})),
             **{name: attributes[name] for name in ("n_images", "dtype", "scoring", "block_size")},
         )
 
@@ -58,6 +61,14 @@ class Plan:
         """Which of some sorted positions in the run lie in a block."""
         rows = self.rows(block)
         return range(*np.searchsorted(images, [rows.start, rows.stop]))
+
+    def output_name(self, output: int) -> str:
+        """Return the class that an output stands for, or "output N" if it is none of the run's."""
+        return self._class_of_output.get(output, f"output {output}")
+
+    @cached_property
+    def _class_of_output(self) -> dict[int, str]:
+        return dict(zip(self.class_outputs, self.class_names, strict=True))
 
     @property
     def n_classes(self) -> int:

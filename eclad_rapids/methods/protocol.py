@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from eclad_rapids.backend.device import Device
-from eclad_rapids.execution.pools import BlockRunner, Pool
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.execution.pools import BlockRunner, Pool, Task
 from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.methods.engine import Located
 from eclad_rapids.methods.inputs import Inputs
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.settings import METHODS, Settings
-from eclad_rapids.methods.worker import BaseWorker, ExtractionJob
+from eclad_rapids.methods.worker import CAPTURE_STAGE, REDRAW_STAGE, BaseWorker, ExtractionJob
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.store.group import Store
 
@@ -32,6 +33,17 @@ class Extraction:
     pool: Pool
     runner: BlockRunner
     watch: Stopwatch
+
+    def capture(self, task: Task, redraw: Task | None = None) -> None:
+        """Run the capture stage, and `redraw` for the blocks kept from another list of images."""
+        with self.watch.stage("capture"):
+            self.runner.run(CAPTURE_STAGE, "Running the network", task)
+            if kept := self.store.attributes.get("kept_blocks", 0):
+                self.runner.over(kept).run(REDRAW_STAGE, "Sampling again", redraw or _draw_nothing)
+
+
+def _draw_nothing(_worker: BaseWorker, _block: int) -> Record:
+    return {}
 
 
 @dataclass(frozen=True)

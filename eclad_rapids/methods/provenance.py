@@ -15,16 +15,17 @@ from eclad_rapids._progress import track
 from eclad_rapids._version import __version__
 from eclad_rapids.errors import some_of
 from eclad_rapids.execution.journal import Journal
-from eclad_rapids.images.datasets import DatasetImages, ListedLabelError
+from eclad_rapids.images.datasets import DatasetImages, OtherLabelsError
 from eclad_rapids.images.sources import NO_STAMP, ImageSource
+from eclad_rapids.images.transforms import is_same_transform
 from eclad_rapids.methods.columns import columns_of, read_columns
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.precision import accepts
+from eclad_rapids.methods.resuming import blocks_in_common, listing_of
 from eclad_rapids.methods.settings import flag
 from eclad_rapids.methods.worker import CAPTURE_STAGE
-from eclad_rapids.models.layers import Trace
+from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard, fingerprint
-from eclad_rapids.store.claiming import JOURNAL_FOLDER
 from eclad_rapids.store.group import Store
 
 
@@ -35,19 +36,37 @@ class ModelRecord:
     fingerprint: str
     n_outputs: int
     probe_scores: list[float]  # on a fixed pattern; they notice a change of code alone
+    colour_scores: list[float] | None = None  # the same on a coloured picture
+    probe_device: str | None = None
 
     @classmethod
     def of(cls, module: nn.Module, card: ModelCard, trace: Trace) -> "ModelRecord":
-        return cls(card.name, card.weights, fingerprint(module), trace.n_outputs, trace.scores)
+        return cls(
+            name=card.name,
+            weights=card.weights,
+            fingerprint=fingerprint(module),
+            n_outputs=trace.n_outputs,
+            probe_scores=trace.scores,
+            colour_scores=trace.colour_scores,
+            probe_device=next((value.device.type for value in module.parameters()), "cpu"),
+        )
 
     def changes_from(self, old: "ModelRecord") -> list[str]:
         if self.fingerprint != old.fingerprint:
             return [f"the model's weights differ from the run's ({old.weights or old.name})"]
-        slack = 0.02 * np.abs(old.probe_scores).max()  # for TF32 and other hardware
-        alike = self.n_outputs == old.n_outputs and np.allclose(
-            self.probe_scores, old.probe_scores, rtol=0, atol=slack
+        tolerance = 1e-3 if self.probe_device == old.probe_device == "cpu" else 0.02  # for TF32
+        alike = (
+            self.n_outputs == old.n_outputs
+            and _are_close(self.probe_scores, old.probe_scores, tolerance)
+            and _are_close(self.colour_scores, old.colour_scores, tolerance)
         )
         return [] if alike else ["the model gives other outputs from the same weights"]
+
+
+def _are_close(new: list[float] | None, old: list[float] | None, tolerance: float) -> bool:
+    if new is None or old is None:  # The first release recorded no colour scores.
+        return True
+    return np.allclose(new, old, rtol=0, atol=tolerance * np.abs(old).max())
 
 
 def package_versions() -> dict[str, str]:
@@ -78,6 +97,9 @@ def changes(
     old = Plan.from_attributes(store.attributes)
     if accepts(precision, old.settings.precision):
         plan = replace(plan, settings=replace(plan.settings, precision=old.settings.precision))
+    if is_same_transform(old.preprocessing.transform, plan.preprocessing.transform):
+        known = replace(plan.preprocessing, transform=old.preprocessing.transform)
+        plan = replace(plan, preprocessing=known)
 
     def options(plan: Plan) -> dict[str, Any]:
         layers = ",".join(layer.name for layer in plan.layers)
@@ -86,6 +108,8 @@ def changes(
     found = _differences(options(old), options(plan))
     if old.settings.method != plan.settings.method:
         return found[:1]
+    if old.head != plan.head:
+        found.append("its logits were read from the model's output in another way")
     # The probe's pattern depends on the size, so its scores compare only under equal options.
     if not found or model.fingerprint != store.attributes["model"]["fingerprint"]:
         found += model.changes_from(ModelRecord(**store.attributes["model"]))
@@ -99,15 +123,27 @@ def changes(
 
 
 def _changed_images(store: Store, old: Plan, images: ImageSource) -> list[str]:
-    journal = Journal(store.path / JOURNAL_FOLDER)
-    if not store.complete and "layout" not in journal:
-        return [] if old.n_images == len(images) else ["the number of images differs"]
+    n_blocks = old.n_blocks
+    if store.complete:
+        found = _changed_list(store, old, images) or _changed_columns(store, images)
+    elif store.attributes.get("listing") == listing_of(images):
+        found = []
+    elif (kept := blocks_in_common(store, old, images)) is not None:
+        found, n_blocks = [], kept
+    else:
+        found = _changed_list(store, old, images)
+    if not found and (changed := _edited_images(store, old, images, n_blocks)):
+        return [f"images were changed: {some_of(changed, 3)}"]
+    return found
+
+
+def _changed_list(store: Store, old: Plan, images: ImageSource) -> list[str]:
     old_names = store.read("image_name").tolist()
     classes = np.take(old.class_outputs, images.classes)
     same_labels = np.array_equal(store.read("image_class"), classes)
     is_listed = isinstance(images, DatasetImages) and images.listed_labels is not None
     if is_listed and not (same_labels and old_names == list(images.names)):
-        raise ListedLabelError("The labels that the dataset lists are not the run's.")
+        raise OtherLabelsError("The labels that the dataset lists are not the run's.")
     if old_names != list(images.names):
         sets = set(old_names), set(images.names)
         moves = {"added": sets[1] - sets[0], "removed": sets[0] - sets[1]}
@@ -117,25 +153,31 @@ def _changed_images(store: Store, old: Plan, images: ImageSource) -> list[str]:
             if names
         ]
         return found or ["the images have other labels"]
-    if not same_labels:
-        return ["the images have other labels"]
+    return [] if same_labels else ["the images have other labels"]
+
+
+def _changed_columns(store: Store, images: ImageSource) -> list[str]:
     before, after = (t.to_dict("list") for t in (read_columns(store), columns_of(images)))
-    if edited := [title for title in before | after if before.get(title) != after.get(title)]:
-        return [f"the manifest's column {some_of(edited)} differs"]
-    changed = _edited_images(store, old, images, journal)
-    return [f"images were changed: {some_of(changed, 3)}"] if changed else []
+    edited = [title for title in before | after if before.get(title) != after.get(title)]
+    return [f"the manifest's column {some_of(edited)} differs"] if edited else []
 
 
-def _edited_images(store: Store, old: Plan, images: ImageSource, journal: Journal) -> list[str]:
-    """Name the images whose content differs from what the run has read."""
-    records = {block: f"{CAPTURE_STAGE}/{block}" for block in range(old.n_blocks)}
+def _edited_images(store: Store, old: Plan, images: ImageSource, n_blocks: int) -> list[str]:
+    """Name the images of the first blocks whose content differs from what the run has read."""
+    journal = Journal.of(store)
+    records = {block: f"{CAPTURE_STAGE}/{block}" for block in range(n_blocks)}
     blocks = [block for block, name in records.items() if store.complete or name in journal]
 
     def edited_in(block: int) -> list[str]:
         indices = range(old.n_images)[old.rows(block)]
-        record = {} if store.complete else journal.load(records[block])
+        record = journal.load(records[block]) if journal.is_intact(records[block]) else {}
+        if "digests" in record:
+            digests = record["digests"].tolist()
+        elif store.complete or store.is_intact("image_digest", old.rows(block)):
+            digests = store.read("image_digest", old.rows(block)).tolist()
+        else:
+            return []  # It will be read again.
         stamps = record["stamps"].tolist() if "stamps" in record else [NO_STAMP] * len(indices)
-        digests = store.read("image_digest", old.rows(block)).tolist()
         return [
             images.names[index]
             for index, stamp, digest in zip(indices, stamps, digests, strict=True)

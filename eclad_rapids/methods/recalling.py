@@ -4,12 +4,12 @@ from torch import nn
 
 from eclad_rapids.errors import InputError
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
-from eclad_rapids.images.transforms import OwnTransform, Transform
+from eclad_rapids.images.transforms import OwnTransform, Transform, is_same_transform
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.provenance import ModelRecord
 from eclad_rapids.models.building import library_of
-from eclad_rapids.models.layers import trace
 from eclad_rapids.models.loading import ModelSource
+from eclad_rapids.models.tracing import trace
 from eclad_rapids.store.group import Store
 
 
@@ -23,13 +23,15 @@ def source_of_run(store: Store, given: ModelSource) -> ModelSource:
             f"The run's model is {recorded.name}, and a store is never allowed to run code. "
             "Name it yourself with --model."
         )
-    return ModelSource(given.model or recorded.name, given.weights or recorded.weights)
+    is_first_release = recorded.colour_scores is None
+    weights = given.weights or recorded.weights
+    return ModelSource(given.model or recorded.name, weights, prefers_ema=not is_first_release)
 
 
 def model_of_run(store: Store, plan: Plan, given: ModelSource) -> nn.Module:
     """A frozen copy."""
     module, card = source_of_run(store, given).load()
-    record = ModelRecord.of(module, card, trace(module, plan.preprocessing))
+    record = ModelRecord.of(module, card, trace(module, plan.preprocessing, head=plan.head))
     if changed := record.changes_from(ModelRecord(**store.attributes["model"])):
         raise InputError(
             f"Concepts hold only for the model that they came from, but {changed[0]}. "
@@ -50,6 +52,7 @@ def transform_of_run(
             )
         return None
     own = OwnTransform(function, used.channels)
-    if used.transform not in (None, FROM_DATASET, own.described(used).transform):
+    is_recorded = used.transform not in (None, FROM_DATASET)
+    if is_recorded and not is_same_transform(used.transform, own.described(used).transform):
         raise InputError("This transform gives other results than the run's. Pass the same one.")
     return own

@@ -30,7 +30,9 @@ def open_run(path: StrPath) -> "Run":
 
 
 def as_run(run: "Run | StrPath") -> "Run":
-    """The run as it is on disk now."""
+    """Open a run afresh, so that it has any validation or audit that was added meanwhile."""
+    if isinstance(run, Run):
+        run._store.require_same_run()
     return Run(run.path if isinstance(run, Run) else run)
 
 
@@ -39,7 +41,8 @@ class Run:
 
     def __init__(self, path: StrPath) -> None:
         self._store = Store.open_finished(Path(path).absolute())
-        self._plan = Plan.from_attributes(self._store.attributes)
+        with self._store.parsing_attributes():
+            self._plan = Plan.from_attributes(self._store.attributes)
 
     def __repr__(self) -> str:
         plan = self._plan
@@ -101,6 +104,8 @@ class Run:
         """One row per image: `name`, `class`, the `predicted` output, and `correct`.
 
         A manifest's other columns follow, as text. One with such a name gets `_manifest` after it.
+        Last come `predicted_name`, which compares with `class`, and `confidence`, the prediction's
+        probability. If the manifest has such a column, these get `_model` after their names.
         """
         predicted = self.read("predicted_class")
         columns = {
@@ -110,7 +115,13 @@ class Run:
             "correct": predicted == self.read("image_class"),
         }
         kept = read_columns(self._store).rename(columns={n: f"{n}_manifest" for n in columns})
-        return pd.DataFrame(columns | dict(kept.items())).rename_axis("image")
+        has_confidence = "confidence" in self._store.attributes["arrays"]
+        added = {
+            "predicted_name": [self._plan.output_name(output) for output in predicted.tolist()],
+            "confidence": self.read("confidence") if has_confidence else np.nan,
+        }
+        added = {f"{name}_model" if name in kept else name: added[name] for name in added}
+        return pd.DataFrame(columns | dict(kept.items()) | added).rename_axis("image")
 
     def _manifest_column(self, title: str, option: str) -> pd.Series:
         if title not in (table := read_columns(self._store)):
@@ -203,9 +214,9 @@ class Run:
         """Locate the concepts in new images, and score them there.
 
         `model` must be the run's. With None, a named model is rebuilt from the store's record.
-        `images` is a file, a folder, a PIL image, a uint8 array or a tensor, or a list of those.
-        A float tensor is taken as the model's input, already normalised. A run that was made with a
-        `transform`, or from a Dataset's tensors, needs that transform for any other image.
+        `images` is a file, a folder, a manifest, a PIL image, a uint8 array or a tensor, or a list
+        of those. A float tensor is taken as the model's input, already normalised. A run that was
+        made with a `transform`, or from a Dataset's tensors, needs that transform for other images.
         A pixel is novel at over `novel_beyond` times its nearest concept's radius.
         """
         source, named = ModelSource(model, weights), named_images(images, pattern)

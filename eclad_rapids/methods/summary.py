@@ -75,6 +75,14 @@ class Summary:
             return None
         return int(support.argmax())
 
+    def classes_to_show(self, concept: int) -> np.ndarray:
+        """Order the classes: the one that a concept is said to be for or against, then by area."""
+        order, support = np.argsort(-self.area[concept], kind="stable"), self.support[concept]
+        named = self.evidence_for(concept)
+        if named is None and abs(self.importance[concept]) >= MATTERS_FROM and support.min() < 0:
+            named = int(support.argmin())
+        return order if named is None else np.r_[named, order[order != named]]
+
     def table(self, class_names: tuple[str, ...]) -> pd.DataFrame:
         weights = self.class_sizes / self.class_sizes.sum()
         evidence = [self.evidence_for(concept) for concept in range(len(self.importance))]

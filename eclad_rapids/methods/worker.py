@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -10,16 +11,17 @@ import numpy as np
 import torch
 
 from eclad_rapids.backend.device import open_device
-from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.errors import InputError
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.images.device_decoding import DeviceDecoder
 from eclad_rapids.images.sources import Batch, ImageFiles, ImageSource
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.models.loading import SharedModel
-from eclad_rapids.store.claiming import JOURNAL_FOLDER
 from eclad_rapids.store.group import Store
 
 CAPTURE_STAGE = "capture"
+SENSITIVITY_STAGE = "sensitivities"  # maps that the capture sets aside for scoring
+REDRAW_STAGE = "redraw"  # random draws for blocks that were captured with another list of images
 
 
 class Write(NamedTuple):
@@ -55,7 +57,7 @@ class BaseWorker:
         self.plan = job.plan
         self.images = job.images
         self.store = Store(job.store, writable=True)
-        self.journal = Journal(job.store / JOURNAL_FOLDER)
+        self.journal = Journal.of(self.store)
         self.device = open_device(device, job.plan.settings.precision)
         on_device = job.plan.settings.jpeg_decoder == "device"
         self.reader = DeviceDecoder(cast(ImageFiles, job.images)) if on_device else job.images
@@ -79,12 +81,17 @@ class BaseWorker:
 
     def pixels(self, block: int) -> torch.Tensor:
         """A block's images, read again."""
-        pixels, digests, *_ = self.decode(block)
-        rows = self.plan.rows(block)
-        if changed := np.flatnonzero(digests != self.store.read("image_digest", rows)).tolist():
-            names = some_of(self.images.names[rows.start + i] for i in changed)
-            raise InputError(f"{names} changed during the run. Run again on settled data.")
+        return self.read_again(self.indices(block))
+
+    def read_again(self, indices: Sequence[int]) -> torch.Tensor:
+        """Read any of the images after the capture stage, and refuse those that have changed."""
+        pixels, digests, *_ = self.reader.read_many(indices, self.device)
+        self.images.require_unchanged(indices, digests, self._digests)
         return pixels
+
+    @cached_property
+    def _digests(self) -> np.ndarray:
+        return self.store.read("image_digest")
 
     def write(self, writes: Sequence[Write]) -> None:
         def write_one(write: Write) -> None:
@@ -102,20 +109,25 @@ class BaseWorker:
         self, block: int, batch: Batch, predicted: np.ndarray, writes: Sequence[Write] = ()
     ) -> Record:
         """Write what every store holds about a block's images, along with `writes`."""
-        facts = {
-            "predicted_class": predicted,
+        facts: dict[str, np.ndarray] = {
+            "predicted_class": predicted[:, 0].astype(np.int64),
+            "confidence": predicted[:, 1].astype(np.float32),
             "image_digest": batch.digests,
             "image_size": batch.sizes,
             "image_window": batch.windows,
         }
+        if "confidence" not in self.store:  # The first release began the run.
+            del facts["confidence"]
         self.write([*writes, *self.rows_of(block, facts)])
         # The first image of more than one colour ends the search.
         blank = all(image.equal(image[0, 0].expand_as(image)) for image in batch.pixels)
-        return {"blank": blank, "stamps": batch.stamps}
+        return {"blank": blank, "stamps": batch.stamps, "digests": batch.digests}
 
     def captured(self) -> list[Record]:
         """Every block's record of the capture stage."""
         records = [self.journal.load(f"{CAPTURE_STAGE}/{b}") for b in range(self.plan.n_blocks)]
+        for block in range(self.store.attributes.get("kept_blocks", 0)):
+            records[block] = {**records[block], **self.journal.load(f"{REDRAW_STAGE}/{block}")}
         if all(record["blank"] for record in records):
             raise InputError(
                 "Every image is blank, of a single colour, so there are no concepts to find. "
@@ -129,10 +141,9 @@ class BaseWorker:
         return {}
 
 
-def declare_masks(store: Store, plan: Plan, n_concepts: int) -> Record:
+def declare_masks(store: Store, plan: Plan, n_concepts: int) -> None:
     """For methods whose concepts may overlap."""
     shape = {"image": plan.n_images, "concept": n_concepts}
     grid = dict(zip("yx", plan.preprocessing.size, strict=True))
     store.declare("masks", shape | grid, "uint8", [plan.block_size])
     store.declare("pixel_count", shape, "int64", [plan.block_size])
-    return {}

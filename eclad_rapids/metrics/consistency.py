@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,20 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.choosing import open_pool
 from eclad_rapids.execution.timing import Stopwatch
+from eclad_rapids.images.previews import preview
 from eclad_rapids.images.transforms import Transform
-from eclad_rapids.methods.examples import preview
 from eclad_rapids.methods.extraction import default_out
 from eclad_rapids.methods.inputs import DataOptions, is_path
 from eclad_rapids.metrics.attributions import ATTRIBUTIONS, compare_block, mean_over_pairs
 from eclad_rapids.metrics.results import MetricResult, batch_and_block, run_blocks, write_focus
-from eclad_rapids.metrics.setup import Setup, check_options, claimed, content_fingerprint, set_up
+from eclad_rapids.metrics.setup import (
+    Setup,
+    check_options,
+    claimed,
+    content_fingerprint,
+    pinned,
+    set_up,
+)
 from eclad_rapids.metrics.worker import MetricWorker
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.store import dense
@@ -111,6 +119,8 @@ def consistency(
     if any(setup.images.preprocessing != images.preprocessing for setup in setups):
         raise InputError("The weights ask for different inputs. Set --size, --mean and --std.")
     settings = {"label": label, "signed": signed, "steps": steps, "target": target, "seed": seed}
+    images = pinned(images)
+    setups = [replace(setup, images=images) for setup in setups]
     fingerprints = {"images": content_fingerprint(images)}
     with open_pool(device, workers, scheduler) as pool:
         batch_size, block = batch_and_block(images, pool, batch_size)
@@ -131,14 +141,12 @@ def consistency(
 
 
 def _declare_maps(store: Store, setups: Sequence[Setup]) -> None:
-    if "maps" in store:
-        return
     images = setups[0].images
     shape = {"model": len(setups), "image": len(images), "method": len(ATTRIBUTIONS)}
     shape |= dict(zip("yx", images.preprocessing.size, strict=True))
     needed, free = 2 * math.prod(shape.values()), shutil.disk_usage(store.path).free
     log.info("Estimate: %s of disk", decimal(needed))
-    if needed > free:
+    if needed > free and needed > free + store.size_on_disk():
         raise InputError(
             f"The maps need {decimal(needed)} of disk, but only {decimal(free)} is free. "
             "Lower --max-per-class, or put --out on a larger disk."

@@ -1,6 +1,7 @@
 """Label-free fairness: whether a model leans to one concept over another, by relative TCAV."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,11 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, require_choice, some_of
 from eclad_rapids.execution.choosing import open_pool
 from eclad_rapids.execution.timing import Stopwatch
-from eclad_rapids.images.folders import find_class_folders
+from eclad_rapids.images.manifests import find_files
+from eclad_rapids.images.previews import preview
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.transforms import Transform
-from eclad_rapids.methods.examples import preview
 from eclad_rapids.methods.extraction import default_out
 from eclad_rapids.methods.inputs import DataOptions
 from eclad_rapids.metrics import leans
@@ -28,7 +29,14 @@ from eclad_rapids.metrics.projections import (
     project_block,
 )
 from eclad_rapids.metrics.results import MetricResult, batch_and_block, run_blocks, write_focus
-from eclad_rapids.metrics.setup import Setup, check_options, claimed, content_fingerprint, set_up
+from eclad_rapids.metrics.setup import (
+    Setup,
+    check_options,
+    claimed,
+    content_fingerprint,
+    pinned,
+    set_up,
+)
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.store.claiming import seal
 from eclad_rapids.store.group import Store
@@ -96,8 +104,8 @@ def fairness(
 ) -> Fairness:
     """Score whether a classifier or a Faster R-CNN leans to one concept over another.
 
-    `concepts` is a folder with one subfolder of examples per concept. The arguments are the options
-    of `eclad fairness`, which docs/metrics.md describes.
+    `concepts` is a folder with one subfolder of examples per concept, or a manifest. The arguments
+    are the options of `eclad fairness`, which docs/metrics.md describes.
     """
     path = default_out(data, "-fairness") if out is None else Path(out)
     options = DataOptions.among(locals()).continuing(path, overwrite=overwrite)
@@ -112,6 +120,7 @@ def fairness(
     log.info("Layers: %s", ", ".join(names))
     settings = {"label": label, "layers": names, "attribution": attribution}
     settings |= {"steps": steps, "target": target, "seed": seed}
+    setup, examples = replace(setup, images=pinned(setup.images)), pinned(examples)
     sets = {"images": setup.images, "concept examples": examples}
     fingerprints = {name: content_fingerprint(images) for name, images in sets.items()}
     with open_pool(device, workers, scheduler) as pool:
@@ -136,12 +145,10 @@ def fairness(
 
 
 def _concept_examples(folder: Path, seed: int) -> ImageSource:
-    examples = find_class_folders(folder, kind="concept")
+    examples = find_files(folder, None, kind="concept")
     names, sizes = examples.class_names, np.bincount(examples.classes)
     if not 2 <= len(names) <= _MAX_CONCEPTS:
-        raise InputError(
-            f"{folder} must hold 2 to {_MAX_CONCEPTS} concept folders, not {len(names)}."
-        )
+        raise InputError(f"{folder} must hold 2 to {_MAX_CONCEPTS} concepts, not {len(names)}.")
     if few := [
         f"{name} has {n}" for name, n in zip(names, sizes, strict=True) if n < leans.MIN_EXAMPLES
     ]:

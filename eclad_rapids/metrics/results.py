@@ -20,7 +20,6 @@ from eclad_rapids.methods.budget import default_batch_size
 from eclad_rapids.metrics.setup import Setup, require_detections
 from eclad_rapids.metrics.subject import NOTHING
 from eclad_rapids.metrics.worker import MetricJob, MetricWorker
-from eclad_rapids.store.claiming import JOURNAL_FOLDER
 from eclad_rapids.store.group import Store
 
 
@@ -89,10 +88,19 @@ def run_blocks(
 ) -> dict[str, np.ndarray]:
     """`task(worker, block, position)` for the model at that position, with the records joined."""
     model = setup.source.for_workers(setup.module, same_process=isinstance(pool, InProcess))
-    job = MetricJob(worker, model, setup.images, store.path, setup.label, batch_size, extra)
-    n_blocks = math.ceil(len(setup.images) / store.attributes["block_size"])
+    job = MetricJob(
+        worker, model, setup.images, store.path, setup.label, setup.trace.head, batch_size, extra
+    )
+    size = store.attributes["block_size"]
+    journal = Journal.of(store)
+    journal.forget_damaged(journal.damaged())
+
+    def has_intact_maps(_stage: str, block: int) -> bool:
+        rows = slice(block * size, (block + 1) * size)
+        return "maps" not in store or store.is_intact("maps", position, rows)
+
     with collecting_fallbacks(), pool.session(job) as session:
-        runner = BlockRunner(session, Journal(store.path / JOURNAL_FOLDER), n_blocks)
+        runner = BlockRunner(session, journal, math.ceil(len(setup.images) / size), has_intact_maps)
         records = runner.each(f"model-{position}", "Attributing", task, position)
     return {name: np.concatenate([r[name] for r in records if name in r]) for name in records[0]}
 
@@ -124,5 +132,5 @@ def write_focus(
         "model_names": titles,
         "output_names": known,
         "warnings": warnings,
-        "fallbacks": as_attribute(Journal(store.path / JOURNAL_FOLDER).fallbacks()),
+        "fallbacks": as_attribute(Journal.of(store).fallbacks()),
     }

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,18 @@ from eclad_rapids._progress import log, track
 from eclad_rapids.errors import InputError, require_choice, require_range, some_of
 from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.selection import at_most_per_class, without_unreadable
+from eclad_rapids.images.selection import limited_per_class, skipped_cautions, without_unreadable
 from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.methods.inputs import DataOptions, is_path, open_images
+from eclad_rapids.images.transforms import is_same_transform
+from eclad_rapids.methods.inputs import DataOptions, is_path, model_cautions, open_images
 from eclad_rapids.methods.provenance import ModelRecord, package_versions
 from eclad_rapids.methods.settings import flag
 from eclad_rapids.metrics.subject import trace_subject
 from eclad_rapids.models.classes import name_of_output, output_named
 from eclad_rapids.models.detectors import detector_preprocessing, is_detector
-from eclad_rapids.models.layers import Trace
 from eclad_rapids.models.loading import ModelSource, preprocessing_of
 from eclad_rapids.models.network import TARGETS
+from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard
 from eclad_rapids.store.claiming import claim, seal
 from eclad_rapids.store.group import Store
@@ -41,6 +42,7 @@ class Setup:
     images: ImageSource
     label: int | None
     skipped: Sequence[str]
+    cautions: Sequence[str]
 
     @property
     def record(self) -> dict[str, Any]:
@@ -51,13 +53,7 @@ class Setup:
 
     @property
     def warnings(self) -> list[str]:
-        softmax = (
-            "The model ends in a softmax, whose gradients saturate. Return the logits instead."
-        )
-        skipped = (
-            f"{len(self.skipped)} unreadable images were skipped: {some_of(self.skipped, 20)}."
-        )
-        return [softmax] * self.trace.gives_probabilities + [skipped] * bool(self.skipped)
+        return [*self.cautions, *skipped_cautions(self.skipped)]
 
 
 def check_options(target: str, steps: int, options: DataOptions, batch_size: int | None) -> None:
@@ -72,36 +68,50 @@ def set_up(source: ModelSource, data: Any, options: DataOptions, label: str | in
     """No labels are needed, so `data` may be any folder of images."""
     files = find_files(Path(data), options.pattern, labelled=False) if is_path(data) else None
     module, card = source.load()
-    usual = preprocessing_of(module)
+    usual = preprocessing_of(module, sets_colours=options.sets_colours)
     if is_detector(module):
         # The first image sets the proportions.
         first = open_images(data, files, Preprocessing((4, 4)), options).read(0)
         usual = detector_preprocessing(module, first.size)
     images = open_images(data, files, usual, options)
-    traced, output = trace_subject(module, images.preprocessing), None
+    traced, output = trace_subject(module, images.preprocessing, len(images.class_names)), None
+    cautions = model_cautions(module, card, traced, images, options)
     if label is not None:
         output = output_named(label, traced.n_outputs, card.class_names, options.class_map)
         if str(label) in images.class_names and len(images.class_names) > 1:
-            log.info("Using the images of the class %s only", label)
             chosen = images.classes == images.class_names.index(str(label))
+            log.info("Using the class %s only: %d of %d images", label, chosen.sum(), len(chosen))
             images = images.subset(np.flatnonzero(chosen).tolist())
-    if options.max_per_class is not None:
-        images = images.subset(
-            at_most_per_class(images.classes, options.max_per_class, options.seed)
-        )
+    images = limited_per_class(images, options.max_per_class, options.seed)
     skipped: Sequence[str] = ()
     if options.skip_unreadable:
         images, skipped = without_unreadable(images)
     log.info("%d images at %d × %d", len(images), *images.preprocessing.size)
-    return Setup(source, module, card, traced, images, output, skipped)
+    return Setup(source, module, card, traced, images, output, skipped, cautions)
+
+
+def pinned(images: ImageSource) -> ImageSource:
+    """Decode every image once, so that none can stop the run late or change unnoticed.
+
+    That costs little beside the attributions.
+    """
+    with ThreadPoolExecutor() as threads:
+        pending = threads.map(lambda index: images.read(index).digest, range(len(images)))
+        digests = list(track(pending, "Checking the images", len(images)))
+    return replace(images, digests=np.array(digests, np.uint64))
 
 
 def content_fingerprint(images: ImageSource) -> str:
-    """Reading every file first costs little beside the attributions."""
-    with ThreadPoolExecutor() as threads:
-        pending = threads.map(images.digest, range(len(images)))
-        digests = list(track(pending, "Checking the images", len(images)))
+    """Return a fingerprint of `pinned` images."""
+    digests = np.asarray(images.digests).tolist()
     return hashlib.sha256(json.dumps([list(images.names), digests]).encode()).hexdigest()
+
+
+def _explained_outputs(store: Store) -> list[int | None] | None:
+    """Return the output that `--label` meant for each model, if the store shows it."""
+    if "label_outputs" in store.attributes or not store.complete:
+        return store.attributes.get("label_outputs")
+    return store.read("output").max(axis=1).tolist()  # The first release did not record it.
 
 
 @contextmanager
@@ -119,19 +129,26 @@ def claimed(
     settings = json.loads(
         json.dumps({**settings, **setups[0].images.preprocessing.in_use()}, default=int)
     )
-    models = [setup.record for setup in setups]
+    models, outputs = [setup.record for setup in setups], [setup.label for setup in setups]
 
     def changes(store: Store) -> list[str]:
         old = store.attributes
+        now = dict(settings)
+        if is_same_transform(old["settings"].get("transform"), now["transform"]):
+            now["transform"] = old["settings"].get("transform")
         found = [
-            f"{flag(name)} was {old['settings'].get(name)}, now {value}"
-            for name, value in settings.items()
-            if old["settings"].get(name) != value
+            f"{flag(name)} was {old['settings'].get(name)}, now {now.get(name)}"
+            for name in old["settings"] | now
+            if old["settings"].get(name) != now.get(name)
         ]
+        if not found and now["label"] is not None:
+            explained = _explained_outputs(store) or outputs
+            if explained != outputs:
+                found.append(f"--label meant output {some_of(explained)}, now {some_of(outputs)}")
         if len(old["models"]) != len(models):
             return [*found, "the number of --weights differs"]
-        for before, now in zip(old["models"], models, strict=True):
-            found = found or ModelRecord(**now).changes_from(ModelRecord(**before))
+        for before, model in zip(old["models"], models, strict=True):
+            found = found or ModelRecord(**model).changes_from(ModelRecord(**before))
         return found + [
             f"the {k} differ" for k, v in fingerprints.items() if old["fingerprints"][k] != v
         ]
@@ -140,6 +157,7 @@ def claimed(
         "kind": kind,
         "settings": settings,
         "models": models,
+        "label_outputs": outputs,
         "fingerprints": dict(fingerprints),
         "block_size": block_size,
         "versions": package_versions(),

@@ -15,6 +15,7 @@ from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.methods.engine import Batching, on_device
 from eclad_rapids.metrics.subject import NOTHING, Focus, Subject, require_finite
+from eclad_rapids.models.heads import Head
 from eclad_rapids.models.loading import SharedModel, input_dtype
 from eclad_rapids.store.group import Store
 
@@ -29,6 +30,7 @@ class MetricJob:
     images: ImageSource
     store: Path
     label: int | None
+    head: Head
     batch_size: int
     extra: Any = None
     overlaps = True
@@ -48,7 +50,7 @@ class MetricWorker(Batching):
         self.store = Store(job.store, writable=True)
         self.settings = self.store.attributes["settings"]
         with self.differentiating():
-            self.subject = Subject(job.model.frozen(), self.settings["target"], job.label)
+            self.subject = Subject(job.model.frozen(), self.settings["target"], job.label, job.head)
             self.subject.to(self.device.torch)
 
     def close(self) -> None:

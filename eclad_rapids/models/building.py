@@ -1,5 +1,6 @@
 """From a model's name to its architecture, from whichever library has it."""
 
+import math
 import runpy
 import sys
 from pathlib import Path
@@ -11,12 +12,9 @@ from torch import nn
 
 from eclad_rapids.errors import InputError, did_you_mean, first_line
 from eclad_rapids.models import hugging_face, torchvision_models
-from eclad_rapids.models.weights import (
-    CARD_ATTRIBUTE,
-    ModelCard,
-    StateDict,
-    without_wrapper_prefixes,
-)
+from eclad_rapids.models.checkpoints import StateDict
+from eclad_rapids.models.state_keys import without_wrapper_prefixes
+from eclad_rapids.models.weights import CARD_ATTRIBUTE, ModelCard
 
 
 def library_of(name: str) -> str | None:
@@ -44,12 +42,14 @@ def build_model(
 ) -> nn.Module:
     """The architecture, shaped to take `state` or to tell `n_classes` apart."""
     library, card = library_of(name), ModelCard(name)
+    if library in (None, "hugging face"):
+        _refuse_saved_weights(name)
     if library == "timm":
         module = _from_timm(name.removeprefix("timm/"), state, pretrained, n_classes)
     elif library == "torchvision":
         bare = name.removeprefix(torchvision_models.PREFIX)
         module = torchvision_models.build(bare, state, pretrained, n_classes)
-        card = ModelCard(name, torchvision_models.preprocessing(bare))
+        card = torchvision_models.card(name, module, has_own_weights=state is not None)
     elif library == "hugging face":
         module = hugging_face.build(name, state, pretrained, n_classes)
         card = ModelCard(absolute_name(name), None, hugging_face.class_names(module))
@@ -59,6 +59,22 @@ def build_model(
         raise _unknown(name)
     setattr(module, CARD_ATTRIBUTE, card)
     return module
+
+
+def _refuse_saved_weights(name: str) -> None:
+    """Refuse a path that holds weights without the architecture to put them in."""
+    path = Path(name)
+    if path.is_file() and path.suffix != ".py":
+        raise InputError(
+            f"{name} is a file, and --model names an architecture. Give the file as --weights, "
+            "with a --model such as resnet18 or file.py:function."
+        )
+    if (path / "adapter_config.json").is_file() and not (path / "config.json").is_file():
+        raise InputError(
+            f"{name} holds a PEFT adapter without its base model. Save the result of "
+            "merge_and_unload() with save_pretrained and give that folder, or pass the model in "
+            "Python."
+        )
 
 
 def _unknown(name: str) -> InputError:
@@ -80,9 +96,11 @@ def _from_timm(
         raise InputError(
             f"timm has no weights named {name!r}.{did_you_mean(name, tags)}"
         ) from error
-    shape = {"num_classes": n_classes} if state is None else _shape_of(state, config)
+    shape: dict[str, Any] = (
+        {"num_classes": n_classes} if state is None else _shape_of(state, config)
+    )
     if not pretrained:
-        return timm.create_model(name, **shape)
+        return _sized_for(timm.create_model(name, **shape), name, shape, state or {})
     try:
         return timm.create_model(name, pretrained=True, **shape)
     except Exception as error:  # The hub's client has many error types of its own.
@@ -90,6 +108,20 @@ def _from_timm(
             f"Cannot get pretrained weights for {name}: {first_line(error)}. Check the connection "
             "to huggingface.co, or give --weights (for `eclad train`: --from-scratch)."
         ) from error
+
+
+def _sized_for(module: Any, name: str, shape: dict[str, Any], state: StateDict) -> nn.Module:
+    """Build a transformer again if its position embedding was trained for another input size."""
+    own, given = (
+        getattr(module, "pos_embed", None),
+        without_wrapper_prefixes(state).get("pos_embed"),
+    )
+    patch = getattr(getattr(module, "patch_embed", None), "patch_size", None)
+    if patch is None or given is None or getattr(own, "shape", given.shape) == given.shape:
+        return module
+    side = math.isqrt(given.shape[1:-1].numel()) * patch[0]
+    size = {"input_size": (shape.get("in_chans", 3), side, side)}
+    return timm.create_model(name, img_size=side, pretrained_cfg_overlay=size, **shape)
 
 
 def _shape_of(state: StateDict, config: Any) -> dict[str, int | None]:

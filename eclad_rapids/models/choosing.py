@@ -71,7 +71,11 @@ def _why_unusable(name: str, module: nn.Module, layers: Sequence[Layer]) -> str:
 def _spread(module: nn.Module, layers: Sequence[Layer]) -> tuple[Layer, ...]:
     """The ends of the last four stages, or four evenly spaced blocks if there are fewer stages."""
     if not layers:
-        raise InputError("No module of this model gives a spatial map, and ECLAD needs one.")
+        raise InputError(
+            "No module of this model gives one spatial map, or one token per patch, for each "
+            "image, and ECLAD needs that. If its forward stacks several views of an image, or "
+            "calls functions in place of modules, give the network inside it or use nn modules."
+        )
     layers = [layer for layer in layers if not layer.module.startswith("classifier.")] or layers
     described = _timm_stages(module, layers)
     stages: dict[tuple[int, int], list[Layer]] = {}
@@ -84,7 +88,7 @@ def _spread(module: nn.Module, layers: Sequence[Layer]) -> tuple[Layer, ...]:
         ends = [[m for m in stage if described or _depth(m) <= limit][-1] for stage in last]
         return tuple(sorted(ends, key=layers.index))
     blocks = _blocks(described or layers)
-    if blocks[-1].layout == "NTC" and len(blocks) > _AUTOMATIC_LAYERS:
+    if blocks[-1].has_tokens and len(blocks) > _AUTOMATIC_LAYERS:
         blocks.pop()  # After the last block, a head may read nothing but the class token.
     places = np.ceil(np.arange(1, _AUTOMATIC_LAYERS + 1) * len(blocks) / _AUTOMATIC_LAYERS)
     return tuple(blocks[int(place) - 1] for place in np.unique(places))
@@ -98,7 +102,7 @@ def _blocks(layers: Sequence[Layer]) -> list[Layer]:
     """The longest row of numbered token blocks; else the outermost level that has enough layers."""
     rows: dict[str, list[Layer]] = {}
     for layer in layers:
-        if layer.layout == "NTC" and layer.name == layer.module and layer.name[-1].isdigit():
+        if layer.has_tokens and layer.name == layer.module and layer.name[-1].isdigit():
             rows.setdefault(layer.name.rstrip("0123456789"), []).append(layer)
     if len(longest := max(rows.values(), key=len, default=[])) >= _AUTOMATIC_LAYERS:
         return longest

@@ -10,7 +10,7 @@ from timm.data import ImageNetInfo
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 
-_IMAGENET_CLASSES = 1000
+IMAGENET_CLASSES = 1000
 
 
 def match_outputs(
@@ -18,16 +18,20 @@ def match_outputs(
     n_outputs: int,
     trained_names: Sequence[str] | None = None,
     class_map: Mapping[str, int] | None = None,
+    dataset_labels: Mapping[str, int] | None = None,
 ) -> tuple[int, ...]:
-    """The model's output for each class, from the surest source there is."""
+    """Find the model's output for each class, from the surest source there is."""
     if class_map is not None:
         outputs = _looked_up(classes, class_map, "--class-map")
     elif trained_names is not None:
         positions = {name: position for position, name in enumerate(trained_names)}
         outputs = _looked_up(classes, positions, "The weights file")
-    elif n_outputs == _IMAGENET_CLASSES and all(len(_imagenet(name)) == 1 for name in classes):
+    elif n_outputs == IMAGENET_CLASSES and all(len(_imagenet(name)) == 1 for name in classes):
         outputs = [_imagenet(name)[0] for name in classes]
         log.info("Matched by ImageNet name: %s", _pairs(classes, outputs))
+    elif dataset_labels is not None and _are_outputs(dataset_labels, n_outputs):
+        outputs = [dataset_labels[name] for name in classes]
+        log.info("Taking the dataset's own labels as outputs: %s", _pairs(classes, outputs))
     elif n_outputs == len(classes):
         outputs = list(range(n_outputs))
         log.info("Taking the outputs in the classes' order: %s", _pairs(classes, outputs))
@@ -55,7 +59,7 @@ def output_named(
 ) -> int:
     """The output that `--label` means."""
     known = dict(class_map or {name: k for k, name in enumerate(trained_names or ())})
-    imagenet = _imagenet(str(label)) if n_outputs == _IMAGENET_CLASSES and not known else []
+    imagenet = _imagenet(str(label)) if n_outputs == IMAGENET_CLASSES and not known else []
     if isinstance(label, str) and label in known:
         output = known[label]
     elif len(imagenet) == 1:
@@ -73,9 +77,15 @@ def output_named(
 def name_of_output(output: int, n_outputs: int, trained_names: Sequence[str] | None) -> str:
     if trained_names is not None:
         return trained_names[output]
-    if n_outputs == _IMAGENET_CLASSES:
+    if n_outputs == IMAGENET_CLASSES:
         return f"{_imagenet_synonyms()[output][1].strip()} ({output})"
     return f"output {output}"
+
+
+def _are_outputs(labels: Mapping[str, int], n_outputs: int) -> bool:
+    """Say whether a dataset's labels were made for this model, and not just by counting folders."""
+    is_counted = sorted(labels.values()) == list(range(len(labels)))
+    return len(labels) == n_outputs if is_counted else max(labels.values()) < n_outputs
 
 
 def _pairs(classes: Sequence[str], outputs: Sequence[int]) -> str:
@@ -92,14 +102,22 @@ def _looked_up(classes: Sequence[str], known: Mapping[str, int], source: str) ->
 
 
 def _why_unmatched(classes: Sequence[str], n_outputs: int) -> str:
+    if n_outputs < len(classes):
+        return (
+            f"The model has {n_outputs} outputs, but the data has {len(classes)} classes "
+            f"({some_of(classes)}), and each needs an output of its own. Give the model's own "
+            "--weights, or data with fewer classes. If its head is ordinal or a regression, wrap "
+            "it in a module that returns one score per class."
+        )
     reason = ""
-    if n_outputs == _IMAGENET_CLASSES:
+    if n_outputs == IMAGENET_CLASSES:
         unclear = [name for name in classes if len(_imagenet(name)) != 1]
         reason = f" Not the name of exactly one ImageNet class: {some_of(unclear)}."
     return (
         f"The model has {n_outputs} outputs, but the data has {len(classes)} classes "
         f"({some_of(classes)}).{reason} Give your own --weights, or say which output each class "
-        f"is with --class-map {classes[0]}=OUTPUT,..."
+        f"is with --class-map {classes[0]}=OUTPUT,... If the outputs are an embedding, give the "
+        "model with its classifier."
     )
 
 
@@ -117,7 +135,7 @@ def _imagenet_synonyms() -> list[list[str]]:
     info = ImageNetInfo("imagenet-1k")
     return [
         [info.index_to_label_name(k), *info.index_to_description(k, detailed=False).split(",")]
-        for k in range(_IMAGENET_CLASSES)
+        for k in range(IMAGENET_CLASSES)
     ]
 
 

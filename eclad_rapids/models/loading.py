@@ -8,17 +8,25 @@ import torch
 from torch import nn
 
 from eclad_rapids._files import StrPath
+from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models import hugging_face
+from eclad_rapids.models import hugging_face, image_processors
 from eclad_rapids.models.building import absolute_name, build_model, library_of
+from eclad_rapids.models.state_keys import load_state, matched_state, misshapen_keys
 from eclad_rapids.models.weights import (
     CARD_ATTRIBUTE,
     ModelCard,
     fingerprint,
-    load_state,
     read_weights,
     require_finite_weights,
+)
+
+_CHECKPOINTING_FLAGS = (
+    "grad_checkpointing",
+    "gradient_checkpointing",
+    "use_checkpoint",
+    "memory_efficient",
 )
 
 
@@ -29,19 +37,37 @@ def load_model(model: str | None = None, weights: StrPath | None = None) -> nn.M
     `file.py:function`. It may be left out for weights from `train`, whose class names and
     preprocessing stay with the module.
     """
-    state, card = (None, None) if weights is None else read_weights(Path(weights))
+    module = _loaded(model, weights, prefers_ema=True)
+    for caution in card_of(module).cautions:
+        log.warning("%s", caution)
+    return module
+
+
+def _loaded(model: str | None, weights: StrPath | None, *, prefers_ema: bool) -> nn.Module:
+    state, card = None, None
+    if weights is not None:
+        state, card = read_weights(Path(weights), prefers_ema=prefers_ema)
     if model is None:
         # A file may name a library's architecture, but never code to run.
         if card is None or library_of(card.name) is None:
             raise InputError("Name the model with --model, such as resnet18 or file.py:function.")
         model = card.name
     module = build_model(model, state, pretrained=state is None)
-    card = replace(card, name=card_of(module).name) if card else card_of(module)
+    cautions: list[str] = []
     if weights is not None and state is not None:
+        if hugging_face.is_model(module):
+            state = hugging_face.with_current_keys(module, state)
+        state, cautions = matched_state(module, state, Path(weights))
+        if misshapen_keys(module, state) and library_of(model) is not None:
+            module = build_model(model, state, pretrained=False)  # now that its head is known
         load_state(module, state, Path(weights), model)
-        card = replace(card, weights=str(Path(weights).resolve()))
+    card = replace(card, name=card_of(module).name) if card else card_of(module)
+    if weights is not None:
+        path = str(Path(weights).resolve())
+        card = replace(card, weights=path, cautions=(*card.cautions, *cautions))
     setattr(module, CARD_ATTRIBUTE, card)
-    return module.eval()
+    module.eval()  # A model's own `train` may return nothing.
+    return module
 
 
 @dataclass(frozen=True)
@@ -50,6 +76,7 @@ class ModelSource:
 
     model: nn.Module | str | None
     weights: StrPath | None = None
+    prefers_ema: bool = True  # The first release did not, and its runs need the same weights again.
 
     def load(self) -> tuple[nn.Module, ModelCard]:
         """A frozen private copy in evaluation mode, so that the caller's module stays as it is."""
@@ -61,22 +88,26 @@ class ModelSource:
                     )
                 module = _copy_of(_unwrapped(self.model))
             elif self.model is None or isinstance(self.model, str):
-                module = load_model(self.model, self.weights)
+                module = _loaded(self.model, self.weights, prefers_ema=self.prefers_ema)
             else:
                 kind = type(self.model).__name__
                 raise InputError(f"The model must be a torch.nn.Module or a name, not a {kind}.")
+            _refuse_quantized(module)
             # Half precision overflows in the sums over channels.
             if input_dtype(module) != torch.float64:
                 module.float()
         require_finite_weights(module)
-        return module.eval().requires_grad_(False), card_of(module)
+        _switch_off_checkpointing(module)
+        module.eval()
+        module.requires_grad_(False)
+        return module, card_of(module)
 
     def for_workers(self, loaded: nn.Module, *, same_process: bool) -> "SharedModel":
         """Other processes build a named model themselves, and are sent any other."""
         if same_process or isinstance(self.model, nn.Module):
             return SharedModel(loaded)
         model = self.model and absolute_name(self.model)
-        source = ModelSource(model, self.weights and Path(self.weights).resolve())
+        source = replace(self, model=model, weights=self.weights and Path(self.weights).resolve())
         return SharedModel(source, fingerprint(loaded))
 
 
@@ -97,6 +128,22 @@ class SharedModel:
                 "Give --weights, in a file that every worker sees."
             )
         return module
+
+
+def _refuse_quantized(module: nn.Module) -> None:
+    if any(".quantized" in type(part).__module__ for part in module.modules()):
+        raise InputError(
+            "The model is quantized, and quantized layers have no gradients. Give the "
+            "floating-point model that it was made from."
+        )
+
+
+def _switch_off_checkpointing(module: nn.Module) -> None:
+    """Clear the libraries' flags for gradient checkpointing, which changes no result."""
+    for part in module.modules():
+        for flag in _CHECKPOINTING_FLAGS:
+            if getattr(part, flag, None) is True:
+                setattr(part, flag, False)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -141,12 +188,17 @@ def architecture_of(module: nn.Module) -> str | None:
     return getattr(module, "pretrained_cfg", {}).get("architecture")
 
 
-def preprocessing_of(module: nn.Module) -> Preprocessing:
-    """That of the weights file, else the library's for the model, else ImageNet's at 224 px."""
+def preprocessing_of(module: nn.Module, *, sets_colours: bool = True) -> Preprocessing:
+    """Return that of the weights file, else the library's for the model, else ImageNet's.
+
+    A library's that cannot be followed is refused, unless the user `sets_colours`.
+    """
     if (recorded := card_of(module).preprocessing) is not None:
         return recorded
     config = getattr(module, "pretrained_cfg", {})
-    usual = hugging_face.preprocessing(module) if hugging_face.is_model(module) else Preprocessing()
+    usual = Preprocessing()
+    if hugging_face.is_model(module):
+        usual = image_processors.preprocessing(module, sets_colours=sets_colours)
     size = tuple(config.get("input_size", (3, *usual.size))[1:])
     mean, std = tuple(config.get("mean", usual.mean)), tuple(config.get("std", usual.std))
     first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)

@@ -19,15 +19,11 @@ from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.folding import fold_batch_norms
-from eclad_rapids.models.layers import (
-    Layer,
-    logits_of,
-    main_tensor,
-    no_room_for_a_trial,
-    probe_input,
-)
+from eclad_rapids.models.heads import Head
+from eclad_rapids.models.layers import Layer, main_tensor
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.tape import Tape
+from eclad_rapids.models.tracing import no_room_for_a_trial, probe_input
 
 TARGETS = ("logit", "log-prob")
 
@@ -39,6 +35,7 @@ _Tap = Callable[[int, torch.Tensor], torch.Tensor]
 class ForwardPass:
     activations: list[torch.Tensor]  # per layer, (image, y, x, channel)
     logits: torch.Tensor  # (image, output), for all of the model's outputs
+    confidence: torch.Tensor  # (image,), the probability of the top output
     gradients: Iterator[list[torch.Tensor]]  # per class, shaped like the activations
 
 
@@ -57,7 +54,9 @@ class Network:
         preprocessing: Preprocessing,
         device: torch.device,
         precision: str = "fp32",
+        head: Head | None = None,
     ) -> None:
+        self._head = head or Head()
         self.layers = layers
         self.dtype = input_dtype(module)
         self._outputs = list(outputs)
@@ -107,7 +106,9 @@ class Network:
                 scores = scores.gather(1, torch.as_tensor(own, device=scores.device)[:, None])
         positions = range(len(self.layers))
         gradients = self._backward(scores, [handles[i] for i in positions]) if handles else iter(())
-        return ForwardPass([activations[i] for i in positions], logits.detach(), gradients)
+        logits = logits.detach()
+        confidence = self._head.probabilities(logits).amax(dim=1)
+        return ForwardPass([activations[i] for i in positions], logits, confidence, gradients)
 
     def _backward(
         self, scores: torch.Tensor, handles: list[torch.Tensor]
@@ -118,15 +119,17 @@ class Network:
             more = position + 1 < scores.shape[1]
             gradients: Sequence[torch.Tensor | None] = [None] * len(handles)
             if scores.requires_grad:
-                gradients = torch.autograd.grad(
-                    scores, handles, seed, retain_graph=more, allow_unused=True
-                )
+                with refusing_checkpointing():
+                    gradients = torch.autograd.grad(
+                        scores, handles, seed, retain_graph=more, allow_unused=True
+                    )
             grids = []
             for layer, gradient in zip(self.layers, gradients, strict=True):
                 if gradient is None:
                     raise InputError(
                         f"No gradient reaches the layer {layer.name} from the model's output. "
-                        "Choose other --layers, or take no_grad and detach out of the model."
+                        "Choose other --layers, or take no_grad, detach and gradient "
+                        "checkpointing out of the model."
                     )
                 grids.append(self._packed(layer.as_grid(gradient)).contiguous())
             yield grids
@@ -208,8 +211,8 @@ class Network:
             pixels.to(self._device, non_blocking=True), self.dtype
         )
         with self._tapped(tap), torch.autocast(inputs.device.type, torch.bfloat16, self._is_bf16):
-            output = self._module(inputs.contiguous(memory_format=self._memory_format))
-        return logits_of(output, len(pixels)).to(self.dtype)
+            inputs = inputs.contiguous(memory_format=self._memory_format)
+            return self._head.logits(self._module, inputs).to(self.dtype)
 
     @contextmanager
     def _tapped(self, tap: _Tap) -> Iterator[None]:
@@ -232,6 +235,20 @@ class Network:
                 else:
                     hooks.enter_context(part.register_forward_hook(partial(hook, position)))
             yield
+
+
+@contextmanager
+def refusing_checkpointing() -> Iterator[None]:
+    """Word the error of a backward pass that runs parts of the model again, without the taps."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "checkpoint" not in str(error).lower():
+            raise
+        raise InputError(
+            "The model uses gradient checkpointing, through which its layers cannot be tapped. "
+            "Switch it off: it only saves memory in training."
+        ) from error
 
 
 def _agree(

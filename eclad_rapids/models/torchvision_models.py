@@ -1,5 +1,6 @@
 """torchvision's classifiers and Faster R-CNNs, by name."""
 
+import math
 from typing import Any
 
 from torch import nn
@@ -7,11 +8,14 @@ from torchvision import models
 
 from eclad_rapids.errors import InputError, did_you_mean, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.weights import StateDict, without_wrapper_prefixes
+from eclad_rapids.models.checkpoints import StateDict
+from eclad_rapids.models.state_keys import without_wrapper_prefixes
+from eclad_rapids.models.weights import ModelCard
 
 PREFIX = "torchvision/"
 # Where each family keeps its last layer.
 _HEADS = ("fc.", "classifier.", "head.", "heads.", "roi_heads.box_predictor.cls_score.")
+_INCEPTIONS = ("googlenet", "inception_v3")
 
 
 def names() -> list[str]:
@@ -36,9 +40,12 @@ def _untrained(name: str, n_classes: int | None, state: StateDict) -> nn.Module:
     options: dict[str, Any] = {"num_classes": n_classes} if n_classes else {}
     if name.startswith("fasterrcnn"):
         options["weights_backbone"] = None
-    if name in ("googlenet", "inception_v3"):
+    if "encoder.pos_embedding" in state and "conv_proj.weight" in state:
+        cells = math.isqrt(state["encoder.pos_embedding"].shape[1])
+        options["image_size"] = cells * state["conv_proj.weight"].shape[-1]
+    if name in _INCEPTIONS:
         # As in their pretrained form. A checkpoint shows whether it has the extra heads.
-        has_extra_heads = any(key.lower().startswith("aux") for key in state)
+        has_extra_heads = any(".aux" in f".{key.lower()}" for key in state)
         options |= {"aux_logits": has_extra_heads, "transform_input": True, "init_weights": True}
     return models.get_model(name, **options)
 
@@ -61,8 +68,22 @@ def _with_new_head(pretrained: nn.Module, name: str, n_classes: int) -> nn.Modul
     return module
 
 
-def preprocessing(name: str) -> Preprocessing | None:
-    """That of a classifier's default weights."""
+def card(name: str, module: nn.Module, *, has_own_weights: bool) -> ModelCard:
+    """Describe a model by its default weights. `name` is as the user gave it."""
+    bare = name.removeprefix(PREFIX)
+    usual = _preprocessing(bare)
+    usual = usual and usual.overridden(getattr(module, "image_size", None))
+    if bare not in _INCEPTIONS or not has_own_weights:
+        return ModelCard(name, usual)
+    caution = (
+        f"{bare} was built with transform_input=True, as when it is fine-tuned from torchvision's "
+        "weights. A checkpoint does not record that. If it was trained from scratch, build it in "
+        "a function, and give --model file.py:function."
+    )
+    return ModelCard(name, usual, cautions=(caution,))
+
+
+def _preprocessing(name: str) -> Preprocessing | None:
     preset = models.get_model_weights(name)["DEFAULT"].transforms()
     if not hasattr(preset, "crop_size"):
         return None

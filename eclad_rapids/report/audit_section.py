@@ -13,8 +13,7 @@ def audit_values(run: Run, audit: Audit) -> dict[str, Any]:
     shortcuts, errors = audit.shortcuts, audit.errors
     if shortcuts is not None:
         shortcuts = shortcuts.sort_values(["judged", "evidence_outside"], ascending=False)
-    outputs = dict(zip(run._plan.class_outputs, run.class_names, strict=True))
-    errors["predicted"] = [outputs.get(k, f"output {k}") for k in errors["predicted"]]
+    errors["predicted"] = errors["predicted"].map(run._plan.output_name)
     strongest = audit.confounders.drop_duplicates("column").head(_MAX_COLUMNS)
     return audit._details | {
         "shortcuts": None

@@ -10,11 +10,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from eclad_rapids.report.lettering import Lettering
 from eclad_rapids.report.pictures import data_uri
 from eclad_rapids.validation.correctness import Validation
 
 _STYLE = {
-    "text.parse_math": False,  # Names are the user's text.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "font.size": 9.5,
@@ -29,8 +29,8 @@ SCORE_TITLES = {
 
 
 @contextmanager
-def _figure(width: float, height: float) -> Iterator[Figure]:
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+def _figure(width: float, height: float, lettering: Lettering) -> Iterator[Figure]:
+    with matplotlib.rc_context(_STYLE | lettering.style):
         yield Figure(figsize=(width, height), layout="constrained")
 
 
@@ -68,11 +68,13 @@ def _scatter(axes: Axes, validation: Validation, suffix: str) -> None:
 def association_chart(validation: Validation, *, both_forms: bool = True) -> str:
     """The paper's Figure 6: importance against the distance to the nearest primitive."""
     suffixes = ("_pixels", "") if both_forms else ("_pixels",)
-    with _figure(11 if both_forms else 4.6, 3.9) as figure:
+    lettering = Lettering(validation.primitives["name"])
+    with _figure(11 if both_forms else 4.6, 3.9, lettering) as figure:
         panels = figure.subplots(1, len(suffixes), squeeze=False)[0]
         for axes, suffix in zip(panels, suffixes, strict=True):
             _scatter(axes, validation, suffix)
         handles, labels = panels[0].get_legend_handles_labels()
+        labels = list(map(lettering.legible, labels))
         columns = 5 if both_forms else 2
         figure.legend(
             handles[:20], labels[:20], loc="outside upper center", ncols=columns, frameon=False
@@ -84,7 +86,8 @@ def box_chart(cells: pd.DataFrame) -> str:
     """The paper's Figure 7 for one dataset: each score across seeds, by `label`."""
     groups = list(cells.groupby("label", sort=False))
     kinds = list(dict.fromkeys(cells["method"]))
-    with _figure(11, 1.1 + 0.36 * len(groups)) as figure:
+    lettering = Lettering(cells["label"])
+    with _figure(11, 1.1 + 0.36 * len(groups), lettering) as figure:
         panels = figure.subplots(1, len(SCORE_TITLES), sharey=True)
         for axes, (column, title) in zip(panels, SCORE_TITLES.items(), strict=True):
             for row, (_, group) in enumerate(groups):
@@ -120,6 +123,6 @@ def box_chart(cells: pd.DataFrame) -> str:
             else:
                 axes.set_xlim(right=0)
                 axes.ticklabel_format(axis="x", scilimits=(-3, 4))
-        panels[0].set_yticks(range(len(groups)), [label for label, _ in groups])
+        panels[0].set_yticks(range(len(groups)), [lettering.legible(label) for label, _ in groups])
         panels[0].set_ylim(len(groups) - 0.5, -0.5)
         return _png_uri(figure)

@@ -1,75 +1,124 @@
 """The files that `eclad explain` writes."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from PIL import Image
 
-from eclad_rapids._files import make_folder, replacing, to_csv
+from eclad_rapids._files import make_folder, refuse_url, replacing, to_csv
+from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.decoding import for_display, open_picture
 from eclad_rapids.methods.explanation import Explanation
 from eclad_rapids.methods.run import Run
 from eclad_rapids.report import pictures, wording
+from eclad_rapids.report.explanation_progress import Progress
+from eclad_rapids.report.lettering import Lettering
 
 _TABLE, _LEGEND = "importance.csv", "legend.png"
 _MAX_LEGEND_ROWS = 50
 
-
-def _picture_path(out: Path, kind: str, name: str) -> Path:
-    return (out / kind / name).with_suffix(".png")
+_Files = Sequence[tuple[str, Path]]
 
 
-def _mask_folder(out: Path, name: str) -> Path:
-    return (out / "masks" / name).with_suffix("")
+def _stems(names: Sequence[str]) -> dict[str, str]:
+    """Name each image's results. Images that differ only in their suffix keep it."""
+    stems = {name: Path(name).with_suffix("").as_posix() for name in names}
+    uses = Counter(stems.values())
+    return {name: stem if uses[stem] == 1 else name for name, stem in stems.items()}
 
 
-def check_folder(out: Path, files: Sequence[tuple[str, Path]], *, overwrite: bool) -> None:
+def _targets(out: Path, stem: str) -> dict[str, Path]:
+    pictures = {kind: out / kind / f"{stem}.png" for kind in ("labels", "overlays")}
+    return pictures | {"masks": out / "masks" / stem}
+
+
+def _check_folder(out: Path, files: _Files, begun: set[str], *, overwrite: bool) -> None:
     """Refuse, before any work, to write one result over another or over a file of the user's."""
-    targets = [
-        _picture_path(out, kind, name) for name, _ in files for kind in ("labels", "overlays")
-    ]
-    if clashes := [path for path, count in Counter(targets).items() if count > 1]:
+    refuse_url(out)
+    stems = _stems([name for name, _ in files])
+    targets = [(name, path) for name, _ in files for path in _targets(out, stems[name]).values()]
+    if clashes := [path for path, count in Counter(p for _, p in targets).items() if count > 1]:
         raise InputError(
-            f"Several images would be written to {some_of(clashes, 2)}. "
-            "Give each image once, and explain files that differ only in their suffix separately."
+            f"Several images would be written to {some_of(clashes, 2)}. Give each image once."
         )
-    targets += [_mask_folder(out, name) for name, _ in files]
     sources = {path.resolve() for _, path in files}
-    existing = [path for path in (out / _TABLE, out / _LEGEND, *targets) if path.exists()]
-    if any(path.resolve() in sources for path in existing):
+    if any(path.exists() and path.resolve() in sources for _, path in targets):
         raise InputError(f"{out} holds the images to explain. Choose an --out outside them.")
-    if existing and not overwrite:
+    summaries = [] if begun else [out / _TABLE, out / _LEGEND]
+    others = [path for name, path in targets if name not in begun]
+    if not overwrite and (existing := [path for path in summaries + others if path.exists()]):
         raise InputError(
             f"{some_of(existing, 2)} would be replaced. Choose another --out, or add --overwrite."
         )
 
 
 def write_explanations(
-    run: Run, explanations: Iterable[Explanation], files: Sequence[tuple[str, Path]], out: Path
+    run: Run,
+    explain: Callable[[_Files], Iterable[Explanation]],
+    files: _Files,
+    out: Path,
+    *,
+    options: object,
+    overwrite: bool,
 ) -> list[dict[str, Any]]:
-    """Write each result as it comes, so that memory stays flat. Gives an index of the files."""
+    """Write each result as it comes, and return an index of the files.
+
+    An interrupted call with the same run and `options` is taken up where it stopped.
+    """
+    progress = Progress(out, f"{run._store.identity} {options}")
+    _check_folder(out, files, progress.begun(), overwrite=overwrite)
+    stems = _stems([name for name, _ in files])
+    todo = [(name, path) for name, path in files if not progress.is_done(stems[name], path)]
+    if len(todo) < len(files):
+        log.info("Going on after the %d images that are done", len(files) - len(todo))
     colours = pictures.concept_colours(run._summary.ranking)
+    for position, explanation in enumerate(explain(todo) if todo else ()):
+        if position == 0:  # Only now are the model and the options known to be good.
+            progress.begin(list(stems))
+        name, path = todo[position]
+        pixels = for_display(open_picture(path), run._plan.preprocessing)
+        written = _write_pictures(explanation, pixels, colours, _targets(out, stems[name]))
+        header, _, rows = to_csv(_rows(explanation)).partition("\n")
+        result: dict[str, Any] = {
+            "predicted": explanation.predicted,
+            "novel_area": explanation.novel_area,
+        }
+        progress.save(stems[name], path, written, result | {"header": header, "rows": rows})
+
     index: list[dict[str, Any]] = []
     with replacing(out / _TABLE) as partial, partial.open("w", encoding="utf-8") as table:
-        for explanation, (name, path) in zip(explanations, files, strict=True):
-            pixels = for_display(open_picture(path), run._plan.preprocessing)
-            entry: dict[str, Any] = {"image": name, "predicted": explanation.predicted}
-            entry["novel_area"] = explanation.novel_area
-            for kind, picture in _pictures(explanation, pixels, colours).items():
-                entry[kind] = _save(picture, _picture_path(out, kind, name))
-            if explanation.importance is None:
-                entry["masks"] = _save_masks(explanation, _mask_folder(out, name))
-            table.write(to_csv(_rows(explanation), header=not index))
-            index.append(entry)
+        for name, stem in stems.items():
+            result = progress.result(stem)
+            header, rows = result.pop("header"), result.pop("rows")
+            table.write(rows if index else f"{header}\n{rows}")
+            paths = {kind: str(path) for kind, path in _targets(out, stem).items()}
+            if run._summary.method == "eclad":
+                del paths["masks"]
+            index.append({"image": name} | result | paths)
     _write_legend(run, colours, out / _LEGEND)
+    progress.finish()
     return index
+
+
+def _write_pictures(
+    explanation: Explanation, pixels: np.ndarray, colours: np.ndarray, targets: dict[str, Path]
+) -> list[Path]:
+    found = {targets[kind]: p for kind, p in _pictures(explanation, pixels, colours).items()}
+    if explanation.importance is None:  # A label map cannot show concepts that overlap.
+        for concept, mask in enumerate(explanation.masks):
+            found[targets["masks"] / f"{concept}.png"] = Image.fromarray(mask)
+    for path, picture in found.items():
+        make_folder(path.parent)
+        picture.save(path, compress_level=1)
+    return list(found)
 
 
 def _pictures(
@@ -84,19 +133,6 @@ def _pictures(
         "labels": numbers,
         "overlays": Image.fromarray(pictures.hatched(overlay, explanation.novel)),
     }
-
-
-def _save(picture: Image.Image, path: Path) -> str:
-    make_folder(path.parent)
-    picture.save(path, compress_level=1)
-    return str(path)
-
-
-def _save_masks(explanation: Explanation, folder: Path) -> str:
-    """A label map cannot show concepts that overlap, so each gets a file."""
-    for concept, mask in enumerate(explanation.masks):
-        _save(Image.fromarray(mask), folder / f"{concept}.png")
-    return str(folder)
 
 
 def _rows(explanation: Explanation) -> pd.DataFrame:
@@ -124,7 +160,7 @@ def _write_legend(run: Run, colours: np.ndarray, path: Path) -> None:
     if summary.method == "eclad":
         handles.append(Patch(facecolor="white", edgecolor="magenta", hatch="////"))
         titles.append("Novel: unlike anything in the run's images")
-    legend = figure.legend(handles, titles, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    figure.savefig(path, dpi=120, bbox_inches="tight")
+    lettering = Lettering(titles)
+    with matplotlib.rc_context(lettering.style), replacing(path) as partial:
+        figure.legend(handles, list(map(lettering.legible, titles)), frameon=False)
+        figure.savefig(partial, format="png", dpi=120, bbox_inches="tight")

@@ -73,7 +73,7 @@ class _Page:
     def _concept(self, concept: int) -> dict[str, Any]:
         summary, names = self._summary, self._run.class_names
         tiles = self._tiles.by_class(concept)
-        commonest = np.argsort(-summary.area[concept], kind="stable")[:_MAX_CLASSES_PER_CONCEPT]
+        commonest = summary.classes_to_show(concept)[:_MAX_CLASSES_PER_CONCEPT]
         return {
             "number": concept,
             "colour": pictures.hex_colour(self._colours[concept]),

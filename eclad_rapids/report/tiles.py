@@ -28,8 +28,8 @@ class Tiles:
         return tiles
 
     def commonest(self, concept: int, limit: int) -> list[Tile]:
-        """A few, taken in turn from the classes in which the concept covers the most."""
-        tiles, order = self.by_class(concept), np.argsort(-self._run._summary.area[concept])
+        """A few, taken in turn from the classes that matter most for the concept."""
+        tiles, order = self.by_class(concept), self._run._summary.classes_to_show(concept)
         turns = zip_longest(*(tiles.get(self._run.class_names[k], []) for k in order))
         return list(islice(filter(None, chain.from_iterable(turns)), limit))
 

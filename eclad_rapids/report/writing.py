@@ -21,6 +21,8 @@ def write_report(
 
     An earlier report is replaced. Any other file at `out` is only with `overwrite`.
     """
+    if (opened := getattr(run, "_store", None)) is not None:
+        opened.require_same_run()
     store = Store(Path(getattr(run, "path", run)).absolute())  # type: ignore[arg-type]
     path = default_report_path(store.path) if out is None else Path(out)
     if store.path.resolve() in path.resolve().parents:

@@ -1,6 +1,5 @@
 """Taking hold of `--out`: start, resume, replace or refuse, with one writer at a time."""
 
-import errno
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -10,15 +9,19 @@ from typing import Any
 
 from filelock import Timeout
 
-from eclad_rapids._files import make_folder
+from eclad_rapids._files import flush_folder, is_disk_full, make_folder
 from eclad_rapids._progress import log
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, RunError, StoreError, some_of
-from eclad_rapids.store.group import FORMAT_VERSION, Store, read_attributes
+from eclad_rapids.store.group import (
+    FORMAT_VERSION,
+    JOURNAL_FOLDER,
+    Store,
+    has_store_files,
+    read_attributes,
+)
 from eclad_rapids.store.locking import acquire_lock
 
-JOURNAL_FOLDER = "unfinished"
-_STOPPED = "stopped_by_bad_input"
 _OWN_FILE = re.compile(
     rf"{JOURNAL_FOLDER}/.*\.npz|.*/c(/\d+)+|(.*/)?(zarr\.json|\.DS_Store|[^/]*\.partial)"
 )
@@ -35,13 +38,15 @@ def sole_writer(out: Path) -> Iterator[None]:
             f"Another process is writing {out}. Wait for it to end, or choose another --out."
         ) from error
     except OSError as error:
+        if is_disk_full(error):
+            raise
         raise InputError(
             f"Cannot write in {out.parent}: {error.strerror}. Choose another --out."
         ) from error
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if not is_disk_full(error):
             raise
         raise RunError(
             f"The disk is full while writing {out} ({error.strerror}). Free some space and run "
@@ -75,54 +80,66 @@ def claim(
     def changed(store: Store) -> list[str]:
         if (version := store.attributes["format_version"]) != FORMAT_VERSION:
             return [f"it has format version {version}"]
-        return changes(store) if store.kind == attributes["kind"] else [f"it holds {store.kind}"]
+        if store.kind != attributes["kind"]:
+            return [f"it holds {store.kind}"]
+        with store.parsing_attributes():
+            return changes(store)
 
-    _existing_run(out)
+    def can_go_on(path: Path, *, even_if_complete: bool) -> bool:
+        try:
+            store = Store(path, writable=True)
+            if store.complete and even_if_complete:
+                store.verify(checksums=False)
+            return (even_if_complete or not store.complete) and not changed(store)
+        except StoreError:
+            return False
+
+    _holds_run(out)
     with sole_writer(out):
         if discarded.exists():  # The last process died while swapping the two.
             if not out.exists() and replacement.exists():
                 replacement.rename(out)
             shutil.rmtree(discarded)
-        target, store = out, _existing_run(out)
-        if store and overwrite and (store.complete or changed(store)):
+        target = out
+        if _holds_run(out) and overwrite and not can_go_on(out, even_if_complete=False):
             _refuse_foreign_files(out)
-            target, store = replacement, _existing_run(replacement)
-            if store and changed(store):
+            target = replacement
+            if replacement.exists() and not can_go_on(replacement, even_if_complete=True):
                 shutil.rmtree(replacement)
-                store = None
-        elif store and (found := changed(store)):
-            if not store.attributes.get(_STOPPED):
+        if not _holds_run(target):
+            store = Store.create(target, attributes)
+        else:
+            store = Store(target, writable=True)
+            if not overwrite and (found := changed(store)):
                 raise InputError(
                     f"{out} holds a run with other inputs: {'; '.join(found)}. "
                     "Choose another --out, or add --overwrite to replace it."
                 )
-            log.info("Starting again with the corrected input: %s", "; ".join(found))
-            _refuse_foreign_files(out)
-            shutil.rmtree(out)
-            store = None
-        if store is None:
-            store = Store.create(target, attributes)
-        elif not store.complete:
-            log.info("Resuming the unfinished run in %s", out)
-        with _noting_bad_input(store):
+            if not store.complete:
+                log.info("Resuming the unfinished run in %s", out)
+        with _keeping_finished_work(store):
             yield store
         if target != out:
             out.rename(discarded)
             target.rename(out)
+            flush_folder(out.parent)
             shutil.rmtree(discarded)
 
 
 @contextmanager
-def _noting_bad_input(store: Store) -> Iterator[None]:
-    """Finished blocks are kept for a resume, but must not make the corrected input a refusal."""
-    if store.attributes.get(_STOPPED):
-        store.update(**{_STOPPED: False})
+def _keeping_finished_work(store: Store) -> Iterator[None]:
+    """After bad input, clear away a store that holds no work, and say how to go on otherwise."""
     try:
         yield
-    except InputError:
-        if not store.complete and any((store.path / JOURNAL_FOLDER).glob("*/*.npz")):
-            store.update(**{_STOPPED: True})
-        elif not store.complete and not _foreign_files(store.path):
+    except InputError as error:
+        if store.complete or isinstance(error, StoreError):
+            raise
+        if any((store.path / JOURNAL_FOLDER).glob("*/*.npz")):
+            error.args = (
+                f"{error} The finished blocks are kept. If you change what they were made from, "
+                "add --overwrite.",
+            )
+        elif not _foreign_files(store.path):
             shutil.rmtree(store.path, ignore_errors=True)
         raise
 
@@ -131,9 +148,10 @@ def _beside(out: Path, role: str) -> Path:
     return out.with_name(f".{out.name}.{role}")
 
 
-def _existing_run(path: Path) -> Store | None:
-    if read_attributes(path) is not None:
-        return Store(path, writable=True)
+def _holds_run(path: Path) -> bool:
+    """Say whether there is a store, even a damaged one. Anything else there is refused."""
+    if read_attributes(path) is not None or has_store_files(path):
+        return True
     # A process killed during its very first write leaves only that write's temporary file.
     is_empty = path.is_dir() and all(entry.match("zarr*.partial") for entry in path.iterdir())
     if path.exists() and not is_empty:
@@ -141,7 +159,7 @@ def _existing_run(path: Path) -> Store | None:
             f"{path} exists and is not a run, so it will not be touched, even with --overwrite. "
             "Choose another --out."
         )
-    return None
+    return False
 
 
 def _foreign_files(store: Path) -> list[str]:
@@ -163,6 +181,5 @@ def seal(store: Store, **attributes: Any) -> None:
         for leftover in store.path.rglob("*.partial"):
             leftover.unlink()
         store.update(**attributes, arrays=store.array_names())
-        store.verify(checksums=False)
-        store.update(complete=True)
+        store.update(checksum=store.checksum(), complete=True)
     shutil.rmtree(store.path / JOURNAL_FOLDER, ignore_errors=True)

@@ -23,19 +23,29 @@ def write_matrices(store: Store, matrices: Sequence[Matrices]) -> None:
 
 
 def _read_block(
-    path: Path, name: str, before: tuple[int, ...], after: tuple[int, ...], block_info: Any
+    path: Path,
+    identity: str,
+    name: str,
+    before: tuple[int, ...],
+    after: tuple[int, ...],
+    block_info: Any,
 ) -> np.ndarray:
     rows = slice(*block_info[None]["array-location"][0])
-    return Store(path).read(name, *before, rows, *after)
+    store = Store(path)
+    store.require_same_run(identity)
+    return store.read(name, *before, rows, *after)
 
 
 def lazy(store: Store, name: str, *after: int, before: tuple[int, ...] = ()) -> Any:
     """An array over images, read block by block. `before` and `after` fix the neighbouring axes."""
+    store.require_same_run()
     array, axis = store.array(name), len(before)
     rest = array.shape[axis + 1 + len(after) :]
     chunks = da.core.normalize_chunks((array.chunks[axis], *rest), (array.shape[axis], *rest))
     meta = np.empty((0,) * len(chunks), array.dtype)
-    return da.map_blocks(_read_block, store.path, name, before, after, chunks=chunks, meta=meta)
+    return da.map_blocks(
+        _read_block, store.path, store.identity, name, before, after, chunks=chunks, meta=meta
+    )
 
 
 def upsampled(store: Store, group: str, layers: Sequence[str], *others: int) -> Any:

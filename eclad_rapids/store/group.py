@@ -1,37 +1,73 @@
 """A Zarr group in which a missing or damaged chunk is an error, never a fill value."""
 
+import hashlib
 import itertools
 import json
 import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
-from eclad_rapids._files import flush_to_disk
-from eclad_rapids.errors import StoreError, first_line
+from eclad_rapids._checksums import CHECKSUM_BYTES, CHECKSUM_OF_WHOLE, is_intact
+from eclad_rapids._files import flush_folder, flush_to_disk
+from eclad_rapids.errors import EcladError, StoreError, first_line
 from eclad_rapids.store.plain_chunks import map_plain_chunk, read_plain_chunk, write_plain_chunk
 
 FORMAT = "eclad-rapids"
 FORMAT_VERSION = 1
 CONCEPTS = "concepts"  # the kind of store that extraction writes
+JOURNAL_FOLDER = "unfinished"
 
 Index = int | slice
+
+_HEADER = {"format_version", "kind", "complete"}
+# These may differ between two stores with the same results, or are added to a finished store.
+_INCIDENTAL = {"seconds", "hardware", "versions", "fallbacks", "arrays", "validation", "audit"}
 
 
 def read_attributes(path: Path) -> dict[str, Any] | None:
     """The attributes of one of this package's stores, or None if `path` is anything else."""
     try:
         attributes = json.loads((path / "zarr.json").read_bytes())["attributes"]
-        return attributes if attributes["format"] == FORMAT else None
+        return attributes if attributes["format"] == FORMAT and set(attributes) >= _HEADER else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def has_store_files(path: Path) -> bool:
+    """Recognise one of this package's stores by its arrays and records alone."""
+    has_arrays = any((path / name).is_dir() for name in ("image_digest", "examples"))
+    has_records = any((path / JOURNAL_FOLDER).glob("model-*/*.npz"))
+    return has_records or (has_arrays and (path / "image_name" / "zarr.json").is_file())
+
+
+def identity_of(attributes: Mapping[str, Any]) -> str:
+    """Return a fingerprint that two finished stores share only if their results are the same."""
+    decisive = {name: value for name, value in attributes.items() if name not in _INCIDENTAL}
+    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+def _status(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _impossible_value(dtype: np.dtype) -> Any:
@@ -59,13 +95,20 @@ def _fill_one_chunk(array: Any, pieces: Sequence[np.ndarray]) -> bool:
 
 class Store:
     def __init__(self, path: Path, *, writable: bool = False) -> None:
+        self._root_status = _status(path / "zarr.json")
         attributes = read_attributes(path)
+        if attributes is None and has_store_files(path):
+            raise StoreError(
+                f"{path} is damaged: its zarr.json cannot be read. Restore it from a copy, or run "
+                "again with --overwrite."
+            )
         if attributes is None:
             problem = "is not a run" if path.exists() else "does not exist"
             raise StoreError(f"{path} {problem}. Give the --out of an earlier `eclad extract`.")
         self.path = path
         self.attributes = attributes
-        self._group = zarr.open_group(path, mode="r+" if writable else "r")
+        with self.parsing_attributes():
+            self._group = zarr.open_group(path, mode="r+" if writable else "r")
         self._arrays: dict[str, Any] = {}
 
     @classmethod
@@ -73,6 +116,7 @@ class Store:
         header = {"format": FORMAT, "format_version": FORMAT_VERSION, "complete": False}
         zarr.create_group(path, attributes=header | dict(attributes), zarr_format=3)
         flush_to_disk(path / "zarr.json")
+        flush_folder(path.parent)
         return cls(path, writable=True)
 
     @classmethod
@@ -99,6 +143,35 @@ class Store:
     def complete(self) -> bool:
         return bool(self.attributes["complete"])
 
+    @contextmanager
+    def parsing_attributes(self) -> Iterator[None]:
+        """Turn attributes that lack something, or hold the wrong thing, into a message."""
+        try:
+            yield
+        except EcladError:
+            raise
+        except (KeyError, TypeError, ValueError) as error:
+            raise StoreError(
+                f"{self.path} is damaged: its attributes make no sense ({first_line(error)}). "
+                "Restore it from a copy, or run again with --overwrite."
+            ) from error
+
+    def require_same_run(self, identity: str | None = None) -> None:
+        """Refuse to go on if another run has replaced this one, or the one with that identity."""
+        status = _status(self.path / "zarr.json")
+        if identity is None and (status == self._root_status or not self.complete):
+            return
+        if identity_of(read_attributes(self.path) or {}) != (identity or self.identity):
+            raise StoreError(
+                f"The run in {self.path} has been replaced or removed since it was opened. "
+                "Open it again."
+            )
+        self._root_status = status
+
+    @property
+    def identity(self) -> str:
+        return identity_of(self.attributes)
+
     def update(self, **attributes: Any) -> None:
         self._group.update_attributes(json.loads(json.dumps(attributes, allow_nan=False)))
         self.attributes = dict(self._group.attrs)
@@ -116,11 +189,16 @@ class Store:
         *,
         compress: bool = True,
     ) -> None:
-        """Create an array whose leading axes are cut into `chunks`, with the others whole."""
+        """Create an array whose leading axes are cut into `chunks`, with the others whole.
+
+        Declaring it again rewrites its metadata, and keeps the chunks that are still inside it.
+        """
         shape = tuple(dimensions.values())
         dtype = np.dtype(dtype)
-        self._arrays.pop(name, None)
-        self._group.create_array(
+        nodes = {name, name.partition("/")[0]}  # A nested array brings its group with it.
+        for node in nodes:
+            (self.path / node / "zarr.json").unlink(missing_ok=True)
+        array = self._group.create_array(
             name,
             shape=shape,
             chunks=tuple(max(1, n) for n in (*map(min, chunks, shape), *shape[len(chunks) :])),
@@ -128,10 +206,14 @@ class Store:
             fill_value=_impossible_value(dtype),
             compressors=[ZstdCodec(level=1), Crc32cCodec()] if compress else [Crc32cCodec()],
             dimension_names=tuple(dimensions),
-            overwrite=True,
+            config={"write_empty_chunks": True},
         )
-        for node in {name, name.partition("/")[0]}:  # A nested array brings its group with it.
+        self._arrays[name] = array
+        for node in nodes:
             flush_to_disk(self.path / node / "zarr.json")
+        for entry in (self.path / name).glob("c/*") if shape else ():
+            if entry.name.isdecimal() and int(entry.name) * array.chunks[0] >= shape[0]:
+                _remove(entry)
 
     def put(self, name: str, values: np.ndarray, *dimensions: str) -> None:
         """Create and write a small array."""
@@ -159,6 +241,13 @@ class Store:
 
     def read(self, name: str, *index: Index, mapped: bool = False) -> np.ndarray:
         """Read and check a part of an array. See `map_plain_chunk` for `mapped`."""
+        self.require_same_run()
+        try:
+            return self._read(name, index, mapped)
+        finally:
+            self.require_same_run()
+
+    def _read(self, name: str, index: Sequence[Index], mapped: bool) -> np.ndarray:
         self._require_chunks(name, index)
         array = self.array(name)
         try:
@@ -170,6 +259,10 @@ class Store:
         except (ValueError, RuntimeError) as error:
             raise self._damaged(f"{name} fails its checksum") from error
 
+    def is_intact(self, name: str, *index: Index) -> bool:
+        """Say whether the chunks of a part of an array are there and pass their checksums."""
+        return all(is_intact(self.path / _chunk_key(name, c)) for c in self._chunks(name, index))
+
     def prefetch(self, name: str, *index: Index) -> None:
         """Have the system load chunks in the background. A missing one is for `read` to report."""
         for chunk in self._chunks(name, index) if hasattr(os, "posix_fadvise") else ():
@@ -177,18 +270,40 @@ class Store:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def array(self, name: str) -> Any:
-        if name not in self._arrays:
+        if (array := self._arrays.get(name)) is None:
             try:
                 array = self._group[name]
-            except (KeyError, ValueError) as error:
+            except (LookupError, ValueError, TypeError, AttributeError) as error:
                 raise self._damaged(f"cannot open {name} ({first_line(error)})") from error
-            self._arrays[name] = array.with_config({"write_empty_chunks": True})
-        return self._arrays[name]
+            array = self._arrays[name] = array.with_config({"write_empty_chunks": True})
+        return array
 
     def array_names(self) -> list[str]:
         found = (*self.path.glob("*/zarr.json"), *self.path.glob("*/*/zarr.json"))
         names = sorted(file.parent.relative_to(self.path).as_posix() for file in found)
-        return [name for name in names if isinstance(self._group[name], zarr.Array)]
+        groups = {name.partition("/")[0] for name in names if "/" in name}
+        return [name for name in names if name not in groups]
+
+    def checksum(self) -> str:
+        """Check every chunk, and return one checksum for them all.
+
+        Uncompressed chunks are far larger than the others, and only their size is checked.
+        """
+        sha = hashlib.sha256()
+        for name in self.attributes["arrays"]:
+            array = self.array(name)
+            self._require_chunks(name, ())
+            for key in (_chunk_key(name, chunk) for chunk in self._chunks(name, ())):
+                if len(array.compressors) == 1:
+                    size = math.prod(array.chunks) * array.dtype.itemsize + CHECKSUM_BYTES
+                    is_whole = (self.path / key).stat().st_size == size
+                else:
+                    content = (self.path / key).read_bytes()
+                    is_whole = google_crc32c.value(content) == CHECKSUM_OF_WHOLE
+                    sha.update(content[-CHECKSUM_BYTES:])
+                if not is_whole:
+                    raise self._damaged(f"the chunk {key} fails its checksum")
+        return sha.hexdigest()
 
     def verify(self, *, checksums: bool) -> None:
         """Check that every array and chunk is there, and optionally read them all."""
@@ -232,5 +347,7 @@ class Store:
                 raise self._damaged(f"the chunk {key} is missing")
 
     def _damaged(self, problem: str) -> StoreError:
-        redo = "run again with --overwrite" if self.complete else "delete it and run again"
-        return StoreError(f"{self.path} is damaged: {problem}. Restore it from a copy, or {redo}.")
+        remedy = "Run the same command again to redo that part."
+        if self.complete:
+            remedy = "Restore it from a copy, or run again with --overwrite."
+        return StoreError(f"{self.path} is damaged: {problem}. {remedy}")

@@ -12,6 +12,7 @@ from types import NoneType, UnionType
 from typing import Any
 
 from eclad_rapids.errors import InputError, did_you_mean, require_choice, some_of
+from eclad_rapids.images.manifests import is_manifest
 from eclad_rapids.methods.extraction import extract
 from eclad_rapids.methods.settings import METHODS
 from eclad_rapids.models.building import absolute_name, library_of
@@ -32,7 +33,7 @@ _GROUND_TRUTH = ("important", "mask_type", "unmasked")
 
 @dataclass(frozen=True)
 class Dataset:
-    """Synthetic, with the arguments of `synthesize`, or a folder of the user's."""
+    """Synthetic, with the arguments of `synthesize`, or the user's folder or manifest."""
 
     name: str
     synth: Options | None
@@ -116,7 +117,8 @@ def _dataset(entry: Options, root: Path) -> Dataset:
     ground_truth = {key: entry[key] for key in _GROUND_TRUTH if key in entry}
     if "masks" in entry:
         ground_truth["masks"] = _folder(root, entry["masks"])
-    folder = _folder(root, entry["data"])
+    listed = (root / entry["data"]).resolve()
+    folder = listed if is_manifest(listed) and listed.is_file() else _folder(root, entry["data"])
     return Dataset(entry["name"], None, folder, entry.get("pattern"), ground_truth, training)
 
 

@@ -90,6 +90,16 @@ def _check_folder(folder: Path) -> None:
         raise InputError(f"{folder} holds something other than a study. Choose another --out.")
 
 
+def _recorded(record: Path) -> Result | None:
+    try:
+        return json.loads(record.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        log.warning("%s is damaged, so its step is done again.", record)
+        return None
+
+
 def _outcomes(
     session: Session, layout: Layout, work: Callable[..., Result], steps: Sequence[Any]
 ) -> Iterator[tuple[Path, Result]]:
@@ -107,8 +117,9 @@ def _outcomes(
 
     todo = []
     for step in steps:
-        if (record := layout.record(step)).is_file() and layout.product(step).exists():
-            yield record, json.loads(record.read_bytes())
+        result = _recorded(layout.record(step))
+        if result is not None and layout.product(step).exists():
+            yield layout.record(step), result
         else:
             todo.append(step)
     try:

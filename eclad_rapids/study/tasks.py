@@ -17,6 +17,7 @@ from eclad_rapids._files import replacing
 from eclad_rapids._progress import quiet
 from eclad_rapids.errors import EcladError, first_line
 from eclad_rapids.images.folders import files_below
+from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.masks import mask_folder
 from eclad_rapids.methods.extraction import extract
 from eclad_rapids.study.definition import Cell, Dataset, Model
@@ -32,9 +33,13 @@ def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
 
-def _contents(folder: Path | None) -> str | None:
+def _contents(folder: Path | None, pattern: str | None) -> str | None:
     if folder is None:
         return None
+    if is_manifest(folder):
+        listed = find_files(folder, pattern)
+        names = [folder.read_text("utf-8"), *listed.names]
+        return _digest(names, [listed.digest(index) for index in range(len(listed))])
     names = sorted(files_below(folder))
     return _digest(
         [(name, hashlib.sha256((folder / name).read_bytes()).hexdigest()) for name in names]
@@ -43,9 +48,14 @@ def _contents(folder: Path | None) -> str | None:
 
 def dataset_key(dataset: Dataset) -> str:
     textures = (dataset.synth or {}).get("textures")
-    masks = dataset.folder and mask_folder(dataset.ground_truth.get("masks"), dataset.folder)
+    root = dataset.folder
+    if root is not None and is_manifest(root):
+        root = find_files(root, dataset.pattern).root
+    masks = root and mask_folder(dataset.ground_truth.get("masks"), root)
     folders = dict.fromkeys((dataset.folder, masks, textures))
-    return _digest(dataset.synth, dataset.pattern, [_contents(folder) for folder in folders])
+    return _digest(
+        dataset.synth, dataset.pattern, [_contents(folder, dataset.pattern) for folder in folders]
+    )
 
 
 def _slug(*words: object) -> str:

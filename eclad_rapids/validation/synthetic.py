@@ -1,8 +1,6 @@
 """Drawing a synthetic dataset with exact masks."""
 
 import json
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -11,7 +9,7 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from eclad_rapids._files import StrPath, make_folder
+from eclad_rapids._files import StrPath, make_folder, scratch_folder
 from eclad_rapids._progress import log, track
 from eclad_rapids.errors import InputError, require_choice, require_range
 from eclad_rapids.images.decoding import digest
@@ -21,6 +19,8 @@ from eclad_rapids.validation.textures import find_photographs, swatches_for
 MANIFEST = "primitives.json"
 _USUAL_SIZE = 224
 _FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans-Bold.ttf")
+
+_STAGING = ".drawing"
 
 Swatches = Mapping[str, Sequence[np.ndarray]]
 
@@ -65,16 +65,18 @@ def synthesize(
     if (out / MANIFEST).is_file() and (out / MANIFEST).read_bytes() == text.encode():
         log.info("%s already holds this dataset", out)
         return out / "train"
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (
+        not out.is_dir() or any(entry.name != _STAGING for entry in out.iterdir())
+    ):
         raise InputError(f"{out} already holds something else. Choose a new or empty --out.")
     swatches = swatches_for(scene.fills, photographs, seed)
     make_folder(out)
     # Built aside, so that an interrupted command leaves no half of a dataset.
-    with tempfile.TemporaryDirectory(dir=out.resolve().parent, prefix=".synth-") as staging:
-        _write_images(Path(staging), scene, swatches, per_class, size, seed)
-        for part in ("train", "components"):
-            shutil.move(Path(staging, part), out / part)
-    (out / MANIFEST).write_bytes(text.encode())
+    with scratch_folder(out / _STAGING) as staging:
+        _write_images(staging, scene, swatches, per_class, size, seed)
+        (staging / MANIFEST).write_bytes(text.encode())
+        for part in ("train", "components", MANIFEST):
+            (staging / part).rename(out / part)
     return out / "train"
 
 

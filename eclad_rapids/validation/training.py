@@ -1,5 +1,6 @@
 """Training a classifier on class folders, into a weights file that describes itself."""
 
+import copy
 import math
 from collections.abc import Sequence
 from contextlib import closing
@@ -14,13 +15,15 @@ from torch import nn
 from eclad_rapids._files import StrPath, make_folder
 from eclad_rapids._progress import log, track
 from eclad_rapids.backend.device import Device, choose_torch_device, slices
-from eclad_rapids.errors import InputError, RunError, require_choice, require_range
-from eclad_rapids.images.manifests import find_files
+from eclad_rapids.errors import InputError, RunError, require_choice, require_range, some_of
+from eclad_rapids.images.manifests import find_files, refuse_fractional_labels
+from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.models.building import build_model
-from eclad_rapids.models.layers import logits_of, trace
+from eclad_rapids.models.heads import Head
 from eclad_rapids.models.loading import card_of, preprocessing_of
 from eclad_rapids.models.network import fastest_memory_format
+from eclad_rapids.models.tracing import Trace, trace
 from eclad_rapids.models.weights import ModelCard, write_weights
 from eclad_rapids.validation.recipes import RECIPES, Recipe
 
@@ -69,10 +72,13 @@ def train(
     where, out = torch.device(choose_torch_device(device)), Path(out)
     _check_out(out, overwrite)
     images: ImageSource = find_files(Path(data), pattern)
+    refuse_fractional_labels(images)
     n_classes = len(images.class_names)
     if n_classes < 2:
         raise InputError(f"{data} has one class, and a classifier needs two or more.")
     make_folder(out.parent)
+    sizes = zip(images.class_names, np.bincount(images.classes), strict=True)
+    log.info("Images per class: %s", some_of((f"{name} {size}" for name, size in sizes), 50))
 
     with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
         torch.manual_seed(seed)
@@ -81,13 +87,15 @@ def train(
         preprocessing = preprocessing_of(module).overridden(
             size, mean, std, intensity_range, crop, interpolation or "bilinear"
         )
-        if (n_outputs := trace(module.eval(), preprocessing).n_outputs) != n_classes:
+        module.eval()
+        traced = trace(module, preprocessing, n_classes=n_classes)
+        if traced.n_outputs != n_classes:
             raise InputError(
-                f"{model} has {n_outputs} outputs. Give it {n_classes}, one per class."
+                f"{model} has {traced.n_outputs} outputs. Give it {n_classes}, one per class."
             )
-        trainer = _Trainer(
-            module.to(where), images.prepared_by(preprocessing, None), batch_size, where
-        )
+        heads = {False: traced.head, True: _training_head(module, preprocessing, traced)}
+        images = images.prepared_by(preprocessing, None)
+        trainer = _Trainer(module.to(where), heads, images, batch_size, where)
         kept, held = _split(images.classes, held_out, seed)
         method = RECIPES[recipe](module, trainer.steps(len(kept)), epochs, turns)
         epochs_run = trainer.fit(method, kept, held)
@@ -101,6 +109,15 @@ def train(
         )
     write_weights(out, module, ModelCard(card_of(module).name, preprocessing, images.class_names))
     return result
+
+
+def _training_head(module: nn.Module, preprocessing: Preprocessing, traced: Trace) -> Head:
+    """Find the logits in training mode, in which a model may leave its softmax out."""
+    if traced.head == Head():
+        return traced.head
+    twin = copy.deepcopy(module)  # A pass in training mode changes BatchNorm's statistics.
+    twin.train()
+    return trace(twin, preprocessing, n_classes=traced.n_outputs).head
 
 
 def _check_out(out: Path, overwrite: bool) -> None:
@@ -122,9 +139,15 @@ def _split(classes: np.ndarray, share: float, seed: int) -> tuple[torch.Tensor, 
 
 class _Trainer:
     def __init__(
-        self, module: nn.Module, images: ImageSource, batch_size: int, device: torch.device
+        self,
+        module: nn.Module,
+        heads: dict[bool, Head],
+        images: ImageSource,
+        batch_size: int,
+        device: torch.device,
     ) -> None:
         self._module = module
+        self._heads = heads  # by whether the module is in training mode
         self._preprocessing = images.preprocessing
         self._memory_format = fastest_memory_format(module, images.preprocessing)
         self._batch_size = batch_size
@@ -145,7 +168,7 @@ class _Trainer:
 
     def _logits(self, pixels: torch.Tensor) -> torch.Tensor:
         inputs = self._preprocessing.normalise(pixels).contiguous(memory_format=self._memory_format)
-        return logits_of(self._module(inputs), len(pixels))
+        return self._heads[self._module.training].logits(self._module, inputs)
 
     def _batch(self, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return self._pixels[indices].to(self._device).float(), self._classes[indices].to(

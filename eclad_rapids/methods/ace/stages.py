@@ -17,7 +17,7 @@ from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.protocol import Extraction, Locator, Method
 from eclad_rapids.methods.settings import MAX_CONCEPTS, Settings
 from eclad_rapids.methods.summary import class_positions
-from eclad_rapids.methods.worker import CAPTURE_STAGE, declare_masks
+from eclad_rapids.methods.worker import declare_masks
 from eclad_rapids.models.choosing import choose_one_layer
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.store.group import Store
@@ -54,8 +54,7 @@ def _prepare(
 
 def _find_concepts(run: Extraction) -> dict[str, Any]:
     plan, store, runner = run.plan, run.store, run.runner
-    with run.watch.stage("capture"):
-        runner.run(CAPTURE_STAGE, "Running the network", worker.capture)
+    run.capture(worker.capture, worker.redraw)
     sizes = np.bincount(class_positions(store, plan))
     with run.watch.stage("patches"):
         n_images = int(sizes.clip(max=worker.DISCOVERY_IMAGES).sum())
@@ -73,7 +72,7 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     table = _significant(accepted.reset_index("class"), plan)
     concepts = worker.Concepts(centres, table["class"].to_numpy(), table["cluster"].to_numpy(int))
     with run.watch.stage("locate"):
-        runner.journal.once("masks", lambda: declare_masks(store, plan, len(table)))
+        declare_masks(store, plan, len(table))
         runner.run("locate", "Locating the concepts", worker.locate, concepts)
     importance = 2 * table["tcav"].to_numpy() - 1
     store.put("relative_importance", mean_or_zero(importance, np.abs(importance).max()), "concept")

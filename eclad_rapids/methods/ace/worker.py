@@ -107,18 +107,27 @@ class Worker(BaseWorker):
 
 
 def capture(worker: Worker, block: int) -> Record:
-    batch, images = worker.first_decode(block), worker.indices(block)
-    classes = worker.images.classes[worker.plan.rows(block)]
-    predicted, embeddings, gradients = worker.engine.describe(batch.pixels, classes)
-    return {
-        **worker.finish_capture(block, batch, predicted),
+    batch = worker.first_decode(block)
+    predicted, drawn = _describe(worker, block, batch.pixels)
+    return {**worker.finish_capture(block, batch, predicted), **drawn}
+
+
+def redraw(worker: Worker, block: int) -> Record:
+    return _describe(worker, block, worker.pixels(block))[1]
+
+
+def _describe(worker: Worker, block: int, pixels: torch.Tensor) -> tuple[np.ndarray, Record]:
+    """Return a block's predictions, and its part of the random and the scored images."""
+    images, classes = worker.indices(block), worker.images.classes[worker.plan.rows(block)]
+    predicted, embeddings, gradients = worker.engine.describe(pixels, classes)
+    return predicted, {
         "random": embeddings[np.isin(images, worker.random)],
         "gradients": finite_gradients(gradients[np.isin(images, worker.scored)]),
     }
 
 
 def cut_discovery_image(worker: Worker, position: int) -> Record:
-    pixels = worker.images.read_many([int(worker.discovery[position])], worker.device).pixels
+    pixels = worker.read_again([int(worker.discovery[position])])
     return worker.engine.cut(list(pixels))[0]
 
 

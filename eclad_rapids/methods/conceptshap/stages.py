@@ -17,7 +17,8 @@ from eclad_rapids.methods.inputs import Inputs
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.protocol import Extraction, Locator, Method
 from eclad_rapids.methods.settings import Settings
-from eclad_rapids.methods.worker import CAPTURE_STAGE, declare_masks
+from eclad_rapids.methods.worker import declare_masks
+from eclad_rapids.models.behaviour import layers_in_frame
 from eclad_rapids.models.choosing import choose_one_layer
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.store.group import Store
@@ -36,13 +37,13 @@ def _prepare(
             "ConceptSHAP measures accuracy on held-out images, so it needs two or more classes "
             f"with at least {worker.MIN_PER_CLASS} images each. Give more."
         )
-    return (choose_one_layer(inputs.module, inputs.trace.layers, names),), "backward"
+    layers = layers_in_frame(inputs.trace, names)
+    return (choose_one_layer(inputs.module, layers, names),), "backward"
 
 
 def _find_concepts(run: Extraction) -> dict[str, Any]:
     plan, store, runner = run.plan, run.store, run.runner
-    with run.watch.stage("capture"):
-        runner.run(CAPTURE_STAGE, "Running the network", worker.capture)
+    run.capture(worker.capture)
     with run.watch.stage("fit"):
         for _ in track([None], "Learning the concepts", 1):
             fitted = runner.journal.once(worker.FIT_RECORD, lambda: runner.session.call(worker.fit))
@@ -52,7 +53,7 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
         records = tasks.each("subsets", "Evaluating subsets", worker.evaluate_subsets, subsets)
     concepts = worker.Concepts(fitted["vectors"].T, fitted["thresholds"])
     with run.watch.stage("locate"):
-        runner.journal.once("masks", lambda: declare_masks(store, plan, plan.settings.n_concepts))
+        declare_masks(store, plan, plan.settings.n_concepts)
         runner.run("locate", "Locating the concepts", worker.locate, concepts)
     chance = 1 / plan.n_classes
     accuracies = np.concatenate([record["accuracy"] for record in records])

@@ -89,7 +89,7 @@ class Worker(BaseWorker):
         return drawn[~held], drawn[held]
 
     def _cached(self, images: list[int]) -> CachedBatch:
-        pixels = self.images.read_many(images, self.device).pixels
+        pixels = self.read_again(images)
         with torch.inference_mode(False):
             classes = torch.as_tensor(self.images.classes[images], device=self.device.torch)
         size = self.steps.batch_size

@@ -25,7 +25,7 @@ from eclad_rapids.methods.inputs import Inputs
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.protocol import Extraction, Locator, Method
 from eclad_rapids.methods.settings import Settings
-from eclad_rapids.methods.worker import CAPTURE_STAGE
+from eclad_rapids.models.behaviour import layers_in_frame
 from eclad_rapids.models.choosing import choose_layers
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.network import Network
@@ -45,7 +45,7 @@ _SINGLE_CLASS = (
 def _prepare(
     inputs: Inputs, settings: Settings, names: Sequence[str] | None
 ) -> tuple[tuple[Layer, ...], str]:
-    layers = choose_layers(inputs.module, inputs.trace.layers, names)
+    layers = choose_layers(inputs.module, layers_in_frame(inputs.trace, names), names)
     return layers, _scoring(inputs, settings, layers)
 
 
@@ -61,6 +61,7 @@ def _scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> s
         settings.target,
         inputs.images.preprocessing,
         here,
+        head=inputs.trace.head,
     )
     if (obstacle := network.forward_mode_obstacle()) is not None:
         report_fallback(
@@ -73,7 +74,7 @@ def _scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> s
     return "forward"
 
 
-def _declare_arrays(store: Store, plan: Plan) -> Record:
+def _declare_arrays(store: Store, plan: Plan) -> None:
     images, block = {"image": plan.n_images}, plan.block_size
     concepts, classes = {"concept": plan.settings.n_concepts}, {"class": plan.n_classes}
     grid = dict(zip("yx", plan.preprocessing.size, strict=True))
@@ -91,14 +92,12 @@ def _declare_arrays(store: Store, plan: Plan) -> Record:
         if plan.stores_gradients:
             name = layer_array("gradients", layer.name)
             store.declare(name, images | classes | native, plan.dtype, [block, 1], compress=False)
-    return {}
 
 
 def _find_concepts(run: Extraction) -> dict[str, Any]:
     plan, store, runner, watch = run.plan, run.store, run.runner, run.watch
-    runner.journal.once("arrays", lambda: _declare_arrays(store, plan))
-    with watch.stage("capture"):
-        runner.run(CAPTURE_STAGE, "Running the network", worker.capture)
+    _declare_arrays(store, plan)
+    run.capture(worker.capture, worker.redraw)
     with watch.stage("fit"):
         fitted = runner.journal.once("fit", lambda: fit_sample(runner, run.pool, plan))
     concepts = Concepts(fitted["centroids"], fitted["scale"])

@@ -17,11 +17,10 @@ from eclad_rapids.methods import budget
 from eclad_rapids.methods.eclad import focus
 from eclad_rapids.methods.eclad.engine import Concepts, Described, Engine
 from eclad_rapids.methods.engine import finite_gradients
-from eclad_rapids.methods.worker import BaseWorker, ExtractionJob, Write
+from eclad_rapids.methods.worker import SENSITIVITY_STAGE, BaseWorker, ExtractionJob, Write
 from eclad_rapids.store.dense import layer_array
 
 IMAGES_PER_MINIBATCH = 2
-_SET_ASIDE = "sensitivities"
 
 
 class Worker(BaseWorker):
@@ -104,13 +103,22 @@ def capture(worker: Worker, block: int) -> Record:
 
     predicted = engine.predictions(found["outcomes"])
     if "maps" in found:
-        worker.journal.save(f"{_SET_ASIDE}/{block}", {"maps": found["maps"]})
+        worker.journal.save(f"{SENSITIVITY_STAGE}/{block}", {"maps": found["maps"]})
     writes = [
         chunk._replace(values=[found[i, j] for j in range(len(chunk.values))])
         for i, chunk in enumerate(chunks)
     ]
     sample = found.get("sample", np.empty((0, plan.n_channels), plan.dtype))
     return {"sample": sample, **worker.finish_capture(block, batch, predicted, writes)}
+
+
+def redraw(worker: Worker, block: int) -> Record:
+    """Sample a captured block's LADs again. Which pixels are drawn depends on the whole list."""
+    pixels = worker.pixels(block)
+    if not len(positions := _positions(worker, block, pixels)):
+        return {"sample": np.empty((0, worker.plan.n_channels), worker.plan.dtype)}
+    sample = worker.engine.sample(worker.activations(block, pixels), positions)
+    return worker.device.fetch({"sample": sample})
 
 
 def _chunks(worker: Worker, described: Described, rows: slice) -> list[Write]:
@@ -193,7 +201,7 @@ def activations_of(worker: Worker, images: Sequence[int]) -> list[Array]:
         elif (cached := worker.cache.get(("activations", block))) is not None:
             layers = cached
         else:
-            pixels = worker.reader.read_many(images, worker.device).pixels
+            pixels = worker.read_again(images)
             return worker.engine.describe(pixels).activations
         with worker.device.computing():
             xp = namespace(layers[0])  # Copies, so that each block can be freed.
@@ -224,8 +232,10 @@ def score(worker: Worker, block: int, concepts: Concepts) -> Record:
 def _activations_and_sensitivities(worker: Worker, block: int) -> tuple[Sequence[Array], Array]:
     if (cached := worker.cache.take(("sensitivities", block))) is not None:
         return worker.activations(block), cached[0]
-    if f"{_SET_ASIDE}/{block}" in worker.journal:
-        (maps,) = worker.engine.upload([worker.journal.load(f"{_SET_ASIDE}/{block}")["maps"]])
+    if f"{SENSITIVITY_STAGE}/{block}" in worker.journal:
+        (maps,) = worker.engine.upload(
+            [worker.journal.load(f"{SENSITIVITY_STAGE}/{block}")["maps"]]
+        )
         return worker.activations(block), maps
     if worker.reads_gradients:  # The worker that had them in its cache is gone.
         activations = worker.activations(block)

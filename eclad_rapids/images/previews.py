@@ -1,0 +1,104 @@
+"""Small pictures of what the model was shown, in their true colours."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+from PIL import Image
+
+from eclad_rapids.errors import InputError
+from eclad_rapids.images.datasets import DatasetImages, innermost
+from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
+from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.transforms import OwnTransform
+from eclad_rapids.images.windows import Size, Window
+
+_MAX_SIDE = 256
+_COMMON_NORMALISATIONS = (  # mean and std
+    (0.0, 1.0),
+    (0.5, 0.5),
+    (Preprocessing().mean, Preprocessing().std),
+    ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),  # CLIP
+    ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),  # CIFAR-10
+    (0.1307, 0.3081),  # MNIST
+    (0.0, 1 / 255),
+)
+_OVERSHOOT = 20  # levels, which bicubic resizing can add at an edge
+
+
+def preview_size(size: Size) -> Size:
+    shrink = max(1, max(size) / _MAX_SIDE)
+    return max(1, round(size[0] / shrink)), max(1, round(size[1] / shrink))
+
+
+def preview(images: ImageSource, index: int) -> np.ndarray:
+    """Return the part of an image that the model gets, as (y, x, 3) uint8 that suits a page."""
+    decoded = images.read(index)
+    if images.digests is not None:
+        images.require_unchanged([index], np.array([decoded.digest], np.uint64), images.digests)
+    levels = decoded.pixels
+    if images.transform is not None:
+        levels = _from_original(images.picture(index), decoded.window, levels)
+    elif isinstance(images, DatasetImages) and images.preprocessing.transform == FROM_DATASET:
+        levels = _from_tensor(images, levels)
+    if levels.dtype != np.uint8:
+        low, high = min(0.0, float(levels.min())), max(255.0, float(levels.max()))
+        levels = ((levels - low) * (255 / (high - low))).round().astype(np.uint8)
+    colour = Image.fromarray(np.broadcast_to(levels, (*levels.shape[:2], 3)))
+    size = preview_size(images.preprocessing.size)
+    return np.asarray(colour.resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def _from_original(picture: Image.Image | None, window: Window, levels: np.ndarray) -> np.ndarray:
+    """Cut what a transform showed of a picture out of the picture itself, if its place is known."""
+    if picture is None or picture.mode == "F" or picture.mode.startswith("I"):
+        return levels
+    picture = picture.convert("RGB")
+    if window.is_known:
+        picture = picture.crop((window.left, window.top, window.right, window.bottom))
+    shown = np.asarray(picture.resize(levels.shape[1::-1], Image.Resampling.BILINEAR))
+    return shown if window.is_known or _is_recolouring(shown, levels) else levels
+
+
+def _is_recolouring(shown: np.ndarray, levels: np.ndarray) -> bool:
+    """Say whether two pictures have the same things in the same places."""
+    first, second = (p.reshape(-1, p.shape[2]) - p.mean(axis=(0, 1)) for p in (shown, levels))
+    residuals = second - first @ np.linalg.lstsq(first, second)[0]
+    return bool((residuals**2).sum() <= 0.3 * (second**2).sum())
+
+
+def _from_tensor(images: DatasetImages, levels: np.ndarray) -> np.ndarray:
+    """Undo a Dataset's own normalisation, of which we were not told."""
+    used = images.preprocessing
+    inputs = (levels / 255 - used.mean) / used.std
+    inputs = inputs[..., ::-1] if used.flip_channels else inputs
+    own = getattr(innermost(images.dataset), "transform", None)
+    if callable(own):
+        with suppress(InputError, np.linalg.LinAlgError):  # It may not be one for PIL images.
+            if _are_levels(found := _undone(own, inputs)):
+                return found.clip(0, 255)
+    candidates = [
+        (inputs * std + mean) * 255
+        for mean, std in _COMMON_NORMALISATIONS
+        if np.size(mean) in (1, used.channels)
+    ]
+    # Only the right one turns the values of an 8-bit image back into whole numbers.
+    for found in candidates:
+        if _are_levels(found) and np.abs(found - found.round()).max() < 0.02:
+            return found.clip(0, 255)
+    return next((f.clip(0, 255) for f in (candidates[0], levels) if _are_levels(f, 1)), levels)
+
+
+def _undone(function: Callable[..., object], inputs: np.ndarray) -> np.ndarray:
+    """Invert what a transform does to plain colours."""
+    channels = inputs.shape[2]
+    own = OwnTransform(function, channels)  # type: ignore[arg-type]
+    primaries = ("red", "lime", "blue") if channels == 3 else ("white",)
+    black, *others = (own.response_to_colour(colour) for colour in ("black", *primaries))
+    if black.shape != (channels,):
+        raise np.linalg.LinAlgError
+    return (inputs - black) @ np.linalg.inv(np.array(others) - black) * 255
+
+
+def _are_levels(values: np.ndarray, overshoot: float = _OVERSHOOT) -> bool:
+    return bool(values.min() >= -overshoot and values.max() <= 255 + overshoot)

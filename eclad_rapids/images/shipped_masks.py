@@ -1,0 +1,117 @@
+"""Recognising the masks that a dataset ships beside or below its images."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from eclad_rapids.errors import InputError
+from eclad_rapids.images.decoding import read_picture
+
+_WORDS = (
+    r"masks?|gt|ground[ _-]?truths?|seg|segs|segm|segmentations?|labels?|annotations?|annos?|ann"
+    r"|trimaps?"
+)
+# In "x_mask_1" the number counts masks, and in "mask_1" it names the image.
+_MASK_WORD = re.compile(rf"[ _.-](?:{_WORDS})[ _-]?\d\d?$|(?:^|[ _.-])(?:{_WORDS})(?:$|(?=[ _.-]))")
+_IMAGE_WORD = re.compile(r"(?:^|[ _.-])(?:images?|imgs?)(?:$|(?=[ _.-]))")
+_SAMPLES = 3  # files that are opened for each way of naming them
+_FLAT = 0.9
+
+
+def _stem(name: str) -> str:
+    file = name.rpartition("/")[2]
+    return (file.rpartition(".")[0] or file).lower()
+
+
+def _bare(stem: str) -> str:
+    """Reduce a stem to what an image and its mask have in common."""
+    return _IMAGE_WORD.sub("", _MASK_WORD.sub("", stem)).strip(" _.-")
+
+
+def pairing_key(name: str) -> tuple[str, ...]:
+    """Return a key that a path such as `a/images/x.jpg` shares with `a/masks/x_mask.png`."""
+    folders = (_bare(folder.lower()) for folder in Path(name).parent.parts)
+    return (*filter(None, folders), _bare(_stem(name)))
+
+
+def is_named_as_mask(name: str) -> bool:
+    without_suffix = name.rpartition(".")[0] or name
+    return _MASK_WORD.search(without_suffix.lower().replace("/", " ")) is not None
+
+
+def masks_among(root: Path, names: Sequence[str]) -> set[str]:
+    """Find the files that are named as masks of the others, and that look like masks too."""
+    return _named_masks(root, names) | _masks_by_suffix(root, names)
+
+
+def _named_masks(root: Path, names: Sequence[str]) -> set[str]:
+    """Find those with a word such as "mask" in their path."""
+    named = {name for name in names if is_named_as_mask(name)}
+    if not named:
+        return set()
+    images = {_bare(_stem(name)): name for name in names if name not in named}
+    groups = defaultdict(list)
+    for name in sorted(named):
+        top, *lower = name.lower().split("/")
+        is_in_subfolder = any(_MASK_WORD.search(folder) for folder in lower[:-1])
+        if is_in_subfolder or _bare(_stem(name)) in images:
+            groups[top if lower else "", is_in_subfolder, Path(name).suffix].append(name)
+    found: set[str] = set()
+    for (top, _, _), group in groups.items():
+        # A class may be called "mask" too. Then the other classes' files look as its own do.
+        twins = [images[bare] for name in group if (bare := _bare(_stem(name))) in images]
+        may_be_class = _MASK_WORD.search(top) and twins and _look_like_masks(root, twins)
+        if not may_be_class and _look_like_masks(root, group):
+            found.update(group)
+    return found
+
+
+def _masks_by_suffix(root: Path, names: Sequence[str]) -> set[str]:
+    """Find those that differ from an image in their suffix alone."""
+    by_stem = defaultdict(list)
+    for name in names:
+        by_stem[name.rpartition(".")[0] or name].append(name)
+    groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for stem, twins in by_stem.items():
+        for name in twins if len(twins) > 1 else ():
+            groups[stem.partition("/")[0] if "/" in stem else ""][Path(name).suffix].append(name)
+    found: set[str] = set()
+    for by_suffix in groups.values():
+        flat = [group for group in by_suffix.values() if _look_like_masks(root, group)]
+        if len(flat) == len(by_suffix):  # Drawings are flat too, but seldom in black and white.
+            flat = [group for group in flat if _are_two_toned(root, group)]
+        if len(flat) < len(by_suffix):
+            found.update(*flat)
+    return found
+
+
+def _samples(root: Path, names: Sequence[str]) -> list[np.ndarray]:
+    """Read a few of the files as (y, x, channel). An unreadable one is for the run to report."""
+    found = []
+    for name in names[:: max(1, len(names) // _SAMPLES)][:_SAMPLES]:
+        try:
+            found.append(np.atleast_3d(np.asarray(read_picture(root / name))))
+        except InputError:
+            continue
+    return found
+
+
+def _look_like_masks(root: Path, names: Sequence[str]) -> bool:
+    """Say whether the files are flat nearly everywhere, or black and white with soft edges."""
+    samples = _samples(root, names)
+    return bool(samples) and all(
+        (values[:, 1:] == values[:, :-1]).all(axis=2).mean() >= _FLAT or _is_two_toned(values)
+        for values in samples
+    )
+
+
+def _are_two_toned(root: Path, names: Sequence[str]) -> bool:
+    return all(map(_is_two_toned, _samples(root, names)))
+
+
+def _is_two_toned(values: np.ndarray) -> bool:
+    is_black, is_white = (values < 16).all(axis=2), (values > 239).all(axis=2)
+    return bool(values.dtype in (np.uint8, bool) and (is_black | is_white).mean() >= _FLAT)

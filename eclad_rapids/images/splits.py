@@ -1,0 +1,60 @@
+"""Telling a dataset's parts, such as train and test, from its classes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from eclad_rapids.errors import InputError, some_of
+
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_SPLIT_WORDS = _SPLITS | {"dev", "eval", "evaluation", "holdout", "fold", "split", "trainval"}
+
+
+def _split_words(name: str) -> set[str]:
+    words = (word.lower().removesuffix("set") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))
+    return _SPLIT_WORDS.intersection(words)
+
+
+def _subfolders(names: Sequence[str]) -> dict[str, set[str]]:
+    """Map each top folder to its subfolders. An empty name stands for images directly in it."""
+    found = defaultdict(set)
+    for name in names:
+        top, *rest = name.split("/")
+        if rest:
+            found[top].add(rest[0] if len(rest) > 1 else "")
+    return found
+
+
+def refuse_splits(root: Path, folders: Sequence[str], names: Sequence[str]) -> None:
+    """Refuse folders whose names show them to be parts. `names` are the images below them."""
+    inside = _subfolders(names)
+    nested = [name for name in folders if inside[name] - {""}]
+    exact = [name for name in folders if name.lower() in _SPLITS]
+    worded = [name for name in folders if _split_words(name)]
+    # One such word proves little, as the classes "freight_train" and "test_tube" show.
+    are_parts = len(worded) == len(folders) > 1 and (
+        bool(nested) or len({frozenset(_split_words(name)) for name in worded}) > 1
+    )
+    if are_parts or len(exact) > 1 or set(exact) & set(nested):
+        parts = [name for name in worded if name in nested] or worded
+        likely = min(parts, key=lambda name: "train" not in name.lower())
+        raise InputError(
+            f"{root} holds {some_of(folders)}, which look like parts of a dataset and not like "
+            f"classes. You probably mean {root / likely}. If they are classes, list the images in "
+            "a manifest."
+        )
+
+
+def doubt_about_splits(root: Path, names: Sequence[str]) -> str | None:
+    """Word a doubt if every folder holds the same subfolders, as parts under any name do."""
+    inside = _subfolders(names)
+    first = min(inside)
+    shared = set.intersection(*inside.values())
+    if len(shared) < 2 or any("" in subfolders for subfolders in inside.values()):
+        return None
+    return (
+        f"{some_of(inside)} in {root} are taken for classes, but each holds the folders "
+        f"{some_of(sorted(shared))}, as the splits of a dataset do. If those are the classes, you "
+        f"probably mean {root / first}."
+    )

@@ -1,0 +1,131 @@
+"""Refusing a model whose concepts would mean nothing, and warning where they tell only a part."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from eclad_rapids.backend.device import OUT_OF_MEMORY
+from eclad_rapids.errors import InputError, first_line, some_of
+from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.models.finding_heads import embedding_error
+from eclad_rapids.models.layers import Layer
+from eclad_rapids.models.tracing import (
+    Trace,
+    no_room_for_a_trial,
+    probe_input,
+    trace,
+    without_autocast,
+)
+from eclad_rapids.models.wiring import IMAGES
+
+_ROUNDING = 1e-3  # of the largest logit, which allows for TF32
+_REPEATS = 12  # A coin that is tossed once per pass goes unnoticed once in 4,000 times.
+_MAX_UNEXPLAINED_OUTPUTS = 32
+_TAKE_IT_OUT = "Take that out of forward, and use --crop or transform=... if the model needs it."
+
+
+def _random_state() -> tuple[Any, ...]:
+    """Return a value that changes when torch, NumPy or Python draws a random number."""
+    _, keys, position, *_ = np.random.get_state()
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    generators = [state.numpy().tobytes() for state in (torch.get_rng_state(), *gpus)]
+    return (*generators, bytes(keys), position, random.getstate())  # type: ignore[arg-type]
+
+
+def checked_trace(module: nn.Module, preprocessing: Preprocessing, n_classes: int | None) -> Trace:
+    """Trace a classifier, and refuse it if its answer depends on more than the image."""
+    state_before = _random_state()
+    traced = trace(module, preprocessing, n_classes=n_classes)
+    inputs = probe_input(module, preprocessing)[:1]
+
+    def alone() -> np.ndarray:
+        try:
+            with torch.no_grad(), without_autocast(inputs):
+                return traced.head.logits(module, inputs.clone())[0].cpu().double().numpy()
+        except OUT_OF_MEMORY as error:
+            raise no_room_for_a_trial(error) from error
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise InputError(
+                f"The model depends on the batch, and fails on a single image: "
+                f"{first_line(error)}. Look for BatchNorm in training mode, and for squeeze() "
+                "without an axis."
+            ) from error
+
+    first = alone()
+    scale = np.abs(first).max()
+    differs = np.abs(first - traced.logits).max() > _ROUNDING * scale
+    may_be_random = differs or _random_state() != state_before
+    if may_be_random and any(np.abs(alone() - first).max() > 1e-5 * scale for _ in range(_REPEATS)):
+        raise InputError(
+            "The model is random: it gives another answer each time for the same image, in "
+            "evaluation mode too. Look in its forward for noise, augmentation, or dropout "
+            "without training=self.training, and switch that off."
+        )
+    if differs:
+        raise InputError(
+            "The model's answer for an image depends on the other images in the batch. Look for "
+            "BatchNorm without running statistics or kept in training mode, and for a mean, "
+            "softmax or attention along the first axis. Make it treat each image alone."
+        )
+    return traced
+
+
+def output_cautions(traced: Trace, *, is_width_explained: bool) -> list[str]:
+    """Say what is doubtful about the logits, and refuse what is most likely an embedding.
+
+    The number of outputs is explained if the classes or a class map account for it.
+    """
+    found = traced.head.cautions()
+    if traced.found.rivals:
+        found.append(
+            "The model's output has several parts that could be its logits. The first is "
+            f"explained, and not {some_of(traced.found.rivals)}. For another, wrap the model in a "
+            "module that returns it."
+        )
+    if traced.found.ends_like_features and not is_width_explained:
+        sign = "no linear layer follows its last activation or normalisation"
+        if traced.n_outputs > _MAX_UNEXPLAINED_OUTPUTS:
+            error = embedding_error(traced.n_outputs, sign)
+            raise InputError(f"{error} If they are class scores, name them with --class-map.")
+        found.append(f"The model may return an embedding and not class scores: {sign}.")
+    return found
+
+
+def layers_in_frame(traced: Trace, names: Sequence[str] | None = None) -> tuple[Layer, ...]:
+    """Return the layers whose cells lie where the image's pixels do. `names` must be among them."""
+    wiring = traced.wiring
+    layers = tuple(layer for layer in traced.layers if layer.name not in wiring.displaced)
+    problem = "flipped, turned, cropped or padded, so concepts would be drawn in the wrong place"
+    if wiring.displaced and all(layer.name in wiring.weightless for layer in layers):
+        raise InputError(f"Inside the model, the image is {problem}. {_TAKE_IT_OUT}")
+    if displaced := [name for name in names or () if name in wiring.displaced]:
+        raise InputError(
+            f"For {some_of(displaced)} the image is {problem}. Choose other --layers from those "
+            "that `eclad layers` lists."
+        )
+    return layers
+
+
+def coverage_cautions(traced: Trace, chosen: Sequence[Layer]) -> list[str]:
+    """Say so if some of the image reaches the logits without passing through a chosen layer."""
+    names = [layer.name for layer in chosen]
+    if not set(names) <= set(traced.wiring.sources):
+        return []
+    if not (bypasses := traced.wiring.bypasses(names)):
+        return []
+    problem = (
+        "The chosen layers cover only part of the model, so the concepts miss whatever the rest "
+        "of it uses."
+    )
+    if IMAGES not in bypasses and traced.wiring.displaced.isdisjoint(bypasses):
+        return [f"{problem} To cover it all, take {','.join(bypasses)} into --layers."]
+    if IMAGES in bypasses:
+        return [f"{problem} That part reads the pixels through no layer that could be chosen."]
+    return [
+        f"{problem} It looks at the image more than once, and {some_of(bypasses)} gets a flipped "
+        "or cropped copy. Explain the network that gets the image as it is."
+    ]

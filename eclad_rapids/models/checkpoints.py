@@ -1,0 +1,135 @@
+"""Finding the state dict in a training checkpoint, without running anything that the file names."""
+
+import pickle
+import re
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from eclad_rapids._progress import log
+from eclad_rapids.errors import InputError, some_of
+
+StateDict = dict[str, torch.Tensor]
+
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
+_EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
+# These would not be run either, but no honest checkpoint names them.
+_HOSTILE = re.compile(r"(builtins\.(eval|exec|open|compile|__import__)|(_?io|subprocess)\..*)")
+_SAVE_ALONE = "Save the weights alone, with torch.save(model.state_dict(), path)."
+
+
+class _Ignored:
+    """Stands in for an object beside the weights, such as a training script's arguments."""
+
+    def __new__(cls, *_args: Any, **_kwargs: Any) -> Any:
+        # The unpickler puts items into plain dicts alone.
+        return OrderedDict() if "dict" in cls.__name__.lower() else super().__new__(cls)
+
+    def __setstate__(self, _state: Any) -> None:
+        pass
+
+
+def is_ema(name: str) -> bool:
+    """Say whether a key names an exponential moving average of the weights."""
+    return _EMA.search(name) is not None
+
+
+def load_checkpoint(path: Path) -> Any:
+    """Load a file's tensors and plain containers. Other objects become empty placeholders."""
+    try:
+        names = []
+        if zipfile.is_zipfile(path):
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        placeholders: list[Any] = [
+            (type(name.rpartition(".")[2], (_Ignored,), {}), name)
+            for name in names
+            if not _HOSTILE.fullmatch(name)
+        ]
+        with torch.serialization.safe_globals(placeholders):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except (
+        pickle.PickleError,
+        RuntimeError,
+        OSError,
+        EOFError,
+        ValueError,
+        LookupError,
+        TypeError,
+    ) as error:
+        raise InputError(
+            f"Cannot load {path} as plain weights. It is damaged, or it holds pickled objects "
+            f"that could run code. {_SAVE_ALONE}"
+        ) from error
+
+
+def state_dict_in(checkpoint: Any, path: Path, key: str | None, *, prefers_ema: bool) -> StateDict:
+    """Choose among a checkpoint's state dicts. `key` is the user's choice."""
+    found = dict(_state_dicts(checkpoint))
+    if not found:
+        raise InputError(
+            f"{path} holds no state dict. A whole pickled model is not loaded, since it could "
+            f"run code. {_SAVE_ALONE}"
+        )
+    if key is not None and key in found:
+        return found[key]
+    sizes = {name: sum(value.numel() for value in found[name].values()) for name in found}
+    large = [name for name in found if 2 * sizes[name] >= max(sizes.values())]
+    usual = [name for name in found if name and set(name.split(".")) <= set(_USUAL_KEYS)]
+    usual.sort(key=lambda name: _USUAL_KEYS.index(name.partition(".")[0]))
+    plain = usual[:1] or [name for name in large if not is_ema(name)] or large
+    if len(plain) > 1:
+        raise several_models_error(path, plain)
+    (chosen,) = plain
+    if key is not None:
+        if not (inside := under(f"{key}.", found[chosen])):
+            known = dict.fromkeys([*large, *(name.partition(".")[0] for name in found[chosen])])
+            raise InputError(
+                f"{path} has no {key!r}. Choose from {some_of(filter(None, known), 8)}."
+            )
+        return inside
+    averaged = [
+        n for n in large if is_ema(n) and n != chosen and len(found[n]) >= len(found[chosen])
+    ]
+    if averaged and prefers_ema:
+        announce_ema(path, averaged[0], chosen)
+        return found[averaged[0]]
+    passed_over = [name for name in checkpoint if is_ema(str(name))] if chosen else []
+    if passed_over and prefers_ema and not is_ema(chosen):
+        log.warning(
+            "%s holds EMA entries (%s) that are no whole state dict, so those under %s are used.",
+            *(path, some_of(passed_over), chosen),
+        )
+    return found[chosen]
+
+
+def under(prefix: str, state: StateDict) -> StateDict:
+    return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+
+
+def announce_ema(path: Path, averaged: str, plain: str) -> None:
+    log.warning(
+        "Using the EMA weights under %s, as timm does. For the others, give --weights %s:%s",
+        *(averaged, path, plain),
+    )
+
+
+def several_models_error(path: Path, names: list[str]) -> InputError:
+    return InputError(
+        f"{path} holds the weights of several models: {some_of(names)}. Choose one, as in "
+        f"--weights {path}:{names[0]}"
+    )
+
+
+def _state_dicts(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, StateDict]]:
+    """Yield each mapping of names to tensors, with the dotted keys that lead to it."""
+    if not isinstance(value, Mapping) or depth > 3:
+        return
+    named = {key: item for key, item in value.items() if isinstance(key, str)}
+    if tensors := {key: item for key, item in named.items() if isinstance(item, torch.Tensor)}:
+        yield name, tensors
+    for key, item in named.items():
+        yield from _state_dicts(item, f"{name}.{key}" if name else key, depth + 1)

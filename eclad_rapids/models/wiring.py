@@ -1,0 +1,106 @@
+"""Which layers feed which, and whether their cells lie where the image's pixels do."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from eclad_rapids.models import graph
+from eclad_rapids.models.layers import Layer
+
+IMAGES, LOGITS = "<images>", "<logits>"
+
+# As shares of the height and width. No flip or turn maps these onto themselves.
+_TESTED_CELLS = ((0.05, 0.3), (0.3, 0.95), (0.95, 0.7), (0.7, 0.05), (0.25, 0.75), (0.75, 0.25))
+_FRAME_SLACK = 0.03  # of the image's side, on top of half a cell
+
+
+class Tapped(NamedTuple):
+    """A layer's output in a trial run, noted before anything could change it in place."""
+
+    edge: GradientEdge | None
+    shape: torch.Size
+    base: Node | None  # If the output is a view, changing it in place leaves only this node.
+    has_weights: bool
+
+    @classmethod
+    def of(cls, output: torch.Tensor, *, has_weights: bool) -> "Tapped":
+        edge = get_gradient_edge(output) if output.grad_fn else None
+        is_whole_view = output._base is not None and output._base.numel() == output.numel()
+        base = output._base.grad_fn if output._base is not None and is_whole_view else None
+        return cls(edge, output.shape, base, has_weights)
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Layers by name. It is empty for a model that autograd cannot follow."""
+
+    sources: Mapping[str, frozenset[str]] = field(default_factory=dict)  # what each reads directly
+    displaced: frozenset[str] = frozenset()  # those that see the image flipped, turned or cropped
+    weightless: frozenset[str] = frozenset()  # those that come before any weights
+
+    def bypasses(self, chosen: Collection[str]) -> list[str]:
+        """Name the last stop on each way from the images to the logits that avoids `chosen`."""
+        reached = {IMAGES}
+        for name, sources in self.sources.items():
+            if name not in chosen and not reached.isdisjoint(sources):
+                reached.add(name)
+        return sorted(reached & self.sources.get(LOGITS, frozenset()))
+
+
+def read_wiring(
+    layers: Sequence[Layer], taps: Sequence[Tapped], inputs: torch.Tensor, logits: torch.Tensor
+) -> Wiring:
+    """Read the wiring off the graph of a trial run on `inputs`."""
+    names: dict[Node, str] = {}
+    sources: dict[str, frozenset[str]] = {}
+    displaced: set[str] = set()
+    weightless = {IMAGES}
+
+    def sources_of(start: Node | None) -> frozenset[str]:
+        found = graph.walk_back([start], names.__contains__)
+        ends = [node for node in found if node in names or graph.is_input(node)]
+        return frozenset(names.get(node, IMAGES) for node in ends)
+
+    for layer, tap in zip(layers, taps, strict=True):
+        if tap.edge is None:
+            continue
+        own = sources[layer.name] = sources_of(tap.edge.node)
+        names[tap.edge.node] = layer.name
+        if tap.base is not None:
+            names.setdefault(tap.base, layer.name)
+        # Only the first layers are measured. Deeper cells see too much of the image to be placed.
+        if own <= weightless:
+            if not _lies_on_image(layer, tap, inputs):
+                displaced.add(layer.name)
+            if not tap.has_weights:
+                weightless.add(layer.name)
+        elif own & displaced:
+            displaced.add(layer.name)
+    sources[LOGITS] = sources_of(logits.grad_fn)
+    return Wiring(sources, frozenset(displaced), frozenset(weightless))
+
+
+def _lies_on_image(layer: Layer, tap: Tapped, inputs: torch.Tensor) -> bool:
+    """Say whether some cells each respond to the pixels at their own place in the image."""
+    grid = (layer.height, layer.width)
+    signs = torch.arange(layer.channels, device=inputs.device).cos()
+    for shares in _TESTED_CELLS:
+        cell = [int(share * side) for share, side in zip(shares, grid, strict=True)]
+        seed = inputs.new_zeros(tap.shape)
+        layer.as_grid(seed)[0, cell[0], cell[1]] = signs
+        try:
+            (gradient,) = torch.autograd.grad([tap.edge], [inputs], [seed], retain_graph=True)  # type: ignore[arg-type]
+        except RuntimeError:  # A step without a gradient leaves nothing to measure.
+            return True
+        response = gradient[0].abs().sum(dim=0)
+        seen = torch.nonzero(response > response.max() / 10)
+        for axis in (0, 1) if len(seen) else ():
+            first, last = seen[:, axis].min().item(), seen[:, axis].max().item() + 1
+            side, place = response.shape[axis], (cell[axis] + 0.5) / grid[axis]
+            slack = _FRAME_SLACK + 0.5 / grid[axis]
+            if not first / side - slack <= place <= last / side + slack:
+                return False
+    return True
