@@ -57,9 +57,11 @@ def test_masks_are_left_out_counted_and_found_again(tmp_path, caplog, images, ma
         ("freight_train/{c}{n}.png", "steam_train/{c}{n}.png"),
     ],
 )
-def test_real_images_are_kept_whatever_their_names(tmp_path, templates):
+def test_real_images_are_kept_whatever_their_names(tmp_path, caplog, templates):
     names = [name for template in templates for name in write(tmp_path, template)]
     assert find_class_folders(tmp_path).names == sorted(names)
+    is_doubtful = templates[1] in ("{c}/{n}.png", "{c}/{n}_mask.png")
+    assert ("do not look like masks" in caplog.text) == is_doubtful
 
 
 @pytest.mark.parametrize(

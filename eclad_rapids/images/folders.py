@@ -12,7 +12,7 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.decoding import has_image_header
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.shipped_masks import masks_among
+from eclad_rapids.images.shipped_masks import masks_among, possible_masks
 from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.images.splits import doubt_about_splits, refuse_splits
 
@@ -102,6 +102,12 @@ def _images_among(folder: Path, files: Sequence[str], pattern: str | None) -> li
 
 def _without_masks(folder: Path, names: list[str]) -> list[str]:
     masks = masks_among(folder, names)
+    if twins := possible_masks([name for name in names if name not in masks]):
+        log.warning(
+            "%d files of %s are named as masks of others, but do not look like masks, and so are "
+            "used as images: %s. To leave them out, give --pattern or a manifest.",
+            *(len(twins), folder, some_of(twins, 3)),
+        )
     if not 0 < len(masks) < len(names):
         return names
     log.warning(

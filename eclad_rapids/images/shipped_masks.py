@@ -1,7 +1,7 @@
 """Recognising the masks that a dataset ships beside or below its images."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -45,6 +45,19 @@ def is_named_as_mask(name: str) -> bool:
 def masks_among(root: Path, names: Sequence[str]) -> set[str]:
     """Find the files that are named as masks of the others, and that look like masks too."""
     return _named_masks(root, names) | _masks_by_suffix(root, names)
+
+
+def possible_masks(names: Sequence[str]) -> list[str]:
+    """List the files whose paths equal another's but for the suffix or a word such as "mask"."""
+    stems = Counter(name.rpartition(".")[0] or name for name in names)
+    named = set(filter(is_named_as_mask, names))
+    keys = {pairing_key(name) for name in names if name not in named} if named else set()
+    return [
+        name
+        for name in names
+        if stems[name.rpartition(".")[0] or name] > 1
+        or (name in named and pairing_key(name) in keys)
+    ]
 
 
 def _named_masks(root: Path, names: Sequence[str]) -> set[str]:

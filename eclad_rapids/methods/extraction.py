@@ -26,7 +26,7 @@ from eclad_rapids.methods import budget, provenance
 from eclad_rapids.methods.cautions import cautions
 from eclad_rapids.methods.columns import write_columns
 from eclad_rapids.methods.examples import write_examples
-from eclad_rapids.methods.inputs import DataOptions, Inputs, is_path, open_inputs
+from eclad_rapids.methods.inputs import DataOptions, Inputs, is_path, open_inputs, source_for
 from eclad_rapids.methods.plan import Plan
 from eclad_rapids.methods.precision import report_missing_tf32, with_precision_of
 from eclad_rapids.methods.protocol import Extraction, method_named
@@ -96,7 +96,7 @@ def extract(
     path = default_out(data) if out is None else Path(out)
     refuse_url(path)
     options = DataOptions.among(given).continuing(path, overwrite=overwrite)
-    source = ModelSource(model, weights)
+    source = source_for(model, weights, path, overwrite=overwrite)
     names = layers.split(",") if isinstance(layers, str) else layers
 
     def attempt(*, use_listed_labels: bool, overwrite: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.datasets import open_dataset
@@ -99,6 +100,13 @@ class Inputs:
     class_outputs: tuple[int, ...]
     skipped: Sequence[str]
     cautions: Sequence[str] = ()  # about the model and what it is fed
+
+
+def source_for(model: Any, weights: StrPath | None, out: Path, *, overwrite: bool) -> ModelSource:
+    """Name a model. A command that goes on with a store of the first release keeps its weights."""
+    attributes = None if overwrite else read_attributes(out)
+    is_first_release = attributes is not None and not {"head", "label_outputs"} & set(attributes)
+    return ModelSource(model, weights, prefers_ema=not is_first_release)
 
 
 def is_path(data: Any) -> bool:

@@ -20,7 +20,7 @@ from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.images.previews import preview
 from eclad_rapids.images.transforms import Transform
 from eclad_rapids.methods.extraction import default_out
-from eclad_rapids.methods.inputs import DataOptions, is_path
+from eclad_rapids.methods.inputs import DataOptions, is_path, source_for
 from eclad_rapids.metrics.attributions import ATTRIBUTIONS, compare_block, mean_over_pairs
 from eclad_rapids.metrics.results import MetricResult, batch_and_block, run_blocks, write_focus
 from eclad_rapids.metrics.setup import (
@@ -32,7 +32,6 @@ from eclad_rapids.metrics.setup import (
     set_up,
 )
 from eclad_rapids.metrics.worker import MetricWorker
-from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.store import dense
 from eclad_rapids.store.claiming import seal
 from eclad_rapids.store.group import Store
@@ -114,7 +113,8 @@ def consistency(
     options = DataOptions.among(locals()).continuing(path, overwrite=overwrite)
     check_options(target, steps, options, batch_size)
     files: Any = [weights] if weights is None or is_path(weights) else weights or [None]
-    setups = [set_up(ModelSource(model, file), data, options, label) for file in files]
+    sources = [source_for(model, file, path, overwrite=overwrite) for file in files]
+    setups = [set_up(source, data, options, label) for source in sources]
     images = setups[0].images
     if any(setup.images.preprocessing != images.preprocessing for setup in setups):
         raise InputError("The weights ask for different inputs. Set --size, --mean and --std.")

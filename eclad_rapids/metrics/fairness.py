@@ -20,7 +20,7 @@ from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.transforms import Transform
 from eclad_rapids.methods.extraction import default_out
-from eclad_rapids.methods.inputs import DataOptions
+from eclad_rapids.methods.inputs import DataOptions, source_for
 from eclad_rapids.metrics import leans
 from eclad_rapids.metrics.projections import (
     LAYER_ATTRIBUTIONS,
@@ -37,7 +37,6 @@ from eclad_rapids.metrics.setup import (
     pinned,
     set_up,
 )
-from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.store.claiming import seal
 from eclad_rapids.store.group import Store
 
@@ -112,7 +111,7 @@ def fairness(
     check_options(target, steps, options, batch_size)
     require_choice("--attribution", attribution, LAYER_ATTRIBUTIONS)
     examples = _concept_examples(Path(concepts), seed)
-    setup = set_up(ModelSource(model, weights), data, options, label)
+    setup = set_up(source_for(model, weights, path, overwrite=overwrite), data, options, label)
     examples = examples.prepared_by(setup.images.preprocessing, setup.images.transform)
     names = layers.split(",") if isinstance(layers, str) else layers
     tapped = fairness_layers(setup.module, setup.trace.layers, names)
