@@ -39,6 +39,8 @@ def examine(model, names=None):
         (lambda net, x: net(x).softmax(0), "other images in the batch"),
         (lambda net, x: net(x).squeeze().softmax(1), "fails on a single image"),
         (lambda net, x: net(x.flip(3)), "flipped, turned, cropped"),
+        (lambda net, x: net(x.detach().flip(2)), "flipped, turned, cropped"),
+        (lambda net, x: net(torch.no_grad()(torch.flip)(x, [3])), "flipped, turned, cropped"),
         (lambda net, x: net(x.flip(2, 3)), "flipped, turned, cropped"),
         (lambda net, x: net(x.transpose(2, 3)), "flipped, turned, cropped"),
         (lambda net, x: net(x[..., 6:-6, 6:-6]), "flipped, turned, cropped"),
@@ -63,6 +65,13 @@ def test_what_would_make_concepts_meaningless_is_refused(function, message):
 )
 def test_harmless_steps_pass(function):
     assert examine(Wrapped(function)) == (["net.0", "net.1", "net.2", "net.3"], [])
+
+
+@pytest.mark.parametrize("move", [lambda maps: maps.flip(3), lambda maps: maps[..., :24, :24]])
+def test_layers_after_a_moved_map_are_left_out_and_said(move):
+    layers, (caution,) = examine(Wrapped(lambda net, x: net[1:](move(net[0](x)))))
+    assert {name[:5] for name in layers} == {"net.0"}
+    assert "From net.1.0 on, the model sees the image flipped" in caution
 
 
 def test_a_mirrored_pass_is_left_out_and_said():

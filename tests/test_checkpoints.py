@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from functools import partial
 from pathlib import Path
 
@@ -51,7 +51,7 @@ EXTRAS = {
     "args": argparse.Namespace(lr=0.1, output=Path("runs")),
     "hyper_parameters": AttributeDict(optimiser=partial(torch.optim.SGD, lr=1)),
     "best": np.float64(0.9),
-    "history": defaultdict(list, loss=[np.arange(3)]),
+    "history": defaultdict(list, loss=deque([np.arange(3)])),
     "step": torch.tensor(5),
     "optimizer": {"state": {0: {"momentum_buffer": torch.ones(3)}}},
 }
@@ -75,14 +75,23 @@ def test_wrappers_and_harmless_extras(saved, wrap):
     "wrap",
     [
         lambda raw, ema: {"state_dict": raw, "state_dict_ema": prefixed("module.", ema)},
-        lambda raw, ema: {"model": raw, "model_ema": ema},
+        lambda raw, ema: {"model": raw, "modelEMA": ema},
+        lambda raw, ema: raw | prefixed("ema.", ema),
+        lambda raw, ema: {"state_dict": raw | {"loss.weight": torch.ones(3)}, "ema_weights": ema},
+        lambda raw, ema: {
+            "model": raw,
+            "ema": prefixed("ema_model.", ema) | prefixed("online.", raw),
+        },
         lambda raw, ema: {"state_dict": prefixed("net.", raw) | prefixed("ema.module.", ema)},
     ],
 )
 def test_ema_weights_are_used_and_the_others_can_be_chosen(saved, caplog, wrap):
     path = saved(wrap(state(0), state(1)))
     assert_loads(path, state(1))
-    assert_loads(re.search("give --weights (.*)", caplog.text)[1], state(0))
+    remedies = re.findall("give --weights (.*)", caplog.text)
+    assert remedies
+    for remedy in remedies:
+        assert_loads(remedy, state(0))
 
 
 def test_a_run_of_the_first_release_keeps_its_plain_weights(saved):
@@ -113,6 +122,14 @@ def test_a_replaced_head_loads_with_a_caution(saved, prefix, head):
     keys = {(head + k[3:] if k.startswith("fc.") else prefix + k): v for k, v in state().items()}
     (caution,) = card_of(assert_loads(saved(keys), state())).cautions
     assert f"last layer is {head[:-1]}" in caution
+
+
+def test_entries_that_may_change_the_computation_are_refused_or_warned_of(saved):
+    with pytest.raises(InputError, match=r"unexpected: global_pool\.p"):
+        eclad.load_model(NAME, saved(state() | {"global_pool.p": torch.ones(1)}))
+    keys = prefixed("model.", state()) | {"mean": torch.ones(1, 3, 1, 1)}
+    (caution,) = card_of(assert_loads(saved(keys), state())).cautions
+    assert "no place for the checkpoint's mean" in caution
 
 
 def with_extra_layer():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset, TensorDataset
+from torchvision.datasets import ImageFolder
 
 from eclad_rapids import InputError
 from eclad_rapids.cli.running import class_outputs
@@ -35,6 +36,9 @@ def dataset(labels, **attributes):
         (dataset([7, 3], class_to_idx={"a": 7, "b": 3}), 10, {"b": 3, "a": 7}),
         (Subset(dataset([0, 1, 2], classes=["a", "b", "c"]), [0, 2]), 3, {"a": 0, "c": 2}),
         (dataset([0, 1], classes=["bee", "zebra"]), 1000, {"bee": 309, "zebra": 340}),
+        (dataset([[0], [1]], classes={"cat": 1, "dog": 0}), 2, {"dog": 0, "cat": 1}),
+        (dataset([0, 1, 1], classes=["cat", "dog", "dog"]), 2, {"0": 0, "1": 1}),
+        (dataset([0, 1], classes=["x", "x", "y"]), 3, {"x (0)": 0, "x (1)": 1}),
         (dataset([0.0, 2.0]), 3, {"0": 0, "2": 2}),
     ],
 )
@@ -47,6 +51,7 @@ def test_a_datasets_own_mapping_is_believed(data, n_outputs, expected):
     ("data", "message"),
     [
         (dataset([0, 0.7]), "label 0.7, and only a whole number"),
+        (dataset([0], classes=["a", "b"]) + dataset([0], classes=["b"]), "b is 1 in one and 0 in"),
         (dataset([0, -1], classes=["a", "b"]), "labels -1, which its classes"),
         (dataset([0, 1, 2], classes=["a", "b", "c"]), "2 outputs, but.*3 classes.*ordinal"),
     ],
@@ -62,6 +67,13 @@ def test_measurements_in_a_manifest_are_no_classes_until_they_are_mapped(patches
     with pytest.raises(InputError, match="0,5 are not whole numbers"):
         opened(path, 2)
     assert opened(path, 2, class_map={"0,5": 1, "1": 0}).class_outputs == (1, 0)
+
+
+def test_a_broken_file_of_a_dataset_is_named_or_skipped(own_patches):
+    (own_patches / "red" / "003.png").write_bytes(b"broken")
+    with pytest.raises(InputError, match="Cannot read item 9"):
+        opened(ImageFolder(own_patches), 2).images.read(9)
+    assert opened(ImageFolder(own_patches), 2, skip_unreadable=True).skipped == ["9"]
 
 
 def cautions(classes, predicted, n_outputs=None, names=None):

@@ -35,6 +35,8 @@ def write(root, template, *, mask=False):
         ("{c}/{n}.png", "{c}/{n}_mask.png"),
         ("{c}/x ({n}).png", "{c}/x ({n})_mask_1.png"),
         ("{c}/img_{n}.png", "{c}/gt_{n}.jpg"),
+        ("{c}/img{n}.jpg", "{c}/img{n}Mask.png"),
+        ("{c}/img{n}.jpg", "{c}/mask{n}.png"),
         ("{c}/images/{n}.png", "{c}/masks/{n}.png"),
         ("{c}/{n}.png", "{c}/Ground Truth/{n}.bmp"),
         ("{c}/{n}.png", "masks/{c}/{n}.png"),
@@ -48,12 +50,28 @@ def test_masks_are_left_out_counted_and_found_again(tmp_path, caplog, images, ma
 
 
 @pytest.mark.parametrize(
+    ("images", "masks"),
+    [
+        ("{c}/{n}_sat.jpg", "{c}/{n}_mask.png"),
+        ("{c}/{n}.jpg", "{c}/{n}.jpg.png"),
+        ("{c}/{n}.jpg", "{c}/{n}_lesion.png"),
+        ("{c}/{n}.jpg", "{c}/SegmentationClass/{n}.png"),
+    ],
+)
+def test_masks_under_looser_names_are_left_out(tmp_path, images, masks):
+    names = write(tmp_path, images)
+    write(tmp_path, masks, mask=True)
+    assert find_class_folders(tmp_path).names == names
+
+
+@pytest.mark.parametrize(
     "templates",
     [
         ("{c}/{n}.jpg", "{c}/{n}.png"),
         ("{c}/{n}.png", "{c}/{n}_mask.png"),
         ("face/{c}{n}.png", "mask/{c}{n}.png"),
         ("{c}/{n}", "{c}/9{n}.png"),
+        ("test_ok/x{c}/{n}.png", "test_fail/y{c}/{n}.png"),
         ("freight_train/{c}{n}.png", "steam_train/{c}{n}.png"),
     ],
 )
@@ -108,6 +126,8 @@ def test_options_say_how_many_images_they_leave_out(tmp_path, caplog):
         ("image,class", "{c}{n}.png", "{c}{n}.png"),
         ("File Name,Category", "{c}{n}.png", "{c}{n}"),
         ("id_code,diagnosis", "train_images/{c}{n}.jpg", "{c}{n}"),
+        ("sep=,\nfilepaths,labels", "{c}{n}.png", "{c}{n}.png"),
+        (",path,label", "{c}{n}.png", "{n},{c}{n}.png"),
         ("filename,label", "data/{c}/{n}.png", "{n}.png"),
     ],
 )
@@ -142,5 +162,12 @@ def test_a_typing_error_is_no_class(tmp_path, typo):
 
 
 def test_numbers_with_either_decimal_mark():
-    found = as_numbers(pd.Series(["4,25", "4.25", "1.234,5", "1,234.5", "-1e3", "n/a", ""]))
+    found = as_numbers(pd.Series(["4,25", "4.25", "1.234,5", "1,234.5", "-1 000", "inf", ""]))
     np.testing.assert_array_equal(found, [4.25, 4.25, 1234.5, 1234.5, -1000, np.nan, np.nan])
+
+
+def test_a_missing_number_is_no_class(tmp_path):
+    write(tmp_path, "{c}{n}.png")
+    (tmp_path / "m.csv").write_text("path,label\na1.png,1.0\nb1.png,nan")
+    with pytest.raises(InputError, match="some labels are nan"):
+        find_files(tmp_path / "m.csv", None)

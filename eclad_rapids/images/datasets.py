@@ -1,6 +1,7 @@
 """Images from a torch Dataset."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
 from eclad_rapids._progress import track
-from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.images.decoding import digest
 from eclad_rapids.images.preparing import as_picture, prepare
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
@@ -55,9 +56,14 @@ class DatasetImages(ImageSource):
 
 
 def _item(dataset: Any, index: int) -> tuple[Any, int]:
-    item = dataset[index]
     try:
-        image, label = item[0], float(item[1])
+        item = dataset[index]
+    except OSError as error:
+        raise InputError(
+            f"Cannot read item {index} of the dataset: {first_line(error)}. Repair or remove it."
+        ) from error
+    try:
+        image, label = item[0], float(item[1].item() if hasattr(item[1], "item") else item[1])
     except (TypeError, ValueError, KeyError, IndexError, RuntimeError) as error:
         raise InputError(
             f"Item {index} of the dataset is not a pair of an image and an integer label. "
@@ -83,14 +89,35 @@ def _named_labels(dataset: Any) -> dict[str, int] | None:
     dataset = innermost(dataset)
     if getattr(dataset, "target_transform", None) is not None:
         return None
-    if isinstance(mapping := getattr(dataset, "class_to_idx", None), Mapping):
-        return {str(name): int(label) for name, label in mapping.items()}
-    classes = getattr(dataset, "classes", None)
+    if isinstance(dataset, ConcatDataset):
+        _refuse_conflicting_parts(dataset)
+    classes, mapping = (getattr(dataset, name, None) for name in ("classes", "class_to_idx"))
     if isinstance(classes, Mapping):
-        return {str(name): label for label, name in classes.items()}
-    if not isinstance(classes, Iterable):
+        is_by_name = all(isinstance(key, str) for key in classes)
+        mapping = classes if is_by_name else {name: label for label, name in classes.items()}
+    listed = list(classes) if isinstance(classes, Iterable) else []
+    # ImageNet's `classes` are tuples of synonyms, and its mapping has an entry for each synonym.
+    if isinstance(mapping, Mapping) and not any(isinstance(name, tuple) for name in listed):
+        return {str(name): int(label) for name, label in mapping.items()}
+    uses = Counter(map(str, listed))
+    if not listed or len(uses) < len(listed) == len(dataset):  # They are the items' classes.
         return None
-    return {str(name): label for label, name in enumerate(classes)}
+    return {
+        str(name) if uses[str(name)] == 1 else f"{name} ({label})": label
+        for label, name in enumerate(listed)
+    }
+
+
+def _refuse_conflicting_parts(dataset: ConcatDataset[Any]) -> None:
+    labels: dict[str, int] = {}
+    for part in dataset.datasets:
+        for name, label in (_named_labels(part) or {}).items():
+            if labels.setdefault(name, label) != label:
+                raise InputError(
+                    f"The parts of the ConcatDataset number their classes differently: {name} is "
+                    f"{labels[name]} in one and {label} in another. Give each part the same class "
+                    "folders, or list all images in a manifest."
+                )
 
 
 def _class_names(present: Sequence[int], named: Mapping[str, int] | None) -> tuple[str, ...]:

@@ -185,7 +185,10 @@ def image_files(
 ) -> ImageFiles:
     """Put the images in a run's order: by class, then by name."""
     if garbled := [name for name in names if name.encode(errors="replace").decode() != name]:
-        raise InputError(f"These names are not UTF-8: {some_of(map(ascii, garbled))}. Rename them.")
+        raise InputError(
+            f"These names are not UTF-8: {some_of(map(ascii, garbled))}. Rename them, or if it is "
+            "the locale that is not, set PYTHONUTF8=1."
+        )
     order = sorted(set(classes), key=int if numbered else str)
     positions = {name: position for position, name in enumerate(order)}
     numbers, names = zip(*sorted(zip(map(positions.get, classes), names, strict=True)), strict=True)

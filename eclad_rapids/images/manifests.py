@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from eclad_rapids._progress import log
@@ -23,8 +24,8 @@ _SEPARATORS = ",;\t"
 _TITLES = {
     "path": (
         {"path"},
-        {"filepath", "imagepath", "imgpath"},
-        {"filename", "file", "imagefile", "imagename", "imgname"},
+        {"filepath", "filepaths", "paths", "imagepath", "imgpath"},
+        {"filename", "filenames", "file", "imagefile", "imagename", "imgname"},
         {"image", "img"},
         {"imageid", "idcode"},
         {"id"},
@@ -35,6 +36,8 @@ _TITLES = {
         {"classid"},
     ),
 }
+_EXCEL_HINT = re.compile(r"\Asep=.$", re.MULTILINE)
+_MISSING = {"nan", "na", "n/a", "#n/a", "null", "<na>"}
 _WHOLE_NUMBER = re.compile(r"([0-9]+)([.,]0+)?")
 
 
@@ -64,6 +67,12 @@ def _read_manifest(path: Path, pattern: str | None, labelled: bool) -> ImageFile
         raise InputError(f"{path} lists {some_of(repeated, 3)} again. List each image once.")
     labels = table.pop("label").tolist() if "label" in table else [""] * len(table)
     numbers = [_WHOLE_NUMBER.fullmatch(label) for label in labels]
+    words = {label for label, number in zip(labels, numbers, strict=True) if not number}
+    if words and any(numbers) and {word.lower() for word in words} <= _MISSING:
+        raise InputError(
+            f"In {path} some labels are {some_of(words)}, among numbers. Fill them in, or remove "
+            "those rows."
+        )
     if are_numbers := all(numbers):
         labels = [str(int(number[1])) for number in numbers if number]
     _refuse_variants(path, labels)
@@ -75,9 +84,10 @@ def _read_manifest(path: Path, pattern: str | None, labelled: bool) -> ImageFile
 
 def as_numbers(cells: pd.Series) -> pd.Series:
     """Read text as numbers, with a decimal point or a decimal comma. Anything else is NaN."""
-    # Where both occur, the first only sets the thousands apart.
-    plain = cells.str.replace(r"\.(?=.*,)|,(?=.*\.)", "", regex=True).str.replace(",", ".")
-    return pd.to_numeric(plain, errors="coerce")
+    # Where both occur, the first only sets the thousands apart, as a space does.
+    plain = cells.str.replace(r"\.(?=.*,)|,(?=.*\.)|\s", "", regex=True).str.replace(",", ".")
+    numbers = pd.to_numeric(plain, errors="coerce")
+    return numbers.where(np.isfinite(numbers))
 
 
 def refuse_fractional_labels(images: ImageSource) -> None:
@@ -93,7 +103,7 @@ def refuse_fractional_labels(images: ImageSource) -> None:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return _EXCEL_HINT.sub("", path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
@@ -135,6 +145,8 @@ def _table(path: Path, needed: Sequence[str]) -> pd.DataFrame:
         raise InputError(f"{path} has the column {some_of(repeated)} twice. Rename one.")
     records = {}
     for line, cells in rows:
+        if not titles[0] and cells[0].isdecimal():  # the row numbers that pandas writes
+            cells[0] = ""
         record = dict.fromkeys(filter(None, titles), "")
         for title, cell in zip([*titles, *[""] * len(cells)], cells, strict=False):
             if cell and not title:

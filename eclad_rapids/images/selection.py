@@ -9,6 +9,7 @@ from PIL import Image
 
 from eclad_rapids._progress import log, track
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.images.datasets import ListedLabelError
 from eclad_rapids.images.decoding import open_header, reading
 from eclad_rapids.images.sources import ImageFiles, ImageSource
 
@@ -60,6 +61,8 @@ def without_unreadable(images: ImageSource) -> tuple[ImageSource, Sequence[str]]
     def is_readable(index: int) -> bool:
         try:
             images.read(index)
+        except ListedLabelError:
+            raise
         except InputError:
             return False
         return True

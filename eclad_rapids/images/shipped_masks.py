@@ -16,14 +16,20 @@ _WORDS = (
 )
 # In "x_mask_1" the number counts masks, and in "mask_1" it names the image.
 _MASK_WORD = re.compile(rf"[ _.-](?:{_WORDS})[ _-]?\d\d?$|(?:^|[ _.-])(?:{_WORDS})(?:$|(?=[ _.-]))")
+_ANY_WORD = re.compile(_WORDS)
+_JOINT = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Za-z])(?=[0-9])")
 _IMAGE_WORD = re.compile(r"(?:^|[ _.-])(?:images?|imgs?)(?:$|(?=[ _.-]))")
 _SAMPLES = 3  # files that are opened for each way of naming them
 _FLAT = 0.9
 
 
+def _words(name: str) -> str:
+    """Drop a path's suffix, and set apart words that are run together, as in `x1Mask.png`."""
+    return _JOINT.sub("_", name.rpartition(".")[0] or name).lower()
+
+
 def _stem(name: str) -> str:
-    file = name.rpartition("/")[2]
-    return (file.rpartition(".")[0] or file).lower()
+    return _words(name).rpartition("/")[2]
 
 
 def _bare(stem: str) -> str:
@@ -33,18 +39,22 @@ def _bare(stem: str) -> str:
 
 def pairing_key(name: str) -> tuple[str, ...]:
     """Return a key that a path such as `a/images/x.jpg` shares with `a/masks/x_mask.png`."""
-    folders = (_bare(folder.lower()) for folder in Path(name).parent.parts)
-    return (*filter(None, folders), _bare(_stem(name)))
+    return tuple(filter(None, map(_bare, _words(name).split("/"))))
 
 
 def is_named_as_mask(name: str) -> bool:
-    without_suffix = name.rpartition(".")[0] or name
-    return _MASK_WORD.search(without_suffix.lower().replace("/", " ")) is not None
+    if not _ANY_WORD.search(name.lower()):  # which spares most names the slower search
+        return False
+    return _MASK_WORD.search(_words(name).replace("/", " ")) is not None
+
+
+def _top(name: str) -> str:
+    return name.partition("/")[0] if "/" in name else ""
 
 
 def masks_among(root: Path, names: Sequence[str]) -> set[str]:
     """Find the files that are named as masks of the others, and that look like masks too."""
-    return _named_masks(root, names) | _masks_by_suffix(root, names)
+    return _named_masks(root, names) | _masks_by_suffix(root, names) | _masks_by_ending(root, names)
 
 
 def possible_masks(names: Sequence[str]) -> list[str]:
@@ -66,17 +76,16 @@ def _named_masks(root: Path, names: Sequence[str]) -> set[str]:
     if not named:
         return set()
     images = {_bare(_stem(name)): name for name in names if name not in named}
+    with_images = set(map(_top, set(names) - named))
     groups = defaultdict(list)
     for name in sorted(named):
-        top, *lower = name.lower().split("/")
-        is_in_subfolder = any(_MASK_WORD.search(folder) for folder in lower[:-1])
-        if is_in_subfolder or _bare(_stem(name)) in images:
-            groups[top if lower else "", is_in_subfolder, Path(name).suffix].append(name)
+        if _top(name) in with_images or _bare(_stem(name)) in images:
+            groups[_top(name), Path(name).suffix].append(name)
     found: set[str] = set()
-    for (top, _, _), group in groups.items():
+    for (top, _), group in groups.items():
         # A class may be called "mask" too. Then the other classes' files look as its own do.
         twins = [images[bare] for name in group if (bare := _bare(_stem(name))) in images]
-        may_be_class = _MASK_WORD.search(top) and twins and _look_like_masks(root, twins)
+        may_be_class = top not in with_images and _look_like_masks(root, twins)
         if not may_be_class and _look_like_masks(root, group):
             found.update(group)
     return found
@@ -90,7 +99,7 @@ def _masks_by_suffix(root: Path, names: Sequence[str]) -> set[str]:
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for stem, twins in by_stem.items():
         for name in twins if len(twins) > 1 else ():
-            groups[stem.partition("/")[0] if "/" in stem else ""][Path(name).suffix].append(name)
+            groups[_top(stem)][Path(name).suffix].append(name)
     found: set[str] = set()
     for by_suffix in groups.values():
         flat = [group for group in by_suffix.values() if _look_like_masks(root, group)]
@@ -98,6 +107,22 @@ def _masks_by_suffix(root: Path, names: Sequence[str]) -> set[str]:
             flat = [group for group in flat if _are_two_toned(root, group)]
         if len(flat) < len(by_suffix):
             found.update(*flat)
+    return found
+
+
+def _masks_by_ending(root: Path, names: Sequence[str]) -> set[str]:
+    """Find black-and-white files that add any word to an image's name, as `x_lesion.png` does."""
+    by_stem = {name.rpartition(".")[0]: name for name in names}
+    groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for stem, name in by_stem.items():
+        cut = max(map(stem.rfind, "_.- "))
+        if stem[cut + 1 :].isalpha() and stem[:cut] in by_stem:
+            groups[_top(name), stem[cut:]][name] = by_stem[stem[:cut]]
+    found: set[str] = set()
+    for image_of in groups.values():
+        masks, images = list(image_of), list(image_of.values())
+        if _are_two_toned(root, masks) and not _are_two_toned(root, images):
+            found.update(masks)
     return found
 
 
@@ -122,7 +147,8 @@ def _look_like_masks(root: Path, names: Sequence[str]) -> bool:
 
 
 def _are_two_toned(root: Path, names: Sequence[str]) -> bool:
-    return all(map(_is_two_toned, _samples(root, names)))
+    samples = _samples(root, names)
+    return bool(samples) and all(map(_is_two_toned, samples))
 
 
 def _is_two_toned(values: np.ndarray) -> bool:

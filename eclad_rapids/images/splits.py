@@ -34,7 +34,8 @@ def refuse_splits(root: Path, folders: Sequence[str], names: Sequence[str]) -> N
     worded = [name for name in folders if _split_words(name)]
     # One such word proves little, as the classes "freight_train" and "test_tube" show.
     are_parts = len(worded) == len(folders) > 1 and (
-        bool(nested) or len({frozenset(_split_words(name)) for name in worded}) > 1
+        len(set.intersection(*(inside[name] for name in folders)) - {""}) > 1
+        or len({frozenset(_split_words(name)) for name in worded}) > 1
     )
     if are_parts or len(exact) > 1 or set(exact) & set(nested):
         parts = [name for name in worded if name in nested] or worded

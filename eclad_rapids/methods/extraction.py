@@ -107,12 +107,11 @@ def extract(
 
     with collecting_fallbacks() as known:
         try:
-            # Skipping reads every item anyway.
-            attempt(use_listed_labels=not skip_unreadable, overwrite=overwrite)
+            attempt(use_listed_labels=True, overwrite=overwrite)
         except ListedLabelError as error:
             log.warning("%s Starting again, with the labels of the items themselves.", error.cause)
-            # What has just been begun under the wrong labels is of no use.
-            is_begun = not isinstance(error, OtherLabelsError)
+            # What was just begun under wrong labels is of no use. Skipping finds them earlier.
+            is_begun = not (skip_unreadable or isinstance(error, OtherLabelsError))
             attempt(use_listed_labels=False, overwrite=overwrite or is_begun)
         run = open_run(path)
         for fallback in run.fallbacks:  # Some may be from an earlier attempt.

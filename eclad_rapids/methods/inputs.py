@@ -54,7 +54,10 @@ class DataOptions:
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "DataOptions":
         names = (field.name for field in fields(cls) if field.name != "bilinear_store")
-        return cls(**{name: arguments[name] for name in names})
+        given = {name: arguments[name] for name in names}
+        if given["class_map"] is not None:  # Numbered classes have names too.
+            given["class_map"] = {str(name): output for name, output in given["class_map"].items()}
+        return cls(**given)
 
     def continuing(self, out: Path, *, overwrite: bool) -> "DataOptions":
         """Return the options for going on with the store at `out`, if there is one.
@@ -183,7 +186,8 @@ def open_inputs(
         class_map = {label: int(label) for label in images.class_names}
     if len(images.class_names) > MAX_CLASSES:
         raise InputError(f"The limit is {MAX_CLASSES:,} classes. Run on a part of them.")
-    traced = checked_trace(module, images.preprocessing, len(images.class_names))
+    n_classes = None if options.class_map else len(images.dataset_labels or images.class_names)
+    traced = checked_trace(module, images.preprocessing, n_classes)
     cautions = model_cautions(module, card, traced, images, options)
     try:
         outputs = match_outputs(

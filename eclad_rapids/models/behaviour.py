@@ -20,7 +20,7 @@ from eclad_rapids.models.tracing import (
     trace,
     without_autocast,
 )
-from eclad_rapids.models.wiring import IMAGES
+from eclad_rapids.models.wiring import IMAGES, LOGITS
 
 _ROUNDING = 1e-3  # of the largest logit, which allows for TF32
 _REPEATS = 12  # A coin that is tossed once per pass goes unnoticed once in 4,000 times.
@@ -116,7 +116,14 @@ def coverage_cautions(traced: Trace, chosen: Sequence[Layer]) -> list[str]:
     if not set(names) <= set(traced.wiring.sources):
         return []
     if not (bypasses := traced.wiring.bypasses(names)):
-        return []
+        displaced = traced.wiring.displaced
+        if not displaced or not traced.wiring.sources[LOGITS] <= displaced:
+            return []
+        first = next(layer.name for layer in traced.layers if layer.name in displaced)
+        return [
+            f"From {first} on, the model sees the image flipped, turned or cropped, so the "
+            f"concepts come from the layers before it alone. {_TAKE_IT_OUT}"
+        ]
     problem = (
         "The chosen layers cover only part of the model, so the concepts miss whatever the rest "
         "of it uses."

@@ -10,6 +10,7 @@ import timm
 from timm.models import split_model_name_tag
 from torch import nn
 
+from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, did_you_mean, first_line
 from eclad_rapids.models import hugging_face, torchvision_models
 from eclad_rapids.models.checkpoints import StateDict
@@ -120,6 +121,11 @@ def _sized_for(module: Any, name: str, shape: dict[str, Any], state: StateDict) 
     if patch is None or given is None or getattr(own, "shape", given.shape) == given.shape:
         return module
     side = math.isqrt(given.shape[1:-1].numel()) * patch[0]
+    log.warning(
+        "The weights are for another input size, taken to be %d × %d. If it was not square, build "
+        "the model in a function, and give --model file.py:function.",
+        *(side, side),
+    )
     size = {"input_size": (shape.get("in_chans", 3), side, side)}
     return timm.create_model(name, img_size=side, pretrained_cfg_overlay=size, **shape)
 

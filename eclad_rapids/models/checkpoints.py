@@ -16,7 +16,7 @@ from eclad_rapids.errors import InputError, some_of
 StateDict = dict[str, torch.Tensor]
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
-_EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
+_EMA = re.compile(r"(^|[._])ema([._A-Z]|$)|EMA|Ema(?![a-z])")
 # These would not be run either, but no honest checkpoint names them.
 _HOSTILE = re.compile(r"(builtins\.(eval|exec|open|compile|__import__)|(_?io|subprocess)\..*)")
 _SAVE_ALONE = "Save the weights alone, with torch.save(model.state_dict(), path)."
@@ -26,8 +26,10 @@ class _Ignored:
     """Stands in for an object beside the weights, such as a training script's arguments."""
 
     def __new__(cls, *_args: Any, **_kwargs: Any) -> Any:
-        # The unpickler puts items into plain dicts alone.
-        return OrderedDict() if "dict" in cls.__name__.lower() else super().__new__(cls)
+        # The unpickler puts items into plain dicts and lists alone.
+        if "dict" in cls.__name__.lower():
+            return OrderedDict()
+        return [] if cls.__name__ == "deque" else super().__new__(cls)
 
     def __setstate__(self, _state: Any) -> None:
         pass
@@ -61,8 +63,8 @@ def load_checkpoint(path: Path) -> Any:
         TypeError,
     ) as error:
         raise InputError(
-            f"Cannot load {path} as plain weights. It is damaged, or it holds pickled objects "
-            f"that could run code. {_SAVE_ALONE}"
+            f"Cannot load {path} as plain weights. It is damaged, or it holds objects "
+            f"that cannot be read without running code. {_SAVE_ALONE}"
         ) from error
 
 
@@ -74,8 +76,8 @@ def state_dict_in(checkpoint: Any, path: Path, key: str | None, *, prefers_ema: 
             f"{path} holds no state dict. A whole pickled model is not loaded, since it could "
             f"run code. {_SAVE_ALONE}"
         )
-    if key is not None and key in found:
-        return found[key]
+    if key:
+        return _chosen_by(key, found, path)
     sizes = {name: sum(value.numel() for value in found[name].values()) for name in found}
     large = [name for name in found if 2 * sizes[name] >= max(sizes.values())]
     usual = [name for name in found if name and set(name.split(".")) <= set(_USUAL_KEYS)]
@@ -84,15 +86,10 @@ def state_dict_in(checkpoint: Any, path: Path, key: str | None, *, prefers_ema: 
     if len(plain) > 1:
         raise several_models_error(path, plain)
     (chosen,) = plain
-    if key is not None:
-        if not (inside := under(f"{key}.", found[chosen])):
-            known = dict.fromkeys([*large, *(name.partition(".")[0] for name in found[chosen])])
-            raise InputError(
-                f"{path} has no {key!r}. Choose from {some_of(filter(None, known), 8)}."
-            )
-        return inside
+    if key == "":  # for plain weights that have no prefix
+        return {name: value for name, value in found[chosen].items() if not is_ema(name)}
     averaged = [
-        n for n in large if is_ema(n) and n != chosen and len(found[n]) >= len(found[chosen])
+        n for n in large if is_ema(n) and n != chosen and _is_whole(found[n], found[chosen])
     ]
     if averaged and prefers_ema:
         announce_ema(path, averaged[0], chosen)
@@ -104,6 +101,23 @@ def state_dict_in(checkpoint: Any, path: Path, key: str | None, *, prefers_ema: 
             *(path, some_of(passed_over), chosen),
         )
     return found[chosen]
+
+
+def _chosen_by(key: str, found: dict[str, StateDict], path: Path) -> StateDict:
+    if key in found:
+        return found[key]
+    for name in sorted(found, key=is_ema):
+        if inside := under(f"{key}.", found[name]):
+            return inside
+    prefixes = (name.partition(".")[0] for state in found.values() for name in state)
+    known = filter(None, dict.fromkeys([*found, *prefixes]))
+    raise InputError(f"{path} has no {key!r}. Choose from {some_of(known, 8)}.")
+
+
+def _is_whole(averaged: StateDict, plain: StateDict) -> bool:
+    """Say whether an average has BatchNorm's statistics too. Some hold the parameters alone."""
+    ours, theirs = (any(key.endswith("running_var") for key in s) for s in (averaged, plain))
+    return ours or not theirs
 
 
 def under(prefix: str, state: StateDict) -> StateDict:

@@ -93,13 +93,16 @@ def _likely_logits(parts: _Parts, batch: int, n_classes: int | None) -> _Parts:
         return not any(step in earlier for step in own if graph.applies_weights(step))
 
     def fits_the_classes(keys: tuple[Key, ...]) -> bool:
-        return max(2, parts[keys].numel() // batch) == n_classes
+        return parts[keys].numel() // batch == n_classes
+
+    def is_one_logit_for_two(keys: tuple[Key, ...]) -> bool:
+        return n_classes == 2 and parts[keys].numel() == batch
 
     def is_original(keys: tuple[Key, ...]) -> bool:
         steps = graph.after_last_weights(parts[keys]) - {parts[keys].grad_fn}
         return not any(part.grad_fn in steps for part in parts.values())
 
-    for sign in (is_named, feeds_no_other, is_original, fits_the_classes):
+    for sign in (is_named, is_original, fits_the_classes, feeds_no_other, is_one_logit_for_two):
         if len(parts) > 1:
             parts = {keys: part for keys, part in parts.items() if sign(keys)} or parts
     return parts
@@ -110,6 +113,7 @@ def _ending_between(logits: torch.Tensor, scores: torch.Tensor) -> str | None:
     if logits.shape[1] == 1:
         pair = torch.cat([-logits, logits], dim=1)
         forms = [("sigmoid", z.sigmoid()) for z in (logits, pair)]
+        forms.append(("sigmoid", nn.functional.logsigmoid(logits)))
     else:
         forms = [
             ("softmax", logits.softmax(dim=1)),

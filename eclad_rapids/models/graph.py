@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Container, Iterable
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
 
 _WEIGHTED = re.compile(r"(Addmm|Addmv|Baddbmm|Bmm|Convolution|Dot|Linear|Mm|Mv)Backward")
 
@@ -46,3 +48,20 @@ def applies_weights_last(tensor: torch.Tensor) -> bool:
     """Say whether a tensor is the result of a linear layer, at most reshaped."""
     steps = after_last_weights(tensor)
     return bool(steps) and all(applies_weights(s) or "View" in s.name() for s in steps)
+
+
+def may_move_pixels(node: Node) -> bool:
+    """Say whether a step flips, turns, warps or cuts a map along its rows or columns."""
+    if node.name().startswith("SliceBackward"):
+        return getattr(node, "_saved_dim", 0) > 1  # Negative axes are saved as large numbers.
+    return node.name().startswith(("Flip", "Rot90", "GridSampler"))
+
+
+class UnbrokenGraph(TorchFunctionMode):
+    """Makes a model's own `no_grad` and `detach` do nothing, so that the graph shows all of it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "_set_grad_enabled":
+            return None
+        return args[0] if name == "detach" else func(*args, **(kwargs or {}))

@@ -12,6 +12,7 @@ from torch import nn
 from eclad_rapids.images.preprocessing import Preprocessing
 
 _MAX_PREFIX_TOKENS = 16
+_MIN_ATTENDED_CELLS = 16  # A smaller map may just have been upsampled.
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,10 @@ class GridFinder:
         if len(shape) == 2:
             self._token_counts.add(shape[0])
             return _token_grid(shape, earlier) or _patch_grid(part, shape, self._preprocessing)
+        # A convolutional network's attention has a row and a column for each cell of its map.
+        cells = earlier[-1].height * earlier[-1].width if earlier else 0
+        if shape[1:] == (cells, cells) and cells > _MIN_ATTENDED_CELLS:
+            return None
         if len(shape) == 3 and not _is_attention(shape, self._token_counts, size):
             return _image_grid(shape, size, self._channels_last)
         return None

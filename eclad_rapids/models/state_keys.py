@@ -38,6 +38,7 @@ def matched_state(module: nn.Module, state: StateDict, path: Path) -> tuple[Stat
     state = {key.replace("._orig_mod.", "."): value for key, value in state.items()}
     prefix, copies = _best_prefix(list(wanted), state, path)
     children = {key.partition(".")[0] for key in wanted}
+    children |= {name for name, _ in module.named_children()}
     matched: StateDict = {}
     ignored = []
     for key, value in state.items():
@@ -51,9 +52,16 @@ def matched_state(module: nn.Module, state: StateDict, path: Path) -> tuple[Stat
         elif is_inside or not key.startswith(copies):
             # A layer beside the model may have the name of one inside it.
             matched[f"(outer) {key}" if key in wanted else key] = value
-    if ignored := [key for key in ignored if not key.startswith(copies)]:
-        log.warning("No part of the model, and so left out of %s: %s", path, some_of(ignored))
-    return _with_replaced_head(wanted, matched)
+    ignored = [key for key in ignored if not key.startswith(copies)]
+    if ignored:
+        log.info("No part of the model, and so left out of %s: %s", path, some_of(ignored))
+    matched, cautions = _with_replaced_head(wanted, matched)
+    if unknown := [key for key in ignored if not _BOOKKEEPING.search(key)]:
+        cautions.append(
+            f"The model has no place for the checkpoint's {some_of(unknown)}. If training applied "
+            "them, as it would a mean or a std, give --mean and --std, or --model file.py:function."
+        )
+    return matched, cautions
 
 
 def _is_bias(key: str, state: StateDict) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, RunError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.finding_heads import FoundHead, find_head
+from eclad_rapids.models.graph import UnbrokenGraph
 from eclad_rapids.models.heads import Head, SquashingRecorder
 from eclad_rapids.models.layers import GridFinder, Layer, main_tensor
 from eclad_rapids.models.loading import input_dtype
@@ -161,7 +162,7 @@ def _watch(
 ) -> tuple[_Watcher, Any]:
     watcher = _Watcher(module, preprocessing)
     try:
-        with torch.set_grad_enabled(with_graph):
+        with torch.set_grad_enabled(with_graph), UnbrokenGraph() if with_graph else nullcontext():
             return watcher, watcher.run(forward, inputs.requires_grad_(with_graph))
     except OUT_OF_MEMORY as error:
         raise no_room_for_a_trial(error) from error

@@ -14,6 +14,7 @@ IMAGES, LOGITS = "<images>", "<logits>"
 
 # As shares of the height and width. No flip or turn maps these onto themselves.
 _TESTED_CELLS = ((0.05, 0.3), (0.3, 0.95), (0.95, 0.7), (0.7, 0.05), (0.25, 0.75), (0.75, 0.25))
+_MAX_DEEP_TESTS = 4
 _FRAME_SLACK = 0.03  # of the image's side, on top of half a cell
 
 
@@ -58,28 +59,34 @@ def read_wiring(
     sources: dict[str, frozenset[str]] = {}
     displaced: set[str] = set()
     weightless = {IMAGES}
+    deep_tests = 0
 
-    def sources_of(start: Node | None) -> frozenset[str]:
-        found = graph.walk_back([start], names.__contains__)
-        ends = [node for node in found if node in names or graph.is_input(node)]
-        return frozenset(names.get(node, IMAGES) for node in ends)
+    def sources_among(steps: set[Node]) -> frozenset[str]:
+        return frozenset(names.get(s, IMAGES) for s in steps if s in names or graph.is_input(s))
 
     for layer, tap in zip(layers, taps, strict=True):
         if tap.edge is None:
             continue
-        own = sources[layer.name] = sources_of(tap.edge.node)
+        steps = graph.walk_back([tap.edge.node], names.__contains__)
+        own = sources[layer.name] = sources_among(steps)
+        may_have_moved = any(graph.may_move_pixels(step) for step in steps if step not in names)
         names[tap.edge.node] = layer.name
         if tap.base is not None:
             names.setdefault(tap.base, layer.name)
-        # Only the first layers are measured. Deeper cells see too much of the image to be placed.
+        # The first layers are measured. Deeper ones cost more, and are only if there is a cause.
+        is_displaced = bool(own & displaced)
         if own <= weightless:
-            if not _lies_on_image(layer, tap, inputs):
-                displaced.add(layer.name)
+            is_displaced = not _lies_on_image(layer, tap, inputs)
             if not tap.has_weights:
                 weightless.add(layer.name)
-        elif own & displaced:
+        elif may_have_moved and tap.has_weights and layer.layout == "NCHW":
+            is_flip = any(step.name().startswith(("Flip", "Rot90")) for step in steps)
+            may_be_back = is_displaced and is_flip
+            if may_be_back or (not is_displaced and deep_tests < _MAX_DEEP_TESTS):
+                is_displaced, deep_tests = not _lies_on_image(layer, tap, inputs), deep_tests + 1
+        if is_displaced:
             displaced.add(layer.name)
-    sources[LOGITS] = sources_of(logits.grad_fn)
+    sources[LOGITS] = sources_among(graph.walk_back([logits.grad_fn], names.__contains__))
     return Wiring(sources, frozenset(displaced), frozenset(weightless))
 
 

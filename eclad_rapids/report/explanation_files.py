@@ -74,7 +74,10 @@ def write_explanations(
     An interrupted call with the same run and `options` is taken up where it stopped.
     """
     progress = Progress(out, f"{run._store.identity} {options}")
-    _check_folder(out, files, progress.begun(), overwrite=overwrite)
+    if begun := progress.begun():  # If `out` is among the images, its pictures were listed too.
+        ours = out.resolve()
+        files = [f for f in files if f[0] in begun or not f[1].resolve().is_relative_to(ours)]
+    _check_folder(out, files, begun, overwrite=overwrite)
     stems = _stems([name for name, _ in files])
     todo = [(name, path) for name, path in files if not progress.is_done(stems[name], path)]
     if len(todo) < len(files):

@@ -43,8 +43,8 @@ class Lettering:
 
 def _other_families() -> list[str]:
     fonts = font_manager.fontManager.ttflist
-    # "Last Resort" has a box for every character.
-    return sorted({f.name for f in fonts if f.style == "normal" and "Last Resort" not in f.name})
+    regular = {font.name for font in fonts if (font.style, font.weight) == ("normal", 400)}
+    return sorted(name for name in regular if "Last Resort" not in name)  # It has only boxes.
 
 
 @cache

@@ -23,7 +23,8 @@ from eclad_rapids.store.group import (
 from eclad_rapids.store.locking import acquire_lock
 
 _OWN_FILE = re.compile(
-    rf"{JOURNAL_FOLDER}/.*\.npz|.*/c(/\d+)+|(.*/)?(zarr\.json|\.DS_Store|[^/]*\.partial)"
+    rf"{JOURNAL_FOLDER}/.*\.npz|.*/c(/\d+)+"
+    r"|(.*/)?(zarr\.json|\.DS_Store|Thumbs\.db|desktop\.ini|[^/]*\.partial)"
 )
 
 
