@@ -57,6 +57,7 @@ def test_what_would_make_concepts_meaningless_is_refused(function, message):
     "function",
     [
         lambda net, x: net(x) + 0 * torch.rand(1),
+        lambda net, x: net(x) * (1 + len(x) / 200),  # as rounding that the batch size changes
         lambda net, x: net(x.flip(1).sub_(0.5)),
         lambda net, x: net(x / x.amax((1, 2, 3), keepdim=True)),
         lambda net, x: net(functional.interpolate(x, 32, mode="bilinear")),

@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from eclad_rapids._progress import track
@@ -37,7 +38,7 @@ class ModelRecord:
     n_outputs: int
     probe_scores: list[float]  # on a fixed pattern; they notice a change of code alone
     colour_scores: list[float] | None = None  # the same on a coloured picture
-    probe_device: str | None = None
+    probe_platform: str | None = None  # what decided how those scores were rounded
 
     @classmethod
     def of(cls, module: nn.Module, card: ModelCard, trace: Trace) -> "ModelRecord":
@@ -48,19 +49,28 @@ class ModelRecord:
             n_outputs=trace.n_outputs,
             probe_scores=trace.scores,
             colour_scores=trace.colour_scores,
-            probe_device=next((value.device.type for value in module.parameters()), "cpu"),
+            probe_platform=_platform_of(module),
         )
 
     def changes_from(self, old: "ModelRecord") -> list[str]:
         if self.fingerprint != old.fingerprint:
             return [f"the model's weights differ from the run's ({old.weights or old.name})"]
-        tolerance = 1e-3 if self.probe_device == old.probe_device == "cpu" else 0.02  # for TF32
+        rounds_alike = self.probe_platform is not None and self.probe_platform == old.probe_platform
+        tolerance = 1e-3 if rounds_alike else 0.02
         alike = (
             self.n_outputs == old.n_outputs
             and _are_close(self.probe_scores, old.probe_scores, tolerance)
             and _are_close(self.colour_scores, old.colour_scores, tolerance)
         )
         return [] if alike else ["the model gives other outputs from the same weights"]
+
+
+def _platform_of(module: nn.Module) -> str | None:
+    """Describe the CPU kernels in use, or return None on a GPU, whose rounding depends on flags."""
+    if any(not value.is_cpu for value in module.parameters()):
+        return None
+    kernels = torch.backends.cpu.get_cpu_capability()
+    return f"torch {torch.__version__}, {kernels}, {torch.get_num_threads()} threads"
 
 
 def _are_close(new: list[float] | None, old: list[float] | None, tolerance: float) -> bool:

@@ -40,12 +40,12 @@ def checked_trace(module: nn.Module, preprocessing: Preprocessing, n_classes: in
     """Trace a classifier, and refuse it if its answer depends on more than the image."""
     state_before = _random_state()
     traced = trace(module, preprocessing, n_classes=n_classes)
-    inputs = probe_input(module, preprocessing)[:1]
+    probe = probe_input(module, preprocessing)
 
-    def alone() -> np.ndarray:
+    def first_logits(pictures: list[int]) -> np.ndarray:
         try:
-            with torch.no_grad(), without_autocast(inputs):
-                return traced.head.logits(module, inputs.clone())[0].cpu().double().numpy()
+            with torch.no_grad(), without_autocast(probe):
+                return traced.head.logits(module, probe[pictures])[0].cpu().double().numpy()
         except OUT_OF_MEMORY as error:
             raise no_room_for_a_trial(error) from error
         except (RuntimeError, ValueError, IndexError) as error:
@@ -55,11 +55,13 @@ def checked_trace(module: nn.Module, preprocessing: Preprocessing, n_classes: in
                 "without an axis."
             ) from error
 
-    first = alone()
-    scale = np.abs(first).max()
-    differs = np.abs(first - traced.logits).max() > _ROUNDING * scale
-    may_be_random = differs or _random_state() != state_before
-    if may_be_random and any(np.abs(alone() - first).max() > 1e-5 * scale for _ in range(_REPEATS)):
+    alone = first_logits([0])
+    scale = np.abs(alone).max()
+    differs = np.abs(alone - traced.logits).max() > _ROUNDING * scale
+    if differs:  # Another batch size also rounds differently, which some models amplify.
+        differs = np.abs(first_logits([0, 0]) - first_logits([0, 1])).max() > _ROUNDING * scale
+    repeats = _REPEATS if differs or _random_state() != state_before else 0
+    if any(np.abs(first_logits([0]) - alone).max() > 1e-5 * scale for _ in range(repeats)):
         raise InputError(
             "The model is random: it gives another answer each time for the same image, in "
             "evaluation mode too. Look in its forward for noise, augmentation, or dropout "
