@@ -158,6 +158,15 @@ def test_leaving_a_bad_image_out_keeps_the_finished_blocks(
     assert_identical(run, run_on(data, tmp_path / "fresh.zarr", red_detector(), **options))
 
 
+def test_explain_goes_on_without_taking_its_own_pictures_for_images(whole, own_patches):
+    images, out = len(list(own_patches.rglob("*.png"))), own_patches / "explained"
+    command = ("explain", whole.path, own_patches, "--model", MODEL_FILE, "--out", out)
+    with patch.object(explanation_files, "_write_legend", side_effect=KeyboardInterrupt):
+        assert eclad_cli(*command).exit_code == 130
+    assert eclad_cli(*command).exit_code == 0
+    assert len(list((out / "labels").rglob("*.png"))) == images
+
+
 def test_explain_goes_on_and_redoes_only_what_has_changed(whole, own_patches, tmp_path):
     shutil.copy(own_patches / "red" / "000.png", own_patches / "red" / "000.jpg")
 

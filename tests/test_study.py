@@ -81,6 +81,24 @@ def test_a_users_folder_is_known_by_its_contents(tmp_path):
     assert counted(study, out)[1] == (1, 1)
 
 
+def test_a_study_takes_a_manifest_and_sees_it_change(tmp_path):
+    data = eclad.synthesize("isA", tmp_path / "mine", per_class=4, size=48)
+    rows = [f"{p.parent.name}/{p.name},{p.parent.name}" for p in sorted(data.glob("*/*.png"))]
+    text = f"""models = ['{MODEL_FILE}']
+        train = {{epochs = 1, size = 32}}
+        [[datasets]]
+        name = "mine"
+        data = "mine/train/list.csv"
+        masks = "mine"
+        important = [1]"""
+    study, out = write_study(tmp_path, text), tmp_path / "out"
+    for listed in (rows, rows[1:]):
+        (data / "list.csv").write_text("\n".join(["image,class", *listed]))
+        result, calls = counted(study, out)
+        assert calls == (1, 1)
+        assert len(eclad.open_run(out / result.cells["store"][0]).images) == len(listed)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

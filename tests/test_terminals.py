@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import warnings
+from pathlib import Path
 from unittest.mock import patch
 
 import matplotlib
@@ -35,6 +36,17 @@ def test_a_disk_that_refuses_gives_one_message(red_run, patches, tmp_path, numbe
     with patch("pathlib.Path.mkdir", side_effect=OSError(number, os.strerror(number), "x")):
         results = [eclad_cli(*command) for command in commands]
     assert [(r.exit_code, message in r.stderr) for r in results] == [(code, True)] * len(commands)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_printing_to_a_full_disk_gives_one_message(flag):
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "eclad_rapids", flag]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode != 0
+    assert "Cannot print: No space left" in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_a_url_is_no_place_to_write(red_run, patches, tmp_path, monkeypatch):

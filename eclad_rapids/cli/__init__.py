@@ -38,7 +38,7 @@ for _function in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(__version__)
+        print(__version__, flush=True)
         raise typer.Exit
 
 
@@ -54,4 +54,7 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # for the help, which Typer prints
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="eclad")
+    try:
+        app(prog_name="eclad")
+    except OSError as error:  # Commands handle their own, so this is the help or the version.
+        sys.exit(f"Error: Cannot print: {error.strerror}. Send the output somewhere else.")
