@@ -101,7 +101,7 @@ def flush_folder(path: Path) -> None:
             os.close(folder)
 
 
-def to_csv(table: "pd.DataFrame", *, header: bool = True) -> str:
+def to_csv(table: "pd.DataFrame") -> str:
     """CSV text in which a spreadsheet will not take any name for a formula."""
 
     def as_text(cell: object) -> object:
@@ -109,4 +109,4 @@ def to_csv(table: "pd.DataFrame", *, header: bool = True) -> str:
         return f"'{cell}" if is_formula else cell
 
     safe = table.map(as_text).rename(columns=as_text)
-    return safe.to_csv(index=False, header=header, lineterminator="\n")
+    return safe.to_csv(index=False, lineterminator="\n")

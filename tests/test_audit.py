@@ -144,6 +144,8 @@ def test_errors_and_confounders(extract, tmp_path, open_page):
     result, red = eclad.audit(run, model=red_detector(), seeds=0), run.concepts.index[0]
     assert result.errors["name"].tolist() == [f"plain/{100 + index}.png" for index in range(4)]
     assert set(result.errors["concept"]) == {red}
+    assert set(result.errors["predicted_name"]) == {"red"}
+    assert result.errors["confidence"].between(0.5, 1).all()
     assert result.concepts.loc[red, "errors"] == 4
     assert result.area_by("lot").loc[odd, red] == pytest.approx(1 / 16, abs=0.01)
     found = result.confounders.set_index("concept").loc[red]

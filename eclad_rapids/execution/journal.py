@@ -57,18 +57,18 @@ class Journal:
             pass
         raise StoreError(f"{path} is damaged. Run the same command again to redo its work.")
 
-    def is_intact(self, name: str) -> bool:
-        if is_intact(self._path(name)):
-            return True
+    def get(self, name: str) -> Record | None:
+        """Load a record, or return None if it is missing or damaged."""
         try:
-            self.load(name)
+            return self.load(name)
         except StoreError:
-            return False
-        return True
+            return None
 
     def damaged(self) -> list[str]:
         """Read every record, and name those that fail their checksum."""
-        return [name for name in self.names() if not self.is_intact(name)]
+        # The first release's records have no checksum, but still load.
+        failing = (name for name in self.names() if not is_intact(self._path(name)))
+        return [name for name in failing if self.get(name) is None]
 
     def forget(self, name: str) -> None:
         self._path(name).unlink(missing_ok=True)

@@ -14,7 +14,7 @@ from eclad_rapids.images.decoding import has_image_header
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.shipped_masks import masks_among, possible_masks
 from eclad_rapids.images.sources import ImageFiles
-from eclad_rapids.images.splits import doubt_about_splits, refuse_splits
+from eclad_rapids.images.splits import doubt_about_splits, refuse_splits, top_folder
 
 _READABLE = {
     *("jpg", "jpeg", "jpe", "jfif", "png", "tif", "tiff", "bmp", "gif", "webp"),
@@ -118,10 +118,6 @@ def _without_masks(folder: Path, names: list[str]) -> list[str]:
     return [name for name in names if name not in masks]
 
 
-def _top(name: str) -> str:
-    return name.partition("/")[0] if "/" in name else ""
-
-
 def find_class_folders(root: Path, pattern: str | None = None, kind: str = "class") -> ImageFiles:
     """Take each subfolder for a class, with its images at any depth."""
     wanted = f"Give a folder with one subfolder of images per {kind}, or a manifest saved as CSV."
@@ -131,8 +127,8 @@ def find_class_folders(root: Path, pattern: str | None = None, kind: str = "clas
     files = sorted(files_below(root))
     with_masks = _images_among(root, files, pattern)
     names = _without_masks(root, with_masks)
-    loose = [name for name in names if not _top(name)]
-    names = [name for name in names if _top(name)]
+    loose = [name for name in names if not top_folder(name)]
+    names = [name for name in names if top_folder(name)]
     folders = [
         entry.name
         for entry in sorted(root.iterdir())
@@ -143,14 +139,14 @@ def find_class_folders(root: Path, pattern: str | None = None, kind: str = "clas
             f"{root} holds {'images but ' if loose else ''}no {kind} folders. {wanted}"
         )
     refuse_splits(root, folders, [name for name in files if is_image_name(name)])
-    if empty := sorted(set(folders) - set(map(_top, with_masks))):
-        inside = [name for name in files if _top(name) == empty[0]]
+    if empty := sorted(set(folders) - set(map(top_folder, with_masks))):
+        inside = [name for name in files if top_folder(name) == empty[0]]
         raise InputError(f"The {kind} folder {root / empty[0]} {_why_empty(inside, pattern)}")
     if not names:
         raise InputError(f"The subfolders of {root} hold only masks. {wanted}")
     if loose:
         log.warning("In no class folder, and so left out: %s", some_of(loose))
-    found = image_files(root, names, [_top(name) for name in names])
+    found = image_files(root, names, [top_folder(name) for name in names])
     if doubt := doubt_about_splits(root, names):
         log.warning("%s", doubt)
     return replace(found, layout_doubt=doubt)
@@ -177,7 +173,7 @@ def find_images(root: Path, pattern: str | None = None) -> ImageFiles:
         raise InputError(f"{root} is not a folder. Give a folder of images, or a manifest.")
     if not (names := list_images(root, pattern)):
         raise InputError(f"{root} {_why_empty(list(files_below(root)), pattern)}")
-    return image_files(root, names, [_top(name) for name in names])
+    return image_files(root, names, [top_folder(name) for name in names])
 
 
 def image_files(

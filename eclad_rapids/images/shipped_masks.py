@@ -9,6 +9,7 @@ import numpy as np
 
 from eclad_rapids.errors import InputError
 from eclad_rapids.images.decoding import read_picture
+from eclad_rapids.images.splits import top_folder
 
 _WORDS = (
     r"masks?|gt|ground[ _-]?truths?|seg|segs|segm|segmentations?|labels?|annotations?|annos?|ann"
@@ -23,9 +24,13 @@ _SAMPLES = 3  # files that are opened for each way of naming them
 _FLAT = 0.9
 
 
+def _without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
 def _words(name: str) -> str:
     """Drop a path's suffix, and set apart words that are run together, as in `x1Mask.png`."""
-    return _JOINT.sub("_", name.rpartition(".")[0] or name).lower()
+    return _JOINT.sub("_", _without_suffix(name)).lower()
 
 
 def _stem(name: str) -> str:
@@ -48,10 +53,6 @@ def is_named_as_mask(name: str) -> bool:
     return _MASK_WORD.search(_words(name).replace("/", " ")) is not None
 
 
-def _top(name: str) -> str:
-    return name.partition("/")[0] if "/" in name else ""
-
-
 def masks_among(root: Path, names: Sequence[str]) -> set[str]:
     """Find the files that are named as masks of the others, and that look like masks too."""
     return _named_masks(root, names) | _masks_by_suffix(root, names) | _masks_by_ending(root, names)
@@ -59,14 +60,13 @@ def masks_among(root: Path, names: Sequence[str]) -> set[str]:
 
 def possible_masks(names: Sequence[str]) -> list[str]:
     """List the files whose paths equal another's but for the suffix or a word such as "mask"."""
-    stems = Counter(name.rpartition(".")[0] or name for name in names)
+    stems = Counter(_without_suffix(name) for name in names)
     named = set(filter(is_named_as_mask, names))
     keys = {pairing_key(name) for name in names if name not in named} if named else set()
     return [
         name
         for name in names
-        if stems[name.rpartition(".")[0] or name] > 1
-        or (name in named and pairing_key(name) in keys)
+        if stems[_without_suffix(name)] > 1 or (name in named and pairing_key(name) in keys)
     ]
 
 
@@ -76,11 +76,11 @@ def _named_masks(root: Path, names: Sequence[str]) -> set[str]:
     if not named:
         return set()
     images = {_bare(_stem(name)): name for name in names if name not in named}
-    with_images = set(map(_top, set(names) - named))
+    with_images = set(map(top_folder, set(names) - named))
     groups = defaultdict(list)
     for name in sorted(named):
-        if _top(name) in with_images or _bare(_stem(name)) in images:
-            groups[_top(name), Path(name).suffix].append(name)
+        if top_folder(name) in with_images or _bare(_stem(name)) in images:
+            groups[top_folder(name), Path(name).suffix].append(name)
     found: set[str] = set()
     for (top, _), group in groups.items():
         # A class may be called "mask" too. Then the other classes' files look as its own do.
@@ -95,11 +95,11 @@ def _masks_by_suffix(root: Path, names: Sequence[str]) -> set[str]:
     """Find those that differ from an image in their suffix alone."""
     by_stem = defaultdict(list)
     for name in names:
-        by_stem[name.rpartition(".")[0] or name].append(name)
+        by_stem[_without_suffix(name)].append(name)
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for stem, twins in by_stem.items():
         for name in twins if len(twins) > 1 else ():
-            groups[_top(stem)][Path(name).suffix].append(name)
+            groups[top_folder(stem)][Path(name).suffix].append(name)
     found: set[str] = set()
     for by_suffix in groups.values():
         flat = [group for group in by_suffix.values() if _look_like_masks(root, group)]
@@ -117,7 +117,7 @@ def _masks_by_ending(root: Path, names: Sequence[str]) -> set[str]:
     for stem, name in by_stem.items():
         cut = max(map(stem.rfind, "_.- "))
         if stem[cut + 1 :].isalpha() and stem[:cut] in by_stem:
-            groups[_top(name), stem[cut:]][name] = by_stem[stem[:cut]]
+            groups[top_folder(name), stem[cut:]][name] = by_stem[stem[:cut]]
     found: set[str] = set()
     for image_of in groups.values():
         masks, images = list(image_of), list(image_of.values())

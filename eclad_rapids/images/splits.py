@@ -11,6 +11,11 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _SPLIT_WORDS = _SPLITS | {"dev", "eval", "evaluation", "holdout", "fold", "split", "trainval"}
 
 
+def top_folder(name: str) -> str:
+    """Return the first folder of a relative path, or "" for a file that is in none."""
+    return name.partition("/")[0] if "/" in name else ""
+
+
 def _split_words(name: str) -> set[str]:
     words = (word.lower().removesuffix("set") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))
     return _SPLIT_WORDS.intersection(words)

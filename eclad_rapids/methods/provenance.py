@@ -180,7 +180,7 @@ def _edited_images(store: Store, old: Plan, images: ImageSource, n_blocks: int) 
 
     def edited_in(block: int) -> list[str]:
         indices = range(old.n_images)[old.rows(block)]
-        record = journal.load(records[block]) if journal.is_intact(records[block]) else {}
+        record = journal.get(records[block]) or {}
         if "digests" in record:
             digests = record["digests"].tolist()
         elif store.complete or store.is_intact("image_digest", old.rows(block)):

@@ -23,14 +23,7 @@ from eclad_rapids.methods.extraction import default_out
 from eclad_rapids.methods.inputs import DataOptions, is_path, source_for
 from eclad_rapids.metrics.attributions import ATTRIBUTIONS, compare_block, mean_over_pairs
 from eclad_rapids.metrics.results import MetricResult, batch_and_block, run_blocks, write_focus
-from eclad_rapids.metrics.setup import (
-    Setup,
-    check_options,
-    claimed,
-    content_fingerprint,
-    pinned,
-    set_up,
-)
+from eclad_rapids.metrics.setup import Setup, check_options, claimed, pinned, set_up
 from eclad_rapids.metrics.worker import MetricWorker
 from eclad_rapids.store import dense
 from eclad_rapids.store.claiming import seal
@@ -121,11 +114,10 @@ def consistency(
     settings = {"label": label, "signed": signed, "steps": steps, "target": target, "seed": seed}
     images = pinned(images)
     setups = [replace(setup, images=images) for setup in setups]
-    fingerprints = {"images": content_fingerprint(images)}
     with open_pool(device, workers, scheduler) as pool:
         batch_size, block = batch_and_block(images, pool, batch_size)
         with claimed(
-            path, Consistency.kind, setups, settings, fingerprints, block, overwrite=overwrite
+            path, Consistency.kind, setups, settings, {"images": images}, block, overwrite=overwrite
         ) as store:
             if not store.complete:
                 _declare_maps(store, setups)

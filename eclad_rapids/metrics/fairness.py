@@ -29,14 +29,7 @@ from eclad_rapids.metrics.projections import (
     project_block,
 )
 from eclad_rapids.metrics.results import MetricResult, batch_and_block, run_blocks, write_focus
-from eclad_rapids.metrics.setup import (
-    Setup,
-    check_options,
-    claimed,
-    content_fingerprint,
-    pinned,
-    set_up,
-)
+from eclad_rapids.metrics.setup import Setup, check_options, claimed, pinned, set_up
 from eclad_rapids.store.claiming import seal
 from eclad_rapids.store.group import Store
 
@@ -121,11 +114,10 @@ def fairness(
     settings |= {"steps": steps, "target": target, "seed": seed}
     setup, examples = replace(setup, images=pinned(setup.images)), pinned(examples)
     sets = {"images": setup.images, "concept examples": examples}
-    fingerprints = {name: content_fingerprint(images) for name, images in sets.items()}
     with open_pool(device, workers, scheduler) as pool:
         batch_size, block = batch_and_block(setup.images, pool, batch_size)
         with claimed(
-            path, Fairness.kind, [setup], settings, fingerprints, block, overwrite=overwrite
+            path, Fairness.kind, [setup], settings, sets, block, overwrite=overwrite
         ) as store:
             if not store.complete:
                 with Stopwatch(store).stage("attributions"):

@@ -101,7 +101,7 @@ def pinned(images: ImageSource) -> ImageSource:
     return replace(images, digests=np.array(digests, np.uint64))
 
 
-def content_fingerprint(images: ImageSource) -> str:
+def _content_fingerprint(images: ImageSource) -> str:
     """Return a fingerprint of `pinned` images."""
     digests = np.asarray(images.digests).tolist()
     return hashlib.sha256(json.dumps([list(images.names), digests]).encode()).hexdigest()
@@ -120,12 +120,13 @@ def claimed(
     kind: str,
     setups: Sequence[Setup],
     settings: Mapping[str, Any],
-    fingerprints: Mapping[str, str],
+    image_sets: Mapping[str, ImageSource],
     block_size: int,
     *,
     overwrite: bool,
 ) -> Iterator[Store]:
-    """The store to fill, unless it is complete. `fingerprints` are of the sets of images."""
+    """The store to fill, unless it is complete. `image_sets` must be `pinned`."""
+    fingerprints = {name: _content_fingerprint(images) for name, images in image_sets.items()}
     settings = json.loads(
         json.dumps({**settings, **setups[0].images.preprocessing.in_use()}, default=int)
     )
@@ -158,7 +159,7 @@ def claimed(
         "settings": settings,
         "models": models,
         "label_outputs": outputs,
-        "fingerprints": dict(fingerprints),
+        "fingerprints": fingerprints,
         "block_size": block_size,
         "versions": package_versions(),
     }

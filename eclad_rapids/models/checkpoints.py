@@ -124,6 +124,11 @@ def under(prefix: str, state: StateDict) -> StateDict:
     return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
 
 
+def prefixes_of(name: str, state: StateDict) -> list[str]:
+    """List the prefixes under which a state dict holds a key."""
+    return [key.removesuffix(name) for key in state if f".{key}".endswith(f".{name}")]
+
+
 def announce_ema(path: Path, averaged: str, plain: str) -> None:
     log.warning(
         "Using the EMA weights under %s, as timm does. For the others, give --weights %s:%s",

@@ -146,9 +146,10 @@ def _exact_ending(
 
 def _inexact_ending(scores: torch.Tensor, last_linear: torch.Tensor | None) -> str | None:
     """Recognise probabilities that were averaged, cut down or computed by hand."""
-    steps = [s for s in graph.after_last_weights(scores) if s.name().startswith(_SQUASHING_STEPS)]
+    last_steps = graph.after_last_weights(scores)
+    steps = [s for s in last_steps if s.name().startswith(_SQUASHING_STEPS)]
     is_squashed = bool(steps) and graph.depends_only_on(scores, steps)
-    is_log = any(step.name().startswith("LogBackward") for step in graph.after_last_weights(scores))
+    is_log = any(step.name().startswith("LogBackward") for step in last_steps)
     is_single, is_positive = scores.shape[1] == 1, bool((scores >= 0).all())
     if is_positive and not is_single:
         adds_to_one = torch.allclose(scores.sum(dim=1), scores.new_ones(()), atol=1e-4)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from eclad_rapids.errors import InputError, first_line, some_of
-from eclad_rapids.models.checkpoints import StateDict, under
+from eclad_rapids.models.checkpoints import StateDict, prefixes_of, under
 
 _SAFE = {"trust_remote_code": False}
 
@@ -58,9 +58,9 @@ def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int |
 
 def with_current_keys(module: Any, state: StateDict) -> StateDict:
     """Have the library rename a state dict's keys, which differ between its files and modules."""
-    last = list(module.state_dict())[-1]
-    prefixes = [key.removesuffix(last) for key in state if f".{key}".endswith(f".{last}")]
-    if len(prefixes) != 1 or set(module.state_dict()) <= set(inside := under(prefixes[0], state)):
+    own = list(module.state_dict())
+    prefixes = prefixes_of(own[-1], state)
+    if len(prefixes) != 1 or set(own) <= set(inside := under(prefixes[0], state)):
         return state
     try:
         twin, loading = type(module).from_pretrained(

@@ -119,7 +119,7 @@ class Network:
             more = position + 1 < scores.shape[1]
             gradients: Sequence[torch.Tensor | None] = [None] * len(handles)
             if scores.requires_grad:
-                with refusing_checkpointing():
+                with _refusing_checkpointing():
                     gradients = torch.autograd.grad(
                         scores, handles, seed, retain_graph=more, allow_unused=True
                     )
@@ -238,7 +238,7 @@ class Network:
 
 
 @contextmanager
-def refusing_checkpointing() -> Iterator[None]:
+def _refusing_checkpointing() -> Iterator[None]:
     """Word the error of a backward pass that runs parts of the model again, without the taps."""
     try:
         yield

@@ -11,6 +11,7 @@ from eclad_rapids.models.checkpoints import (
     StateDict,
     announce_ema,
     is_ema,
+    prefixes_of,
     several_models_error,
     under,
 )
@@ -70,8 +71,7 @@ def _is_bias(key: str, state: StateDict) -> bool:
 
 def _best_prefix(wanted: list[str], state: StateDict, path: Path) -> tuple[str, tuple[str, ...]]:
     """Find the prefix under which most of the keys are, and those of other copies of the model."""
-    first = wanted[0] if wanted else ""
-    prefixes = [key.removesuffix(first) for key in state if f".{key}".endswith(f".{first}")]
+    prefixes = prefixes_of(wanted[0] if wanted else "", state)
     counts = {prefix: sum(prefix + key in state for key in wanted) for prefix in prefixes}
     best = [prefix for prefix in counts if counts[prefix] == max(counts.values())] or [""]
     averaged = [prefix for prefix in best if is_ema(prefix)]

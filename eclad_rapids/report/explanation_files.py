@@ -40,10 +40,11 @@ def _targets(out: Path, stem: str) -> dict[str, Path]:
     return pictures | {"masks": out / "masks" / stem}
 
 
-def _check_folder(out: Path, files: _Files, begun: set[str], *, overwrite: bool) -> None:
+def _check_folder(
+    out: Path, files: _Files, stems: dict[str, str], begun: set[str], *, overwrite: bool
+) -> None:
     """Refuse, before any work, to write one result over another or over a file of the user's."""
     refuse_url(out)
-    stems = _stems([name for name, _ in files])
     targets = [(name, path) for name, _ in files for path in _targets(out, stems[name]).values()]
     if clashes := [path for path, count in Counter(p for _, p in targets).items() if count > 1]:
         raise InputError(
@@ -77,8 +78,8 @@ def write_explanations(
     if begun := progress.begun():  # If `out` is among the images, its pictures were listed too.
         ours = out.resolve()
         files = [f for f in files if f[0] in begun or not f[1].resolve().is_relative_to(ours)]
-    _check_folder(out, files, begun, overwrite=overwrite)
     stems = _stems([name for name, _ in files])
+    _check_folder(out, files, stems, begun, overwrite=overwrite)
     todo = [(name, path) for name, path in files if not progress.is_done(stems[name], path)]
     if len(todo) < len(files):
         log.info("Going on after the %d images that are done", len(files) - len(todo))

@@ -24,22 +24,16 @@ class Progress:
 
     def begun(self) -> set[str]:
         """Return the images that an earlier attempt set out to explain, whose files are ours."""
-        name = self._record(_BEGUN)
-        return (
-            set(self._journal.load(name)["names"].tolist())
-            if self._journal.is_intact(name)
-            else set()
-        )
+        saved = self._journal.get(self._record(_BEGUN))
+        return set() if saved is None else set(saved["names"].tolist())
 
     def begin(self, names: Sequence[str]) -> None:
         self._journal.save(self._record(_BEGUN), {"names": np.array([*{*names, *self.begun()}])})
 
     def is_done(self, name: str, source: Path) -> bool:
         """Say whether an image has a record, and neither it nor its results have changed since."""
-        record = self._record(f"image {name}")
-        if not self._journal.is_intact(record):
+        if (saved := self._journal.get(self._record(f"image {name}"))) is None:
             return False
-        saved = self._journal.load(record)
         files = [source, *(self._out / file for file in saved["files"].tolist())]
         return all(map(Path.is_file, files)) and _checksums(files) == saved["checksums"].tolist()
 
