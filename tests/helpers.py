@@ -13,6 +13,7 @@ from eclad_rapids.cli import app
 from tests import oracle
 
 SIZE = 32
+COLOURS = {"blue": (60, 60, 200), "red": (200, 60, 60)}
 MODEL_FILE = f"{__file__}:tiny_net"
 
 
@@ -79,6 +80,16 @@ def write_patches(root, per_class=6, classes=("plain", "red"), size=SIZE):
         for index in range(per_class):
             pixels = patch_image(rng, red=position % 2, size=size)
             Image.fromarray(pixels).save(root / name / f"{index:03d}.png")
+    return root
+
+
+def write_concepts(root, colours=COLOURS, count=16, seed=0):
+    rng = np.random.default_rng(seed)
+    for name, colour in colours.items():
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = rng.normal(rng.normal(colour, 10), 20, (*rng.integers(20, 50, 2), 3))
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / name / f"{index}.png")
     return root
 
 

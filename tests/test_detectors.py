@@ -9,8 +9,8 @@ import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.models.detectors import best_detections, box_logits
 from examples.detector_checkpoints import detector
+from tests.helpers import write_concepts
 from tests.simulated_gpu import REAL_AND_SIMULATED
-from tests.test_fairness import write_concepts
 
 
 @pytest.fixture

@@ -13,21 +13,10 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.metrics import leans
 from eclad_rapids.metrics.projections import fairness_layers
 from eclad_rapids.metrics.subject import trace_subject
-from tests.helpers import eclad_cli, red_detector, tiny_net, write_patches
+from tests.helpers import COLOURS, eclad_cli, red_detector, tiny_net, write_concepts, write_patches
 from tests.simulated_gpu import REAL_AND_SIMULATED
 
-COLOURS = {"blue": (60, 60, 200), "red": (200, 60, 60)}
 RED_DETECTOR = f"{__file__}:red_detector"
-
-
-def write_concepts(root, colours=COLOURS, count=16, seed=0):
-    rng = np.random.default_rng(seed)
-    for name, colour in colours.items():
-        (root / name).mkdir(parents=True)
-        for index in range(count):
-            pixels = rng.normal(rng.normal(colour, 10), 20, (*rng.integers(20, 50, 2), 3))
-            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / name / f"{index}.png")
-    return root
 
 
 @pytest.fixture(scope="module")

@@ -30,10 +30,10 @@ from tests.helpers import (
     eclad_json,
     gpu_flags,
     tiny_net,
+    write_concepts,
     write_patches,
     write_study,
 )
-from tests.test_fairness import write_concepts
 
 OPTIONS = {"size": 32, "n_concepts": 6, "device": "cpu"}
 REAL_PASS = worker.lloyd_pass

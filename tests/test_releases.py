@@ -1,0 +1,107 @@
+"""The two promises: a release's programs keep working, and its stores keep opening."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import zarr
+
+import eclad_rapids as eclad
+from tests import releases
+from tests.helpers import eclad_json, red_detector, snapshot
+from tests.releases import FIXTURES, KINDS, RUNS
+
+RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in FIXTURES.glob("release-*.tar.xz"))
+REQUIRED = r"keyword|position \d+|.*, required"
+# `auto` gives what `fp32` gave in the first release: TF32 on a GPU, and fp32 anywhere else.
+RENAMED_DEFAULTS = {
+    "python/extract/precision": "keyword, 'auto'",
+    "commands/extract/--precision": "value, optional, auto",
+}
+
+
+@pytest.fixture(params=RELEASES)
+def folder(request, tmp_path):
+    """A release's stores, the inputs that they were made from, and what it read from them."""
+    shutil.unpack_archive(FIXTURES / f"{request.param}.tar.xz", tmp_path, filter="data")
+    return tmp_path
+
+
+def flattened(value, path=()):
+    if not isinstance(value, dict | list):
+        return {"/".join(map(str, path)): value}
+    items = (
+        value.items() if isinstance(value, dict) else [*enumerate(value), ("length", len(value))]
+    )
+    return {k: v for key, item in items for k, v in flattened(item, (*path, key)).items()}
+
+
+def assert_reads_as_released(folder, kind, tolerance):
+    """A later release may say more about a store, but nothing else."""
+    then = flattened(json.loads((folder / "readings.json").read_text())[kind])
+    now = flattened(releases.readings(kind, folder / f"{kind}.zarr"))
+    assert len(then) > 20
+    for key, value in then.items():
+        is_float = isinstance(value, float)
+        assert now[key] == (pytest.approx(value, tolerance, tolerance) if is_float else value), key
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_name_argument_and_flag_is_still_there(release):
+    then = flattened(json.loads((FIXTURES / f"{release}-interface.json").read_text()))
+    now = flattened(releases.interface())
+    assert {key: now.get(key) for key in then} == then | RENAMED_DEFAULTS
+    owners = {key.rpartition("/")[0] for key in then}
+    added = [key for key in now.keys() - then if key.rpartition("/")[0] in owners]
+    assert [key for key in added if re.fullmatch(REQUIRED, now[key])] == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_released_store_reads_the_same(folder, kind):
+    store = folder / f"{kind}.zarr"
+    before = snapshot(store)
+    assert_reads_as_released(folder, kind, 1e-12)
+    assert eclad_json("info", store, "--verify")["complete"]
+    assert "<table" in eclad.write_report(store).read_text()
+    assert snapshot(store) == before
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_call_that_made_it_finds_it_done(folder, kind):
+    before = snapshot(folder / f"{kind}.zarr")
+    releases.write_store(kind, folder)
+    assert snapshot(folder / f"{kind}.zarr") == before
+
+
+@pytest.mark.parametrize("kind", RUNS)
+def test_a_released_run_explains_its_own_image_as_it_did(folder, kind):
+    run = eclad.open_run(folder / f"{kind}.zarr")
+    image = folder / "images" / run.images["name"].iloc[-1]
+    (explanation,) = run.explain(red_detector(), image, device="cpu")
+    assert explanation.masks.any()
+    assert (explanation.masks == run.masks()[-1].compute()).mean() > 0.999
+
+
+def test_a_released_run_takes_a_new_validation_and_audit(folder):
+    store = folder / "eclad.zarr"
+    zarr.open_group(store, mode="r+").attrs.update(validation=None, audit=None)
+    releases.validate_and_audit(store, folder)
+    assert_reads_as_released(folder, "eclad", 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["focus", "ace", "conceptshap"])
+def test_a_stored_run_is_not_held_to_todays_defaults_or_limits(folder, kind):
+    """It is as if the release had had other defaults, and one more option."""
+    store = folder / f"{kind}.zarr"
+    expected = eclad.open_run(store).read("relative_importance")
+    attributes = zarr.open_group(store, mode="r+").attrs
+    attributes["settings"] |= {"max_passes": 7, "clusterer": "retired", "one_more": True}
+    np.testing.assert_array_equal(eclad.open_run(store).read("relative_importance"), expected)
+    assert eclad.write_report(store).is_file()
+    before = snapshot(store)
+    releases.write_store(kind, folder)
+    assert snapshot(store) == before
+    attributes["preprocessing"] |= {"interpolation": "retired", "crop": 0.01}
+    assert eclad.open_run(store).settings["interpolation"] == "retired"
