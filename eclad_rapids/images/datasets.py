@@ -182,6 +182,7 @@ def open_dataset(
         preprocessing = replace(preprocessing, size=tuple(first.shape[1:]), transform=note)
     elif transform is not None:
         preprocessing = replace(preprocessing, size=transform.output_size(picture))
+    preprocessing = preprocessing.checked()
     pixels, *again = (
         prepare(_item(dataset, 0)[0], preprocessing, transform, "item 0").pixels for _ in range(9)
     )

@@ -32,7 +32,8 @@ class Preprocessing:
     transform: str | None = None  # if the user's code does all this: what is known of that code
     flip_channels: bool = False  # for a model that takes blue first; mean and std are of RGB
 
-    def __post_init__(self) -> None:
+    def checked(self) -> "Preprocessing":
+        """Return these values if a new run may have them. Those of a stored run are not checked."""
         require_range("--crop", self.crop, 0.1, 1)
         require_choice("--interpolation", self.interpolation, _INTERPOLATIONS)
         if len(self.size) != 2:
@@ -55,6 +56,7 @@ class Preprocessing:
         limits = self.intensity_range
         if limits is not None and not (len(limits) == 2 and limits[0] < limits[1]):
             raise InputError(f"--intensity-range takes LOW,HIGH with LOW below HIGH, not {limits}.")
+        return self
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Preprocessing":
@@ -97,7 +99,7 @@ class Preprocessing:
             "crop": self.crop if crop is None else float(crop),
             "interpolation": interpolation or self.interpolation,
         }
-        return replace(self, **changes)
+        return replace(self, **changes).checked()
 
     def _framing(self, own: Size) -> tuple[Size, int, int]:
         """The size to resize an image to, and the top and left of the part to keep.

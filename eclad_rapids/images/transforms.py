@@ -76,8 +76,8 @@ class OwnTransform:
         # These are undone again on the way to the model, so its own will do if none fit.
         with suppress(InputError), np.errstate(all="ignore"):
             mean, std = np.round([-black / (white - black), 1 / (white - black)], 4).tolist()
-            described = replace(described, mean=tuple(mean), std=tuple(std))
-        return described
+            described = replace(described, mean=tuple(mean), std=tuple(std)).checked()
+        return described.checked()
 
     def window(self, size: Size) -> Window:
         """What it shows of an image of this size, read off two ramps from black to white."""

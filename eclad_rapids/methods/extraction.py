@@ -91,6 +91,7 @@ def extract(
     n_concepts = usual_concepts(method) if n_concepts is None else n_concepts
     given = locals()
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
+    settings.check()
     require_range("--batch-size", batch_size, 1)
     require_range("--cache-size", cache_size, 0, 10**6)
     path = default_out(data) if out is None else Path(out)

@@ -128,7 +128,7 @@ def open_images(
     if files is not None:
         used, own = options.applied_to(usual)
         if own is not None:  # which need not resize
-            used = replace(used, size=own.output_size(first_readable_picture(files)))
+            used = replace(used, size=own.output_size(first_readable_picture(files))).checked()
         return files.prepared_by(used, own)
     if options.pattern is not None:
         raise InputError("`pattern` chooses among files, and has no meaning for a Dataset.")

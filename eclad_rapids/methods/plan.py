@@ -37,7 +37,7 @@ class Plan:
     @classmethod
     def from_attributes(cls, attributes: Mapping[str, Any]) -> "Plan":
         return cls(
-            settings=Settings(**attributes["settings"]),
+            settings=Settings.from_json(attributes["settings"]),
             preprocessing=Preprocessing.from_json(attributes["preprocessing"]),
             layers=tuple(Layer(**layer) for layer in attributes["layers"]),
             class_names=tuple(attributes["class_names"]),

@@ -93,7 +93,9 @@ def data_fingerprint(store: Store) -> str:
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [
-        f"{flag(name)} was {old[name]}, now {new[name]}" for name in new if old[name] != new[name]
+        f"{flag(name)} was {old[name]}, now {new[name]}"
+        for name in new
+        if name in old and old[name] != new[name]
     ]
 
 
@@ -113,7 +115,7 @@ def changes(
 
     def options(plan: Plan) -> dict[str, Any]:
         layers = ",".join(layer.name for layer in plan.layers)
-        return asdict(plan.settings) | asdict(plan.preprocessing) | {"layers": layers}
+        return plan.settings.in_use() | asdict(plan.preprocessing) | {"layers": layers}
 
     found = _differences(options(old), options(plan))
     if old.settings.method != plan.settings.method:

@@ -1,5 +1,6 @@
 """The options that decide a run's result."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -51,6 +52,15 @@ class Settings:
         for field in fields(self):
             if isinstance(value := getattr(self, field.name), np.generic):  # which is not JSON
                 object.__setattr__(self, field.name, value.item())
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Settings":
+        """Read a store's settings as they are. Today's defaults and limits have no say."""
+        stored = {"jpeg_decoder": "host", **stored}  # which is what ran before it was an option
+        return cls(**{field.name: stored[field.name] for field in fields(cls)})
+
+    def check(self) -> None:
+        """Refuse settings that a new run cannot have."""
         require_choice("--method", self.method, METHODS)
         require_range("--n-concepts", self.n_concepts, 1, MAX_CONCEPTS)
         require_range("--max-per-class", self.max_per_class, 1)
