@@ -13,7 +13,7 @@ from benchmarks.measuring import timed_extract, warm_up
 from benchmarks.references import network_flop
 from benchmarks.workload import Workload
 from eclad_rapids.backend.device import Device
-from eclad_rapids.methods.worker import BaseWorker
+from eclad_rapids.methods.base.worker import BaseWorker
 from eclad_rapids.models.network import Network
 
 _OPERATORS_SHOWN = 3

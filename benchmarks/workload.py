@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import eclad_rapids as eclad
-from eclad_rapids.models.choosing import PRESETS
+from eclad_rapids.models.layer_choice import PRESETS
 
 LAYERS = {
     "resnet18": PRESETS["resnet18"],

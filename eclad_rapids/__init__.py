@@ -10,47 +10,47 @@ from eclad_rapids._version import __version__
 from eclad_rapids.errors import EcladError, InputError, RunError, StoreError
 
 if TYPE_CHECKING:
-    from eclad_rapids.auditing.checks import audit
-    from eclad_rapids.auditing.results import Audit, read_audit
-    from eclad_rapids.methods.explanation import Explanation
-    from eclad_rapids.methods.extraction import extract
-    from eclad_rapids.methods.run import Run, open_run
-    from eclad_rapids.metrics.consistency import Consistency, consistency
-    from eclad_rapids.metrics.fairness import Fairness, fairness
+    from eclad_rapids.audits.audit import audit
+    from eclad_rapids.audits.results import Audit, read_audit
+    from eclad_rapids.methods.extract import extract
     from eclad_rapids.models.loading import load_model
-    from eclad_rapids.report.writing import write_report
-    from eclad_rapids.study.running import StudyResult, run_study
+    from eclad_rapids.report.store_page import write_report
+    from eclad_rapids.runs.explanation import Explanation
+    from eclad_rapids.runs.run import Run, open_run
+    from eclad_rapids.scores.consistency import Consistency, consistency
+    from eclad_rapids.scores.fairness import Fairness, fairness
+    from eclad_rapids.study.grid import StudyResult, run_study
+    from eclad_rapids.synthetic.synthesize import synthesize
+    from eclad_rapids.training.train import TrainingResult, train
     from eclad_rapids.validation.correctness import Correctness, Validation
-    from eclad_rapids.validation.outside import validate_masks
-    from eclad_rapids.validation.runs import read_validation, validate
-    from eclad_rapids.validation.synthetic import synthesize
-    from eclad_rapids.validation.training import TrainingResult, train
+    from eclad_rapids.validation.validate import read_validation, validate
+    from eclad_rapids.validation.validate_masks import validate_masks
 
 # Imported on first use, so that `eclad --help` does not wait for PyTorch.
 _HOMES = {
-    "Audit": "auditing.results",
-    "Consistency": "metrics.consistency",
+    "Audit": "audits.results",
+    "Consistency": "scores.consistency",
     "Correctness": "validation.correctness",
-    "Explanation": "methods.explanation",
-    "Fairness": "metrics.fairness",
-    "Run": "methods.run",
-    "StudyResult": "study.running",
-    "TrainingResult": "validation.training",
+    "Explanation": "runs.explanation",
+    "Fairness": "scores.fairness",
+    "Run": "runs.run",
+    "StudyResult": "study.grid",
+    "TrainingResult": "training.train",
     "Validation": "validation.correctness",
-    "audit": "auditing.checks",
-    "consistency": "metrics.consistency",
-    "extract": "methods.extraction",
-    "fairness": "metrics.fairness",
+    "audit": "audits.audit",
+    "consistency": "scores.consistency",
+    "extract": "methods.extract",
+    "fairness": "scores.fairness",
     "load_model": "models.loading",
-    "open_run": "methods.run",
-    "read_audit": "auditing.results",
-    "read_validation": "validation.runs",
-    "run_study": "study.running",
-    "synthesize": "validation.synthetic",
-    "train": "validation.training",
-    "validate": "validation.runs",
-    "validate_masks": "validation.outside",
-    "write_report": "report.writing",
+    "open_run": "runs.run",
+    "read_audit": "audits.results",
+    "read_validation": "validation.validate",
+    "run_study": "study.grid",
+    "synthesize": "synthetic.synthesize",
+    "train": "training.train",
+    "validate": "validation.validate",
+    "validate_masks": "validation.validate_masks",
+    "write_report": "report.store_page",
 }
 
 __all__ = [

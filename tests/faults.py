@@ -14,7 +14,7 @@ from eclad_rapids.cli import app
 TASKS = {
     "layout": "eclad_rapids.methods.eclad.stages.write_matrices",
     "capture": "eclad_rapids.methods.eclad.worker.capture",
-    "fit": "eclad_rapids.methods.eclad.fitting._fit_on_one_device",
+    "fit": "eclad_rapids.methods.eclad.first_centroids._fit_on_one_device",
     "pass": "eclad_rapids.methods.eclad.worker.lloyd_pass",
     "minibatch": "eclad_rapids.methods.eclad.worker.minibatch_steps",
     "score": "eclad_rapids.methods.eclad.worker.score",
@@ -23,8 +23,8 @@ TASKS = {
     "locate": "eclad_rapids.methods.ace.worker.locate",
     "learn": "eclad_rapids.methods.conceptshap.worker.fit",
     "subsets": "eclad_rapids.methods.conceptshap.worker.evaluate_subsets",
-    "compare": "eclad_rapids.metrics.consistency.compare_block",
-    "examples": "eclad_rapids.methods.extraction.write_examples",
+    "compare": "eclad_rapids.scores.consistency.compare_block",
+    "examples": "eclad_rapids.methods.extract.write_examples",
 }
 
 
@@ -61,7 +61,7 @@ def exit_code_after_signal(task, call, name, arguments):
     """Run `eclad` in a process of its own, which gets that signal at that call of the task."""
     # A fork server imports the package once, which is most of what such a run takes.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["eclad_rapids.methods.extraction", "sklearn.cluster", "timm"])
+    context.set_forkserver_preload(["eclad_rapids.methods.extract", "sklearn.cluster", "timm"])
     process = context.Process(target=_run_until_signal, args=(task, call, name, arguments))
     process.start()
     process.join()

@@ -34,7 +34,7 @@ def simulate(monkeypatch):
         "backend.device.choose_torch_device": lambda asked: "cpu" if asked == "cpu" else "cuda",
         "backend.device.find_spec": lambda _name: True,
         "backend.rapids.has_cuml": lambda: False,
-        "execution.choosing.default_workers": _workers_must_be_given,
+        "execution.pool_choice.default_workers": _workers_must_be_given,
     }.items():
         monkeypatch.setattr(f"eclad_rapids.{name}", value)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))

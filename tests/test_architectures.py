@@ -11,7 +11,7 @@ from torch import nn
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.preparing import prepare
+from eclad_rapids.images.model_input import prepare
 from eclad_rapids.models.loading import preprocessing_of
 from eclad_rapids.models.weights import fingerprint
 from eclad_rapids.store.group import read_attributes

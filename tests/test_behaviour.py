@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.behaviour import checked_trace, coverage_cautions, layers_in_frame
-from eclad_rapids.models.choosing import choose_layers
+from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.loading import ModelSource
 from tests.helpers import Wrapped, assert_close, tiny_net
 

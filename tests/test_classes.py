@@ -10,11 +10,11 @@ from torch.utils.data import Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 from eclad_rapids import InputError
-from eclad_rapids.cli.running import class_outputs
-from eclad_rapids.methods.accuracy import accuracy_cautions
-from eclad_rapids.methods.inputs import DataOptions, open_inputs
-from eclad_rapids.methods.summary import Summary
+from eclad_rapids.cli.command import class_outputs
 from eclad_rapids.models.loading import ModelSource
+from eclad_rapids.pipeline.accuracy import accuracy_cautions
+from eclad_rapids.pipeline.inputs import DataOptions, open_inputs
+from eclad_rapids.runs.summary import Summary
 from tests.helpers import tiny_net
 
 

@@ -14,10 +14,10 @@ from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.previews import preview
 from eclad_rapids.images.transforms import OwnTransform, is_same_transform
-from eclad_rapids.methods.inputs import DataOptions, open_inputs
-from eclad_rapids.methods.provenance import ModelRecord
 from eclad_rapids.models import image_processors
 from eclad_rapids.models.loading import ModelSource
+from eclad_rapids.pipeline.inputs import DataOptions, open_inputs
+from eclad_rapids.pipeline.provenance import ModelRecord
 from tests.helpers import Wrapped, tiny_net
 
 to_tensor = transforms.ToTensor()

@@ -9,8 +9,8 @@ from torch import nn
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.metrics.consistency import bootstrap_interval
-from eclad_rapids.metrics.subject import Subject
+from eclad_rapids.models.subject import Subject
+from eclad_rapids.scores.consistency import bootstrap_interval
 from tests.faults import disk_full, watching
 from tests.helpers import MODEL_FILE, assert_close, eclad_json, tiny_net
 from tests.simulated_gpu import REAL_AND_SIMULATED

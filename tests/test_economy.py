@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from eclad_rapids.execution.cache import BlockCache
+from eclad_rapids.methods.base.worker import BaseWorker
 from eclad_rapids.methods.eclad import worker as tasks
-from eclad_rapids.methods.worker import BaseWorker
 from eclad_rapids.store.group import Store
 from tests.helpers import assert_same_result, write_patches
 from tests.strict import StrictDevice

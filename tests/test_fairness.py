@@ -10,9 +10,9 @@ from torchvision.models.detection import fasterrcnn_resnet50_fpn
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.metrics import leans
-from eclad_rapids.metrics.projections import fairness_layers
-from eclad_rapids.metrics.subject import trace_subject
+from eclad_rapids.models.subject import trace_subject
+from eclad_rapids.scores import relative_tcav
+from eclad_rapids.scores.projections import fairness_layers
 from tests.helpers import COLOURS, eclad_cli, red_detector, tiny_net, write_concepts, write_patches
 from tests.simulated_gpu import REAL_AND_SIMULATED
 
@@ -64,7 +64,9 @@ def test_two_halves_of_one_concept_never_lean(fairness, tmp_path, seed):
     result = fairness(
         tiny_net(seed=seed), concepts=write_concepts(tmp_path / "halves", halves, 10 + seed, seed)
     )
-    assert set(result.pairs["verdict"]) | set(result.layers["verdict"]) == {leans.INSEPARABLE}
+    assert set(result.pairs["verdict"]) | set(result.layers["verdict"]) == {
+        relative_tcav.INSEPARABLE
+    }
     assert not result.pairs["lean"].any()
 
 
@@ -114,16 +116,20 @@ def test_a_planted_bias_is_found(fairness, tmp_path, seed):
 @pytest.mark.parametrize(
     ("layers", "verdict", "lean"),
     [
-        ([(0.1, "leans to b"), (1.0, "leans to a")], leans.DISAGREE, 0.5),
-        ([(0.3, leans.NO_EVIDENCE), (0.7, "leans to a")], leans.DISAGREE, 0.2),
-        ([(0.5, leans.NO_EVIDENCE), (0.9, "leans to a")], "leans to a", 0.2),
-        ([(0.0, leans.INSEPARABLE), (0.9, "leans to a")], "leans to a", 0.4),
-        ([(0.0, leans.INSEPARABLE), (0.6, leans.NO_EVIDENCE)], leans.NO_EVIDENCE, 0),
+        ([(0.1, "leans to b"), (1.0, "leans to a")], relative_tcav.DISAGREE, 0.5),
+        ([(0.3, relative_tcav.NO_EVIDENCE), (0.7, "leans to a")], relative_tcav.DISAGREE, 0.2),
+        ([(0.5, relative_tcav.NO_EVIDENCE), (0.9, "leans to a")], "leans to a", 0.2),
+        ([(0.0, relative_tcav.INSEPARABLE), (0.9, "leans to a")], "leans to a", 0.4),
+        (
+            [(0.0, relative_tcav.INSEPARABLE), (0.6, relative_tcav.NO_EVIDENCE)],
+            relative_tcav.NO_EVIDENCE,
+            0,
+        ),
     ],
 )
 def test_opposite_leans_are_never_averaged_into_fair(layers, verdict, lean):
     rows = [{"score": score, "verdict": said} for score, said in layers]
-    assert leans.overall_verdict(rows) == (verdict, pytest.approx(lean))
+    assert relative_tcav.overall_verdict(rows) == (verdict, pytest.approx(lean))
 
 
 def test_the_default_layers_are_the_last_blocks_convolutions():

@@ -22,8 +22,9 @@ from eclad_rapids.images import decoding_memory, sources
 from eclad_rapids.images.datasets import open_dataset
 from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.methods import budget, extraction
-from eclad_rapids.store import locking
+from eclad_rapids.methods import extract as extract_module
+from eclad_rapids.pipeline import budget
+from eclad_rapids.store import locks
 from eclad_rapids.store.group import Store
 from tests.faults import disk_full, watching
 from tests.helpers import assert_same_result, patch_image, write_patches
@@ -33,13 +34,13 @@ from tests.helpers import assert_same_result, patch_image, write_patches
     "options", [{"cache_size": 0}, {"descriptors": "recompute"}, {"scoring": "forward"}], ids=str
 )
 def test_the_estimate_of_files_is_just_above_the_count(extract, tmp_path, monkeypatch, options):
-    counts, seal = [], extraction.seal
+    counts, seal = [], extract_module.seal
 
     def counting(store, **attributes):
         counts.append(store.files_on_disk())
         seal(store, **attributes)
 
-    monkeypatch.setattr(extraction, "seal", counting)
+    monkeypatch.setattr(extract_module, "seal", counting)
     monkeypatch.setattr(budget, "block_size", lambda *_: 1)
     run = extract(data=write_patches(tmp_path / "data", per_class=20), **options)
     assert counts[0] <= budget.file_count(run._plan) <= 1.2 * counts[0]
@@ -153,16 +154,16 @@ def test_without_flock_a_live_job_keeps_its_lock_and_a_dead_one_loses_it(tmp_pat
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", unsupported)
-    monkeypatch.setattr(locking, "_LEASE_SECONDS", 1.5)
+    monkeypatch.setattr(locks, "_LEASE_SECONDS", 1.5)
     path, marker = tmp_path / ".run.lock", tmp_path / ".run.lease"
-    alive = locking.acquire_lock(path)
+    alive = locks.acquire_lock(path)
     with pytest.raises(Timeout):
-        locking.acquire_lock(path)
+        locks.acquire_lock(path)
     shutil.copy(marker, tmp_path / "left")
     alive.release()
     # Nobody renews this marker, and it names a process that exists, as one from another node may.
     (tmp_path / "left").rename(marker)
-    locking.acquire_lock(path).release()
+    locks.acquire_lock(path).release()
     assert not marker.exists()
 
 

@@ -10,10 +10,11 @@ from PIL import Image
 
 from eclad_rapids import InputError
 from eclad_rapids.images.folders import find_class_folders
-from eclad_rapids.images.manifests import as_numbers, find_files
+from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.masks import match_masks
 from eclad_rapids.images.selection import limited_per_class
-from eclad_rapids.methods.explanation import named_images
+from eclad_rapids.methods.explain import named_images
+from eclad_rapids.store.columns import as_numbers
 from tests.helpers import patch_image
 
 

@@ -125,7 +125,7 @@ def test_overwrite_gets_past_damaged_attributes(three_blocks, whole, unfinished,
 
 def test_a_refusal_never_lets_the_next_command_delete_the_run(three_blocks, unfinished):
     with (
-        patch("eclad_rapids.methods.budget.available_memory", return_value=1),
+        patch("eclad_rapids.pipeline.budget.available_memory", return_value=1),
         pytest.raises(InputError, match="finished blocks are kept"),
     ):
         run_on(three_blocks, unfinished)

@@ -9,9 +9,8 @@ import pytest
 import torch
 
 import eclad_rapids as eclad
-from eclad_rapids import InputError, RunError
+from eclad_rapids import InputError, RunError, doctor
 from eclad_rapids.backend.precision import float32_precision
-from eclad_rapids.methods import diagnosis
 from eclad_rapids.models.network import Network
 from tests.faults import disk_full, watching
 from tests.helpers import gpu_flags, tiny_net
@@ -130,8 +129,8 @@ def test_doctor_fails_a_gpu_that_rounds_in_fp32(monkeypatch):
         return eclad.extract(*args, **options)
 
     devices = []
-    monkeypatch.setattr(diagnosis, "extract", extract)
+    monkeypatch.setattr(doctor, "extract", extract)
     monkeypatch.setattr(Network, "forward", rounding_on_the_gpu)
-    is_healthy, text, distances = diagnosis._self_test()
+    is_healthy, text, distances = doctor._self_test()
     assert (is_healthy, text.splitlines()[0]) == (False, "Failed in fp32.")
     assert 1e-4 < distances["tf32"]["activation_error"] < 1e-3

@@ -17,7 +17,7 @@ from distributed import Client, LocalCluster, Nanny
 from eclad_rapids.backend import rapids
 from eclad_rapids.clustering import kmeans
 from eclad_rapids.execution.cluster import cluster_options
-from eclad_rapids.methods.eclad import fitting
+from eclad_rapids.methods.eclad import first_centroids
 from tests.helpers import assert_same_result
 from tests.test_clustering import cuvs_kmeans
 
@@ -104,7 +104,7 @@ def test_several_gpus(extract, monkeypatch):
         KMeans, "cluster_centers_", property(lambda m: vars(m)["fitted"]), raising=False
     )
     monkeypatch.setattr(kmeans, "backend_for", lambda _: "cuml")
-    monkeypatch.setattr(fitting, "_has_several_gpus", lambda _: True)
+    monkeypatch.setattr(first_centroids, "_has_several_gpus", lambda _: True)
     monkeypatch.setattr(rapids, "empty_like", lambda points: np.empty((0, 0), points.dtype))
     monkeypatch.setattr("cupy.asnumpy", np.asarray)
     with (

@@ -19,7 +19,7 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.methods.ace import clusters, patches
 from eclad_rapids.methods.conceptshap import bottleneck
 from eclad_rapids.methods.conceptshap.shapley import shapley_design
-from eclad_rapids.models.choosing import choose_one_layer
+from eclad_rapids.models.layer_choice import choose_one_layer
 from eclad_rapids.models.network import Network
 from eclad_rapids.models.tracing import trace
 from tests.faults import disk_full, watching

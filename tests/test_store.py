@@ -14,7 +14,7 @@ from torch import nn
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError, StoreError
-from eclad_rapids.store.claiming import sole_writer
+from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import FORMAT_VERSION, Store
 from tests.helpers import assert_close, dense_reference, red_detector, snapshot, tiny_net
 
@@ -198,7 +198,7 @@ def test_a_run_that_cannot_fit_is_refused_at_once(extract, tmp_path, monkeypatch
         extract(out=tmp_path / "large.zarr")
     assert not (tmp_path / "large.zarr").exists()
     extract(descriptors="recompute")
-    monkeypatch.setattr("eclad_rapids.methods.budget.available_memory", lambda: 1000)
+    monkeypatch.setattr("eclad_rapids.pipeline.budget.available_memory", lambda: 1000)
     with pytest.raises(InputError, match=r"of memory.*--cache-size"):
         extract(descriptors="recompute")
 

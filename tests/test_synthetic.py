@@ -6,7 +6,7 @@ from PIL import Image
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.validation.scenes import SCENES
+from eclad_rapids.synthetic.scenes import SCENES
 from tests.helpers import eclad_json, snapshot
 
 

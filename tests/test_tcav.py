@@ -7,8 +7,8 @@ from sklearn.svm import SVC
 from torch.utils.data import DataLoader
 
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.methods import tcav
-from eclad_rapids.models.choosing import choose_layers
+from eclad_rapids.methods.ace import tcav
+from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.network import Network
 from eclad_rapids.models.tracing import trace
 from tests.helpers import tiny_net

@@ -17,8 +17,8 @@ from matplotlib.figure import Figure
 
 from eclad_rapids._progress import log
 from eclad_rapids._terminal import show
-from eclad_rapids.cli.describing import table
-from eclad_rapids.report.lettering import Lettering
+from eclad_rapids.cli.output import table
+from eclad_rapids.report.fonts import Lettering
 from tests.helpers import MODEL_FILE, eclad_cli, write_patches
 
 

@@ -21,8 +21,8 @@ from distributed import Client, get_worker
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.backend import device, rapids
-from eclad_rapids.execution import choosing, cluster
-from eclad_rapids.methods.eclad import fitting, worker
+from eclad_rapids.execution import cluster, pool_choice
+from eclad_rapids.methods.eclad import first_centroids, worker
 from tests.helpers import (
     MODEL_FILE,
     Cramped,
@@ -187,10 +187,10 @@ def always(_argument):
 @pytest.fixture
 def as_cuml_dask(monkeypatch):
     """Makes a function stand in for `cuml.dask` on a pool of CPU workers."""
-    monkeypatch.setattr(fitting, "_has_several_gpus", lambda pool: pool.size > 1)
-    monkeypatch.setattr(fitting, "_has_cuml_dask", always)
+    monkeypatch.setattr(first_centroids, "_has_several_gpus", lambda pool: pool.size > 1)
+    monkeypatch.setattr(first_centroids, "_has_cuml_dask", always)
     monkeypatch.setattr(rapids, "can_drive_cuml_dask", lambda: True)
-    return lambda work: monkeypatch.setattr(fitting, "_refine_across_gpus", work)
+    return lambda work: monkeypatch.setattr(first_centroids, "_refine_across_gpus", work)
 
 
 def test_cuml_dask_is_finished_to_the_cpus_result(extract, client, as_cuml_dask):
@@ -219,7 +219,7 @@ def test_a_hang_of_cuml_dask_restarts_the_stuck_worker(extract, as_cuml_dask, mo
         session.client.submit(time.sleep, 10_000, workers=session.workers[:1]).result()
 
     as_cuml_dask(hang)
-    monkeypatch.setattr(fitting, "_CUML_DASK_SECONDS", 1)
+    monkeypatch.setattr(first_centroids, "_CUML_DASK_SECONDS", 1)
     monkeypatch.setattr(cluster, "_GRACE_SECONDS", 2)
     run = extract(workers=2)
     assert "cuml.dask failed (it gave no answer in 1 s)" in run.fallbacks[0]["message"]
@@ -263,7 +263,7 @@ def test_a_missing_scheduler_file_is_refused_at_once(extract, tmp_path):
 @pytest.mark.parametrize(("n_gpus", "workers"), [(1, 0), (8, 8)])
 def test_several_gpus_are_all_used_by_default(monkeypatch, n_gpus, workers):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: n_gpus)
-    assert (choosing.default_workers("cuda"), choosing.default_workers("cpu")) == (workers, 0)
+    assert (pool_choice.default_workers("cuda"), pool_choice.default_workers("cpu")) == (workers, 0)
 
 
 @pytest.mark.parametrize(("on_this_socket", "threads"), [(4, 12), (1, 32), (48, 4)])
@@ -282,7 +282,7 @@ def test_a_gpu_worker_decodes_on_its_share_of_its_socket(monkeypatch, on_this_so
 def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text(
-        "from eclad_rapids.execution.choosing import open_pool\n"
+        "from eclad_rapids.execution.pool_choice import open_pool\n"
         "with open_pool('cpu', 1, None):\n    pass\n"
     )
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=200)

@@ -6,8 +6,23 @@ import sys
 import typer
 
 from eclad_rapids._version import __version__
-from eclad_rapids.cli import auditing, extracting, inspecting, preparing, scoring, validating
-from eclad_rapids.cli.running import command
+from eclad_rapids.cli import (
+    audit,
+    consistency,
+    demo,
+    doctor,
+    explain,
+    extract,
+    fairness,
+    info,
+    layers,
+    report,
+    study,
+    synth,
+    train,
+    validate,
+)
+from eclad_rapids.cli.command import as_command
 
 app = typer.Typer(
     help="Find the visual concepts an image model uses, where they are and how much they matter.",
@@ -18,22 +33,22 @@ app = typer.Typer(
 )
 
 for _function in (
-    preparing.demo,
-    extracting.extract,
-    extracting.explain,
-    inspecting.report,
-    inspecting.info,
-    inspecting.layers,
-    inspecting.doctor,
-    preparing.synth,
-    preparing.train,
-    auditing.audit,
-    validating.validate,
-    validating.study,
-    scoring.consistency,
-    scoring.fairness,
+    demo.demo,
+    extract.extract,
+    explain.explain,
+    report.report,
+    info.info,
+    layers.layers,
+    doctor.doctor,
+    synth.synth,
+    train.train,
+    audit.audit,
+    validate.validate,
+    study.study,
+    consistency.consistency,
+    fairness.fairness,
 ):
-    app.command()(command(_function))
+    app.command()(as_command(_function))
 
 
 def _print_version(wanted: bool) -> None:

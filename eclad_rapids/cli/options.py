@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from eclad_rapids.cli.running import class_outputs, names, numbers
+from eclad_rapids.cli.command import class_outputs, names, numbers
 
 Data = Annotated[Path, Argument(help="A folder of class folders, or a manifest CSV.")]
 RunPath = Annotated[Path, Argument(help="A run's store.")]
@@ -64,6 +64,12 @@ BatchSize = Annotated[int | None, Option(help="Images per pass of the network.")
 Seed = Annotated[int, Option(help="Seeds all that is random.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out holds.")]
 NoReport = Annotated[bool, Option("--no-report", help="Write no HTML report.")]
+Images = Annotated[Path, Argument(help="Any folder of images, or a manifest CSV.")]
+Label = Annotated[
+    str | None,
+    Option(help="The class to explain, by name or output. Default: each image's most probable."),
+]
+Steps = Annotated[int, Option(help="Steps of Integrated Gradients.")]
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -85,7 +91,7 @@ def parsed(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def for_api(given: Mapping[str, Any], suffix: str = "") -> dict[str, Any]:
     """As `parsed`, for commands that end in a report. Its path is checked before the work."""
-    from eclad_rapids.methods.extraction import default_out
+    from eclad_rapids.pipeline.output import default_out
     from eclad_rapids.report.pages import check_page_path, default_report_path
 
     arguments = parsed(given)

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Subset
 from eclad_rapids._progress import track
 from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.images.decoding import digest
-from eclad_rapids.images.preparing import as_picture, prepare
+from eclad_rapids.images.model_input import as_picture, prepare
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
 from eclad_rapids.images.sources import Decoded, ImageSource
 from eclad_rapids.images.transforms import OwnTransform

@@ -1,9 +1,7 @@
 """Finding images in folders."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -11,74 +9,17 @@ import numpy as np
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.decoding import has_image_header
+from eclad_rapids.images.file_names import (
+    files_below,
+    is_clutter,
+    is_image_name,
+    matches,
+    report_pattern,
+)
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.shipped_masks import masks_among, possible_masks
 from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.images.splits import doubt_about_splits, refuse_splits, top_folder
-
-_READABLE = {
-    *("jpg", "jpeg", "jpe", "jfif", "png", "tif", "tiff", "bmp", "gif", "webp"),
-    *("pgm", "ppm", "pbm", "pnm", "jp2", "avif"),
-}
-# Listed so that they are refused by name when read, not passed over like a text file.
-_UNREADABLE = {"dcm", "dicom", "heic", "heif", "nii", "svs", "exr", "dng", "cr2", "nef", "jxl"}
-_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
-
-
-def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _CLUTTER
-
-
-def is_image_name(name: str) -> bool:
-    suffix = name.rpartition(".")[2].lower()
-    return suffix in _READABLE or suffix in _UNREADABLE
-
-
-def matches(path: str, pattern: str | None) -> bool:
-    """Apply `--pattern` to a file's name, or to the end of its path if the pattern has a slash."""
-    if pattern is None:
-        return True
-    path, pattern = path.lower(), pattern.lower()
-    if "/" in pattern:
-        return fnmatchcase(f"/{path}", f"*/{pattern}")
-    return fnmatchcase(path.rpartition("/")[2], pattern)
-
-
-def report_pattern(pattern: str | None, kept: int, total: int) -> None:
-    if kept < total:
-        log.info("--pattern %r leaves out %d of %d images", pattern, total - kept, total)
-
-
-def files_below(folder: Path) -> Iterator[str]:
-    """Yield the relative paths of all files that are not an operating system's clutter."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
-
-    for parent, subfolders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        inside = Path(parent).relative_to(folder)
-        subfolders[:] = [
-            name for name in subfolders if not (is_clutter(name) or _repeats(folder, inside / name))
-        ]
-        prefix = "".join(f"{part}/" for part in inside.parts)
-        yield from (prefix + name for name in files if not is_clutter(name))
-
-
-def _repeats(root: Path, subfolder: Path) -> bool:
-    """Say, and warn, if a subfolder is a link to files that a walk from `root` reaches anyway."""
-    link = root / subfolder
-    if not link.is_symlink():
-        return False
-    target, above = link.resolve(), [(root / parent).resolve() for parent in subfolder.parents]
-    is_loop = any(folder.is_relative_to(target) for folder in above)
-    # A link at the top is a class or a folder of masks, and may well share another's files.
-    is_alias = len(above) > 1 and any(
-        target.is_relative_to(folder) and not any(map(is_clutter, target.relative_to(folder).parts))
-        for folder in above
-    )
-    if is_loop or is_alias:
-        log.warning("Not following the link %s, since %s is read once already.", link, target)
-    return is_loop or is_alias
 
 
 def list_images(folder: Path, pattern: str | None = None) -> list[str]:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.images.folders import is_clutter, is_image_name, matches, report_pattern
+from eclad_rapids.images.file_names import is_clutter, is_image_name, matches, report_pattern
 
 _ROWS_TO_TRY = 20
 

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from eclad_rapids._progress import log
@@ -18,6 +17,7 @@ from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.folders import find_class_folders, find_images, image_files
 from eclad_rapids.images.listed_files import listed_files
 from eclad_rapids.images.sources import ImageFiles, ImageSource
+from eclad_rapids.store.columns import as_numbers
 
 _SEPARATORS = ",;\t"
 # The titles that each column may have, from the surest to the least sure.
@@ -80,14 +80,6 @@ def _read_manifest(path: Path, pattern: str | None, labelled: bool) -> ImageFile
     table.index = pd.Index([file.relative_to(root).as_posix() for file in files])
     found = image_files(root, table.index, labels, numbered=are_numbers)
     return replace(found, columns=table)
-
-
-def as_numbers(cells: pd.Series) -> pd.Series:
-    """Read text as numbers, with a decimal point or a decimal comma. Anything else is NaN."""
-    # Where both occur, the first only sets the thousands apart, as a space does.
-    plain = cells.str.replace(r"\.(?=.*,)|,(?=.*\.)|\s", "", regex=True).str.replace(",", ".")
-    numbers = pd.to_numeric(plain, errors="coerce")
-    return numbers.where(np.isfinite(numbers))
 
 
 def refuse_fractional_labels(images: ImageSource) -> None:

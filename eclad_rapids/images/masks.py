@@ -10,7 +10,7 @@ from PIL import Image
 
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.decoding import decode, reading
-from eclad_rapids.images.folders import files_below, is_image_name
+from eclad_rapids.images.file_names import files_below, is_image_name
 from eclad_rapids.images.shipped_masks import is_named_as_mask, pairing_key
 from eclad_rapids.images.windows import Window, coverage_in_window, labels_in_window
 

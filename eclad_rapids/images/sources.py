@@ -25,7 +25,7 @@ from eclad_rapids.images.decoding import (
     reading,
 )
 from eclad_rapids.images.decoding_memory import DECODING_LIMIT, room_to_decode
-from eclad_rapids.images.preparing import prepare
+from eclad_rapids.images.model_input import prepare
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.transforms import OwnTransform
 from eclad_rapids.images.windows import Size, Window

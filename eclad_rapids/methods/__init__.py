@@ -1,1 +1,1 @@
-"""Concept extraction: what all methods share, and one subpackage for each."""
+"""One folder for each method of finding concepts, their base, `extract` and `explain`."""

@@ -11,8 +11,8 @@ from torch import nn
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.finding_heads import embedding_error
 from eclad_rapids.models.layers import Layer
+from eclad_rapids.models.logit_search import embedding_error
 from eclad_rapids.models.tracing import (
     Trace,
     no_room_for_a_trial,

@@ -13,11 +13,8 @@ import torch
 from torch import nn
 
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.layers import Layer
+from eclad_rapids.models.layers import Centres, Layer
 from eclad_rapids.models.tracing import probe_input, without_autocast
-
-Centres = tuple[float, float, float, float]
-"""The first cell's y and x, in pixels from the image's corner, and the steps to the next."""
 
 
 def receptive_centres(

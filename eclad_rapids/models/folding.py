@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
 
-from eclad_rapids.models.layers import main_tensor
+from eclad_rapids.models.grids import main_tensor
 
 
 class _Readers(TorchFunctionMode):

@@ -1,18 +1,8 @@
-"""Which of a network's modules give a spatial map."""
+"""The record of a layer whose activations a run reads."""
 
-import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
-
-from eclad_rapids.images.preprocessing import Preprocessing
-
-_MAX_PREFIX_TOKENS = 16
-_MIN_ATTENDED_CELLS = 16  # A smaller map may just have been upsampled.
 
 
 @dataclass(frozen=True)
@@ -58,92 +48,5 @@ class Layer:
         )
 
 
-def main_tensor(output: Any) -> Any:
-    """A module's result without the extras that it may come with."""
-    if isinstance(output, Mapping):
-        return output.get("logits", next(iter(output.values())) if len(output) == 1 else None)
-    if isinstance(output, tuple | list):
-        return output[0] if output else None
-    return getattr(output, "logits", output)
-
-
-_Grid = tuple[str, int, int, int]
-
-
-class GridFinder:
-    """Recognises the grid in each module's output, as the modules of one pass finish."""
-
-    def __init__(self, preprocessing: Preprocessing, batch: int) -> None:
-        self._preprocessing = preprocessing
-        self._batch = batch
-        self._channels_last = False
-        self._token_counts: set[int] = set()
-
-    def grid_of(
-        self, part: nn.Module, output: torch.Tensor, earlier: Sequence[Layer]
-    ) -> _Grid | None:
-        """Return the layout, height, width and channels, or None if the output is no map."""
-        if output.shape[:1] != (self._batch,):
-            if output.ndim != 3 or output.shape[1] != self._batch:
-                return None
-            grid = _token_grid((output.shape[0], output.shape[2]), earlier)
-            return grid and ("TNC", *grid[1:])
-        # Where the shape leaves the layout open, the last module with weights settles it.
-        if isinstance(part, nn.Conv2d | nn.Linear):
-            self._channels_last = isinstance(part, nn.Linear)
-        shape, size = tuple(output.shape[1:]), self._preprocessing.size
-        if len(shape) == 2:
-            self._token_counts.add(shape[0])
-            return _token_grid(shape, earlier) or _patch_grid(part, shape, self._preprocessing)
-        # A convolutional network's attention has a row and a column for each cell of its map.
-        cells = earlier[-1].height * earlier[-1].width if earlier else 0
-        if shape[1:] == (cells, cells) and cells > _MIN_ATTENDED_CELLS:
-            return None
-        if len(shape) == 3 and not _is_attention(shape, self._token_counts, size):
-            return _image_grid(shape, size, self._channels_last)
-        return None
-
-
-def _patch_grid(
-    part: nn.Module, shape: tuple[int, ...], preprocessing: Preprocessing
-) -> _Grid | None:
-    """Recognise a linear layer that reads the image's square patches, one token for each."""
-    if not isinstance(part, nn.Linear):
-        return None
-    side = max(1, math.isqrt(part.in_features // preprocessing.channels))
-    height, width = (length // side for length in preprocessing.size)
-    reads_patches = part.in_features == side**2 * preprocessing.channels
-    return (
-        ("NTC", height, width, shape[1])
-        if reads_patches and shape[0] == height * width > 1
-        else None
-    )
-
-
-def _is_attention(shape: tuple[int, ...], token_counts: set[int], size: tuple[int, int]) -> bool:
-    """(head, token, token) weights, or (head, token, channel) values."""
-    fits_image = abs(shape[1] - shape[2] * size[0] / size[1]) <= 1
-    return shape[1] in token_counts and (shape[1] == shape[2] or not fits_image)
-
-
-def _image_grid(shape: tuple[int, ...], size: tuple[int, int], channels_last: bool) -> _Grid | None:
-    def misfit(grid: _Grid) -> float:
-        """How far the grid is from the image's proportions."""
-        return abs(float(np.log(grid[1] * size[1] / (grid[2] * size[0]))))
-
-    first, last = ("NCHW", shape[1], shape[2], shape[0]), ("NHWC", shape[0], shape[1], shape[2])
-    hinted, other = (last, first) if channels_last else (first, last)
-    grid = other if misfit(other) + 0.2 < misfit(hinted) else hinted
-    return grid if grid[1] * grid[2] > 1 else None
-
-
-def _token_grid(shape: tuple[int, ...], earlier: Sequence[Layer]) -> _Grid | None:
-    """Tokens take the grid of the map that they were cut from, after any class tokens."""
-    for layer in reversed(earlier):
-        if 0 <= shape[0] - layer.height * layer.width <= _MAX_PREFIX_TOKENS:
-            return ("NTC", layer.height, layer.width, shape[1])
-    for layer in earlier[-1:]:  # Merging patches halves the grid.
-        height, width = (layer.height + 1) // 2, (layer.width + 1) // 2
-        if layer.has_tokens and shape[0] == height * width > 1:
-            return ("NTC", height, width, shape[1])
-    return None
+Centres = tuple[float, float, float, float]
+"""The first cell's y and x, in pixels from the image's corner, and the steps to the next."""

@@ -12,7 +12,7 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models import hugging_face, image_processors
-from eclad_rapids.models.building import absolute_name, build_model, library_of
+from eclad_rapids.models.architectures import absolute_name, build_model, library_of
 from eclad_rapids.models.state_keys import load_state, matched_state, misshapen_keys
 from eclad_rapids.models.weights import (
     CARD_ATTRIBUTE,

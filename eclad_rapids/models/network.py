@@ -19,9 +19,10 @@ from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.folding import fold_batch_norms
-from eclad_rapids.models.heads import Head
-from eclad_rapids.models.layers import Layer, main_tensor
+from eclad_rapids.models.grids import main_tensor
+from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
+from eclad_rapids.models.logits import Head
 from eclad_rapids.models.tape import Tape
 from eclad_rapids.models.tracing import no_room_for_a_trial, probe_input
 

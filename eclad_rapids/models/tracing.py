@@ -15,11 +15,12 @@ from torch import nn
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, RunError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.finding_heads import FoundHead, find_head
 from eclad_rapids.models.graph import UnbrokenGraph
-from eclad_rapids.models.heads import Head, SquashingRecorder
-from eclad_rapids.models.layers import GridFinder, Layer, main_tensor
+from eclad_rapids.models.grids import GridFinder, main_tensor
+from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
+from eclad_rapids.models.logit_search import FoundHead, find_head
+from eclad_rapids.models.logits import Head, SquashingRecorder
 from eclad_rapids.models.wiring import Tapped, Wiring, read_wiring
 
 _PROBE_BATCH = 2

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from eclad_rapids.auditing.results import SECTION, Audit
-from eclad_rapids.methods.run import Run
+from eclad_rapids.audits.results import SECTION, Audit
 from eclad_rapids.report import pictures
+from eclad_rapids.runs.run import Run
 
 _MAX_ROWS, _MAX_COLUMNS, _MAX_CONCEPTS = 20, 4, 10
 

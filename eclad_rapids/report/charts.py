@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from eclad_rapids.report.lettering import Lettering
+from eclad_rapids.report.fonts import Lettering
 from eclad_rapids.report.pictures import data_uri
 from eclad_rapids.validation.correctness import Validation
 

@@ -16,11 +16,12 @@ from eclad_rapids._files import make_folder, refuse_url, replacing, to_csv
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.decoding import for_display, open_picture
-from eclad_rapids.methods.explanation import Explanation
-from eclad_rapids.methods.run import Run
-from eclad_rapids.report import pictures, wording
+from eclad_rapids.report import pictures
 from eclad_rapids.report.explanation_progress import Progress
-from eclad_rapids.report.lettering import Lettering
+from eclad_rapids.report.fonts import Lettering
+from eclad_rapids.runs import wording
+from eclad_rapids.runs.explanation import Explanation
+from eclad_rapids.runs.run import Run
 
 _TABLE, _LEGEND = "importance.csv", "legend.png"
 _MAX_LEGEND_ROWS = 50

@@ -1,6 +1,5 @@
 """Rendering a template into one offline HTML file."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,28 +7,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from eclad_rapids._files import replacing
+from eclad_rapids._formatting import figure, percent
 from eclad_rapids._version import __version__
 from eclad_rapids.errors import InputError
 
 _SIGNATURE = b'<meta name="generator" content="eclad-rapids'
-
-
-def percent(share: float) -> str:
-    """Never rounds a little down to none, or nearly all up to all."""
-    if math.isnan(share):
-        return "–"
-    if 0 < share < 0.001:
-        return "<0.1%"
-    if 0.999 < share < 1:
-        return ">99.9%"
-    return f"{share:.1%}".replace(".0%", "%") if share < 0.1 or share > 0.9 else f"{share:.0%}"
-
-
-def figure(value: float | None) -> str:
-    """A score with as many digits as are worth reading."""
-    if value is None or math.isnan(value):
-        return "–"
-    return f"{value:z,.{2 if abs(value) < 10 else 1 if abs(value) < 1000 else 0}f}"
 
 
 def as_text(facts: Mapping[str, Any]) -> dict[str, str]:

@@ -9,8 +9,8 @@ from matplotlib import colormaps
 from PIL import Image
 from scipy import ndimage
 
-from eclad_rapids.methods.examples import dimmed
-from eclad_rapids.methods.regions import no_concept
+from eclad_rapids.runs.examples import dimmed
+from eclad_rapids.runs.regions import no_concept
 
 _OVERLAY_OPACITY = 0.45
 _ATTENUATION = 0.5  # λ in Eq. 3

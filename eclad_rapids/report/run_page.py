@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from eclad_rapids.auditing.results import read_audit
-from eclad_rapids.methods.run import Run
-from eclad_rapids.methods.summary import PRESENT_FROM
-from eclad_rapids.report import charts, pictures, wording
+from eclad_rapids.audits.results import read_audit
+from eclad_rapids.audits.verdict import verdict
+from eclad_rapids.report import charts, pictures
 from eclad_rapids.report.audit_section import audit_values
 from eclad_rapids.report.pages import as_text
 from eclad_rapids.report.tiles import Tiles
-from eclad_rapids.report.verdict import verdict
+from eclad_rapids.runs import wording
+from eclad_rapids.runs.run import Run
+from eclad_rapids.runs.summary import PRESENT_FROM
 from eclad_rapids.validation.correctness import Correctness, Validation
-from eclad_rapids.validation.runs import read_validation
+from eclad_rapids.validation.validate import read_validation
 
 # These bound the page's size, however many classes and concepts there are.
 _MAX_CLASSES_PER_CONCEPT, _MAX_ACCURACY_ROWS, _MAX_RANKED = 8, 12, 200

@@ -5,12 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from eclad_rapids.methods.run import open_run
 from eclad_rapids.report import charts
 from eclad_rapids.report.pages import write_page
 from eclad_rapids.report.tiles import Tiles
-from eclad_rapids.report.wording import METHOD_TITLES, headline
-from eclad_rapids.validation.runs import read_validation
+from eclad_rapids.runs.run import open_run
+from eclad_rapids.runs.wording import METHOD_TITLES, headline
+from eclad_rapids.validation.validate import read_validation
 
 # These bound the page's size.
 _MAX_COMPARED, _CONCEPTS_SHOWN, _TILES_SHOWN = 24, 3, 4

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from eclad_rapids.methods.examples import WHOLE_IMAGE, Examples
-from eclad_rapids.methods.regions import as_labels
-from eclad_rapids.methods.run import Run
 from eclad_rapids.report import pictures
+from eclad_rapids.runs.examples import WHOLE_IMAGE, Examples
+from eclad_rapids.runs.regions import as_labels
+from eclad_rapids.runs.run import Run
 
 Tile = dict[str, str]
 

@@ -13,13 +13,13 @@ from typing import Any
 
 from eclad_rapids.errors import InputError, did_you_mean, require_choice, some_of
 from eclad_rapids.images.manifests import is_manifest
-from eclad_rapids.methods.extraction import extract
-from eclad_rapids.methods.settings import METHODS
-from eclad_rapids.models.building import absolute_name, library_of
-from eclad_rapids.validation.runs import validate
-from eclad_rapids.validation.scenes import SCENES
-from eclad_rapids.validation.synthetic import synthesize
-from eclad_rapids.validation.training import train
+from eclad_rapids.methods.extract import extract
+from eclad_rapids.models.architectures import absolute_name, library_of
+from eclad_rapids.pipeline.settings import METHODS
+from eclad_rapids.synthetic.scenes import SCENES
+from eclad_rapids.synthetic.synthesize import synthesize
+from eclad_rapids.training.train import train
+from eclad_rapids.validation.validate import validate
 
 Options = dict[str, Any]
 

@@ -16,15 +16,15 @@ from typing import Any
 from eclad_rapids._files import replacing
 from eclad_rapids._progress import quiet
 from eclad_rapids.errors import EcladError, first_line
-from eclad_rapids.images.folders import files_below
+from eclad_rapids.images.file_names import files_below
 from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.masks import mask_folder
-from eclad_rapids.methods.extraction import extract
+from eclad_rapids.methods.extract import extract
 from eclad_rapids.study.definition import Cell, Dataset, Model
+from eclad_rapids.synthetic.synthesize import synthesize
+from eclad_rapids.training.train import train
 from eclad_rapids.validation.correctness import Validation
-from eclad_rapids.validation.runs import validate
-from eclad_rapids.validation.synthetic import synthesize
-from eclad_rapids.validation.training import train
+from eclad_rapids.validation.validate import validate
 
 Result = dict[str, Any]
 

@@ -1,1 +1,1 @@
-"""Synthetic data, training, and scoring concepts against ground truth."""
+"""Scoring concepts against ground-truth masks."""

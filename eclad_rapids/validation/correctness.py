@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.methods.summary import ranking_of
+from eclad_rapids.errors import InputError
+from eclad_rapids.runs.ground_truth import require_known
+from eclad_rapids.runs.summary import ranking_of
 from eclad_rapids.validation.distances import MEASURES, Totals
 
 
@@ -114,14 +115,6 @@ def assemble(
         per_pixel=correctness(means["dst_pixels"], important, importances, thresholds[1]),
         **{name: pd.DataFrame(means[name], primitives.index, concepts) for name in MEASURES},
     )
-
-
-def require_known(important: Collection[int], numbers: Collection[int]) -> None:
-    if unknown := sorted(set(important) - set(numbers)):
-        raise InputError(
-            f"No mask holds the primitive {some_of(unknown)}. They hold "
-            f"{some_of(sorted(numbers), 12)}. Correct --important."
-        )
 
 
 def conclude(

@@ -6,7 +6,7 @@ import torch
 from eclad_rapids.backend.device import Device
 from eclad_rapids.clustering import kmeans
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.methods import tcav
+from eclad_rapids.methods.ace import tcav
 
 MIN_PATCHES = 20
 SET_SIZE = 40

@@ -10,16 +10,15 @@ from torch import nn
 from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.lads.importance import mean_or_zero
-from eclad_rapids.methods import tcav
-from eclad_rapids.methods.ace import clusters, worker
-from eclad_rapids.methods.inputs import Inputs
-from eclad_rapids.methods.plan import Plan
-from eclad_rapids.methods.protocol import Extraction, Locator, Method
-from eclad_rapids.methods.settings import MAX_CONCEPTS, Settings
-from eclad_rapids.methods.summary import class_positions
-from eclad_rapids.methods.worker import declare_masks
-from eclad_rapids.models.choosing import choose_one_layer
+from eclad_rapids.methods.ace import clusters, tcav, worker
+from eclad_rapids.methods.base.method import Extraction, Locator, Method
+from eclad_rapids.methods.base.worker import declare_masks
+from eclad_rapids.models.layer_choice import choose_one_layer
 from eclad_rapids.models.layers import Layer
+from eclad_rapids.pipeline.inputs import Inputs
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.pipeline.settings import MAX_CONCEPTS, Settings
+from eclad_rapids.runs.summary import class_positions
 from eclad_rapids.store.group import Store
 
 _MIN_PER_CLASS = 3  # Over 20 patches, and over a tenth as many images: no rule asks for less.

@@ -12,17 +12,12 @@ import torch
 from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids.backend.device import OUT_OF_MEMORY, Device, open_device, slices
 from eclad_rapids.errors import InputError
+from eclad_rapids.execution.batching import on_device
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.methods.ace import clusters, patches
-from eclad_rapids.methods.engine import (
-    BaseEngine,
-    Located,
-    finite_gradients,
-    located_by_masks,
-    on_device,
-)
-from eclad_rapids.methods.worker import BaseWorker, ExtractionJob
+from eclad_rapids.methods.base.engine import BaseEngine, Located, finite_gradients, located_by_masks
+from eclad_rapids.methods.base.worker import BaseWorker, ExtractionJob
 
 DISCOVERY_IMAGES = 20  # per class
 PATCH_STAGE = "patches"

@@ -11,16 +11,16 @@ from eclad_rapids._progress import track
 from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError, require_range
 from eclad_rapids.lads.importance import mean_or_zero
+from eclad_rapids.methods.base.method import Extraction, Locator, Method
+from eclad_rapids.methods.base.worker import declare_masks
 from eclad_rapids.methods.conceptshap import worker
 from eclad_rapids.methods.conceptshap.shapley import shapley_design
-from eclad_rapids.methods.inputs import Inputs
-from eclad_rapids.methods.plan import Plan
-from eclad_rapids.methods.protocol import Extraction, Locator, Method
-from eclad_rapids.methods.settings import Settings
-from eclad_rapids.methods.worker import declare_masks
 from eclad_rapids.models.behaviour import layers_in_frame
-from eclad_rapids.models.choosing import choose_one_layer
+from eclad_rapids.models.layer_choice import choose_one_layer
 from eclad_rapids.models.layers import Layer
+from eclad_rapids.pipeline.inputs import Inputs
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.pipeline.settings import Settings
 from eclad_rapids.store.group import Store
 
 _MAX_CONCEPTS = 200

@@ -9,12 +9,13 @@ from torch.utils.checkpoint import checkpoint
 
 from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError
+from eclad_rapids.execution.batching import Batching, on_device
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.selection import at_most_per_class
+from eclad_rapids.methods.base.engine import BaseEngine, Located, located_by_masks
+from eclad_rapids.methods.base.worker import BaseWorker, ExtractionJob
 from eclad_rapids.methods.conceptshap import bottleneck
 from eclad_rapids.methods.conceptshap.bottleneck import CachedBatch
-from eclad_rapids.methods.engine import BaseEngine, Batching, Located, located_by_masks, on_device
-from eclad_rapids.methods.worker import BaseWorker, ExtractionJob
 
 FIT_RECORD = "fit"
 SUBSETS_PER_TASK = 64

@@ -14,12 +14,13 @@ import torch
 
 from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.backend.device import slices
+from eclad_rapids.execution.batching import on_device
 from eclad_rapids.lads import assignment
 from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.steps import Steps
+from eclad_rapids.methods.base.engine import BaseEngine, finite_gradients, outcomes
 from eclad_rapids.methods.eclad.kernels import steps_for
-from eclad_rapids.methods.engine import BaseEngine, finite_gradients, on_device, outcomes
 
 T = TypeVar("T")
 

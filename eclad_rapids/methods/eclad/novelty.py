@@ -8,11 +8,11 @@ import torch
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads.steps import Steps
+from eclad_rapids.methods.base.engine import Located, finite_gradients
 from eclad_rapids.methods.eclad.engine import Concepts, Engine
 from eclad_rapids.methods.eclad.worker import Worker, activations_of
-from eclad_rapids.methods.engine import Located, finite_gradients
-from eclad_rapids.methods.plan import Plan
-from eclad_rapids.methods.regions import no_concept
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.runs.regions import no_concept
 
 _MEASURED_IMAGES, _AT_ONCE = 128, 16
 _MIN_RADIUS = 0.1  # of the largest, since a flat background has no spread at all

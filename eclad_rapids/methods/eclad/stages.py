@@ -17,18 +17,18 @@ from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads import importance
 from eclad_rapids.lads.assignment import label_dtype
+from eclad_rapids.methods.base.method import Extraction, Locator, Method
 from eclad_rapids.methods.eclad import worker
 from eclad_rapids.methods.eclad.engine import Concepts
-from eclad_rapids.methods.eclad.fitting import fit_sample
+from eclad_rapids.methods.eclad.first_centroids import fit_sample
 from eclad_rapids.methods.eclad.novelty import Explainer, measure_radii
-from eclad_rapids.methods.inputs import Inputs
-from eclad_rapids.methods.plan import Plan
-from eclad_rapids.methods.protocol import Extraction, Locator, Method
-from eclad_rapids.methods.settings import Settings
 from eclad_rapids.models.behaviour import layers_in_frame
-from eclad_rapids.models.choosing import choose_layers
+from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.network import Network
+from eclad_rapids.pipeline.inputs import Inputs
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.pipeline.settings import Settings
 from eclad_rapids.store.dense import layer_array, write_matrices
 from eclad_rapids.store.group import Store
 

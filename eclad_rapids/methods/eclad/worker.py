@@ -13,11 +13,12 @@ from eclad_rapids.clustering.sample import sample_positions, sample_size
 from eclad_rapids.execution.cache import BlockCache
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.lads.importance import class_totals
-from eclad_rapids.methods import budget
+from eclad_rapids.methods.base.engine import finite_gradients
+from eclad_rapids.methods.base.worker import BaseWorker, ExtractionJob, Write
 from eclad_rapids.methods.eclad import focus
 from eclad_rapids.methods.eclad.engine import Concepts, Described, Engine
-from eclad_rapids.methods.engine import finite_gradients
-from eclad_rapids.methods.worker import SENSITIVITY_STAGE, BaseWorker, ExtractionJob, Write
+from eclad_rapids.pipeline import budget
+from eclad_rapids.pipeline.resume import SENSITIVITY_STAGE
 from eclad_rapids.store.dense import layer_array
 
 IMAGES_PER_MINIBATCH = 2

@@ -1,0 +1,21 @@
+"""Numbers as text, for pages, sentences and terminals."""
+
+import math
+
+
+def percent(share: float) -> str:
+    """Never rounds a little down to none, or nearly all up to all."""
+    if math.isnan(share):
+        return "–"
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return ">99.9%"
+    return f"{share:.1%}".replace(".0%", "%") if share < 0.1 or share > 0.9 else f"{share:.0%}"
+
+
+def figure(value: float | None) -> str:
+    """A score with as many digits as are worth reading."""
+    if value is None or math.isnan(value):
+        return "–"
+    return f"{value:z,.{2 if abs(value) < 10 else 1 if abs(value) < 1000 else 0}f}"

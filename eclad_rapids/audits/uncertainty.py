@@ -1,0 +1,110 @@
+"""How far RI depends on the images at hand, and the concepts on the seed."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids._files import scratch_folder
+from eclad_rapids._progress import quiet, track
+from eclad_rapids.errors import InputError
+from eclad_rapids.execution.pools import Pool
+from eclad_rapids.lads import importance
+from eclad_rapids.methods.extract import complete_run
+from eclad_rapids.models.loading import ModelSource
+from eclad_rapids.pipeline.inputs import Inputs
+from eclad_rapids.runs.run import Run
+from eclad_rapids.runs.summary import class_positions
+from eclad_rapids.store.group import Store
+
+_RESAMPLES = 500
+_MIN_GROUPS = 5
+
+
+def resampling_units(run: Run, column: str | None) -> np.ndarray:
+    """A number for each image. Images with the same one are drawn together."""
+    if column is None:
+        return np.arange(run._plan.n_images)
+    units, groups = pd.factorize(run._manifest_column(column, "--group"))
+    if "" in groups or len(groups) < _MIN_GROUPS:
+        problem = "has empty cells" if "" in groups else f"has only {len(groups)} values"
+        raise InputError(
+            f"The column {column} {problem}. --group needs one that puts every image into one of "
+            f"at least {_MIN_GROUPS} groups."
+        )
+    return units
+
+
+def importance_intervals(run: Run, units: np.ndarray) -> np.ndarray:
+    """The 95% interval of |RI|, (2, concept). In the Poisson bootstrap each unit's weight is drawn
+    on its own, so the store is read block by block."""
+    plan, store = run._plan, run._store
+    classes = class_positions(store, plan)
+    totals = np.zeros((3, _RESAMPLES, plan.settings.n_concepts, plan.n_classes))
+    pixels, own, everywhere = totals
+    for block in track(range(plan.n_blocks), "Resampling", plan.n_blocks):
+        rows = plan.rows(block)
+        sums, counts = store.read("sensitivity_sum", rows), store.read("pixel_count", rows)
+        draws = (np.random.default_rng([plan.settings.seed, 17, unit]) for unit in units[rows])
+        weights = np.column_stack([rng.poisson(size=_RESAMPLES) for rng in draws]).astype(float)
+        everywhere += np.tensordot(weights, sums, 1)
+        for k in np.unique(classes[rows]):
+            members = classes[rows] == k
+            pixels[..., k] += weights[:, members] @ counts[members]
+            own[..., k] += weights[:, members] @ sums[members, :, k]
+    resampled = [
+        importance.relative_importance(
+            importance.contrastive_sensitivity(importance.ClassTotals(n, o, o * np.nan, e - o))
+        )
+        for n, o, e in zip(pixels, own, everywhere, strict=True)
+    ]
+    return np.quantile(np.abs(resampled), [0.025, 0.975], axis=0)
+
+
+def stability(
+    run: Run,
+    source: ModelSource,
+    inputs: Inputs,
+    positions: np.ndarray,
+    seeds: int,
+    pool: Pool,
+    batch_size: int | None,
+) -> np.ndarray:
+    """Extract from the audited images with other seeds. Gives each concept's mean IoU with the
+    concept that matches it best."""
+    plan, best = run._plan, []
+    # Beside the store, where the workers can write. The audit's lock keeps others out of it.
+    with scratch_folder(
+        run.path.resolve().with_name(f".seeds-{run.path.resolve().name}")
+    ) as folder:
+        for step in track(range(1, seeds + 1), "Other seeds", seeds):
+            settings = replace(
+                plan.settings,
+                seed=plan.settings.seed + step,
+                descriptors="recompute",
+                jpeg_decoder="host",
+            )
+            again, path = (
+                replace(plan, settings=settings, n_images=len(positions)),
+                Path(folder, str(step)),
+            )
+            with quiet():
+                fresh = replace(inputs, module=copy.deepcopy(inputs.module))
+                complete_run(path, again, source, fresh, pool, batch_size)
+            shared = _shared_pixels(run, positions, Store(path))
+            either = shared.sum(axis=1, keepdims=True) + shared.sum(axis=0) - shared
+            best.append(np.where(shared.any(axis=1), (shared / either.clip(1)).max(axis=1), np.nan))
+    return np.mean(best, axis=0)
+
+
+def _shared_pixels(run: Run, positions: np.ndarray, other: Store) -> np.ndarray:
+    plan, n = run._plan, run._plan.settings.n_concepts
+    shared = np.zeros(n * n, np.int64)
+    for block in plan.blocks_holding(positions):
+        rows, part = plan.rows(block), plan.part_in(block, positions)
+        chosen = slice(part.start, part.stop)
+        ours = run._store.read("labels", rows)[positions[chosen] - rows.start].astype(np.int64)
+        shared += np.bincount((n * ours + other.read("labels", chosen)).ravel(), minlength=n * n)
+    return shared.reshape(n, n)

@@ -1,0 +1,118 @@
+"""What a run, and its audit if it has one, come to in plain words."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from eclad_rapids._formatting import percent
+from eclad_rapids.audits.results import Audit
+from eclad_rapids.errors import some_of
+from eclad_rapids.runs import wording
+from eclad_rapids.runs.run import Run
+
+_SHORTCUT_FROM = 0.5  # of a class's evidence, without --fail-above
+_CLEARLY_MORE = 2
+_STABLE_FROM = 0.5
+_CONFOUNDED_FROM = 0.25
+
+
+class Finding(NamedTuple):
+    tone: str  # good, doubt, bad or plain
+    text: str
+
+
+def verdict(run: Run, audit: Audit | None) -> tuple[Finding, list[Finding]]:
+    """A headline, and the findings behind it."""
+    summary = run._summary
+    top = int(summary.ranking[0])
+    meaning = wording.headline(summary, top, run.class_names)
+    area = np.average(summary.area[top], weights=summary.class_sizes)
+    opening = Finding(
+        "plain",
+        f"The model is right on {percent(run.accuracy)} of these images. Concept {top} ranks "
+        f"first, and covers {percent(area)} of them: {meaning[0].lower()}{meaning[1:]}.",
+    )
+    if audit is None:
+        advice = " No audit has looked for shortcuts yet." * (summary.method == "eclad")
+        if run.warnings:
+            return Finding("doubt", f"Read the cautions below first.{advice}"), [opening]
+        return Finding("plain", f"Check that the top concepts lie where they should.{advice}"), [
+            opening
+        ]
+    place = _place(audit)
+    findings = [place, *_unjudged(audit), *_top_concept(audit, top), *_confounder(audit)]
+    if place.tone == "bad":
+        headline = Finding("bad", "The model probably relies on a shortcut.")
+    elif run.warnings or any(finding.tone == "doubt" for finding in findings):
+        headline = Finding("doubt", "There are reasons for doubt.")
+    elif place.tone == "good":
+        headline = Finding("good", "The model looks where it should.")
+    else:
+        headline = Finding("plain", "The top concept holds up. Its place was not checked.")
+    return headline, [opening, *findings]
+
+
+def _place(audit: Audit) -> Finding:
+    if (table := audit.shortcuts) is None:
+        return Finding("plain", "No masks were given, so shortcuts were not looked for.")
+    limit = audit._details["fail_above"]
+    beyond = audit._beyond(_SHORTCUT_FROM if limit is None else limit)
+    if not beyond.empty:
+        worst = beyond.iloc[0]
+        carriers = "".join(f", most densely in concept {c}" for c in worst["concepts"][:1])
+        return Finding(
+            "bad",
+            f"{percent(worst['evidence_outside'])} of the evidence for “{worst['class']}” lies "
+            f"outside the marked regions{carriers}.",
+        )
+    judged = table[table["judged"]]
+    if judged.empty:
+        return Finding("doubt", "The model's evidence lies nowhere in particular.")
+    inside, area = 1 - judged["evidence_outside"].max(), 1 - judged["area_outside"].mean()
+    if inside <= area:
+        return Finding(
+            "doubt",
+            f"Only {percent(inside)} of the evidence is at the marked regions, which with their "
+            f"margin take up {percent(area)} of the image. That is no better than chance.",
+        )
+    return Finding(
+        "good",
+        f"At least {percent(inside)} of the evidence for {some_of(f'“{c}”' for c in judged.index)} "
+        f"is at the marked regions, which with their margin take up {percent(area)} of the image.",
+    )
+
+
+def _unjudged(audit: Audit) -> Iterator[Finding]:
+    if (table := audit.shortcuts) is not None and not table["judged"].all():
+        names = some_of(f"“{name}”" for name in table.index[~table["judged"]])
+        yield Finding("plain", f"The evidence for {names} is too faint to judge where it lies.")
+
+
+def _top_concept(audit: Audit, top: int) -> Iterator[Finding]:
+    row = audit.concepts.loc[top]
+    if not np.isnan(row["removal"]):
+        yield Finding(
+            "good" if row["removal"] > _CLEARLY_MORE * row["random_removal"] else "doubt",
+            f"Filling in concept {top} moves the model's log-odds by {row['removal']:.2f}, against "
+            f"{row['random_removal']:.2f} for a random region of its size.",
+        )
+    text = f"The size of its importance is between {row['low']:.2f} and {row['high']:.2f}."
+    if not np.isnan(row["stability"]):
+        text += (
+            f" With other seeds, the closest concept overlaps it by {percent(row['stability'])}."
+        )
+    is_shaky = row["low"] < _STABLE_FROM or row["stability"] < _STABLE_FROM
+    yield Finding("doubt" if is_shaky else "good", text)
+
+
+def _confounder(audit: Audit) -> Iterator[Finding]:
+    importance = audit.concepts["importance"].abs()
+    for row in audit.confounders.itertuples():
+        if row.significant and min(row.explained, importance[row.concept]) >= _CONFOUNDED_FROM:
+            yield Finding(
+                "doubt",
+                f"Within a class, “{row.column}” explains {percent(row.explained)} of the "
+                f"variation in the area of concept {row.concept}.",
+            )
+            return

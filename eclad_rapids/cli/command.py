@@ -1,0 +1,144 @@
+"""What every command shares: logging, signals, output and exit codes."""
+
+import inspect
+import json
+import logging
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import wraps
+from types import FrameType
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from eclad_rapids._files import is_disk_full
+from eclad_rapids._progress import console, log
+from eclad_rapids._terminal import printable, show
+from eclad_rapids.errors import EcladError, InputError, RunError, first_line
+
+_CLASS_PAIR = re.compile(r"(.+?)=\s*(\d+)\s*(?:,|$)")  # A name may hold commas.
+_Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A command's result, for a program and for a person."""
+
+    document: dict[str, Any]
+    text: str
+    failed: bool = False
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        text = ("Warning: " if is_warning else "") + record.getMessage()
+        if console.is_terminal:
+            console.print(text, style="bold yellow" if is_warning else "dim", soft_wrap=True)
+        else:
+            with suppress(OSError):  # A log on a full disk must not end the run.
+                show(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}", sys.stderr)
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, as Slurm sends it at a job's time limit."""
+
+
+def _terminate(_number: int, _frame: FrameType | None) -> NoReturn:
+    raise _Terminated
+
+
+@contextmanager
+def _supervised() -> Iterator[None]:
+    handler = _Stderr()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        # A user's model may print, and stdout is for the result alone.
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        log.removeHandler(handler)
+
+
+def _fail(message: str, code: int, as_json: bool) -> NoReturn:
+    with suppress(OSError):  # There is nowhere else to say it.
+        show(f"Error: {printable(message)}", sys.stderr)
+        if as_json:
+            show(json.dumps({"error": message, "exit_code": code}), sys.stdout)
+    raise typer.Exit(code)
+
+
+def _described(error: OSError) -> tuple[str, int]:
+    """Return a message and an exit code for what the operating system has refused."""
+    cause = error.strerror or first_line(error)
+    if is_disk_full(error):
+        return f"The disk is full ({cause}). Free some space and run the same command again.", 1
+    if error.filename is None:
+        return f"Reading or writing failed: {cause}. Check the disk, and run the command again.", 1
+    if isinstance(error, PermissionError):
+        return f"No permission for {error.filename}. Choose another path.", 2
+    return f"Cannot use {error.filename}: {cause}. Choose another path.", 2
+
+
+def as_command(function: Callable[..., Outcome]) -> Callable[..., None]:
+    """Give a command `--json`, and turn its errors into one message and an exit code."""
+
+    @wraps(function)
+    def run(*, as_json: bool, **options: Any) -> None:
+        try:
+            with _supervised():
+                outcome = function(**options)
+            text = json.dumps(outcome.document, indent=2, allow_nan=False) if as_json else None
+            show(text or outcome.text, sys.stdout)
+        except EcladError as error:
+            _fail(str(error), 1 if isinstance(error, RunError) else 2, as_json)
+        except BrokenPipeError:  # Typer ends quietly, as a reader such as `head` expects.
+            raise
+        except OSError as error:
+            message, code = _described(error)
+            _fail(message, code, as_json)
+        except KeyboardInterrupt as error:
+            code = 128 + (signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT)
+            _fail("Interrupted. Run the same command again to go on.", code, as_json)
+        if outcome.failed:
+            raise typer.Exit(1)
+
+    own = inspect.signature(function).parameters.values()
+    flag = inspect.Parameter(
+        "as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Json
+    )
+    run.__signature__ = inspect.Signature([*own, flag])  # type: ignore[attr-defined]
+    run.__annotations__ = {**function.__annotations__, "as_json": _Json}
+    return run
+
+
+def numbers(option: str, text: str | None, kind: type = float) -> list[Any] | None:
+    if text is None:
+        return None
+    try:
+        return [kind(part) for part in text.replace("x", ",").split(",")]
+    except ValueError as error:
+        what = "whole numbers" if kind is int else "numbers"
+        raise InputError(f"{option} takes {what} with commas between, not {text!r}.") from error
+
+
+def names(text: str | None) -> list[str] | None:
+    return None if text is None else [part.strip() for part in text.split(",")]
+
+
+def class_outputs(text: str | None) -> dict[str, int] | None:
+    if text is None:
+        return None
+    pairs = _CLASS_PAIR.findall(text)
+    found = {name.strip(): int(output) for name, output in pairs}
+    if not pairs or len(found) < len(pairs) or _CLASS_PAIR.sub("", text):
+        raise InputError(f"--class-map takes NAME=OUTPUT,... with each name once, not {text!r}.")
+    return found

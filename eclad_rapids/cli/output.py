@@ -1,0 +1,82 @@
+"""Results as text and as JSON."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from eclad_rapids._terminal import printable
+from eclad_rapids.cli.command import Outcome
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from eclad_rapids.runs.run import Run
+    from eclad_rapids.scores.consistency import Consistency
+    from eclad_rapids.scores.fairness import Fairness
+    from eclad_rapids.scores.results import MetricResult
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
+    """Rows for JSON, with null for what is undefined."""
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def describe_run(run: "Run", report: Path | None = None) -> Outcome:
+    from eclad_rapids._formatting import percent
+    from eclad_rapids.runs.wording import headline
+
+    concepts, attributes = run.concepts, run.attributes
+    rows = [
+        (
+            n,
+            f"{row.importance:z5.2f}",
+            percent(row.area),
+            headline(run._summary, n, run.class_names),
+        )
+        for n, row in concepts.iterrows()
+    ]
+    lines = [
+        f"{attributes['model']['name']}: {percent(run.accuracy)} accuracy on "
+        f"{attributes['n_images']:,} images in {len(run.class_names)} classes",
+        "",
+        table([("concept", "importance", "area", ""), *rows]),
+    ]
+    document = {"accuracy": run.accuracy, "concepts": records(concepts.reset_index())}
+    return _outcome(run, report, document, "\n".join(lines))
+
+
+def describe_consistency(result: "Consistency", report: Path | None = None) -> Outcome:
+    document = {
+        "score": result.score,
+        "baseline": result.baseline,
+        "matrix": result.matrix.to_dict(),
+        "images": records(result.images),
+        "without_detection": result.without_detection,
+    }
+    return _outcome(result, report, document, rounded(result.models))
+
+
+def describe_fairness(result: "Fairness", report: Path | None = None) -> Outcome:
+    columns = ["label", "a", "b", "layer", "score", "spread", "accuracy", "strength", "verdict"]
+    tables = (result.layers[columns], result.pairs.assign(layer="all")[columns])
+    text = "\n\n".join(map(rounded, tables))
+    return _outcome(result, report, {"without_detection": result.without_detection}, text)
+
+
+def rounded(frame: "pd.DataFrame") -> str:
+    shown = frame.map(lambda cell: f"{cell:z.2f}" if isinstance(cell, float) else cell)
+    return table([shown.columns, *shown.itertuples(index=False)])
+
+
+def _outcome(
+    result: "Run | MetricResult", report: Path | None, document: dict[str, Any], text: str
+) -> Outcome:
+    paths = {"store": str(result.path), "report": report and str(report.absolute())}
+    lines = "".join(f"\n{name.title() + ':':<8}{path}" for name, path in paths.items() if path)
+    return Outcome(paths | document | result.attributes, f"{text}\n{lines}")

@@ -1,0 +1,1 @@
+"""What all methods of finding concepts share."""

@@ -1,0 +1,83 @@
+"""A run's network on a device, and the checks of what it returns."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from eclad_rapids.backend.device import Device
+from eclad_rapids.errors import InputError
+from eclad_rapids.execution.batching import Batching
+from eclad_rapids.models.network import ForwardPass, Network
+from eclad_rapids.pipeline.plan import Plan
+
+
+class Located(NamedTuple):
+    """A run's concepts in some images. These are host arrays."""
+
+    predicted: np.ndarray  # (image, 2): the top output and its probability
+    regions: np.ndarray  # (image, y, x) labels, or (image, concept, y, x) masks
+    counts: np.ndarray  # (image, concept)
+    sums: np.ndarray | None  # of the sensitivities, (image, concept, class), if the method has any
+
+
+class BaseEngine(Batching):
+    def __init__(
+        self,
+        module: nn.Module,
+        plan: Plan,
+        device: Device,
+        batch_size: int,
+        free_memory: Callable[[], bool] = lambda: False,
+    ) -> None:
+        super().__init__(device, batch_size, free_memory)
+        self.plan = plan
+        with device.computing():
+            self.network = Network(
+                module,
+                plan.layers,
+                plan.class_outputs,
+                plan.settings.target,
+                plan.preprocessing,
+                device.torch,
+                plan.settings.precision,
+                plan.head,
+            )
+
+    def checked_predictions(self, forward: ForwardPass) -> np.ndarray:
+        """This waits for the device."""
+        return self.predictions(outcomes(forward).cpu().numpy())
+
+    def predictions(self, outcomes: np.ndarray) -> np.ndarray:
+        """Return each image's top output and its probability, if every value is finite."""
+        is_finite = outcomes[:, :-2].all(axis=0)
+        if not is_finite.all():
+            places = [f"The layer {layer.name}" for layer in self.plan.layers] + ["The model"]
+            raise InputError(
+                f"{places[is_finite.argmin()]} gives NaN or infinite values. "
+                "Check the weights, the images, and --mean and --std."
+            )
+        return outcomes[:, -2:]
+
+
+def outcomes(forward: ForwardPass) -> torch.Tensor:
+    """Make a row per image: which layers and logits are finite, the top output, its confidence."""
+    sums = [tensor.flatten(1).sum(dim=1) for tensor in (*forward.activations, forward.logits)]
+    top = forward.logits.argmax(dim=1, keepdim=True)
+    return torch.cat([torch.stack(sums, dim=1).isfinite(), top, forward.confidence[:, None]], dim=1)
+
+
+def finite_gradients(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise InputError(
+            "The model's gradients are NaN or infinite, as those of a square root at zero are. "
+            "Fix the model, or choose --layers after that operation."
+        )
+    return values
+
+
+def located_by_masks(predicted: Sequence[np.ndarray], masks: np.ndarray) -> Located:
+    counts = np.count_nonzero(masks, axis=(2, 3))
+    return Located(np.concatenate(predicted), masks.view(np.uint8), counts, None)

@@ -1,0 +1,63 @@
+"""What a method of concept extraction provides: concepts, their importances, and their masks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+
+from eclad_rapids.backend.device import Device
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.execution.pools import BlockRunner, Pool, Task
+from eclad_rapids.execution.timing import Stopwatch
+from eclad_rapids.methods.base.engine import Located
+from eclad_rapids.methods.base.worker import BaseWorker, ExtractionJob
+from eclad_rapids.models.layers import Layer
+from eclad_rapids.pipeline.inputs import Inputs
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.pipeline.resume import CAPTURE_STAGE, REDRAW_STAGE
+from eclad_rapids.pipeline.settings import METHODS, Settings
+from eclad_rapids.store.group import Store
+
+Locator = Callable[[torch.Tensor, float], Located]
+"""Takes pixels, and `novel_beyond`, which only ECLAD has a use for."""
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """A run in progress, as the process that drives it sees it."""
+
+    plan: Plan
+    store: Store
+    pool: Pool
+    runner: BlockRunner
+    watch: Stopwatch
+
+    def capture(self, task: Task, redraw: Task | None = None) -> None:
+        """Run the capture stage, and `redraw` for the blocks kept from another list of images."""
+        with self.watch.stage("capture"):
+            self.runner.run(CAPTURE_STAGE, "Running the network", task)
+            if kept := self.store.attributes.get("kept_blocks", 0):
+                self.runner.over(kept).run(REDRAW_STAGE, "Sampling again", redraw or _draw_nothing)
+
+
+def _draw_nothing(_worker: BaseWorker, _block: int) -> Record:
+    return {}
+
+
+@dataclass(frozen=True)
+class Method:
+    prepare: Callable[[Inputs, Settings, Sequence[str] | None], tuple[tuple[Layer, ...], str]]
+    """Refuses inputs that the method cannot use. Gives the layers to tap and the way to score."""
+    worker: Callable[[ExtractionJob, str], BaseWorker]
+    find_concepts: Callable[[Extraction], dict[str, Any]]
+    """Fills the store's arrays, and gives the attributes to add, perhaps with `warnings`."""
+    locator: Callable[[Store, Plan, nn.Module, Device, int], Locator]
+    """Finds a finished run's concepts in new images."""
+
+
+def method_named(name: str) -> Method:
+    # The name may come from a store, which must never choose what gets imported.
+    return import_module(f"eclad_rapids.methods.{METHODS[METHODS.index(name)]}.stages").METHOD

@@ -1,0 +1,146 @@
+"""What every method's workers have: the images, the store, the journal and a device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+
+from eclad_rapids.backend.device import open_device
+from eclad_rapids.errors import InputError
+from eclad_rapids.execution.journal import Journal, Record
+from eclad_rapids.images.device_decoding import DeviceDecoder
+from eclad_rapids.images.sources import Batch, ImageFiles, ImageSource
+from eclad_rapids.models.loading import SharedModel
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.pipeline.resume import CAPTURE_STAGE, REDRAW_STAGE
+from eclad_rapids.store.group import Store
+
+
+class Write(NamedTuple):
+    """The arguments of `Store.write`."""
+
+    name: str
+    values: Any
+    place: tuple[slice, ...]
+    evict: bool = False
+
+
+@dataclass(frozen=True)
+class ExtractionJob:
+    worker: Callable[["ExtractionJob", str], "BaseWorker"]
+    model: SharedModel
+    plan: Plan
+    images: ImageSource
+    store: Path
+    batch_size: int
+    cache_size: float | None
+    overlaps = True
+
+    @property
+    def key(self) -> str:
+        return str(self.store)
+
+    def start(self, device: str) -> "BaseWorker":
+        return self.worker(self, device)
+
+
+class BaseWorker:
+    def __init__(self, job: ExtractionJob, device: str) -> None:
+        self.plan = job.plan
+        self.images = job.images
+        self.store = Store(job.store, writable=True)
+        self.journal = Journal.of(self.store)
+        self.device = open_device(device, job.plan.settings.precision)
+        on_device = job.plan.settings.jpeg_decoder == "device"
+        self.reader = DeviceDecoder(cast(ImageFiles, job.images)) if on_device else job.images
+        # Writers wait for the disk, which must not hold the decoders up.
+        self._writers = ThreadPoolExecutor(self.device.n_threads, "eclad-writer")
+
+    def close(self) -> None:
+        self._writers.shutdown()
+        self.device.close()
+
+    def indices(self, block: int) -> range:
+        return range(len(self.images))[self.plan.rows(block)]
+
+    def decode(self, block: int) -> Batch:
+        return self.reader.read_many(self.indices(block), self.device)
+
+    def first_decode(self, block: int) -> Batch:
+        """Decode a block for the capture stage, with the stamps that spare a resume the hashing."""
+        stamps = list(self.device.threads.map(self.images.stamp, self.indices(block)))
+        return self.decode(block)._replace(stamps=np.array(stamps, np.uint64))
+
+    def pixels(self, block: int) -> torch.Tensor:
+        """A block's images, read again."""
+        return self.read_again(self.indices(block))
+
+    def read_again(self, indices: Sequence[int]) -> torch.Tensor:
+        """Read any of the images after the capture stage, and refuse those that have changed."""
+        pixels, digests, *_ = self.reader.read_many(indices, self.device)
+        self.images.require_unchanged(indices, digests, self._digests)
+        return pixels
+
+    @cached_property
+    def _digests(self) -> np.ndarray:
+        return self.store.read("image_digest")
+
+    def write(self, writes: Sequence[Write]) -> None:
+        def write_one(write: Write) -> None:
+            self.store.write(write.name, write.values, *write.place, evict=write.evict)
+
+        pending = [self._writers.submit(write_one, write) for write in writes]
+        wait(pending)  # After an error, too, nothing may still be writing.
+        for future in pending:
+            future.result()
+
+    def rows_of(self, block: int, arrays: Mapping[str, np.ndarray]) -> list[Write]:
+        return [Write(name, values, (self.plan.rows(block),)) for name, values in arrays.items()]
+
+    def finish_capture(
+        self, block: int, batch: Batch, predicted: np.ndarray, writes: Sequence[Write] = ()
+    ) -> Record:
+        """Write what every store holds about a block's images, along with `writes`."""
+        facts: dict[str, np.ndarray] = {
+            "predicted_class": predicted[:, 0].astype(np.int64),
+            "confidence": predicted[:, 1].astype(np.float32),
+            "image_digest": batch.digests,
+            "image_size": batch.sizes,
+            "image_window": batch.windows,
+        }
+        if "confidence" not in self.store:  # The first release began the run.
+            del facts["confidence"]
+        self.write([*writes, *self.rows_of(block, facts)])
+        # The first image of more than one colour ends the search.
+        blank = all(image.equal(image[0, 0].expand_as(image)) for image in batch.pixels)
+        return {"blank": blank, "stamps": batch.stamps, "digests": batch.digests}
+
+    def captured(self) -> list[Record]:
+        """Every block's record of the capture stage."""
+        records = [self.journal.load(f"{CAPTURE_STAGE}/{b}") for b in range(self.plan.n_blocks)]
+        for block in range(self.store.attributes.get("kept_blocks", 0)):
+            records[block] = {**records[block], **self.journal.load(f"{REDRAW_STAGE}/{block}")}
+        if all(record["blank"] for record in records):
+            raise InputError(
+                "Every image is blank, of a single colour, so there are no concepts to find. "
+                "Check the files, and --intensity-range if it is set."
+            )
+        return records
+
+    def write_masks(self, block: int, masks: np.ndarray) -> Record:
+        counts = np.count_nonzero(masks, axis=(2, 3))
+        self.write(self.rows_of(block, {"masks": masks.view(np.uint8), "pixel_count": counts}))
+        return {}
+
+
+def declare_masks(store: Store, plan: Plan, n_concepts: int) -> None:
+    """For methods whose concepts may overlap."""
+    shape = {"image": plan.n_images, "concept": n_concepts}
+    grid = dict(zip("yx", plan.preprocessing.size, strict=True))
+    store.declare("masks", shape | grid, "uint8", [plan.block_size])
+    store.declare("pixel_count", shape, "int64", [plan.block_size])

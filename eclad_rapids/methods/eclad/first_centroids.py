@@ -1,0 +1,141 @@
+"""The first centroids: k-means on the sample of LADs, by the best library at hand."""
+
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+
+from eclad_rapids._fallbacks import report_fallback
+from eclad_rapids.backend import rapids
+from eclad_rapids.backend.arrays import Array
+from eclad_rapids.clustering import kmeans
+from eclad_rapids.clustering.kmeans import Frame
+from eclad_rapids.clustering.sample import sample_size
+from eclad_rapids.errors import EcladError, first_line
+from eclad_rapids.execution.journal import Journal, Record
+from eclad_rapids.execution.pools import BlockRunner, Pool
+from eclad_rapids.methods.eclad.focus import layer_shares
+from eclad_rapids.methods.eclad.worker import Worker
+from eclad_rapids.pipeline.plan import Plan
+
+if TYPE_CHECKING:
+    from eclad_rapids.execution.cluster import DaskSession
+
+_CUML_DASK_SECONDS = 180  # The fit takes seconds, but importing cuML on every worker is slow.
+_TRIED_CUML_DASK = "tried-cuml-dask"
+
+
+def fit_sample(runner: BlockRunner, pool: Pool, plan: Plan) -> Record:
+    """Return the `centroids`, the channels' `scale`, and the `backend` that ran."""
+    session = runner.session
+    if plan.settings.clusterer == "minibatch":
+        return session.call(_fit_on_one_device, "seeding only")
+    if _has_several_gpus(pool):
+        fitted = _try_across_gpus(cast("DaskSession", session), runner.journal, plan)
+        if fitted is not None:
+            return fitted
+    return session.call(_fit_on_one_device, None)
+
+
+def _has_several_gpus(pool: Pool) -> bool:
+    return pool.device == "cuda" and pool.size > 1
+
+
+def _sample(worker: Worker) -> np.ndarray:
+    return np.concatenate([record["sample"] for record in worker.captured()])
+
+
+def _seeded(worker: Worker) -> tuple[Array, Frame, np.ndarray]:
+    """Return the sample in its frame, that frame, and the seeds. The caller holds the device."""
+    settings, layers, device = worker.plan.settings, worker.plan.layers, worker.device
+    channels = [layer.channels for layer in layers]
+    shares = list(zip(channels, layer_shares(layers), strict=True)) if settings.focus else []
+    points = device.from_host(_sample(worker))
+    frame = Frame.adopt(points, device, standardize=settings.standardize, shares=shares)
+    frame = frame.on_sphere(points) if settings.focus else frame
+    seeds = kmeans.seed_centroids(points, settings.n_concepts, settings.seed, frame.rounding)
+    return points, frame, device.to_host(seeds)
+
+
+def _fitted(frame: Frame, centroids: np.ndarray, backend: str) -> Record:
+    return {"centroids": frame.leave(centroids), "scale": frame.scale, "backend": backend}
+
+
+def _fit_on_one_device(worker: Worker, backend: str | None) -> Record:
+    """Seed the centroids and refine them. Without a `backend`, the device's best one runs."""
+    device, engine = worker.device, worker.engine
+    backend = backend or kmeans.backend_for(device.kind)
+    points, frame, seeds = engine.retrying(lambda: _seeded(worker))
+    if backend == "seeding only":
+        return _fitted(frame, seeds, backend)
+    if backend == "cuml":
+        try:
+            rapids.import_cuml()
+            torch.cuda.empty_cache()  # cuML cannot draw on PyTorch's pool.
+            with device.computing():
+                centroids = kmeans.refine(points, seeds, frame.tolerance, device, backend)
+            return _fitted(frame, centroids, backend)
+        except Exception as error:  # RAPIDS has many error types, and none need end the run.
+            _report_built_in(f"cuML failed ({first_line(error)})")
+            backend = "built-in"
+    elif backend == "built-in" and device.kind == "cuda":
+        _report_built_in("cuML is not installed")
+    refine = partial(kmeans.refine, points, seeds, frame.tolerance, device, backend)
+    return _fitted(frame, engine.retrying(refine), backend)
+
+
+def _report_built_in(cause: str) -> None:
+    report_fallback("library", f"{cause}, so the built-in k-means clustered the sample.")
+
+
+def _try_across_gpus(session: "DaskSession", journal: Journal, plan: Plan) -> Record | None:
+    """Fit with `cuml.dask`, or report why not and return None."""
+    if _TRIED_CUML_DASK in journal:
+        cause = "did not finish in an earlier attempt"
+    elif not (rapids.can_drive_cuml_dask() and session.call(_has_cuml_dask)):
+        cause = "is not installed everywhere, or this process has no GPU"
+    else:
+        frame, seeds = session.call(_frame_and_seeds)
+        # If the job is killed while this hangs, the next attempt must not hang here too.
+        journal.save(_TRIED_CUML_DASK, {})
+        work = partial(_refine_across_gpus, session, plan, frame, seeds)
+        try:
+            centroids, steps = session.collectively(work, _CUML_DASK_SECONDS)
+        except EcladError:
+            raise
+        except Exception as error:
+            cause = f"failed ({first_line(error)})"
+        else:
+            return session.call(_finish, frame, centroids, steps)
+    report_fallback("library", f"cuml.dask {cause}, so one GPU clustered the sample.")
+    return None
+
+
+def _has_cuml_dask(_worker: Worker) -> bool:
+    return rapids.has_cuml_dask()
+
+
+def _frame_and_seeds(worker: Worker) -> tuple[Frame, np.ndarray]:
+    return worker.engine.retrying(lambda: _seeded(worker))[1:]
+
+
+def _sample_rows(worker: Worker, rows: slice, frame: Frame) -> Array:
+    rapids.import_cuml(distributed=True)
+    torch.cuda.empty_cache()
+    return worker.engine.upload([frame.enter(_sample(worker)[rows])])[0]
+
+
+def _refine_across_gpus(
+    session: "DaskSession", plan: Plan, frame: Frame, start: np.ndarray
+) -> tuple[np.ndarray, int]:
+    shape = (sample_size(plan.n_images, plan.settings.n_concepts), plan.n_channels)
+    points = session.spread_rows(shape, rapids.empty_like(start), _sample_rows, frame)
+    fit = partial(rapids.cuml_dask_kmeans, session.client, points, start, frame.tolerance)
+    return kmeans.all_but_the_last_step(fit)
+
+
+def _finish(worker: Worker, frame: Frame, centroids: np.ndarray, steps: int) -> Record:
+    (points,) = worker.engine.upload([frame.enter(_sample(worker))])
+    finish = partial(kmeans.finish, points, centroids, steps, frame.tolerance, worker.device)
+    return _fitted(frame, worker.engine.retrying(finish), "cuml.dask")

@@ -1,0 +1,115 @@
+"""A run's concepts in new images."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from eclad_rapids._progress import track
+from eclad_rapids.backend.device import choose_device, open_device, slices
+from eclad_rapids.errors import InputError, require_range
+from eclad_rapids.images.decoding import read_picture
+from eclad_rapids.images.folders import list_images
+from eclad_rapids.images.manifests import find_files, is_manifest
+from eclad_rapids.images.model_input import Prepared, prepare
+from eclad_rapids.images.sources import stack_pixels
+from eclad_rapids.images.transforms import Transform
+from eclad_rapids.lads.importance import mean_or_zero
+from eclad_rapids.methods.base.engine import Located
+from eclad_rapids.methods.base.method import method_named
+from eclad_rapids.models.loading import ModelSource
+from eclad_rapids.pipeline import budget
+from eclad_rapids.pipeline.inputs import is_path
+from eclad_rapids.pipeline.original_inputs import model_of_run, transform_of_run
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.runs.explanation import Explanation
+from eclad_rapids.runs.summary import ranking_of
+from eclad_rapids.store.group import Store
+
+
+def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any]]:
+    """Files are named by their path below the folder that holds them all, others by position."""
+    is_batch = isinstance(images, torch.Tensor | np.ndarray) and images.ndim == 4
+    found: list[Any] = []
+    roots = []
+    for item in images if is_batch or isinstance(images, list | tuple | Iterator) else [images]:
+        if not is_path(item):
+            found.append(item)
+            continue
+        path = Path(os.path.abspath(item))  # noqa: PTH100, since links should keep their names
+        if not path.exists():
+            raise InputError(f"{item} does not exist. Give image files, folders or a manifest.")
+        if is_manifest(path):
+            listed = find_files(path, pattern, labelled=False)
+            found += [listed.root / name for name in listed.names]
+            roots.append(listed.root)
+            continue
+        files = [path / name for name in list_images(path, pattern)] if path.is_dir() else [path]
+        if not files:
+            raise InputError(f"{item} holds no images. Give image files or folders of them.")
+        found += files
+        roots.append(path if path.is_dir() else path.parent)
+    if not found:
+        raise InputError("There are no images to explain. Give at least one.")
+    root = os.path.commonpath(roots) if roots else ""
+    return [
+        (item.relative_to(root).as_posix() if isinstance(item, Path) else str(position), item)
+        for position, item in enumerate(found)
+    ]
+
+
+def explain_images(
+    store: Store,
+    plan: Plan,
+    source: ModelSource,
+    named: Sequence[tuple[str, Any]],
+    transform: Transform | None,
+    novel_beyond: float,
+    device_name: str,
+    batch_size: int | None,
+) -> Iterator[Explanation]:
+    require_range("--batch-size", batch_size, 1)
+    require_range("--novel-beyond", novel_beyond, 1)
+    are_inputs = all(torch.is_tensor(item) and item.is_floating_point() for _, item in named)
+    own = transform_of_run(plan.preprocessing, transform, are_inputs=are_inputs)
+    module = model_of_run(store, plan, source)
+    ranking = ranking_of(store.read("relative_importance"))
+    kind = choose_device(device_name)
+    batch_size = batch_size or budget.default_batch_size(kind, plan.n_pixels)
+    with closing(open_device(kind, plan.settings.precision)) as device:
+        locate = method_named(plan.settings.method).locator(store, plan, module, device, batch_size)
+
+        def read(item: tuple[str, Any]) -> Prepared:
+            name, image = item
+            if isinstance(image, Path):
+                image = read_picture(image, keep_depth=bool(plan.preprocessing.intensity_range))
+            return prepare(image, plan.preprocessing, own, name)
+
+        def results() -> Iterator[Explanation]:
+            for rows in slices(len(named), min(batch_size, plan.block_size)):
+                images = list(device.threads.map(read, named[rows]))
+                located = locate(
+                    stack_pixels([image.pixels for image in images], device), novel_beyond
+                )
+                for i, (name, _) in enumerate(named[rows]):
+                    yield _explanation(plan, located, i, name, images[i], ranking)
+
+        yield from track(results(), "Explaining", len(named))
+
+
+def _explanation(
+    plan: Plan, located: Located, i: int, name: str, image: Prepared, ranking: np.ndarray
+) -> Explanation:
+    counts, output = located.counts[i], int(located.predicted[i, 0])
+    concepts, importance = pd.RangeIndex(len(counts), name="concept"), None
+    if located.sums is not None:
+        means = mean_or_zero(located.sums[i], counts[:, None])
+        importance = pd.DataFrame(means, concepts, pd.Index(plan.class_names, name="class"))
+    area = pd.Series(counts / plan.n_pixels, concepts, name="area")
+    where = (located.regions[i].copy(), image.size, image.window, ranking)
+    return Explanation(name, plan.output_name(output), area, importance, *where)

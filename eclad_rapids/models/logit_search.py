@@ -1,0 +1,189 @@
+"""Working out from one trial run which part of a model's output is its logits."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.models import graph
+from eclad_rapids.models.logits import Head, Key, Squashing, as_rows, is_rows, part_of
+
+_Parts = dict[tuple[Key, ...], torch.Tensor]
+
+_FEATURE_KEYS = re.compile(r".*(embed|feat|pooler|hidden).*")
+_FEATURE_STEPS = re.compile(r"Relu|Gelu|Silu|Hardtanh|Hardswish|Mish|Elu|Norm")
+_SQUASHING_STEPS = ("SoftmaxBackward", "SigmoidBackward")
+_MIN_UNIT_VECTOR = 8  # Fewer saturated scores can have a length of 1 too.
+
+
+class FoundHead(NamedTuple):
+    head: Head
+    rivals: tuple[str, ...] = ()  # other parts of the output that could be the logits too
+    ends_like_features: bool = False  # in an activation or a normalisation, not a linear layer
+
+
+def find_head(
+    module: nn.Module,
+    output: Any,
+    calls: Sequence[Squashing],
+    last_linear: torch.Tensor | None,
+    batch: int,
+    n_classes: int | None,
+) -> FoundHead:
+    """Find the logits, or refuse an output that does not determine them."""
+    parts = {keys: value for keys, value in _parts(output) if is_rows(value, batch)}
+    if not parts:
+        as_rows(part_of(output, None), batch)  # Its error says what was returned instead.
+    (keys, scores), *rivals = _likely_logits(parts, batch, n_classes).items()
+    is_usual = scores is part_of(output, None)
+    if rivals and not is_usual:
+        names = some_of(_title(keys) for keys in (keys, *dict(rivals)))
+        raise InputError(
+            f"The model's output has several parts that could be its logits: {names}. "
+            "Wrap it in a module that returns the one to explain."
+        )
+    ending, call = _exact_ending(scores, calls, batch)
+    if ending is None:
+        _refuse_embedding(module, keys, scores.reshape(batch, -1))
+        ending = _inexact_ending(scores.reshape(batch, -1), last_linear)
+    steps = graph.after_last_weights(scores)
+    return FoundHead(
+        Head(None if is_usual else keys, ending, call),
+        tuple(_title(keys) for keys, _ in rivals),
+        ending is None and any(_FEATURE_STEPS.search(step.name()) for step in steps),
+    )
+
+
+def _title(keys: tuple[Key, ...]) -> str:
+    return "output" + "".join(f"[{key!r}]" for key in keys)
+
+
+def _parts(value: Any, keys: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, ...], Any]]:
+    """Yield the values inside any nesting of containers, with the keys that lead to each."""
+    inside: Any
+    if isinstance(value, Mapping):
+        inside = value.items()
+    elif isinstance(value, tuple | list):
+        inside = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    elif is_dataclass(value):
+        inside = [(field.name, getattr(value, field.name)) for field in fields(value)]
+    elif hasattr(value, "logits"):
+        inside = [("logits", value.logits)]
+    else:
+        yield keys, value
+        return
+    for key, item in inside:
+        yield from _parts(item, (*keys, key))
+
+
+def _likely_logits(parts: _Parts, batch: int, n_classes: int | None) -> _Parts:
+    """Narrow the parts down by each sign in turn. A sign that none of them has is passed over."""
+
+    def is_named(keys: tuple[Key, ...]) -> bool:
+        return keys[-1:] == ("logits",)
+
+    def feeds_no_other(keys: tuple[Key, ...]) -> bool:
+        own = graph.after_last_weights(parts[keys])
+        last = (step for part in parts.values() for step in graph.after_last_weights(part) - own)
+        earlier = graph.walk_back([s for s in last if graph.applies_weights(s)], lambda _: False)
+        return not any(step in earlier for step in own if graph.applies_weights(step))
+
+    def fits_the_classes(keys: tuple[Key, ...]) -> bool:
+        return parts[keys].numel() // batch == n_classes
+
+    def is_one_logit_for_two(keys: tuple[Key, ...]) -> bool:
+        return n_classes == 2 and parts[keys].numel() == batch
+
+    def is_original(keys: tuple[Key, ...]) -> bool:
+        steps = graph.after_last_weights(parts[keys]) - {parts[keys].grad_fn}
+        return not any(part.grad_fn in steps for part in parts.values())
+
+    for sign in (is_named, is_original, fits_the_classes, feeds_no_other, is_one_logit_for_two):
+        if len(parts) > 1:
+            parts = {keys: part for keys, part in parts.items() if sign(keys)} or parts
+    return parts
+
+
+def _ending_between(logits: torch.Tensor, scores: torch.Tensor) -> str | None:
+    """Name the function that turns these logits into these scores, if it is a known one."""
+    if logits.shape[1] == 1:
+        pair = torch.cat([-logits, logits], dim=1)
+        forms = [("sigmoid", z.sigmoid()) for z in (logits, pair)]
+        forms.append(("sigmoid", nn.functional.logsigmoid(logits)))
+    else:
+        forms = [
+            ("softmax", logits.softmax(dim=1)),
+            ("log-softmax", logits.log_softmax(dim=1)),
+            ("sigmoids", logits.sigmoid()),
+            ("sigmoids", nn.functional.logsigmoid(logits)),
+        ]
+    if logits.shape[1] == 2:
+        forms.append(("softmax", logits.softmax(dim=1)[:, 1:]))
+    for ending, form in forms:
+        if form.shape == scores.shape and torch.allclose(form.to(scores), scores, 1e-3, 1e-6):
+            return ending
+    return None
+
+
+def _exact_ending(
+    scores: torch.Tensor, calls: Sequence[Squashing], batch: int
+) -> tuple[str | None, int | None]:
+    """Find the call whose argument is the logits. Of a softmax of a softmax, that is the first."""
+    found: tuple[str | None, int | None] = (None, None)
+    for position in range(-1, -len(calls) - 1, -1):
+        before = calls[position].before
+        # Saturated members of an ensemble each equal their mean, so the values are not enough.
+        if is_rows(before, batch) and graph.depends_only_on(scores, {before.grad_fn}):
+            ending = _ending_between(before.reshape(batch, -1), scores.reshape(batch, -1))
+            if ending is not None:
+                found, scores = (ending, position), before
+    return found
+
+
+def _inexact_ending(scores: torch.Tensor, last_linear: torch.Tensor | None) -> str | None:
+    """Recognise probabilities that were averaged, cut down or computed by hand."""
+    last_steps = graph.after_last_weights(scores)
+    steps = [s for s in last_steps if s.name().startswith(_SQUASHING_STEPS)]
+    is_squashed = bool(steps) and graph.depends_only_on(scores, steps)
+    is_log = any(step.name().startswith("LogBackward") for step in last_steps)
+    is_single, is_positive = scores.shape[1] == 1, bool((scores >= 0).all())
+    if is_positive and not is_single:
+        adds_to_one = torch.allclose(scores.sum(dim=1), scores.new_ones(()), atol=1e-4)
+        if adds_to_one or (is_squashed and all("Softmax" in step.name() for step in steps)):
+            return "softmax"
+    if is_positive and (scores <= 1).all() and not is_log:
+        by_hand = last_linear is not None and _ending_between(last_linear, scores)
+        if is_squashed or by_hand:
+            return "sigmoid" if is_single else "sigmoids"
+    if is_squashed and not is_log and scores.isfinite().all():
+        raise InputError(
+            "The model rescales or adds up the results of a sigmoid or a softmax, so its output "
+            "is neither logits nor probabilities. Wrap it in a module that returns its logits."
+        )
+    return None
+
+
+def _refuse_embedding(module: nn.Module, keys: tuple[Key, ...], rows: torch.Tensor) -> None:
+    has_unit_length = torch.allclose(rows.norm(dim=1), rows.new_ones(()), atol=1e-4)
+    if getattr(module, "num_classes", None) == 0 and not graph.applies_weights_last(rows):
+        sign = "its num_classes is 0"
+    elif keys and _FEATURE_KEYS.fullmatch(str(keys[-1])):
+        sign = f"it is named {keys[-1]!r}"
+    elif (
+        has_unit_length and rows.shape[1] >= _MIN_UNIT_VECTOR and (rows.abs().amax(1) < 0.99).all()
+    ):
+        sign = "it has a length of 1"
+    else:
+        return
+    raise embedding_error(rows.shape[1], sign)
+
+
+def embedding_error(width: int, sign: str) -> InputError:
+    return InputError(
+        f"The model returns an embedding of {width} features, not class scores: {sign}. Give the "
+        "model together with its classifier, or train one with `eclad train`."
+    )

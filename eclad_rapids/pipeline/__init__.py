@@ -1,0 +1,1 @@
+"""What every command does first: open the inputs, plan, check that it fits, claim the store."""

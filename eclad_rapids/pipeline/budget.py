@@ -1,0 +1,177 @@
+"""Sizes of batches, blocks and the cache, and whether a run fits the disk and the memory."""
+
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from rich.filesize import decimal
+
+from eclad_rapids._progress import log
+from eclad_rapids.backend.device import Device, host_threads
+from eclad_rapids.clustering.sample import sample_size
+from eclad_rapids.errors import InputError
+from eclad_rapids.execution.pools import Pool, lanes_for
+from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.store.group import Store
+
+_GPU_CACHE_SHARE = 0.5
+_MAX_BLOCKS = 10_000
+_FILES_PER_BLOCK = 16  # 14 for the seven arrays along the images, and two records in the journal
+_FIXED_FILES, _FILES_PER_LAYER, _ACE_FILES_PER_CLASS = 150, 16, 21
+
+
+class _Sizes(NamedTuple):
+    batch: int  # images of 224 × 224
+    block: int
+    block_bytes: int
+
+
+_SIZES = {"cpu": _Sizes(8, 16, 250 * 10**6), "cuda": _Sizes(128, 128, 10**9)}
+
+
+def _scaled(images: int, n_pixels: int) -> int:
+    return max(1, min(images * 224**2 // n_pixels, 2 * images))
+
+
+def default_batch_size(device: str, n_pixels: int) -> int:
+    return _scaled(_SIZES[device].batch, n_pixels)
+
+
+def cache_capacity(plan: Plan, gigabytes: float | None, device: Device) -> int:
+    if gigabytes is None and device.kind == "cuda":
+        return int(device.free_bytes() * _GPU_CACHE_SHARE)
+    return _fixed_capacity(plan, gigabytes)
+
+
+def _fixed_capacity(plan: Plan, gigabytes: float | None) -> int:
+    # Stored LADs stay in the system's file cache, and need no room in this one.
+    usual = 0.4 if plan.stores_lads else 1
+    return int((usual if gigabytes is None else gigabytes) * 10**9)
+
+
+def _stored_bytes(plan: Plan) -> int:
+    """LADs and gradients, per image."""
+    return plan.activation_bytes * (plan.stores_lads + plan.stores_gradients * plan.n_classes)
+
+
+def reads_lads(plan: Plan, device: str) -> bool:
+    """Say whether a worker reads stored LADs back. A GPU runs the network again in less time."""
+    return plan.stores_lads and device == "cpu"
+
+
+def reads_gradients(plan: Plan, device: str) -> bool:
+    """Say whether a worker can score from the store, without running the network again."""
+    return plan.stores_gradients and reads_lads(plan, device)
+
+
+def cached_bytes(plan: Plan, device: str) -> int:
+    """Per image: activations, labels, and the sensitivities and pixels that scoring may need."""
+    maps = plan.n_classes * plan.map_bytes if plan.scoring == "backward" else 0
+    pixels = 0 if reads_gradients(plan, device) else plan.n_pixels * plan.preprocessing.channels
+    return plan.activation_bytes + plan.mask_bytes + maps + pixels
+
+
+def _block_bytes(plan: Plan, device: str) -> int:
+    """What a block in flight holds, per image."""
+    return cached_bytes(plan, device) + _stored_bytes(plan)
+
+
+def block_size(plan: Plan, pool: Pool, batch_size: int | None) -> int:
+    sizes = _SIZES[pool.device]
+    wanted = _scaled(sizes.block, plan.n_pixels)
+    # Each block has files of its own, so a very large run takes larger blocks.
+    wanted *= math.ceil(plan.n_images / wanted / _MAX_BLOCKS)
+    usual = min(wanted, sizes.block_bytes // _block_bytes(plan, pool.device))
+    return max(1, min(max(usual, batch_size or 1), math.ceil(plan.n_images / pool.size)))
+
+
+def _sample_bytes(plan: Plan) -> int:
+    if plan.settings.method != "eclad":
+        return 0
+    return sample_size(plan.n_images, plan.settings.n_concepts) * plan.n_channels * 4
+
+
+def disk_bytes(plan: Plan) -> int:
+    """An upper estimate. Labels are counted at a quarter of their raw size, and shrink more."""
+    n_concepts = plan.settings.n_concepts
+    results = plan.mask_bytes // 4 + n_concepts * (8 + 4 * plan.n_classes)
+    results += plan.stores_gradients * plan.n_classes * plan.map_bytes  # until the run is finished
+    records = plan.n_blocks * n_concepts * 8 * max(plan.n_channels, 4 * plan.n_classes)
+    return plan.n_images * (_stored_bytes(plan) + results) + records + _sample_bytes(plan)
+
+
+def file_count(plan: Plan) -> int:
+    """Count the files and folders, or inodes, that the store has just before it is finished.
+
+    A chunk's path has a folder for each of its axes but the last.
+    """
+    per_block = _FILES_PER_BLOCK
+    per_block += 4 * len(plan.layers) * plan.stores_lads
+    per_block += (len(plan.layers) * (1 + 4 * plan.n_classes) + 1) * plan.stores_gradients
+    per_class = _ACE_FILES_PER_CLASS if plan.settings.method == "ace" else 0
+    fixed = _FIXED_FILES + _FILES_PER_LAYER * len(plan.layers)
+    return plan.n_blocks * per_block + plan.n_classes * per_class + fixed
+
+
+def host_memory_bytes(plan: Plan, pool: Pool, images: ImageSource, cache_size: float | None) -> int:
+    """For one worker, on top of PyTorch and the network's own working memory."""
+    in_flight = lanes_for(pool.device) * plan.block_size * _block_bytes(plan, pool.device)
+    decoding = images.decoding_bytes(host_threads(pool.device))
+    working = max(2 * in_flight + decoding, 3 * _sample_bytes(plan))
+    if pool.device == "cuda" or plan.settings.method != "eclad":
+        return working
+    per_image = cached_bytes(plan, pool.device) - plan.stores_lads * plan.activation_bytes
+    wanted = math.ceil(plan.n_images / pool.size) * per_image
+    return working + min(_fixed_capacity(plan, cache_size), wanted)
+
+
+def free_inodes(path: Path) -> int | None:
+    """Count the files that the file system can still take, or return None if it sets no limit."""
+    status = os.statvfs(path) if hasattr(os, "statvfs") else None
+    return status.f_favail if status and status.f_files else None
+
+
+def available_memory() -> int:
+    from distributed.system import MEMORY_LIMIT  # knows the limit that Slurm or a container sets
+
+    return int(min(psutil.virtual_memory().available, MEMORY_LIMIT))
+
+
+def check_fit(
+    plan: Plan, pool: Pool, store: Store, images: ImageSource, cache_size: float | None
+) -> None:
+    """Say what the run needs, and refuse it if that is more than there is."""
+    disk, files = disk_bytes(plan), file_count(plan)
+    memory = host_memory_bytes(plan, pool, images, cache_size)
+    log.info(
+        "Estimate: %s of disk in %s files and folders, and %s of memory per worker besides the "
+        "network's own",
+        *(decimal(disk), f"{files:,}", decimal(memory)),
+    )
+    remedy = (
+        "Add --descriptors recompute, which stores no LADs or gradients"
+        if plan.stores_lads
+        else "--descriptors recompute is already on, so lower --max-per-class"
+    )
+    free = shutil.disk_usage(store.path).free
+    if disk > free and disk > free + store.size_on_disk():
+        raise InputError(
+            f"The run needs about {decimal(disk)} of disk, but only {decimal(free)} is free. "
+            f"{remedy}, or put --out on a larger disk."
+        )
+    inodes = free_inodes(store.path)
+    if inodes is not None and inodes < files and inodes + store.files_on_disk() < files:
+        raise InputError(
+            f"The run needs about {files:,} files and folders, but the disk has only {inodes:,} "
+            f"inodes free. {remedy}, or put --out on another disk."
+        )
+    if pool.is_here and memory * pool.size > (available := available_memory()):
+        raise InputError(
+            f"The run needs about {decimal(memory * pool.size)} of memory, but only "
+            f"{decimal(available)} is available. Lower --cache-size, --batch-size or --workers, "
+            "add --descriptors recompute, or shrink the largest images."
+        )

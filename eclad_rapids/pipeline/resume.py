@@ -1,0 +1,100 @@
+"""Going on with an unfinished run whose files were damaged or whose list of images has changed."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+import numpy as np
+
+from eclad_rapids._progress import log
+from eclad_rapids.execution.journal import Journal
+from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.store.dense import layer_array
+from eclad_rapids.store.group import Store
+
+CAPTURE_STAGE = "capture"
+SENSITIVITY_STAGE = "sensitivities"  # maps that the capture sets aside for scoring
+REDRAW_STAGE = "redraw"  # random draws for blocks that were captured with another list of images
+
+# Every method's stages after the capture, in order. Each works from the results of earlier ones.
+_LATER_STAGES = (
+    "patches",
+    "tcav",
+    "fit",
+    "minibatch",
+    "pass",
+    "radii",
+    "subsets",
+    "score",
+    "locate",
+)
+_IMAGE_FACTS = ("predicted_class", "confidence", "image_digest", "image_size", "image_window")
+
+
+def listing_of(images: ImageSource) -> str:
+    """Return a fingerprint of the images' names and classes."""
+    text = json.dumps([list(images.names), images.classes.tolist()])
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def blocks_in_common(store: Store, old: Plan, images: ImageSource) -> int | None:
+    """Count the leading blocks that a new list of images leaves as they are.
+
+    Return None if the list differs in a block that the run has read, or after its last one.
+    """
+    journal = Journal.of(store)
+    if not any(name.startswith(f"{CAPTURE_STAGE}/") for name in journal.names()):
+        return 0
+    shared = min(old.n_images, len(images))
+    names, classes = (store.read(name)[:shared] for name in ("image_name", "image_class"))
+    differs = names != np.array(images.names[:shared], names.dtype)
+    differs |= classes != np.take(old.class_outputs, images.classes[:shared])
+    block = int(np.append(differs, True).argmax()) // old.block_size
+    is_unread = block < old.n_blocks and f"{CAPTURE_STAGE}/{block}" not in journal
+    return block if is_unread else None
+
+
+def prepare_to_resume(store: Store, images: ImageSource) -> Plan:
+    """Forget the work that must be done again, and return the plan to go on with."""
+    plan, journal = Plan.from_attributes(store.attributes), Journal.of(store)
+    listing = listing_of(images)
+    if store.attributes.get("listing", listing) != listing or plan.n_images != len(images):
+        kept = blocks_in_common(store, plan, images) or 0
+        log.info("The list of images has changed. The first %d blocks are kept.", kept)
+        for name in journal.names():
+            stage, _, block = name.partition("/")
+            if stage in (CAPTURE_STAGE, SENSITIVITY_STAGE):
+                if int(block) >= kept:
+                    journal.forget(name)
+            elif stage == REDRAW_STAGE or _rank(name) is not None:
+                journal.forget(name)
+        store.update(n_images=len(images), listing=listing, kept_blocks=kept)
+        plan = replace(plan, n_images=len(images))
+    damaged = journal.damaged()
+    if ranks := [rank for rank in map(_rank, damaged) if rank is not None]:
+        # On other hardware a stage may come out a little differently the second time.
+        for name in journal.names():
+            if (rank := _rank(name)) is not None and rank > min(ranks):
+                journal.forget(name)
+    journal.forget_damaged(damaged)
+    return plan
+
+
+def _rank(record: str) -> tuple[int, int] | None:
+    """Place a record such as "pass-2/7" among the later stages."""
+    stage, _, number = record.partition("/")[0].partition("-")
+    return (_LATER_STAGES.index(stage), int(number or 0)) if stage in _LATER_STAGES else None
+
+
+def has_intact_chunks(store: Store, plan: Plan, stage: str, block: int) -> bool:
+    """Say whether all that a stage wrote to the store for a block can still be read."""
+    names = {
+        CAPTURE_STAGE: [
+            *_IMAGE_FACTS,
+            *(layer_array(g, layer.name) for g in ("lads", "gradients") for layer in plan.layers),
+        ],
+        "score": ["labels", "pixel_count", "sensitivity_sum"],
+        "locate": ["masks", "pixel_count"],
+    }.get(stage, [])
+    return all(store.is_intact(name, plan.rows(block)) for name in names if name in store)

@@ -1,0 +1,30 @@
+"""Reasons to doubt a finished run. They are logged, stored, and put at the top of the report."""
+
+from eclad_rapids.images.selection import skipped_cautions
+from eclad_rapids.models.behaviour import coverage_cautions
+from eclad_rapids.pipeline.accuracy import accuracy_cautions
+from eclad_rapids.pipeline.inputs import Inputs
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.store.group import Store
+
+_TWELVE_BIT_WHITE = 16  # of 255, when 16 bits are taken for white
+
+
+def cautions(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
+    found = accuracy_cautions(
+        inputs.images.classes,
+        store.read("predicted_class"),
+        plan.class_names,
+        plan.class_outputs,
+        inputs.trace.n_outputs,
+    )
+    found += inputs.cautions
+    found += coverage_cautions(inputs.trace, plan.layers)
+    if not store.read("relative_importance").any():
+        found.append("No concept has any effect on the output. Check the model and --layers.")
+    if store.read("examples/pixels").max() <= _TWELVE_BIT_WHITE:
+        found.append(
+            "The images are nearly black. For 12-bit data in 16-bit files, add "
+            "--intensity-range 0,4095, unless the model was trained on them like this."
+        )
+    return found + skipped_cautions(inputs.skipped)

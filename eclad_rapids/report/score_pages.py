@@ -1,0 +1,109 @@
+"""The reports of attribution consistency and of fairness."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from PIL import Image, ImageDraw
+
+from eclad_rapids.report.pages import as_text
+from eclad_rapids.report.pictures import jpeg_uri
+from eclad_rapids.scores import relative_tcav
+from eclad_rapids.scores.attributions import ATTRIBUTIONS
+from eclad_rapids.scores.consistency import Consistency
+from eclad_rapids.scores.fairness import Fairness
+from eclad_rapids.scores.results import MetricResult
+
+# These bound a page's size.
+_MAX_MODELS, _MAX_LABELS, _MAX_LISTED = 6, 10, 200
+
+
+def _common(result: MetricResult) -> dict[str, Any]:
+    attributes = result.attributes
+    models = {"model": attributes["models"][0]["name"], "weights": attributes["model_names"]}
+    return {
+        "name": result.path.name.removesuffix(".zarr"),
+        "warnings": result.warnings,
+        "missed": result.without_detection[:_MAX_LISTED],
+        "settings": as_text(models | attributes["settings"]),
+    }
+
+
+def _heat_map(values: np.ndarray, size: tuple[int, int], signed: bool) -> str:
+    # A few extreme pixels would leave the rest black.
+    scaled = values / (np.quantile(np.abs(values), 0.995) or 1)
+    colours = colormaps["RdBu_r"]((scaled + 1) / 2) if signed else colormaps["inferno"](scaled)
+    picture = Image.fromarray((colours[..., :3] * 255).astype(np.uint8))
+    return jpeg_uri(np.asarray(picture.resize(size, Image.Resampling.BILINEAR)))
+
+
+def _strip(result: Consistency, model: int, image: int) -> dict[str, Any]:
+    """An image with any box on it, its five maps, and their ensemble."""
+    store, settings = result._store, result.attributes["settings"]
+    picture = Image.fromarray(
+        store.read("examples/pixels", result.read("examples/image").tolist().index(image))
+    )
+    if (box := store.read("box", model, image)).any():
+        ImageDraw.Draw(picture).rectangle(
+            (box * picture.width / settings["size"][1]).tolist(), outline="yellow"
+        )
+    maps = store.read("maps", model, image).astype(np.float32)
+    lengths = np.linalg.norm(maps, axis=(1, 2), keepdims=True).clip(1e-12)
+    heat = [
+        _heat_map(m, picture.size, settings["signed"])
+        for m in (*maps, (maps / lengths).mean(axis=0))
+    ]
+    return {"pictures": [jpeg_uri(np.asarray(picture)), *heat]}
+
+
+def consistency_values(result: Consistency) -> dict[str, Any]:
+    images, cosine = result.images, result.read("cosine")
+    sections = [
+        {
+            "name": result.attributes["model_names"][model],
+            "matrix": np.nanmean(cosine[model], axis=0).tolist(),
+            **{
+                group: [
+                    images.iloc[model * cosine.shape[1] + image].to_dict()
+                    | _strip(result, model, image)
+                    for image in chosen
+                ]
+                for group, chosen in shown.items()
+            },
+        }
+        for model, shown in enumerate(result.attributes["shown"][:_MAX_MODELS])
+    ]
+    models = result.models.to_dict("records")
+    return _common(result) | {"models": models, "sections": sections, "methods": ATTRIBUTIONS}
+
+
+def fairness_values(result: Fairness) -> dict[str, Any]:
+    names, layers = result.attributes["concept_names"], result.layers
+    sections = []
+    for label, rows in list(result.pairs.groupby("label", sort=False))[:_MAX_LABELS]:
+        cells, pairs = {}, rows.to_dict("records")
+        for pair in pairs:
+            own = (layers[["label", "a", "b"]] == [label, pair["a"], pair["b"]]).all(axis=1)
+            pair["layers"] = layers[own].to_dict("records")
+            kind = {
+                relative_tcav.DISAGREE: "mixed",
+                relative_tcav.INSEPARABLE: "void",
+                relative_tcav.NO_EVIDENCE: "",
+            }
+            for row, column, score in (("a", "b", pair["score"]), ("b", "a", 1 - pair["score"])):
+                side = "towards" if pair["verdict"] == f"leans to {pair[row]}" else "away"
+                style = kind.get(pair["verdict"], side)
+                cells[pair[row], pair[column]] = {
+                    "score": score,
+                    "verdict": pair["verdict"],
+                    "style": style,
+                }
+        sections.append(
+            {"label": label, "images": pairs[0]["images"], "cells": cells, "pairs": pairs}
+        )
+    pixels, concept_of = result.read("examples/pixels"), result.read("examples/concept")
+    examples = {
+        name: [jpeg_uri(p) for p in pixels[concept_of == k]] for k, name in enumerate(names)
+    }
+    n_labels = result.pairs["label"].nunique()
+    return _common(result) | {"sections": sections, "examples": examples, "n_labels": n_labels}

@@ -1,0 +1,1 @@
+"""Reading a finished run. Nothing here imports PyTorch."""

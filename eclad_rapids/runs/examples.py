@@ -1,0 +1,33 @@
+"""A bounded set of example images, kept in the store so that a report needs nothing else."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from eclad_rapids.runs.regions import as_masks, region_array
+from eclad_rapids.store.group import Store
+
+WHOLE_IMAGE = -1  # in `examples/concept`, for an image that shows all concepts at once
+
+
+def dimmed(pixels: np.ndarray, mask: np.ndarray, attenuation: float) -> np.ndarray:
+    """Eq. 3: what lies outside the mask keeps only `attenuation` of its brightness."""
+    return np.where(mask[..., None], pixels, (pixels * attenuation).round().astype(np.uint8))
+
+
+class Examples:
+    """Reads what `write_examples` wrote."""
+
+    def __init__(self, store: Store) -> None:
+        self._pixels = store.read("examples/pixels")
+        self._regions = store.read(f"examples/{region_array(store)}")
+        self._n_concepts = store.array("relative_importance").shape[0]
+        columns = (store.read(f"examples/{name}") for name in ("concept", "image", "picture_index"))
+        self._rows = list(zip(*columns, strict=True))
+
+    def of(self, concept: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each example's position in the run, its pixels, and all its (concept, y, x) masks."""
+        for shows, image, picture in self._rows:
+            if shows == concept:
+                masks = as_masks(self._regions[picture][None], self._n_concepts)[0]
+                yield image, self._pixels[picture], masks

@@ -1,0 +1,62 @@
+"""The result of `Run.explain` for one image."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids.errors import InputError
+from eclad_rapids.images.windows import WHY_UNKNOWN, Size, Window, labels_in_image
+from eclad_rapids.runs.regions import as_labels, as_masks, no_concept
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Where the concepts are in one image, and how much they matter there."""
+
+    name: str
+    predicted: str
+    """The class with the highest output, or "output N" if that is none of the run's classes."""
+    area: pd.Series = field(repr=False)
+    """The share of the model's input that each concept covers."""
+    importance: pd.DataFrame | None = field(repr=False)
+    """Local importance: the mean sensitivity of a concept's pixels (rows) to a class (columns).
+    Only ECLAD has one."""
+    _regions: np.ndarray = field(repr=False)  # at the model's size
+    _size: Size = field(repr=False)
+    _window: Window = field(repr=False)
+    _ranking: np.ndarray = field(repr=False)
+
+    @property
+    def masks(self) -> np.ndarray:
+        """Boolean (concept, y, x), at the image's own size."""
+        return self._in_image(as_masks(self._regions[None], len(self.area))[0], False)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """Each pixel's concept, (y, x), at the image's own size. Where masks overlap it is the most
+        important one. Where there is none, as outside a crop or where the image is novel, it is
+        the largest value of the array's type."""
+        labels = as_labels(self._regions, self._ranking)
+        return self._in_image(labels, no_concept(labels.dtype))
+
+    @property
+    def novel(self) -> np.ndarray:
+        """Boolean (y, x), at the image's own size: what is unlike anything in the run's images, and
+        so has no concept. Only ECLAD marks anything."""
+        return self._in_image(self._is_novel(), False)
+
+    @property
+    def novel_area(self) -> float:
+        """The share of the model's input that is novel."""
+        return float(self._is_novel().mean())
+
+    def _is_novel(self) -> np.ndarray:
+        if self._regions.ndim == 3:
+            return np.zeros(self._regions.shape[1:], bool)
+        return self._regions == no_concept(self._regions.dtype)
+
+    def _in_image(self, regions: np.ndarray, unseen: int) -> np.ndarray:
+        if not self._window.is_known:
+            raise InputError(f"{WHY_UNKNOWN} Explain the transformed tensors to get their masks.")
+        return labels_in_image(regions, self._window, self._size, unseen)

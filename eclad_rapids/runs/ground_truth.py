@@ -1,0 +1,99 @@
+"""A run's ground-truth masks: where they are, and what their values mean."""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from eclad_rapids._files import StrPath
+from eclad_rapids._progress import log
+from eclad_rapids.errors import InputError, first_line, some_of
+from eclad_rapids.images.decoding import digest
+from eclad_rapids.images.masks import MaskFiles, mask_folder, mask_type_of, match_masks
+from eclad_rapids.images.windows import WHY_UNKNOWN
+from eclad_rapids.runs.run import Run
+
+MANIFEST = "primitives.json"
+
+
+class Meaning(NamedTuple):
+    white: int | None  # its level, if the masks are binary
+    names: dict[int, str]
+    important: Collection[int]
+
+
+def find_masks(
+    run: Run, masks: StrPath | None, unmasked: Collection[str], images: np.ndarray
+) -> MaskFiles:
+    """For the images at those positions in the run."""
+    unmasked = [unmasked] if isinstance(unmasked, str) else unmasked
+    if unknown := set(unmasked) - set(run.class_names):
+        raise InputError(f"--unmasked takes {some_of(run.class_names)}, not {some_of(unknown)}.")
+    table, root = run.images, run.attributes["data"]["root"]
+    folder = mask_folder(None if masks is None else Path(masks), root and Path(root))
+    chosen = table.iloc[images]
+    beside = set(table["name"]) if _holds_the_images(folder, run, table["name"]) else set()
+    files = match_masks(folder, chosen["name"].tolist(), chosen["class"].tolist(), beside, unmasked)
+    sizes, windows = (run.read(name)[images] for name in ("image_size", "image_window"))
+    if np.isnan(windows).any():
+        raise InputError(f"{WHY_UNKNOWN} Transform the masks yourself, and use `validate_masks`.")
+    return MaskFiles(folder, files, sizes, windows)
+
+
+def _holds_the_images(folder: Path, run: Run, names: Sequence[str]) -> bool:
+    """Told by content, since the data may have moved since the run."""
+    first = folder / names[0]
+    return first.is_file() and digest(first.read_bytes()) == run.read("image_digest")[0]
+
+
+def _read_manifest(path: Path) -> tuple[dict[int, str], set[int]]:
+    """The primitives' names, and the important ones."""
+    try:
+        primitives = json.loads(path.read_bytes())["primitives"]
+        names = {int(entry["number"]): str(entry["name"]) for entry in primitives}
+        if not all(isinstance(entry["important"], bool) for entry in primitives):
+            raise ValueError('"important" must be true or false')
+        return names, {int(entry["number"]) for entry in primitives if entry["important"]}
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"Cannot read {path} ({first_line(error)}). It must list `primitives`, each with a "
+            "`number`, a `name` and `important`."
+        ) from error
+
+
+def meaning_of(
+    folder: Path, mask_type: str, important: Collection[int] | None, each: Iterable[set[int]]
+) -> Meaning:
+    """`each` gives the levels in the masks, and is read only if no manifest describes them."""
+    important = None if important is None else set(np.ravel(list(important)).tolist())
+    is_synthetic = folder.name == "components" and (folder.parent / MANIFEST).is_file()
+    if is_synthetic and mask_type != "binary":
+        names, listed = _read_manifest(folder.parent / MANIFEST)
+        require_known(important or (), names)
+        return Meaning(None, names, important or listed)
+    levels: set[int] = set().union(*each)
+    if levels == {0}:
+        raise InputError(f"Every mask in {folder} is empty. Check --masks.")
+    mask_type = mask_type_of(levels, folder) if mask_type == "auto" else mask_type
+    if mask_type == "binary":
+        log.info("Reading %s as black-and-white masks: white is primitive 1", folder)
+        require_known(important or (), [0, 1])
+        return Meaning(max(levels), {1: "marked region"}, important or {1})
+    log.info("Reading %s as label maps of %s", folder, some_of(sorted(levels), 12))
+    if not important and len(levels - {0}) > 1:
+        raise InputError(
+            f"The masks hold the primitives {some_of(sorted(levels), 12)}. "
+            "Say which of them decide the class, for example --important 1,2."
+        )
+    require_known(important or (), levels)
+    return Meaning(None, {}, important or levels - {0})
+
+
+def require_known(important: Collection[int], numbers: Collection[int]) -> None:
+    if unknown := sorted(set(important) - set(numbers)):
+        raise InputError(
+            f"No mask holds the primitive {some_of(unknown)}. They hold "
+            f"{some_of(sorted(numbers), 12)}. Correct --important."
+        )

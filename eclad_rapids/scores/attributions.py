@@ -1,0 +1,72 @@
+"""The five attribution maps, and how alike they are."""
+
+import numpy as np
+import torch
+from captum import attr
+from torch.nn.functional import normalize
+
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.models.subject import Focus, Subject
+from eclad_rapids.scores.worker import MetricWorker
+
+ATTRIBUTIONS = (
+    "Integrated Gradients",
+    "Saliency",
+    "Input × Gradient",
+    "Deconvolution",
+    "Guided Backpropagation",
+)
+
+
+def attribution_maps(
+    subject: Subject, inputs: torch.Tensor, focus: Focus, steps: int, batch_size: int, signed: bool
+) -> torch.Tensor:
+    """(image, method, y, x), summed over colour."""
+    fixed = {"additional_forward_args": (focus.outputs, focus.boxes)}
+    inputs = inputs.requires_grad_()
+    maps = [
+        attr.IntegratedGradients(subject).attribute(
+            inputs, n_steps=steps, internal_batch_size=batch_size, **fixed
+        ),
+        attr.Saliency(subject).attribute(inputs, abs=False, **fixed),
+        attr.InputXGradient(subject).attribute(inputs, **fixed),
+        attr.Deconvolution(subject).attribute(inputs, **fixed),
+        attr.GuidedBackprop(subject).attribute(inputs, **fixed),
+    ]
+    stacked = torch.stack(maps, dim=1).detach()
+    return (stacked if signed else stacked.abs()).sum(dim=2)
+
+
+def cosines(maps: torch.Tensor) -> torch.Tensor:
+    """(image, method, method) from (image, method, pixel). A map of zeros is like no other."""
+    unit = normalize(maps.double(), dim=2, eps=1e-300)
+    return unit @ unit.mT
+
+
+def mean_over_pairs(matrices: np.ndarray) -> np.ndarray:
+    return matrices[(..., *np.triu_indices(matrices.shape[-1], 1))].mean(axis=-1)
+
+
+def compare_block(worker: MetricWorker, block: int, model: int) -> Record:
+    settings, count = worker.settings, len(ATTRIBUTIONS)
+
+    def measure(inputs: torch.Tensor, focus: Focus, images: np.ndarray) -> dict[str, torch.Tensor]:
+        how = (settings["steps"], worker.batch_size, settings["signed"])
+        maps = attribution_maps(worker.subject, inputs, focus, *how)
+        flat = maps.flatten(2)
+        places = np.tile(np.arange(flat.shape[2]), (count, 1))
+        shuffles = [
+            np.random.default_rng([settings["seed"], 12, i]).permuted(places, axis=1)
+            for i in images
+        ]
+        shuffled = flat.gather(2, torch.as_tensor(np.stack(shuffles), device=flat.device))
+        peaks = flat.abs().amax(dim=2).clamp(min=1e-38)[..., None, None]
+        return {"maps": maps / peaks, "cosine": cosines(flat), "shuffled": cosines(shuffled)}
+
+    square = (count, count)
+    shapes = {"maps": (count, *settings["size"]), "cosine": square, "shuffled": square}
+    record = dict(worker.measure_block(block, measure, shapes))
+    worker.store.write(
+        "maps", record.pop("maps")[None], slice(model, model + 1), worker.rows(block)
+    )
+    return record

@@ -1,0 +1,125 @@
+"""Layer attributions, multiplied with the concept examples' activations.
+
+A CAV is a weighted sum of examples. So these few products stand in for the attribution under every
+CAV, and no image's attribution has to be kept or to leave its worker.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from captum import attr
+from torch import nn
+from torch.nn.functional import normalize
+
+from eclad_rapids.backend.device import slices
+from eclad_rapids.errors import InputError
+from eclad_rapids.execution.batching import on_device
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.models.grids import main_tensor
+from eclad_rapids.models.layer_choice import choose_layers
+from eclad_rapids.models.layers import Layer
+from eclad_rapids.models.subject import Focus, require_finite
+from eclad_rapids.scores.worker import MetricWorker
+
+LAYER_ATTRIBUTIONS = ("gradient", "integrated-gradients")
+VIEWS = ("whole", "pooled over positions")
+_MAX_BLOCK = 4
+
+
+def fairness_layers(
+    module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None
+) -> tuple[Layer, ...]:
+    """The named layers, or else the convolutions of the last block of the backbone."""
+    convolutions = [
+        layer.name
+        for layer in layers
+        if isinstance(module.get_submodule(layer.module), nn.Conv2d)
+        and layer.name == layer.module
+        and not layer.name.startswith("backbone.fpn.")
+    ]
+    if names is not None or len(convolutions) < 2:
+        chosen = choose_layers(module, layers, names)
+        if repeated := [layer.module for layer in chosen if layer.name != layer.module]:
+            raise InputError(
+                f"Captum cannot tell the calls of {repeated[0]} apart. Give --layers that are "
+                "called once."
+            )
+        return chosen
+    block, found = convolutions[-1], convolutions[-1:]
+    while len(found) < 2:
+        block = block.rpartition(".")[0]
+        found = [name for name in convolutions if not block or name.startswith(f"{block}.")]
+    # Where the last convolutions are in no block of their own, take the last two.
+    return choose_layers(
+        module, layers, found if block and len(found) <= _MAX_BLOCK else found[-2:]
+    )
+
+
+def _views(layer: Layer, output: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """An (image, feature) matrix for each of `VIEWS`."""
+    grid = layer.as_grid(main_tensor(output))
+    return grid.flatten(1), grid.mean(dim=(1, 2))
+
+
+class FairnessWorker(MetricWorker):
+    """Its job's `extra` holds the concept examples and the layers."""
+
+    @cached_property
+    def layers(self) -> list[nn.Module]:
+        return [self.subject.model.get_submodule(layer.module) for layer in self.job.extra[1]]
+
+    def views(self, outputs: Sequence[Any]) -> list[torch.Tensor]:
+        """Layer by layer, and view by view."""
+        pairs = zip(self.job.extra[1], outputs, strict=True)
+        return [view for layer, output in pairs for view in _views(layer, output)]
+
+    @cached_property
+    def examples(self) -> list[torch.Tensor]:
+        """The views of the examples' centred activations."""
+        return self._embed()
+
+    @on_device
+    def _embed(self) -> list[torch.Tensor]:
+        concepts, parts = self.job.extra[0], []
+        tap = attr.LayerActivation(self.subject.logits, self.layers)
+        for rows in slices(len(concepts), self.batch_size):
+            pixels = concepts.read_many(range(len(concepts))[rows], self.device).pixels
+            parts.append(self.views(tap.attribute(self.inputs(pixels))))
+        joined = [require_finite(torch.cat(p), "The activations") for p in zip(*parts, strict=True)]
+        return [view.sub_(view.mean(dim=0)) for view in joined]
+
+    def attributions(self, inputs: torch.Tensor, focus: Focus) -> list[torch.Tensor]:
+        """Not multiplied by the activations, so that the product with a CAV is a derivative."""
+        fixed = {"additional_forward_args": (focus.outputs, focus.boxes)}
+        if self.settings["attribution"] == "gradient":
+            method = attr.LayerGradientXActivation(
+                self.subject, self.layers, multiply_by_inputs=False
+            )
+            return method.attribute(inputs, grad_kwargs={"materialize_grads": True}, **fixed)
+        path = {"n_steps": self.settings["steps"], "internal_batch_size": self.batch_size}
+        return [
+            attr.LayerIntegratedGradients(self.subject, layer, multiply_by_inputs=False).attribute(
+                inputs, **path, **fixed
+            )
+            for layer in self.layers
+        ]
+
+
+def project_block(worker: FairnessWorker, block: int, _model: int) -> Record:
+    with worker.differentiating():
+        examples = worker.examples
+        # The first block's record also carries what the CAVs are trained on.
+        grams = [(x @ x.T).double().cpu().numpy() for x in examples] if block == 0 else []
+
+    shape = (len(worker.layers), len(VIEWS), len(examples[0]))
+
+    def measure(inputs: torch.Tensor, focus: Focus, _images: np.ndarray) -> dict[str, torch.Tensor]:
+        pairs = zip(worker.views(worker.attributions(inputs, focus)), examples, strict=True)
+        products = [normalize(view, dim=1, eps=1e-30).to(x.dtype) @ x.T for view, x in pairs]
+        return {"products": torch.stack(products, dim=1).view(-1, *shape)}
+
+    record = worker.measure_block(block, measure, {"products": shape})
+    return {**record, "gram": np.stack(grams).reshape(*shape, -1)} if grams else record

@@ -1,0 +1,186 @@
+"""Taking hold of `--out`: start, resume, replace or refuse, with one writer at a time."""
+
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from eclad_rapids._files import flush_folder, is_disk_full, make_folder
+from eclad_rapids._progress import log
+from eclad_rapids.backend.device import OUT_OF_MEMORY
+from eclad_rapids.errors import InputError, RunError, StoreError, some_of
+from eclad_rapids.store.group import (
+    FORMAT_VERSION,
+    JOURNAL_FOLDER,
+    Store,
+    has_store_files,
+    read_attributes,
+)
+from eclad_rapids.store.locks import acquire_lock
+
+_OWN_FILE = re.compile(
+    rf"{JOURNAL_FOLDER}/.*\.npz|.*/c(/\d+)+"
+    r"|(.*/)?(zarr\.json|\.DS_Store|Thumbs\.db|desktop\.ini|[^/]*\.partial)"
+)
+
+
+@contextmanager
+def sole_writer(out: Path) -> Iterator[None]:
+    """Lock a store, and turn a full disk or a lack of memory into a message."""
+    make_folder(out.parent)
+    try:
+        lock = acquire_lock(_beside(out, "lock"))
+    except Timeout as error:
+        raise StoreError(
+            f"Another process is writing {out}. Wait for it to end, or choose another --out."
+        ) from error
+    except OSError as error:
+        if is_disk_full(error):
+            raise
+        raise InputError(
+            f"Cannot write in {out.parent}: {error.strerror}. Choose another --out."
+        ) from error
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        raise RunError(
+            f"The disk is full while writing {out} ({error.strerror}). Free some space and run "
+            "the same command again to resume."
+        ) from error
+    except OUT_OF_MEMORY as error:
+        raise RunError(
+            f"Out of memory while working on {out}. Free the device or lower --cache-size, and "
+            "run the same command again to resume."
+        ) from error
+    finally:
+        lock.release()
+
+
+@contextmanager
+def claim(
+    out: Path,
+    attributes: Mapping[str, Any],
+    changes: Callable[[Store], list[str]],
+    *,
+    overwrite: bool,
+) -> Iterator[Store]:
+    """Yield the store to work on: new, unfinished, or finished with the same inputs.
+
+    `changes` names what differs between a store's inputs and the present ones. A run that replaces
+    another is built beside it, so the old one is lost only once the new one is whole.
+    """
+    out = out.resolve()
+    replacement, discarded = _beside(out, "replacement"), _beside(out, "discarded")
+
+    def changed(store: Store) -> list[str]:
+        if (version := store.attributes["format_version"]) != FORMAT_VERSION:
+            return [f"it has format version {version}"]
+        if store.kind != attributes["kind"]:
+            return [f"it holds {store.kind}"]
+        with store.parsing_attributes():
+            return changes(store)
+
+    def can_go_on(path: Path, *, even_if_complete: bool) -> bool:
+        try:
+            store = Store(path, writable=True)
+            if store.complete and even_if_complete:
+                store.verify(checksums=False)
+            return (even_if_complete or not store.complete) and not changed(store)
+        except StoreError:
+            return False
+
+    _holds_run(out)
+    with sole_writer(out):
+        if discarded.exists():  # The last process died while swapping the two.
+            if not out.exists() and replacement.exists():
+                replacement.rename(out)
+            shutil.rmtree(discarded)
+        target = out
+        if _holds_run(out) and overwrite and not can_go_on(out, even_if_complete=False):
+            _refuse_foreign_files(out)
+            target = replacement
+            if replacement.exists() and not can_go_on(replacement, even_if_complete=True):
+                shutil.rmtree(replacement)
+        if not _holds_run(target):
+            store = Store.create(target, attributes)
+        else:
+            store = Store(target, writable=True)
+            if not overwrite and (found := changed(store)):
+                raise InputError(
+                    f"{out} holds a run with other inputs: {'; '.join(found)}. "
+                    "Choose another --out, or add --overwrite to replace it."
+                )
+            if not store.complete:
+                log.info("Resuming the unfinished run in %s", out)
+        with _keeping_finished_work(store):
+            yield store
+        if target != out:
+            out.rename(discarded)
+            target.rename(out)
+            flush_folder(out.parent)
+            shutil.rmtree(discarded)
+
+
+@contextmanager
+def _keeping_finished_work(store: Store) -> Iterator[None]:
+    """After bad input, clear away a store that holds no work, and say how to go on otherwise."""
+    try:
+        yield
+    except InputError as error:
+        if store.complete or isinstance(error, StoreError):
+            raise
+        if any((store.path / JOURNAL_FOLDER).glob("*/*.npz")):
+            error.args = (
+                f"{error} The finished blocks are kept. If you change what they were made from, "
+                "add --overwrite.",
+            )
+        elif not _foreign_files(store.path):
+            shutil.rmtree(store.path, ignore_errors=True)
+        raise
+
+
+def _beside(out: Path, role: str) -> Path:
+    return out.with_name(f".{out.name}.{role}")
+
+
+def _holds_run(path: Path) -> bool:
+    """Say whether there is a store, even a damaged one. Anything else there is refused."""
+    if read_attributes(path) is not None or has_store_files(path):
+        return True
+    # A process killed during its very first write leaves only that write's temporary file.
+    is_empty = path.is_dir() and all(entry.match("zarr*.partial") for entry in path.iterdir())
+    if path.exists() and not is_empty:
+        raise InputError(
+            f"{path} exists and is not a run, so it will not be touched, even with --overwrite. "
+            "Choose another --out."
+        )
+    return False
+
+
+def _foreign_files(store: Path) -> list[str]:
+    files = (file.relative_to(store).as_posix() for file in store.rglob("*") if file.is_file())
+    return sorted(name for name in files if not _OWN_FILE.fullmatch(name))
+
+
+def _refuse_foreign_files(store: Path) -> None:
+    if foreign := _foreign_files(store):
+        raise InputError(
+            f"{store} also holds {some_of(foreign)}, which replacing it would delete. "
+            "Move that out of the store, or choose another --out."
+        )
+
+
+def seal(store: Store, **attributes: Any) -> None:
+    """Record that the run is whole, and only then clear away what resuming needed."""
+    if not store.complete:
+        for leftover in store.path.rglob("*.partial"):
+            leftover.unlink()
+        store.update(**attributes, arrays=store.array_names())
+        store.update(checksum=store.checksum(), complete=True)
+    shutil.rmtree(store.path / JOURNAL_FOLDER, ignore_errors=True)

@@ -1,0 +1,39 @@
+"""A manifest's other columns, which are kept with the run."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.store.group import Store
+
+_TITLES, _CELLS = "manifest/column", "manifest/cell"
+
+
+def columns_of(images: ImageSource) -> pd.DataFrame:
+    if images.columns is None:
+        return pd.DataFrame()
+    return images.columns.loc[list(images.names)].reset_index(drop=True)
+
+
+def write_columns(store: Store, images: ImageSource) -> None:
+    shutil.rmtree(store.path / "manifest", ignore_errors=True)  # that of an earlier attempt
+    if not (table := columns_of(images)).empty:
+        store.put_text(_TITLES, table.columns.tolist(), "column")
+        cells = np.array(table.to_numpy().tolist(), np.dtypes.StringDType())
+        store.put(_CELLS, cells, "image", "column")
+
+
+def read_columns(store: Store) -> pd.DataFrame:
+    if _CELLS not in store and _CELLS not in store.attributes.get("arrays", ()):
+        return pd.DataFrame()
+    return pd.DataFrame(store.read(_CELLS).tolist(), columns=store.read(_TITLES).tolist())
+
+
+def as_numbers(cells: pd.Series) -> pd.Series:
+    """Read text as numbers, with a decimal point or a decimal comma. Anything else is NaN."""
+    # Where both occur, the first only sets the thousands apart, as a space does.
+    plain = cells.str.replace(r"\.(?=.*,)|,(?=.*\.)|\s", "", regex=True).str.replace(",", ".")
+    numbers = pd.to_numeric(plain, errors="coerce")
+    return numbers.where(np.isfinite(numbers))

@@ -1,0 +1,152 @@
+"""Running a study's grid, and tabulating it."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from eclad_rapids._fallbacks import collecting_fallbacks
+from eclad_rapids._files import StrPath, make_folder, replacing, to_csv
+from eclad_rapids._progress import log, track
+from eclad_rapids.errors import InputError
+from eclad_rapids.execution.pool_choice import open_pool
+from eclad_rapids.execution.pools import DeadlyTaskError, Session
+from eclad_rapids.report.study_page import write_study_report
+from eclad_rapids.store.claim import sole_writer
+from eclad_rapids.study import tasks
+from eclad_rapids.study.definition import Cell, read_study
+from eclad_rapids.study.tasks import Layout, Result
+
+_MARKER = ".eclad-study"
+_COLUMNS = (
+    *("dataset", "model", "seed", "method", "variant", "held_out_accuracy", "accuracy", "concepts"),
+    *("aligned_pixels", "rc_pixels", "ic_pixels", "aligned", "rc", "ic"),
+    *("top_primitive", "top_aligned", "primitives_found", "seconds"),
+    *("reason_pixels", "reason", "error", "store"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyResult:
+    cells: pd.DataFrame = field(repr=False)
+    """One row per cell, as in the CSV file. A failed cell has an `error`."""
+    csv: Path
+    report: Path
+
+
+def run_study(
+    study: StrPath,
+    *,
+    out: StrPath | None = None,
+    data_root: StrPath | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    scheduler: Any = None,
+) -> StudyResult:
+    """Run the grid in a study file, as docs/studies.md describes it.
+
+    A failed cell is recorded and the rest go on. Calling again does only what is missing or failed.
+    """
+    path = Path(study)
+    cells = read_study(path, None if data_root is None else Path(data_root))
+    folder = Path("stores", path.stem) if out is None else Path(out)
+    _check_folder(folder)
+    datasets = {cell.model.dataset.name: cell.model.dataset for cell in cells}
+    layout = Layout(folder.resolve(), {name: tasks.dataset_key(d) for name, d in datasets.items()})
+    with (
+        sole_writer(layout.out),
+        collecting_fallbacks(),  # so that each is logged once, and not once for each cell
+        open_pool(device, workers, scheduler) as pool,
+    ):
+        make_folder(folder)
+        (folder / _MARKER).touch()
+        with pool.session(layout) as session:
+            results: list[Result] = [{} for _ in cells]
+            for title, work, step_of in (
+                ("Datasets", tasks.draw, lambda cell: cell.model.dataset),
+                ("Models", tasks.learn, lambda cell: cell.model),
+                ("Cells", tasks.evaluate, lambda cell: cell),
+            ):
+                alive = [(c, r) for c, r in zip(cells, results, strict=True) if "error" not in r]
+                steps = {layout.record(step_of(cell)): step_of(cell) for cell, _ in alive}
+                outcomes = _outcomes(session, layout, work, list(steps.values()))
+                by_record = dict(track(outcomes, title, len(steps)))
+                for cell, result in alive:
+                    result |= by_record[layout.record(step_of(cell))]
+        table = _table(cells, results, layout)
+        with replacing(folder / "results.csv") as partial:
+            partial.write_text(to_csv(table), encoding="utf-8")
+        write_study_report(table, layout.out, path.stem, folder / "report.html")
+    return StudyResult(cells=table, csv=folder / "results.csv", report=folder / "report.html")
+
+
+def _check_folder(folder: Path) -> None:
+    is_ours = (folder / _MARKER).exists()
+    if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} holds something other than a study. Choose another --out.")
+
+
+def _recorded(record: Path) -> Result | None:
+    try:
+        return json.loads(record.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        log.warning("%s is damaged, so its step is done again.", record)
+        return None
+
+
+def _outcomes(
+    session: Session, layout: Layout, work: Callable[..., Result], steps: Sequence[Any]
+) -> Iterator[tuple[Path, Result]]:
+    pending: deque[tuple[Any, Any]] = deque()
+
+    def oldest() -> tuple[Path, Result]:
+        step, future = pending.popleft()
+        try:
+            result = session.result(future)
+        except DeadlyTaskError as error:
+            result = {"error": str(error)}
+        if "error" in result:
+            log.warning("%s failed: %s", layout.name(step), result["error"])
+        return layout.record(step), result
+
+    todo = []
+    for step in steps:
+        result = _recorded(layout.record(step))
+        if result is not None and layout.product(step).exists():
+            yield layout.record(step), result
+        else:
+            todo.append(step)
+    try:
+        for slot, step in enumerate(todo):
+            pending.append((step, session.submit(slot, tasks.attempt, work, step)))
+            if len(pending) >= session.window:
+                yield oldest()
+        while pending:
+            yield oldest()
+    finally:
+        session.abandon([future for _, future in pending])
+
+
+def _table(cells: Sequence[Cell], results: Sequence[Result], layout: Layout) -> pd.DataFrame:
+    rows = [
+        {
+            "dataset": cell.model.dataset.name,
+            "model": cell.model.name,
+            "seed": cell.model.seed,
+            "method": cell.method,
+            "variant": cell.variant,
+            "store": None if "error" in result else f"runs/{layout.store(cell).name}",
+            **result,
+        }
+        for cell, result in zip(cells, results, strict=True)
+    ]
+    table = pd.DataFrame(rows, columns=_COLUMNS)
+    counts = ("concepts", "aligned_pixels", "aligned", "primitives_found")
+    scores = ("rc_pixels", "ic_pixels", "rc", "ic", "held_out_accuracy")
+    return table.astype(dict.fromkeys(counts, "Int64") | dict.fromkeys(scores, float))

@@ -1,0 +1,1 @@
+"""The ECLAD paper's synthetic datasets, with exact masks."""

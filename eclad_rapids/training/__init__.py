@@ -1,0 +1,1 @@
+"""Training a classifier, for users who have none and for studies."""

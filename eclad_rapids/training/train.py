@@ -1,0 +1,217 @@
+"""Training a classifier on class folders, into a weights file that describes itself."""
+
+import copy
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from rich.filesize import decimal
+from torch import nn
+
+from eclad_rapids._files import StrPath, make_folder
+from eclad_rapids._progress import log, track
+from eclad_rapids.backend.device import Device, choose_torch_device, slices
+from eclad_rapids.errors import InputError, RunError, require_choice, require_range, some_of
+from eclad_rapids.images.manifests import find_files, refuse_fractional_labels
+from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.models.architectures import build_model
+from eclad_rapids.models.loading import card_of, preprocessing_of
+from eclad_rapids.models.logits import Head
+from eclad_rapids.models.network import fastest_memory_format
+from eclad_rapids.models.tracing import Trace, trace
+from eclad_rapids.models.weights import ModelCard, write_weights
+from eclad_rapids.training.recipes import RECIPES, Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingResult:
+    weights: Path
+    class_names: tuple[str, ...]
+    epochs: int
+    train_accuracy: float
+    held_out_accuracy: float | None
+    held_out_images: int
+
+
+def train(
+    model: str,
+    data: StrPath,
+    *,
+    out: StrPath,
+    recipe: str = "one-cycle",
+    epochs: int | None = None,
+    from_scratch: bool = False,
+    turns: bool = True,
+    held_out: float = 0.15,
+    pattern: str | None = None,
+    size: int | Sequence[int] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    intensity_range: Sequence[float] | None = None,
+    crop: float | None = None,
+    interpolation: str | None = None,
+    batch_size: int = 24,
+    seed: int = 0,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> TrainingResult:
+    """Train a model, named as for `load_model`, on class folders or a manifest.
+
+    The arguments are the options of `eclad train`. All images are held in memory.
+    """
+    require_choice("--recipe", recipe, RECIPES)
+    require_range("--epochs", epochs, 1)
+    require_range("--held-out", held_out, 0, 0.9)
+    require_range("--batch-size", batch_size, 2)
+    require_range("--seed", seed, 0)
+    where, out = torch.device(choose_torch_device(device)), Path(out)
+    _check_out(out, overwrite)
+    images: ImageSource = find_files(Path(data), pattern)
+    refuse_fractional_labels(images)
+    n_classes = len(images.class_names)
+    if n_classes < 2:
+        raise InputError(f"{data} has one class, and a classifier needs two or more.")
+    make_folder(out.parent)
+    sizes = zip(images.class_names, np.bincount(images.classes), strict=True)
+    log.info("Images per class: %s", some_of((f"{name} {size}" for name, size in sizes), 50))
+
+    with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
+        torch.manual_seed(seed)
+        module = build_model(model, pretrained=not from_scratch, n_classes=n_classes)
+        # The model adapts to any interpolation, so training takes the quicker one.
+        preprocessing = preprocessing_of(module).overridden(
+            size, mean, std, intensity_range, crop, interpolation or "bilinear"
+        )
+        module.eval()
+        traced = trace(module, preprocessing, n_classes=n_classes)
+        if traced.n_outputs != n_classes:
+            raise InputError(
+                f"{model} has {traced.n_outputs} outputs. Give it {n_classes}, one per class."
+            )
+        heads = {False: traced.head, True: _training_head(module, preprocessing, traced)}
+        images = images.prepared_by(preprocessing, None)
+        trainer = _Trainer(module.to(where), heads, images, batch_size, where)
+        kept, held = _split(images.classes, held_out, seed)
+        method = RECIPES[recipe](module, trainer.steps(len(kept)), epochs, turns)
+        epochs_run = trainer.fit(method, kept, held)
+        result = TrainingResult(
+            weights=out,
+            class_names=images.class_names,
+            epochs=epochs_run,
+            train_accuracy=trainer.evaluate(kept)[1],
+            held_out_accuracy=trainer.evaluate(held)[1] if len(held) else None,
+            held_out_images=len(held),
+        )
+    write_weights(out, module, ModelCard(card_of(module).name, preprocessing, images.class_names))
+    return result
+
+
+def _training_head(module: nn.Module, preprocessing: Preprocessing, traced: Trace) -> Head:
+    """Find the logits in training mode, in which a model may leave its softmax out."""
+    if traced.head == Head():
+        return traced.head
+    twin = copy.deepcopy(module)  # A pass in training mode changes BatchNorm's statistics.
+    twin.train()
+    return trace(twin, preprocessing, n_classes=traced.n_outputs).head
+
+
+def _check_out(out: Path, overwrite: bool) -> None:
+    if out.suffix != ".safetensors" or out.is_dir():
+        raise InputError(f"--out must be a file that ends in .safetensors, not {out}.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} exists. Choose another --out, or add --overwrite to replace it.")
+
+
+def _split(classes: np.ndarray, share: float, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Hold out the same share of each class, and always keep one image of it."""
+    rng = np.random.default_rng([seed, 6])
+    held = np.zeros(len(classes), bool)
+    for position in range(classes.max() + 1):
+        members = rng.permutation(np.flatnonzero(classes == position))
+        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
+    return torch.from_numpy(np.flatnonzero(~held)), torch.from_numpy(np.flatnonzero(held))
+
+
+class _Trainer:
+    def __init__(
+        self,
+        module: nn.Module,
+        heads: dict[bool, Head],
+        images: ImageSource,
+        batch_size: int,
+        device: torch.device,
+    ) -> None:
+        self._module = module
+        self._heads = heads  # by whether the module is in training mode
+        self._preprocessing = images.preprocessing
+        self._memory_format = fastest_memory_format(module, images.preprocessing)
+        self._batch_size = batch_size
+        self._device = device
+        self._classes = torch.from_numpy(images.classes)
+        with closing(Device()) as host:
+            needed = 2 * len(images) * images.read(0).pixels.nbytes
+            if needed > host.free_bytes():
+                raise InputError(
+                    f"Training holds all images in memory, which takes {decimal(needed)}. Lower "
+                    "--size, or train with your own code and give its weights to `eclad extract`."
+                )
+            self._pixels = images.read_many(range(len(images)), host).pixels
+
+    def steps(self, n_images: int) -> int:
+        # Batches of nearly equal size, and none of one image, which BatchNorm cannot take.
+        return max(1, min(math.ceil(n_images / self._batch_size), n_images // 2))
+
+    def _logits(self, pixels: torch.Tensor) -> torch.Tensor:
+        inputs = self._preprocessing.normalise(pixels).contiguous(memory_format=self._memory_format)
+        return self._heads[self._module.training].logits(self._module, inputs)
+
+    def _batch(self, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._pixels[indices].to(self._device).float(), self._classes[indices].to(
+            self._device
+        )
+
+    def fit(self, recipe: Recipe, kept: torch.Tensor, held: torch.Tensor) -> int:
+        for epoch in range(1, recipe.epochs + 1):
+            batches = kept[recipe.order(self._classes[kept])].tensor_split(self.steps(len(kept)))
+            self._module.train()
+            losses = [
+                self._step(recipe, batch)
+                for batch in track(batches, f"Epoch {epoch} of {recipe.epochs}", len(batches))
+            ]
+            loss = float(torch.stack(losses).mean())
+            if not math.isfinite(loss):
+                raise RunError(
+                    f"Training diverged in epoch {epoch}. Try another --recipe, or check --mean "
+                    "and --std."
+                )
+            if len(held):
+                loss, accuracy = self.evaluate(held)
+                log.info("Held out: loss %.3f, accuracy %.1f%%", loss, 100 * accuracy)
+            if recipe.is_done(loss):
+                break
+        return epoch
+
+    def _step(self, recipe: Recipe, batch: torch.Tensor) -> torch.Tensor:
+        pixels, classes = self._batch(batch)
+        loss = nn.functional.cross_entropy(self._logits(recipe.augment(pixels)), classes)
+        recipe.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self._module.parameters(), 1.0)
+        recipe.optimizer.step()
+        recipe.after_step()
+        return loss.detach()
+
+    @torch.no_grad()
+    def evaluate(self, indices: torch.Tensor) -> tuple[float, float]:
+        """The loss and the accuracy."""
+        self._module.eval()
+        batches = (self._batch(indices[rows])[0] for rows in slices(len(indices), self._batch_size))
+        logits = torch.cat([self._logits(pixels) for pixels in batches]).cpu()
+        classes = self._classes[indices]
+        loss = nn.functional.cross_entropy(logits, classes)
+        return float(loss), float((logits.argmax(dim=1) == classes).double().mean())
