@@ -122,7 +122,8 @@ def test_intervals_match_a_plain_bootstrap_and_widen_for_copies(extract, tmp_pat
     run = extract(data=lots(data, lambda path, index: f"{path.parent.name}{index % 1000}"))
     options = {"model": tiny_net(), "seeds": 0, "max_per_class": 1, "device": "cpu"}
     by_image, by_lot = (eclad.audit(run, group=g, **options).concepts for g in (None, "lot"))
-    arrays = [run.read(name) for name in ("sensitivity_sum", "pixel_count", "image_class")]
+    arrays = [run.read(name) for name in ("sensitivity_sum", "pixel_count")]
+    arrays.append(np.eye(2, dtype=bool)[run.read("image_class")])
     resampled = [
         importance.relative_importance(
             importance.contrastive_sensitivity(importance.class_totals(*(a[rows] for a in arrays)))

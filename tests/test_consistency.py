@@ -9,8 +9,8 @@ from torch import nn
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.models.subject import Subject
 from eclad_rapids.scores.consistency import bootstrap_interval
+from eclad_rapids.scores.explained_model import ExplainedModel
 from tests.faults import disk_full, watching
 from tests.helpers import MODEL_FILE, assert_close, eclad_json, tiny_net
 from tests.simulated_gpu import REAL_AND_SIMULATED
@@ -136,11 +136,11 @@ def test_each_checkpoint_leaves_the_device_before_the_next(consistency, tmp_path
     moves = []
     for name in ("to", "cpu"):
 
-        def move(subject, *args, name=name):
+        def move(explained, *args, name=name):
             moves.append(name)
-            return getattr(nn.Module, name)(subject, *args)
+            return getattr(nn.Module, name)(explained, *args)
 
-        monkeypatch.setattr(Subject, name, move)
+        monkeypatch.setattr(ExplainedModel, name, move)
     weights = [tmp_path / f"{seed}.pt" for seed in range(2)]
     for seed, path in enumerate(weights):
         torch.save(tiny_net(seed=seed).state_dict(), path)

@@ -10,7 +10,7 @@ from torchvision.models.detection import fasterrcnn_resnet50_fpn
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.subject import trace_subject
+from eclad_rapids.models.behaviour import checked_trace
 from eclad_rapids.scores import relative_tcav
 from eclad_rapids.scores.projections import fairness_layers
 from tests.helpers import COLOURS, eclad_cli, red_detector, tiny_net, write_concepts, write_patches
@@ -134,7 +134,7 @@ def test_opposite_leans_are_never_averaged_into_fair(layers, verdict, lean):
 
 def test_the_default_layers_are_the_last_blocks_convolutions():
     def chosen(model):
-        found = trace_subject(model.eval(), Preprocessing((64, 64))).layers
+        found = checked_trace(model.eval(), Preprocessing((64, 64))).layers
         return [layer.name for layer in fairness_layers(model, found, None)]
 
     assert chosen(timm.create_model("resnet18")) == ["layer4.1.conv1", "layer4.1.conv2"]

@@ -67,7 +67,7 @@ def test_the_logits_are_recovered_exactly_even_where_probabilities_saturate(n_ou
 )
 def test_other_probabilities_are_inverted_with_a_warning(n_outputs, function):
     model, inputs = Wrapped(function, tiny_net(n_outputs)), torch.ones(2, 3, 16, 16)
-    head = traced(model).head
+    head = traced(model).logit_location
     probabilities = head.probabilities(head.logits(model, inputs))[:, -n_outputs:]
     assert_close(probabilities, model(inputs), 1e-5)
     assert "saturate at 0 or 1" in head.cautions()[0]
@@ -75,7 +75,7 @@ def test_other_probabilities_are_inverted_with_a_warning(n_outputs, function):
 
 def test_a_gate_inside_the_model_is_not_its_ending():
     model = Wrapped(lambda net, x: net[-1]((f := net[:-1](x)) * f.sigmoid()), tiny_net(12))
-    assert traced(model).head.ending is None
+    assert traced(model).logit_location.ending is None
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_outputs_that_do_not_determine_the_logits_are_refused(function, message)
 
 def test_the_number_of_classes_chooses_between_two_heads():
     model = Wrapped(lambda net, x, other: (other(x), net(x)), tiny_net(3), other=tiny_net(5))
-    assert (traced(model, 3).head.part, traced(model, 5).n_outputs) == ((1,), 5)
+    assert (traced(model, 3).logit_location.part, traced(model, 5).n_outputs) == ((1,), 5)
     (caution,) = output_cautions(traced(model, 4), is_width_explained=False)
     assert "The first is explained, and not output[1]" in caution
 

@@ -19,6 +19,7 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.methods.ace import clusters, patches
 from eclad_rapids.methods.conceptshap import bottleneck
 from eclad_rapids.methods.conceptshap.shapley import shapley_design
+from eclad_rapids.models.heads import Head
 from eclad_rapids.models.layer_choice import choose_one_layer
 from eclad_rapids.models.network import Network
 from eclad_rapids.models.tracing import trace
@@ -258,7 +259,9 @@ def split(model, name=None):
     model = model.eval().requires_grad_(False).double()
     layer = choose_one_layer(model, trace(model, preprocessing).layers, name and [name])
     pixels = torch.randint(256, (3, 32, 32, 3), generator=torch.Generator().manual_seed(0))
-    network = Network(copy.deepcopy(model), [layer], [0, 1], "logit", preprocessing, "cpu")
+    network = Network(
+        copy.deepcopy(model), [layer], Head(outputs=(0, 1), names=("a", "b")), preprocessing, "cpu"
+    )
     activations, rest = network.split(pixels)
     other = (activations.flip(0) + 0.1).requires_grad_()
     model.get_submodule(layer.module).register_forward_hook(

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.methods.ace import tcav
+from eclad_rapids.models.heads import Head
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.network import Network
 from eclad_rapids.models.tracing import trace
@@ -91,8 +92,16 @@ def test_given_the_same_cav_the_score_is_captums(tmp_path, seed):
     expected = captum.interpret(inputs, [concepts], target=2)["0-1"]["1"]["sign_count"][0]
 
     layers = choose_layers(model, trace(model, preprocessing).layers, ["1"])
-    network = Network(model.requires_grad_(False), layers, [0, 2], "logit", preprocessing, "cpu")
-    ((gradients,),) = network.forward(pixels, differentiate=True, own=np.ones(40, int)).gradients
+    network = Network(
+        model.requires_grad_(False),
+        layers,
+        Head(outputs=(0, 2), names=("a", "b")),
+        preprocessing,
+        "cpu",
+    )
+    ((gradients,),) = network.forward(
+        pixels, differentiate=True, groups=np.tile([False, True], (40, 1))
+    ).gradients
     (score,) = tcav.tcav_scores(gradients.flatten(1), vector.permute(1, 2, 0).reshape(1, -1))
     assert 0 < score < 1
     assert score == pytest.approx(expected.item())

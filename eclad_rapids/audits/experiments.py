@@ -100,7 +100,7 @@ def locate_evidence(
 ) -> list[Evidence]:
     """For the images whose mask marks anything."""
     plan, (chosen, pixels, labels) = worker.plan, worker.read(block)
-    maps = worker.prober.margin_maps(pixels, worker.job.images.classes[chosen])
+    maps = worker.prober.margin_maps(pixels, worker.job.images.groups(chosen))
     found = []
     for index, values, concepts in zip(chosen, maps, labels, strict=True):
         primitives = masks.read(index, plan.preprocessing.size, meaning.white)

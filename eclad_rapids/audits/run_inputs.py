@@ -26,7 +26,7 @@ def reopen(
     plan = run._plan
     images = _images(run, data, transform, positions)
     module = model_of_run(run._store, plan, source)
-    traced = trace(module, plan.preprocessing, head=plan.head)
+    traced = trace(module, plan.preprocessing, location=plan.logit_location)
     inputs = Inputs(module, card_of(module), traced, images, plan.class_outputs, ())
     return source_of_run(run._store, source), inputs
 

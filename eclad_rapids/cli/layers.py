@@ -13,9 +13,8 @@ def layers(
     """List the layers that --layers takes, and mark those used by default."""
     from eclad_rapids.models import loading
     from eclad_rapids.models.architectures import build_model
-    from eclad_rapids.models.behaviour import layers_in_frame
+    from eclad_rapids.models.behaviour import checked_trace, layers_in_frame
     from eclad_rapids.models.layer_choice import choose_layers
-    from eclad_rapids.models.subject import trace_subject
 
     if model is not None and weights is None:
         module = build_model(model, pretrained=False)  # Shapes need no download.
@@ -23,7 +22,7 @@ def layers(
     else:
         module = loading.load_model(model, weights)
     preprocessing = loading.preprocessing_of(module).overridden(numbers("--size", size, int))
-    found = layers_in_frame(trace_subject(module, preprocessing))
+    found = layers_in_frame(checked_trace(module, preprocessing))
     chosen = choose_layers(module, found)
     rows = [
         (

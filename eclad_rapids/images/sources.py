@@ -74,6 +74,10 @@ class ImageSource(ABC):
     def __len__(self) -> int:
         return len(self.names)
 
+    def groups(self, images: slice | Sequence[int]) -> np.ndarray:
+        """Say which groups some images belong to, as a boolean (image, target) matrix."""
+        return self.classes[images, None] == np.arange(len(self.class_names))
+
     @abstractmethod
     def read(self, index: int) -> Decoded: ...
 

@@ -14,16 +14,18 @@ class ClassTotals(NamedTuple):
     elsewhere: np.ndarray  # of the sensitivity to the class, in all other images
 
 
-def class_totals(sums: np.ndarray, counts: np.ndarray, classes: np.ndarray) -> ClassTotals:
-    """Reduce (image, concept, class) sums and (image, concept) counts by each image's class."""
+def class_totals(sums: np.ndarray, counts: np.ndarray, groups: np.ndarray) -> ClassTotals:
+    """Add up (image, concept, class) sums and (image, concept) counts in each class's images.
+
+    `groups` is boolean (image, class), and says which images those are.
+    """
     sums = sums.astype(np.float64)
-    member = classes[:, None] == np.arange(sums.shape[2])
-    own = sums[np.arange(len(sums)), :, classes]
+    inside, elsewhere = (np.einsum("ijk,ik->jk", sums, member) for member in (groups, ~groups))
     return ClassTotals(
-        pixels=counts.astype(np.int64).T @ member,
-        own=own.T @ member,
-        rivals=(sums.sum(axis=2) - own).T @ member,
-        elsewhere=np.einsum("ijk,ik->jk", sums, ~member),
+        pixels=counts.astype(np.int64).T @ groups,
+        own=inside,
+        rivals=sums.sum(axis=2).T @ groups - inside,
+        elsewhere=elsewhere,
     )
 
 

@@ -192,7 +192,7 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
         dtype=str(input_dtype(inputs.module)).removeprefix("torch."),
         scoring=scoring,
         block_size=1,
-        head=inputs.trace.head,
+        logit_location=inputs.trace.logit_location,
         centres=receptive_centres(inputs.module, preprocessing, layers) if settings.focus else None,
     )
 

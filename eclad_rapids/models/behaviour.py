@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,11 @@ from torch import nn
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.models.detectors import box_logits, is_detector
 from eclad_rapids.models.layers import Layer
+from eclad_rapids.models.logit_location import LogitLocation
 from eclad_rapids.models.logit_search import embedding_error
+from eclad_rapids.models.logits import run_for_logits
 from eclad_rapids.models.tracing import (
     Trace,
     no_room_for_a_trial,
@@ -36,8 +40,12 @@ def _random_state() -> tuple[Any, ...]:
     return (*generators, bytes(keys), position, random.getstate())  # type: ignore[arg-type]
 
 
-def checked_trace(module: nn.Module, preprocessing: Preprocessing, n_classes: int | None) -> Trace:
-    """Trace a classifier, and refuse it if its answer depends on more than the image."""
+def checked_trace(
+    module: nn.Module, preprocessing: Preprocessing, n_classes: int | None = None
+) -> Trace:
+    """Trace a model. A classifier is refused if its answer depends on more than the image."""
+    if is_detector(module):
+        return trace(module, preprocessing, partial(box_logits, module), location=LogitLocation())
     state_before = _random_state()
     traced = trace(module, preprocessing, n_classes=n_classes)
     probe = probe_input(module, preprocessing)
@@ -45,7 +53,12 @@ def checked_trace(module: nn.Module, preprocessing: Preprocessing, n_classes: in
     def first_logits(pictures: list[int]) -> np.ndarray:
         try:
             with torch.no_grad(), without_autocast(probe):
-                return traced.head.logits(module, probe[pictures])[0].cpu().double().numpy()
+                return (
+                    run_for_logits(traced.logit_location, module, probe[pictures])[0]
+                    .cpu()
+                    .double()
+                    .numpy()
+                )
         except OUT_OF_MEMORY as error:
             raise no_room_for_a_trial(error) from error
         except (RuntimeError, ValueError, IndexError) as error:
@@ -81,7 +94,7 @@ def output_cautions(traced: Trace, *, is_width_explained: bool) -> list[str]:
 
     The number of outputs is explained if the classes or a class map account for it.
     """
-    found = traced.head.cautions()
+    found = traced.logit_location.cautions()
     if traced.found.rivals:
         found.append(
             "The model's output has several parts that could be its logits. The first is "

@@ -7,6 +7,19 @@ from torch import nn
 from torchvision.models.detection import FasterRCNN
 
 from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.models.heads import Head, Prediction
+
+
+class DetectorHead(Head):
+    """Scores one fixed box in each image, and predicts the most probable detection."""
+
+    def logits(
+        self, model: nn.Module, inputs: torch.Tensor, boxes: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return box_logits(model, inputs, boxes)
+
+    def predict(self, model: nn.Module, inputs: torch.Tensor, output: int | None) -> Prediction:
+        return Prediction(*best_detections(model, inputs, output))
 
 
 def is_detector(module: nn.Module) -> bool:

@@ -10,7 +10,8 @@ from torch import nn
 
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.models import graph
-from eclad_rapids.models.logits import Head, Key, Squashing, as_rows, is_rows, part_of
+from eclad_rapids.models.logit_location import Key, LogitLocation
+from eclad_rapids.models.logits import Squashing, as_rows, is_rows, part_of
 
 _Parts = dict[tuple[Key, ...], torch.Tensor]
 
@@ -20,20 +21,20 @@ _SQUASHING_STEPS = ("SoftmaxBackward", "SigmoidBackward")
 _MIN_UNIT_VECTOR = 8  # Fewer saturated scores can have a length of 1 too.
 
 
-class FoundHead(NamedTuple):
-    head: Head
+class FoundLogits(NamedTuple):
+    location: LogitLocation
     rivals: tuple[str, ...] = ()  # other parts of the output that could be the logits too
     ends_like_features: bool = False  # in an activation or a normalisation, not a linear layer
 
 
-def find_head(
+def find_logits(
     module: nn.Module,
     output: Any,
     calls: Sequence[Squashing],
     last_linear: torch.Tensor | None,
     batch: int,
     n_classes: int | None,
-) -> FoundHead:
+) -> FoundLogits:
     """Find the logits, or refuse an output that does not determine them."""
     parts = {keys: value for keys, value in _parts(output) if is_rows(value, batch)}
     if not parts:
@@ -51,8 +52,8 @@ def find_head(
         _refuse_embedding(module, keys, scores.reshape(batch, -1))
         ending = _inexact_ending(scores.reshape(batch, -1), last_linear)
     steps = graph.after_last_weights(scores)
-    return FoundHead(
-        Head(None if is_usual else keys, ending, call),
+    return FoundLogits(
+        LogitLocation(None if is_usual else keys, ending, call),
         tuple(_title(keys) for keys, _ in rivals),
         ending is None and any(_FEATURE_STEPS.search(step.name()) for step in steps),
     )

@@ -1,7 +1,6 @@
 """Getting a model's logits, wherever in its output they are and whatever it does to them last."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from eclad_rapids.errors import InputError
 from eclad_rapids.models.grids import main_tensor
-
-Key = str | int
+from eclad_rapids.models.logit_location import Key, LogitLocation
 
 _SQUASHING_FUNCTIONS = {"softmax", "log_softmax", "sigmoid", "log_sigmoid", "expit"}
 
@@ -37,64 +35,38 @@ class SquashingRecorder(TorchFunctionMode):
         return result
 
 
-@dataclass(frozen=True)
-class Head:
-    """Where a model's logits are. By default they are its output, or the first part of that."""
-
-    part: tuple[Key, ...] | None = None  # the keys that lead to them in a tuple or a dict
-    ending: str | None = None  # softmax, log-softmax, sigmoid, or sigmoids for one per class
-    # The squashing call that takes the logits, counted from the end. Without one, the ending is
-    # undone by its inverse function.
-    call: int | None = None
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Head":
-        part = fields.get("part")
-        return cls(None if part is None else tuple(part), fields.get("ending"), fields.get("call"))
-
-    def logits(self, model: Callable[[torch.Tensor], Any], inputs: torch.Tensor) -> torch.Tensor:
-        """Run the model and return its logits, as (image, output)."""
-        recorder = SquashingRecorder()
-        if self.call is None:
+def run_for_logits(
+    location: LogitLocation, model: Callable[[torch.Tensor], Any], inputs: torch.Tensor
+) -> torch.Tensor:
+    """Run the model and return its logits, as (image, output)."""
+    recorder = SquashingRecorder()
+    if location.call is None:
+        output = model(inputs)
+    else:
+        with recorder:
             output = model(inputs)
-        else:
-            with recorder:
-                output = model(inputs)
-        return self.read(output, recorder.calls, len(inputs))
+    return read_logits(location, output, recorder.calls, len(inputs))
 
-    def read(self, output: Any, calls: list[Squashing], batch: int) -> torch.Tensor:
-        """Take the logits from a pass. One logit z counts as −z/2 and z/2, at the same odds."""
-        if self.call is not None:
-            logits = as_rows(calls[self.call].before, batch)
-        else:
-            logits = self._inverted(as_rows(part_of(output, self.part), batch))
-        return torch.cat([-logits, logits], dim=1) / 2 if logits.shape[1] == 1 else logits
 
-    def _inverted(self, scores: torch.Tensor) -> torch.Tensor:
-        limits = torch.finfo(scores.dtype)
-        if self.ending == "softmax":
-            logs = scores.clamp(min=limits.tiny).log()
-            return logs - logs.mean(dim=1, keepdim=True)
-        if self.ending in ("sigmoid", "sigmoids"):
-            return scores.clamp(min=limits.tiny).log() - (1 - scores).clamp(min=limits.eps).log()
-        return scores
+def read_logits(
+    location: LogitLocation, output: Any, calls: list[Squashing], batch: int
+) -> torch.Tensor:
+    """Take the logits from a pass. One logit z counts as −z/2 and z/2, at the same odds."""
+    if location.call is not None:
+        logits = as_rows(calls[location.call].before, batch)
+    else:
+        logits = _undo_ending(location.ending, as_rows(part_of(output, location.part), batch))
+    return torch.cat([-logits, logits], dim=1) / 2 if logits.shape[1] == 1 else logits
 
-    def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
-        return logits.sigmoid() if self.ending == "sigmoids" else logits.softmax(dim=1)
 
-    def cautions(self) -> list[str]:
-        if self.ending is not None and self.call is None:
-            return [
-                f"The model gives probabilities that no single {self.ending.removesuffix('s')} "
-                "call made, so they are turned back into logits. Where they saturate at 0 or 1, "
-                "an image adds nothing to the importances. Return the logits instead."
-            ]
-        if self.ending == "softmax":
-            return [
-                "The model ends in a softmax, whose gradients saturate where it is sure, so the "
-                "logits that go into it are explained in its place."
-            ]
-        return []
+def _undo_ending(ending: str | None, scores: torch.Tensor) -> torch.Tensor:
+    limits = torch.finfo(scores.dtype)
+    if ending == "softmax":
+        logs = scores.clamp(min=limits.tiny).log()
+        return logs - logs.mean(dim=1, keepdim=True)
+    if ending in ("sigmoid", "sigmoids"):
+        return scores.clamp(min=limits.tiny).log() - (1 - scores).clamp(min=limits.eps).log()
+    return scores
 
 
 def part_of(output: Any, keys: tuple[Key, ...] | None) -> Any:

@@ -20,9 +20,9 @@ from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.folding import fold_batch_norms
 from eclad_rapids.models.grids import main_tensor
+from eclad_rapids.models.heads import Head
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
-from eclad_rapids.models.logits import Head
 from eclad_rapids.models.tape import Tape
 from eclad_rapids.models.tracing import no_room_for_a_trial, probe_input
 
@@ -41,7 +41,7 @@ class ForwardPass:
 
 
 class Network:
-    """A frozen model, the layers to tap, and the outputs that stand for the data's classes.
+    """A frozen model, the layers to tap, and the head that reads its output.
 
     It takes the module over, and rearranges its weights for speed.
     """
@@ -50,18 +50,14 @@ class Network:
         self,
         module: nn.Module,
         layers: Sequence[Layer],
-        outputs: Sequence[int],
-        target: str,
+        head: Head,
         preprocessing: Preprocessing,
         device: torch.device,
         precision: str = "fp32",
-        head: Head | None = None,
     ) -> None:
-        self._head = head or Head()
+        self._head = head
         self.layers = layers
         self.dtype = input_dtype(module)
-        self._outputs = list(outputs)
-        self._target = target
         self._preprocessing = preprocessing
         self._device = device
         self._is_bf16 = precision == "bf16"
@@ -77,12 +73,12 @@ class Network:
         pixels: torch.Tensor,
         *,
         differentiate: bool,
-        own: np.ndarray | None = None,
+        groups: np.ndarray | None = None,
         as_margin: bool = False,
     ) -> ForwardPass:
         """Run (image, y, x, channel) pixels. Each class's backward pass runs when it is read.
 
-        With `own`, which gives each image's class, there is a single pass, for those classes.
+        With boolean (image, target) `groups` there is a single pass, for each image's own target.
         `as_margin` takes the mean of the other classes' scores off each.
         """
         activations: dict[int, torch.Tensor] = {}
@@ -100,11 +96,12 @@ class Network:
 
         with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
             logits = self._run(pixels, tap)
-            scores = self._scores(logits)
+            scores = self._head.scores(logits)
             if as_margin and (rivals := scores.shape[1] - 1):
                 scores = scores - (scores.sum(dim=1, keepdim=True) - scores) / rivals
-            if own is not None:
-                scores = scores.gather(1, torch.as_tensor(own, device=scores.device)[:, None])
+            if groups is not None:
+                is_member = torch.as_tensor(groups, device=scores.device)
+                scores = scores.where(is_member, 0).sum(dim=1, keepdim=True)
         positions = range(len(self.layers))
         gradients = self._backward(scores, [handles[i] for i in positions]) if handles else iter(())
         logits = logits.detach()
@@ -155,7 +152,7 @@ class Network:
             # Its first use warns of a deprecation inside torch, which is nothing to our users.
             warnings.catch_warnings(action="ignore", category=FutureWarning),
         ):
-            derivatives = forward_ad.unpack_dual(self._scores(self._run(pixels, tap))).tangent
+            derivatives = forward_ad.unpack_dual(self._head.scores(self._run(pixels, tap))).tangent
         if derivatives is None:
             raise NotImplementedError("no tangent reaches the output")
         return derivatives
@@ -184,11 +181,13 @@ class Network:
             return layer.with_grid(output, seen[0])
 
         def whole_model(grid: torch.Tensor) -> torch.Tensor:
-            return self._scores(self._run(pixels, lambda _, output: layer.with_grid(output, grid)))
+            return self._head.scores(
+                self._run(pixels, lambda _, output: layer.with_grid(output, grid))
+            )
 
         with torch.inference_mode(False), torch.no_grad():
             with tape:
-                scores = self._scores(self._run(pixels, watch))
+                scores = self._head.scores(self._run(pixels, watch))
             tape.stop(scores)
             if self._replays is None:
                 self._replays = tape.is_connected and _agree(tape, whole_model, seen[0])
@@ -202,10 +201,6 @@ class Network:
 
     def _packed(self, grid: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
         return grid.to(self.dtype, memory_format=torch.contiguous_format, copy=copy)
-
-    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
-        scores = logits.log_softmax(dim=1) if self._target == "log-prob" else logits
-        return scores[:, torch.tensor(self._outputs).to(scores.device, non_blocking=True)]
 
     def _run(self, pixels: torch.Tensor, tap: _Tap) -> torch.Tensor:
         inputs = self._preprocessing.normalise(

@@ -19,8 +19,9 @@ from eclad_rapids.models.graph import UnbrokenGraph
 from eclad_rapids.models.grids import GridFinder, main_tensor
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
-from eclad_rapids.models.logit_search import FoundHead, find_head
-from eclad_rapids.models.logits import Head, SquashingRecorder
+from eclad_rapids.models.logit_location import LogitLocation
+from eclad_rapids.models.logit_search import FoundLogits, find_logits
+from eclad_rapids.models.logits import SquashingRecorder, read_logits
 from eclad_rapids.models.wiring import Tapped, Wiring, read_wiring
 
 _PROBE_BATCH = 2
@@ -33,15 +34,15 @@ class Trace:
 
     layers: tuple[Layer, ...]  # in the order in which they finish
     embedding: Layer | None  # what the classifier reads, after the pooling
-    found: FoundHead
+    found: FoundLogits
     wiring: Wiring
     calls_relu: bool
     logits: np.ndarray  # for the first picture of `probe_input`
     colour_logits: np.ndarray  # for the second
 
     @property
-    def head(self) -> Head:
-        return self.found.head
+    def logit_location(self) -> LogitLocation:
+        return self.found.location
 
     @property
     def n_outputs(self) -> int:
@@ -131,22 +132,24 @@ def trace(
     forward: Callable[[torch.Tensor], Any] | None = None,
     *,
     n_classes: int | None = None,
-    head: Head | None = None,
+    location: LogitLocation | None = None,
 ) -> Trace:
     """Run the module, or `forward` if that is how it is to be called.
 
-    `n_classes` helps to tell the logits from other outputs. A `head` that is known already is not
-    looked for, and neither is the wiring.
+    `n_classes` helps to tell the logits from other outputs. A `location` that is known already is
+    not looked for, and neither is the wiring.
     """
     forward, inputs = forward or module, probe_input(module, preprocessing)
     with without_autocast(inputs):
-        watcher, output = _watch(module, preprocessing, forward, inputs, with_graph=head is None)
+        watcher, output = _watch(
+            module, preprocessing, forward, inputs, with_graph=location is None
+        )
         calls, layers = watcher.squashing.calls, watcher.named_layers()
-        if head is None:
-            found = find_head(module, output, calls, watcher.last_linear, _PROBE_BATCH, n_classes)
+        if location is None:
+            found = find_logits(module, output, calls, watcher.last_linear, _PROBE_BATCH, n_classes)
         else:
-            found = FoundHead(head)
-        logits = found.head.read(output, calls, _PROBE_BATCH)
+            found = FoundLogits(location)
+        logits = read_logits(found.location, output, calls, _PROBE_BATCH)
         wiring = read_wiring(layers, watcher.taps, inputs, logits)
     calls_relu = any(isinstance(module.get_submodule(name), nn.ReLU) for name in watcher.calls)
     plain, coloured = logits.detach().cpu().double().numpy()

@@ -31,7 +31,9 @@ def source_of_run(store: Store, given: ModelSource) -> ModelSource:
 def model_of_run(store: Store, plan: Plan, given: ModelSource) -> nn.Module:
     """A frozen copy."""
     module, card = source_of_run(store, given).load()
-    record = ModelRecord.of(module, card, trace(module, plan.preprocessing, head=plan.head))
+    record = ModelRecord.of(
+        module, card, trace(module, plan.preprocessing, location=plan.logit_location)
+    )
     if changed := record.changes_from(ModelRecord(**store.attributes["model"])):
         raise InputError(
             f"Concepts hold only for the model that they came from, but {changed[0]}. "

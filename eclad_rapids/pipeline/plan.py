@@ -12,7 +12,7 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.lads.upsampling import Matrices
 from eclad_rapids.models.interpolation import centred_matrices, upsampling_matrices
 from eclad_rapids.models.layers import Centres, Layer
-from eclad_rapids.models.logits import Head
+from eclad_rapids.models.logit_location import LogitLocation
 from eclad_rapids.pipeline.settings import Settings
 
 
@@ -28,10 +28,12 @@ class Plan:
     scoring: str  # backward or forward
     block_size: int
     centres: tuple[Centres, ...] | None = None  # each layer's, with --focus
-    head: Head = field(default_factory=Head)
+    logit_location: LogitLocation = field(default_factory=LogitLocation)
 
     def to_attributes(self) -> dict[str, Any]:
-        return asdict(self)
+        attributes = asdict(self)
+        attributes["head"] = attributes.pop("logit_location")
+        return attributes
 
     @classmethod
     def from_attributes(cls, attributes: Mapping[str, Any]) -> "Plan":
@@ -42,7 +44,7 @@ class Plan:
             class_names=tuple(attributes["class_names"]),
             class_outputs=tuple(attributes["class_outputs"]),
             centres=attributes["centres"] and tuple(map(tuple, attributes["centres"])),
-            head=Head.from_json(attributes.get("head", {})),
+            logit_location=LogitLocation.from_json(attributes.get("head", {})),
             **{name: attributes[name] for name in ("n_images", "dtype", "scoring", "block_size")},
         )
 

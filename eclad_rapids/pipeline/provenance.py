@@ -119,7 +119,7 @@ def changes(
     found = _differences(options(old), options(plan))
     if old.settings.method != plan.settings.method:
         return found[:1]
-    if old.head != plan.head:
+    if old.logit_location != plan.logit_location:
         found.append("its logits were read from the model's output in another way")
     # The probe's pattern depends on the size, so its scores compare only under equal options.
     if not found or model.fingerprint != store.attributes["model"]["fingerprint"]:

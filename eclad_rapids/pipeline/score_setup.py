@@ -19,11 +19,12 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.selection import limited_per_class, skipped_cautions, without_unreadable
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.transforms import is_same_transform
+from eclad_rapids.models.behaviour import checked_trace
 from eclad_rapids.models.classes import name_of_output, output_named
-from eclad_rapids.models.detectors import detector_preprocessing, is_detector
+from eclad_rapids.models.detectors import DetectorHead, detector_preprocessing, is_detector
+from eclad_rapids.models.heads import Head
 from eclad_rapids.models.loading import ModelSource, preprocessing_of
 from eclad_rapids.models.network import TARGETS
-from eclad_rapids.models.subject import trace_subject
 from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard
 from eclad_rapids.pipeline.inputs import DataOptions, is_path, model_cautions, open_images
@@ -47,6 +48,12 @@ class Setup:
     @property
     def record(self) -> dict[str, Any]:
         return asdict(ModelRecord.of(self.module, self.card, self.trace))
+
+    def head(self, score: str) -> Head:
+        outputs = tuple(range(self.trace.n_outputs))
+        kind = DetectorHead if is_detector(self.module) else Head
+        names = tuple(map(self.output_name, outputs))
+        return kind(outputs=outputs, names=names, score=score, location=self.trace.logit_location)
 
     def output_name(self, output: int) -> str:
         return name_of_output(output, self.trace.n_outputs, self.card.class_names)
@@ -74,7 +81,7 @@ def set_up(source: ModelSource, data: Any, options: DataOptions, label: str | in
         first = open_images(data, files, Preprocessing((4, 4)), options).read(0)
         usual = detector_preprocessing(module, first.size)
     images = open_images(data, files, usual, options)
-    traced, output = trace_subject(module, images.preprocessing, len(images.class_names)), None
+    traced, output = checked_trace(module, images.preprocessing, len(images.class_names)), None
     cautions = model_cautions(module, card, traced, images, options)
     if label is not None:
         output = output_named(label, traced.n_outputs, card.class_names, options.class_map)

@@ -6,7 +6,8 @@ from captum import attr
 from torch.nn.functional import normalize
 
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.models.subject import Focus, Subject
+from eclad_rapids.models.heads import Prediction
+from eclad_rapids.scores.explained_model import ExplainedModel
 from eclad_rapids.scores.worker import MetricWorker
 
 ATTRIBUTIONS = (
@@ -19,19 +20,24 @@ ATTRIBUTIONS = (
 
 
 def attribution_maps(
-    subject: Subject, inputs: torch.Tensor, focus: Focus, steps: int, batch_size: int, signed: bool
+    explained: ExplainedModel,
+    inputs: torch.Tensor,
+    prediction: Prediction,
+    steps: int,
+    batch_size: int,
+    signed: bool,
 ) -> torch.Tensor:
     """(image, method, y, x), summed over colour."""
-    fixed = {"additional_forward_args": (focus.outputs, focus.boxes)}
+    fixed = {"additional_forward_args": (prediction.outputs, prediction.boxes)}
     inputs = inputs.requires_grad_()
     maps = [
-        attr.IntegratedGradients(subject).attribute(
+        attr.IntegratedGradients(explained).attribute(
             inputs, n_steps=steps, internal_batch_size=batch_size, **fixed
         ),
-        attr.Saliency(subject).attribute(inputs, abs=False, **fixed),
-        attr.InputXGradient(subject).attribute(inputs, **fixed),
-        attr.Deconvolution(subject).attribute(inputs, **fixed),
-        attr.GuidedBackprop(subject).attribute(inputs, **fixed),
+        attr.Saliency(explained).attribute(inputs, abs=False, **fixed),
+        attr.InputXGradient(explained).attribute(inputs, **fixed),
+        attr.Deconvolution(explained).attribute(inputs, **fixed),
+        attr.GuidedBackprop(explained).attribute(inputs, **fixed),
     ]
     stacked = torch.stack(maps, dim=1).detach()
     return (stacked if signed else stacked.abs()).sum(dim=2)
@@ -50,9 +56,11 @@ def mean_over_pairs(matrices: np.ndarray) -> np.ndarray:
 def compare_block(worker: MetricWorker, block: int, model: int) -> Record:
     settings, count = worker.settings, len(ATTRIBUTIONS)
 
-    def measure(inputs: torch.Tensor, focus: Focus, images: np.ndarray) -> dict[str, torch.Tensor]:
+    def measure(
+        inputs: torch.Tensor, prediction: Prediction, images: np.ndarray
+    ) -> dict[str, torch.Tensor]:
         how = (settings["steps"], worker.batch_size, settings["signed"])
-        maps = attribution_maps(worker.subject, inputs, focus, *how)
+        maps = attribution_maps(worker.explained, inputs, prediction, *how)
         flat = maps.flatten(2)
         places = np.tile(np.arange(flat.shape[2]), (count, 1))
         shuffles = [

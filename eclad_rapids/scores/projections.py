@@ -19,9 +19,10 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import on_device
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.models.grids import main_tensor
+from eclad_rapids.models.heads import Prediction
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.layers import Layer
-from eclad_rapids.models.subject import Focus, require_finite
+from eclad_rapids.scores.explained_model import require_finite
 from eclad_rapids.scores.worker import MetricWorker
 
 LAYER_ATTRIBUTIONS = ("gradient", "integrated-gradients")
@@ -69,7 +70,7 @@ class FairnessWorker(MetricWorker):
 
     @cached_property
     def layers(self) -> list[nn.Module]:
-        return [self.subject.model.get_submodule(layer.module) for layer in self.job.extra[1]]
+        return [self.explained.model.get_submodule(layer.module) for layer in self.job.extra[1]]
 
     def views(self, outputs: Sequence[Any]) -> list[torch.Tensor]:
         """Layer by layer, and view by view."""
@@ -84,26 +85,26 @@ class FairnessWorker(MetricWorker):
     @on_device
     def _embed(self) -> list[torch.Tensor]:
         concepts, parts = self.job.extra[0], []
-        tap = attr.LayerActivation(self.subject.logits, self.layers)
+        tap = attr.LayerActivation(self.explained.logits, self.layers)
         for rows in slices(len(concepts), self.batch_size):
             pixels = concepts.read_many(range(len(concepts))[rows], self.device).pixels
             parts.append(self.views(tap.attribute(self.inputs(pixels))))
         joined = [require_finite(torch.cat(p), "The activations") for p in zip(*parts, strict=True)]
         return [view.sub_(view.mean(dim=0)) for view in joined]
 
-    def attributions(self, inputs: torch.Tensor, focus: Focus) -> list[torch.Tensor]:
+    def attributions(self, inputs: torch.Tensor, prediction: Prediction) -> list[torch.Tensor]:
         """Not multiplied by the activations, so that the product with a CAV is a derivative."""
-        fixed = {"additional_forward_args": (focus.outputs, focus.boxes)}
+        fixed = {"additional_forward_args": (prediction.outputs, prediction.boxes)}
         if self.settings["attribution"] == "gradient":
             method = attr.LayerGradientXActivation(
-                self.subject, self.layers, multiply_by_inputs=False
+                self.explained, self.layers, multiply_by_inputs=False
             )
             return method.attribute(inputs, grad_kwargs={"materialize_grads": True}, **fixed)
         path = {"n_steps": self.settings["steps"], "internal_batch_size": self.batch_size}
         return [
-            attr.LayerIntegratedGradients(self.subject, layer, multiply_by_inputs=False).attribute(
-                inputs, **path, **fixed
-            )
+            attr.LayerIntegratedGradients(
+                self.explained, layer, multiply_by_inputs=False
+            ).attribute(inputs, **path, **fixed)
             for layer in self.layers
         ]
 
@@ -116,8 +117,10 @@ def project_block(worker: FairnessWorker, block: int, _model: int) -> Record:
 
     shape = (len(worker.layers), len(VIEWS), len(examples[0]))
 
-    def measure(inputs: torch.Tensor, focus: Focus, _images: np.ndarray) -> dict[str, torch.Tensor]:
-        pairs = zip(worker.views(worker.attributions(inputs, focus)), examples, strict=True)
+    def measure(
+        inputs: torch.Tensor, prediction: Prediction, _images: np.ndarray
+    ) -> dict[str, torch.Tensor]:
+        pairs = zip(worker.views(worker.attributions(inputs, prediction)), examples, strict=True)
         products = [normalize(view, dim=1, eps=1e-30).to(x.dtype) @ x.T for view, x in pairs]
         return {"products": torch.stack(products, dim=1).view(-1, *shape)}
 

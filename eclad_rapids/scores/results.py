@@ -16,11 +16,12 @@ from eclad_rapids.errors import some_of
 from eclad_rapids.execution.journal import Journal
 from eclad_rapids.execution.pools import BlockRunner, InProcess, Pool, Task
 from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.models.subject import NOTHING
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.score_setup import Setup, require_detections
 from eclad_rapids.scores.worker import MetricJob, MetricWorker
 from eclad_rapids.store.group import Store
+
+NO_DETECTION = -1  # the output of an image in which a detector finds nothing
 
 
 class MetricResult:
@@ -48,7 +49,7 @@ class MetricResult:
     @property
     def without_detection(self) -> list[str]:
         """The images that were left out because a detector found nothing in them."""
-        return self.read("image_name")[(self.read("output") == NOTHING).any(axis=0)].tolist()
+        return self.read("image_name")[(self.read("output") == NO_DETECTION).any(axis=0)].tolist()
 
     def read(self, name: str) -> np.ndarray:
         """One of the store's arrays, whole and checked."""
@@ -89,7 +90,14 @@ def run_blocks(
     """`task(worker, block, position)` for the model at that position, with the records joined."""
     model = setup.source.for_workers(setup.module, same_process=isinstance(pool, InProcess))
     job = MetricJob(
-        worker, model, setup.images, store.path, setup.label, setup.trace.head, batch_size, extra
+        worker,
+        model,
+        setup.images,
+        store.path,
+        setup.label,
+        setup.head(store.attributes["settings"]["target"]),
+        batch_size,
+        extra,
     )
     size = store.attributes["block_size"]
     journal = Journal.of(store)
@@ -120,13 +128,14 @@ def write_focus(
     store.put("box", np.stack([r["box"] for r in records]), "model", "image", "corner")
     warnings = setups[0].warnings
     for title, row in zip(titles, outputs, strict=True):
-        if missed := [names[i] for i in np.flatnonzero(row == NOTHING).tolist()]:
+        if missed := [names[i] for i in np.flatnonzero(row == NO_DETECTION).tolist()]:
             warnings.append(
                 f"{title} detects nothing in {len(missed)} of {len(row)} images, which are left "
                 f"out: {some_of(missed, 10)}."
             )
     known = {
-        str(o): setups[0].output_name(o) for o in np.unique(outputs[outputs != NOTHING]).tolist()
+        str(o): setups[0].output_name(o)
+        for o in np.unique(outputs[outputs != NO_DETECTION]).tolist()
     }
     return {
         "model_names": titles,

@@ -1,4 +1,4 @@
-"""What the workers of both scores have: a subject on a device, and the images."""
+"""What the workers of both scores have: a explained on a device, and the images."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,12 +14,12 @@ from eclad_rapids.backend.device import open_device, slices
 from eclad_rapids.execution.batching import Batching, on_device
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.models.heads import Head, Prediction
 from eclad_rapids.models.loading import SharedModel, input_dtype
-from eclad_rapids.models.logits import Head
-from eclad_rapids.models.subject import NOTHING, Focus, Subject, require_finite
+from eclad_rapids.scores.explained_model import ExplainedModel, require_finite
 from eclad_rapids.store.group import Store
 
-Measure = Callable[[torch.Tensor, Focus, np.ndarray], dict[str, torch.Tensor]]
+Measure = Callable[[torch.Tensor, Prediction, np.ndarray], dict[str, torch.Tensor]]
 """From inputs, what to explain in them and their positions in the run, to values per image."""
 
 
@@ -50,11 +50,11 @@ class MetricWorker(Batching):
         self.store = Store(job.store, writable=True)
         self.settings = self.store.attributes["settings"]
         with self.differentiating():
-            self.subject = Subject(job.model.frozen(), self.settings["target"], job.label, job.head)
-            self.subject.to(self.device.torch)
+            self.explained = ExplainedModel(job.model.frozen(), job.head)
+            self.explained.to(self.device.torch)
 
     def close(self) -> None:
-        self.subject.cpu()  # The caller keeps each checkpoint's module until all are scored.
+        self.explained.cpu()  # The caller keeps each checkpoint's module until all are scored.
         self.device.close()
 
     @contextmanager
@@ -68,7 +68,7 @@ class MetricWorker(Batching):
             yield
 
     def inputs(self, pixels: torch.Tensor) -> torch.Tensor:
-        on_device, dtype = pixels.to(self.device.torch), input_dtype(self.subject)
+        on_device, dtype = pixels.to(self.device.torch), input_dtype(self.explained)
         return self.job.images.preprocessing.normalise(on_device, dtype).contiguous()
 
     def rows(self, block: int) -> slice:
@@ -77,7 +77,7 @@ class MetricWorker(Batching):
     def measure_block(
         self, block: int, measure: Measure, shapes: dict[str, tuple[int, ...]]
     ) -> Record:
-        """The focus and the measured values of each image. Those with no detection get NaN."""
+        """The prediction and the measured values of each image. Those with no detection get NaN."""
         images = np.arange(len(self.job.images))[self.rows(block)]
         pixels = self.job.images.read_many(images.tolist(), self.device).pixels
         return self._measure(pixels, images, measure, shapes)
@@ -91,18 +91,19 @@ class MetricWorker(Batching):
         shapes: dict[str, tuple[int, ...]],
     ) -> Record:
         values = {name: np.full((len(images), *shape), np.nan) for name, shape in shapes.items()}
-        focuses = []
+        predictions = []
         with self.differentiating():
             for rows in slices(len(images), self.batch_size):
                 inputs = self.inputs(pixels[rows])
-                focus = self.subject.focus(inputs)
-                require_finite(focus.confidence, "The model's outputs")
-                focuses.append([part.cpu().numpy() for part in focus])
-                found = np.flatnonzero(focuses[-1][0] != NOTHING)
+                with torch.no_grad():
+                    prediction = self.job.head.predict(self.explained.model, inputs, self.job.label)
+                require_finite(prediction.confidence, "The model's outputs")
+                predictions.append([part.cpu().numpy() for part in prediction])
+                found = np.flatnonzero(predictions[-1][0] >= 0)
                 if len(found):
-                    chosen = Focus(*(part[found] for part in focus))
+                    chosen = Prediction(*(part[found] for part in prediction))
                     for name, value in measure(inputs[found], chosen, images[rows][found]).items():
                         checked = require_finite(value.detach(), "The attributions")
                         values[name][rows.start + found] = checked.cpu().numpy()
-        parts = map(np.concatenate, zip(*focuses, strict=True))
+        parts = map(np.concatenate, zip(*predictions, strict=True))
         return values | dict(zip(("output", "confidence", "box"), parts, strict=True))

@@ -21,7 +21,8 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.models.architectures import build_model
 from eclad_rapids.models.loading import card_of, preprocessing_of
-from eclad_rapids.models.logits import Head
+from eclad_rapids.models.logit_location import LogitLocation
+from eclad_rapids.models.logits import run_for_logits
 from eclad_rapids.models.network import fastest_memory_format
 from eclad_rapids.models.tracing import Trace, trace
 from eclad_rapids.models.weights import ModelCard, write_weights
@@ -93,9 +94,12 @@ def train(
             raise InputError(
                 f"{model} has {traced.n_outputs} outputs. Give it {n_classes}, one per class."
             )
-        heads = {False: traced.head, True: _training_head(module, preprocessing, traced)}
+        locations = {
+            False: traced.logit_location,
+            True: _location_in_training(module, preprocessing, traced),
+        }
         images = images.prepared_by(preprocessing, None)
-        trainer = _Trainer(module.to(where), heads, images, batch_size, where)
+        trainer = _Trainer(module.to(where), locations, images, batch_size, where)
         kept, held = _split(images.classes, held_out, seed)
         method = RECIPES[recipe](module, trainer.steps(len(kept)), epochs, turns)
         epochs_run = trainer.fit(method, kept, held)
@@ -111,13 +115,15 @@ def train(
     return result
 
 
-def _training_head(module: nn.Module, preprocessing: Preprocessing, traced: Trace) -> Head:
+def _location_in_training(
+    module: nn.Module, preprocessing: Preprocessing, traced: Trace
+) -> LogitLocation:
     """Find the logits in training mode, in which a model may leave its softmax out."""
-    if traced.head == Head():
-        return traced.head
+    if traced.logit_location == LogitLocation():
+        return traced.logit_location
     twin = copy.deepcopy(module)  # A pass in training mode changes BatchNorm's statistics.
     twin.train()
-    return trace(twin, preprocessing, n_classes=traced.n_outputs).head
+    return trace(twin, preprocessing, n_classes=traced.n_outputs).logit_location
 
 
 def _check_out(out: Path, overwrite: bool) -> None:
@@ -141,13 +147,13 @@ class _Trainer:
     def __init__(
         self,
         module: nn.Module,
-        heads: dict[bool, Head],
+        locations: dict[bool, LogitLocation],
         images: ImageSource,
         batch_size: int,
         device: torch.device,
     ) -> None:
         self._module = module
-        self._heads = heads  # by whether the module is in training mode
+        self._locations = locations  # by whether the module is in training mode
         self._preprocessing = images.preprocessing
         self._memory_format = fastest_memory_format(module, images.preprocessing)
         self._batch_size = batch_size
@@ -168,7 +174,7 @@ class _Trainer:
 
     def _logits(self, pixels: torch.Tensor) -> torch.Tensor:
         inputs = self._preprocessing.normalise(pixels).contiguous(memory_format=self._memory_format)
-        return self._heads[self._module.training].logits(self._module, inputs)
+        return run_for_logits(self._locations[self._module.training], self._module, inputs)
 
     def _batch(self, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return self._pixels[indices].to(self._device).float(), self._classes[indices].to(

@@ -34,12 +34,12 @@ class Concepts:
 
 class Engine(BaseEngine):
     @on_device
-    def describe(self, pixels: torch.Tensor, classes: np.ndarray | None = None) -> list[np.ndarray]:
-        """The top outputs, the embeddings and, given the images' classes, their gradients."""
+    def describe(self, pixels: torch.Tensor, groups: np.ndarray | None = None) -> list[np.ndarray]:
+        """The top outputs, the embeddings and, given the images' groups, their gradients."""
         batches = []
         for rows in slices(len(pixels), self.batch_size):
-            own = None if classes is None else classes[rows]
-            forward = self.network.forward(pixels[rows], differentiate=own is not None, own=own)
+            own = None if groups is None else groups[rows]
+            forward = self.network.forward(pixels[rows], differentiate=own is not None, groups=own)
             flat = [layers[0].flatten(1) for layers in (forward.activations, *forward.gradients)]
             batches.append([self.checked_predictions(forward), *(t.cpu().numpy() for t in flat)])
         return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
@@ -113,8 +113,8 @@ def redraw(worker: Worker, block: int) -> Record:
 
 def _describe(worker: Worker, block: int, pixels: torch.Tensor) -> tuple[np.ndarray, Record]:
     """Return a block's predictions, and its part of the random and the scored images."""
-    images, classes = worker.indices(block), worker.images.classes[worker.plan.rows(block)]
-    predicted, embeddings, gradients = worker.engine.describe(pixels, classes)
+    images, groups = worker.indices(block), worker.images.groups(worker.plan.rows(block))
+    predicted, embeddings, gradients = worker.engine.describe(pixels, groups)
     return predicted, {
         "random": embeddings[np.isin(images, worker.random)],
         "gradients": finite_gradients(gradients[np.isin(images, worker.scored)]),

@@ -10,6 +10,7 @@ from torch import nn
 from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import Batching
+from eclad_rapids.models.heads import Head
 from eclad_rapids.models.network import ForwardPass, Network
 from eclad_rapids.pipeline.plan import Plan
 
@@ -21,6 +22,17 @@ class Located(NamedTuple):
     regions: np.ndarray  # (image, y, x) labels, or (image, concept, y, x) masks
     counts: np.ndarray  # (image, concept)
     sums: np.ndarray | None  # of the sensitivities, (image, concept, class), if the method has any
+
+
+def network_for(module: nn.Module, plan: Plan, device: torch.device) -> Network:
+    """Take a module over, to run it as a plan says."""
+    head = Head(
+        outputs=plan.class_outputs,
+        names=plan.class_names,
+        score=plan.settings.target,
+        location=plan.logit_location,
+    )
+    return Network(module, plan.layers, head, plan.preprocessing, device, plan.settings.precision)
 
 
 class BaseEngine(Batching):
@@ -35,16 +47,7 @@ class BaseEngine(Batching):
         super().__init__(device, batch_size, free_memory)
         self.plan = plan
         with device.computing():
-            self.network = Network(
-                module,
-                plan.layers,
-                plan.class_outputs,
-                plan.settings.target,
-                plan.preprocessing,
-                device.torch,
-                plan.settings.precision,
-                plan.head,
-            )
+            self.network = network_for(module, plan, device.torch)
 
     def checked_predictions(self, forward: ForwardPass) -> np.ndarray:
         """This waits for the device."""

@@ -127,7 +127,7 @@ class Engine(BaseEngine):
 
     @on_device
     def margin_maps(
-        self, pixels: torch.Tensor, classes: np.ndarray, weights: np.ndarray | None = None
+        self, pixels: torch.Tensor, groups: np.ndarray, weights: np.ndarray | None = None
     ) -> np.ndarray:
         """Each pixel's sensitivity to its image's class, less its mean one to the others.
         `weights` multiply each layer's part of that."""
@@ -135,7 +135,7 @@ class Engine(BaseEngine):
         maps = []
         for rows in slices(len(pixels), self.batch_size):
             forward = self.network.forward(
-                pixels[rows], differentiate=True, own=classes[rows], as_margin=True
+                pixels[rows], differentiate=True, groups=groups[rows], as_margin=True
             )
             gradients = [g * w for g, w in zip(next(forward.gradients), factors, strict=True)]
             arrays = (

@@ -23,6 +23,7 @@ from eclad_rapids.methods.eclad.engine import Concepts
 from eclad_rapids.methods.eclad.first_centroids import fit_sample
 from eclad_rapids.methods.eclad.novelty import Explainer, measure_radii
 from eclad_rapids.models.behaviour import layers_in_frame
+from eclad_rapids.models.heads import Head
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.network import Network
@@ -54,15 +55,13 @@ def _scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> s
     if settings.scoring == "backward" or (settings.scoring == "auto" and not many_classes):
         return "backward"
     here = next((value.device for value in inputs.module.parameters()), torch.device("cpu"))
-    network = Network(
-        copy.deepcopy(inputs.module),
-        layers,
-        inputs.class_outputs,
-        settings.target,
-        inputs.images.preprocessing,
-        here,
-        head=inputs.trace.head,
+    head = Head(
+        outputs=inputs.class_outputs,
+        names=inputs.images.class_names,
+        score=settings.target,
+        location=inputs.trace.logit_location,
     )
+    network = Network(copy.deepcopy(inputs.module), layers, head, inputs.images.preprocessing, here)
     if (obstacle := network.forward_mode_obstacle()) is not None:
         report_fallback(
             "model",

@@ -152,8 +152,8 @@ def _move_to_evidence(
     images = np.unique(positions[:, 0])
     if not len(images):
         return
-    classes, weights = worker.images.classes[rows], focus.evidence_weights(worker.plan.layers)
-    maps = worker.engine.margin_maps(pixels[images], classes[images], weights)
+    groups, weights = worker.images.groups(rows), focus.evidence_weights(worker.plan.layers)
+    maps = worker.engine.margin_maps(pixels[images], groups[images], weights)
     for image, evidence in zip(images, maps, strict=True):
         here = positions[:, 0] == image
         rng = np.random.default_rng([worker.plan.settings.seed, 18, rows.start + image])
@@ -227,7 +227,7 @@ def score(worker: Worker, block: int, concepts: Concepts) -> Record:
     sums, counts = finite_gradients(found["sums"]), found["counts"]
     results = {"labels": found["labels"], "pixel_count": counts, "sensitivity_sum": sums}
     worker.write(worker.rows_of(block, results))
-    return class_totals(sums, counts, worker.images.classes[rows])._asdict()
+    return class_totals(sums, counts, worker.images.groups(rows))._asdict()
 
 
 def _activations_and_sensitivities(worker: Worker, block: int) -> tuple[Sequence[Array], Array]:
