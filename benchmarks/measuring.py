@@ -35,7 +35,7 @@ def _peak_gigabytes() -> float:
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
     """Random weights draw cautions from `extract`. Other warnings may say that a slow path ran."""
-    return record.funcName != "extract"
+    return record.funcName != "log_warnings"
 
 
 def warm_up(load: Workload) -> Workload:

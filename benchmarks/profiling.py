@@ -13,16 +13,16 @@ from benchmarks.measuring import timed_extract, warm_up
 from benchmarks.references import network_flop
 from benchmarks.workload import Workload
 from eclad_rapids.backend.device import Device
-from eclad_rapids.methods.base.worker import BaseWorker
+from eclad_rapids.methods.base.worker import ExtractionWorker
 from eclad_rapids.models.network import Network
 
 _OPERATORS_SHOWN = 3
 _STEPS = [  # None calls another, so no time is counted twice.
     ("network", Network, "forward"),
     ("network", torch.autograd, "grad"),
-    ("store_writes", BaseWorker, "write"),
+    ("store_writes", ExtractionWorker, "write"),
     ("per_pixel_steps", Device, "map_slices"),
-    ("decoding", BaseWorker, "decode"),
+    ("decoding", ExtractionWorker, "decode"),
 ]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 from uuid import uuid4
 
 from eclad_rapids.errors import InputError
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 StrPath = str | PathLike[str]
 
 _URL_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+:")
+
+
+def is_path(value: object) -> TypeGuard[StrPath]:
+    return isinstance(value, str | PathLike)
 
 
 def refuse_url(path: Path) -> None:

@@ -24,6 +24,7 @@ from eclad_rapids.clustering.kmeans import backend_for
 from eclad_rapids.errors import first_line
 from eclad_rapids.execution.pool_choice import default_workers
 from eclad_rapids.methods.extract import extract
+from eclad_rapids.options.choices import DeviceName
 from eclad_rapids.runs.run import Run
 from eclad_rapids.store.dense import layer_array
 
@@ -144,7 +145,7 @@ def _self_test() -> tuple[bool, str, dict[str, dict[str, Any]]]:
     try:
         with tempfile.TemporaryDirectory() as folder, quiet(), collecting_fallbacks():
 
-            def run(device: str, precision: str) -> Run:
+            def run(device: DeviceName, precision: Any) -> Run:
                 out = Path(folder, f"{device}-{precision}")
                 return extract(
                     model,

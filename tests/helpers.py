@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +11,9 @@ from torch import nn
 from typer.testing import CliRunner
 
 from eclad_rapids.cli import app
+from eclad_rapids.options.shared import DataOptions
+from eclad_rapids.pipeline.inputs import open_inputs, select_images
+from eclad_rapids.pipeline.output import Output
 from tests import oracle
 
 SIZE = 32
@@ -122,6 +126,13 @@ layers = ["0", "2"]
 def write_study(folder, text=STUDY):
     (folder / "grid.toml").write_text(text, encoding="utf-8")
     return folder / "grid.toml"
+
+
+def opened_inputs(model, data, **options):
+    """What `extract` has before it plans a run."""
+    options, output = DataOptions(**options), Output(Path("unused"))
+    inputs = open_inputs(model, None, data, options, output, use_listed_labels=True)
+    return select_images(inputs, options)
 
 
 def model_inputs(run, root):

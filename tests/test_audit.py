@@ -95,7 +95,7 @@ def test_a_known_model(extract, own_patches, open_page):
     top, *others = (row for _, row in result.concepts.iterrows())
     # Without its patch, a red image is a plain one, whose log-odds are -2.
     pixels = torch.from_numpy(np.array(Image.open(own_patches / "red/000.png")))[None]
-    logits = red_detector()(run._plan.preprocessing.normalise(pixels))[0].detach()
+    logits = red_detector()(run._stored.plan.preprocessing.normalise(pixels))[0].detach()
     assert top["removal"] == pytest.approx(float(logits[1] - logits[0] + 2), 0.01)
     assert top["random_removal"] < 0.3 * top["removal"]
     assert max(row["removal"] for row in others) < 0.01

@@ -10,17 +10,15 @@ from torch.utils.data import Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 from eclad_rapids import InputError
-from eclad_rapids.cli.command import class_outputs
-from eclad_rapids.models.loading import ModelSource
+from eclad_rapids.cli.flags import class_outputs
 from eclad_rapids.pipeline.accuracy import accuracy_cautions
-from eclad_rapids.pipeline.inputs import DataOptions, open_inputs
+from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.runs.summary import Summary
-from tests.helpers import tiny_net
+from tests.helpers import opened_inputs, tiny_net
 
 
 def opened(data, n_outputs, **options):
-    source = ModelSource(tiny_net(n_outputs))
-    return open_inputs(source, data, DataOptions(size=8, **options), use_listed_labels=True)
+    return opened_inputs(tiny_net(n_outputs), data, size=8, **options)
 
 
 def dataset(labels, **attributes):
@@ -112,5 +110,14 @@ def test_a_class_that_is_never_recognised_is_named():
 
 def test_the_class_that_a_concept_is_for_is_shown_first():
     area, support = np.array([[0.3, 0.1, 0.2]] * 2), np.array([[0, 1, 0], [0, 0, -1]])
-    summary = Summary(np.ones(2), area, area, support, np.ones(3), "eclad", {})
+    summary = Summary(
+        traits=traits_of("eclad"),
+        class_names=("a", "b", "c"),
+        class_sizes=np.ones(3),
+        importance=np.ones(2),
+        area=area,
+        presence=area,
+        support=support,
+        columns={},
+    )
     assert [summary.classes_to_show(c).tolist() for c in (0, 1)] == [[1, 0, 2], [2, 0, 1]]

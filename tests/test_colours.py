@@ -15,10 +15,8 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.previews import preview
 from eclad_rapids.images.transforms import OwnTransform, is_same_transform
 from eclad_rapids.models import image_processors
-from eclad_rapids.models.loading import ModelSource
-from eclad_rapids.pipeline.inputs import DataOptions, open_inputs
 from eclad_rapids.pipeline.provenance import ModelRecord
-from tests.helpers import Wrapped, tiny_net
+from tests.helpers import Wrapped, opened_inputs, tiny_net
 
 to_tensor = transforms.ToTensor()
 TRANSFORMS = {
@@ -31,8 +29,7 @@ TRANSFORMS = {
 
 
 def opened(data, model=None, **options):
-    source = ModelSource(model or tiny_net())
-    return open_inputs(source, data, DataOptions(**options), use_listed_labels=True)
+    return opened_inputs(model or tiny_net(), data, **options)
 
 
 def assert_true_colours(images, patches):

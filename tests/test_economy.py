@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from eclad_rapids.execution.cache import BlockCache
-from eclad_rapids.methods.base.worker import BaseWorker
+from eclad_rapids.methods.base.worker import ExtractionWorker
 from eclad_rapids.methods.eclad import worker as tasks
 from eclad_rapids.store.group import Store
 from tests.helpers import assert_same_result, write_patches
@@ -99,13 +99,13 @@ def test_a_block_waits_once_and_lets_others_compute(
 )
 def test_a_block_is_decoded_once(extract, three_blocks, monkeypatch, options):
     expected = extract(data=three_blocks)
-    decoded, decode = Counter(), BaseWorker.decode
+    decoded, decode = Counter(), ExtractionWorker.decode
 
     def counted(worker, block):
         decoded[block] += 1
         return decode(worker, block)
 
-    monkeypatch.setattr(BaseWorker, "decode", counted)
+    monkeypatch.setattr(ExtractionWorker, "decode", counted)
     assert_same_result(extract(data=three_blocks, **options), expected)
     assert decoded == {0: 1, 1: 1, 2: 1}
 

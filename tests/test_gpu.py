@@ -89,7 +89,7 @@ def test_many_blocks_in_flight_and_a_resume_on_the_cpu(extract, five_blocks, tmp
         extract(**five_blocks, device=gpu, out=tmp_path / "moved.zarr")
     with watching("score") as calls:
         assert_same_result(extract(**five_blocks, out=tmp_path / "moved.zarr"), expected)
-    assert 1 <= len(calls) < expected._plan.n_blocks == 5
+    assert 1 <= len(calls) < expected._stored.plan.n_blocks == 5
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,9 @@ def test_torch_never_stalls_a_block(extract, patches, monkeypatch, gpu, task, sc
     monkeypatch.setattr(worker, task, strict)
     run = extract(device=gpu, scoring=scoring)
     assert_matches_oracle(run, tiny_net(), patches)
-    assert calls and run._plan.n_blocks == 1  # The mode is global, so lanes would switch it off.
+    assert (
+        calls and run._stored.plan.n_blocks == 1
+    )  # The mode is global, so lanes would switch it off.
 
 
 @pytest.mark.gpu

@@ -22,8 +22,7 @@ from eclad_rapids.images import decoding_memory, sources
 from eclad_rapids.images.datasets import open_dataset
 from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.methods import extract as extract_module
-from eclad_rapids.pipeline import budget
+from eclad_rapids.pipeline import budget, output
 from eclad_rapids.store import locks
 from eclad_rapids.store.group import Store
 from tests.faults import disk_full, watching
@@ -34,16 +33,16 @@ from tests.helpers import assert_same_result, patch_image, write_patches
     "options", [{"cache_size": 0}, {"descriptors": "recompute"}, {"scoring": "forward"}], ids=str
 )
 def test_the_estimate_of_files_is_just_above_the_count(extract, tmp_path, monkeypatch, options):
-    counts, seal = [], extract_module.seal
+    counts, seal = [], output.seal
 
     def counting(store, **attributes):
         counts.append(store.files_on_disk())
         seal(store, **attributes)
 
-    monkeypatch.setattr(extract_module, "seal", counting)
+    monkeypatch.setattr(output, "seal", counting)
     monkeypatch.setattr(budget, "block_size", lambda *_: 1)
     run = extract(data=write_patches(tmp_path / "data", per_class=20), **options)
-    assert counts[0] <= budget.file_count(run._plan) <= 1.2 * counts[0]
+    assert counts[0] <= budget.file_count(run._stored.plan) <= 1.2 * counts[0]
 
 
 def test_too_few_inodes_are_refused_at_once(extract, tmp_path, monkeypatch):
@@ -54,13 +53,13 @@ def test_too_few_inodes_are_refused_at_once(extract, tmp_path, monkeypatch):
 
 
 def test_a_million_images_take_larger_blocks(extract):
-    plan = replace(extract(descriptors="recompute")._plan, n_images=1_281_167)
+    plan = replace(extract(descriptors="recompute")._stored.plan, n_images=1_281_167)
     plan = replace(plan, block_size=budget.block_size(plan, InProcess("cpu"), None))
     assert budget.file_count(plan) < 170_000
 
 
 def test_the_estimate_of_memory_counts_the_largest_image(extract, own_patches):
-    plan, pool = extract()._plan, InProcess("cpu")
+    plan, pool = extract()._stored.plan, InProcess("cpu")
     before = budget.host_memory_bytes(plan, pool, find_files(own_patches, None), None)
     Image.new("P", (8888, 8888)).save(own_patches / "red" / "003.png", transparency=0, bits=1)
     after = budget.host_memory_bytes(plan, pool, find_files(own_patches, None), None)

@@ -215,8 +215,8 @@ def test_attributes_are_strict_json_with_each_stages_time(red_run):
 def test_a_block_of_lads_reads_as_in_zarr_unless_it_is_damaged(extract, damage):
     run = extract()
     expected = zarr.open_group(run.path, mode="r")["lads/1"][:]
-    np.testing.assert_array_equal(run._store.read("lads/1", slice(0, 12)), expected)
+    np.testing.assert_array_equal(run._stored.store.read("lads/1", slice(0, 12)), expected)
     chunk = run.path / "lads/1/c/0/0/0/0"
     chunk.write_bytes(damage(chunk.read_bytes()))
     with pytest.raises(StoreError, match="lads/1 fails its checksum"):
-        run._store.read("lads/1", slice(0, 12))
+        run._stored.store.read("lads/1", slice(0, 12))

@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from eclad_rapids.runs.run import Run
-from eclad_rapids.runs.summary import class_positions
+from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.columns import as_numbers, read_columns
 
 NO_CONCEPT = -1
@@ -13,12 +12,12 @@ _MAX_VALUES = 30
 _BY_LUCK = 0.01
 
 
-def concepts_behind_errors(run: Run) -> np.ndarray:
+def concepts_behind_errors(run: StoredRun) -> np.ndarray:
     """For each misclassified image, the concept that most favours the prediction over the true
     class; or if the prediction is none of the run's classes, that speaks most against the true."""
-    plan, store = run._plan, run._store
-    true = class_positions(store, plan)
-    predicted = pd.Index(plan.class_outputs).get_indexer(store.read("predicted_class"))
+    plan, store = run.plan, run.store
+    true = run.classes()
+    predicted = plan.class_positions(store.read("predicted_class"))
     behind, wrong = np.full(plan.n_images, NO_CONCEPT), np.flatnonzero(predicted != true)
     for block, images in pd.Series(wrong).groupby(wrong // plan.block_size):
         rows = plan.rows(block)
@@ -30,8 +29,10 @@ def concepts_behind_errors(run: Run) -> np.ndarray:
     return behind
 
 
-def _areas(run: Run) -> pd.DataFrame:
-    return pd.DataFrame(run.read("pixel_count") / run._plan.n_pixels).rename_axis(columns="concept")
+def _areas(run: StoredRun) -> pd.DataFrame:
+    return pd.DataFrame(run.store.read("pixel_count") / run.plan.n_pixels).rename_axis(
+        columns="concept"
+    )
 
 
 def _grouped(column: pd.Series) -> pd.Series:
@@ -44,14 +45,14 @@ def _grouped(column: pd.Series) -> pd.Series:
     return quartiles.cat.rename_categories(str).cat.add_categories("").fillna("")
 
 
-def area_by(run: Run, column: str) -> pd.DataFrame:
-    groups = _grouped(run._manifest_column(column, "area_by"))
-    return _areas(run).groupby(groups, observed=True).mean()[run._summary.ranking]
+def area_by(run: StoredRun, column: str) -> pd.DataFrame:
+    groups = _grouped(run.manifest_column(column, "area_by"))
+    return _areas(run).groupby(groups, observed=True).mean()[run.summary.ranking]
 
 
-def confounders(run: Run) -> pd.DataFrame:
+def confounders(run: StoredRun) -> pd.DataFrame:
     """How much of the variance in a concept's area a column explains beyond the class."""
-    areas, classes = _areas(run), pd.Series(run.read("image_class"))
+    areas, classes = _areas(run), pd.Series(run.store.read("image_class"))
 
     def unexplained(*keys: pd.Series) -> tuple[np.ndarray, int]:
         groups = areas.groupby(list(keys), observed=True)
@@ -60,7 +61,7 @@ def confounders(run: Run) -> pd.DataFrame:
 
     before, freedom = unexplained(classes)
     rows = []
-    for title, column in read_columns(run._store).items():
+    for title, column in read_columns(run.store).items():
         after, left = unexplained(classes, _grouped(column))
         if 0 < left < freedom:  # It is neither an identifier nor the class again.
             limit = stats.beta.isf(_BY_LUCK / len(before), (freedom - left) / 2, left / 2)

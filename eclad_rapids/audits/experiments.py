@@ -1,53 +1,31 @@
 """The checks that run the model again: where its evidence lies, and what removal does."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy import ndimage
 
-from eclad_rapids.backend.device import open_device, slices
+from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.batching import on_device
+from eclad_rapids.execution.job import Job
 from eclad_rapids.images.masks import MaskFiles
-from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.methods.base.worker import RunWorker
 from eclad_rapids.methods.eclad.engine import Engine
-from eclad_rapids.models.loading import SharedModel
-from eclad_rapids.pipeline import budget
-from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.runs.ground_truth import Meaning
 from eclad_rapids.runs.summary import is_present
-from eclad_rapids.store.group import Store
 
 SHOWN = 6
 _DEVIATIONS = 3
 
 
-@dataclass(frozen=True)
-class Job:
-    store: Path
-    model: SharedModel
-    positions: np.ndarray  # of the audited images in the run, sorted
-    images: ImageSource  # those alone
-    batch_size: int | None
-    overlaps = False
-
-    @property
-    def key(self) -> str:
-        return f"{self.store}/audit"
-
-    def start(self, device: str) -> "Worker":
-        return Worker(self, device)
-
-
-class _Prober(Engine):
+class _AuditEngine(Engine):
     @on_device
     def log_odds(self, pixels: torch.Tensor, output: int) -> np.ndarray:
         """Of one output against all others. Unlike a probability, they do not saturate."""
-        batches = slices(len(pixels), self.batch_size)
+        batches = slices(len(pixels), self.batching.batch_size)
         logits = torch.cat(
             [self.network.forward(pixels[b], differentiate=False).logits for b in batches]
         )
@@ -56,25 +34,22 @@ class _Prober(Engine):
         return (own - logits.logsumexp(dim=1)).cpu().numpy()
 
 
-class Worker:
-    def __init__(self, job: Job, device: str) -> None:
-        self.job, self.store = job, Store(job.store)
-        self.plan = Plan.from_attributes(self.store.attributes)
-        self.device = open_device(device, self.plan.settings.precision)
-        batch_size = job.batch_size or budget.default_batch_size(device, self.plan.n_pixels)
-        self.prober = _Prober(job.model.frozen(), self.plan, self.device, batch_size)
+class AuditWorker(RunWorker):
+    """The job's images are the audited ones, and its `extra` their sorted positions in the run."""
 
-    def close(self) -> None:
-        self.device.close()
+    def __init__(self, job: Job, device: str) -> None:
+        super().__init__(job, device)
+        self.positions: np.ndarray = job.extra
+        self.engine = _AuditEngine(self.load_model(), self.plan, self.batching)
 
     def read(self, block: int) -> tuple[range, torch.Tensor, np.ndarray]:
         """A block's audited images: their places in the job, their pixels and their labels."""
         rows = self.plan.rows(block)
-        chosen = self.plan.part_in(block, self.job.positions)
-        within = self.job.positions[chosen] - rows.start
-        batch = self.job.images.read_many(chosen, self.device)
+        chosen = self.plan.part_in(block, self.positions)
+        within = self.positions[chosen] - rows.start
+        batch = self.images.read_many(chosen, self.device)
         differs = batch.digests != self.store.read("image_digest", rows)[within]
-        if changed := [self.job.images.names[chosen[i]] for i in np.flatnonzero(differs)]:
+        if changed := [self.images.names[chosen[i]] for i in np.flatnonzero(differs)]:
             raise InputError(f"{some_of(changed)} changed since the run. Give its own --data.")
         return chosen, batch.pixels, self.store.read("labels", rows)[within]
 
@@ -96,18 +71,18 @@ def _standing_out(values: np.ndarray) -> np.ndarray:
 
 
 def locate_evidence(
-    worker: Worker, block: int, masks: MaskFiles, meaning: Meaning, margin: float
+    worker: AuditWorker, block: int, masks: MaskFiles, meaning: Meaning, margin: float
 ) -> list[Evidence]:
     """For the images whose mask marks anything."""
     plan, (chosen, pixels, labels) = worker.plan, worker.read(block)
-    maps = worker.prober.margin_maps(pixels, worker.job.images.groups(chosen))
+    maps = worker.engine.margin_maps(pixels, worker.images.groups(chosen))
     found = []
     for index, values, concepts in zip(chosen, maps, labels, strict=True):
         primitives = masks.read(index, plan.preprocessing.size, meaning.white)
         if (marked := np.isin(primitives, list(meaning.important))).any():
             allowed = ndimage.distance_transform_edt(~marked) <= margin
             evidence = _standing_out(values)
-            stray, count = concepts[~allowed], plan.settings.n_concepts
+            stray, count = concepts[~allowed], worker.run.n_concepts
             outside = np.bincount(stray, evidence[~allowed], count)
             area = np.bincount(stray, minlength=count) / plan.n_pixels
             found.append(Evidence(index, evidence.sum(), outside, area, (evidence, allowed)))
@@ -120,7 +95,7 @@ def with_few_maps(found: Sequence[Evidence]) -> list[Evidence]:
     return ranked[:SHOWN] + [image._replace(maps=None) for image in ranked[SHOWN:]]
 
 
-def remove_concepts(worker: Worker, block: int, concepts: Sequence[int]) -> np.ndarray:
+def remove_concepts(worker: AuditWorker, block: int, concepts: Sequence[int]) -> np.ndarray:
     """(image, concept, 3): the fall in the true class's log-odds when the concept is filled with
     the image's mean colour, the same for its shape moved at random, and its share of the image.
     They are NaN where it is absent."""
@@ -129,12 +104,12 @@ def remove_concepts(worker: Worker, block: int, concepts: Sequence[int]) -> np.n
     for index, image, concept_map, result in zip(chosen, pixels, labels, results, strict=True):
         masks = concept_map == np.array(concepts)[:, None, None]
         present = is_present(masks.sum(axis=(1, 2)), plan)
-        rng = np.random.default_rng([plan.settings.seed, 16, worker.job.positions[index]])
+        rng = np.random.default_rng([plan.settings.seed, 16, worker.positions[index]])
         moved = [np.roll(mask, rng.integers(mask.shape), (0, 1)) for mask in masks[present]]
         regions = np.stack([np.zeros_like(masks[0]), *masks[present], *moved])
         colour = image.float().mean(dim=(0, 1))
         filled = torch.where(torch.from_numpy(regions)[..., None], colour, image)
-        odds = worker.prober.log_odds(filled, plan.class_outputs[worker.job.images.classes[index]])
+        odds = worker.engine.log_odds(filled, plan.class_outputs[worker.images.classes[index]])
         result[present, :2] = (odds[0] - odds[1:]).reshape(2, -1).T
         result[present, 2] = masks[present].mean(axis=(1, 2))
     return results

@@ -7,7 +7,7 @@ import pandas as pd
 
 from eclad_rapids._files import StrPath
 from eclad_rapids.audits import confounders
-from eclad_rapids.runs.run import Run, as_run
+from eclad_rapids.runs.run import Run, read_afresh
 
 SECTION = "audit"
 CONCEPT_COLUMNS = ("low", "high", "stability", "removal", "random_removal")
@@ -15,18 +15,26 @@ CONCEPT_COLUMNS = ("low", "high", "stability", "removal", "random_removal")
 
 def read_audit(run: Run | StrPath) -> "Audit | None":
     """The audit that a run's store holds, if any."""
-    run = as_run(run)
-    return None if run.attributes.get(SECTION) is None else Audit(run)
+    stored = read_afresh(run)
+    return None if stored.attributes.get(SECTION) is None else Audit(Run(stored.path))
+
+
+def classes_beyond(shortcuts: pd.DataFrame, limit: float) -> pd.DataFrame:
+    """Return the judged classes with more evidence outside than the limit, the strongest first."""
+    beyond = shortcuts[shortcuts["judged"] & (shortcuts["evidence_outside"] > limit)]
+    return beyond.reset_index().sort_values("strength", ascending=False)
 
 
 class Audit:
     """Evidence about a run. `audit` and `read_audit` return one."""
 
     def __init__(self, run: Run) -> None:
-        self._run = run
-        self._details: dict[str, Any] = run.attributes[SECTION]
-        self._columns = {name: run.read(f"{SECTION}/{name}") for name in CONCEPT_COLUMNS}
-        self._behind = run.read(f"{SECTION}/error_concept")
+        self._run = read_afresh(run)
+        self._details: dict[str, Any] = self._run.attributes[SECTION]
+        self._columns = {
+            name: self._run.store.read(f"{SECTION}/{name}") for name in CONCEPT_COLUMNS
+        }
+        self._behind = self._run.store.read(f"{SECTION}/error_concept")
 
     @property
     def shortcuts(self) -> pd.DataFrame | None:
@@ -40,12 +48,7 @@ class Audit:
     def failed(self) -> bool:
         """Whether `fail_above` was given, and a judged class has more evidence outside."""
         limit = self._details["fail_above"]
-        return limit is not None and not self._beyond(limit).empty
-
-    def _beyond(self, limit: float) -> pd.DataFrame:
-        table = pd.DataFrame(self._details["shortcuts"])
-        beyond = table[table["judged"] & (table["evidence_outside"] > limit)]
-        return beyond.sort_values("strength", ascending=False)
+        return limit is not None and not classes_beyond(self.shortcuts, limit).empty
 
     @property
     def concepts(self) -> pd.DataFrame:
@@ -56,10 +59,10 @@ class Audit:
         when the concept is filled in, and `random_removal` the same for its shape moved elsewhere.
         `errors` counts the misclassified images that it is behind. NaN is not measured.
         """
-        importance = self._run._summary.importance
+        importance = self._run.summary.importance
         errors = np.bincount(self._behind[self._behind >= 0], minlength=len(importance))
         table = pd.DataFrame({"importance": importance, **self._columns, "errors": errors})
-        return table.rename_axis("concept").iloc[self._run._summary.ranking]
+        return table.rename_axis("concept").iloc[self._run.summary.ranking]
 
     @property
     def agreement(self) -> float | None:
@@ -69,7 +72,7 @@ class Audit:
     @property
     def errors(self) -> pd.DataFrame:
         """The misclassified rows of `Run.images`, with the `concept` behind each, or −1."""
-        images = self._run.images.rename(columns={"concept": "concept_manifest"})
+        images = self._run.images().rename(columns={"concept": "concept_manifest"})
         return images.assign(concept=self._behind)[~images["correct"]].drop(columns="correct")
 
     @property

@@ -13,21 +13,20 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.execution.pools import Pool
 from eclad_rapids.lads import importance
 from eclad_rapids.methods.extract import complete_run
-from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.pipeline.inputs import Inputs
-from eclad_rapids.runs.run import Run
-from eclad_rapids.runs.summary import class_positions
+from eclad_rapids.pipeline.output import Output
+from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import Store
 
 _RESAMPLES = 500
 _MIN_GROUPS = 5
 
 
-def resampling_units(run: Run, column: str | None) -> np.ndarray:
+def resampling_units(run: StoredRun, column: str | None) -> np.ndarray:
     """A number for each image. Images with the same one are drawn together."""
     if column is None:
-        return np.arange(run._plan.n_images)
-    units, groups = pd.factorize(run._manifest_column(column, "--group"))
+        return np.arange(run.plan.n_images)
+    units, groups = pd.factorize(run.manifest_column(column, "--group"))
     if "" in groups or len(groups) < _MIN_GROUPS:
         problem = "has empty cells" if "" in groups else f"has only {len(groups)} values"
         raise InputError(
@@ -37,12 +36,12 @@ def resampling_units(run: Run, column: str | None) -> np.ndarray:
     return units
 
 
-def importance_intervals(run: Run, units: np.ndarray) -> np.ndarray:
+def importance_intervals(run: StoredRun, units: np.ndarray) -> np.ndarray:
     """The 95% interval of |RI|, (2, concept). In the Poisson bootstrap each unit's weight is drawn
     on its own, so the store is read block by block."""
-    plan, store = run._plan, run._store
-    classes = class_positions(store, plan)
-    totals = np.zeros((3, _RESAMPLES, plan.settings.n_concepts, plan.n_classes))
+    plan, store = run.plan, run.store
+    groups = run.groups()
+    totals = np.zeros((3, _RESAMPLES, run.n_concepts, plan.n_classes))
     pixels, own, everywhere = totals
     for block in track(range(plan.n_blocks), "Resampling", plan.n_blocks):
         rows = plan.rows(block)
@@ -50,8 +49,9 @@ def importance_intervals(run: Run, units: np.ndarray) -> np.ndarray:
         draws = (np.random.default_rng([plan.settings.seed, 17, unit]) for unit in units[rows])
         weights = np.column_stack([rng.poisson(size=_RESAMPLES) for rng in draws]).astype(float)
         everywhere += np.tensordot(weights, sums, 1)
-        for k in np.unique(classes[rows]):
-            members = classes[rows] == k
+        in_block = groups[rows].toarray() > 0
+        for k in np.flatnonzero(in_block.any(axis=0)):
+            members = in_block[:, k]
             pixels[..., k] += weights[:, members] @ counts[members]
             own[..., k] += weights[:, members] @ sums[members, :, k]
     resampled = [
@@ -64,8 +64,7 @@ def importance_intervals(run: Run, units: np.ndarray) -> np.ndarray:
 
 
 def stability(
-    run: Run,
-    source: ModelSource,
+    run: StoredRun,
     inputs: Inputs,
     positions: np.ndarray,
     seeds: int,
@@ -74,7 +73,7 @@ def stability(
 ) -> np.ndarray:
     """Extract from the audited images with other seeds. Gives each concept's mean IoU with the
     concept that matches it best."""
-    plan, best = run._plan, []
+    plan, best = run.plan, []
     # Beside the store, where the workers can write. The audit's lock keeps others out of it.
     with scratch_folder(
         run.path.resolve().with_name(f".seeds-{run.path.resolve().name}")
@@ -92,19 +91,19 @@ def stability(
             )
             with quiet():
                 fresh = replace(inputs, module=copy.deepcopy(inputs.module))
-                complete_run(path, again, source, fresh, pool, batch_size)
+                complete_run(Output(path), again, fresh, pool, batch_size)
             shared = _shared_pixels(run, positions, Store(path))
             either = shared.sum(axis=1, keepdims=True) + shared.sum(axis=0) - shared
             best.append(np.where(shared.any(axis=1), (shared / either.clip(1)).max(axis=1), np.nan))
     return np.mean(best, axis=0)
 
 
-def _shared_pixels(run: Run, positions: np.ndarray, other: Store) -> np.ndarray:
-    plan, n = run._plan, run._plan.settings.n_concepts
+def _shared_pixels(run: StoredRun, positions: np.ndarray, other: Store) -> np.ndarray:
+    plan, n = run.plan, run.n_concepts
     shared = np.zeros(n * n, np.int64)
     for block in plan.blocks_holding(positions):
         rows, part = plan.rows(block), plan.part_in(block, positions)
         chosen = slice(part.start, part.stop)
-        ours = run._store.read("labels", rows)[positions[chosen] - rows.start].astype(np.int64)
+        ours = run.store.read("labels", rows)[positions[chosen] - rows.start].astype(np.int64)
         shared += np.bincount((n * ours + other.read("labels", chosen)).ravel(), minlength=n * n)
     return shared.reshape(n, n)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from eclad_rapids._formatting import percent
-from eclad_rapids.audits.results import Audit
+from eclad_rapids.audits.results import SECTION, Audit, classes_beyond
 from eclad_rapids.errors import some_of
 from eclad_rapids.runs import wording
-from eclad_rapids.runs.run import Run
+from eclad_rapids.runs.stored_run import StoredRun
 
 _SHORTCUT_FROM = 0.5  # of a class's evidence, without --fail-above
 _CLEARLY_MORE = 2
@@ -22,11 +22,11 @@ class Finding(NamedTuple):
     text: str
 
 
-def verdict(run: Run, audit: Audit | None) -> tuple[Finding, list[Finding]]:
+def verdict(run: StoredRun, audit: Audit | None) -> tuple[Finding, list[Finding]]:
     """A headline, and the findings behind it."""
-    summary = run._summary
+    summary = run.summary
     top = int(summary.ranking[0])
-    meaning = wording.headline(summary, top, run.class_names)
+    meaning = wording.headline(summary, top)
     area = np.average(summary.area[top], weights=summary.class_sizes)
     opening = Finding(
         "plain",
@@ -34,17 +34,17 @@ def verdict(run: Run, audit: Audit | None) -> tuple[Finding, list[Finding]]:
         f"first, and covers {percent(area)} of them: {meaning[0].lower()}{meaning[1:]}.",
     )
     if audit is None:
-        advice = " No audit has looked for shortcuts yet." * (summary.method == "eclad")
-        if run.warnings:
+        advice = " No audit has looked for shortcuts yet." * run.traits.has_sensitivities
+        if run.attributes["warnings"]:
             return Finding("doubt", f"Read the cautions below first.{advice}"), [opening]
         return Finding("plain", f"Check that the top concepts lie where they should.{advice}"), [
             opening
         ]
-    place = _place(audit)
+    place = _place(run, audit)
     findings = [place, *_unjudged(audit), *_top_concept(audit, top), *_confounder(audit)]
     if place.tone == "bad":
         headline = Finding("bad", "The model probably relies on a shortcut.")
-    elif run.warnings or any(finding.tone == "doubt" for finding in findings):
+    elif run.attributes["warnings"] or any(finding.tone == "doubt" for finding in findings):
         headline = Finding("doubt", "There are reasons for doubt.")
     elif place.tone == "good":
         headline = Finding("good", "The model looks where it should.")
@@ -53,11 +53,11 @@ def verdict(run: Run, audit: Audit | None) -> tuple[Finding, list[Finding]]:
     return headline, [opening, *findings]
 
 
-def _place(audit: Audit) -> Finding:
+def _place(run: StoredRun, audit: Audit) -> Finding:
     if (table := audit.shortcuts) is None:
         return Finding("plain", "No masks were given, so shortcuts were not looked for.")
-    limit = audit._details["fail_above"]
-    beyond = audit._beyond(_SHORTCUT_FROM if limit is None else limit)
+    limit = run.attributes[SECTION]["fail_above"]
+    beyond = classes_beyond(table, _SHORTCUT_FROM if limit is None else limit)
     if not beyond.empty:
         worst = beyond.iloc[0]
         carriers = "".join(f", most densely in concept {c}" for c in worst["concepts"][:1])

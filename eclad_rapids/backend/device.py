@@ -22,11 +22,11 @@ from eclad_rapids.backend.arrays import Array
 from eclad_rapids.backend.mosaic import distances_by_mosaic
 from eclad_rapids.backend.precision import float32_precision
 from eclad_rapids.errors import InputError, require_choice
+from eclad_rapids.options.choices import DEVICES
 
 K = TypeVar("K")
 T = TypeVar("T")
 
-DEVICES = ("auto", "cpu", "cuda")
 _THREADS_PER_BLOCK = 128
 _MIN_DECODERS, _MAX_DECODERS = 4, 32
 INSTALL_GPU_EXTRA = 'pip install ".[cu13]" in the source folder (docs/scale.md covers CUDA 12)'

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-PRECISIONS = ("auto", "fp32", "tf32", "bf16")
-
 
 def supports_tf32(device: str) -> bool:
     """Say whether this process can compute in TF32 on that kind of device."""

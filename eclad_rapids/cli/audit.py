@@ -1,60 +1,31 @@
 """`eclad audit`."""
 
-from pathlib import Path
-from typing import Annotated
-
-from typer import Option
-
 import eclad_rapids as eclad
-from eclad_rapids.cli import options
 from eclad_rapids.cli.command import Outcome
-from eclad_rapids.cli.output import records, rounded
+from eclad_rapids.cli.flags import Arguments, NoReport, with_flags
+from eclad_rapids.cli.output import check_report_path, records, rounded
+from eclad_rapids.options.checks import AuditOptions
 
 
-def audit(
-    run: options.RunPath,
-    masks: Annotated[
-        Path | None,
-        Option(help="Where the evidence should be. Default: components or ground_truth, if any."),
-    ] = None,
-    important: options.Important = None,
-    mask_type: options.MaskType = "auto",
-    unmasked: options.Unmasked = None,
-    margin: Annotated[
-        float | None,
-        Option(help="Input pixels around a mask that count as inside. Default: diagonal / 10."),
-    ] = None,
-    fail_above: Annotated[
-        float | None, Option(help="Exit with 1 if more of a class's evidence lies outside.")
-    ] = None,
-    group: Annotated[
-        str | None, Option(help="A manifest column, such as lot or patient, to resample by.")
-    ] = None,
-    seeds: Annotated[int, Option(help="Other seeds to compare the concepts with.")] = 3,
-    max_per_class: Annotated[
-        int | None, Option(help="Images to run the model on. Default: about 200 in all.")
-    ] = None,
-    model: options.RunModel = None,
-    weights: options.RunWeights = None,
-    data: Annotated[Path | None, Option(help="Needed only if the run's images have moved.")] = None,
-    device: options.Device = "auto",
-    workers: options.Workers = None,
-    scheduler: options.Scheduler = None,
-    batch_size: options.BatchSize = None,
-    no_report: options.NoReport = False,
-) -> Outcome:
+@with_flags(AuditOptions)
+def audit(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     """Check a run for shortcuts, and say how sure its concepts are."""
-    result = eclad.audit(**options.for_run(locals()))
+    run = arguments["run"]
+    if not no_report:
+        check_report_path(run)
+    result = eclad.audit(**arguments)
     from eclad_rapids.audits.verdict import verdict
+    from eclad_rapids.runs.stored_run import StoredRun
 
     report = None if no_report else str(eclad.write_report(run))
-    headline, findings = verdict(eclad.open_run(run), result)
+    headline, findings = verdict(StoredRun.open(run), result)
     shortcuts = None if result.shortcuts is None else result.shortcuts.reset_index()
     parts = [
         "\n  ".join(finding.text for finding in (headline, *findings)),
         *([] if shortcuts is None else [rounded(shortcuts)]),
         rounded(result.concepts.reset_index()),
-        *[f"Failed: a class has over {fail_above} of its evidence outside."] * result.failed,
+        *[f"Failed: a class has over {arguments['fail_above']} of its evidence outside."]
+        * result.failed,
         *([f"Report: {report}"] if report else []),
     ]
     document = {

@@ -3,7 +3,6 @@
 import inspect
 import json
 import logging
-import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -19,9 +18,8 @@ import typer
 from eclad_rapids._files import is_disk_full
 from eclad_rapids._progress import console, log
 from eclad_rapids._terminal import printable, show
-from eclad_rapids.errors import EcladError, InputError, RunError, first_line
+from eclad_rapids.errors import EcladError, RunError, first_line
 
-_CLASS_PAIR = re.compile(r"(.+?)=\s*(\d+)\s*(?:,|$)")  # A name may hold commas.
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 
 
@@ -118,27 +116,3 @@ def as_command(function: Callable[..., Outcome]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature([*own, flag])  # type: ignore[attr-defined]
     run.__annotations__ = {**function.__annotations__, "as_json": _Json}
     return run
-
-
-def numbers(option: str, text: str | None, kind: type = float) -> list[Any] | None:
-    if text is None:
-        return None
-    try:
-        return [kind(part) for part in text.replace("x", ",").split(",")]
-    except ValueError as error:
-        what = "whole numbers" if kind is int else "numbers"
-        raise InputError(f"{option} takes {what} with commas between, not {text!r}.") from error
-
-
-def names(text: str | None) -> list[str] | None:
-    return None if text is None else [part.strip() for part in text.split(",")]
-
-
-def class_outputs(text: str | None) -> dict[str, int] | None:
-    if text is None:
-        return None
-    pairs = _CLASS_PAIR.findall(text)
-    found = {name.strip(): int(output) for name, output in pairs}
-    if not pairs or len(found) < len(pairs) or _CLASS_PAIR.sub("", text):
-        raise InputError(f"--class-map takes NAME=OUTPUT,... with each name once, not {text!r}.")
-    return found

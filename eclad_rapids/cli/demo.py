@@ -6,16 +6,19 @@ from typing import Annotated
 from typer import Option
 
 import eclad_rapids as eclad
-from eclad_rapids.cli import options
 from eclad_rapids.cli.command import Outcome
+from eclad_rapids.cli.flags import Arguments, with_flags
 from eclad_rapids.cli.output import describe_run
+from eclad_rapids.options.shared import DeviceOptions
 
 
+@with_flags(DeviceOptions)
 def demo(
+    arguments: Arguments,
     out: Annotated[Path, Option(help="The folder to write to.")] = Path("stores/demo"),
-    device: options.Device = "auto",
 ) -> Outcome:
     """Draw a small dataset, train a model on it, and report its concepts. Needs no download."""
+    device = arguments["device"]
     data = eclad.synthesize("AB", out / "data", per_class=80, size=128)
     weights = out / "weights.safetensors"
     if not weights.exists():

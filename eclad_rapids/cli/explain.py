@@ -4,45 +4,34 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-import eclad_rapids as eclad
 from eclad_rapids._terminal import printable
-from eclad_rapids.cli import options
 from eclad_rapids.cli.command import Outcome
+from eclad_rapids.cli.flags import Arguments, Overwrite, StorePath, with_flags
 from eclad_rapids.errors import some_of
+from eclad_rapids.options.declaration import check_options
+from eclad_rapids.options.extraction import ExplainOptions
 
 
+@with_flags(ExplainOptions)
 def explain(
-    run: options.RunPath,
-    images: Annotated[list[Path], Argument(help="Image files, folders of them, or a manifest.")],
+    arguments: Arguments,
+    run: StorePath,
     out: Annotated[Path, Option(help="The folder to write to.")],
-    model: options.RunModel = None,
-    weights: options.RunWeights = None,
-    pattern: options.Pattern = None,
-    novel_beyond: Annotated[
-        float, Option(help="Mark pixels beyond this many radii of their concept. inf marks none.")
-    ] = 1.25,
-    device: options.Device = "auto",
-    batch_size: options.BatchSize = None,
-    overwrite: options.Overwrite = False,
+    overwrite: Overwrite = False,
 ) -> Outcome:
     """Show where a run's concepts are in new images, and how much they matter there."""
-    from eclad_rapids.methods.explain import named_images
-    from eclad_rapids.models.loading import ModelSource
+    from eclad_rapids.methods.explain import explain_images, named_images
     from eclad_rapids.report.explanation_files import write_explanations
+    from eclad_rapids.runs.stored_run import StoredRun
 
-    opened = eclad.open_run(run)
-    files = named_images(images, pattern)
-    explain_files = partial(
-        opened._explanations,
-        ModelSource(model, weights),
-        novel_beyond=novel_beyond,
-        device=device,
-        batch_size=batch_size,
-    )
+    options = ExplainOptions(**arguments)
+    check_options(options)
+    opened, files = StoredRun.open(run), named_images(options.images, options.pattern)
+    explain_files = partial(explain_images, opened, options)
     index = write_explanations(
-        opened, explain_files, files, out, options=novel_beyond, overwrite=overwrite
+        opened, explain_files, files, out, options=options.novel_beyond, overwrite=overwrite
     )
     novel = [entry["image"] for entry in index if entry["novel_area"] > 0]
     notice = f"\nSomething is novel in {len(novel)}: {printable(some_of(novel))}." * bool(novel)

@@ -7,13 +7,13 @@ from typer import Option
 
 import eclad_rapids as eclad
 from eclad_rapids._progress import log
-from eclad_rapids.cli import options
 from eclad_rapids.cli.command import Outcome
+from eclad_rapids.cli.flags import StorePath
 from eclad_rapids.cli.output import describe_consistency, describe_fairness, describe_run, table
 
 
 def info(
-    run: options.RunPath,
+    run: StorePath,
     verify: Annotated[bool, Option("--verify", help="Also test every chunk's checksum.")] = False,
 ) -> Outcome:
     """Print a store's results and settings."""
@@ -26,7 +26,7 @@ def info(
     }
     name, describe = kinds.get(Store(run).kind, kinds[CONCEPTS])
     opened = getattr(eclad, name)(run)
-    opened._store.verify(checksums=verify)
+    Store(run).verify(checksums=verify)
     for caution in opened.warnings:
         log.warning("%s", caution)
     outcome, attributes = describe(opened), opened.attributes

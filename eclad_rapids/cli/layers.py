@@ -2,26 +2,27 @@
 
 from dataclasses import asdict
 
-from eclad_rapids.cli import options
-from eclad_rapids.cli.command import Outcome, numbers
+from eclad_rapids.cli.command import Outcome
+from eclad_rapids.cli.flags import Arguments, with_flags
 from eclad_rapids.cli.output import table
+from eclad_rapids.options.extraction import ExtractOptions
 
 
-def layers(
-    model: options.Model = None, weights: options.Weights = None, size: options.Size = None
-) -> Outcome:
+@with_flags(ExtractOptions, "model", "weights", "size")
+def layers(arguments: Arguments) -> Outcome:
     """List the layers that --layers takes, and mark those used by default."""
     from eclad_rapids.models import loading
     from eclad_rapids.models.architectures import build_model
     from eclad_rapids.models.behaviour import checked_trace, layers_in_frame
     from eclad_rapids.models.layer_choice import choose_layers
 
+    model, weights = arguments["model"], arguments["weights"]
     if model is not None and weights is None:
         module = build_model(model, pretrained=False)  # Shapes need no download.
         module.eval()
     else:
         module = loading.load_model(model, weights)
-    preprocessing = loading.preprocessing_of(module).overridden(numbers("--size", size, int))
+    preprocessing = loading.preprocessing_of(module).overridden(arguments["size"])
     found = layers_in_frame(checked_trace(module, preprocessing))
     chosen = choose_layers(module, found)
     rows = [

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from eclad_rapids.runs.run import Run
     from eclad_rapids.scores.consistency import Consistency
     from eclad_rapids.scores.fairness import Fairness
-    from eclad_rapids.scores.results import MetricResult
+    from eclad_rapids.scores.results import ScoreResult
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
@@ -27,28 +27,30 @@ def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
-def describe_run(run: "Run", report: Path | None = None) -> Outcome:
+def describe_run(result: "Run", report: Path | None = None) -> Outcome:
     from eclad_rapids._formatting import percent
+    from eclad_rapids.runs.run import read_afresh
     from eclad_rapids.runs.wording import headline
 
-    concepts, attributes = run.concepts, run.attributes
+    run = read_afresh(result)
+    concepts, attributes = result.concepts, run.attributes
     rows = [
         (
             n,
             f"{row.importance:z5.2f}",
             percent(row.area),
-            headline(run._summary, n, run.class_names),
+            headline(run.summary, n),
         )
         for n, row in concepts.iterrows()
     ]
     lines = [
         f"{attributes['model']['name']}: {percent(run.accuracy)} accuracy on "
-        f"{attributes['n_images']:,} images in {len(run.class_names)} classes",
+        f"{attributes['n_images']:,} images in {len(run.plan.class_names)} classes",
         "",
         table([("concept", "importance", "area", ""), *rows]),
     ]
     document = {"accuracy": run.accuracy, "concepts": records(concepts.reset_index())}
-    return _outcome(run, report, document, "\n".join(lines))
+    return _outcome(result, report, document, "\n".join(lines))
 
 
 def describe_consistency(result: "Consistency", report: Path | None = None) -> Outcome:
@@ -75,8 +77,22 @@ def rounded(frame: "pd.DataFrame") -> str:
 
 
 def _outcome(
-    result: "Run | MetricResult", report: Path | None, document: dict[str, Any], text: str
+    result: "Run | ScoreResult", report: Path | None, document: dict[str, Any], text: str
 ) -> Outcome:
     paths = {"store": str(result.path), "report": report and str(report.absolute())}
     lines = "".join(f"\n{name.title() + ':':<8}{path}" for name, path in paths.items() if path)
     return Outcome(paths | document | result.attributes, f"{text}\n{lines}")
+
+
+def check_report_path(store: Path) -> None:
+    """Refuse, before any work, a report that would replace a file of the user's."""
+    from eclad_rapids.report.pages import check_page_path, default_report_path
+
+    check_page_path(default_report_path(store.absolute()))
+
+
+def check_new_report_path(arguments: dict[str, Any], suffix: str = "") -> None:
+    """Do the same for the store that a command is about to write."""
+    from eclad_rapids.pipeline.output import store_path
+
+    check_report_path(store_path(arguments["out"], arguments["data"], suffix))

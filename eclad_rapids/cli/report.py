@@ -6,14 +6,14 @@ from typing import Annotated
 from typer import Option
 
 import eclad_rapids as eclad
-from eclad_rapids.cli import options
 from eclad_rapids.cli.command import Outcome
+from eclad_rapids.cli.flags import Overwrite, StorePath
 
 
 def report(
-    run: options.RunPath,
+    run: StorePath,
     out: Annotated[Path | None, Option(help="The HTML file. Default: beside the store.")] = None,
-    overwrite: options.Overwrite = False,
+    overwrite: Overwrite = False,
 ) -> Outcome:
     """Write a run's report, as one offline HTML file."""
     path = eclad.write_report(run, out, overwrite=overwrite).absolute()

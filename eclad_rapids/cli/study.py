@@ -1,33 +1,19 @@
 """`eclad study`."""
 
-from pathlib import Path
-from typing import Annotated
-
-from typer import Argument, Option
-
 import eclad_rapids as eclad
-from eclad_rapids.cli import options
+from eclad_rapids._formatting import figure
 from eclad_rapids.cli.command import Outcome
+from eclad_rapids.cli.flags import Arguments, with_flags
 from eclad_rapids.cli.output import records, table
+from eclad_rapids.options.studies import StudyOptions
 
 
-def study(
-    study: Annotated[Path, Argument(help="A study file, in TOML.")],
-    out: Annotated[Path | None, Option(help="The folder. Default: stores/<STUDY>.")] = None,
-    data_root: Annotated[
-        Path | None, Option(help="Where the study's data paths start. Default: its own folder.")
-    ] = None,
-    device: options.Device = "auto",
-    workers: options.Workers = None,
-    scheduler: options.Scheduler = None,
-) -> Outcome:
+@with_flags(StudyOptions)
+def study(arguments: Arguments) -> Outcome:
     """Generate, train, extract and validate over a grid. The same command again resumes."""
-    from eclad_rapids._formatting import figure
     from eclad_rapids.report.study_page import summarise
 
-    result = eclad.run_study(
-        study, out=out, data_root=data_root, device=device, workers=workers, scheduler=scheduler
-    )
+    result = eclad.run_study(**arguments)
     summary = summarise(result.cells)
     scores = ["rc_pixels", "ic_pixels", "rc", "ic", "seconds"]
     shown = summary.drop(columns="held_out_accuracy").assign(**summary[scores].map(figure))

@@ -1,38 +1,21 @@
 """`eclad validate`."""
 
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated
-
-from typer import Option
 
 import eclad_rapids as eclad
-from eclad_rapids.cli import options
 from eclad_rapids.cli.command import Outcome
-from eclad_rapids.cli.output import records, table
+from eclad_rapids.cli.flags import Arguments, NoReport, with_flags
+from eclad_rapids.cli.output import check_report_path, records, table
+from eclad_rapids.options.checks import ValidateOptions
 
 
-def validate(
-    run: options.RunPath,
-    masks: Annotated[
-        Path | None,
-        Option(help="Default: components or ground_truth beside the data, or the data's folder."),
-    ] = None,
-    important: options.Important = None,
-    mask_type: options.MaskType = "auto",
-    unmasked: options.Unmasked = None,
-    max_per_class: options.MaxPerClass = None,
-    threshold: Annotated[
-        float | None, Option(help="The DST below which a concept can be aligned.")
-    ] = None,
-    threshold_pixels: Annotated[float | None, Option(help="The same for DST in pixels.")] = None,
-    device: options.Device = "auto",
-    workers: options.Workers = None,
-    scheduler: options.Scheduler = None,
-    no_report: options.NoReport = False,
-) -> Outcome:
+@with_flags(ValidateOptions)
+def validate(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     """Score a run's concepts against ground-truth masks."""
-    result = eclad.validate(**options.for_run(locals()))
+    run = arguments["run"]
+    if not no_report:
+        check_report_path(run)
+    result = eclad.validate(**arguments)
     from eclad_rapids._formatting import figure
     from eclad_rapids.report.run_page import score_rows
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids.backend.device import OUT_OF_MEMORY, Device
@@ -10,15 +10,21 @@ from eclad_rapids.errors import RunError
 
 P = ParamSpec("P")
 T = TypeVar("T")
-E = TypeVar("E", bound="Batching")
+
+
+class _HasBatching(Protocol):
+    batching: "Batching"
+
+
+E = TypeVar("E", bound=_HasBatching)
 
 
 def on_device(step: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
-    """Make a method run through `Batching.retrying`."""
+    """Make a method hold the device, and try again with less memory if that runs out."""
 
     @wraps(step)
-    def guarded(engine: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return engine.retrying(lambda: step(engine, *args, **kwargs))
+    def guarded(owner: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return owner.batching.retrying(lambda: step(owner, *args, **kwargs))
 
     return guarded
 
@@ -31,7 +37,7 @@ class Batching:
     ) -> None:
         self.device = device
         self.batch_size = batch_size
-        self._free_memory = free_memory
+        self.free_memory = free_memory
 
     def retrying(self, step: Callable[[], T]) -> T:
         """Hold the device for a step, and try it again with less memory if that runs out."""
@@ -45,7 +51,7 @@ class Batching:
 
     def _use_less_memory(self) -> None:
         # The cache goes first: small batches would slow every block, and free far less.
-        if self._free_memory():
+        if self.free_memory():
             report_fallback("memory", "Out of memory: going on with a smaller cache")
         elif self.batch_size > 1:
             self.batch_size //= 2

@@ -32,7 +32,8 @@ from eclad_rapids._version import __version__
 from eclad_rapids.backend import precision
 from eclad_rapids.backend.device import INSTALL_GPU_EXTRA, choose_device, limit_cores
 from eclad_rapids.errors import InputError, RunError, first_line
-from eclad_rapids.execution.pools import DeadlyTaskError, Job, Session, Task, lanes_for
+from eclad_rapids.execution.job import Job
+from eclad_rapids.execution.pools import DeadlyTaskError, Session, Task, lanes_for
 
 _PATIENCE_SECONDS, _GRACE_SECONDS = 120, 15
 _RESUME = "Run the same command again to resume."

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from eclad_rapids._progress import log, track
 from eclad_rapids.backend import precision
 from eclad_rapids.errors import RunError, some_of
+from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Journal, Record
 
 Task = Callable[..., Any]
@@ -24,21 +25,6 @@ class DeadlyTaskError(RunError):
 def lanes_for(device: str) -> int:
     """Blocks in flight per worker. While one holds a GPU, the others decode, read or write."""
     return 4 if device == "cuda" else 1
-
-
-class Job(Protocol):
-    """A picklable description of work, which each worker turns into its state once."""
-
-    @property
-    def key(self) -> str:
-        """Equal for two attempts at the same work."""
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether a worker gains from running several of its tasks at once."""
-
-    def start(self, device: str) -> Any:
-        """The state that tasks receive. It has a `close` method."""
 
 
 class Session(ABC):

@@ -14,7 +14,6 @@ from eclad_rapids.images.file_names import files_below, is_image_name
 from eclad_rapids.images.shipped_masks import is_named_as_mask, pairing_key
 from eclad_rapids.images.windows import Window, coverage_in_window, labels_in_window
 
-MASK_TYPES = ("auto", "labels", "binary")
 _MVTEC_FOLDER, _MVTEC_SUFFIX, _MVTEC_GOOD = "ground_truth", "_mask", "good"
 _WHITE = 255
 _MANY_LEVELS = 32  # Anti-aliased edges have more greys than a label map has primitives.

@@ -12,11 +12,11 @@ from torch.nn.functional import interpolate
 
 from eclad_rapids.errors import InputError, require_choice, require_range
 from eclad_rapids.images.windows import Size, Window
+from eclad_rapids.options.choices import INTERPOLATIONS
 
 MAX_INPUT_SIDE = 4096
 FROM_DATASET = "a Dataset's"
 _SIXTEEN_BIT_RANGE = (0.0, 65535.0)
-_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Preprocessing:
     def checked(self) -> "Preprocessing":
         """Return these values if a new run may have them. Those of a stored run are not checked."""
         require_range("--crop", self.crop, 0.1, 1)
-        require_choice("--interpolation", self.interpolation, _INTERPOLATIONS)
+        require_choice("--interpolation", self.interpolation, INTERPOLATIONS)
         if len(self.size) != 2:
             raise InputError(f"--size takes a side or a height and a width, not {self.size}.")
         for side in self.size:

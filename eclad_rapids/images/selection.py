@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
@@ -55,21 +56,26 @@ def transparent_example(images: ImageSource) -> str | None:
     return None
 
 
-def without_unreadable(images: ImageSource) -> tuple[ImageSource, Sequence[str]]:
-    """Decode everything once. Gives the readable images and the names of the others."""
+def pinned(
+    images: ImageSource, *, skip_unreadable: bool = False
+) -> tuple[ImageSource, Sequence[str]]:
+    """Decode every image once, so that none can stop the run late or change unnoticed.
 
-    def is_readable(index: int) -> bool:
+    Return the readable images with their digests, and the names of those that were skipped.
+    """
+
+    def digest_of(index: int) -> int | None:
         try:
-            images.read(index)
-        except ListedLabelError:
-            raise
-        except InputError:
-            return False
-        return True
+            return images.read(index).digest
+        except InputError as error:
+            if not skip_unreadable or isinstance(error, ListedLabelError):
+                raise
+            return None
 
     with ThreadPoolExecutor() as threads:
-        checks = threads.map(is_readable, range(len(images)))
-        readable = np.array(list(track(checks, "Checking images", len(images))))
+        pending = threads.map(digest_of, range(len(images)))
+        digests = list(track(pending, "Checking the images", len(images)))
+    readable = np.array([digest is not None for digest in digests])
     skipped = [images.names[index] for index in np.flatnonzero(~readable).tolist()]
     if skipped:
         log.warning("Skipping %d unreadable images: %s", len(skipped), some_of(skipped))
@@ -78,7 +84,10 @@ def without_unreadable(images: ImageSource) -> tuple[ImageSource, Sequence[str]]
         raise InputError(
             f"No image of {some_of(empty)} can be read. Run without --skip-unreadable to see why."
         )
-    return images.subset(np.flatnonzero(readable).tolist()), skipped
+    kept = images.subset(np.flatnonzero(readable).tolist())
+    return replace(
+        kept, digests=np.array([d for d in digests if d is not None], np.uint64)
+    ), skipped
 
 
 def skipped_cautions(skipped: Sequence[str]) -> list[str]:

@@ -78,6 +78,12 @@ class ImageSource(ABC):
         """Say which groups some images belong to, as a boolean (image, target) matrix."""
         return self.classes[images, None] == np.arange(len(self.class_names))
 
+    def manifest_columns(self) -> pd.DataFrame:
+        """Return the manifest's other columns, with a row for each image in order."""
+        if self.columns is None:
+            return pd.DataFrame()
+        return self.columns.loc[list(self.names)].reset_index(drop=True)
+
     @abstractmethod
     def read(self, index: int) -> Decoded: ...
 

@@ -10,26 +10,27 @@ import numpy as np
 import pandas as pd
 import torch
 
+from eclad_rapids._files import is_path
 from eclad_rapids._progress import track
 from eclad_rapids.backend.device import choose_device, open_device, slices
-from eclad_rapids.errors import InputError, require_range
+from eclad_rapids.errors import InputError
+from eclad_rapids.execution.batching import Batching
 from eclad_rapids.images.decoding import read_picture
 from eclad_rapids.images.folders import list_images
 from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.model_input import Prepared, prepare
 from eclad_rapids.images.sources import stack_pixels
-from eclad_rapids.images.transforms import Transform
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods.base.engine import Located
 from eclad_rapids.methods.base.method import method_named
 from eclad_rapids.models.loading import ModelSource
+from eclad_rapids.options.extraction import ExplainOptions
 from eclad_rapids.pipeline import budget
-from eclad_rapids.pipeline.inputs import is_path
 from eclad_rapids.pipeline.original_inputs import model_of_run, transform_of_run
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.runs.explanation import Explanation
+from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import ranking_of
-from eclad_rapids.store.group import Store
 
 
 def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any]]:
@@ -64,25 +65,20 @@ def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any
 
 
 def explain_images(
-    store: Store,
-    plan: Plan,
-    source: ModelSource,
-    named: Sequence[tuple[str, Any]],
-    transform: Transform | None,
-    novel_beyond: float,
-    device_name: str,
-    batch_size: int | None,
+    run: StoredRun, options: ExplainOptions, named: Sequence[tuple[str, Any]]
 ) -> Iterator[Explanation]:
-    require_range("--batch-size", batch_size, 1)
-    require_range("--novel-beyond", novel_beyond, 1)
+    """Yield an explanation for each (name, image) pair, as `named_images` gives them."""
+    store, plan = run.store, run.plan
     are_inputs = all(torch.is_tensor(item) and item.is_floating_point() for _, item in named)
-    own = transform_of_run(plan.preprocessing, transform, are_inputs=are_inputs)
-    module = model_of_run(store, plan, source)
+    own = transform_of_run(plan.preprocessing, options.transform, are_inputs=are_inputs)
+    module, *_ = model_of_run(store, plan, ModelSource(options.model, options.weights))
     ranking = ranking_of(store.read("relative_importance"))
-    kind = choose_device(device_name)
-    batch_size = batch_size or budget.default_batch_size(kind, plan.n_pixels)
+    kind = choose_device(options.device)
+    batch_size = options.batch_size or budget.default_batch_size(kind, plan.n_pixels)
     with closing(open_device(kind, plan.settings.precision)) as device:
-        locate = method_named(plan.settings.method).locator(store, plan, module, device, batch_size)
+        locate = method_named(plan.settings.method).locator(
+            run, module, Batching(device, batch_size)
+        )
 
         def read(item: tuple[str, Any]) -> Prepared:
             name, image = item
@@ -94,7 +90,7 @@ def explain_images(
             for rows in slices(len(named), min(batch_size, plan.block_size)):
                 images = list(device.threads.map(read, named[rows]))
                 located = locate(
-                    stack_pixels([image.pixels for image in images], device), novel_beyond
+                    stack_pixels([image.pixels for image in images], device), options.novel_beyond
                 )
                 for i, (name, _) in enumerate(named[rows]):
                     yield _explanation(plan, located, i, name, images[i], ranking)

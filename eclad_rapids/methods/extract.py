@@ -1,177 +1,121 @@
 """`extract`: from a model and images to a finished store."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from eclad_rapids._fallbacks import Fallback, as_attribute, collecting_fallbacks, report_fallback
-from eclad_rapids._files import StrPath, refuse_url
+from eclad_rapids._fallbacks import Fallback, collecting_fallbacks
 from eclad_rapids._progress import log
-from eclad_rapids.errors import InputError, require_range
+from eclad_rapids.errors import InputError
+from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Journal
 from eclad_rapids.execution.pool_choice import open_pool
-from eclad_rapids.execution.pools import BlockRunner, InProcess, Pool
+from eclad_rapids.execution.pools import BlockRunner, Pool
 from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.images.datasets import ListedLabelError, OtherLabelsError
 from eclad_rapids.images.device_decoding import require_device_decoding
 from eclad_rapids.images.sources import ImageFiles, ImageSource
-from eclad_rapids.images.transforms import Transform
 from eclad_rapids.methods.base.examples import write_examples
 from eclad_rapids.methods.base.method import Extraction, method_named
-from eclad_rapids.methods.base.worker import ExtractionJob
 from eclad_rapids.models.centres import receptive_centres
-from eclad_rapids.models.loading import ModelSource, input_dtype
-from eclad_rapids.pipeline import budget, provenance
-from eclad_rapids.pipeline.inputs import DataOptions, Inputs, open_inputs, source_for
-from eclad_rapids.pipeline.output import default_out
+from eclad_rapids.models.loading import input_dtype
+from eclad_rapids.options.extraction import ExtractOptions
+from eclad_rapids.options.shared import layer_names
+from eclad_rapids.options.signatures import takes_options
+from eclad_rapids.pipeline import budget
+from eclad_rapids.pipeline.changes import run_changes
+from eclad_rapids.pipeline.inputs import Inputs, open_inputs, select_images
+from eclad_rapids.pipeline.output import Output, complete_store, log_warnings, store_path
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.precision import report_missing_tf32, with_precision_of
+from eclad_rapids.pipeline.provenance import data_fingerprint
 from eclad_rapids.pipeline.resume import has_intact_chunks, listing_of, prepare_to_resume
 from eclad_rapids.pipeline.run_warnings import cautions
-from eclad_rapids.pipeline.settings import Settings, usual_concepts
-from eclad_rapids.runs.run import Run, open_run
-from eclad_rapids.store.claim import claim, seal
+from eclad_rapids.pipeline.settings import Settings, settings_for
+from eclad_rapids.runs.run import Run
+from eclad_rapids.runs.schema import plan_attributes, read_plan
+from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.columns import write_columns
-from eclad_rapids.store.group import CONCEPTS, Store
+from eclad_rapids.store.group import CONCEPTS, Store, is_from_first_release
 
 
-def extract(
-    model: nn.Module | str | None,
-    data: Any,
-    *,
-    out: StrPath | None = None,
-    weights: StrPath | None = None,
-    method: str = "eclad",
-    layers: Sequence[str] | str | None = None,
-    n_concepts: int | None = None,
-    max_per_class: int | None = None,
-    class_map: Mapping[str, int] | None = None,
-    pattern: str | None = None,
-    skip_unreadable: bool = False,
-    size: int | Sequence[int] | None = None,
-    mean: float | Sequence[float] | None = None,
-    std: float | Sequence[float] | None = None,
-    intensity_range: Sequence[float] | None = None,
-    crop: float | None = None,
-    interpolation: str | None = None,
-    transform: Transform | None = None,
-    upsample: str = "bilinear",
-    align_corners: bool = False,
-    target: str = "logit",
-    standardize: bool = False,
-    focus: bool = False,
-    clusterer: str = "kmeans",
-    max_passes: int = 5,
-    descriptors: str = "store",
-    scoring: str = "auto",
-    precision: str = "auto",
-    jpeg_decoder: str = "host",
-    retrain: bool = False,
-    seed: int = 0,
-    device: str = "auto",
-    workers: int | None = None,
-    scheduler: Any = None,
-    batch_size: int | None = None,
-    cache_size: float | None = None,
-    overwrite: bool = False,
-) -> Run:
-    """Find the concepts that a classifier uses, locate them and score their importance.
+@takes_options(ExtractOptions)
+def extract(options: ExtractOptions) -> Run:
+    """Find the concepts that a classifier uses, locate them and score their importance."""
+    settings = settings_for(options)
+    output = Output.at(store_path(options.out, options.data), overwrite=options.overwrite)
 
-    `model` is a module, which is left untouched, or a name as for `load_model`. `data` is a folder
-    of class folders, a manifest CSV, or a torch Dataset of (image, label) pairs. `transform` turns
-    a PIL image into the model's input, in place of the usual preprocessing. `scheduler` may be a
-    dask Client. The other arguments are the options of `eclad extract`, which docs/reference.md
-    lists. Calling again with the same arguments resumes the run.
-    """
-    n_concepts = usual_concepts(method) if n_concepts is None else n_concepts
-    given = locals()
-    settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
-    settings.check()
-    require_range("--batch-size", batch_size, 1)
-    require_range("--cache-size", cache_size, 0, 10**6)
-    path = default_out(data) if out is None else Path(out)
-    refuse_url(path)
-    options = DataOptions.among(given).continuing(path, overwrite=overwrite)
-    source = source_for(model, weights, path, overwrite=overwrite)
-    names = layers.split(",") if isinstance(layers, str) else layers
+    def attempt(output: Output, *, use_listed_labels: bool) -> None:
+        inputs = open_inputs(
+            options.model,
+            options.weights,
+            options.data,
+            options,
+            output,
+            use_listed_labels=use_listed_labels,
+        )
+        inputs = select_images(inputs, options)
+        plan = _plan(inputs, settings, layer_names(options.layers))
+        with open_pool(options) as pool:
+            complete_run(
+                output, plan, inputs, pool, options.batch_size, options.cache_size, fallbacks
+            )
 
-    def attempt(*, use_listed_labels: bool, overwrite: bool) -> None:
-        inputs = open_inputs(source, data, options, use_listed_labels=use_listed_labels)
-        plan = _plan(inputs, settings, names)
-        with open_pool(device, workers, scheduler) as pool:
-            complete_run(path, plan, source, inputs, pool, batch_size, cache_size, overwrite, known)
-
-    with collecting_fallbacks() as known:
+    with collecting_fallbacks() as fallbacks:
         try:
-            attempt(use_listed_labels=True, overwrite=overwrite)
+            attempt(output, use_listed_labels=True)
         except ListedLabelError as error:
             log.warning("%s Starting again, with the labels of the items themselves.", error.cause)
             # What was just begun under wrong labels is of no use. Skipping finds them earlier.
-            is_begun = not (skip_unreadable or isinstance(error, OtherLabelsError))
-            attempt(use_listed_labels=False, overwrite=overwrite or is_begun)
-        run = open_run(path)
-        for fallback in run.fallbacks:  # Some may be from an earlier attempt.
-            report_fallback(**fallback)
-    for caution in run.warnings:
-        log.warning("%s", caution)
-    return run
+            is_begun = not (options.skip_unreadable or isinstance(error, OtherLabelsError))
+            attempt(
+                replace(output, overwrite=output.overwrite or is_begun), use_listed_labels=False
+            )
+        log_warnings(output.path)
+    return Run(output.path)
 
 
 def complete_run(
-    path: Path,
+    output: Output,
     plan: Plan,
-    source: ModelSource,
     inputs: Inputs,
     pool: Pool,
     batch_size: int | None,
     cache_size: float | None = None,
-    overwrite: bool = False,
     fallbacks: Sequence[Fallback] = (),
 ) -> None:
     """Start the run, or do what is left of it. `fallbacks` are those that planning it took."""
-    requested, plan = plan.settings.precision, with_precision_of(pool, plan)
-    record = provenance.ModelRecord.of(inputs.module, inputs.card, inputs.trace)
+    precision, model = plan.settings.precision, inputs.model_record()
+    plan = with_precision_of(pool, plan)
     plan = replace(plan, block_size=budget.block_size(plan, pool, batch_size))
-    with claim(
-        path,
-        {
-            "kind": CONCEPTS,
-            "model": asdict(record),
-            "listing": listing_of(inputs.images),
-            **plan.to_attributes(),
-        },
-        lambda store: provenance.changes(store, plan, record, inputs.images, requested),
-        overwrite=overwrite,
-    ) as store:
-        if store.complete:
-            log.info("%s already holds this run", path)
-            store.verify(checksums=False)
-            seal(store)
-        else:
-            # A resumed run keeps its blocks, whatever hardware it finds.
-            plan = prepare_to_resume(store, inputs.images)
-            budget.check_fit(plan, pool, store, inputs.images, cache_size)
-            job = ExtractionJob(
-                method_named(plan.settings.method).worker,
-                source.for_workers(inputs.module, same_process=isinstance(pool, InProcess)),
-                plan,
-                inputs.images,
-                store.path,
-                batch_size or budget.default_batch_size(pool.device, plan.n_pixels),
-                cache_size,
-            )
-            journal = Journal.of(store)
-            with journal.recording_fallbacks():
-                for fallback in tuple(fallbacks):
-                    report_fallback(*fallback)
-                report_missing_tf32(requested, plan, pool)
-                _fill(store, journal, job, pool, inputs)
+    attributes = {"kind": CONCEPTS, "model": asdict(model), "listing": listing_of(inputs.images)}
+
+    def changes(store: Store) -> list[str]:
+        return run_changes(store, read_plan(store), plan, model, inputs.images, precision)
+
+    def fill(store: Store) -> dict[str, Any]:
+        # A resumed run keeps its own plan, and so its blocks, whatever hardware it finds.
+        stored = prepare_to_resume(store, read_plan(store), inputs.images)
+        budget.check_fit(stored, pool, store, inputs.images, cache_size)
+        report_missing_tf32(precision, stored, pool)
+        job = Job(
+            command="extract",
+            path=store.path,
+            worker=method_named(stored.settings.method).worker,
+            model=inputs.model_for(pool),
+            images=inputs.images,
+            extra=cache_size,
+            batch_size=batch_size or budget.default_batch_size(pool.device, stored.n_pixels),
+            precision=stored.settings.precision,
+            writes=True,
+        )
+        return _run_stages(store, stored, inputs, pool, job)
+
+    complete_store(output, pool, attributes | plan_attributes(plan), changes, fill, fallbacks)
 
 
 def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Plan:
@@ -203,39 +147,29 @@ def _lay_out(store: Store, plan: Plan, images: ImageSource) -> None:
     store.put_text("image_name", images.names, "image")
     store.put("image_class", np.take(plan.class_outputs, images.classes), "image")
     store.declare("predicted_class", along_images, "int64", block)
-    if "head" in store.attributes:  # Blocks that the first release finished have no confidence.
+    if not is_from_first_release(store.attributes):
         store.declare("confidence", along_images, "float32", block)
     store.declare("image_digest", along_images, "uint64", block)
     store.declare("image_size", along_images | {"axis": 2}, "int64", block)
     store.declare("image_window", along_images | {"edge": 4}, float, block)
-    write_columns(store, images)
+    write_columns(store, images.manifest_columns())
 
 
-def _fill(store: Store, journal: Journal, job: ExtractionJob, pool: Pool, inputs: Inputs) -> None:
-    plan, images = job.plan, inputs.images
-    watch = Stopwatch(store)
+def _run_stages(store: Store, plan: Plan, inputs: Inputs, pool: Pool, job: Job) -> dict[str, Any]:
+    """Fill the store's arrays, and return the attributes that go with them."""
+    images, watch = inputs.images, Stopwatch(store)
     _lay_out(store, plan, images)
     with pool.session(job) as session:
-        runner = BlockRunner(
-            session, journal, plan.n_blocks, partial(has_intact_chunks, store, plan)
-        )
-        details = method_named(plan.settings.method).find_concepts(
-            Extraction(plan, store, pool, runner, watch)
-        )
+        is_intact = partial(has_intact_chunks, store, plan)
+        runner = BlockRunner(session, Journal.of(store), plan.n_blocks, is_intact)
+        extraction = Extraction(plan, store, pool, runner, watch)
+        details = method_named(plan.settings.method).find_concepts(extraction)
     with watch.stage("examples"):
-        write_examples(store, plan, images)
+        write_examples(StoredRun(store), images)
     data = {
         "root": str(images.root) if isinstance(images, ImageFiles) else None,
-        "fingerprint": provenance.data_fingerprint(store),
+        "fingerprint": data_fingerprint(store),
         "skipped": list(inputs.skipped),
     }
-    warnings = cautions(store, plan, inputs) + details.pop("warnings")
-    seal(
-        store,
-        **details,
-        data=data,
-        hardware={"device": pool.device, "workers": pool.size},
-        versions=provenance.package_versions(),
-        warnings=warnings,
-        fallbacks=as_attribute(journal.fallbacks()),
-    )
+    warnings = cautions(store, plan, inputs) + details.pop("warnings", [])
+    return details | {"data": data, "warnings": warnings}

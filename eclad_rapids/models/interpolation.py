@@ -7,8 +7,6 @@ import torch
 
 from eclad_rapids.lads.upsampling import Matrices
 
-MODES = ("nearest", "bilinear", "bicubic")
-
 
 def upsampling_matrices(
     native: tuple[int, int], size: tuple[int, int], mode: str, align_corners: bool

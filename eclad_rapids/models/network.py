@@ -26,8 +26,6 @@ from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.tape import Tape
 from eclad_rapids.models.tracing import no_room_for_a_trial, probe_input
 
-TARGETS = ("logit", "log-prob")
-
 # Given a tapped layer's position and output, gives the output that the network goes on with.
 _Tap = Callable[[int, torch.Tensor], torch.Tensor]
 

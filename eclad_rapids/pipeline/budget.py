@@ -21,7 +21,7 @@ from eclad_rapids.store.group import Store
 _GPU_CACHE_SHARE = 0.5
 _MAX_BLOCKS = 10_000
 _FILES_PER_BLOCK = 16  # 14 for the seven arrays along the images, and two records in the journal
-_FIXED_FILES, _FILES_PER_LAYER, _ACE_FILES_PER_CLASS = 150, 16, 21
+_FIXED_FILES, _FILES_PER_LAYER = 150, 16
 
 
 class _Sizes(NamedTuple):
@@ -90,7 +90,7 @@ def block_size(plan: Plan, pool: Pool, batch_size: int | None) -> int:
 
 
 def _sample_bytes(plan: Plan) -> int:
-    if plan.settings.method != "eclad":
+    if not plan.traits.uses_lads:
         return 0
     return sample_size(plan.n_images, plan.settings.n_concepts) * plan.n_channels * 4
 
@@ -112,9 +112,8 @@ def file_count(plan: Plan) -> int:
     per_block = _FILES_PER_BLOCK
     per_block += 4 * len(plan.layers) * plan.stores_lads
     per_block += (len(plan.layers) * (1 + 4 * plan.n_classes) + 1) * plan.stores_gradients
-    per_class = _ACE_FILES_PER_CLASS if plan.settings.method == "ace" else 0
     fixed = _FIXED_FILES + _FILES_PER_LAYER * len(plan.layers)
-    return plan.n_blocks * per_block + plan.n_classes * per_class + fixed
+    return plan.n_blocks * per_block + plan.n_classes * plan.traits.files_per_class + fixed
 
 
 def host_memory_bytes(plan: Plan, pool: Pool, images: ImageSource, cache_size: float | None) -> int:
@@ -122,7 +121,7 @@ def host_memory_bytes(plan: Plan, pool: Pool, images: ImageSource, cache_size: f
     in_flight = lanes_for(pool.device) * plan.block_size * _block_bytes(plan, pool.device)
     decoding = images.decoding_bytes(host_threads(pool.device))
     working = max(2 * in_flight + decoding, 3 * _sample_bytes(plan))
-    if pool.device == "cuda" or plan.settings.method != "eclad":
+    if pool.device == "cuda" or not plan.traits.uses_lads:
         return working
     per_image = cached_bytes(plan, pool.device) - plan.stores_lads * plan.activation_bytes
     wanted = math.ceil(plan.n_images / pool.size) * per_image
@@ -141,6 +140,16 @@ def available_memory() -> int:
     return int(min(psutil.virtual_memory().available, MEMORY_LIMIT))
 
 
+def require_disk(store: Store, needed: int, remedy: str) -> None:
+    """Refuse a run that needs more bytes than are free, apart from those that it has written."""
+    free = shutil.disk_usage(store.path).free
+    if needed > free and needed > free + store.size_on_disk():
+        raise InputError(
+            f"The run needs about {decimal(needed)} of disk, but only {decimal(free)} is free. "
+            f"{remedy}, or put --out on a larger disk."
+        )
+
+
 def check_fit(
     plan: Plan, pool: Pool, store: Store, images: ImageSource, cache_size: float | None
 ) -> None:
@@ -157,12 +166,7 @@ def check_fit(
         if plan.stores_lads
         else "--descriptors recompute is already on, so lower --max-per-class"
     )
-    free = shutil.disk_usage(store.path).free
-    if disk > free and disk > free + store.size_on_disk():
-        raise InputError(
-            f"The run needs about {decimal(disk)} of disk, but only {decimal(free)} is free. "
-            f"{remedy}, or put --out on a larger disk."
-        )
+    require_disk(store, disk, remedy)
     inodes = free_inodes(store.path)
     if inodes is not None and inodes < files and inodes + store.files_on_disk() < files:
         raise InputError(

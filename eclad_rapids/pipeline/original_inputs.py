@@ -1,16 +1,26 @@
-"""The model and the transform that a finished run was made with, refusing any other."""
+"""Opening the model, the transform and the images that a finished run was made with."""
 
+from pathlib import Path
+
+import numpy as np
 from torch import nn
 
-from eclad_rapids.errors import InputError
+from eclad_rapids._files import is_path
+from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.images.datasets import DatasetImages
+from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
+from eclad_rapids.images.sources import ImageFiles, ImageSource
 from eclad_rapids.images.transforms import OwnTransform, Transform, is_same_transform
 from eclad_rapids.models.architectures import library_of
 from eclad_rapids.models.loading import ModelSource
-from eclad_rapids.models.tracing import trace
+from eclad_rapids.models.tracing import Trace, trace
+from eclad_rapids.models.weights import ModelCard
+from eclad_rapids.options.checks import AuditOptions
+from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.provenance import ModelRecord
-from eclad_rapids.store.group import Store
+from eclad_rapids.store.group import Store, is_from_first_release
 
 
 def source_of_run(store: Store, given: ModelSource) -> ModelSource:
@@ -23,23 +33,24 @@ def source_of_run(store: Store, given: ModelSource) -> ModelSource:
             f"The run's model is {recorded.name}, and a store is never allowed to run code. "
             "Name it yourself with --model."
         )
-    is_first_release = recorded.colour_scores is None
+    is_first_release = is_from_first_release(store.attributes)
     weights = given.weights or recorded.weights
     return ModelSource(given.model or recorded.name, weights, prefers_ema=not is_first_release)
 
 
-def model_of_run(store: Store, plan: Plan, given: ModelSource) -> nn.Module:
-    """A frozen copy."""
+def model_of_run(
+    store: Store, plan: Plan, given: ModelSource
+) -> tuple[nn.Module, ModelCard, Trace]:
+    """Load a frozen copy of a run's model, and refuse any other model."""
     module, card = source_of_run(store, given).load()
-    record = ModelRecord.of(
-        module, card, trace(module, plan.preprocessing, location=plan.logit_location)
-    )
+    traced = trace(module, plan.preprocessing, location=plan.logit_location)
+    record = ModelRecord.of(module, card, traced)
     if changed := record.changes_from(ModelRecord(**store.attributes["model"])):
         raise InputError(
             f"Concepts hold only for the model that they came from, but {changed[0]}. "
             "Give the run's --model and --weights."
         )
-    return module
+    return module, card, traced
 
 
 def transform_of_run(
@@ -58,3 +69,38 @@ def transform_of_run(
     if is_recorded and not is_same_transform(used.transform, own.described(used).transform):
         raise InputError("This transform gives other results than the run's. Pass the same one.")
     return own
+
+
+def inputs_of_run(store: Store, plan: Plan, options: AuditOptions, positions: np.ndarray) -> Inputs:
+    """Open a run's model again, along with its images at some positions."""
+    images = _images_of_run(store, plan, options, positions)
+    given = ModelSource(options.model, options.weights)
+    module, card, traced = model_of_run(store, plan, given)
+    return Inputs(source_of_run(store, given), module, card, traced, images, plan.class_outputs)
+
+
+def _images_of_run(
+    store: Store, plan: Plan, options: AuditOptions, positions: np.ndarray
+) -> ImageSource:
+    data, root, used = options.data, store.attributes["data"]["root"], plan.preprocessing
+    names = store.read("image_name")[positions].tolist()
+    classes = plan.class_positions(store.read("image_class")[positions])
+    own = transform_of_run(used, options.transform, are_inputs=used.transform == FROM_DATASET)
+    if root is None:
+        if data is None or is_path(data):
+            raise InputError(
+                "The run was made from a Dataset. In Python, pass it as audit(run, data=...)."
+            )
+        return DatasetImages(names, plan.class_names, classes, used, data, transform=own)
+    if data is None:
+        folder = Path(root)
+    elif is_path(data):
+        folder = Path(data)
+    else:
+        raise InputError("The run was made from files. As `data`, give their folder or manifest.")
+    folder = find_files(folder, None).root if is_manifest(folder) else folder
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise InputError(
+            f"{folder} lacks {some_of(missing, 3)}. Give the run's images with --data."
+        )
+    return ImageFiles(names, plan.class_names, classes, used, folder.resolve(), transform=own)

@@ -1,17 +1,95 @@
-"""The store that a command writes."""
+"""The store that a command writes: where it goes, and how it is started, resumed and finished."""
 
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from eclad_rapids.pipeline.inputs import is_path
+from eclad_rapids._fallbacks import Fallback, as_attribute, report_fallback
+from eclad_rapids._files import StrPath, is_path, refuse_url
+from eclad_rapids._progress import log
+from eclad_rapids.execution.journal import Journal
+from eclad_rapids.execution.pools import Pool
+from eclad_rapids.pipeline.provenance import package_versions
+from eclad_rapids.store.claim import claim, seal
+from eclad_rapids.store.group import Store, is_from_first_release, read_attributes
 
 
-def default_out(data: Any, suffix: str = "") -> Path:
+def store_path(out: StrPath | None, data: object, suffix: str = "") -> Path:
+    """Return `--out`, or by default a path in `stores/` that is named after the data."""
+    if out is not None:
+        return Path(out)
     if not is_path(data):
         return Path("stores", f"{type(data).__name__}{suffix}.zarr")
     folder = Path(data).resolve()
-    folder = folder.with_suffix("") if folder.is_file() else folder
+    if folder.is_file():
+        folder = folder.with_suffix("")
     is_split = folder.name.lower() in ("train", "val", "test")
-    return Path(
-        "stores", f"{folder.parent.name + '_' if is_split else ''}{folder.name}{suffix}.zarr"
-    )
+    name = f"{folder.parent.name}_{folder.name}" if is_split else folder.name
+    return Path("stores", f"{name}{suffix}.zarr")
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where a command writes, and what it has to keep of a store that is there already."""
+
+    path: Path
+    overwrite: bool = False
+    keeps_plain_weights: bool = False
+    keeps_bilinear: bool = False
+
+    @classmethod
+    def at(cls, path: Path, *, overwrite: bool) -> "Output":
+        """Look at what is there. The command that began a store must be able to take it over.
+
+        The first release took a checkpoint's plain weights, and resized bilinearly whatever filter
+        the model named.
+        """
+        refuse_url(path)
+        if overwrite or (attributes := read_attributes(path)) is None:
+            return cls(path, overwrite)
+        recorded = attributes.get("preprocessing") or attributes.get("settings", {})
+        is_bilinear = recorded.get("interpolation") == "bilinear"
+        return cls(path, overwrite, is_from_first_release(attributes), is_bilinear)
+
+
+def complete_store(
+    output: Output,
+    pool: Pool,
+    attributes: Mapping[str, Any],
+    changes: Callable[[Store], list[str]],
+    fill: Callable[[Store], dict[str, Any]],
+    fallbacks: Iterable[Fallback] = (),
+) -> None:
+    """Start a store, or do what is left of it. One that was made from other inputs is refused.
+
+    `attributes` identify the inputs, and `changes` names what differs from a store's. `fill` does
+    the work, and returns the attributes to add. `fallbacks` are those that came before the store.
+    """
+    with claim(output.path, attributes, changes, overwrite=output.overwrite) as store:
+        if store.complete:
+            log.info("%s already holds this result", output.path)
+            store.verify(checksums=False)
+            seal(store)
+            return
+        journal = Journal.of(store)
+        with journal.recording_fallbacks():
+            for fallback in tuple(fallbacks):
+                report_fallback(*fallback)
+            details = fill(store)
+        seal(
+            store,
+            **details,
+            hardware={"device": pool.device, "workers": pool.size},
+            versions=package_versions(),
+            fallbacks=as_attribute(journal.fallbacks()),
+        )
+
+
+def log_warnings(path: Path) -> None:
+    """Log a finished store's warnings, and its fallbacks, some of which earlier attempts took."""
+    attributes = Store(path).attributes
+    for fallback in attributes.get("fallbacks", []):
+        report_fallback(**fallback)
+    for warning in attributes["warnings"]:
+        log.warning("%s", warning)

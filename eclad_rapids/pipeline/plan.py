@@ -1,19 +1,17 @@
-"""Everything about a run that is fixed before its first block, and how a store records it."""
+"""Everything about a run that is fixed before its first block."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.lads.upsampling import Matrices
-from eclad_rapids.models.interpolation import centred_matrices, upsampling_matrices
 from eclad_rapids.models.layers import Centres, Layer
 from eclad_rapids.models.logit_location import LogitLocation
 from eclad_rapids.pipeline.settings import Settings
+from eclad_rapids.pipeline.traits import Traits, traits_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,23 +28,9 @@ class Plan:
     centres: tuple[Centres, ...] | None = None  # each layer's, with --focus
     logit_location: LogitLocation = field(default_factory=LogitLocation)
 
-    def to_attributes(self) -> dict[str, Any]:
-        attributes = asdict(self)
-        attributes["head"] = attributes.pop("logit_location")
-        return attributes
-
-    @classmethod
-    def from_attributes(cls, attributes: Mapping[str, Any]) -> "Plan":
-        return cls(
-            settings=Settings.from_json(attributes["settings"]),
-            preprocessing=Preprocessing.from_json(attributes["preprocessing"]),
-            layers=tuple(Layer(**layer) for layer in attributes["layers"]),
-            class_names=tuple(attributes["class_names"]),
-            class_outputs=tuple(attributes["class_outputs"]),
-            centres=attributes["centres"] and tuple(map(tuple, attributes["centres"])),
-            logit_location=LogitLocation.from_json(attributes.get("head", {})),
-            **{name: attributes[name] for name in ("n_images", "dtype", "scoring", "block_size")},
-        )
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.settings.method)
 
     @property
     def n_blocks(self) -> int:
@@ -71,6 +55,10 @@ class Plan:
     def _class_of_output(self) -> dict[int, str]:
         return dict(zip(self.class_outputs, self.class_names, strict=True))
 
+    def class_positions(self, outputs: np.ndarray) -> np.ndarray:
+        """Return each output's position among the run's classes, or −1 if it is none of them."""
+        return pd.Index(self.class_outputs).get_indexer(outputs)
+
     @property
     def n_classes(self) -> int:
         return len(self.class_names)
@@ -86,12 +74,14 @@ class Plan:
     @property
     def mask_bytes(self) -> int:
         """Of one image's labels or masks, at most."""
-        planes = {"eclad": 1, "ace": self.settings.n_concepts * self.n_classes}
-        return self.n_pixels * planes.get(self.settings.method, self.settings.n_concepts)
+        if not self.traits.overlapping:
+            return self.n_pixels
+        copies = self.n_classes if self.traits.concepts_per_class else 1
+        return self.n_pixels * self.settings.n_concepts * copies
 
     @property
     def stores_lads(self) -> bool:
-        return self.settings.method == "eclad" and self.settings.descriptors == "store"
+        return self.traits.uses_lads and self.settings.descriptors == "store"
 
     @property
     def stores_gradients(self) -> bool:
@@ -106,11 +96,3 @@ class Plan:
     def map_bytes(self) -> int:
         """Of one full-size map."""
         return self.n_pixels * np.dtype(self.dtype).itemsize
-
-    @cached_property
-    def matrices(self) -> list[Matrices]:
-        how = (self.preprocessing.size, self.settings.upsample)
-        grids = [(layer.height, layer.width) for layer in self.layers]
-        if self.centres is None:
-            return [upsampling_matrices(grid, *how, self.settings.align_corners) for grid in grids]
-        return [centred_matrices(g, *how, c) for g, c in zip(grids, self.centres, strict=True)]

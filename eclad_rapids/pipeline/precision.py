@@ -11,8 +11,8 @@ def with_precision_of(pool: Pool, plan: Plan) -> Plan:
     """Return the plan with the precision that a new run on this pool would have."""
     if plan.settings.precision not in ("auto", "tf32"):
         return plan
-    precision = "tf32" if pool.supports_tf32 and plan.dtype == "float32" else "fp32"
-    return replace(plan, settings=replace(plan.settings, precision=precision))
+    has_tf32 = pool.supports_tf32 and plan.dtype == "float32"
+    return replace(plan, settings=replace(plan.settings, precision="tf32" if has_tf32 else "fp32"))
 
 
 def accepts(requested: str, recorded: str) -> bool:

@@ -17,18 +17,6 @@ CAPTURE_STAGE = "capture"
 SENSITIVITY_STAGE = "sensitivities"  # maps that the capture sets aside for scoring
 REDRAW_STAGE = "redraw"  # random draws for blocks that were captured with another list of images
 
-# Every method's stages after the capture, in order. Each works from the results of earlier ones.
-_LATER_STAGES = (
-    "patches",
-    "tcav",
-    "fit",
-    "minibatch",
-    "pass",
-    "radii",
-    "subsets",
-    "score",
-    "locate",
-)
 _IMAGE_FACTS = ("predicted_class", "confidence", "image_digest", "image_size", "image_window")
 
 
@@ -55,9 +43,9 @@ def blocks_in_common(store: Store, old: Plan, images: ImageSource) -> int | None
     return block if is_unread else None
 
 
-def prepare_to_resume(store: Store, images: ImageSource) -> Plan:
-    """Forget the work that must be done again, and return the plan to go on with."""
-    plan, journal = Plan.from_attributes(store.attributes), Journal.of(store)
+def prepare_to_resume(store: Store, plan: Plan, images: ImageSource) -> Plan:
+    """Forget the work that must be done again, and return the store's plan, updated."""
+    journal = Journal.of(store)
     listing = listing_of(images)
     if store.attributes.get("listing", listing) != listing or plan.n_images != len(images):
         kept = blocks_in_common(store, plan, images) or 0
@@ -67,34 +55,32 @@ def prepare_to_resume(store: Store, images: ImageSource) -> Plan:
             if stage in (CAPTURE_STAGE, SENSITIVITY_STAGE):
                 if int(block) >= kept:
                     journal.forget(name)
-            elif stage == REDRAW_STAGE or _rank(name) is not None:
+            elif stage == REDRAW_STAGE or _rank(name, plan) is not None:
                 journal.forget(name)
         store.update(n_images=len(images), listing=listing, kept_blocks=kept)
         plan = replace(plan, n_images=len(images))
     damaged = journal.damaged()
-    if ranks := [rank for rank in map(_rank, damaged) if rank is not None]:
+    if ranks := [rank for name in damaged if (rank := _rank(name, plan)) is not None]:
         # On other hardware a stage may come out a little differently the second time.
         for name in journal.names():
-            if (rank := _rank(name)) is not None and rank > min(ranks):
+            if (rank := _rank(name, plan)) is not None and rank > min(ranks):
                 journal.forget(name)
     journal.forget_damaged(damaged)
     return plan
 
 
-def _rank(record: str) -> tuple[int, int] | None:
-    """Place a record such as "pass-2/7" among the later stages."""
+def _rank(record: str, plan: Plan) -> tuple[int, int] | None:
+    """Place a record such as "pass-2/7" among the method's stages after the capture."""
+    stages = list(plan.traits.stages)
     stage, _, number = record.partition("/")[0].partition("-")
-    return (_LATER_STAGES.index(stage), int(number or 0)) if stage in _LATER_STAGES else None
+    return (stages.index(stage), int(number or 0)) if stage in stages else None
 
 
 def has_intact_chunks(store: Store, plan: Plan, stage: str, block: int) -> bool:
     """Say whether all that a stage wrote to the store for a block can still be read."""
-    names = {
-        CAPTURE_STAGE: [
-            *_IMAGE_FACTS,
-            *(layer_array(g, layer.name) for g in ("lads", "gradients") for layer in plan.layers),
-        ],
-        "score": ["labels", "pixel_count", "sensitivity_sum"],
-        "locate": ["masks", "pixel_count"],
-    }.get(stage, [])
+    if stage == CAPTURE_STAGE:
+        dense = (layer_array(g, layer.name) for g in ("lads", "gradients") for layer in plan.layers)
+        names: tuple[str, ...] = (*_IMAGE_FACTS, *dense)
+    else:
+        names = plan.traits.stages.get(stage, ())
     return all(store.is_intact(name, plan.rows(block)) for name in names if name in store)

@@ -18,7 +18,7 @@ def cautions(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
         plan.class_outputs,
         inputs.trace.n_outputs,
     )
-    found += inputs.cautions
+    found += inputs.warnings
     found += coverage_cautions(inputs.trace, plan.layers)
     if not store.read("relative_importance").any():
         found.append("No concept has any effect on the output. Check the model and --layers.")

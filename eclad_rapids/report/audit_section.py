@@ -4,18 +4,18 @@ from typing import Any
 
 from eclad_rapids.audits.results import SECTION, Audit
 from eclad_rapids.report import pictures
-from eclad_rapids.runs.run import Run
+from eclad_rapids.runs.stored_run import StoredRun
 
 _MAX_ROWS, _MAX_COLUMNS, _MAX_CONCEPTS = 20, 4, 10
 
 
-def audit_values(run: Run, audit: Audit) -> dict[str, Any]:
+def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
     shortcuts, errors = audit.shortcuts, audit.errors
     if shortcuts is not None:
         shortcuts = shortcuts.sort_values(["judged", "evidence_outside"], ascending=False)
-    errors["predicted"] = errors["predicted"].map(run._plan.output_name)
+    errors["predicted"] = errors["predicted"].map(run.plan.output_name)
     strongest = audit.confounders.drop_duplicates("column").head(_MAX_COLUMNS)
-    return audit._details | {
+    return run.attributes[SECTION] | {
         "shortcuts": None
         if shortcuts is None
         else shortcuts.reset_index().to_dict("records")[:_MAX_ROWS],
@@ -30,9 +30,11 @@ def audit_values(run: Run, audit: Audit) -> dict[str, Any]:
     }
 
 
-def _evidence_pictures(run: Run) -> list[dict[str, str]]:
-    arrays = (run.read(f"{SECTION}/{name}") for name in ("image", "pixels", "evidence", "allowed"))
-    names = run.read("image_name")
+def _evidence_pictures(run: StoredRun) -> list[dict[str, str]]:
+    arrays = (
+        run.store.read(f"{SECTION}/{name}") for name in ("image", "pixels", "evidence", "allowed")
+    )
+    names = run.store.read("image_name")
     return [
         {
             "name": str(names[image]),

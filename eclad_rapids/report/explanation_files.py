@@ -21,7 +21,7 @@ from eclad_rapids.report.explanation_progress import Progress
 from eclad_rapids.report.fonts import Lettering
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.explanation import Explanation
-from eclad_rapids.runs.run import Run
+from eclad_rapids.runs.stored_run import StoredRun
 
 _TABLE, _LEGEND = "importance.csv", "legend.png"
 _MAX_LEGEND_ROWS = 50
@@ -63,7 +63,7 @@ def _check_folder(
 
 
 def write_explanations(
-    run: Run,
+    run: StoredRun,
     explain: Callable[[_Files], Iterable[Explanation]],
     files: _Files,
     out: Path,
@@ -75,7 +75,7 @@ def write_explanations(
 
     An interrupted call with the same run and `options` is taken up where it stopped.
     """
-    progress = Progress(out, f"{run._store.identity} {options}")
+    progress = Progress(out, f"{run.store.identity} {options}")
     if begun := progress.begun():  # If `out` is among the images, its pictures were listed too.
         ours = out.resolve()
         files = [f for f in files if f[0] in begun or not f[1].resolve().is_relative_to(ours)]
@@ -84,13 +84,13 @@ def write_explanations(
     todo = [(name, path) for name, path in files if not progress.is_done(stems[name], path)]
     if len(todo) < len(files):
         log.info("Going on after the %d images that are done", len(files) - len(todo))
-    colours = pictures.concept_colours(run._summary.ranking)
+    colours = pictures.concept_colours(run.summary.ranking)
     for position, explanation in enumerate(explain(todo) if todo else ()):
         if position == 0:  # Only now are the model and the options known to be good.
             progress.begin(list(stems))
         name, path = todo[position]
-        pixels = for_display(open_picture(path), run._plan.preprocessing)
-        written = _write_pictures(explanation, pixels, colours, _targets(out, stems[name]))
+        pixels = for_display(open_picture(path), run.plan.preprocessing)
+        written = _write_pictures(run, explanation, pixels, colours, _targets(out, stems[name]))
         header, _, rows = to_csv(_rows(explanation)).partition("\n")
         result: dict[str, Any] = {
             "predicted": explanation.predicted,
@@ -105,7 +105,7 @@ def write_explanations(
             header, rows = result.pop("header"), result.pop("rows")
             table.write(rows if index else f"{header}\n{rows}")
             paths = {kind: str(path) for kind, path in _targets(out, stem).items()}
-            if run._summary.method == "eclad":
+            if not run.traits.overlapping:
                 del paths["masks"]
             index.append({"image": name} | result | paths)
     _write_legend(run, colours, out / _LEGEND)
@@ -114,10 +114,14 @@ def write_explanations(
 
 
 def _write_pictures(
-    explanation: Explanation, pixels: np.ndarray, colours: np.ndarray, targets: dict[str, Path]
+    run: StoredRun,
+    explanation: Explanation,
+    pixels: np.ndarray,
+    colours: np.ndarray,
+    targets: dict[str, Path],
 ) -> list[Path]:
     found = {targets[kind]: p for kind, p in _pictures(explanation, pixels, colours).items()}
-    if explanation.importance is None:  # A label map cannot show concepts that overlap.
+    if run.traits.overlapping:  # A label map cannot show concepts that overlap.
         for concept, mask in enumerate(explanation.masks):
             found[targets["masks"] / f"{concept}.png"] = Image.fromarray(mask)
     for path, picture in found.items():
@@ -152,17 +156,17 @@ def _rows(explanation: Explanation) -> pd.DataFrame:
     return rows
 
 
-def _write_legend(run: Run, colours: np.ndarray, path: Path) -> None:
-    summary = run._summary
+def _write_legend(run: StoredRun, colours: np.ndarray, path: Path) -> None:
+    summary = run.summary
     shown = summary.ranking[:_MAX_LEGEND_ROWS]
     figure = Figure(figsize=(0.1, 0.1))
     handles = [Patch(color=colours[concept] / 255) for concept in shown]
     titles = [
         f"Concept {concept} ({summary.importance[concept]:+.2f}): "
-        + wording.headline(summary, concept, run.class_names)
+        + wording.headline(summary, concept)
         for concept in shown
     ]
-    if summary.method == "eclad":
+    if run.traits.marks_novelty:
         handles.append(Patch(facecolor="white", edgecolor="magenta", hatch="////"))
         titles.append("Novel: unlike anything in the run's images")
     lettering = Lettering(titles)

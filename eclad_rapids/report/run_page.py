@@ -12,7 +12,7 @@ from eclad_rapids.report.audit_section import audit_values
 from eclad_rapids.report.pages import as_text
 from eclad_rapids.report.tiles import Tiles
 from eclad_rapids.runs import wording
-from eclad_rapids.runs.run import Run
+from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import PRESENT_FROM
 from eclad_rapids.validation.correctness import Correctness, Validation
 from eclad_rapids.validation.validate import read_validation
@@ -21,7 +21,7 @@ from eclad_rapids.validation.validate import read_validation
 _MAX_CLASSES_PER_CONCEPT, _MAX_ACCURACY_ROWS, _MAX_RANKED = 8, 12, 200
 
 
-def run_values(run: Run) -> dict[str, Any]:
+def run_values(run: StoredRun) -> dict[str, Any]:
     return _Page(run).values()
 
 
@@ -29,18 +29,11 @@ def score_rows(validation: Validation) -> dict[str, Correctness]:
     return {"DST in pixels": validation.per_pixel, "The paper's summed DST": validation.summed}
 
 
-def _method_facts(attributes: dict[str, Any]) -> dict[str, Any]:
-    if (method := attributes["settings"]["method"]) != "eclad":
-        return {name: round(value, 3) for name, value in attributes[method].items()}
-    backend = attributes["clustering"]["sample_backend"]
-    return {"scoring": attributes["scoring"], "sample clustered by": backend}
-
-
 class _Page:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: StoredRun) -> None:
         self._run = run
-        self._summary = run._summary
-        self._images = run.images
+        self._summary = run.summary
+        self._images = run.images()
         self._colours = pictures.concept_colours(self._summary.ranking)
         self._tiles = Tiles(run)
 
@@ -49,7 +42,7 @@ class _Page:
         accuracy = self._images.groupby("class", sort=False)["correct"].agg(["size", "mean"])
         if len(accuracy) > _MAX_ACCURACY_ROWS:
             accuracy = accuracy.nsmallest(_MAX_ACCURACY_ROWS, "mean")
-        audit = read_audit(run)
+        audit = read_audit(run.path)
         headline, findings = verdict(run, audit)
         return {
             "headline": headline,
@@ -57,11 +50,11 @@ class _Page:
             "audit": audit and audit_values(run, audit),
             "name": run.path.name.removesuffix(".zarr"),
             "model": Path(run.attributes["model"]["name"]).name,
-            "method": wording.METHOD_TITLES[self._summary.method],
-            "warnings": run.warnings,
+            "method": run.traits,
+            "warnings": run.attributes["warnings"],
             "n_images": len(self._images),
-            "n_classes": len(run.class_names),
-            "n_concepts": len(self._colours),
+            "n_classes": len(run.plan.class_names),
+            "n_concepts": run.n_concepts,
             "accuracy": run.accuracy,
             "class_accuracy": list(accuracy.itertuples(name=None)),
             "concepts": [self._concept(c) for c in self._summary.ranking[:_MAX_RANKED].tolist()],
@@ -72,7 +65,7 @@ class _Page:
         }
 
     def _concept(self, concept: int) -> dict[str, Any]:
-        summary, names = self._summary, self._run.class_names
+        summary, names = self._summary, self._summary.class_names
         tiles = self._tiles.by_class(concept)
         commonest = summary.classes_to_show(concept)[:_MAX_CLASSES_PER_CONCEPT]
         return {
@@ -80,8 +73,8 @@ class _Page:
             "colour": pictures.hex_colour(self._colours[concept]),
             "importance": summary.importance[concept],
             "area": np.average(summary.area[concept], weights=summary.class_sizes),
-            "headline": wording.headline(summary, concept, names),
-            "details": wording.details(summary, concept, names),
+            "headline": wording.headline(summary, concept),
+            "details": wording.details(summary, concept),
             "has_examples": bool(tiles),
             "classes": [
                 {
@@ -95,7 +88,7 @@ class _Page:
         }
 
     def _validation(self) -> dict[str, Any] | None:
-        validation = read_validation(self._run)
+        validation = read_validation(self._run.path)
         if validation is None:
             return None
         return {
@@ -115,9 +108,10 @@ class _Page:
             "data": attributes["data"]["root"],
             "data fingerprint": attributes["data"]["fingerprint"][:16],
             **self._run.settings,
-            **_method_facts(attributes),
+            **self._run.traits.facts(attributes),
             "device": f"{hardware['workers']} × {hardware['device']}",
-            "fallbacks": [fallback["message"] for fallback in self._run.fallbacks] or None,
+            "fallbacks": [fallback["message"] for fallback in attributes.get("fallbacks", [])]
+            or None,
             "seconds": [f"{stage} {time:.1f}" for stage, time in attributes["seconds"].items()],
             "versions": [" ".join(pair) for pair in attributes["versions"].items()],
         }

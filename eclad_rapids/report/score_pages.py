@@ -12,13 +12,13 @@ from eclad_rapids.scores import relative_tcav
 from eclad_rapids.scores.attributions import ATTRIBUTIONS
 from eclad_rapids.scores.consistency import Consistency
 from eclad_rapids.scores.fairness import Fairness
-from eclad_rapids.scores.results import MetricResult
+from eclad_rapids.scores.results import ScoreResult
 
 # These bound a page's size.
 _MAX_MODELS, _MAX_LABELS, _MAX_LISTED = 6, 10, 200
 
 
-def _common(result: MetricResult) -> dict[str, Any]:
+def _common(result: ScoreResult) -> dict[str, Any]:
     attributes = result.attributes
     models = {"model": attributes["models"][0]["name"], "weights": attributes["model_names"]}
     return {

@@ -5,11 +5,12 @@ from typing import Any
 
 import pandas as pd
 
+from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.report import charts
 from eclad_rapids.report.pages import write_page
 from eclad_rapids.report.tiles import Tiles
-from eclad_rapids.runs.run import open_run
-from eclad_rapids.runs.wording import METHOD_TITLES, headline
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.wording import headline
 from eclad_rapids.validation.validate import read_validation
 
 # These bound the page's size.
@@ -33,14 +34,14 @@ def summarise(cells: pd.DataFrame) -> pd.DataFrame:
 
 def _labelled(table: pd.DataFrame) -> pd.DataFrame:
     """Name each row by what varies in the study."""
-    titled = table.assign(method=table["method"].map(METHOD_TITLES))
+    titled = table.assign(method=table["method"].map(lambda method: traits_of(method).title))
     varying = [name for name in _GROUP[1:] if table[name].nunique() > 1] or ["method"]
     return table.assign(label=titled[varying].agg(", ".join, axis=1))
 
 
 def _side_by_side(cell: Any, folder: Path) -> dict[str, Any]:
-    run = open_run(folder / cell.store)
-    validation, tiles = read_validation(run), Tiles(run)
+    run = StoredRun.open(folder / cell.store)
+    validation, tiles = read_validation(run.path), Tiles(run)
     return {
         "label": cell.label,
         "seconds": cell.seconds,
@@ -48,11 +49,11 @@ def _side_by_side(cell: Any, folder: Path) -> dict[str, Any]:
         "concepts": [
             {
                 "number": concept,
-                "importance": run._summary.importance[concept],
-                "headline": headline(run._summary, concept, run.class_names),
+                "importance": run.summary.importance[concept],
+                "headline": headline(run.summary, concept),
                 "tiles": tiles.commonest(concept, _TILES_SHOWN),
             }
-            for concept in run._summary.ranking[:_CONCEPTS_SHOWN].tolist()
+            for concept in run.summary.ranking[:_CONCEPTS_SHOWN].tolist()
         ],
     }
 

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from eclad_rapids.report import pictures
-from eclad_rapids.runs.examples import WHOLE_IMAGE, Examples
+from eclad_rapids.runs.examples import WHOLE_IMAGE
 from eclad_rapids.runs.regions import as_labels
-from eclad_rapids.runs.run import Run
+from eclad_rapids.runs.stored_run import StoredRun
 
 Tile = dict[str, str]
 
 
 class Tiles:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: StoredRun) -> None:
         self._run = run
-        self._images = run.images
-        self._examples = Examples(run._store)
+        self._images = run.images()
+        self._examples = run.examples()
 
     def by_class(self, concept: int) -> dict[str, list[Tile]]:
         tiles: dict[str, list[Tile]] = {}
@@ -29,12 +29,12 @@ class Tiles:
 
     def commonest(self, concept: int, limit: int) -> list[Tile]:
         """A few, taken in turn from the classes that matter most for the concept."""
-        tiles, order = self.by_class(concept), self._run._summary.classes_to_show(concept)
-        turns = zip_longest(*(tiles.get(self._run.class_names[k], []) for k in order))
+        tiles, order = self.by_class(concept), self._run.summary.classes_to_show(concept)
+        turns = zip_longest(*(tiles.get(self._run.plan.class_names[k], []) for k in order))
         return list(islice(filter(None, chain.from_iterable(turns)), limit))
 
     def whole_images(self, colours: np.ndarray) -> list[dict[str, Any]]:
-        ranking = self._run._summary.ranking
+        ranking = self._run.summary.ranking
         return [
             {
                 **self._images.iloc[image].to_dict(),

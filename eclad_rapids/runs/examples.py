@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from eclad_rapids.runs.regions import as_masks, region_array
+from eclad_rapids.runs.regions import as_masks
 from eclad_rapids.store.group import Store
 
 WHOLE_IMAGE = -1  # in `examples/concept`, for an image that shows all concepts at once
@@ -18,10 +18,10 @@ def dimmed(pixels: np.ndarray, mask: np.ndarray, attenuation: float) -> np.ndarr
 class Examples:
     """Reads what `write_examples` wrote."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, region_array: str, n_concepts: int) -> None:
         self._pixels = store.read("examples/pixels")
-        self._regions = store.read(f"examples/{region_array(store)}")
-        self._n_concepts = store.array("relative_importance").shape[0]
+        self._regions = store.read(f"examples/{region_array}")
+        self._n_concepts = n_concepts
         columns = (store.read(f"examples/{name}") for name in ("concept", "image", "picture_index"))
         self._rows = list(zip(*columns, strict=True))
 

@@ -13,7 +13,7 @@ from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.images.decoding import digest
 from eclad_rapids.images.masks import MaskFiles, mask_folder, mask_type_of, match_masks
 from eclad_rapids.images.windows import WHY_UNKNOWN
-from eclad_rapids.runs.run import Run
+from eclad_rapids.runs.stored_run import StoredRun
 
 MANIFEST = "primitives.json"
 
@@ -25,27 +25,29 @@ class Meaning(NamedTuple):
 
 
 def find_masks(
-    run: Run, masks: StrPath | None, unmasked: Collection[str], images: np.ndarray
+    run: StoredRun, masks: StrPath | None, unmasked: Collection[str], images: np.ndarray
 ) -> MaskFiles:
     """For the images at those positions in the run."""
     unmasked = [unmasked] if isinstance(unmasked, str) else unmasked
-    if unknown := set(unmasked) - set(run.class_names):
-        raise InputError(f"--unmasked takes {some_of(run.class_names)}, not {some_of(unknown)}.")
-    table, root = run.images, run.attributes["data"]["root"]
+    if unknown := set(unmasked) - set(run.plan.class_names):
+        raise InputError(
+            f"--unmasked takes {some_of(run.plan.class_names)}, not {some_of(unknown)}."
+        )
+    table, root = run.images(), run.attributes["data"]["root"]
     folder = mask_folder(None if masks is None else Path(masks), root and Path(root))
     chosen = table.iloc[images]
     beside = set(table["name"]) if _holds_the_images(folder, run, table["name"]) else set()
     files = match_masks(folder, chosen["name"].tolist(), chosen["class"].tolist(), beside, unmasked)
-    sizes, windows = (run.read(name)[images] for name in ("image_size", "image_window"))
+    sizes, windows = (run.store.read(name)[images] for name in ("image_size", "image_window"))
     if np.isnan(windows).any():
         raise InputError(f"{WHY_UNKNOWN} Transform the masks yourself, and use `validate_masks`.")
     return MaskFiles(folder, files, sizes, windows)
 
 
-def _holds_the_images(folder: Path, run: Run, names: Sequence[str]) -> bool:
+def _holds_the_images(folder: Path, run: StoredRun, names: Sequence[str]) -> bool:
     """Told by content, since the data may have moved since the run."""
     first = folder / names[0]
-    return first.is_file() and digest(first.read_bytes()) == run.read("image_digest")[0]
+    return first.is_file() and digest(first.read_bytes()) == run.store.read("image_digest")[0]
 
 
 def _read_manifest(path: Path) -> tuple[dict[int, str], set[int]]:

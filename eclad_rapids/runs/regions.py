@@ -4,11 +4,6 @@ import numpy as np
 
 from eclad_rapids.backend.arrays import Array
 from eclad_rapids.lads.assignment import concept_masks, label_dtype
-from eclad_rapids.store.group import Store
-
-
-def region_array(store: Store) -> str:
-    return "labels" if store.attributes["settings"]["method"] == "eclad" else "masks"
 
 
 def as_masks(regions: Array, n_concepts: int) -> Array:

@@ -6,15 +6,10 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids.pipeline.plan import Plan
-from eclad_rapids.store.group import Store
+from eclad_rapids.pipeline.traits import Traits
 
 PRESENT_FROM = 0.001  # the share of an image that a concept must cover to count as present
 MATTERS_FROM = 0.1  # the |RI| below which a concept is not called evidence for anything
-
-
-def class_positions(store: Store, plan: Plan) -> np.ndarray:
-    """Each image's position along the `class` axis."""
-    return pd.Index(plan.class_outputs).get_indexer(store.read("image_class"))
 
 
 def ranking_of(importance: np.ndarray) -> np.ndarray:
@@ -26,41 +21,18 @@ def is_present(counts: np.ndarray, plan: Plan) -> np.ndarray:
     return counts >= max(1, PRESENT_FROM * plan.n_pixels)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Summary:
-    """`importance` is per concept, and the other arrays are (concept, class)."""
+    """Holds what is known about each concept, and decides which class it speaks for."""
 
-    importance: np.ndarray
-    area: np.ndarray
-    presence: np.ndarray
-    support: np.ndarray  # how far the concept speaks for a class; zero if the method cannot say
+    traits: Traits
+    class_names: tuple[str, ...]
     class_sizes: np.ndarray
-    method: str
-    details: dict[str, np.ndarray]  # the method's own columns, per concept or (concept, class)
-
-    @classmethod
-    def read(cls, store: Store, plan: Plan) -> "Summary":
-        counts, classes = store.read("pixel_count"), class_positions(store, plan)
-
-        def class_means(values: np.ndarray) -> np.ndarray:
-            return pd.DataFrame(values).groupby(classes).mean().to_numpy().T
-
-        presence, method = class_means(is_present(counts, plan)), plan.settings.method
-        importance, support = store.read("relative_importance"), np.zeros(presence.shape)
-        if method == "eclad":
-            own, contrastive = store.read("mean_sensitivity"), store.read("contrastive_sensitivity")
-            details = {"sensitivity": own, "contrastive_sensitivity": contrastive}
-            # Not from CS, which is as large for the class that a concept is missing from.
-            support = presence * (own - store.read("mean_rival_sensitivity"))
-        elif method == "ace":
-            owner = store.read("ace/concept_class")
-            details = {"class": np.array(plan.class_names, object)[owner]}
-            details |= {name: store.read(f"ace/{name}") for name in ("tcav", "p_value")}
-            support[np.arange(len(owner)), owner] = importance
-        else:
-            details = {"shapley_value": store.read("importance")}
-        area = class_means(counts) / plan.n_pixels
-        return cls(importance, area, presence, support, np.bincount(classes), method, details)
+    importance: np.ndarray  # (concept,)
+    area: np.ndarray  # (concept, class)
+    presence: np.ndarray  # (concept, class)
+    support: np.ndarray  # (concept, class), as in `ConceptScores`
+    columns: dict[str, np.ndarray]  # the method's own
 
     @property
     def ranking(self) -> np.ndarray:
@@ -83,8 +55,8 @@ class Summary:
             named = int(support.argmin())
         return order if named is None else np.r_[named, order[order != named]]
 
-    def table(self, class_names: tuple[str, ...]) -> pd.DataFrame:
-        weights = self.class_sizes / self.class_sizes.sum()
+    def table(self) -> pd.DataFrame:
+        class_names, weights = self.class_names, self.class_sizes / self.class_sizes.sum()
         evidence = [self.evidence_for(concept) for concept in range(len(self.importance))]
         columns = {
             "importance": self.importance,
@@ -95,7 +67,7 @@ class Summary:
             "presence": self.presence @ weights,
         }
         for title, values in (
-            {"area": self.area, "presence": self.presence} | self.details
+            {"area": self.area, "presence": self.presence} | self.columns
         ).items():
             if values.ndim == 1:
                 columns[title] = values

@@ -1,26 +1,23 @@
 """A concept's numbers in plain words."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from eclad_rapids._formatting import percent
 from eclad_rapids.runs.summary import MATTERS_FROM, Summary
-
-METHOD_TITLES = {"eclad": "ECLAD", "ace": "ACE", "conceptshap": "ConceptSHAP"}
 
 
 def _strength(importance: float) -> str:
     return "Strong" if abs(importance) >= 0.6 else "Some" if abs(importance) >= 0.25 else "Weak"
 
 
-def headline(summary: Summary, concept: int, names: Sequence[str]) -> str:
+def headline(summary: Summary, concept: int) -> str:
+    names = summary.class_names
     importance, support = summary.importance[concept], summary.support[concept]
     if not summary.area[concept].any():
         return "Not found in any image"
     if abs(importance) < MATTERS_FROM:
         return "Little effect on the decision"
-    if summary.method == "conceptshap":
+    if summary.traits.measures_accuracy:
         return f"{_strength(importance)} {'gain' if importance > 0 else 'loss'} in accuracy"
     if (favoured := summary.evidence_for(concept)) is not None:
         return f"{_strength(importance)} evidence for “{names[favoured]}”"
@@ -29,7 +26,8 @@ def headline(summary: Summary, concept: int, names: Sequence[str]) -> str:
     return "Too rare to count as evidence for a class"
 
 
-def details(summary: Summary, concept: int, names: Sequence[str]) -> str:
+def details(summary: Summary, concept: int) -> str:
+    names = summary.class_names
     presence, support = summary.presence[concept], summary.support[concept]
     favoured = summary.evidence_for(concept)
     main = int(presence.argmax()) if favoured is None else favoured

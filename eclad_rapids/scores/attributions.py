@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.models.heads import Prediction
 from eclad_rapids.scores.explained_model import ExplainedModel
-from eclad_rapids.scores.worker import MetricWorker
+from eclad_rapids.scores.worker import ScoreWorker
 
 ATTRIBUTIONS = (
     "Integrated Gradients",
@@ -53,13 +53,13 @@ def mean_over_pairs(matrices: np.ndarray) -> np.ndarray:
     return matrices[(..., *np.triu_indices(matrices.shape[-1], 1))].mean(axis=-1)
 
 
-def compare_block(worker: MetricWorker, block: int, model: int) -> Record:
+def compare_block(worker: ScoreWorker, block: int, model: int) -> Record:
     settings, count = worker.settings, len(ATTRIBUTIONS)
 
     def measure(
         inputs: torch.Tensor, prediction: Prediction, images: np.ndarray
     ) -> dict[str, torch.Tensor]:
-        how = (settings["steps"], worker.batch_size, settings["signed"])
+        how = (settings["steps"], worker.batching.batch_size, settings["signed"])
         maps = attribution_maps(worker.explained, inputs, prediction, *how)
         flat = maps.flatten(2)
         places = np.tile(np.arange(flat.shape[2]), (count, 1))

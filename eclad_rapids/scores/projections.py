@@ -23,9 +23,8 @@ from eclad_rapids.models.heads import Prediction
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.scores.explained_model import require_finite
-from eclad_rapids.scores.worker import MetricWorker
+from eclad_rapids.scores.worker import ScoreWorker
 
-LAYER_ATTRIBUTIONS = ("gradient", "integrated-gradients")
 VIEWS = ("whole", "pooled over positions")
 _MAX_BLOCK = 4
 
@@ -65,16 +64,16 @@ def _views(layer: Layer, output: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return grid.flatten(1), grid.mean(dim=(1, 2))
 
 
-class FairnessWorker(MetricWorker):
-    """Its job's `extra` holds the concept examples and the layers."""
+class FairnessWorker(ScoreWorker):
+    """Also holds the concept examples' activations at the task's layers."""
 
     @cached_property
     def layers(self) -> list[nn.Module]:
-        return [self.explained.model.get_submodule(layer.module) for layer in self.job.extra[1]]
+        return [self.explained.model.get_submodule(layer.module) for layer in self.task.layers]
 
     def views(self, outputs: Sequence[Any]) -> list[torch.Tensor]:
         """Layer by layer, and view by view."""
-        pairs = zip(self.job.extra[1], outputs, strict=True)
+        pairs = zip(self.task.layers, outputs, strict=True)
         return [view for layer, output in pairs for view in _views(layer, output)]
 
     @cached_property
@@ -84,9 +83,10 @@ class FairnessWorker(MetricWorker):
 
     @on_device
     def _embed(self) -> list[torch.Tensor]:
-        concepts, parts = self.job.extra[0], []
+        concepts, parts = self.task.concept_examples, []
+        assert concepts is not None
         tap = attr.LayerActivation(self.explained.logits, self.layers)
-        for rows in slices(len(concepts), self.batch_size):
+        for rows in slices(len(concepts), self.batching.batch_size):
             pixels = concepts.read_many(range(len(concepts))[rows], self.device).pixels
             parts.append(self.views(tap.attribute(self.inputs(pixels))))
         joined = [require_finite(torch.cat(p), "The activations") for p in zip(*parts, strict=True)]
@@ -100,7 +100,7 @@ class FairnessWorker(MetricWorker):
                 self.explained, self.layers, multiply_by_inputs=False
             )
             return method.attribute(inputs, grad_kwargs={"materialize_grads": True}, **fixed)
-        path = {"n_steps": self.settings["steps"], "internal_batch_size": self.batch_size}
+        path = {"n_steps": self.settings["steps"], "internal_batch_size": self.batching.batch_size}
         return [
             attr.LayerIntegratedGradients(
                 self.explained, layer, multiply_by_inputs=False

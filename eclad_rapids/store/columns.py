@@ -5,21 +5,14 @@ import shutil
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.store.group import Store
 
 _TITLES, _CELLS = "manifest/column", "manifest/cell"
 
 
-def columns_of(images: ImageSource) -> pd.DataFrame:
-    if images.columns is None:
-        return pd.DataFrame()
-    return images.columns.loc[list(images.names)].reset_index(drop=True)
-
-
-def write_columns(store: Store, images: ImageSource) -> None:
+def write_columns(store: Store, table: pd.DataFrame) -> None:
     shutil.rmtree(store.path / "manifest", ignore_errors=True)  # that of an earlier attempt
-    if not (table := columns_of(images)).empty:
+    if not table.empty:
         store.put_text(_TITLES, table.columns.tolist(), "column")
         cells = np.array(table.to_numpy().tolist(), np.dtypes.StringDType())
         store.put(_CELLS, cells, "image", "column")

@@ -5,7 +5,7 @@ import itertools
 import tomllib
 import typing
 from collections import Counter, abc
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType, UnionType
@@ -13,19 +13,19 @@ from typing import Any
 
 from eclad_rapids.errors import InputError, did_you_mean, require_choice, some_of
 from eclad_rapids.images.manifests import is_manifest
-from eclad_rapids.methods.extract import extract
 from eclad_rapids.models.architectures import absolute_name, library_of
-from eclad_rapids.pipeline.settings import METHODS
+from eclad_rapids.options.checks import ValidateOptions
+from eclad_rapids.options.choices import METHODS, MethodName
+from eclad_rapids.options.declaration import declarations
+from eclad_rapids.options.extraction import ExtractOptions
+from eclad_rapids.options.studies import SynthesizeOptions, TrainOptions
 from eclad_rapids.synthetic.scenes import SCENES
-from eclad_rapids.synthetic.synthesize import synthesize
-from eclad_rapids.training.train import train
-from eclad_rapids.validation.validate import validate
 
 Options = dict[str, Any]
 
 # The study itself decides these.
 _RESERVED = {
-    *("model", "data", "run", "dataset", "out", "weights", "method", "seed", "overwrite", "return"),
+    *("model", "data", "run", "dataset", "out", "weights", "method", "seed", "overwrite"),
     *("device", "workers", "scheduler", "pattern", "masks", "textures", "transform"),
 }
 _GROUND_TRUTH = ("important", "mask_type", "unmasked")
@@ -55,7 +55,7 @@ class Model:
 @dataclass(frozen=True)
 class Cell:
     model: Model
-    method: str
+    method: MethodName
     variant: str
     extract: Options
     validate: Options
@@ -72,8 +72,13 @@ def _fits(value: Any, hint: Any) -> bool:
     return type(value) is hint or (hint is float and type(value) is int)
 
 
-def _hints(function: Callable[..., Any]) -> dict[str, Any]:
-    return {k: v for k, v in inspect.get_annotations(function).items() if k not in _RESERVED}
+def _hints(options_class: type) -> dict[str, Any]:
+    """Return the types of the options that a study may set. Choices are checked by each cell."""
+    return {
+        name: str if declared.choices else declared.type
+        for name, declared in declarations(options_class).items()
+        if name not in _RESERVED
+    }
 
 
 def _checked(
@@ -102,17 +107,19 @@ def _distinct(values: list[Any], what: str) -> None:
 def _dataset(entry: Options, root: Path) -> Dataset:
     entry, place = dict(entry), "A [[datasets]] entry"
     given = _checked({"train": entry.pop("train", {})}, {"train": dict}, place)
-    training = _checked(given["train"], _hints(train), "A dataset's train table")
+    training = _checked(given["train"], _hints(TrainOptions), "A dataset's train table")
     if "synth" in entry:
         own = {"name": str, "synth": str, "textures": str, "seed": int}
-        options = dict(_checked(entry, _hints(synthesize) | own, "A synthetic [[datasets]] entry"))
+        options = dict(
+            _checked(entry, _hints(SynthesizeOptions) | own, "A synthetic [[datasets]] entry")
+        )
         require_choice("synth", kind := options.pop("synth"), SCENES)
         name = options.pop("name", kind)
         if "textures" in options:
             options["textures"] = _folder(root, options["textures"])
         return Dataset(name, {"dataset": kind, **options}, None, None, {}, training)
     hints = dict.fromkeys(("name", "data", "masks", "pattern"), str)
-    hints |= {key: _hints(validate)[key] for key in _GROUND_TRUTH}
+    hints |= {key: _hints(ValidateOptions)[key] for key in _GROUND_TRUTH}
     _checked(entry, hints, "A [[datasets]] entry without `synth`", needs=("name", "data"))
     ground_truth = {key: entry[key] for key in _GROUND_TRUTH if key in entry}
     if "masks" in entry:
@@ -157,9 +164,9 @@ def _cells(study: Options, folder: Path, data_root: Path) -> list[Cell]:
     _checked(study, lists | tables | entries, "The top level", needs=(*lists, *entries))
     for method in study["methods"]:
         require_choice("methods", method, METHODS)
-    extracting = _hints(extract) | {"layers": list[str] | Mapping[str, list[str]]}
-    training = _checked(study.get("train", {}), _hints(train), "[train]")
-    validating = _checked(study.get("validate", {}), _hints(validate), "[validate]")
+    extracting = _hints(ExtractOptions) | {"layers": list[str] | Mapping[str, list[str]]}
+    training = _checked(study.get("train", {}), _hints(TrainOptions), "[train]")
+    validating = _checked(study.get("validate", {}), _hints(ValidateOptions), "[validate]")
     for name in ("extract", *METHODS):
         _checked(study.get(name, {}), extracting, f"[{name}]")
     for variant in study["variants"]:

@@ -10,11 +10,14 @@ from typing import Any
 import pandas as pd
 
 from eclad_rapids._fallbacks import collecting_fallbacks
-from eclad_rapids._files import StrPath, make_folder, replacing, to_csv
+from eclad_rapids._files import make_folder, replacing, to_csv
 from eclad_rapids._progress import log, track
 from eclad_rapids.errors import InputError
+from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.execution.pools import DeadlyTaskError, Session
+from eclad_rapids.options.signatures import takes_options
+from eclad_rapids.options.studies import StudyOptions
 from eclad_rapids.report.study_page import write_study_report
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.study import tasks
@@ -38,33 +41,26 @@ class StudyResult:
     report: Path
 
 
-def run_study(
-    study: StrPath,
-    *,
-    out: StrPath | None = None,
-    data_root: StrPath | None = None,
-    device: str = "auto",
-    workers: int | None = None,
-    scheduler: Any = None,
-) -> StudyResult:
-    """Run the grid in a study file, as docs/studies.md describes it.
-
-    A failed cell is recorded and the rest go on. Calling again does only what is missing or failed.
-    """
-    path = Path(study)
-    cells = read_study(path, None if data_root is None else Path(data_root))
-    folder = Path("stores", path.stem) if out is None else Path(out)
+@takes_options(StudyOptions)
+def run_study(options: StudyOptions) -> StudyResult:
+    """Run the grid in a study file."""
+    path = Path(options.study)
+    cells = read_study(path, None if options.data_root is None else Path(options.data_root))
+    folder = Path("stores", path.stem) if options.out is None else Path(options.out)
     _check_folder(folder)
     datasets = {cell.model.dataset.name: cell.model.dataset for cell in cells}
     layout = Layout(folder.resolve(), {name: tasks.dataset_key(d) for name, d in datasets.items()})
     with (
         sole_writer(layout.out),
         collecting_fallbacks(),  # so that each is logged once, and not once for each cell
-        open_pool(device, workers, scheduler) as pool,
+        open_pool(options) as pool,
     ):
         make_folder(folder)
         (folder / _MARKER).touch()
-        with pool.session(layout) as session:
+        job = Job(
+            command="study", path=layout.out, worker=tasks.StudyWorker, extra=layout, overlaps=False
+        )
+        with pool.session(job) as session:
             results: list[Result] = [{} for _ in cells]
             for title, work, step_of in (
                 ("Datasets", tasks.draw, lambda cell: cell.model.dataset),

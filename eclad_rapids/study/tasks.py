@@ -11,15 +11,18 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from eclad_rapids._files import replacing
 from eclad_rapids._progress import quiet
 from eclad_rapids.errors import EcladError, first_line
+from eclad_rapids.execution.job import Job, Worker
 from eclad_rapids.images.file_names import files_below
 from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.masks import mask_folder
 from eclad_rapids.methods.extract import extract
+from eclad_rapids.options.choices import DeviceName
+from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.study.definition import Cell, Dataset, Model
 from eclad_rapids.synthetic.synthesize import synthesize
 from eclad_rapids.training.train import train
@@ -64,18 +67,10 @@ def _slug(*words: object) -> str:
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a study's files are. It is also the job that workers start."""
+    """Where a study's files are."""
 
     out: Path
     dataset_keys: Mapping[str, str]
-    overlaps = False
-
-    @property
-    def key(self) -> str:
-        return str(self.out)
-
-    def start(self, device: str) -> "StudyWorker":
-        return StudyWorker(self, device)
 
     def name(self, step: Dataset | Model | Cell) -> str:
         if isinstance(step, Dataset):
@@ -112,14 +107,13 @@ class Layout:
         return self.weights(step) if isinstance(step, Model) else self.store(step)
 
 
-class StudyWorker:
-    def __init__(self, layout: Layout, device: str) -> None:
-        self.layout = layout
-        self.device = device
-        self.busy = threading.Lock()  # Steps seed torch's global generator, and are timed.
+class StudyWorker(Worker):
+    """The job's `extra` is the study's layout."""
 
-    def close(self) -> None:
-        pass
+    def __init__(self, job: Job, device: str) -> None:
+        super().__init__(job, device)
+        self.layout: Layout = job.extra
+        self.busy = threading.Lock()  # Steps seed torch's global generator, and are timed.
 
 
 def attempt(worker: StudyWorker, work: Callable[[StudyWorker, Any], Result], step: Any) -> Result:
@@ -149,7 +143,7 @@ def learn(worker: StudyWorker, model: Model) -> Result:
         out=worker.layout.weights(model),
         pattern=model.dataset.pattern,
         seed=model.seed,
-        device=worker.device,
+        device=cast(DeviceName, worker.device.kind),
         overwrite=True,
         **model.options,
     )
@@ -158,9 +152,9 @@ def learn(worker: StudyWorker, model: Model) -> Result:
 
 def evaluate(worker: StudyWorker, cell: Cell) -> Result:
     layout, model = worker.layout, cell.model
-    here: dict[str, Any] = {"device": worker.device, "workers": 0}
+    here: dict[str, Any] = {"device": worker.device.kind, "workers": 0}
     # A grid's LADs would fill a disk, and nothing in a study reads them.
-    lean: dict[str, Any] = {"descriptors": "recompute"} if cell.method == "eclad" else {}
+    lean: dict[str, Any] = {"descriptors": "recompute"} if traits_of(cell.method).uses_lads else {}
     run = extract(
         model.source,
         layout.images(model.dataset),

@@ -9,10 +9,12 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from eclad_rapids._files import StrPath, make_folder, scratch_folder
+from eclad_rapids._files import make_folder, scratch_folder
 from eclad_rapids._progress import log, track
-from eclad_rapids.errors import InputError, require_choice, require_range
+from eclad_rapids.errors import InputError
 from eclad_rapids.images.decoding import digest
+from eclad_rapids.options.signatures import takes_options
+from eclad_rapids.options.studies import SynthesizeOptions
 from eclad_rapids.runs.ground_truth import MANIFEST
 from eclad_rapids.synthetic.scenes import SCENES, Glyph, Scene
 from eclad_rapids.synthetic.textures import find_photographs, swatches_for
@@ -25,26 +27,11 @@ _STAGING = ".drawing"
 Swatches = Mapping[str, Sequence[np.ndarray]]
 
 
-def synthesize(
-    dataset: str,
-    out: StrPath,
-    *,
-    per_class: int = 200,
-    size: int = 224,
-    seed: int = 0,
-    textures: StrPath | None = None,
-) -> Path:
-    """Write one of the ECLAD paper's synthetic datasets, and return its folder of classes.
-
-    `out` gets `train/<class>/` with the images, `components/<class>/` with each pixel's primitive
-    number, and `primitives.json` with the primitives' names and importance. `textures` is a folder
-    with a subfolder of photographs per material, to use in place of the generated ones.
-    """
-    require_choice("The dataset", dataset, SCENES)
-    require_range("--per-class", per_class, 1)
-    require_range("--size", size, 48, 2048)
-    require_range("--seed", seed, 0)
-    scene, out = SCENES[dataset], Path(out)
+@takes_options(SynthesizeOptions)
+def synthesize(options: SynthesizeOptions) -> Path:
+    """Draw one of the ECLAD paper's synthetic datasets, with exact masks."""
+    dataset, per_class, size, seed = options.dataset, options.per_class, options.size, options.seed
+    scene, out, textures = SCENES[dataset], Path(options.out), options.textures
     important = {glyph.primitive for glyph in scene.classes.values()}
     photographs = {} if textures is None else find_photographs(Path(textures), scene.fills)
     manifest = {

@@ -2,20 +2,20 @@
 
 import copy
 import math
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from rich.filesize import decimal
 from torch import nn
 
-from eclad_rapids._files import StrPath, make_folder
+from eclad_rapids._files import make_folder
 from eclad_rapids._progress import log, track
 from eclad_rapids.backend.device import Device, choose_torch_device, slices
-from eclad_rapids.errors import InputError, RunError, require_choice, require_range, some_of
+from eclad_rapids.errors import InputError, RunError, some_of
 from eclad_rapids.images.manifests import find_files, refuse_fractional_labels
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.sources import ImageSource
@@ -26,6 +26,8 @@ from eclad_rapids.models.logits import run_for_logits
 from eclad_rapids.models.network import fastest_memory_format
 from eclad_rapids.models.tracing import Trace, trace
 from eclad_rapids.models.weights import ModelCard, write_weights
+from eclad_rapids.options.signatures import takes_options
+from eclad_rapids.options.studies import TrainOptions
 from eclad_rapids.training.recipes import RECIPES, Recipe
 
 
@@ -39,40 +41,13 @@ class TrainingResult:
     held_out_images: int
 
 
-def train(
-    model: str,
-    data: StrPath,
-    *,
-    out: StrPath,
-    recipe: str = "one-cycle",
-    epochs: int | None = None,
-    from_scratch: bool = False,
-    turns: bool = True,
-    held_out: float = 0.15,
-    pattern: str | None = None,
-    size: int | Sequence[int] | None = None,
-    mean: float | Sequence[float] | None = None,
-    std: float | Sequence[float] | None = None,
-    intensity_range: Sequence[float] | None = None,
-    crop: float | None = None,
-    interpolation: str | None = None,
-    batch_size: int = 24,
-    seed: int = 0,
-    device: str = "auto",
-    overwrite: bool = False,
-) -> TrainingResult:
-    """Train a model, named as for `load_model`, on class folders or a manifest.
-
-    The arguments are the options of `eclad train`. All images are held in memory.
-    """
-    require_choice("--recipe", recipe, RECIPES)
-    require_range("--epochs", epochs, 1)
-    require_range("--held-out", held_out, 0, 0.9)
-    require_range("--batch-size", batch_size, 2)
-    require_range("--seed", seed, 0)
-    where, out = torch.device(choose_torch_device(device)), Path(out)
-    _check_out(out, overwrite)
-    images: ImageSource = find_files(Path(data), pattern)
+@takes_options(TrainOptions)
+def train(options: TrainOptions) -> TrainingResult:
+    """Train a classifier on class folders or a manifest."""
+    model, data, seed = options.model, options.data, options.seed
+    where, out = torch.device(choose_torch_device(options.device)), Path(options.out)
+    _check_out(out, options.overwrite)
+    images: ImageSource = find_files(Path(data), options.pattern)
     refuse_fractional_labels(images)
     n_classes = len(images.class_names)
     if n_classes < 2:
@@ -83,11 +58,10 @@ def train(
 
     with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
         torch.manual_seed(seed)
-        module = build_model(model, pretrained=not from_scratch, n_classes=n_classes)
+        module = build_model(model, pretrained=not options.from_scratch, n_classes=n_classes)
         # The model adapts to any interpolation, so training takes the quicker one.
-        preprocessing = preprocessing_of(module).overridden(
-            size, mean, std, intensity_range, crop, interpolation or "bilinear"
-        )
+        given: dict[str, Any] = {"interpolation": "bilinear"} | options.preprocessing_given
+        preprocessing = preprocessing_of(module).overridden(**given)
         module.eval()
         traced = trace(module, preprocessing, n_classes=n_classes)
         if traced.n_outputs != n_classes:
@@ -99,9 +73,11 @@ def train(
             True: _location_in_training(module, preprocessing, traced),
         }
         images = images.prepared_by(preprocessing, None)
-        trainer = _Trainer(module.to(where), locations, images, batch_size, where)
-        kept, held = _split(images.classes, held_out, seed)
-        method = RECIPES[recipe](module, trainer.steps(len(kept)), epochs, turns)
+        trainer = _Trainer(module.to(where), locations, images, options.batch_size, where)
+        kept, held = _split(images.classes, options.held_out, seed)
+        method = RECIPES[options.recipe](
+            module, trainer.steps(len(kept)), options.epochs, options.turns
+        )
         epochs_run = trainer.fit(method, kept, held)
         result = TrainingResult(
             weights=out,

@@ -1,10 +1,8 @@
 """Validating a run against masks in files, and keeping the result in its store."""
 
 import time
-from collections.abc import Collection
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,16 +10,18 @@ import pandas as pd
 from eclad_rapids._fallbacks import as_attribute, collecting_fallbacks
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import track
-from eclad_rapids.backend.device import open_device, slices
-from eclad_rapids.errors import require_choice, require_range
-from eclad_rapids.execution.batching import Batching
+from eclad_rapids.backend.device import slices
+from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pool_choice import open_pool
-from eclad_rapids.images.masks import MASK_TYPES, MaskFiles
+from eclad_rapids.images.masks import MaskFiles
 from eclad_rapids.images.selection import at_most_per_class
-from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.methods.base.worker import RunWorker
+from eclad_rapids.options.checks import ValidateOptions
+from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.runs.ground_truth import find_masks, meaning_of
-from eclad_rapids.runs.regions import as_masks, region_array
-from eclad_rapids.runs.run import Run, as_run
+from eclad_rapids.runs.regions import as_masks
+from eclad_rapids.runs.run import Run, read_afresh
+from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
 from eclad_rapids.validation.correctness import (
@@ -35,69 +35,68 @@ from eclad_rapids.validation.distances import MEASURES, Totals, add_totals, meas
 _SECTION = "validation"
 
 
-def validate(
-    run: Run | StrPath,
-    masks: StrPath | None = None,
-    *,
-    important: Collection[int] | None = None,
-    mask_type: str = "auto",
-    unmasked: Collection[str] = (),
-    max_per_class: int | None = None,
-    threshold: float | None = None,
-    threshold_pixels: float | None = None,
-    device: str = "auto",
-    workers: int | None = None,
-    scheduler: Any = None,
-) -> Validation:
-    """Score a run's concepts against ground-truth masks, replacing any earlier validation of it.
-
-    The arguments are the options of `eclad validate`, which docs/validation.md describes.
-    """
-    require_choice("--mask-type", mask_type, MASK_TYPES)
-    require_range("--max-per-class", max_per_class, 1)
-    with sole_writer(as_run(run).path.resolve()):
-        run = as_run(run)
-        thresholds = choose_thresholds(run._plan.preprocessing.size, threshold, threshold_pixels)
-        images = np.arange(run._plan.n_images)
-        if max_per_class is not None:
+@takes_options(ValidateOptions)
+def validate(options: ValidateOptions) -> Validation:
+    """Score a run's concepts against ground-truth masks."""
+    path = read_afresh(options.run).path
+    with sole_writer(path.resolve()):
+        run = StoredRun.open(path)
+        thresholds = choose_thresholds(
+            run.plan.preprocessing.size, options.threshold, options.threshold_pixels
+        )
+        images = np.arange(run.plan.n_images)
+        if options.max_per_class is not None:
             images = images[
-                at_most_per_class(run.read("image_class"), max_per_class, run.settings["seed"])
+                at_most_per_class(
+                    run.store.read("image_class"), options.max_per_class, run.settings["seed"]
+                )
             ]
-        job = _Job(run.path, images, find_masks(run, masks, unmasked, images))
-        blocks = run._plan.blocks_holding(job.images)
+        files = find_masks(run, options.masks, options.unmasked, images)
+        job = Job(
+            command="validate",
+            path=run.path,
+            worker=RunWorker,
+            extra=_Masks(images, files),
+            batch_size=run.plan.block_size,
+        )
+        blocks = run.plan.blocks_holding(images)
         with (
             collecting_fallbacks() as fallbacks,
-            open_pool(device, workers, scheduler) as pool,
+            open_pool(options) as pool,
             pool.session(job) as session,
         ):
             start = time.perf_counter()
             levels = track(session.map(_levels_in_block, blocks), "Checking masks", len(blocks))
-            white, names, important = meaning_of(job.masks.folder, mask_type, important, levels)
+            white, names, important = meaning_of(
+                files.folder, options.mask_type, options.important, levels
+            )
             parts = session.map(_measure_block, blocks, white)
             totals = add_totals(track(parts, "Measuring distances", len(blocks)))
             details = {
-                "masks": str(job.masks.folder),
+                "masks": str(files.folder),
                 "mask_type": "labels" if white is None else "binary",
-                "n_images": len(job.images),
+                "n_images": len(images),
                 "distance_transform": session.call(_distance_library),
                 "seconds": round(time.perf_counter() - start, 3),
                 "fallbacks": as_attribute(fallbacks),
             }
-        result = conclude(totals, run.read("relative_importance"), important, names, thresholds)
+        result = conclude(
+            totals, run.store.read("relative_importance"), important, names, thresholds
+        )
         _write(Store.open_finished(run.path, writable=True), result, details)
     return result
 
 
 def read_validation(run: Run | StrPath) -> Validation | None:
     """The validation that a run's store holds, if any."""
-    run = as_run(run)
-    details = run.attributes.get(_SECTION)
+    stored = read_afresh(run)
+    details = stored.attributes.get(_SECTION)
     if details is None:
         return None
     primitives = pd.DataFrame(details["primitives"]).set_index("primitive")
-    means = {name: run.read(f"{_SECTION}/{name}") for name in MEASURES}
+    means = {name: stored.store.read(f"{_SECTION}/{name}") for name in MEASURES}
     thresholds = (details["summed"]["threshold"], details["per_pixel"]["threshold"])
-    return assemble(primitives, means, run.read("relative_importance"), thresholds)
+    return assemble(primitives, means, stored.store.read("relative_importance"), thresholds)
 
 
 def _write(store: Store, result: Validation, details: dict[str, Any]) -> None:
@@ -109,60 +108,40 @@ def _write(store: Store, result: Validation, details: dict[str, Any]) -> None:
     store.replace_section(_SECTION, arrays, details | scores | {"primitives": primitives})
 
 
-@dataclass(frozen=True)
-class _Job:
-    store: Path
-    images: np.ndarray  # sorted positions in the run
-    masks: MaskFiles  # of those images
-    overlaps = True
+class _Masks(NamedTuple):
+    """The job's `extra`."""
 
-    @property
-    def key(self) -> str:
-        return f"{self.store}/{_SECTION}"
-
-    def start(self, device: str) -> "_Worker":
-        return _Worker(self, device)
+    positions: np.ndarray  # of the validated images in the run, sorted
+    files: MaskFiles  # of those images
 
 
-class _Worker(Batching):
-    def __init__(self, job: _Job, device: str) -> None:
-        self.job = job
-        self.store = Store(job.store)
-        self.plan = Plan.from_attributes(self.store.attributes)
-        super().__init__(open_device(device), self.plan.block_size)
-
-    def close(self) -> None:
-        self.device.close()
-
-    def chosen_in(self, block: int) -> range:
-        """Positions in the job's own list of images."""
-        return self.plan.part_in(block, self.job.images)
-
-
-def _distance_library(worker: _Worker) -> str:
+def _distance_library(worker: RunWorker) -> str:
     return worker.device.distance_library
 
 
-def _levels_in_block(worker: _Worker, block: int) -> set[int]:
-    return set().union(*worker.device.threads.map(worker.job.masks.levels, worker.chosen_in(block)))
+def _levels_in_block(worker: RunWorker, block: int) -> set[int]:
+    masks: _Masks = worker.job.extra
+    chosen = worker.plan.part_in(block, masks.positions)
+    return set().union(*worker.device.threads.map(masks.files.levels, chosen))
 
 
-def _measure_block(worker: _Worker, block: int, white: int | None) -> Totals:
-    plan, device, chosen = worker.plan, worker.device, worker.chosen_in(block)
+def _measure_block(worker: RunWorker, block: int, white: int | None) -> Totals:
+    masks: _Masks = worker.job.extra
+    plan, device, chosen = worker.plan, worker.device, worker.plan.part_in(block, masks.positions)
 
     def read(index: int) -> np.ndarray:
-        return worker.job.masks.read(index, plan.preprocessing.size, white)
+        return masks.files.read(index, plan.preprocessing.size, white)
 
     label_maps = np.stack(list(device.threads.map(read, chosen)))
     rows = plan.rows(block)
-    regions = worker.store.read(region_array(worker.store), rows)
-    regions = regions[worker.job.images[chosen] - rows.start]
-    n_concepts = worker.store.array("relative_importance").shape[0]
+    regions = worker.run.regions(rows)
+    regions = regions[masks.positions[chosen] - rows.start]
+    n_concepts = worker.run.n_concepts
 
     def measure_batches() -> Totals:
         return add_totals(
             measure(as_masks(device.from_host(regions[part]), n_concepts), label_maps[part], device)
-            for part in slices(len(regions), worker.batch_size)
+            for part in slices(len(regions), worker.batching.batch_size)
         )
 
-    return worker.retrying(measure_batches)
+    return worker.batching.retrying(measure_batches)

@@ -7,19 +7,19 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.execution.batching import Batching
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods.ace import clusters, tcav, worker
 from eclad_rapids.methods.base.method import Extraction, Locator, Method
 from eclad_rapids.methods.base.worker import declare_masks
 from eclad_rapids.models.layer_choice import choose_one_layer
 from eclad_rapids.models.layers import Layer
+from eclad_rapids.options.choices import MAX_CONCEPTS
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
-from eclad_rapids.pipeline.settings import MAX_CONCEPTS, Settings
-from eclad_rapids.runs.summary import class_positions
-from eclad_rapids.store.group import Store
+from eclad_rapids.pipeline.settings import Settings
+from eclad_rapids.runs.stored_run import StoredRun
 
 _MIN_PER_CLASS = 3  # Over 20 patches, and over a tenth as many images: no rule asks for less.
 _MIN_IMAGES = 2 * tcav.MIN_EXAMPLES  # two random sets
@@ -54,7 +54,7 @@ def _prepare(
 def _find_concepts(run: Extraction) -> dict[str, Any]:
     plan, store, runner = run.plan, run.store, run.runner
     run.capture(worker.capture, worker.redraw)
-    sizes = np.bincount(class_positions(store, plan))
+    sizes = np.bincount(plan.class_positions(store.read("image_class")))
     with run.watch.stage("patches"):
         n_images = int(sizes.clip(max=worker.DISCOVERY_IMAGES).sum())
         runner.over(n_images).run(
@@ -119,13 +119,11 @@ def _warnings(plan: Plan, sizes: np.ndarray, concept_classes: np.ndarray) -> lis
     return found
 
 
-def _locator(
-    store: Store, plan: Plan, module: nn.Module, device: Device, batch_size: int
-) -> Locator:
-    engine = worker.Engine(module, plan, device, batch_size)
+def _locator(run: StoredRun, module: nn.Module, batching: Batching) -> Locator:
+    engine, store = worker.Engine(module, run.plan, batching), run.store
     names = ("centres", "concept_class", "concept_cluster")
     concepts = worker.Concepts(*(store.read(f"ace/{name}") for name in names))
     return lambda pixels, _novel_beyond: engine.locate(pixels, concepts)
 
 
-METHOD = Method(_prepare, worker.Worker, _find_concepts, _locator)
+METHOD = Method(_prepare, worker.AceWorker, _find_concepts, _locator)

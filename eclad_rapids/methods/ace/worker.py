@@ -13,11 +13,12 @@ from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids.backend.device import OUT_OF_MEMORY, Device, open_device, slices
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import on_device
+from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.methods.ace import clusters, patches
 from eclad_rapids.methods.base.engine import BaseEngine, Located, finite_gradients, located_by_masks
-from eclad_rapids.methods.base.worker import BaseWorker, ExtractionJob
+from eclad_rapids.methods.base.worker import ExtractionWorker
 
 DISCOVERY_IMAGES = 20  # per class
 PATCH_STAGE = "patches"
@@ -37,7 +38,7 @@ class Engine(BaseEngine):
     def describe(self, pixels: torch.Tensor, groups: np.ndarray | None = None) -> list[np.ndarray]:
         """The top outputs, the embeddings and, given the images' groups, their gradients."""
         batches = []
-        for rows in slices(len(pixels), self.batch_size):
+        for rows in slices(len(pixels), self.batching.batch_size):
             own = None if groups is None else groups[rows]
             forward = self.network.forward(pixels[rows], differentiate=own is not None, groups=own)
             flat = [layers[0].flatten(1) for layers in (forward.activations, *forward.gradients)]
@@ -48,7 +49,7 @@ class Engine(BaseEngine):
     def embed_patches(self, image: torch.Tensor, segments: np.ndarray) -> np.ndarray:
         queue = patches.stretched_patches(image.to(self.device.torch), segments)
         embedded = []
-        while batch := list(islice(queue, self.batch_size)):
+        while batch := list(islice(queue, self.batching.batch_size)):
             forward = self.network.forward(torch.stack(batch), differentiate=False)
             embedded.append(forward.activations[0].flatten(1))
         return torch.cat(embedded).cpu().numpy()
@@ -79,11 +80,11 @@ class Engine(BaseEngine):
         )
 
 
-class Worker(BaseWorker):
-    def __init__(self, job: ExtractionJob, device: str) -> None:
+class AceWorker(ExtractionWorker):
+    def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
-        self.engine = Engine(job.model.frozen(), job.plan, self.device, job.batch_size)
-        classes, seed = job.images.classes, job.plan.settings.seed
+        self.engine = Engine(self.load_model(), self.plan, self.batching)
+        classes, seed = self.images.classes, self.plan.settings.seed
         self.discovery = np.array(at_most_per_class(classes, DISCOVERY_IMAGES, seed))
         self.scored = np.array(at_most_per_class(classes, _GRADIENT_IMAGES, seed))
         self.random = np.random.default_rng([seed, 7]).permutation(len(classes))[:_RANDOM_IMAGES]
@@ -101,17 +102,17 @@ class Worker(BaseWorker):
         return self.journal.load(f"{PATCH_STAGE}/{position}") if is_known else None
 
 
-def capture(worker: Worker, block: int) -> Record:
+def capture(worker: AceWorker, block: int) -> Record:
     batch = worker.first_decode(block)
     predicted, drawn = _describe(worker, block, batch.pixels)
     return {**worker.finish_capture(block, batch, predicted), **drawn}
 
 
-def redraw(worker: Worker, block: int) -> Record:
+def redraw(worker: AceWorker, block: int) -> Record:
     return _describe(worker, block, worker.pixels(block))[1]
 
 
-def _describe(worker: Worker, block: int, pixels: torch.Tensor) -> tuple[np.ndarray, Record]:
+def _describe(worker: AceWorker, block: int, pixels: torch.Tensor) -> tuple[np.ndarray, Record]:
     """Return a block's predictions, and its part of the random and the scored images."""
     images, groups = worker.indices(block), worker.images.groups(worker.plan.rows(block))
     predicted, embeddings, gradients = worker.engine.describe(pixels, groups)
@@ -121,12 +122,12 @@ def _describe(worker: Worker, block: int, pixels: torch.Tensor) -> tuple[np.ndar
     }
 
 
-def cut_discovery_image(worker: Worker, position: int) -> Record:
+def cut_discovery_image(worker: AceWorker, position: int) -> Record:
     pixels = worker.read_again([int(worker.discovery[position])])
     return worker.engine.cut(list(pixels))[0]
 
 
-def discover(worker: Worker, class_position: int) -> Record:
+def discover(worker: AceWorker, class_position: int) -> Record:
     """Cluster one class's patches, and score the clusters."""
     try:
         return _discover_on(worker.device, worker, class_position)
@@ -138,7 +139,7 @@ def discover(worker: Worker, class_position: int) -> Record:
         return _discover_on(cpu, worker, class_position)
 
 
-def _discover_on(device: Device, worker: Worker, class_position: int) -> Record:
+def _discover_on(device: Device, worker: AceWorker, class_position: int) -> Record:
     settings, classes = worker.plan.settings, worker.images.classes
     positions = np.flatnonzero(classes[worker.discovery] == class_position)
     embeddings = [worker.journal.load(f"{PATCH_STAGE}/{p}")["embeddings"] for p in positions]
@@ -158,7 +159,7 @@ def _discover_on(device: Device, worker: Worker, class_position: int) -> Record:
         return {"centres": centres.cpu().numpy(), **scores}
 
 
-def locate(worker: Worker, block: int, concepts: Concepts) -> Record:
+def locate(worker: AceWorker, block: int, concepts: Concepts) -> Record:
     known = [worker.recorded_cut(image) for image in worker.indices(block)]
     pixels = worker.pixels(block)
     fresh = iter(

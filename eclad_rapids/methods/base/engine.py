@@ -1,13 +1,12 @@
 """A run's network on a device, and the checks of what it returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import Batching
 from eclad_rapids.models.heads import Head
@@ -35,16 +34,12 @@ def network_for(module: nn.Module, plan: Plan, device: torch.device) -> Network:
     return Network(module, plan.layers, head, plan.preprocessing, device, plan.settings.precision)
 
 
-class BaseEngine(Batching):
-    def __init__(
-        self,
-        module: nn.Module,
-        plan: Plan,
-        device: Device,
-        batch_size: int,
-        free_memory: Callable[[], bool] = lambda: False,
-    ) -> None:
-        super().__init__(device, batch_size, free_memory)
+class BaseEngine:
+    """Runs a plan's network on a device. Each method adds its own steps."""
+
+    def __init__(self, module: nn.Module, plan: Plan, batching: Batching) -> None:
+        self.batching = batching
+        self.device = device = batching.device
         self.plan = plan
         with device.computing():
             self.network = network_for(module, plan, device.torch)

@@ -12,9 +12,8 @@ from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.windows import resize_labels
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.runs.examples import WHOLE_IMAGE
-from eclad_rapids.runs.regions import region_array
+from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import Summary, is_present
-from eclad_rapids.store.group import Store
 
 _MAX_EXAMPLES, _MAX_CONCEPTS, _MAX_CLASSES, _MAX_PER_CLASS = 200, 50, 6, 4
 _WHOLE_IMAGES = 12
@@ -51,15 +50,15 @@ def _whole(classes: np.ndarray, seed: int) -> list[tuple[int, int]]:
     return [(int(image), WHOLE_IMAGE) for image in sorted(itertools.islice(turns, _WHOLE_IMAGES))]
 
 
-def write_examples(store: Store, plan: Plan, images: ImageSource) -> None:
-    summary = Summary.read(store, plan)
-    pairs = _typical(summary, store.read("pixel_count"), images.classes, plan)
+def write_examples(run: StoredRun, images: ImageSource) -> None:
+    store, plan, region_array = run.store, run.plan, run.traits.region_array
+    pairs = _typical(run.summary, store.read("pixel_count"), images.classes, plan)
     image_of, concept_of = np.array(pairs + _whole(images.classes, plan.settings.seed)).T
     size = preview_size(plan.preprocessing.size)
 
     @lru_cache(maxsize=1)
     def block_labels(block: int) -> np.ndarray:
-        return store.read(region_array(store), plan.rows(block))
+        return run.regions(plan.rows(block))
 
     distinct, picture_of = np.unique(image_of, return_inverse=True)
     images = replace(images, digests=store.read("image_digest"))
@@ -68,10 +67,10 @@ def write_examples(store: Store, plan: Plan, images: ImageSource) -> None:
         previews = threads.map(partial(preview, images), distinct.tolist())
         labels = [resize_labels(block_labels(block)[row], size) for block, row in places]
         store.put("examples/pixels", np.stack(list(previews)), "picture", "y", "x", "colour")
-    axes = store.array(region_array(store)).metadata.dimension_names[1:]
+    axes = store.array(region_array).metadata.dimension_names[1:]
     # This group's `concept` is an array along `example`, so the axis needs another name here.
     axes = ["mask" if axis == "concept" else axis for axis in axes]
-    store.put(f"examples/{region_array(store)}", np.stack(labels), "picture", *axes)
+    store.put(f"examples/{region_array}", np.stack(labels), "picture", *axes)
     for name, values in {
         "image": image_of,
         "concept": concept_of,

@@ -2,23 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import nn
 
-from eclad_rapids.backend.device import Device
+from eclad_rapids.execution.batching import Batching
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import BlockRunner, Pool, Task
 from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.methods.base.engine import Located
-from eclad_rapids.methods.base.worker import BaseWorker, ExtractionJob
+from eclad_rapids.methods.base.worker import ExtractionWorker
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.resume import CAPTURE_STAGE, REDRAW_STAGE
-from eclad_rapids.pipeline.settings import METHODS, Settings
+from eclad_rapids.pipeline.settings import Settings
+from eclad_rapids.pipeline.traits import import_from_method
+from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import Store
 
 Locator = Callable[[torch.Tensor, float], Located]
@@ -43,7 +44,7 @@ class Extraction:
                 self.runner.over(kept).run(REDRAW_STAGE, "Sampling again", redraw or _draw_nothing)
 
 
-def _draw_nothing(_worker: BaseWorker, _block: int) -> Record:
+def _draw_nothing(_worker: ExtractionWorker, _block: int) -> Record:
     return {}
 
 
@@ -51,13 +52,12 @@ def _draw_nothing(_worker: BaseWorker, _block: int) -> Record:
 class Method:
     prepare: Callable[[Inputs, Settings, Sequence[str] | None], tuple[tuple[Layer, ...], str]]
     """Refuses inputs that the method cannot use. Gives the layers to tap and the way to score."""
-    worker: Callable[[ExtractionJob, str], BaseWorker]
+    worker: type[ExtractionWorker]
     find_concepts: Callable[[Extraction], dict[str, Any]]
     """Fills the store's arrays, and gives the attributes to add, perhaps with `warnings`."""
-    locator: Callable[[Store, Plan, nn.Module, Device, int], Locator]
+    locator: Callable[[StoredRun, nn.Module, Batching], Locator]
     """Finds a finished run's concepts in new images."""
 
 
 def method_named(name: str) -> Method:
-    # The name may come from a store, which must never choose what gets imported.
-    return import_module(f"eclad_rapids.methods.{METHODS[METHODS.index(name)]}.stages").METHOD
+    return import_from_method(name, "stages").METHOD

@@ -1,23 +1,21 @@
 """What every method's workers have: the images, the store, the journal and a device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 
-from eclad_rapids.backend.device import open_device
 from eclad_rapids.errors import InputError
+from eclad_rapids.execution.job import Job, Worker
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.images.device_decoding import DeviceDecoder
-from eclad_rapids.images.sources import Batch, ImageFiles, ImageSource
-from eclad_rapids.models.loading import SharedModel
+from eclad_rapids.images.sources import Batch, ImageFiles
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.resume import CAPTURE_STAGE, REDRAW_STAGE
+from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import Store
 
 
@@ -30,40 +28,29 @@ class Write(NamedTuple):
     evict: bool = False
 
 
-@dataclass(frozen=True)
-class ExtractionJob:
-    worker: Callable[["ExtractionJob", str], "BaseWorker"]
-    model: SharedModel
-    plan: Plan
-    images: ImageSource
-    store: Path
-    batch_size: int
-    cache_size: float | None
-    overlaps = True
+class RunWorker(Worker):
+    """A worker whose job is about a run, finished or not."""
 
-    @property
-    def key(self) -> str:
-        return str(self.store)
-
-    def start(self, device: str) -> "BaseWorker":
-        return self.worker(self, device)
+    def __init__(self, job: Job, device: str) -> None:
+        super().__init__(job, device)
+        self.run = StoredRun(self.store)
+        self.plan = self.run.plan
 
 
-class BaseWorker:
-    def __init__(self, job: ExtractionJob, device: str) -> None:
-        self.plan = job.plan
-        self.images = job.images
-        self.store = Store(job.store, writable=True)
+class ExtractionWorker(RunWorker):
+    """Reads a block's images and writes its results. Each method adds its engine."""
+
+    def __init__(self, job: Job, device: str) -> None:
+        super().__init__(job, device)
         self.journal = Journal.of(self.store)
-        self.device = open_device(device, job.plan.settings.precision)
-        on_device = job.plan.settings.jpeg_decoder == "device"
-        self.reader = DeviceDecoder(cast(ImageFiles, job.images)) if on_device else job.images
+        on_device = self.plan.settings.jpeg_decoder == "device"
+        self.reader = DeviceDecoder(cast(ImageFiles, self.images)) if on_device else self.images
         # Writers wait for the disk, which must not hold the decoders up.
         self._writers = ThreadPoolExecutor(self.device.n_threads, "eclad-writer")
 
     def close(self) -> None:
         self._writers.shutdown()
-        self.device.close()
+        super().close()
 
     def indices(self, block: int) -> range:
         return range(len(self.images))[self.plan.rows(block)]

@@ -8,8 +8,8 @@ import numpy as np
 from torch import nn
 
 from eclad_rapids._progress import track
-from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError, require_range
+from eclad_rapids.execution.batching import Batching
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods.base.method import Extraction, Locator, Method
 from eclad_rapids.methods.base.worker import declare_masks
@@ -19,9 +19,8 @@ from eclad_rapids.models.behaviour import layers_in_frame
 from eclad_rapids.models.layer_choice import choose_one_layer
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.pipeline.inputs import Inputs
-from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.settings import Settings
-from eclad_rapids.store.group import Store
+from eclad_rapids.runs.stored_run import StoredRun
 
 _MAX_CONCEPTS = 200
 _COMPLETE_ENOUGH = 0.8
@@ -72,12 +71,10 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     return {"conceptshap": details | {"subsets": len(subsets)}, "warnings": warnings}
 
 
-def _locator(
-    store: Store, plan: Plan, module: nn.Module, device: Device, batch_size: int
-) -> Locator:
-    engine = worker.Engine(module, plan, device, batch_size)
+def _locator(run: StoredRun, module: nn.Module, batching: Batching) -> Locator:
+    engine, store = worker.Engine(module, run.plan, batching), run.store
     concepts = worker.Concepts(*(store.read(f"conceptshap/{n}") for n in ("vectors", "thresholds")))
     return lambda pixels, _novel_beyond: engine.locate(pixels, concepts)
 
 
-METHOD = Method(_prepare, worker.Worker, _find_concepts, _locator)
+METHOD = Method(_prepare, worker.ConceptShapWorker, _find_concepts, _locator)

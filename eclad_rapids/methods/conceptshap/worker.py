@@ -10,10 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import Batching, on_device
+from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.methods.base.engine import BaseEngine, Located, located_by_masks
-from eclad_rapids.methods.base.worker import BaseWorker, ExtractionJob
+from eclad_rapids.methods.base.worker import ExtractionWorker
 from eclad_rapids.methods.conceptshap import bottleneck
 from eclad_rapids.methods.conceptshap.bottleneck import CachedBatch
 
@@ -34,14 +35,14 @@ class Concepts:
 class Engine(BaseEngine):
     @on_device
     def predict(self, pixels: torch.Tensor) -> np.ndarray:
-        parts = pixels.split(self.batch_size)
+        parts = pixels.split(self.batching.batch_size)
         passes = (self.network.forward(part, differentiate=False) for part in parts)
         return np.concatenate([self.checked_predictions(forward) for forward in passes])
 
     @on_device
     def locate(self, pixels: torch.Tensor, concepts: Concepts) -> Located:
         predicted, masks = [], []
-        for part in pixels.split(self.batch_size):
+        for part in pixels.split(self.batching.batch_size):
             forward = self.network.forward(part, differentiate=False)
             (layer,) = forward.activations
             excess = layer @ layer.new_tensor(concepts.vectors.T) - layer.new_tensor(
@@ -56,10 +57,10 @@ class Engine(BaseEngine):
         return located_by_masks(predicted, np.concatenate(masks))
 
 
-class Worker(BaseWorker):
-    def __init__(self, job: ExtractionJob, device: str) -> None:
+class ConceptShapWorker(ExtractionWorker):
+    def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
-        self.engine = Engine(job.model.frozen(), job.plan, self.device, job.batch_size)
+        self.engine = Engine(self.load_model(), self.plan, self.batching)
         # A step's images go through the model together, and in parts if memory runs out.
         self.steps = Batching(self.device, _IMAGES_PER_STEP, self._drop_batches)
         self._batches: dict[bool, list[CachedBatch]] = {}
@@ -107,7 +108,7 @@ class Worker(BaseWorker):
             return CachedBatch(torch.cat(activations), rest_in_parts, classes)
 
 
-def capture(worker: Worker, block: int) -> Record:
+def capture(worker: ConceptShapWorker, block: int) -> Record:
     batch = worker.first_decode(block)
     return worker.finish_capture(block, batch, worker.engine.predict(batch.pixels))
 
@@ -132,13 +133,13 @@ def _require_skill(kept: list[CachedBatch], held: list[CachedBatch], n_classes: 
     return held_out
 
 
-def fit(worker: Worker) -> Record:
+def fit(worker: ConceptShapWorker) -> Record:
     """Learn the concepts. Gives the weights, the masks' `thresholds` and the model's `accuracy`."""
     worker.captured()
     return worker.steps.retrying(lambda: _fit(worker))
 
 
-def _fit(worker: Worker) -> Record:
+def _fit(worker: ConceptShapWorker) -> Record:
     plan = worker.plan
     kept, held = (worker.batches(held_out=flag) for flag in (False, True))
     accuracy = _require_skill(kept, held, plan.n_classes)
@@ -151,12 +152,12 @@ def _fit(worker: Worker) -> Record:
     return {"accuracy": accuracy, **{name: w.cpu().numpy() for name, w in weights.items()}}
 
 
-def evaluate_subsets(worker: Worker, task: int, subsets: np.ndarray) -> Record:
+def evaluate_subsets(worker: ConceptShapWorker, task: int, subsets: np.ndarray) -> Record:
     """The held-out accuracy that is left with each of one task's subsets of the concepts."""
     return worker.steps.retrying(lambda: _evaluate_subsets(worker, task, subsets))
 
 
-def _evaluate_subsets(worker: Worker, task: int, subsets: np.ndarray) -> Record:
+def _evaluate_subsets(worker: ConceptShapWorker, task: int, subsets: np.ndarray) -> Record:
     record, where = worker.journal.load(FIT_RECORD), worker.device.torch
     with torch.inference_mode(False):
         weights = {
@@ -174,5 +175,5 @@ def _evaluate_subsets(worker: Worker, task: int, subsets: np.ndarray) -> Record:
         return {"accuracy": torch.stack(accuracies).cpu().numpy()}
 
 
-def locate(worker: Worker, block: int, concepts: Concepts) -> Record:
+def locate(worker: ConceptShapWorker, block: int, concepts: Concepts) -> Record:
     return worker.write_masks(block, worker.engine.locate(worker.pixels(block), concepts).regions)

@@ -19,8 +19,11 @@ from eclad_rapids.lads import assignment
 from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.steps import Steps
+from eclad_rapids.lads.upsampling import Matrices
 from eclad_rapids.methods.base.engine import BaseEngine, finite_gradients, outcomes
 from eclad_rapids.methods.eclad.kernels import steps_for
+from eclad_rapids.models.interpolation import centred_matrices, upsampling_matrices
+from eclad_rapids.pipeline.plan import Plan
 
 T = TypeVar("T")
 
@@ -54,11 +57,26 @@ def _rows(layers: Sequence[Array], rows: slice) -> list[Array]:
     return [layer[rows, ...] for layer in layers]
 
 
+def matrices_for(plan: Plan) -> list[Matrices]:
+    """Return the matrices that upsample each of a run's layers to the input's size."""
+    size, mode = plan.preprocessing.size, plan.settings.upsample
+    grids = [(layer.height, layer.width) for layer in plan.layers]
+    if plan.centres is None:
+        corners = plan.settings.align_corners
+        return [upsampling_matrices(grid, size, mode, corners) for grid in grids]
+    pairs = zip(grids, plan.centres, strict=True)
+    return [centred_matrices(grid, size, mode, centres) for grid, centres in pairs]
+
+
 class Engine(BaseEngine):
+    @cached_property
+    def matrices(self) -> list[Matrices]:
+        return matrices_for(self.plan)
+
     @cached_property
     def _steps(self) -> Steps:
         plan = self.plan
-        return steps_for(self.device, plan.matrices, plan.settings.n_concepts, plan.dtype)
+        return steps_for(self.device, self.matrices, plan.settings.n_concepts, plan.dtype)
 
     def _map(self, work: Callable[[Steps, slice], T], like: Array, bytes_each: int = 0) -> list[T]:
         """By default for steps that hold a map per concept: full-size, or at the layers' own."""
@@ -84,7 +102,7 @@ class Engine(BaseEngine):
         pixels = self.device.send(pixels)
         batches = [
             self._describe_batch(pixels[rows], differentiate, keep_gradients)
-            for rows in slices(len(pixels), self.batch_size)
+            for rows in slices(len(pixels), self.batching.batch_size)
         ]
         return Described(
             _join_layers([batch.activations for batch in batches]),
@@ -133,7 +151,7 @@ class Engine(BaseEngine):
         `weights` multiply each layer's part of that."""
         factors = [1] * len(self.plan.layers) if weights is None else weights.tolist()
         maps = []
-        for rows in slices(len(pixels), self.batch_size):
+        for rows in slices(len(pixels), self.batching.batch_size):
             forward = self.network.forward(
                 pixels[rows], differentiate=True, groups=groups[rows], as_margin=True
             )
@@ -146,7 +164,7 @@ class Engine(BaseEngine):
 
     @on_device
     def sample(self, activations: Sequence[Array], positions: np.ndarray) -> Array:
-        return sample_lads(activations, self.plan.matrices, positions)
+        return sample_lads(activations, self.matrices, positions)
 
     @on_device
     def assign(self, activations: Sequence[Array], concepts: Concepts) -> Array:
@@ -206,7 +224,7 @@ class Engine(BaseEngine):
     ) -> Array:
         pixels = self.device.send(pixels)
         sums = pixels.new_zeros((*is_present.shape, self.plan.n_classes), dtype=self.network.dtype)
-        for rows in slices(len(pixels), self.batch_size):
+        for rows in slices(len(pixels), self.batching.batch_size):
             for concept in np.flatnonzero(is_present[rows].any(axis=0)).tolist():
                 tangents = self._tangents(_rows(layers, rows), labels[rows, ...] == concept)
                 sums[rows, concept] = self.network.directional_derivatives(pixels[rows], tangents)

@@ -16,7 +16,7 @@ from eclad_rapids.errors import EcladError, first_line
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.execution.pools import BlockRunner, Pool
 from eclad_rapids.methods.eclad.focus import layer_shares
-from eclad_rapids.methods.eclad.worker import Worker
+from eclad_rapids.methods.eclad.worker import EcladWorker
 from eclad_rapids.pipeline.plan import Plan
 
 if TYPE_CHECKING:
@@ -42,11 +42,11 @@ def _has_several_gpus(pool: Pool) -> bool:
     return pool.device == "cuda" and pool.size > 1
 
 
-def _sample(worker: Worker) -> np.ndarray:
+def _sample(worker: EcladWorker) -> np.ndarray:
     return np.concatenate([record["sample"] for record in worker.captured()])
 
 
-def _seeded(worker: Worker) -> tuple[Array, Frame, np.ndarray]:
+def _seeded(worker: EcladWorker) -> tuple[Array, Frame, np.ndarray]:
     """Return the sample in its frame, that frame, and the seeds. The caller holds the device."""
     settings, layers, device = worker.plan.settings, worker.plan.layers, worker.device
     channels = [layer.channels for layer in layers]
@@ -62,11 +62,11 @@ def _fitted(frame: Frame, centroids: np.ndarray, backend: str) -> Record:
     return {"centroids": frame.leave(centroids), "scale": frame.scale, "backend": backend}
 
 
-def _fit_on_one_device(worker: Worker, backend: str | None) -> Record:
+def _fit_on_one_device(worker: EcladWorker, backend: str | None) -> Record:
     """Seed the centroids and refine them. Without a `backend`, the device's best one runs."""
-    device, engine = worker.device, worker.engine
+    device = worker.device
     backend = backend or kmeans.backend_for(device.kind)
-    points, frame, seeds = engine.retrying(lambda: _seeded(worker))
+    points, frame, seeds = worker.batching.retrying(lambda: _seeded(worker))
     if backend == "seeding only":
         return _fitted(frame, seeds, backend)
     if backend == "cuml":
@@ -82,7 +82,7 @@ def _fit_on_one_device(worker: Worker, backend: str | None) -> Record:
     elif backend == "built-in" and device.kind == "cuda":
         _report_built_in("cuML is not installed")
     refine = partial(kmeans.refine, points, seeds, frame.tolerance, device, backend)
-    return _fitted(frame, engine.retrying(refine), backend)
+    return _fitted(frame, worker.batching.retrying(refine), backend)
 
 
 def _report_built_in(cause: str) -> None:
@@ -112,15 +112,15 @@ def _try_across_gpus(session: "DaskSession", journal: Journal, plan: Plan) -> Re
     return None
 
 
-def _has_cuml_dask(_worker: Worker) -> bool:
+def _has_cuml_dask(_worker: EcladWorker) -> bool:
     return rapids.has_cuml_dask()
 
 
-def _frame_and_seeds(worker: Worker) -> tuple[Frame, np.ndarray]:
-    return worker.engine.retrying(lambda: _seeded(worker))[1:]
+def _frame_and_seeds(worker: EcladWorker) -> tuple[Frame, np.ndarray]:
+    return worker.batching.retrying(lambda: _seeded(worker))[1:]
 
 
-def _sample_rows(worker: Worker, rows: slice, frame: Frame) -> Array:
+def _sample_rows(worker: EcladWorker, rows: slice, frame: Frame) -> Array:
     rapids.import_cuml(distributed=True)
     torch.cuda.empty_cache()
     return worker.engine.upload([frame.enter(_sample(worker)[rows])])[0]
@@ -135,7 +135,7 @@ def _refine_across_gpus(
     return kmeans.all_but_the_last_step(fit)
 
 
-def _finish(worker: Worker, frame: Frame, centroids: np.ndarray, steps: int) -> Record:
+def _finish(worker: EcladWorker, frame: Frame, centroids: np.ndarray, steps: int) -> Record:
     (points,) = worker.engine.upload([frame.enter(_sample(worker))])
     finish = partial(kmeans.finish, points, centroids, steps, frame.tolerance, worker.device)
-    return _fitted(frame, worker.engine.retrying(finish), "cuml.dask")
+    return _fitted(frame, worker.batching.retrying(finish), "cuml.dask")

@@ -10,7 +10,7 @@ from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads.steps import Steps
 from eclad_rapids.methods.base.engine import Located, finite_gradients
 from eclad_rapids.methods.eclad.engine import Concepts, Engine
-from eclad_rapids.methods.eclad.worker import Worker, activations_of
+from eclad_rapids.methods.eclad.worker import EcladWorker, activations_of
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.runs.regions import no_concept
 
@@ -27,7 +27,7 @@ def measure_radii(runner: BlockRunner, plan: Plan, concepts: Concepts) -> np.nda
     return np.where(radii < 0, radii.max(), radii.clip(_MIN_RADIUS * radii.max()))
 
 
-def _radii(worker: Worker, unit: int, units: list[list[int]], concepts: Concepts) -> Record:
+def _radii(worker: EcladWorker, unit: int, units: list[list[int]], concepts: Concepts) -> Record:
     labels, distances = worker.engine.nearest(activations_of(worker, units[unit]), concepts)
     radii = np.full(len(concepts.centroids), -1, distances.dtype)
     np.maximum.at(radii, labels.ravel(), distances.ravel())
@@ -39,7 +39,7 @@ class Explainer(Engine):
     def _steps(self) -> Steps:
         """The plain ones, which allow a pixel to have no concept."""
         like = self.device.from_host(np.zeros(1, self.plan.dtype))
-        return Steps(self.plan.matrices, self.plan.settings.n_concepts, like)
+        return Steps(self.matrices, self.plan.settings.n_concepts, like)
 
     def locate(self, pixels: torch.Tensor, concepts: Concepts, limits: np.ndarray) -> Located:
         """A pixel beyond its concept's limit is novel, and is left out of the concept."""

@@ -11,15 +11,15 @@ from torch import nn
 
 from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids._progress import log, track
-from eclad_rapids.backend.device import Device
 from eclad_rapids.clustering.kmeans import moved_to_means
+from eclad_rapids.execution.batching import Batching
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads import importance
 from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.methods.base.method import Extraction, Locator, Method
 from eclad_rapids.methods.eclad import worker
-from eclad_rapids.methods.eclad.engine import Concepts
+from eclad_rapids.methods.eclad.engine import Concepts, matrices_for
 from eclad_rapids.methods.eclad.first_centroids import fit_sample
 from eclad_rapids.methods.eclad.novelty import Explainer, measure_radii
 from eclad_rapids.models.behaviour import layers_in_frame
@@ -30,6 +30,7 @@ from eclad_rapids.models.network import Network
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.settings import Settings
+from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.dense import layer_array, write_matrices
 from eclad_rapids.store.group import Store
 
@@ -80,7 +81,7 @@ def _declare_arrays(store: Store, plan: Plan) -> None:
     store.declare("labels", images | grid, label_dtype(plan.settings.n_concepts), [block])
     store.declare("pixel_count", images | concepts, "int64", [block])
     store.declare("sensitivity_sum", images | concepts | classes, plan.dtype, [block])
-    write_matrices(store, plan.matrices)
+    write_matrices(store, matrices_for(plan))
     for position, layer in enumerate(plan.layers):
         axes = (f"{axis}_{position}" for axis in ("y", "x", "channel"))
         native = dict(zip(axes, layer.shape, strict=True))
@@ -174,13 +175,11 @@ def _write_results(store: Store, concepts: Concepts, totals: importance.ClassTot
         store.put(name, values, "concept", "class")
 
 
-def _locator(
-    store: Store, plan: Plan, module: nn.Module, device: Device, batch_size: int
-) -> Locator:
-    engine = Explainer(module, plan, device, batch_size)
+def _locator(run: StoredRun, module: nn.Module, batching: Batching) -> Locator:
+    engine, store = Explainer(module, run.plan, batching), run.store
     concepts = Concepts(store.read("centroids"), store.read("channel_scale"))
     radii = store.read("concept_radius").astype(float).clip(np.finfo(float).tiny)
     return lambda pixels, novel_beyond: engine.locate(pixels, concepts, novel_beyond * radii)
 
 
-METHOD = Method(_prepare, worker.Worker, _find_concepts, _locator)
+METHOD = Method(_prepare, worker.EcladWorker, _find_concepts, _locator)

@@ -10,11 +10,13 @@ import torch
 from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.clustering.kmeans import minibatch_step
 from eclad_rapids.clustering.sample import sample_positions, sample_size
+from eclad_rapids.execution.batching import Batching
 from eclad_rapids.execution.cache import BlockCache
+from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.lads.importance import class_totals
 from eclad_rapids.methods.base.engine import finite_gradients
-from eclad_rapids.methods.base.worker import BaseWorker, ExtractionJob, Write
+from eclad_rapids.methods.base.worker import ExtractionWorker, Write
 from eclad_rapids.methods.eclad import focus
 from eclad_rapids.methods.eclad.engine import Concepts, Described, Engine
 from eclad_rapids.pipeline import budget
@@ -24,14 +26,17 @@ from eclad_rapids.store.dense import layer_array
 IMAGES_PER_MINIBATCH = 2
 
 
-class Worker(BaseWorker):
+class EcladWorker(ExtractionWorker):
     """Finds a block's descriptors in its cache, else in the store or by running the model."""
 
-    def __init__(self, job: ExtractionJob, device: str) -> None:
+    def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
-        plan, batch_size = job.plan, min(job.batch_size, job.plan.block_size)
-        self.cache = BlockCache(budget.cache_capacity(plan, job.cache_size, self.device))
-        self.engine = Engine(job.model.frozen(), plan, self.device, batch_size, self.cache.shrink)
+        plan, cache_size = self.plan, job.extra
+        self.cache = BlockCache(budget.cache_capacity(plan, cache_size, self.device))
+        self.batching = Batching(
+            self.device, min(job.batch_size, plan.block_size), self.cache.shrink
+        )
+        self.engine = Engine(self.load_model(), plan, self.batching)
         self.reads_lads = budget.reads_lads(plan, self.device.kind)
         self.reads_gradients = budget.reads_gradients(plan, self.device.kind)
 
@@ -74,7 +79,7 @@ class Worker(BaseWorker):
         return activations
 
 
-def capture(worker: Worker, block: int) -> Record:
+def capture(worker: EcladWorker, block: int) -> Record:
     """Run the network on a block, store what the plan says, and sample its LADs."""
     plan, engine, rows = worker.plan, worker.engine, worker.plan.rows(block)
     batch = worker.first_decode(block)
@@ -113,7 +118,7 @@ def capture(worker: Worker, block: int) -> Record:
     return {"sample": sample, **worker.finish_capture(block, batch, predicted, writes)}
 
 
-def redraw(worker: Worker, block: int) -> Record:
+def redraw(worker: EcladWorker, block: int) -> Record:
     """Sample a captured block's LADs again. Which pixels are drawn depends on the whole list."""
     pixels = worker.pixels(block)
     if not len(positions := _positions(worker, block, pixels)):
@@ -122,7 +127,7 @@ def redraw(worker: Worker, block: int) -> Record:
     return worker.device.fetch({"sample": sample})
 
 
-def _chunks(worker: Worker, described: Described, rows: slice) -> list[Write]:
+def _chunks(worker: EcladWorker, described: Described, rows: slice) -> list[Write]:
     """List what the store is to get of a block's LADs and gradients, still on the device."""
     chunks = []
     for position, layer in enumerate(worker.plan.layers if worker.plan.stores_lads else ()):
@@ -135,7 +140,7 @@ def _chunks(worker: Worker, described: Described, rows: slice) -> list[Write]:
     return chunks
 
 
-def _positions(worker: Worker, block: int, pixels: torch.Tensor) -> np.ndarray:
+def _positions(worker: EcladWorker, block: int, pixels: torch.Tensor) -> np.ndarray:
     """The block's part of the sample, as (image, y, x) rows."""
     plan, rows = worker.plan, worker.plan.rows(block)
     part = plan.part_in(block, worker.sample_positions[:, 0])
@@ -146,7 +151,7 @@ def _positions(worker: Worker, block: int, pixels: torch.Tensor) -> np.ndarray:
 
 
 def _move_to_evidence(
-    worker: Worker, positions: np.ndarray, pixels: torch.Tensor, rows: slice
+    worker: EcladWorker, positions: np.ndarray, pixels: torch.Tensor, rows: slice
 ) -> None:
     """Draw the y and x of these (image, y, x) rows again, in place."""
     images = np.unique(positions[:, 0])
@@ -161,7 +166,7 @@ def _move_to_evidence(
 
 
 def lloyd_pass(
-    worker: Worker, block: int, number: int, concepts: Concepts, earlier: Concepts | None
+    worker: EcladWorker, block: int, number: int, concepts: Concepts, earlier: Concepts | None
 ) -> Record:
     """Assign every pixel, sum the LADs per concept, and count the labels that have moved."""
     engine = worker.engine
@@ -179,7 +184,7 @@ def lloyd_pass(
 
 
 def minibatch_steps(
-    worker: Worker, images: Sequence[int], concepts: Concepts, seen: np.ndarray
+    worker: EcladWorker, images: Sequence[int], concepts: Concepts, seen: np.ndarray
 ) -> Record:
     """Algorithm 1's loop over the given images, two at a time."""
     centroids = concepts.centroids
@@ -193,7 +198,7 @@ def minibatch_steps(
     return {"centroids": centroids, "seen": seen}
 
 
-def activations_of(worker: Worker, images: Sequence[int]) -> list[Array]:
+def activations_of(worker: EcladWorker, images: Sequence[int]) -> list[Array]:
     places = [divmod(image, worker.plan.block_size) for image in images]
     picked = []
     for block, group in groupby(places, key=lambda place: place[0]):
@@ -211,7 +216,7 @@ def activations_of(worker: Worker, images: Sequence[int]) -> list[Array]:
         return [xp.stack(rows) for rows in zip(*picked, strict=True)]
 
 
-def score(worker: Worker, block: int, concepts: Concepts) -> Record:
+def score(worker: EcladWorker, block: int, concepts: Concepts) -> Record:
     """Write a block's labels, areas and sums of sensitivities, and total them by class."""
     plan, engine, rows = worker.plan, worker.engine, worker.plan.rows(block)
     if plan.scoring == "forward":
@@ -230,7 +235,9 @@ def score(worker: Worker, block: int, concepts: Concepts) -> Record:
     return class_totals(sums, counts, worker.images.groups(rows))._asdict()
 
 
-def _activations_and_sensitivities(worker: Worker, block: int) -> tuple[Sequence[Array], Array]:
+def _activations_and_sensitivities(
+    worker: EcladWorker, block: int
+) -> tuple[Sequence[Array], Array]:
     if (cached := worker.cache.take(("sensitivities", block))) is not None:
         return worker.activations(block), cached[0]
     if f"{SENSITIVITY_STAGE}/{block}" in worker.journal:

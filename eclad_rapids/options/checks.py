@@ -1,0 +1,85 @@
+"""The options of `validate` and `audit`."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
+
+from eclad_rapids._files import StrPath
+from eclad_rapids.options import shared
+from eclad_rapids.options.declaration import Option
+
+
+@dataclass(frozen=True)
+class ValidateOptions(shared.MaskOptions, shared.WorkerOptions):
+    """The arguments of `validate`."""
+
+    run: shared.FinishedRun
+    masks: Annotated[
+        StrPath | None,
+        Option(
+            "The folder of masks. Default: components or ground_truth beside the data, or else "
+            "the data's own folder."
+        ),
+    ] = None
+    _: KW_ONLY
+    max_per_class: shared.MaxPerClass = None
+    threshold: Annotated[
+        float | None,
+        Option(
+            "The summed distance (DST) below which a concept can be aligned. Default: 1,000,000 "
+            "at 224 px, scaled to the input's size."
+        ),
+    ] = None
+    threshold_pixels: Annotated[
+        float | None,
+        Option("The same limit for the distance in pixels. Default: a tenth of the diagonal."),
+    ] = None
+
+
+@dataclass(frozen=True)
+class AuditOptions(shared.MaskOptions, shared.WorkerOptions):
+    """The arguments of `audit`."""
+
+    run: shared.FinishedRun
+    masks: Annotated[
+        StrPath | None,
+        Option(
+            "A folder of masks that mark where the evidence should be. Default: components or "
+            "ground_truth beside the data, if there is one."
+        ),
+    ] = None
+    _: KW_ONLY
+    margin: Annotated[
+        float | None,
+        Option(
+            "Input pixels around a mask that count as inside. Default: a tenth of the diagonal.",
+            low=0,
+            high=10**6,
+        ),
+    ] = None
+    fail_above: Annotated[
+        float | None,
+        Option(
+            "Exit with 1 if more than this share of a class's evidence lies outside the masks.",
+            python_help="Set `Audit.failed` if more than this share of a class's evidence lies "
+            "outside the masks.",
+            low=0,
+            high=0.999,
+            title="--fail-above, a share,",
+        ),
+    ] = None
+    group: Annotated[
+        str | None,
+        Option("A manifest's column, such as lot or patient, whose images are resampled together."),
+    ] = None
+    seeds: Annotated[
+        int, Option("How many extractions with other seeds to compare the concepts with.", low=0)
+    ] = 3
+    max_per_class: Annotated[
+        int | None,
+        Option("Run the model on this many images per class. Default: about 200 in all.", low=1),
+    ] = None
+    model: shared.ModelOfRun = None
+    weights: shared.WeightsOfRun = None
+    data: shared.DataOfRun = None
+    transform: shared.TransformOfRun = None
+    batch_size: shared.BatchSize = None

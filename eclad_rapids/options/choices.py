@@ -1,0 +1,17 @@
+"""The values that options can take."""
+
+from typing import Literal, get_args
+
+# The registry of methods. Each name is a folder in `eclad_rapids/methods/`.
+MethodName = Literal["eclad", "ace", "conceptshap"]
+
+DatasetName = Literal["AB", "ABplus", "BigSmall", "CO", "colorGB", "isA"]
+DeviceName = Literal["auto", "cpu", "cuda"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+
+METHODS: tuple[str, ...] = get_args(MethodName)
+DEVICES: tuple[str, ...] = get_args(DeviceName)
+INTERPOLATIONS: tuple[str, ...] = get_args(Interpolation)
+
+MAX_CONCEPTS = 4096
+MAX_CLASSES = 32_768

@@ -1,0 +1,127 @@
+"""Naming what differs between a stored run and the inputs of the command at hand."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids._progress import track
+from eclad_rapids.errors import some_of
+from eclad_rapids.execution.journal import Journal
+from eclad_rapids.images.datasets import DatasetImages, OtherLabelsError
+from eclad_rapids.images.sources import NO_STAMP, ImageSource
+from eclad_rapids.images.transforms import is_same_transform
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.pipeline.precision import accepts
+from eclad_rapids.pipeline.provenance import ModelRecord, differences
+from eclad_rapids.pipeline.resume import CAPTURE_STAGE, blocks_in_common, listing_of
+from eclad_rapids.pipeline.settings import settings_in_use
+from eclad_rapids.store.columns import read_columns
+from eclad_rapids.store.group import Store
+
+
+def run_changes(
+    store: Store, old: Plan, plan: Plan, model: ModelRecord, images: ImageSource, precision: str
+) -> list[str]:
+    """Name whatever would give another result than the inputs of `store`.
+
+    `precision` is the one that was asked for, which the plan may have resolved.
+    """
+    if accepts(precision, old.settings.precision):
+        plan = replace(plan, settings=replace(plan.settings, precision=old.settings.precision))
+    if is_same_transform(old.preprocessing.transform, plan.preprocessing.transform):
+        known = replace(plan.preprocessing, transform=old.preprocessing.transform)
+        plan = replace(plan, preprocessing=known)
+
+    def options(plan: Plan) -> dict[str, Any]:
+        layers = ",".join(layer.name for layer in plan.layers)
+        return settings_in_use(plan.settings) | asdict(plan.preprocessing) | {"layers": layers}
+
+    before, now = options(old), options(plan)
+    in_both = [name for name in now if name in before]  # Another mode reads other options.
+    found = differences(
+        {name: before[name] for name in in_both}, {name: now[name] for name in in_both}
+    )
+    if old.settings.method != plan.settings.method:
+        return found[:1]
+    if old.logit_location != plan.logit_location:
+        found.append("its logits were read from the model's output in another way")
+    # The probe's pattern depends on the size, so its scores compare only under equal options.
+    if not found or model.fingerprint != store.attributes["model"]["fingerprint"]:
+        found += model.changes_from(ModelRecord(**store.attributes["model"]))
+    if old.class_names != plan.class_names:
+        found.append(
+            f"the classes were {some_of(old.class_names)}, now {some_of(plan.class_names)}"
+        )
+    elif old.class_outputs != plan.class_outputs:
+        found.append(f"--class-map gave the outputs {some_of(old.class_outputs)}")
+    return found or _changed_images(store, old, images)
+
+
+def _changed_images(store: Store, old: Plan, images: ImageSource) -> list[str]:
+    n_blocks = old.n_blocks
+    if store.complete:
+        found = _changed_list(store, old, images) or _changed_columns(store, images)
+    elif store.attributes.get("listing") == listing_of(images):
+        found = []
+    elif (kept := blocks_in_common(store, old, images)) is not None:
+        found, n_blocks = [], kept
+    else:
+        found = _changed_list(store, old, images)
+    if not found and (changed := _edited_images(store, old, images, n_blocks)):
+        return [f"images were changed: {some_of(changed, 3)}"]
+    return found
+
+
+def _changed_list(store: Store, old: Plan, images: ImageSource) -> list[str]:
+    old_names = store.read("image_name").tolist()
+    classes = np.take(old.class_outputs, images.classes)
+    same_labels = np.array_equal(store.read("image_class"), classes)
+    is_listed = isinstance(images, DatasetImages) and images.listed_labels is not None
+    if is_listed and not (same_labels and old_names == list(images.names)):
+        raise OtherLabelsError("The labels that the dataset lists are not the run's.")
+    if old_names != list(images.names):
+        sets = set(old_names), set(images.names)
+        moves = {"added": sets[1] - sets[0], "removed": sets[0] - sets[1]}
+        found = [
+            f"images were {how}: {some_of(sorted(names), 3)}"
+            for how, names in moves.items()
+            if names
+        ]
+        return found or ["the images have other labels"]
+    return [] if same_labels else ["the images have other labels"]
+
+
+def _changed_columns(store: Store, images: ImageSource) -> list[str]:
+    before, after = (t.to_dict("list") for t in (read_columns(store), images.manifest_columns()))
+    edited = [title for title in before | after if before.get(title) != after.get(title)]
+    return [f"the manifest's column {some_of(edited)} differs"] if edited else []
+
+
+def _edited_images(store: Store, old: Plan, images: ImageSource, n_blocks: int) -> list[str]:
+    """Name the images of the first blocks whose content differs from what the run has read."""
+    journal = Journal.of(store)
+    records = {block: f"{CAPTURE_STAGE}/{block}" for block in range(n_blocks)}
+    blocks = [block for block, name in records.items() if store.complete or name in journal]
+
+    def edited_in(block: int) -> list[str]:
+        indices = range(old.n_images)[old.rows(block)]
+        record = journal.get(records[block]) or {}
+        if "digests" in record:
+            digests = record["digests"].tolist()
+        elif store.complete or store.is_intact("image_digest", old.rows(block)):
+            digests = store.read("image_digest", old.rows(block)).tolist()
+        else:
+            return []  # It will be read again.
+        stamps = record["stamps"].tolist() if "stamps" in record else [NO_STAMP] * len(indices)
+        return [
+            images.names[index]
+            for index, stamp, digest in zip(indices, stamps, digests, strict=True)
+            if (stamp == NO_STAMP or images.stamp(index) != stamp)
+            and images.digest(index) != digest
+        ]
+
+    with ThreadPoolExecutor() as threads:
+        found = track(threads.map(edited_in, blocks), "Checking the images", len(blocks))
+        return [name for names in found for name in names]

@@ -1,0 +1,49 @@
+"""How a store's attributes record a run's plan.
+
+A stored run is read as it was written. Today's defaults and limits, which are for new runs, have
+no say here. A format version that changes these attributes adds its reader to this file.
+"""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.models.layers import Layer
+from eclad_rapids.models.logit_location import LogitLocation
+from eclad_rapids.options.declaration import NOT_GIVEN, declarations
+from eclad_rapids.options.extraction import MethodOptions
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.pipeline.settings import Settings
+from eclad_rapids.store.group import Store
+
+
+def plan_attributes(plan: Plan) -> dict[str, Any]:
+    attributes = asdict(plan)
+    attributes["head"] = attributes.pop("logit_location")
+    return attributes
+
+
+def read_plan(store: Store) -> Plan:
+    attributes = store.attributes
+    with store.parsing_attributes():
+        return Plan(
+            settings=_read_settings(attributes["settings"]),
+            preprocessing=Preprocessing.from_json(attributes["preprocessing"]),
+            layers=tuple(Layer(**layer) for layer in attributes["layers"]),
+            class_names=tuple(attributes["class_names"]),
+            class_outputs=tuple(attributes["class_outputs"]),
+            n_images=attributes["n_images"],
+            dtype=attributes["dtype"],
+            scoring=attributes["scoring"],
+            block_size=attributes["block_size"],
+            centres=attributes["centres"] and tuple(map(tuple, attributes["centres"])),
+            logit_location=LogitLocation.from_json(attributes.get("head", {})),
+        )
+
+
+def _read_settings(stored: dict[str, Any]) -> Settings:
+    """Read the settings. One that did not exist yet gets the value that its option declares."""
+    for name, declared in declarations(MethodOptions).items():
+        if name not in stored and declared.option.before is not NOT_GIVEN:
+            stored = stored | {name: declared.option.before}
+    return Settings(**{field.name: stored[field.name] for field in fields(Settings)})
