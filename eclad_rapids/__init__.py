@@ -15,36 +15,40 @@ if TYPE_CHECKING:
     from eclad_rapids.methods.extract import extract
     from eclad_rapids.models.loading import load_model
     from eclad_rapids.report.store_page import write_report
+    from eclad_rapids.results import open_result
     from eclad_rapids.runs.explanation import Explanation
     from eclad_rapids.runs.run import Run, open_run
-    from eclad_rapids.scores.consistency import Consistency, consistency
-    from eclad_rapids.scores.fairness import Fairness, fairness
-    from eclad_rapids.study.grid import StudyResult, run_study
+    from eclad_rapids.scores.consistency import consistency
+    from eclad_rapids.scores.fairness import fairness
+    from eclad_rapids.scores.results import Consistency, Fairness
+    from eclad_rapids.study.grid import run_study
+    from eclad_rapids.study.results import StudyResult
     from eclad_rapids.synthetic.synthesize import synthesize
     from eclad_rapids.training.train import TrainingResult, train
-    from eclad_rapids.validation.correctness import Correctness, Validation
-    from eclad_rapids.validation.validate import read_validation, validate
+    from eclad_rapids.validation.results import Correctness, Validation, read_validation
+    from eclad_rapids.validation.validate import validate
     from eclad_rapids.validation.validate_masks import validate_masks
 
 # Imported on first use, so that `eclad --help` does not wait for PyTorch.
 _HOMES = {
     "Audit": "audits.results",
-    "Consistency": "scores.consistency",
-    "Correctness": "validation.correctness",
+    "Consistency": "scores.results",
+    "Correctness": "validation.results",
     "Explanation": "runs.explanation",
-    "Fairness": "scores.fairness",
+    "Fairness": "scores.results",
     "Run": "runs.run",
-    "StudyResult": "study.grid",
+    "StudyResult": "study.results",
     "TrainingResult": "training.train",
-    "Validation": "validation.correctness",
+    "Validation": "validation.results",
     "audit": "audits.audit",
     "consistency": "scores.consistency",
     "extract": "methods.extract",
     "fairness": "scores.fairness",
     "load_model": "models.loading",
+    "open_result": "results",
     "open_run": "runs.run",
     "read_audit": "audits.results",
-    "read_validation": "validation.validate",
+    "read_validation": "validation.results",
     "run_study": "study.grid",
     "synthesize": "synthetic.synthesize",
     "train": "training.train",
@@ -73,6 +77,7 @@ __all__ = [
     "extract",
     "fairness",
     "load_model",
+    "open_result",
     "open_run",
     "read_audit",
     "read_validation",

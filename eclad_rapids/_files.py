@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 StrPath = str | PathLike[str]
 
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _URL_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+:")
 
 
@@ -109,8 +110,26 @@ def to_csv(table: "pd.DataFrame") -> str:
     """CSV text in which a spreadsheet will not take any name for a formula."""
 
     def as_text(cell: object) -> object:
-        is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+        is_formula = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS)
         return f"'{cell}" if is_formula else cell
 
     safe = table.map(as_text).rename(columns=as_text)
     return safe.to_csv(index=False, lineterminator="\n")
+
+
+def read_csv(path: Path, text_columns: Iterable[str]) -> "pd.DataFrame":
+    """Read back a file that holds the text of `to_csv`. Only an empty cell counts as missing."""
+    import pandas as pd
+
+    def as_written(cell: object) -> object:
+        is_quoted = isinstance(cell, str) and cell[0] == "'" and cell.startswith(_FORMULA_STARTS, 1)
+        return str(cell)[1:] if is_quoted else cell
+
+    table = pd.read_csv(
+        path,
+        dtype=dict.fromkeys(text_columns, str),
+        keep_default_na=False,
+        na_values=[""],
+        float_precision="round_trip",
+    )
+    return table.map(as_written)

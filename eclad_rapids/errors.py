@@ -5,19 +5,58 @@ from collections.abc import Collection, Iterable
 
 
 class EcladError(Exception):
-    """Base of every error whose message is meant for the user."""
+    """The base of every error that the package raises on purpose. Its message is for the user.
+
+    Examples
+    --------
+    >>> import eclad_rapids as eclad
+    >>> try:
+    ...     eclad.open_run("nowhere.zarr")
+    ... except eclad.EcladError as error:
+    ...     print(type(error).__name__)
+    StoreError
+    """
 
 
 class InputError(EcladError, ValueError):
-    """A file, model or option cannot be used. The command exits with 2."""
+    """A file, a model or an option cannot be used. A command then exits with 2.
+
+    Examples
+    --------
+    >>> import eclad_rapids as eclad
+    >>> try:
+    ...     eclad.synthesize("AB", "letters", per_class=0)
+    ... except eclad.InputError as error:
+    ...     print(error)
+    --per-class must be at least 1, not 0.
+    """
 
 
 class StoreError(InputError):
-    """A store is unfinished, damaged, in use, or not a run."""
+    """A store is missing, unfinished, damaged or in use.
+
+    Examples
+    --------
+    >>> import eclad_rapids as eclad
+    >>> try:
+    ...     eclad.open_run("nowhere.zarr")
+    ... except eclad.StoreError as error:
+    ...     print("does not exist" in str(error))
+    True
+    """
 
 
 class RunError(EcladError, RuntimeError):
-    """The input was fine but the run could not finish. The command exits with 1."""
+    """The input was fine, but the work could not finish. A command then exits with 1.
+
+    The usual causes are a full disk and lost workers. Calling again resumes the work.
+
+    Examples
+    --------
+    >>> import eclad_rapids as eclad
+    >>> issubclass(eclad.RunError, RuntimeError)
+    True
+    """
 
 
 def some_of(items: Iterable[object], limit: int = 5) -> str:

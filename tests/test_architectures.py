@@ -12,6 +12,7 @@ from torch import nn
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.images.model_input import prepare
+from eclad_rapids.images.tensors import normalise
 from eclad_rapids.models.loading import preprocessing_of
 from eclad_rapids.models.weights import fingerprint
 from eclad_rapids.store.group import read_attributes
@@ -170,7 +171,7 @@ def test_the_inputs_are_those_of_a_hugging_face_processor(tmp_path, kind, option
     expected = processor(picture, return_tensors="pt")["pixel_values"]
     for image in (picture, expected[0]):  # A Dataset's tensors must come through unchanged.
         pixels = torch.tensor(prepare(image, used, None, "image").pixels)
-        assert_close(used.normalise(pixels[None]), expected, 0.02)
+        assert_close(normalise(used, pixels[None]), expected, 0.02)
 
 
 def test_a_processor_that_cannot_be_described_needs_mean_and_std(tmp_path, extract):

@@ -11,6 +11,7 @@ from torchvision.datasets import ImageFolder
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
+from eclad_rapids.images.tensors import normalise
 from eclad_rapids.lads import importance
 from tests import oracle
 from tests.helpers import (
@@ -95,7 +96,7 @@ def test_a_known_model(extract, own_patches, open_page):
     top, *others = (row for _, row in result.concepts.iterrows())
     # Without its patch, a red image is a plain one, whose log-odds are -2.
     pixels = torch.from_numpy(np.array(Image.open(own_patches / "red/000.png")))[None]
-    logits = red_detector()(run._stored.plan.preprocessing.normalise(pixels))[0].detach()
+    logits = red_detector()(normalise(run._stored.plan.preprocessing, pixels))[0].detach()
     assert top["removal"] == pytest.approx(float(logits[1] - logits[0] + 2), 0.01)
     assert top["random_removal"] < 0.3 * top["removal"]
     assert max(row["removal"] for row in others) < 0.01

@@ -13,6 +13,7 @@ from torchvision.datasets import ImageFolder
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.previews import preview
+from eclad_rapids.images.tensors import normalise
 from eclad_rapids.images.transforms import OwnTransform, is_same_transform
 from eclad_rapids.models import image_processors
 from eclad_rapids.pipeline.provenance import ModelRecord
@@ -69,9 +70,9 @@ def test_fingerprints_see_colour(patches):
 def test_transparency_is_dropped_for_a_transform_and_otherwise_said(own_patches):
     Image.new("RGBA", (32, 32), (9, 9, 9, 0)).save(own_patches / "plain" / "000.png")
     own, usual = opened(own_patches, transform=to_tensor), opened(own_patches)
-    assert (own.images.read(0).pixels.round().max(), own.cautions) == (9, [])
+    assert (own.images.read(0).pixels.round().max(), own.warnings) == (9, [])
     assert usual.images.read(0).pixels.min() == 255
-    assert "plain/000.png have transparent parts" in usual.cautions[0]
+    assert "plain/000.png have transparent parts" in usual.warnings[0]
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
@@ -93,5 +94,5 @@ def test_an_image_processor_is_followed_or_refused(monkeypatch, patches, name):
     else:
         found = image_processors.preprocessing(module, sets_colours=False)
         picture = Image.open(patches / "red" / "000.png").resize((64, 64))
-        ours = found.normalise(torch.tensor(found.resize(picture))[None])[0]
+        ours = normalise(found, torch.tensor(found.resize(picture))[None])[0]
         torch.testing.assert_close(ours, function(picture), atol=1e-3, rtol=1e-4)

@@ -11,8 +11,9 @@ from sklearn import metrics
 
 import eclad_rapids as eclad
 from eclad_rapids import Correctness, InputError
-from eclad_rapids.validation.correctness import correctness, default_thresholds
 from eclad_rapids.validation.distances import add_totals, measure
+from eclad_rapids.validation.results import correctness
+from eclad_rapids.validation.totals import default_thresholds
 from examples.compare_distances import OVERLAP_SCORES, shifted, surrounded
 
 

@@ -13,6 +13,7 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.behaviour import checked_trace
 from eclad_rapids.scores import relative_tcav
 from eclad_rapids.scores.projections import fairness_layers
+from eclad_rapids.scores.results import DISAGREE, INSEPARABLE, NO_EVIDENCE
 from tests.helpers import COLOURS, eclad_cli, red_detector, tiny_net, write_concepts, write_patches
 from tests.simulated_gpu import REAL_AND_SIMULATED
 
@@ -64,9 +65,7 @@ def test_two_halves_of_one_concept_never_lean(fairness, tmp_path, seed):
     result = fairness(
         tiny_net(seed=seed), concepts=write_concepts(tmp_path / "halves", halves, 10 + seed, seed)
     )
-    assert set(result.pairs["verdict"]) | set(result.layers["verdict"]) == {
-        relative_tcav.INSEPARABLE
-    }
+    assert set(result.pairs["verdict"]) | set(result.layers["verdict"]) == {INSEPARABLE}
     assert not result.pairs["lean"].any()
 
 
@@ -116,13 +115,13 @@ def test_a_planted_bias_is_found(fairness, tmp_path, seed):
 @pytest.mark.parametrize(
     ("layers", "verdict", "lean"),
     [
-        ([(0.1, "leans to b"), (1.0, "leans to a")], relative_tcav.DISAGREE, 0.5),
-        ([(0.3, relative_tcav.NO_EVIDENCE), (0.7, "leans to a")], relative_tcav.DISAGREE, 0.2),
-        ([(0.5, relative_tcav.NO_EVIDENCE), (0.9, "leans to a")], "leans to a", 0.2),
-        ([(0.0, relative_tcav.INSEPARABLE), (0.9, "leans to a")], "leans to a", 0.4),
+        ([(0.1, "leans to b"), (1.0, "leans to a")], DISAGREE, 0.5),
+        ([(0.3, NO_EVIDENCE), (0.7, "leans to a")], DISAGREE, 0.2),
+        ([(0.5, NO_EVIDENCE), (0.9, "leans to a")], "leans to a", 0.2),
+        ([(0.0, INSEPARABLE), (0.9, "leans to a")], "leans to a", 0.4),
         (
-            [(0.0, relative_tcav.INSEPARABLE), (0.6, relative_tcav.NO_EVIDENCE)],
-            relative_tcav.NO_EVIDENCE,
+            [(0.0, INSEPARABLE), (0.6, NO_EVIDENCE)],
+            NO_EVIDENCE,
             0,
         ),
     ],

@@ -13,6 +13,7 @@ import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.behaviour import output_cautions
+from eclad_rapids.models.heads import Head
 from eclad_rapids.models.tracing import trace
 from tests.helpers import Wrapped, assert_close, model_inputs, red_detector, tiny_net
 
@@ -67,10 +68,10 @@ def test_the_logits_are_recovered_exactly_even_where_probabilities_saturate(n_ou
 )
 def test_other_probabilities_are_inverted_with_a_warning(n_outputs, function):
     model, inputs = Wrapped(function, tiny_net(n_outputs)), torch.ones(2, 3, 16, 16)
-    head = traced(model).logit_location
+    head = Head(outputs=(), names=(), location=traced(model).logit_location)
     probabilities = head.probabilities(head.logits(model, inputs))[:, -n_outputs:]
     assert_close(probabilities, model(inputs), 1e-5)
-    assert "saturate at 0 or 1" in head.cautions()[0]
+    assert "saturate at 0 or 1" in head.location.cautions()[0]
 
 
 def test_a_gate_inside_the_model_is_not_its_ending():

@@ -102,7 +102,7 @@ def test_auto_resumes_on_other_hardware(extract, tmp_path, first, second, kept):
 
 
 def test_the_rivals_take_all_but_bf16(extract):
-    with pytest.raises(InputError, match="bf16 is for ECLAD only"):
+    with pytest.raises(InputError, match="bf16 is not available for --method"):
         extract(method="ace", precision="bf16")
 
 

@@ -16,9 +16,11 @@ from torch.utils.data import TensorDataset
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.images.tensors import normalise
 from eclad_rapids.methods.ace import clusters, patches
 from eclad_rapids.methods.conceptshap import bottleneck
 from eclad_rapids.methods.conceptshap.shapley import shapley_design
+from eclad_rapids.models.grids import with_grid
 from eclad_rapids.models.heads import Head
 from eclad_rapids.models.layer_choice import choose_one_layer
 from eclad_rapids.models.network import Network
@@ -265,9 +267,9 @@ def split(model, name=None):
     activations, rest = network.split(pixels)
     other = (activations.flip(0) + 0.1).requires_grad_()
     model.get_submodule(layer.module).register_forward_hook(
-        lambda _m, _i, out: layer.with_grid(out, other)
+        lambda _m, _i, out: with_grid(layer, out, other)
     )
-    expected = model(preprocessing.normalise(pixels, torch.float64).contiguous())[:, :2]
+    expected = model(normalise(preprocessing, pixels, torch.float64).contiguous())[:, :2]
     return network, rest, other, expected
 
 

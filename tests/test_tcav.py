@@ -7,6 +7,7 @@ from sklearn.svm import SVC
 from torch.utils.data import DataLoader
 
 from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.images.tensors import normalise
 from eclad_rapids.methods.ace import tcav
 from eclad_rapids.models.heads import Head
 from eclad_rapids.models.layer_choice import choose_layers
@@ -86,7 +87,7 @@ def test_given_the_same_cav_the_score_is_captums(tmp_path, seed):
     preprocessing = Preprocessing((16, 16))
     pixels = torch.randint(256, (40, 16, 16, 3), generator=generator)
     vector = torch.randn(8, 8, 8, generator=generator)  # channel, y, x
-    inputs = preprocessing.normalise(pixels).contiguous()
+    inputs = normalise(preprocessing, pixels).contiguous()
     concepts = [Concept(i, f"set{i}", DataLoader(inputs[:4], batch_size=4)) for i in (0, 1)]
     captum = TCAV(model, ["1"], classifier=GivenCav(vector.flatten()), save_path=str(tmp_path))
     expected = captum.interpret(inputs, [concepts], target=2)["0-1"]["1"]["sign_count"][0]

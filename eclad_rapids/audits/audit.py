@@ -21,6 +21,7 @@ from eclad_rapids.images.masks import MaskFiles, mask_folder
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.options.checks import AuditOptions
+from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.original_inputs import inputs_of_run
@@ -45,7 +46,27 @@ class _Region:
 
 @takes_options(AuditOptions)
 def audit(options: AuditOptions) -> Audit:
-    """Check whether a run's model and concepts can be trusted."""
+    """Check whether a run's model and concepts can be trusted.
+
+    The model is run again on some of the images, to see where its evidence lies and what removing
+    a concept does. The audit is kept in the run's store, in place of any earlier one.
+
+    Returns
+    -------
+    Audit
+        The verdict, and the tables behind it.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> result = eclad.audit(run, model=model, seeds=0)
+    >>> list(result.shortcuts.index)  # The masks were found beside the data.
+    ['A', 'B']
+    """
     path = read_afresh(options.run).path
     with sole_writer(path.resolve()):
         arrays, details = _run_checks(StoredRun.open(path), options)
@@ -111,6 +132,7 @@ def _expected_region(
     about_masks = (options.masks, options.important, options.margin, options.fail_above)
     is_asked_for = options.unmasked or any(value is not None for value in about_masks)
     if not (is_asked_for or _has_masks_beside(run)):
+        warn_if_given(options, "mask_type", "without masks")
         return None
     files = find_masks(run, options.masks, options.unmasked, positions)
     levels = (files.levels(index) for index in range(len(positions)))

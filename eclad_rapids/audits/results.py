@@ -7,6 +7,7 @@ import pandas as pd
 
 from eclad_rapids._files import StrPath
 from eclad_rapids.audits import confounders
+from eclad_rapids.audits.verdict import classes_beyond, verdict
 from eclad_rapids.runs.run import Run, read_afresh
 
 SECTION = "audit"
@@ -14,19 +15,53 @@ CONCEPT_COLUMNS = ("low", "high", "stability", "removal", "random_removal")
 
 
 def read_audit(run: Run | StrPath) -> "Audit | None":
-    """The audit that a run's store holds, if any."""
+    """Read the audit that a run's store holds.
+
+    Parameters
+    ----------
+    run : Run or str or PathLike
+        A run, or the path of its store.
+
+    Returns
+    -------
+    Audit or None
+        None if the run has not been audited.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> eclad.read_audit(run) is None
+    True
+    """
     stored = read_afresh(run)
     return None if stored.attributes.get(SECTION) is None else Audit(Run(stored.path))
 
 
-def classes_beyond(shortcuts: pd.DataFrame, limit: float) -> pd.DataFrame:
-    """Return the judged classes with more evidence outside than the limit, the strongest first."""
-    beyond = shortcuts[shortcuts["judged"] & (shortcuts["evidence_outside"] > limit)]
-    return beyond.reset_index().sort_values("strength", ascending=False)
-
-
 class Audit:
-    """Evidence about a run. `audit` and `read_audit` return one."""
+    """Evidence on whether a run can be trusted. `audit` and `read_audit` return one.
+
+    Parameters
+    ----------
+    run : Run
+        A run that has been audited.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> result = eclad.audit(run, model=model, seeds=0)
+    >>> result.verdict  # doctest: +ELLIPSIS
+    'The...'
+    >>> result.failed
+    False
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = read_afresh(run)
@@ -36,11 +71,27 @@ class Audit:
         }
         self._behind = self._run.store.read(f"{SECTION}/error_concept")
 
+    def __repr__(self) -> str:
+        return f"<Audit of {self._run.path}: {self.verdict}>"
+
+    @property
+    def verdict(self) -> str:
+        """The audit's conclusion in one sentence, as the report begins with it."""
+        return verdict(self._run, self)[0].text
+
+    @property
+    def findings(self) -> list[str]:
+        """The findings behind the verdict, in plain sentences."""
+        return [finding.text for finding in verdict(self._run, self)[1]]
+
     @property
     def shortcuts(self) -> pd.DataFrame | None:
-        """Per class that has masks, or None without any: the shares `evidence_outside` and
-        `area_outside` them, and the `concepts` that carry that evidence, the densest first.
-        A class is `judged` unless the `strength` of its evidence is faint beside another's."""
+        """A table of where each class's evidence lies, or None if there were no masks.
+
+        `evidence_outside` and `area_outside` are the shares outside the masks, and `concepts` lists
+        those that carry that evidence, the densest first. A class is `judged` unless the `strength`
+        of its evidence is faint beside another's.
+        """
         rows = self._details["shortcuts"]
         return None if rows is None else pd.DataFrame(rows).set_index("class")
 
@@ -66,7 +117,7 @@ class Audit:
 
     @property
     def agreement(self) -> float | None:
-        """Spearman's correlation of |RI| with the effect of removal per pixel."""
+        """The rank correlation of importance with the effect of removal per pixel."""
         return self._details["agreement"]
 
     @property
@@ -77,11 +128,25 @@ class Audit:
 
     @property
     def confounders(self) -> pd.DataFrame:
-        """Per manifest `column` and `concept`: the share of the variance in its area that is
-        `explained` beyond the class, and whether that is `significant`."""
+        """A table of how closely each concept's area follows each of a manifest's columns.
+
+        For each `column` and `concept` it has the share of the variance in area that is `explained`
+        beyond the class, and whether that is `significant`.
+        """
         titles = ["column", "concept", "explained", "significant"]
         return pd.DataFrame(self._details["confounders"], columns=titles)
 
     def area_by(self, column: str) -> pd.DataFrame:
-        """Each concept's mean area (columns) for each value of a manifest's column (rows)."""
+        """Return each concept's mean area for each value of a manifest's column.
+
+        Parameters
+        ----------
+        column : str
+            The column's title.
+
+        Returns
+        -------
+        pandas.DataFrame
+            With a row for each value, and a column for each concept.
+        """
         return confounders.area_by(self._run, column)

@@ -1,15 +1,18 @@
 """What a run, and its audit if it has one, come to in plain words."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from eclad_rapids._formatting import percent
-from eclad_rapids.audits.results import SECTION, Audit, classes_beyond
 from eclad_rapids.errors import some_of
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.stored_run import StoredRun
+
+if TYPE_CHECKING:
+    from eclad_rapids.audits.results import Audit
 
 _SHORTCUT_FROM = 0.5  # of a class's evidence, without --fail-above
 _CLEARLY_MORE = 2
@@ -22,7 +25,7 @@ class Finding(NamedTuple):
     text: str
 
 
-def verdict(run: StoredRun, audit: Audit | None) -> tuple[Finding, list[Finding]]:
+def verdict(run: StoredRun, audit: "Audit | None") -> tuple[Finding, list[Finding]]:
     """A headline, and the findings behind it."""
     summary = run.summary
     top = int(summary.ranking[0])
@@ -53,10 +56,10 @@ def verdict(run: StoredRun, audit: Audit | None) -> tuple[Finding, list[Finding]
     return headline, [opening, *findings]
 
 
-def _place(run: StoredRun, audit: Audit) -> Finding:
+def _place(run: StoredRun, audit: "Audit") -> Finding:
     if (table := audit.shortcuts) is None:
         return Finding("plain", "No masks were given, so shortcuts were not looked for.")
-    limit = run.attributes[SECTION]["fail_above"]
+    limit = run.attributes["audit"]["fail_above"]
     beyond = classes_beyond(table, _SHORTCUT_FROM if limit is None else limit)
     if not beyond.empty:
         worst = beyond.iloc[0]
@@ -83,13 +86,13 @@ def _place(run: StoredRun, audit: Audit) -> Finding:
     )
 
 
-def _unjudged(audit: Audit) -> Iterator[Finding]:
+def _unjudged(audit: "Audit") -> Iterator[Finding]:
     if (table := audit.shortcuts) is not None and not table["judged"].all():
         names = some_of(f"“{name}”" for name in table.index[~table["judged"]])
         yield Finding("plain", f"The evidence for {names} is too faint to judge where it lies.")
 
 
-def _top_concept(audit: Audit, top: int) -> Iterator[Finding]:
+def _top_concept(audit: "Audit", top: int) -> Iterator[Finding]:
     row = audit.concepts.loc[top]
     if not np.isnan(row["removal"]):
         yield Finding(
@@ -106,7 +109,7 @@ def _top_concept(audit: Audit, top: int) -> Iterator[Finding]:
     yield Finding("doubt" if is_shaky else "good", text)
 
 
-def _confounder(audit: Audit) -> Iterator[Finding]:
+def _confounder(audit: "Audit") -> Iterator[Finding]:
     importance = audit.concepts["importance"].abs()
     for row in audit.confounders.itertuples():
         if row.significant and min(row.explained, importance[row.concept]) >= _CONFOUNDED_FROM:
@@ -116,3 +119,9 @@ def _confounder(audit: Audit) -> Iterator[Finding]:
                 f"variation in the area of concept {row.concept}.",
             )
             return
+
+
+def classes_beyond(shortcuts: pd.DataFrame, limit: float) -> pd.DataFrame:
+    """Return the judged classes with more evidence outside than the limit, the strongest first."""
+    beyond = shortcuts[shortcuts["judged"] & (shortcuts["evidence_outside"] > limit)]
+    return beyond.reset_index().sort_values("strength", ascending=False)

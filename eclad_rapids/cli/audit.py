@@ -14,23 +14,20 @@ def audit(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     if not no_report:
         check_report_path(run)
     result = eclad.audit(**arguments)
-    from eclad_rapids.audits.verdict import verdict
-    from eclad_rapids.runs.stored_run import StoredRun
 
     report = None if no_report else str(eclad.write_report(run))
-    headline, findings = verdict(StoredRun.open(run), result)
     shortcuts = None if result.shortcuts is None else result.shortcuts.reset_index()
-    parts = [
-        "\n  ".join(finding.text for finding in (headline, *findings)),
-        *([] if shortcuts is None else [rounded(shortcuts)]),
-        rounded(result.concepts.reset_index()),
-        *[f"Failed: a class has over {arguments['fail_above']} of its evidence outside."]
-        * result.failed,
-        *([f"Report: {report}"] if report else []),
-    ]
+    parts = ["\n  ".join([result.verdict, *result.findings])]
+    if shortcuts is not None:
+        parts.append(rounded(shortcuts))
+    parts.append(rounded(result.concepts.reset_index()))
+    if result.failed:
+        parts.append(f"Failed: a class has over {arguments['fail_above']} of its evidence outside.")
+    if report:
+        parts.append(f"Report: {report}")
     document = {
-        "verdict": headline.text,
-        "findings": [finding.text for finding in findings],
+        "verdict": result.verdict,
+        "findings": result.findings,
         "failed": result.failed,
         "shortcuts": None if shortcuts is None else records(shortcuts),
         "agreement": result.agreement,

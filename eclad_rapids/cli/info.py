@@ -1,7 +1,7 @@
 """`eclad info`."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated
 
 from typer import Option
 
@@ -9,29 +9,38 @@ import eclad_rapids as eclad
 from eclad_rapids._progress import log
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import StorePath
-from eclad_rapids.cli.output import describe_consistency, describe_fairness, describe_run, table
+from eclad_rapids.cli.output import (
+    describe_consistency,
+    describe_fairness,
+    describe_run,
+    describe_study,
+    table,
+)
 
 
 def info(
     run: StorePath,
     verify: Annotated[bool, Option("--verify", help="Also test every chunk's checksum.")] = False,
 ) -> Outcome:
-    """Print a store's results and settings."""
-    from eclad_rapids.store.group import CONCEPTS, Store
+    """Print the results and settings that a store holds, or the table of a study."""
+    from eclad_rapids.store.group import Store
 
-    kinds: dict[str, tuple[str, Callable[[Any], Outcome]]] = {
-        CONCEPTS: ("Run", describe_run),
-        "consistency": ("Consistency", describe_consistency),
-        "fairness": ("Fairness", describe_fairness),
-    }
-    name, describe = kinds.get(Store(run).kind, kinds[CONCEPTS])
-    opened = getattr(eclad, name)(run)
+    result = eclad.open_result(run)
+    if isinstance(result, eclad.StudyResult):
+        for store in result.cells["store"].dropna():
+            Store.open_finished(run / store).verify(checksums=verify)
+        return replace(describe_study(result), failed=False)
     Store(run).verify(checksums=verify)
-    for caution in opened.warnings:
-        log.warning("%s", caution)
-    outcome, attributes = describe(opened), opened.attributes
+    attributes = result.attributes
+    if isinstance(result, eclad.Run):
+        outcome, settings = describe_run(result), result.settings
+    elif isinstance(result, eclad.Consistency):
+        outcome, settings = describe_consistency(result), attributes["settings"]
+    else:
+        outcome, settings = describe_fairness(result), attributes["settings"]
+    for warning in result.warnings:
+        log.warning("%s", warning)
     for fallback in attributes.get("fallbacks", []):
         log.warning("%s", fallback["message"])
     seconds = {f"seconds in {stage}": time for stage, time in attributes["seconds"].items()}
-    facts = table((getattr(opened, "settings", attributes["settings"]) | seconds).items())
-    return Outcome(outcome.document, f"{outcome.text}\n\n{facts}")
+    return Outcome(outcome.document, f"{outcome.text}\n\n{table((settings | seconds).items())}")

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from eclad_rapids._formatting import figure, percent
 from eclad_rapids._terminal import printable
 from eclad_rapids.cli.command import Outcome
 
@@ -11,9 +12,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from eclad_rapids.runs.run import Run
-    from eclad_rapids.scores.consistency import Consistency
-    from eclad_rapids.scores.fairness import Fairness
-    from eclad_rapids.scores.results import ScoreResult
+    from eclad_rapids.scores.results import Consistency, Fairness, ScoreResult
+    from eclad_rapids.study.results import StudyResult
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
@@ -28,7 +28,6 @@ def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
 
 
 def describe_run(result: "Run", report: Path | None = None) -> Outcome:
-    from eclad_rapids._formatting import percent
     from eclad_rapids.runs.run import read_afresh
     from eclad_rapids.runs.wording import headline
 
@@ -69,6 +68,27 @@ def describe_fairness(result: "Fairness", report: Path | None = None) -> Outcome
     tables = (result.layers[columns], result.pairs.assign(layer="all")[columns])
     text = "\n\n".join(map(rounded, tables))
     return _outcome(result, report, {"without_detection": result.without_detection}, text)
+
+
+def describe_study(result: "StudyResult") -> Outcome:
+    from eclad_rapids.report.study_page import summarise
+
+    summary = summarise(result.cells)
+    scores = ["rc_pixels", "ic_pixels", "rc", "ic", "seconds"]
+    shown = summary.drop(columns="held_out_accuracy").assign(**summary[scores].map(figure))
+    failed = int(summary["failed"].sum())
+    text = (
+        f"Medians over seeds:\n{table([shown.columns, *shown.itertuples(index=False)])}\n\n"
+        f"Table:  {result.csv}\nReport: {result.report}"
+    )
+    document = {
+        "csv": str(result.csv),
+        "report": str(result.report),
+        "failed": failed,
+        "summary": records(summary),
+        "cells": records(result.cells),
+    }
+    return Outcome(document, text, failed=failed > 0)
 
 
 def rounded(frame: "pd.DataFrame") -> str:

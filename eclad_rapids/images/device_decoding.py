@@ -15,6 +15,7 @@ from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.decoding import digest, open_header, reading
 from eclad_rapids.images.sources import Batch, Decoded, ImageFiles, ImageSource
+from eclad_rapids.images.tensors import resize_tensors
 from eclad_rapids.images.windows import Size, Window
 
 _END_OF_IMAGE = b"\xff\xd9"
@@ -142,8 +143,8 @@ class DeviceDecoder:
 
         def work(rows: slice) -> torch.Tensor:
             contents = [jpeg.content for jpeg in jpegs[rows]]
-            return preprocessing.resize_tensors(
-                decode_jpeg(contents, mode=mode, device=device.torch)
+            return resize_tensors(
+                preprocessing, decode_jpeg(contents, mode=mode, device=device.torch)
             )
 
         largest = max((3 * jpeg.size[0] * jpeg.size[1] for jpeg in jpegs), default=1)

@@ -6,9 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
-from torch.nn.functional import interpolate
 
 from eclad_rapids.errors import InputError, require_choice, require_range
 from eclad_rapids.images.windows import Size, Window
@@ -101,7 +99,7 @@ class Preprocessing:
         }
         return replace(self, **changes).checked()
 
-    def _framing(self, own: Size) -> tuple[Size, int, int]:
+    def framing(self, own: Size) -> tuple[Size, int, int]:
         """The size to resize an image to, and the top and left of the part to keep.
 
         The rounding is that of torchvision's Resize and CenterCrop.
@@ -119,7 +117,7 @@ class Preprocessing:
         )
 
     def window(self, own: Size) -> Window:
-        (height, width), top, left = self._framing(own)
+        (height, width), top, left = self.framing(own)
         edges = np.array([top, left, top + self.size[0], left + self.size[1]])
         return Window(*(edges * (own * 2) / ((height, width) * 2)).tolist())
 
@@ -129,22 +127,11 @@ class Preprocessing:
             picture = Image.fromarray(self.deep_levels(picture))
         elif self.channels == 1:
             picture = picture.convert("L")
-        size, top, left = self._framing((picture.height, picture.width))
+        size, top, left = self.framing((picture.height, picture.width))
         if picture.size != size[::-1]:
             picture = picture.resize(size[::-1], Image.Resampling[self.interpolation.upper()])
         pixels = np.asarray(picture)[top : top + self.size[0], left : left + self.size[1]]
         return np.broadcast_to(np.atleast_3d(pixels), (*self.size, self.channels))
-
-    def resize_tensors(self, pictures: Sequence[torch.Tensor]) -> torch.Tensor:
-        """As `resize`, up to rounding: from (channel, y, x) uint8 to (image, y, x, channel)."""
-        framed = []
-        for picture in pictures:
-            size, top, left = self._framing((picture.shape[1], picture.shape[2]))
-            if picture.shape[1:] != size:
-                how: dict[str, Any] = {"mode": self.interpolation, "antialias": True}
-                picture = interpolate(picture[None].float(), size, **how)[0]
-            framed.append(picture[:, top : top + self.size[0], left : left + self.size[1]])
-        return torch.stack(framed).round_().clamp_(0, 255).byte().permute(0, 2, 3, 1)
 
     def deep_levels(self, picture: Image.Image) -> np.ndarray:
         """A grey image of more than 8 bits, as float32 from 0 to 255."""
@@ -155,11 +142,3 @@ class Preprocessing:
         low, high = self.intensity_range or _SIXTEEN_BIT_RANGE
         levels = (np.asarray(picture, dtype=np.float32) - low) * (255 / (high - low))
         return levels.clip(0, 255)
-
-    def normalise(self, pixels: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """From (image, y, x, channel) values of 0 to 255 to the model's channels-first input."""
-        mean, std = torch.tensor([self.mean, self.std], dtype=dtype).to(
-            pixels.device, non_blocking=True
-        )
-        inputs = pixels.to(dtype, copy=True).div_(255).sub_(mean).div_(std)
-        return (inputs.flip(3) if self.flip_channels else inputs).permute(0, 3, 1, 2)

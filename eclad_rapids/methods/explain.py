@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 
 from eclad_rapids._files import is_path
-from eclad_rapids._progress import track
+from eclad_rapids._progress import log, track
 from eclad_rapids.backend.device import choose_device, open_device, slices
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import Batching
@@ -24,6 +24,7 @@ from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods.base.engine import Located
 from eclad_rapids.methods.base.method import method_named
 from eclad_rapids.models.loading import ModelSource
+from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.extraction import ExplainOptions
 from eclad_rapids.pipeline import budget
 from eclad_rapids.pipeline.original_inputs import model_of_run, transform_of_run
@@ -37,7 +38,7 @@ def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any
     """Files are named by their path below the folder that holds them all, others by position."""
     is_batch = isinstance(images, torch.Tensor | np.ndarray) and images.ndim == 4
     found: list[Any] = []
-    roots = []
+    roots, has_listed = [], False
     for item in images if is_batch or isinstance(images, list | tuple | Iterator) else [images]:
         if not is_path(item):
             found.append(item)
@@ -45,6 +46,7 @@ def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any
         path = Path(os.path.abspath(item))  # noqa: PTH100, since links should keep their names
         if not path.exists():
             raise InputError(f"{item} does not exist. Give image files, folders or a manifest.")
+        has_listed = has_listed or is_manifest(path) or path.is_dir()
         if is_manifest(path):
             listed = find_files(path, pattern, labelled=False)
             found += [listed.root / name for name in listed.names]
@@ -55,6 +57,8 @@ def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any
             raise InputError(f"{item} holds no images. Give image files or folders of them.")
         found += files
         roots.append(path if path.is_dir() else path.parent)
+    if pattern is not None and not has_listed:
+        log.warning("--pattern has no effect on images that are given one by one.")
     if not found:
         raise InputError("There are no images to explain. Give at least one.")
     root = os.path.commonpath(roots) if roots else ""
@@ -69,6 +73,8 @@ def explain_images(
 ) -> Iterator[Explanation]:
     """Yield an explanation for each (name, image) pair, as `named_images` gives them."""
     store, plan = run.store, run.plan
+    if not run.traits.marks_novelty:
+        warn_if_given(options, "novel_beyond", f"on a run of --method {plan.settings.method}")
     are_inputs = all(torch.is_tensor(item) and item.is_floating_point() for _, item in named)
     own = transform_of_run(plan.preprocessing, options.transform, are_inputs=are_inputs)
     module, *_ = model_of_run(store, plan, ModelSource(options.model, options.weights))

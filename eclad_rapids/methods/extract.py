@@ -45,7 +45,33 @@ from eclad_rapids.store.group import CONCEPTS, Store, is_from_first_release
 
 @takes_options(ExtractOptions)
 def extract(options: ExtractOptions) -> Run:
-    """Find the concepts that a classifier uses, locate them and score their importance."""
+    """Find the concepts that a classifier uses, locate them and score their importance.
+
+    The result is written to a store as the work goes on. If the call is interrupted, calling again
+    with the same arguments resumes it.
+
+    Returns
+    -------
+    Run
+        The concepts, read from the finished store.
+
+    Raises
+    ------
+    InputError
+        If the model, an image or an option cannot be used, or `out` holds a run with other inputs.
+    RunError
+        If the run cannot finish, as when the disk is full.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> len(run.concepts), run.class_names
+    (3, ['A', 'B'])
+    """
     settings = settings_for(options)
     output = Output.at(store_path(options.out, options.data), overwrite=options.overwrite)
 

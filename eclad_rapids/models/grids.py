@@ -104,3 +104,15 @@ def _token_grid(shape: tuple[int, ...], earlier: Sequence[Layer]) -> _Grid | Non
         if layer.has_tokens and shape[0] == height * width > 1:
             return ("NTC", height, width, shape[1])
     return None
+
+
+def with_grid(layer: Layer, output: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+    """A new tensor like the module's output, with `grid` in place of its own."""
+    if layer.layout == "NTC":
+        return torch.cat([output[:, : -layer.height * layer.width], grid.flatten(1, 2)], dim=1)
+    if layer.layout == "TNC":
+        cells = grid.flatten(1, 2).transpose(0, 1)
+        return torch.cat([output[: -layer.height * layer.width], cells])
+    return torch.empty_like(output).copy_(
+        grid.permute(0, 3, 1, 2) if layer.layout == "NCHW" else grid
+    )

@@ -10,6 +10,7 @@ from PIL import Image
 
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.images.tensors import normalise
 
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 _QUARTERS = [[(200, 40, 90), (30, 160, 60)], [(70, 90, 220), (128, 128, 128)]]
@@ -70,7 +71,7 @@ def _measured(processor: Any, inputs: np.ndarray) -> Preprocessing | None:
 
 def _agrees(described: Preprocessing, picture: Image.Image, theirs: np.ndarray) -> bool:
     """Compare our input with the processor's inside each quarter, which any centre crop keeps."""
-    ours = described.normalise(torch.tensor(described.resize(picture))[None])[0].numpy()
+    ours = normalise(described, torch.tensor(described.resize(picture))[None])[0].numpy()
     y, x = (np.array([side // 4, 3 * side // 4]) for side in described.size)
     gaps = np.abs(ours - theirs)[:, y[:, None], x]
     return bool(gaps.max() * min(described.std) < 0.01)

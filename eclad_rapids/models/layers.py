@@ -1,8 +1,10 @@
 """The record of a layer whose activations a run reads."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Layer:
     def has_tokens(self) -> bool:
         return self.layout in ("NTC", "TNC")
 
-    def as_grid(self, output: torch.Tensor) -> torch.Tensor:
+    def as_grid(self, output: "torch.Tensor") -> "torch.Tensor":
         """A view of the module's output as (image, y, x, channel)."""
         if self.layout == "input":
             return output[:, None, None]
@@ -35,17 +37,6 @@ class Layer:
             tokens = output.transpose(0, 1) if self.layout == "TNC" else output
             return tokens[:, -self.height * self.width :].unflatten(1, (self.height, self.width))
         return output.permute(0, 2, 3, 1) if self.layout == "NCHW" else output
-
-    def with_grid(self, output: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
-        """A new tensor like the module's output, with `grid` in place of its own."""
-        if self.layout == "NTC":
-            return torch.cat([output[:, : -self.height * self.width], grid.flatten(1, 2)], dim=1)
-        if self.layout == "TNC":
-            cells = grid.flatten(1, 2).transpose(0, 1)
-            return torch.cat([output[: -self.height * self.width], cells])
-        return torch.empty_like(output).copy_(
-            grid.permute(0, 3, 1, 2) if self.layout == "NCHW" else grid
-        )
 
 
 Centres = tuple[float, float, float, float]

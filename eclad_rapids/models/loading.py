@@ -31,11 +31,33 @@ _CHECKPOINTING_FLAGS = (
 
 
 def load_model(model: str | None = None, weights: StrPath | None = None) -> nn.Module:
-    """Build a model as the command line does, in evaluation mode.
+    """Build a model as the commands do, in evaluation mode.
 
-    `model` is a timm, torchvision or Hugging Face name, pretrained unless `weights` is given, or
-    `file.py:function`. It may be left out for weights from `train`, whose class names and
-    preprocessing stay with the module.
+    Parameters
+    ----------
+    model : str, default=None
+        A timm name, torchvision/NAME, a Hugging Face OWNER/NAME or folder, or file.py:function.
+        A library's model is pretrained unless `weights` is given. It may be left out for a file
+        from `train`.
+    weights : str or PathLike, default=None
+        A .safetensors file or a PyTorch checkpoint. The class names and preprocessing in a file
+        from `train` stay with the module.
+
+    Returns
+    -------
+    torch.nn.Module
+        The model.
+
+    Examples
+    --------
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> result = eclad.train(
+    ...     "resnet10t", data, out="letters.safetensors", from_scratch=True, size=48, epochs=1,
+    ...     overwrite=True,
+    ... )
+    >>> eclad.load_model(weights=result.weights).num_classes
+    2
     """
     module = _loaded(model, weights, prefers_ema=True)
     for caution in card_of(module).cautions:

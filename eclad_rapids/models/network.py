@@ -18,8 +18,9 @@ from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.images.tensors import normalise
 from eclad_rapids.models.folding import fold_batch_norms
-from eclad_rapids.models.grids import main_tensor
+from eclad_rapids.models.grids import main_tensor, with_grid
 from eclad_rapids.models.heads import Head
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
@@ -176,11 +177,11 @@ class Network:
         def watch(_position: int, output: torch.Tensor) -> torch.Tensor:
             seen.append(layer.as_grid(output).clone(memory_format=torch.contiguous_format))
             tape.start(seen[0])
-            return layer.with_grid(output, seen[0])
+            return with_grid(layer, output, seen[0])
 
         def whole_model(grid: torch.Tensor) -> torch.Tensor:
             return self._head.scores(
-                self._run(pixels, lambda _, output: layer.with_grid(output, grid))
+                self._run(pixels, lambda _, output: with_grid(layer, output, grid))
             )
 
         with torch.inference_mode(False), torch.no_grad():
@@ -201,8 +202,8 @@ class Network:
         return grid.to(self.dtype, memory_format=torch.contiguous_format, copy=copy)
 
     def _run(self, pixels: torch.Tensor, tap: _Tap) -> torch.Tensor:
-        inputs = self._preprocessing.normalise(
-            pixels.to(self._device, non_blocking=True), self.dtype
+        inputs = normalise(
+            self._preprocessing, pixels.to(self._device, non_blocking=True), self.dtype
         )
         with self._tapped(tap), torch.autocast(inputs.device.type, torch.bfloat16, self._is_bf16):
             inputs = inputs.contiguous(memory_format=self._memory_format)

@@ -6,6 +6,7 @@ from dataclasses import MISSING, dataclass
 from types import UnionType
 from typing import Any, ForwardRef, Literal, Union, get_args, get_origin
 
+from eclad_rapids._progress import log
 from eclad_rapids.errors import require_choice, require_range
 
 NOT_GIVEN = object()
@@ -78,3 +79,12 @@ def check_options(options: Any) -> None:
             require_choice(option.title or flag(name), value, declared.choices)
         if option.low is not None:
             require_range(option.title or flag(name), value, option.low, option.high)
+
+
+def warn_if_given(options: Any, name: str, circumstance: str) -> None:
+    """Say that an option has no effect in some circumstance, unless it has its default."""
+    value, default = getattr(options, name), declarations(type(options))[name].default
+    is_given = value is not None if default is None else value != default
+    if is_given:
+        given = flag(f"no_{name}") if value is False else flag(name)
+        log.warning("%s has no effect %s.", given, circumstance)

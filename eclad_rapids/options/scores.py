@@ -62,3 +62,13 @@ class FairnessOptions(ScoreOptions):
         Literal["gradient", "integrated-gradients"],
         Option("How a layer's effect on the output is measured."),
     ] = "gradient"
+    fail_beyond: Annotated[
+        float | None,
+        Option(
+            "Exit with 1 if a pair of concepts leans further than this from 0.5.",
+            python_help="Set `Fairness.failed` if a pair leans further than this from 0.5.",
+            low=0,
+            high=0.499,
+            title="--fail-beyond, a distance from 0.5,",
+        ),
+    ] = None

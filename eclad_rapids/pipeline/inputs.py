@@ -33,6 +33,7 @@ from eclad_rapids.options.choices import MAX_CLASSES
 from eclad_rapids.options.shared import DataOptions
 from eclad_rapids.pipeline.output import Output
 from eclad_rapids.pipeline.provenance import ModelRecord
+from eclad_rapids.pipeline.unused_options import warn_of_unused_preprocessing
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ def open_inputs(
     if is_detector(module):  # The first image sets the proportions.
         default = detector_preprocessing(module, images_for(Preprocessing((4, 4))).read(0).size)
     images = images_for(default)
+    warn_of_unused_preprocessing(options, images)
     class_map = _class_map(images, card, options) if labelled else None
     n_classes = len(images.dataset_labels or images.class_names)
     trace = checked_trace(

@@ -7,7 +7,7 @@ import numpy as np
 
 from eclad_rapids.errors import InputError
 from eclad_rapids.options.choices import METHODS
-from eclad_rapids.options.declaration import declarations, flag
+from eclad_rapids.options.declaration import declarations, flag, warn_if_given
 from eclad_rapids.options.extraction import ExtractOptions, MethodOptions
 from eclad_rapids.pipeline.traits import traits_of
 
@@ -38,7 +38,10 @@ def settings_in_use(settings: Settings) -> dict[str, Any]:
 
 
 def settings_for(options: ExtractOptions) -> Settings:
-    """Return a new run's settings. An option that its method would not read is refused."""
+    """Return a new run's settings. An option that its method would not read is refused.
+
+    One that only happens to make no difference draws a warning.
+    """
     traits = traits_of(options.method)
     values = {name: getattr(options, name) for name in declarations(MethodOptions)}
     values["n_concepts"] = options.n_concepts or traits.default_concepts
@@ -60,4 +63,8 @@ def settings_for(options: ExtractOptions) -> Settings:
     for name, reason in unused_options(settings).items():
         if values[name] != declarations(MethodOptions)[name].default:
             raise InputError(f"{flag(name)} has no effect on {reason}. Drop it.")
+    if not traits.uses_lads:
+        warn_if_given(options, "cache_size", f"on --method {settings.method}")
+    if settings.clusterer == "minibatch":
+        warn_if_given(options, "max_passes", "with --clusterer minibatch")
     return settings

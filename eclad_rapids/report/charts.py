@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from eclad_rapids.report.fonts import Lettering
 from eclad_rapids.report.pictures import data_uri
-from eclad_rapids.validation.correctness import Validation
+from eclad_rapids.validation.results import Validation
 
 _STYLE = {
     "axes.spines.top": False,

@@ -14,8 +14,7 @@ from eclad_rapids.report.tiles import Tiles
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import PRESENT_FROM
-from eclad_rapids.validation.correctness import Correctness, Validation
-from eclad_rapids.validation.validate import read_validation
+from eclad_rapids.validation.results import Correctness, Validation, read_validation
 
 # These bound the page's size, however many classes and concepts there are.
 _MAX_CLASSES_PER_CONCEPT, _MAX_ACCURACY_ROWS, _MAX_RANKED = 8, 12, 200

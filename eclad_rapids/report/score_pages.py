@@ -8,11 +8,16 @@ from PIL import Image, ImageDraw
 
 from eclad_rapids.report.pages import as_text
 from eclad_rapids.report.pictures import jpeg_uri
-from eclad_rapids.scores import relative_tcav
-from eclad_rapids.scores.attributions import ATTRIBUTIONS
-from eclad_rapids.scores.consistency import Consistency
-from eclad_rapids.scores.fairness import Fairness
-from eclad_rapids.scores.results import ScoreResult
+from eclad_rapids.scores.results import (
+    ATTRIBUTIONS,
+    DISAGREE,
+    INSEPARABLE,
+    NO_EVIDENCE,
+    Consistency,
+    Fairness,
+    ScoreResult,
+    store_of,
+)
 
 # These bound a page's size.
 _MAX_MODELS, _MAX_LABELS, _MAX_LISTED = 6, 10, 200
@@ -39,7 +44,7 @@ def _heat_map(values: np.ndarray, size: tuple[int, int], signed: bool) -> str:
 
 def _strip(result: Consistency, model: int, image: int) -> dict[str, Any]:
     """An image with any box on it, its five maps, and their ensemble."""
-    store, settings = result._store, result.attributes["settings"]
+    store, settings = store_of(result), result.attributes["settings"]
     picture = Image.fromarray(
         store.read("examples/pixels", result.read("examples/image").tolist().index(image))
     )
@@ -86,9 +91,9 @@ def fairness_values(result: Fairness) -> dict[str, Any]:
             own = (layers[["label", "a", "b"]] == [label, pair["a"], pair["b"]]).all(axis=1)
             pair["layers"] = layers[own].to_dict("records")
             kind = {
-                relative_tcav.DISAGREE: "mixed",
-                relative_tcav.INSEPARABLE: "void",
-                relative_tcav.NO_EVIDENCE: "",
+                DISAGREE: "mixed",
+                INSEPARABLE: "void",
+                NO_EVIDENCE: "",
             }
             for row, column, score in (("a", "b", pair["score"]), ("b", "a", 1 - pair["score"])):
                 side = "towards" if pair["verdict"] == f"leans to {pair[row]}" else "away"

@@ -1,46 +1,68 @@
 """`write_report`, for any kind of store."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from eclad_rapids._files import StrPath
 from eclad_rapids.errors import InputError
 from eclad_rapids.report.pages import check_page_path, default_report_path, write_page
 from eclad_rapids.report.run_page import run_values
+from eclad_rapids.report.score_pages import consistency_values, fairness_values
 from eclad_rapids.runs.run import Run, read_afresh
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.store.group import CONCEPTS, Store
-
-if TYPE_CHECKING:
-    from eclad_rapids.scores.results import ScoreResult
+from eclad_rapids.scores.results import Consistency, Fairness, ScoreResult, store_of
+from eclad_rapids.store.group import Store
 
 
 def write_report(
-    run: "Run | ScoreResult | StrPath", out: StrPath | None = None, *, overwrite: bool = False
+    run: Run | Consistency | Fairness | StrPath,
+    out: StrPath | None = None,
+    *,
+    overwrite: bool = False,
 ) -> Path:
-    """Write a store's report as one offline HTML file, by default beside the store.
+    """Write a result's report, as one HTML file that needs no network.
 
-    An earlier report is replaced. Any other file at `out` is only with `overwrite`.
+    Parameters
+    ----------
+    run : Run or Consistency or Fairness or str or PathLike
+        A result, or the path of its store.
+    out : str or PathLike, default=None
+        The file to write. Default: beside the store, with the suffix .html.
+    overwrite : bool, default=False
+        Replace a file at `out` even if it is no report. An earlier report is always replaced.
+
+    Returns
+    -------
+    pathlib.Path
+        The file.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> eclad.write_report(run).name
+    'run.html'
     """
-    if isinstance(run, Run):
-        read_afresh(run)
-    elif (opened := getattr(run, "_store", None)) is not None:
-        opened.require_same_run()
-    store = Store(Path(getattr(run, "path", run)).absolute())  # type: ignore[arg-type]
+    store = _store_of(run)
     path = default_report_path(store.path) if out is None else Path(out)
     if store.path.resolve() in path.resolve().parents:
         raise InputError(f"{path} lies inside the store. Write the report beside it.")
     check_page_path(path, overwrite=overwrite)
-    if store.kind == CONCEPTS:
-        write_page(path, "run.html", **run_values(StoredRun.open(store.path)))
-        return path
-
-    from eclad_rapids.report import score_pages as pages
-
-    if store.kind == pages.Consistency.kind:
-        write_page(
-            path, "consistency.html", **pages.consistency_values(pages.Consistency(store.path))
-        )
+    if store.kind == Consistency.kind:
+        write_page(path, "consistency.html", **consistency_values(Consistency(store.path)))
+    elif store.kind == Fairness.kind:
+        write_page(path, "fairness.html", **fairness_values(Fairness(store.path)))
     else:
-        write_page(path, "fairness.html", **pages.fairness_values(pages.Fairness(store.path)))
+        write_page(path, "run.html", **run_values(StoredRun.open(store.path)))
     return path
+
+
+def _store_of(result: Run | ScoreResult | StrPath) -> Store:
+    """Return a result's store, unless another result has replaced it since it was opened."""
+    if isinstance(result, Run):
+        return read_afresh(result).store
+    if isinstance(result, ScoreResult):
+        return store_of(result)
+    return Store(Path(result).absolute())

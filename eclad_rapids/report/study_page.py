@@ -11,7 +11,7 @@ from eclad_rapids.report.pages import write_page
 from eclad_rapids.report.tiles import Tiles
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.wording import headline
-from eclad_rapids.validation.validate import read_validation
+from eclad_rapids.validation.results import read_validation
 
 # These bound the page's size.
 _MAX_COMPARED, _CONCEPTS_SHOWN, _TILES_SHOWN = 24, 3, 4

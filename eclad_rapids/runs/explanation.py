@@ -12,16 +12,36 @@ from eclad_rapids.runs.regions import as_labels, as_masks, no_concept
 
 @dataclass(frozen=True)
 class Explanation:
-    """Where the concepts are in one image, and how much they matter there."""
+    """Where the concepts are in one image, and how much they matter. `Run.explain` returns these.
+
+    Attributes
+    ----------
+    name : str
+        A file's path below the folder that holds all the images, or else the image's position.
+    predicted : str
+        The class with the highest output, or "output N" if that is none of the run's classes.
+    area : pandas.Series
+        The share of the model's input that each concept covers.
+    importance : pandas.DataFrame or None
+        The mean sensitivity of each concept's pixels (rows) to each class (columns). Only ECLAD
+        has one.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> (explanation,) = run.explain(model, data / "A" / "A_00000.png")
+    >>> explanation.labels.shape, explanation.importance.shape
+    ((48, 48), (3, 2))
+    """
 
     name: str
     predicted: str
-    """The class with the highest output, or "output N" if that is none of the run's classes."""
     area: pd.Series = field(repr=False)
-    """The share of the model's input that each concept covers."""
     importance: pd.DataFrame | None = field(repr=False)
-    """Local importance: the mean sensitivity of a concept's pixels (rows) to a class (columns).
-    Only ECLAD has one."""
     _regions: np.ndarray = field(repr=False)  # at the model's size
     _size: Size = field(repr=False)
     _window: Window = field(repr=False)
@@ -29,21 +49,25 @@ class Explanation:
 
     @property
     def masks(self) -> np.ndarray:
-        """Boolean (concept, y, x), at the image's own size."""
+        """Where each concept is, as booleans of shape (concept, y, x) at the image's own size."""
         return self._in_image(as_masks(self._regions[None], len(self.area))[0], False)
 
     @property
     def labels(self) -> np.ndarray:
-        """Each pixel's concept, (y, x), at the image's own size. Where masks overlap it is the most
-        important one. Where there is none, as outside a crop or where the image is novel, it is
-        the largest value of the array's type."""
+        """Each pixel's concept, of shape (y, x) at the image's own size.
+
+        Where masks overlap it is the most important one. Where there is none, as outside a crop or
+        where the image is novel, it is the largest value of the array's type.
+        """
         labels = as_labels(self._regions, self._ranking)
         return self._in_image(labels, no_concept(labels.dtype))
 
     @property
     def novel(self) -> np.ndarray:
-        """Boolean (y, x), at the image's own size: what is unlike anything in the run's images, and
-        so has no concept. Only ECLAD marks anything."""
+        """What is unlike anything in the run's images, as booleans at the image's own size.
+
+        Such pixels have no concept. Only ECLAD marks any.
+        """
         return self._in_image(self._is_novel(), False)
 
     @property

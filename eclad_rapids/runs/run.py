@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 
@@ -18,7 +19,33 @@ from eclad_rapids.store import dense
 
 
 def open_run(path: StrPath) -> "Run":
-    """Open a finished run. No code that the store names is run."""
+    """Open a finished run. No code that the store names is run.
+
+    Parameters
+    ----------
+    path : str or PathLike
+        The store that `extract` wrote.
+
+    Returns
+    -------
+    Run
+        The run's concepts.
+
+    Raises
+    ------
+    StoreError
+        If the path holds no finished run.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> eclad.open_run("run.zarr").settings["n_concepts"]
+    3
+    """
     return Run(path)
 
 
@@ -31,7 +58,27 @@ def read_afresh(run: "Run | StrPath") -> StoredRun:
 
 
 class Run:
-    """The concepts of one extraction. `extract` and `open_run` return one."""
+    """The concepts of one extraction, read from its store. `extract` and `open_run` return one.
+
+    Parameters
+    ----------
+    path : str or PathLike
+        The store that `extract` wrote.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> list(run.concepts.columns[:4])
+    ['importance', 'evidence_for', 'area', 'presence']
+    >>> run.masks().shape
+    (8, 3, 48, 48)
+    >>> run.read("relative_importance").shape
+    (3,)
+    """
 
     def __init__(self, path: StrPath) -> None:
         self._stored = StoredRun.open(path)
@@ -45,11 +92,12 @@ class Run:
 
     @property
     def path(self) -> Path:
+        """The path of the run's store."""
         return self._stored.store.path
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """The store's attributes, as stores/README.md lists them."""
+        """A copy of the store's attributes, which record how the run was made."""
         return copy.deepcopy(self._stored.store.attributes)
 
     @property
@@ -59,10 +107,12 @@ class Run:
 
     @property
     def class_names(self) -> list[str]:
+        """The names of the data's classes, in the order of the `class` axis."""
         return list(self._stored.plan.class_names)
 
     @property
     def layers(self) -> list[str]:
+        """The names of the layers that the concepts were found in."""
         return [layer.name for layer in self._stored.plan.layers]
 
     @property
@@ -72,15 +122,18 @@ class Run:
 
     @property
     def fallbacks(self) -> list[dict[str, str]]:
-        """Where another way took the place of the usual one, each with a `kind` and a `message`."""
+        """Where a slower way had to stand in, each with a `kind` and a `message`."""
         return self.attributes.get("fallbacks", [])
 
     @property
     def concepts(self) -> pd.DataFrame:
-        """One row per concept, the most important first.
+        """A table with one row per concept, the most important first.
 
-        The columns are `importance` (RI), `evidence_for`, `area` and `presence`; then, for each
-        class, `area[class]`, `presence[class]`, `sensitivity[class]` and
+        `importance` is relative: the strongest concept has a size of 1. `evidence_for` is the class
+        that the concept speaks for, if any. `area` is the share of an image that it covers on
+        average, and `presence` the share of images that it appears in.
+
+        Then come, for each class, `area[class]`, `presence[class]`, `sensitivity[class]` and
         `contrastive_sensitivity[class]`. In place of the last two, ACE has `class`, `tcav` and
         `p_value`, and ConceptSHAP has `shapley_value`.
         """
@@ -88,7 +141,7 @@ class Run:
 
     @property
     def images(self) -> pd.DataFrame:
-        """One row per image: `name`, `class`, the `predicted` output, and `correct`.
+        """A table with one row per image: `name`, `class`, the `predicted` output, and `correct`.
 
         A manifest's other columns follow, as text. One with such a name gets `_manifest` after it.
         Last come `predicted_name`, which compares with `class`, and `confidence`, the prediction's
@@ -102,7 +155,18 @@ class Run:
         return self._stored.accuracy
 
     def read(self, name: str) -> np.ndarray:
-        """One of the store's arrays, whole and checked, such as "centroids"."""
+        """Read one of the store's arrays, and test its checksums.
+
+        Parameters
+        ----------
+        name : str
+            The array's name, such as "centroids". `attributes["arrays"]` lists them all.
+
+        Returns
+        -------
+        numpy.ndarray
+            The whole array.
+        """
         if name not in self._stored.store and name not in self._stored.store.attributes["arrays"]:
             known = some_of(self._stored.store.array_names(), 15)
             raise InputError(f"The run has no array {name!r}. It has {known}.")
@@ -112,25 +176,54 @@ class Run:
         """Read every chunk, and raise StoreError if one is missing or damaged."""
         self._stored.store.verify(checksums=True)
 
-    def labels(self) -> Any:
-        """Each pixel's concept, as a lazy (image, y, x) dask array."""
+    def labels(self) -> da.Array:
+        """Return each pixel's concept. A method whose concepts overlap has only `masks`.
+
+        Returns
+        -------
+        dask.array.Array
+            Concept numbers of shape (image, y, x), read when they are needed.
+        """
         if self._stored.traits.overlapping:
             raise self._method_has_no("labels")
         return dense.lazy(self._stored.store, "labels")
 
-    def masks(self) -> Any:
-        """Where each concept is, as a lazy boolean (image, concept, y, x) dask array."""
+    def masks(self) -> da.Array:
+        """Return where each concept is.
+
+        Returns
+        -------
+        dask.array.Array
+            Booleans of shape (image, concept, y, x), read when they are needed.
+        """
         regions = dense.lazy(self._stored.store, self._stored.traits.region_array)
         concepts = np.arange(self._stored.n_concepts)[:, None, None]
         return regions[:, None] == concepts if regions.ndim == 3 else regions != 0
 
-    def lads(self) -> Any:
-        """The dense LADs, as a lazy (image, y, x, channel) dask array."""
+    def lads(self) -> da.Array:
+        """Return each pixel's local aggregated descriptor: all layers' activations at its place.
+
+        Returns
+        -------
+        dask.array.Array
+            Of shape (image, y, x, channel), upsampled when they are needed.
+        """
         self._require_descriptors()
         return dense.upsampled(self._stored.store, "lads", self.layers)
 
-    def gradients(self, class_: str | int) -> Any:
-        """The dense gradients for a class, by name or position, shaped like `lads()`."""
+    def gradients(self, class_: str | int) -> da.Array:
+        """Return the gradients of one class's score with respect to the activations.
+
+        Parameters
+        ----------
+        class_ : str or int
+            The class, by its name or its position in `class_names`.
+
+        Returns
+        -------
+        dask.array.Array
+            Of the same shape as `lads()`.
+        """
         self._require_descriptors()
         if not self._stored.plan.stores_gradients:
             raise InputError(
@@ -157,7 +250,20 @@ class Run:
             )
 
     def examples(self, concept: int, *, attenuation: float = 0.5) -> dict[str, np.ndarray]:
-        """A concept's typical images by name, as (y, x, 3) uint8 with the rest dimmed (Eq. 3)."""
+        """Return the images that are typical of a concept, with everything else dimmed.
+
+        Parameters
+        ----------
+        concept : int
+            The concept's number.
+        attenuation : float, default=0.5
+            The share of its brightness that a pixel outside the concept keeps.
+
+        Returns
+        -------
+        dict of str to numpy.ndarray
+            For each image's name, its uint8 pixels of shape (y, x, 3).
+        """
         require_range("concept", concept, 0, self._stored.n_concepts - 1)
         require_range("attenuation", attenuation, 0, 1)
         names = self.read("image_name")
@@ -168,7 +274,23 @@ class Run:
 
     @method_takes_options(ExplainOptions)
     def explain(self, options: ExplainOptions) -> list[Explanation]:
-        """Locate the concepts in new images, and score them there."""
+        """Locate the run's concepts in new images, and score them there.
+
+        Returns
+        -------
+        list of Explanation
+            One for each image.
+
+        Examples
+        --------
+        >>> import timm
+        >>> import eclad_rapids as eclad
+        >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+        >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+        >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+        >>> [each.name for each in run.explain(model, data / "B")][:2]
+        ['B_00000.png', 'B_00001.png']
+        """
         from eclad_rapids.methods.explain import explain_images, named_images
 
         named = named_images(options.images, options.pattern)

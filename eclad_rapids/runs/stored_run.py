@@ -71,14 +71,18 @@ class StoredRun:
     def summary(self) -> Summary:
         counts, groups = self.store.read("pixel_count"), self.groups()
         class_sizes = groups.sum(axis=0)
-        presence = (is_present(counts, self.plan).T @ groups) / class_sizes
+
+        def class_means(values: np.ndarray) -> np.ndarray:
+            return (groups.T @ values).T / class_sizes
+
+        presence = class_means(is_present(counts, self.plan))
         support, columns = self.traits.read_scores(self.store, self.plan.class_names, presence)
         return Summary(
             traits=self.traits,
             class_names=self.plan.class_names,
             class_sizes=class_sizes,
             importance=self.store.read("relative_importance"),
-            area=(counts.T @ groups) / class_sizes / self.plan.n_pixels,
+            area=class_means(counts) / self.plan.n_pixels,
             presence=presence,
             support=support,
             columns=columns,

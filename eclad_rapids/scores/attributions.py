@@ -8,15 +8,8 @@ from torch.nn.functional import normalize
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.models.heads import Prediction
 from eclad_rapids.scores.explained_model import ExplainedModel
+from eclad_rapids.scores.results import ATTRIBUTIONS
 from eclad_rapids.scores.worker import ScoreWorker
-
-ATTRIBUTIONS = (
-    "Integrated Gradients",
-    "Saliency",
-    "Input × Gradient",
-    "Deconvolution",
-    "Guided Backpropagation",
-)
 
 
 def attribution_maps(

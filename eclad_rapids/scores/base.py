@@ -26,6 +26,7 @@ from eclad_rapids.images.transforms import is_same_transform
 from eclad_rapids.models.classes import name_of_output, output_named
 from eclad_rapids.models.detectors import DetectorHead, is_detector
 from eclad_rapids.models.heads import Head
+from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.scores import ScoreOptions
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.inputs import Inputs, open_inputs, select_images
@@ -53,6 +54,9 @@ def open_models(
     first = models[0].inputs
     if any(m.inputs.images.preprocessing != first.images.preprocessing for m in models):
         raise InputError("The weights ask for different inputs. Set --size, --mean and --std.")
+    # Without a label, a class map can only vouch for outputs that look like an embedding.
+    if options.label is None and not first.trace.found.ends_like_features:
+        warn_if_given(options, "class_map", "without --label")
     first = select_images(
         replace(first, images=_of_label(first.images, options.label)), options, pin=True
     )

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from rich.filesize import decimal
 
 from eclad_rapids._files import is_path
@@ -18,7 +17,7 @@ from eclad_rapids.options.scores import ConsistencyOptions
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.budget import require_disk
 from eclad_rapids.pipeline.output import Output, store_path
-from eclad_rapids.scores.attributions import ATTRIBUTIONS, compare_block, mean_over_pairs
+from eclad_rapids.scores.attributions import compare_block, mean_over_pairs
 from eclad_rapids.scores.base import (
     ScoredModel,
     attribute,
@@ -26,54 +25,36 @@ from eclad_rapids.scores.base import (
     open_models,
     write_predictions,
 )
-from eclad_rapids.scores.results import ScoreResult
+from eclad_rapids.scores.results import ATTRIBUTIONS, Consistency
 from eclad_rapids.scores.worker import ScoreTask, ScoreWorker
-from eclad_rapids.store import dense
 from eclad_rapids.store.group import Store
 
 _RESAMPLES = 2000
 _SHOWN = 4  # images in the report, of those around the median and of the least consistent
 
 
-class Consistency(ScoreResult):
-    """The result of `consistency`. `score`, `baseline` and `matrix` are the first model's."""
-
-    kind = "consistency"
-
-    @property
-    def models(self) -> pd.DataFrame:
-        """Per model: the `score` with its 95% bootstrap interval from `low` to `high`, the
-        shuffled `baseline`, the score `above_baseline`, and how many `images` were scored and
-        how many were `without_detection`."""
-        return pd.DataFrame(self.attributes["results"])
-
-    @property
-    def score(self) -> float:
-        return float(self.models["score"][0])
-
-    @property
-    def baseline(self) -> float:
-        return float(self.models["baseline"][0])
-
-    @property
-    def matrix(self) -> pd.DataFrame:
-        """The mean cosine of each pair of methods."""
-        return pd.DataFrame(np.nanmean(self.read("cosine")[0], axis=0), ATTRIBUTIONS, ATTRIBUTIONS)
-
-    @property
-    def images(self) -> pd.DataFrame:
-        """Per model and image: the explained `label`, its `confidence`, `score` and `baseline`."""
-        scores = {name: self.read(name).ravel() for name in ("score", "baseline")}
-        return self._focus().assign(**scores)
-
-    def maps(self, model: int = 0) -> Any:
-        """A lazy (image, method, y, x) dask array. Each map is scaled to a peak of 1."""
-        return dense.lazy(self._store, "maps", before=(model,))
-
-
 @takes_options(ConsistencyOptions)
 def consistency(options: ConsistencyOptions) -> Consistency:
-    """Score how well five attribution methods agree, for a classifier or a Faster R-CNN."""
+    """Score how well five attribution methods agree about a classifier or a Faster R-CNN.
+
+    An attribution method makes a map of how much each pixel matters. The score is the mean cosine
+    between the five maps. Calling again with the same arguments resumes the work.
+
+    Returns
+    -------
+    Consistency
+        The score, and the maps behind it.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> result = eclad.consistency(model, data, size=48, steps=4, overwrite=True)
+    >>> 0 <= result.baseline <= result.score <= 1
+    True
+    """
     path = store_path(options.out, options.data, "-consistency")
     output = Output.at(path, overwrite=options.overwrite)
     weights: Any = [options.weights] if is_path(options.weights) else options.weights

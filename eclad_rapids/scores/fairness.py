@@ -13,6 +13,7 @@ from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.previews import preview
 from eclad_rapids.images.selection import at_most_per_class, pinned
 from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.scores import FairnessOptions
 from eclad_rapids.options.shared import layer_names
 from eclad_rapids.options.signatures import takes_options
@@ -26,7 +27,7 @@ from eclad_rapids.scores.base import (
     write_predictions,
 )
 from eclad_rapids.scores.projections import FairnessWorker, fairness_layers, project_block
-from eclad_rapids.scores.results import ScoreResult
+from eclad_rapids.scores.results import Fairness
 from eclad_rapids.scores.worker import ScoreTask
 from eclad_rapids.store.group import Store
 
@@ -35,37 +36,33 @@ _FEW_IMAGES = 5
 _PICTURED = 4
 
 
-class Fairness(ScoreResult):
-    """The result of `fairness`. A score above 0.5 leans to `a`, and TCAV(b − a) is 1 less it."""
-
-    kind = "fairness"
-
-    @property
-    def pairs(self) -> pd.DataFrame:
-        """Per explained `label` and pair of concepts `a`, `b`: the mean over the layers.
-
-        Besides `score` and `verdict` there are its `spread` over resampled CAVs, an interval from
-        `low` to `high`, the CAVs' held-out `accuracy`, the cosine of CAV and attribution as
-        `strength`, and the `lean` that `--fail-beyond` looks at.
-        """
-        return pd.DataFrame(self.attributes["pairs"])
-
-    @property
-    def layers(self) -> pd.DataFrame:
-        """The same for each `layer`."""
-        return pd.DataFrame(self.attributes["layers"])
-
-    @property
-    def images(self) -> pd.DataFrame:
-        """Per image: the explained `label` and its `confidence`."""
-        return self._focus().drop(columns="model")
-
-
 @takes_options(FairnessOptions)
 def fairness(options: FairnessOptions) -> Fairness:
-    """Score whether a classifier or a Faster R-CNN leans to one concept over another."""
+    """Score whether a classifier or a Faster R-CNN leans to one concept over another.
+
+    You define each concept by example pictures, so the data needs no labels for them. Calling
+    again with the same arguments resumes the work.
+
+    Returns
+    -------
+    Fairness
+        A score and a verdict for each pair of concepts.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> colours = eclad.synthesize("colorGB", "colours", per_class=10, size=48)
+    >>> result = eclad.fairness(model, data, colours, size=48, label="0", overwrite=True)
+    >>> len(result.pairs)
+    1
+    """
     path = store_path(options.out, options.data, "-fairness")
     output = Output.at(path, overwrite=options.overwrite)
+    if options.attribution == "gradient":
+        warn_if_given(options, "steps", "with --attribution gradient")
     examples = _concept_examples(Path(options.concepts), options.seed)
     (model,) = open_models(options, [options.weights], output)
     inputs = model.inputs
@@ -80,7 +77,7 @@ def fairness(options: FairnessOptions) -> Fairness:
         return _write_scores(store, model, examples, record, [layer.channels for layer in layers])
 
     complete_score(Fairness.kind, options, output, [model], settings, fill, examples)
-    return Fairness(path)
+    return Fairness(path, fail_beyond=options.fail_beyond)
 
 
 def _concept_examples(folder: Path, seed: int) -> ImageSource:

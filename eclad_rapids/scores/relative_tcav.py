@@ -12,12 +12,10 @@ import torch
 from scipy import stats
 
 from eclad_rapids.methods.ace import tcav
+from eclad_rapids.scores.results import DISAGREE, INSEPARABLE, NO_EVIDENCE
 
 MIN_EXAMPLES = 10
 REPETITIONS = 40
-NO_EVIDENCE = "no evidence of a lean"
-DISAGREE = "the layers disagree"
-INSEPARABLE = "the concepts cannot be told apart"
 _MIN_ACCURACY, _BY_LUCK = 0.7, 0.001
 _SIGMAS, _ALWAYS_STRONG = 2, 0.5
 _INTERVAL = (0.05, 0.95)

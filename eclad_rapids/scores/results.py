@@ -4,16 +4,33 @@ import copy
 from pathlib import Path
 from typing import Any, ClassVar
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 
 from eclad_rapids._files import StrPath
+from eclad_rapids.errors import require_range
+from eclad_rapids.store import dense
 from eclad_rapids.store.group import Store
 
 NO_DETECTION = -1  # the output of an image in which a detector finds nothing
+ATTRIBUTIONS = (
+    "Integrated Gradients",
+    "Saliency",
+    "Input × Gradient",
+    "Deconvolution",
+    "Guided Backpropagation",
+)
+
+# The verdicts of fairness that name no concept.
+NO_EVIDENCE = "no evidence of a lean"
+DISAGREE = "the layers disagree"
+INSEPARABLE = "the concepts cannot be told apart"
 
 
 class ScoreResult:
+    """What the results of both scores have in common."""
+
     kind: ClassVar[str]
 
     def __init__(self, path: StrPath) -> None:
@@ -25,14 +42,17 @@ class ScoreResult:
 
     @property
     def path(self) -> Path:
+        """The path of the store."""
         return self._store.path
 
     @property
     def attributes(self) -> dict[str, Any]:
+        """A copy of the store's attributes, which record how the score was made."""
         return copy.deepcopy(self._store.attributes)
 
     @property
     def warnings(self) -> list[str]:
+        """Reasons to doubt the result."""
         return list(self._store.attributes["warnings"])
 
     @property
@@ -41,10 +61,21 @@ class ScoreResult:
         return self.read("image_name")[(self.read("output") == NO_DETECTION).any(axis=0)].tolist()
 
     def read(self, name: str) -> np.ndarray:
-        """One of the store's arrays, whole and checked."""
+        """Read one of the store's arrays, and test its checksums.
+
+        Parameters
+        ----------
+        name : str
+            The array's name. `attributes["arrays"]` lists them all.
+
+        Returns
+        -------
+        numpy.ndarray
+            The whole array.
+        """
         return self._store.read(name)
 
-    def _focus(self) -> pd.DataFrame:
+    def _predictions(self) -> pd.DataFrame:
         attributes, outputs = self._store.attributes, self.read("output")
         columns = {
             "model": np.repeat(attributes["model_names"], outputs.shape[1]),
@@ -53,3 +84,133 @@ class ScoreResult:
             "confidence": self.read("confidence").ravel(),
         }
         return pd.DataFrame(columns)
+
+
+class Consistency(ScoreResult):
+    """How well five attribution methods agree. `consistency` returns one.
+
+    Parameters
+    ----------
+    path : str or PathLike
+        The store that `consistency` wrote.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> result = eclad.consistency(model, data, size=48, steps=4, overwrite=True)
+    >>> result.matrix.shape, result.maps().shape
+    ((5, 5), (8, 5, 48, 48))
+    """
+
+    kind = "consistency"
+
+    @property
+    def models(self) -> pd.DataFrame:
+        """A table with one row for each of the weights that were compared.
+
+        It has the `score` with its 95% interval from `low` to `high`, the `baseline`, the score
+        `above_baseline`, how many `images` were scored, and how many were `without_detection`.
+        """
+        return pd.DataFrame(self.attributes["results"])
+
+    @property
+    def score(self) -> float:
+        """The first model's mean cosine between two methods' maps. 1 is full agreement."""
+        return float(self.models["score"][0])
+
+    @property
+    def baseline(self) -> float:
+        """The first model's score by chance, which is after each map's pixels are shuffled."""
+        return float(self.models["baseline"][0])
+
+    @property
+    def matrix(self) -> pd.DataFrame:
+        """The first model's mean cosine for each pair of methods."""
+        return pd.DataFrame(np.nanmean(self.read("cosine")[0], axis=0), ATTRIBUTIONS, ATTRIBUTIONS)
+
+    @property
+    def images(self) -> pd.DataFrame:
+        """A table of each model's `label`, `confidence`, `score` and `baseline` in each image."""
+        scores = {name: self.read(name).ravel() for name in ("score", "baseline")}
+        return self._predictions().assign(**scores)
+
+    def maps(self, model: int = 0) -> da.Array:
+        """Return the five attribution maps of every image, each scaled to a peak of 1.
+
+        Parameters
+        ----------
+        model : int, default=0
+            The row of `models` to take them from.
+
+        Returns
+        -------
+        dask.array.Array
+            Of shape (image, method, y, x), read when they are needed.
+        """
+        return dense.lazy(self._store, "maps", before=(model,))
+
+
+class Fairness(ScoreResult):
+    """Whether a model leans to one concept over another. `fairness` returns one.
+
+    Parameters
+    ----------
+    path : str or PathLike
+        The store that `fairness` wrote.
+    fail_beyond : float, default=None
+        Set `failed` if a pair of concepts leans further than this from 0.5.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> colours = eclad.synthesize("colorGB", "colours", per_class=10, size=48)
+    >>> result = eclad.fairness(model, data, colours, size=48, label="0", overwrite=True)
+    >>> result.pairs[["a", "b"]].values.tolist(), result.failed
+    ([['B', 'G']], False)
+    """
+
+    kind = "fairness"
+
+    def __init__(self, path: StrPath, *, fail_beyond: float | None = None) -> None:
+        require_range("fail_beyond", fail_beyond, 0, 0.499)
+        super().__init__(path)
+        self._fail_beyond = fail_beyond
+
+    @property
+    def failed(self) -> bool:
+        """Whether `fail_beyond` was given, and a pair of concepts leans further than that."""
+        limit = self._fail_beyond
+        return limit is not None and bool((self.pairs["lean"] > limit).any())
+
+    @property
+    def pairs(self) -> pd.DataFrame:
+        """A table with one row for each explained `label` and pair of concepts `a` and `b`.
+
+        A `score` above 0.5 leans to `a`, and one below to `b`. It is the mean over the layers.
+        Beside it are the `verdict`, the score's `spread` and its interval from `low` to `high`, the
+        `accuracy` with which the two concepts are told apart, the `strength` of the effect, and
+        the `lean` that `fail_beyond` is compared with.
+        """
+        return pd.DataFrame(self.attributes["pairs"])
+
+    @property
+    def layers(self) -> pd.DataFrame:
+        """The table of `pairs`, with a row for each `layer`."""
+        return pd.DataFrame(self.attributes["layers"])
+
+    @property
+    def images(self) -> pd.DataFrame:
+        """A table with each image's explained `label` and its `confidence`."""
+        return self._predictions().drop(columns="model")
+
+
+def store_of(result: ScoreResult) -> Store:
+    """Return a score's store, unless another result has replaced it since it was opened."""
+    result._store.require_same_run()
+    return result._store

@@ -13,6 +13,7 @@ from eclad_rapids.execution.batching import on_device
 from eclad_rapids.execution.job import Job, Worker
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.tensors import normalise
 from eclad_rapids.models.heads import Head, Prediction
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
@@ -58,7 +59,7 @@ class ScoreWorker(Worker):
 
     def inputs(self, pixels: torch.Tensor) -> torch.Tensor:
         on_device, dtype = pixels.to(self.device.torch), input_dtype(self.explained)
-        return self.images.preprocessing.normalise(on_device, dtype).contiguous()
+        return normalise(self.images.preprocessing, on_device, dtype).contiguous()
 
     def rows(self, block: int) -> slice:
         return slices(len(self.images), self.store.attributes["block_size"])[block]

@@ -36,7 +36,7 @@ def _read_block(
     return store.read(name, *before, rows, *after)
 
 
-def lazy(store: Store, name: str, *after: int, before: tuple[int, ...] = ()) -> Any:
+def lazy(store: Store, name: str, *after: int, before: tuple[int, ...] = ()) -> da.Array:
     """An array over images, read block by block. `before` and `after` fix the neighbouring axes."""
     store.require_same_run()
     array, axis = store.array(name), len(before)
@@ -48,7 +48,7 @@ def lazy(store: Store, name: str, *after: int, before: tuple[int, ...] = ()) -> 
     )
 
 
-def upsampled(store: Store, group: str, layers: Sequence[str], *others: int) -> Any:
+def upsampled(store: Store, group: str, layers: Sequence[str], *others: int) -> da.Array:
     """The layers at full size and side by side, (image, y, x, channel), one image to a chunk."""
     parts = []
     for position, layer in enumerate(layers):

@@ -3,7 +3,6 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,39 +15,48 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.execution.pools import DeadlyTaskError, Session
+from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import StudyOptions
 from eclad_rapids.report.study_page import write_study_report
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.study import tasks
 from eclad_rapids.study.definition import Cell, read_study
+from eclad_rapids.study.results import MARKER, REPORT, TABLE, StudyResult, results_table
 from eclad_rapids.study.tasks import Layout, Result
-
-_MARKER = ".eclad-study"
-_COLUMNS = (
-    *("dataset", "model", "seed", "method", "variant", "held_out_accuracy", "accuracy", "concepts"),
-    *("aligned_pixels", "rc_pixels", "ic_pixels", "aligned", "rc", "ic"),
-    *("top_primitive", "top_aligned", "primitives_found", "seconds"),
-    *("reason_pixels", "reason", "error", "store"),
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class StudyResult:
-    cells: pd.DataFrame = field(repr=False)
-    """One row per cell, as in the CSV file. A failed cell has an `error`."""
-    csv: Path
-    report: Path
 
 
 @takes_options(StudyOptions)
 def run_study(options: StudyOptions) -> StudyResult:
-    """Run the grid in a study file."""
+    """Draw data, train, extract and validate for each cell of the grid that a study file defines.
+
+    A failed cell is recorded, and the rest go on. Calling again does only what is left.
+
+    Returns
+    -------
+    StudyResult
+        The table of results, and the paths of its files.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> import eclad_rapids as eclad
+    >>> _ = Path("tiny.toml").write_text('''
+    ... models = ["resnet10t"]
+    ... datasets = [{ synth = "AB", per_class = 4, size = 48 }]
+    ... train = { from_scratch = true, epochs = 1 }
+    ... ''')
+    >>> result = eclad.run_study("tiny.toml")
+    >>> result.cells[["dataset", "method"]].values.tolist()
+    [['AB', 'eclad']]
+    """
     path = Path(options.study)
     cells = read_study(path, None if options.data_root is None else Path(options.data_root))
     folder = Path("stores", path.stem) if options.out is None else Path(options.out)
     _check_folder(folder)
     datasets = {cell.model.dataset.name: cell.model.dataset for cell in cells}
+    if all(dataset.synth and "textures" not in dataset.synth for dataset in datasets.values()):
+        warn_if_given(options, "data_root", "on a study that draws all its data")
     layout = Layout(folder.resolve(), {name: tasks.dataset_key(d) for name, d in datasets.items()})
     with (
         sole_writer(layout.out),
@@ -56,7 +64,7 @@ def run_study(options: StudyOptions) -> StudyResult:
         open_pool(options) as pool,
     ):
         make_folder(folder)
-        (folder / _MARKER).touch()
+        (folder / MARKER).touch()
         job = Job(
             command="study", path=layout.out, worker=tasks.StudyWorker, extra=layout, overlaps=False
         )
@@ -74,14 +82,14 @@ def run_study(options: StudyOptions) -> StudyResult:
                 for cell, result in alive:
                     result |= by_record[layout.record(step_of(cell))]
         table = _table(cells, results, layout)
-        with replacing(folder / "results.csv") as partial:
+        with replacing(folder / TABLE) as partial:
             partial.write_text(to_csv(table), encoding="utf-8")
-        write_study_report(table, layout.out, path.stem, folder / "report.html")
-    return StudyResult(cells=table, csv=folder / "results.csv", report=folder / "report.html")
+        write_study_report(table, layout.out, path.stem, folder / REPORT)
+    return StudyResult(cells=table, csv=folder / TABLE, report=folder / REPORT)
 
 
 def _check_folder(folder: Path) -> None:
-    is_ours = (folder / _MARKER).exists()
+    is_ours = (folder / MARKER).exists()
     if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} holds something other than a study. Choose another --out.")
 
@@ -142,7 +150,4 @@ def _table(cells: Sequence[Cell], results: Sequence[Result], layout: Layout) -> 
         }
         for cell, result in zip(cells, results, strict=True)
     ]
-    table = pd.DataFrame(rows, columns=_COLUMNS)
-    counts = ("concepts", "aligned_pixels", "aligned", "primitives_found")
-    scores = ("rc_pixels", "ic_pixels", "rc", "ic", "held_out_accuracy")
-    return table.astype(dict.fromkeys(counts, "Int64") | dict.fromkeys(scores, float))
+    return results_table(rows)

@@ -26,7 +26,7 @@ from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.study.definition import Cell, Dataset, Model
 from eclad_rapids.synthetic.synthesize import synthesize
 from eclad_rapids.training.train import train
-from eclad_rapids.validation.correctness import Validation
+from eclad_rapids.validation.results import Validation
 from eclad_rapids.validation.validate import validate
 
 Result = dict[str, Any]

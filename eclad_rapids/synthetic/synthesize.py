@@ -29,7 +29,23 @@ Swatches = Mapping[str, Sequence[np.ndarray]]
 
 @takes_options(SynthesizeOptions)
 def synthesize(options: SynthesizeOptions) -> Path:
-    """Draw one of the ECLAD paper's synthetic datasets, with exact masks."""
+    """Draw one of the ECLAD paper's synthetic datasets, with exact masks.
+
+    `out` gets `train/<class>/` with the images, `components/<class>/` with masks that give each
+    thing in an image its number, and `primitives.json`, which names those things.
+
+    Returns
+    -------
+    pathlib.Path
+        The folder of class folders, to pass to `train` and `extract`.
+
+    Examples
+    --------
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> sorted(folder.name for folder in data.iterdir())
+    ['A', 'B']
+    """
     dataset, per_class, size, seed = options.dataset, options.per_class, options.size, options.seed
     scene, out, textures = SCENES[dataset], Path(options.out), options.textures
     important = {glyph.primitive for glyph in scene.classes.values()}

@@ -19,20 +19,52 @@ from eclad_rapids.errors import InputError, RunError, some_of
 from eclad_rapids.images.manifests import find_files, refuse_fractional_labels
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.models.architectures import build_model
+from eclad_rapids.images.tensors import normalise
+from eclad_rapids.models.architectures import build_model, library_of
 from eclad_rapids.models.loading import card_of, preprocessing_of
 from eclad_rapids.models.logit_location import LogitLocation
 from eclad_rapids.models.logits import run_for_logits
 from eclad_rapids.models.network import fastest_memory_format
 from eclad_rapids.models.tracing import Trace, trace
 from eclad_rapids.models.weights import ModelCard, write_weights
+from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import TrainOptions
+from eclad_rapids.pipeline.unused_options import warn_of_unused_preprocessing
 from eclad_rapids.training.recipes import RECIPES, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingResult:
+    """What `train` has made.
+
+    Attributes
+    ----------
+    weights : pathlib.Path
+        The weights file.
+    class_names : tuple of str
+        The classes, in the order of the model's outputs.
+    epochs : int
+        How many passes over the images were made.
+    train_accuracy : float
+        The share of the training images that the model gets right.
+    held_out_accuracy : float or None
+        The same for the images that were kept for testing, if there were any.
+    held_out_images : int
+        How many those were.
+
+    Examples
+    --------
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> result = eclad.train(
+    ...     "resnet10t", data, out="letters.safetensors", from_scratch=True, size=48, epochs=1,
+    ...     overwrite=True,
+    ... )
+    >>> result.class_names, result.held_out_images
+    (('A', 'B'), 2)
+    """
+
     weights: Path
     class_names: tuple[str, ...]
     epochs: int
@@ -43,8 +75,32 @@ class TrainingResult:
 
 @takes_options(TrainOptions)
 def train(options: TrainOptions) -> TrainingResult:
-    """Train a classifier on class folders or a manifest."""
+    """Train a classifier, and write a weights file that describes itself.
+
+    The file names the architecture, the classes and the preprocessing, so `extract` needs nothing
+    else. All images are held in memory.
+
+    Returns
+    -------
+    TrainingResult
+        The file's path, and the accuracy that the model reached.
+
+    Examples
+    --------
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> result = eclad.train(
+    ...     "resnet10t", data, out="letters.safetensors", from_scratch=True, size=48, epochs=1,
+    ...     overwrite=True,
+    ... )
+    >>> result.weights.name
+    'letters.safetensors'
+    """
     model, data, seed = options.model, options.data, options.seed
+    if options.recipe == "paper":
+        warn_if_given(options, "turns", "with --recipe paper")
+    if library_of(model) is None:
+        warn_if_given(options, "from_scratch", "on a model that your own function builds")
     where, out = torch.device(choose_torch_device(options.device)), Path(options.out)
     _check_out(out, options.overwrite)
     images: ImageSource = find_files(Path(data), options.pattern)
@@ -73,6 +129,7 @@ def train(options: TrainOptions) -> TrainingResult:
             True: _location_in_training(module, preprocessing, traced),
         }
         images = images.prepared_by(preprocessing, None)
+        warn_of_unused_preprocessing(options, images)
         trainer = _Trainer(module.to(where), locations, images, options.batch_size, where)
         kept, held = _split(images.classes, options.held_out, seed)
         method = RECIPES[options.recipe](
@@ -149,7 +206,9 @@ class _Trainer:
         return max(1, min(math.ceil(n_images / self._batch_size), n_images // 2))
 
     def _logits(self, pixels: torch.Tensor) -> torch.Tensor:
-        inputs = self._preprocessing.normalise(pixels).contiguous(memory_format=self._memory_format)
+        inputs = normalise(self._preprocessing, pixels).contiguous(
+            memory_format=self._memory_format
+        )
         return run_for_logits(self._locations[self._module.training], self._module, inputs)
 
     def _batch(self, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

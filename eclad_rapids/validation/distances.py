@@ -9,8 +9,6 @@ from eclad_rapids.backend.arrays import Array, beside, namespace, zeros_beside
 from eclad_rapids.backend.device import Device
 from eclad_rapids.validation.overlap import overlap_scores
 
-MEASURES = ("dst", "dst_pixels", "jaccard", "nmi", "ari")
-
 Totals = dict[int, tuple[int, np.ndarray]]
 """By primitive number: how many images hold it, and the (measure, concept) sums over those."""
 

@@ -5,10 +5,8 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from eclad_rapids._fallbacks import as_attribute, collecting_fallbacks
-from eclad_rapids._files import StrPath
 from eclad_rapids._progress import track
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.job import Job
@@ -20,24 +18,36 @@ from eclad_rapids.options.checks import ValidateOptions
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.runs.ground_truth import find_masks, meaning_of
 from eclad_rapids.runs.regions import as_masks
-from eclad_rapids.runs.run import Run, read_afresh
+from eclad_rapids.runs.run import read_afresh
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
-from eclad_rapids.validation.correctness import (
-    Validation,
-    assemble,
-    choose_thresholds,
-    conclude,
-)
-from eclad_rapids.validation.distances import MEASURES, Totals, add_totals, measure
-
-_SECTION = "validation"
+from eclad_rapids.validation.distances import Totals, add_totals, measure
+from eclad_rapids.validation.results import MEASURES, SECTION, Validation
+from eclad_rapids.validation.totals import choose_thresholds, conclude
 
 
 @takes_options(ValidateOptions)
 def validate(options: ValidateOptions) -> Validation:
-    """Score a run's concepts against ground-truth masks."""
+    """Score a run's concepts against masks of the things that are known to be in the images.
+
+    The validation is kept in the run's store, in place of any earlier one.
+
+    Returns
+    -------
+    Validation
+        The distances between concepts and masks, and the scores that sum them up.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> eclad.validate(run).primitives["name"].tolist()
+    ['A', 'B', 'plus', 'background']
+    """
     path = read_afresh(options.run).path
     with sole_writer(path.resolve()):
         run = StoredRun.open(path)
@@ -87,25 +97,13 @@ def validate(options: ValidateOptions) -> Validation:
     return result
 
 
-def read_validation(run: Run | StrPath) -> Validation | None:
-    """The validation that a run's store holds, if any."""
-    stored = read_afresh(run)
-    details = stored.attributes.get(_SECTION)
-    if details is None:
-        return None
-    primitives = pd.DataFrame(details["primitives"]).set_index("primitive")
-    means = {name: stored.store.read(f"{_SECTION}/{name}") for name in MEASURES}
-    thresholds = (details["summed"]["threshold"], details["per_pixel"]["threshold"])
-    return assemble(primitives, means, stored.store.read("relative_importance"), thresholds)
-
-
 def _write(store: Store, result: Validation, details: dict[str, Any]) -> None:
     arrays = {
         name: (getattr(result, name).to_numpy(), ("primitive", "concept")) for name in MEASURES
     }
     scores = {"summed": asdict(result.summed), "per_pixel": asdict(result.per_pixel)}
     primitives = result.primitives.reset_index().to_dict("records")
-    store.replace_section(_SECTION, arrays, details | scores | {"primitives": primitives})
+    store.replace_section(SECTION, arrays, details | scores | {"primitives": primitives})
 
 
 class _Masks(NamedTuple):

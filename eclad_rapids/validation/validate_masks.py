@@ -3,32 +3,67 @@
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
 from itertools import zip_longest
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from eclad_rapids.backend.device import choose_device, open_device
 from eclad_rapids.errors import InputError
-from eclad_rapids.validation.correctness import Validation, choose_thresholds, conclude
+from eclad_rapids.options.choices import DeviceName
 from eclad_rapids.validation.distances import Totals, add_totals, measure
+from eclad_rapids.validation.results import Validation
+from eclad_rapids.validation.totals import choose_thresholds, conclude
 
 
 def validate_masks(
-    masks: Iterable[Any],
-    importances: Any,
-    primitives: Iterable[Any],
+    masks: Iterable[ArrayLike],
+    importances: ArrayLike,
+    primitives: Iterable[ArrayLike],
     *,
     important: Collection[int],
     names: Mapping[int, str] | None = None,
     threshold: float | None = None,
     threshold_pixels: float | None = None,
-    device: str = "auto",
+    device: DeviceName = "auto",
 ) -> Validation:
-    """Score the concepts of a method from outside this package.
+    """Score the concepts of any method, given as arrays, against ground truth.
 
-    For each image, `masks` gives boolean (concept, y, x) masks, which may overlap, and `primitives`
-    a (y, x) map of primitive numbers. Both may be generators of host arrays. `importances` has one
-    number per concept, on any scale, and `important` lists the primitives that decide the class.
+    Parameters
+    ----------
+    masks : iterable of array-like
+        For each image, booleans of shape (concept, y, x). They may overlap. This and `primitives`
+        may be generators.
+    importances : array-like
+        One number for each concept, on any scale.
+    primitives : iterable of array-like
+        For each image, integers of shape (y, x) that say which known thing each pixel shows.
+    important : collection of int
+        The numbers of the primitives that decide the class.
+    names : mapping of int to str, default=None
+        The primitives' names.
+    threshold : float, default=None
+        The summed distance (DST) below which a concept can be aligned. Default: 1,000,000 at
+        224 px, scaled to the masks' size.
+    threshold_pixels : float, default=None
+        The same limit for the distance in pixels. Default: a tenth of the diagonal.
+    device : {'auto', 'cpu', 'cuda'}, default='auto'
+        What to compute on.
+
+    Returns
+    -------
+    Validation
+        The distances between concepts and primitives, and the scores that sum them up.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import eclad_rapids as eclad
+    >>> primitives = np.zeros((1, 8, 8), int)
+    >>> primitives[0, :4, :4] = 1
+    >>> masks = np.stack([primitives == 1, primitives == 0], axis=1)  # two perfect concepts
+    >>> result = eclad.validate_masks(masks, [1.0, 0.25], primitives, important=[1])
+    >>> result.per_pixel.ic
+    0.75
     """
     importances = np.asarray(importances, dtype=np.float64)
     if importances.ndim != 1 or not len(importances) or not np.isfinite(importances).all():
@@ -36,10 +71,10 @@ def validate_masks(
     totals: Totals = {}
     size = None
     with closing(open_device(choose_device(device))) as opened, opened.computing():
-        for index, (concepts, label_map) in enumerate(zip_longest(masks, primitives)):
-            if concepts is None or label_map is None:
+        for index, (its_masks, its_primitives) in enumerate(zip_longest(masks, primitives)):
+            if its_masks is None or its_primitives is None:
                 raise InputError(f"One of `masks` and `primitives` ends early, at image {index}.")
-            concepts, label_map = np.asarray(concepts), np.asarray(label_map)
+            concepts, label_map = np.asarray(its_masks), np.asarray(its_primitives)
             size = size or label_map.shape
             _check(index, concepts, label_map, (len(importances), *size))
             on_device = opened.from_host(concepts.astype(bool)[None])

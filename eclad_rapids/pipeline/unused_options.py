@@ -1,0 +1,39 @@
+"""Warning of preprocessing options that make no difference to the images at hand."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from eclad_rapids._progress import log
+from eclad_rapids.errors import InputError
+from eclad_rapids.images.datasets import DatasetImages
+from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.options.declaration import warn_if_given
+from eclad_rapids.options.shared import PreprocessingOptions
+
+_IMAGES_TO_LOOK_AT = 16
+
+
+def warn_of_unused_preprocessing(options: PreprocessingOptions, images: ImageSource) -> None:
+    names: list[str] = [
+        n for n in ("crop", "interpolation", "intensity_range") if n in options.preprocessing_given
+    ]
+    if options.size is not None and np.not_equal(options.size, images.preprocessing.size).any():
+        names.append("size")
+    if names and isinstance(images, DatasetImages) and images.picture(0) is None:
+        for name in names:
+            warn_if_given(options, name, "on a Dataset's float tensors, which are used as they are")
+    elif options.intensity_range is not None:
+        some = np.unique(np.linspace(0, len(images) - 1, _IMAGES_TO_LOOK_AT).astype(int)).tolist()
+        if not any(_has_over_8_bits(images, index) for index in some):
+            log.warning(
+                "--intensity-range has no effect on images of 8 bits, such as all %d that were "
+                "looked at.",
+                len(some),
+            )
+
+
+def _has_over_8_bits(images: ImageSource, index: int) -> bool:
+    with suppress(InputError):  # The run reports or skips an unreadable image in its turn.
+        return images.read(index).pixels.dtype != np.uint8
+    return False

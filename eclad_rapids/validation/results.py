@@ -1,0 +1,198 @@
+"""A validation's tables, with representation (Eq. 10) and importance correctness (Eq. 11)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids._files import StrPath
+from eclad_rapids.runs.run import Run, read_afresh
+from eclad_rapids.runs.summary import ranking_of
+
+SECTION = "validation"
+MEASURES = ("dst", "dst_pixels", "jaccard", "nmi", "ari")
+
+
+@dataclass(frozen=True)
+class Correctness:
+    """Two scores of how well concepts match the ground truth, under one form of distance (DST).
+
+    A concept is *aligned* if the primitive nearest to it decides the class, and lies within the
+    threshold.
+
+    Attributes
+    ----------
+    rc : float or None
+        Representation correctness: minus the aligned concepts' mean distance. 0 is best.
+    ic : float or None
+        Importance correctness: how much more important the aligned concepts are than the others,
+        as a share of the largest importance. 1 is best.
+    aligned : int
+        How many concepts are aligned.
+    threshold : float
+        The distance below which a concept can be aligned.
+    reason : str or None
+        Why `rc` or `ic` is None, if one is.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import eclad_rapids as eclad
+    >>> primitives = np.zeros((1, 8, 8), int)
+    >>> primitives[0, :4, :4] = 1
+    >>> masks = np.stack([primitives == 1, primitives == 0], axis=1)  # two perfect concepts
+    >>> result = eclad.validate_masks(masks, [1.0, 0.25], primitives, important=[1])
+    >>> result.summed.aligned, result.summed.ic
+    (1, 0.75)
+    """
+
+    rc: float | None
+    ic: float | None
+    aligned: int
+    threshold: float
+    reason: str | None
+
+
+def associate(
+    distances: np.ndarray, important: np.ndarray, threshold: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each concept's nearest primitive and if it is aligned, from (primitive, concept) DST."""
+    nearest = distances.argmin(axis=0)
+    return nearest, important[nearest] & (distances.min(axis=0) < threshold)
+
+
+def correctness(
+    distances: np.ndarray, important: np.ndarray, importances: np.ndarray, threshold: float
+) -> Correctness:
+    _, aligned = associate(distances, important, threshold)
+    if not aligned.any():
+        reason = "No concept is aligned with an important primitive."
+        return Correctness(None, None, 0, threshold, reason)
+    rc, weights = -float(distances.min(axis=0)[aligned].mean()), np.abs(importances)
+    if not weights.any():
+        return Correctness(rc, None, int(aligned.sum()), threshold, "Every importance is 0.")
+    unaligned = 0.0 if aligned.all() else weights[~aligned].mean()
+    ic = float((weights[aligned].mean() - unaligned) / weights.max())
+    return Correctness(rc, ic, int(aligned.sum()), threshold, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    """How well concepts match the *primitives*, which are the things known to be in the images.
+
+    Attributes
+    ----------
+    primitives : pandas.DataFrame
+        For each primitive's number: its `name`, whether it is `important`, and how many `images`
+        hold it.
+    importances : numpy.ndarray
+        Each concept's importance.
+    dst, dst_pixels : pandas.DataFrame
+        The distance (DST) from each primitive (rows) to each concept (columns), summed over pixels
+        and as a mean in pixels. Both are averaged over the images that hold the primitive.
+    jaccard, nmi, ari : pandas.DataFrame
+        In the same layout: the Jaccard index, the normalised mutual information and the adjusted
+        Rand index.
+    summed : Correctness
+        The scores under the ECLAD paper's distance, which is a sum over pixels.
+    per_pixel : Correctness
+        The scores under the distance in pixels, which does not favour small primitives.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import eclad_rapids as eclad
+    >>> primitives = np.zeros((1, 8, 8), int)
+    >>> primitives[0, :4, :4] = 1
+    >>> masks = np.stack([primitives == 1, primitives == 0], axis=1)  # two perfect concepts
+    >>> result = eclad.validate_masks(masks, [1.0, 0.25], primitives, important=[1])
+    >>> result.concepts["aligned_pixels"].tolist()
+    [True, False]
+    """
+
+    primitives: pd.DataFrame = field(repr=False)
+    importances: np.ndarray = field(repr=False)
+    dst: pd.DataFrame = field(repr=False)
+    dst_pixels: pd.DataFrame = field(repr=False)
+    jaccard: pd.DataFrame = field(repr=False)
+    nmi: pd.DataFrame = field(repr=False)
+    ari: pd.DataFrame = field(repr=False)
+    summed: Correctness
+    per_pixel: Correctness
+
+    @property
+    def concepts(self) -> pd.DataFrame:
+        """One row per concept, the most important first.
+
+        `primitive`, `dst` and `aligned` follow the paper's DST. `primitive_pixels`, `dst_pixels`
+        and `aligned_pixels` follow DST in pixels, as do the `jaccard`, `nmi` and `ari` beside them.
+        """
+        important = self.primitives["important"].to_numpy()
+        columns = {"importance": self.importances}
+        for suffix, table, scores in (
+            ("", self.dst, self.summed),
+            ("_pixels", self.dst_pixels, self.per_pixel),
+        ):
+            nearest, aligned = associate(table.to_numpy(), important, scores.threshold)
+            columns[f"primitive{suffix}"] = self.primitives["name"].to_numpy()[nearest]
+            columns[f"dst{suffix}"] = table.to_numpy().min(axis=0)
+            columns[f"aligned{suffix}"] = aligned
+        for name in MEASURES[2:]:
+            columns[name] = getattr(self, name).to_numpy()[nearest, np.arange(len(nearest))]
+        return (
+            pd.DataFrame(columns)
+            .rename_axis("concept")
+            .iloc[ranking_of(self.importances / (np.abs(self.importances).max() or 1))]
+        )
+
+
+def assemble(
+    primitives: pd.DataFrame,
+    means: Mapping[str, np.ndarray],
+    importances: np.ndarray,
+    thresholds: tuple[float, float],
+) -> Validation:
+    important = primitives["important"].to_numpy()
+    concepts = pd.RangeIndex(len(importances), name="concept")
+    return Validation(
+        primitives=primitives,
+        importances=importances,
+        summed=correctness(means["dst"], important, importances, thresholds[0]),
+        per_pixel=correctness(means["dst_pixels"], important, importances, thresholds[1]),
+        **{name: pd.DataFrame(means[name], primitives.index, concepts) for name in MEASURES},
+    )
+
+
+def read_validation(run: Run | StrPath) -> Validation | None:
+    """Read the validation that a run's store holds.
+
+    Parameters
+    ----------
+    run : Run or str or PathLike
+        A run, or the path of its store.
+
+    Returns
+    -------
+    Validation or None
+        None if the run has not been validated.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> _ = eclad.validate(run)
+    >>> eclad.read_validation("run.zarr").dst.shape
+    (4, 3)
+    """
+    stored = read_afresh(run)
+    details = stored.attributes.get(SECTION)
+    if details is None:
+        return None
+    primitives = pd.DataFrame(details["primitives"]).set_index("primitive")
+    means = {name: stored.store.read(f"{SECTION}/{name}") for name in MEASURES}
+    thresholds = (details["summed"]["threshold"], details["per_pixel"]["threshold"])
+    return assemble(primitives, means, stored.store.read("relative_importance"), thresholds)

@@ -1,0 +1,49 @@
+"""From the sums over all images to a validation, and the thresholds that it uses."""
+
+import math
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids.errors import InputError
+from eclad_rapids.runs.ground_truth import require_known
+from eclad_rapids.validation.distances import Totals
+from eclad_rapids.validation.results import MEASURES, Validation, assemble
+
+
+def default_thresholds(size: tuple[int, int]) -> tuple[float, float]:
+    """For DST, 1e6 at 224 px, growing as a sum of distances over an area does; for DST in pixels,
+    a tenth of the diagonal."""
+    return 1e6 * (math.sqrt(size[0] * size[1]) / 224) ** 3, math.hypot(*size) / 10
+
+
+def choose_thresholds(
+    size: tuple[int, int], threshold: float | None, threshold_pixels: float | None
+) -> tuple[float, float]:
+    for option, value in (("--threshold", threshold), ("--threshold-pixels", threshold_pixels)):
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"{option} must be a finite number above 0, not {value}.")
+    usual = default_thresholds(size)
+    return threshold or usual[0], threshold_pixels or usual[1]
+
+
+def conclude(
+    totals: Totals,
+    importances: np.ndarray,
+    important: Collection[int],
+    names: Mapping[int, str],
+    thresholds: tuple[float, float],
+) -> Validation:
+    numbers = sorted(totals)
+    require_known(important, numbers)
+    primitives = pd.DataFrame(
+        {
+            "name": [names.get(n, f"primitive {n}" if n else "background") for n in numbers],
+            "important": [n in important for n in numbers],
+            "images": [totals[n][0] for n in numbers],
+        },
+        pd.Index(numbers, name="primitive"),
+    )
+    means = np.stack([totals[n][1] / totals[n][0] for n in numbers], axis=1)
+    return assemble(primitives, dict(zip(MEASURES, means, strict=True)), importances, thresholds)

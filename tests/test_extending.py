@@ -1,0 +1,76 @@
+"""A new method and a new option need no more than docs/development.md says."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import eclad_rapids
+from tests.helpers import MODEL_FILE, STUDY, write_study
+from tests.releases import FIXTURES
+
+ROOT = Path(__file__).parents[1]
+REGISTRY = 'MethodName = Literal["eclad", "ace", "conceptshap"'
+DECLARATION = """\
+    cutoff: Annotated[
+        float, Option("The activation above which a channel is on.", low=-1, before=0.0)
+    ] = 0.0
+"""
+SCRIPT = """
+import json, sys
+import eclad_rapids as eclad
+from tests.helpers import eclad_cli, eclad_json
+
+model, data = sys.argv[1:]
+flags = ["--model", model, "--size", 32, "--n-concepts", 3, "--layers", 1, "--out", "run.zarr"]
+eclad_json("extract", data, *flags, "--method", "channels", "--cutoff", 0.1)
+found = {
+    "settings": eclad.open_run("run.zarr").settings,
+    "info": eclad_json("info", "run.zarr", "--verify"),
+    "explained": eclad_json("explain", "run.zarr", data, "--model", model, "--out", "explained"),
+    "study": eclad_json("study", "grid.toml"),
+    "changed": eclad_cli("extract", data, *flags, "--method", "channels").stderr,
+    "unused": eclad_cli("extract", data, *flags, "--cutoff", 0.1).stderr,
+    "too low": eclad_cli("extract", data, *flags, "--cutoff", -2).stderr,
+    "help": eclad_cli("extract", "--help").stdout,
+    "docstring": eclad.extract.__doc__,
+    "released": len(eclad.open_run("released/ace.zarr").concepts),
+}
+print(json.dumps(found))
+"""
+
+
+def insert_after(path, anchor, addition):
+    text = path.read_text()
+    assert text.count(anchor) == 1
+    path.write_text(text.replace(anchor, anchor + addition))
+
+
+@pytest.mark.slow
+def test_a_folder_and_two_declarations_reach_every_command(tmp_path, patches):
+    package = shutil.copytree(Path(eclad_rapids.__file__).parent, tmp_path / "eclad_rapids")
+    shutil.copytree(ROOT / "tests" / "toy_method", package / "methods" / "channels")
+    insert_after(package / "options" / "choices.py", REGISTRY, ', "channels"')
+    insert_after(package / "options" / "extraction.py", '= "eclad"\n', DECLARATION)
+
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    shutil.unpack_archive(FIXTURES / "release-1.tar.xz", tmp_path / "released", filter="data")
+    grid = STUDY.partition("[[variants]]")[0].replace("[0, 1]", '[0]\nmethods = ["channels"]')
+    write_study(tmp_path, grid + "[channels]\ncutoff = 0.1\nn_concepts = 3\nlayers = ['1']\n")
+    command = [sys.executable, "-c", SCRIPT, MODEL_FILE, patches]
+    found = json.loads(subprocess.check_output(command, cwd=tmp_path))
+
+    assert (found["settings"]["method"], found["settings"]["cutoff"]) == ("channels", 0.1)
+    assert len(found["info"]["concepts"]) == 3
+    assert "found by Channels" in (tmp_path / "run.html").read_text()
+    assert len(found["explained"]["images"]) == 12
+    assert [(cell["concepts"], cell["error"]) for cell in found["study"]["cells"]] == [(3, None)]
+    assert "--cutoff was 0.1, now 0.0" in found["changed"]
+    assert "--cutoff has no effect on --method eclad" in found["unused"]
+    assert "--cutoff must be at least -1" in found["too low"]
+    assert "conceptshap|channels" in found["help"] and "--cutoff" in found["help"]
+    assert "cutoff : float, default=0.0" in found["docstring"]
+    assert found["released"] > 0
