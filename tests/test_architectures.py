@@ -93,6 +93,7 @@ def few(tmp_path_factory):
     return write_patches(tmp_path_factory.mktemp("data") / "few", per_class=2, size=64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_automatic_layers_match_the_oracle(extract, few, name):
     build, size, to_nchw = ARCHITECTURES[name]

@@ -80,6 +80,7 @@ def test_the_command_writes_maps_overlays_and_a_table(extract, tmp_path):
     assert eclad_cli(*command, "--overwrite").exit_code == 0
 
 
+@pytest.mark.slow
 def test_repeated_calls_keep_nothing_alive(red_run):
     model, image = red_detector(), patch_image(np.random.default_rng(5), red=True)
 

@@ -158,6 +158,7 @@ def test_python_fails_beyond_a_limit_as_the_command_does(released):
         eclad.fairness(*inputs, **options, fail_beyond=0.7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "needless"),
     [

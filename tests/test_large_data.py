@@ -29,6 +29,7 @@ from tests.faults import disk_full, watching
 from tests.helpers import assert_same_result, patch_image, write_patches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"cache_size": 0}, {"descriptors": "recompute"}, {"scoring": "forward"}], ids=str
 )

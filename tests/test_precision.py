@@ -56,6 +56,7 @@ def test_the_flags_are_the_runs_whatever_the_caller_set(
     assert "precision" not in [fallback["kind"] for fallback in run.fallbacks]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "reading"),
     [

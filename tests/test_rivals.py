@@ -240,7 +240,8 @@ def test_an_ignored_concept_scores_near_zero(extract, data, monkeypatch, retrain
     assert run.attributes["conceptshap"]["completeness"] == 1
 
 
-@pytest.mark.parametrize("n_concepts", [3, pytest.param(11, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("n_concepts", [3, 11])
 def test_the_shapley_values_add_up_to_the_completeness(extract, data, monkeypatch, n_concepts):
     monkeypatch.setattr(bottleneck, "train", partial(bottleneck.train, steps=150))
     run = extract(red_detector(), data, method="conceptshap", n_concepts=n_concepts)

@@ -125,6 +125,7 @@ def test_joining_a_running_cluster(data, in_process, scheduler_file, client, tmp
     assert list(plugins.values()) == [[], []]
 
 
+@pytest.mark.slow
 def test_validation_runs_on_the_same_workers(tmp_path, client):
     data = eclad.synthesize("isA", tmp_path / "isA", per_class=25, size=48)
     run = eclad.extract(tiny_net(), data, out=tmp_path / "r.zarr", scheduler=client, **OPTIONS)
@@ -143,6 +144,7 @@ def test_a_study_spreads_over_the_workers(tmp_path, client):
     np.testing.assert_allclose(there["ic"], here["ic"], atol=0.01)
 
 
+@pytest.mark.slow
 def test_consistency_and_fairness_run_on_the_same_workers(patches, tmp_path, client):
     concepts, scores = write_concepts(tmp_path / "concepts"), []
     for name, scheduler in (("there", client), ("here", None)):
@@ -200,6 +202,7 @@ def test_cuml_dask_is_finished_to_the_cpus_result(extract, client, as_cuml_dask)
     assert_same_result(run, extract(max_passes=0))
 
 
+@pytest.mark.slow
 def test_a_failure_of_cuml_dask_leaves_one_device(extract, client, as_cuml_dask):
     def fail(*_):
         raise RuntimeError("NCCL_ERROR: unhandled system error")
