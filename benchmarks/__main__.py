@@ -45,8 +45,8 @@ def main() -> None:
     show(results)
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         for name in args.suites:
-            suite, usual_images = SUITES[name]
-            images = args.images or usual_images
+            suite, default_images = SUITES[name]
+            images = args.images or default_images
             load = Workload(
                 Path(scratch), args.device, images, args.model, args.size, concepts=args.n_concepts
             )

@@ -95,11 +95,11 @@ def validation_and_extraction(load: Workload, options: dict[str, Any]) -> dict[s
 
 
 def two_settings(
-    load: Workload, options: dict[str, Any], option: str, usual: str, other: str
+    load: Workload, options: dict[str, Any], option: str, default: str, other: str
 ) -> dict[str, Any]:
     """What the `other` value of an option does to the time and to the results."""
     times, labels, importances = [], [], []
-    for value in (usual, other):
+    for value in (default, other):
         timed_extract(warm_up(load), options | {option: value})
         taken, run = timed_extract(load, options | {option: value})
         times.append(taken)
@@ -110,7 +110,7 @@ def two_settings(
     shared = shared.reshape(load.concepts, -1)
     first, second = linear_sum_assignment(shared, maximize=True)
     return {
-        f"{other}_time_over_{usual}": times[1] / times[0],
+        f"{other}_time_over_{default}": times[1] / times[0],
         "percent_of_labels_equal": 100 * shared[first, second].sum() / shared.sum(),
         "largest_change_in_ri": np.abs(importances[0][first] - importances[1][second]).max(),
     }

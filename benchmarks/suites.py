@@ -37,11 +37,13 @@ def speed(load: Workload, options: dict[str, Any]) -> Results:
         for _ in range(_ROUNDS[load.device])
     ]
     runs, floors, runs_with_many, denses = zip(*turns, strict=True)
-    usual = _beside_dense(_beside_floor(load, runs, floors), median(denses))
-    return usual | {f"with_{_MANY_CONCEPTS}_concepts": _beside_floor(load, runs_with_many, floors)}
+    default = _against_dense(_against_floor(load, runs, floors), median(denses))
+    return default | {
+        f"with_{_MANY_CONCEPTS}_concepts": _against_floor(load, runs_with_many, floors)
+    }
 
 
-def _beside_floor(load: Workload, runs: Sequence[Results], floors: Sequence[Floor]) -> Results:
+def _against_floor(load: Workload, runs: Sequence[Results], floors: Sequence[Floor]) -> Results:
     """Return the median run's figures, with its time over the median floor."""
     ours = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
     per_image = ours["seconds"] / load.images
@@ -60,7 +62,7 @@ def _beside_floor(load: Workload, runs: Sequence[Results], floors: Sequence[Floo
     }
 
 
-def _beside_dense(ours: Results, dense_seconds: float) -> Results:
+def _against_dense(ours: Results, dense_seconds: float) -> Results:
     dense = 1000 * dense_seconds
     return ours | {"dense_ms_per_image": dense, "speed_over_dense": dense / ours["ms_per_image"]}
 
@@ -93,8 +95,8 @@ def shapes(load: Workload, options: dict[str, Any]) -> Results:
     results = {}
     for name, case in cases.items():
         run, floor = isolated(extraction, case, options), isolated(network_floor, case)
-        ours = _beside_floor(case, [run], [floor])
-        results[name] = _beside_dense(ours, isolated(dense_baseline, case))
+        ours = _against_floor(case, [run], [floor])
+        results[name] = _against_dense(ours, isolated(dense_baseline, case))
     return results
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.behaviour import checked_trace, coverage_cautions, layers_in_frame
+from eclad_rapids.models.behaviour import checked_trace, coverage_warnings, layers_in_frame
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.loading import ModelSource
 from tests.helpers import Wrapped, assert_close, tiny_net
@@ -25,7 +25,7 @@ def examine(model, names=None):
     module, _ = ModelSource(model).load()
     traced = checked_trace(module, SMALL, 2)
     chosen = choose_layers(module, layers_in_frame(traced, names), names)
-    return [layer.name for layer in chosen], coverage_cautions(traced, chosen)
+    return [layer.name for layer in chosen], coverage_warnings(traced, chosen)
 
 
 @pytest.mark.parametrize(
@@ -70,24 +70,24 @@ def test_harmless_steps_pass(function):
 
 @pytest.mark.parametrize("move", [lambda maps: maps.flip(3), lambda maps: maps[..., :24, :24]])
 def test_layers_after_a_moved_map_are_left_out_and_said(move):
-    layers, (caution,) = examine(Wrapped(lambda net, x: net[1:](move(net[0](x)))))
+    layers, (warning,) = examine(Wrapped(lambda net, x: net[1:](move(net[0](x)))))
     assert {name[:5] for name in layers} == {"net.0"}
-    assert "From net.1.0 on, the model sees the image flipped" in caution
+    assert "From net.1.0 on, the model sees the image flipped" in warning
 
 
 def test_a_mirrored_pass_is_left_out_and_said():
     model = Wrapped(lambda net, x: net(x) + net(x.flip(3)))
-    layers, (caution,) = examine(model)
+    layers, (warning,) = examine(model)
     assert layers == ["net.0@1", "net.1@1", "net.2@1", "net.3@1"]
-    assert "more than once, and net.3@2 gets a flipped" in caution
+    assert "more than once, and net.3@2 gets a flipped" in warning
     with pytest.raises(InputError, match=r"For net.1@2 the image is flipped"):
         examine(model, ["net.1@2"])
 
 
 def test_the_layers_that_a_warning_names_cover_the_rest():
     model = Wrapped(lambda net, x, other: net(x) + other(x), other=tiny_net(seed=1))
-    layers, (caution,) = examine(model)
-    assert "take others.other.3 into --layers" in caution
+    layers, (warning,) = examine(model)
+    assert "take others.other.3 into --layers" in warning
     assert examine(model, [*layers, "others.other.3"])[1] == []
 
 
@@ -115,10 +115,10 @@ class Transformer(nn.Module):
 
 
 def test_tokens_may_come_first_and_from_a_linear_layer(extract):
-    first, usual = (extract(Transformer(b), layers="embed,block") for b in (False, True))
+    first, default = (extract(Transformer(b), layers="embed,block") for b in (False, True))
     assert first.read("lads/block").shape == (12, 4, 4, 8)
     for name in ("lads/block", "gradients/block", "gradients/embed"):
-        assert_close(first.read(name), usual.read(name), 1e-4)
+        assert_close(first.read(name), default.read(name), 1e-4)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

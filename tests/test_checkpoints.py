@@ -120,16 +120,16 @@ def test_several_models_must_be_chosen_from(saved, wrap):
 @pytest.mark.parametrize(("prefix", "head"), [("", "fc.1."), ("backbone.", "classifier.")])
 def test_a_replaced_head_loads_with_a_caution(saved, prefix, head):
     keys = {(head + k[3:] if k.startswith("fc.") else prefix + k): v for k, v in state().items()}
-    (caution,) = card_of(assert_loads(saved(keys), state())).cautions
-    assert f"last layer is {head[:-1]}" in caution
+    (warning,) = card_of(assert_loads(saved(keys), state())).warnings
+    assert f"last layer is {head[:-1]}" in warning
 
 
 def test_entries_that_may_change_the_computation_are_refused_or_warned_of(saved):
     with pytest.raises(InputError, match=r"unexpected: global_pool\.p"):
         eclad.load_model(NAME, saved(state() | {"global_pool.p": torch.ones(1)}))
     keys = prefixed("model.", state()) | {"mean": torch.ones(1, 3, 1, 1)}
-    (caution,) = card_of(assert_loads(saved(keys), state())).cautions
-    assert "no place for the checkpoint's mean" in caution
+    (warning,) = card_of(assert_loads(saved(keys), state())).warnings
+    assert "no place for the checkpoint's mean" in warning
 
 
 def with_extra_layer():

@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 
 from eclad_rapids import InputError
 from eclad_rapids.cli.flags import class_outputs
-from eclad_rapids.pipeline.accuracy import accuracy_cautions
+from eclad_rapids.pipeline.accuracy import accuracy_warnings
 from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.runs.summary import Summary
 from tests.helpers import opened_inputs, tiny_net
@@ -74,37 +74,37 @@ def test_a_broken_file_of_a_dataset_is_named_or_skipped(own_patches):
     assert opened(ImageFolder(own_patches), 2, skip_unreadable=True).skipped == ["9"]
 
 
-def cautions(classes, predicted, n_outputs=None, names=None):
+def warnings(classes, predicted, n_outputs=None, names=None):
     n_classes = max(classes) + 1
     names = names or [f"c{k}" for k in range(n_classes)]
     arrays = np.array(classes), np.array(predicted)
-    return accuracy_cautions(*arrays, names, range(n_classes), n_outputs or n_classes)
+    return accuracy_warnings(*arrays, names, range(n_classes), n_outputs or n_classes)
 
 
 @pytest.mark.parametrize("n_classes", [2, 12, 1000])
 def test_two_swapped_classes_get_a_class_map_that_can_be_pasted(n_classes):
     names = ["it's, a=b", *(f"c {k}" for k in range(1, n_classes))]
     classes, true = np.arange(n_classes).repeat(3), [1, 0, *range(2, n_classes)]
-    assert cautions(classes, classes) == []
-    (caution,) = cautions(classes, np.take(true, classes), names=names)
-    (text,) = shlex.split(re.search("100% with --class-map (.*) --overwrite", caution)[1])
+    assert warnings(classes, classes) == []
+    (warning,) = warnings(classes, np.take(true, classes), names=names)
+    (text,) = shlex.split(re.search("100% with --class-map (.*) --overwrite", warning)[1])
     assert class_outputs(text) == dict(zip(names, true, strict=True))
 
 
 @pytest.mark.parametrize(("n_classes", "per_class"), [(2, 200), (100, 10), (1000, 1)])
 def test_guessing_is_called_chance_and_gets_no_class_map(n_classes, per_class):
     classes = np.arange(n_classes).repeat(per_class)
-    first, *_ = cautions(classes, np.random.default_rng(0).integers(n_classes, size=len(classes)))
+    first, *_ = warnings(classes, np.random.default_rng(0).integers(n_classes, size=len(classes)))
     assert re.search("(near|below) chance", first)
     assert "c0=" not in first
 
 
 def test_a_class_that_is_never_recognised_is_named():
-    near_chance, missed = cautions([0] * 2 + [1] * 38, [1] * 40)
+    near_chance, missed = warnings([0] * 2 + [1] * 38, [1] * 40)
     assert "95%, or 50% if each class counts alike, near chance" in near_chance
     assert "no image of c0," in missed
     classes = np.arange(50).repeat(2)
-    (missed,) = cautions(classes, np.where(classes == 7, 8, classes))
+    (missed,) = warnings(classes, np.where(classes == 7, 8, classes))
     assert "no image of c7," in missed
 
 

@@ -69,10 +69,10 @@ def test_fingerprints_see_colour(patches):
 
 def test_transparency_is_dropped_for_a_transform_and_otherwise_said(own_patches):
     Image.new("RGBA", (32, 32), (9, 9, 9, 0)).save(own_patches / "plain" / "000.png")
-    own, usual = opened(own_patches, transform=to_tensor), opened(own_patches)
+    own, default = opened(own_patches, transform=to_tensor), opened(own_patches)
     assert (own.images.read(0).pixels.round().max(), own.warnings) == (9, [])
-    assert usual.images.read(0).pixels.min() == 255
-    assert "plain/000.png have transparent parts" in usual.warnings[0]
+    assert default.images.read(0).pixels.min() == 255
+    assert "plain/000.png have transparent parts" in default.warnings[0]
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)

@@ -126,8 +126,8 @@ def test_a_gpu_never_reads_descriptors_back(extract, monkeypatch, options, cache
 
 def test_shrinking_halves_the_cache_for_good_and_drops_bulky_entries_first():
     cache = BlockCache(100)
-    for key, bulky in zip("abcd", (True, False, True, False), strict=True):
-        cache.offer(key, [np.zeros(10, np.uint8)], bulky=bulky)
+    for key, evictable in zip("abcd", (True, False, True, False), strict=True):
+        cache.offer(key, [np.zeros(10, np.uint8)], evictable=evictable)
     left = []
     while cache.shrink():
         left.append("".join(key for key in "abcd" if cache.get(key)))
@@ -142,8 +142,8 @@ def test_only_bulky_entries_make_way_and_only_for_others():
         cache.offer(key, [np.zeros(size, np.uint8)], **kind)
         return "".join(key for key in keys if cache.get(key))
 
-    assert offer("a", 4, bulky=True) + offer("b", 4, bulky=True) == "a" + "ab"
-    assert offer("c", 4, bulky=True) == "ab"
+    assert offer("a", 4, evictable=True) + offer("b", 4, evictable=True) == "a" + "ab"
+    assert offer("c", 4, evictable=True) == "ab"
     assert offer("d", 3) == "ad"
     assert offer("e", 7) == "de"
     assert offer("f", 1) == "de"

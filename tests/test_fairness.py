@@ -72,12 +72,12 @@ def test_two_halves_of_one_concept_never_lean(fairness, tmp_path, seed):
 def write_shapes(root, odds, seed):
     """Discs and squares. A disc is red, and a square blue, with the given odds."""
     rng = np.random.default_rng(seed)
-    for name, usual, unusual in (("disc", "red", "blue"), ("square", "blue", "red")):
+    for name, default, unusual in (("disc", "red", "blue"), ("square", "blue", "red")):
         (root / name).mkdir(parents=True)
         for index in range(60):
             image = Image.fromarray(rng.integers(110, 140, (32, 32, 3), dtype=np.uint8))
             draw, corner = ImageDraw.Draw(image), rng.integers(2, 12, 2)
-            colour = COLOURS[usual if index < odds * 60 else unusual]
+            colour = COLOURS[default if index < odds * 60 else unusual]
             (draw.ellipse if name == "disc" else draw.rectangle)(
                 [*corner, *corner + 18], fill=colour
             )

@@ -26,9 +26,9 @@ def messages(fallbacks):
 
 
 def test_each_is_logged_once_from_any_lane_and_even_in_a_quiet_run(caplog):
-    with quiet(), collecting_fallbacks() as found, ThreadPoolExecutor(4) as lanes:
+    with quiet(), collecting_fallbacks() as found, ThreadPoolExecutor(4) as concurrency:
         for _ in range(8):
-            lanes.submit(copy_context().run, report_fallback, "kernel", "Slow.")
+            concurrency.submit(copy_context().run, report_fallback, "kernel", "Slow.")
     assert (found, caplog.messages) == ([("kernel", "Slow.")], ["Slow."])
 
 

@@ -48,7 +48,7 @@ def test_every_step(fused_device, case):
     steps = fused_steps(device, case.matrices, len(concepts))
     activations = [device.from_host(layer) for layer in case.activations]
     lads, expected = case.dense(case.activations), case.labels
-    rule = NearestCentroid.beside(case.centroids, case.scale, activations)
+    rule = NearestCentroid.on_device_of(case.centroids, case.scale, activations)
     assert (device.to_host(steps.assign(activations, rule)) == expected.numpy()).mean() >= 0.9999
 
     labels = device.from_host(expected.numpy().astype(np.uint8))
@@ -77,7 +77,9 @@ def test_ties_go_to_the_lower_concept_also_past_255(fused_device, dtype):
     centroids[[4, 20]] = 3
     matrices = [upsampling_matrices((1, 2), (1, 2), "nearest", False)]
     steps = fused_steps(fused_device, matrices, 300, dtype)
-    labels = steps.assign(activations, NearestCentroid.beside(centroids, np.ones(1), activations))
+    labels = steps.assign(
+        activations, NearestCentroid.on_device_of(centroids, np.ones(1), activations)
+    )
     assert fused_device.to_host(labels).tolist() == [[[3, 299]]]
     assert fused_device.to_host(steps.counts(labels)).nonzero()[1].tolist() == [3, 299]
 

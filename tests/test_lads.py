@@ -46,7 +46,7 @@ class Case:
         activations = [device.from_host(layer) for layer in self.activations]
         labels = device.from_host(self.labels.numpy().astype(np.uint8))
         masks = assignment.concept_masks(labels, len(self.centroids))
-        return activations, masks, Upsampling.beside(self.matrices, activations[0])
+        return activations, masks, Upsampling.on_device_of(self.matrices, activations[0])
 
 
 @st.composite
@@ -74,7 +74,7 @@ def cases(draw):
 @given(cases())
 def test_labels(device, case):
     activations, _, upsampling = case.on(device)
-    rule = assignment.NearestCentroid.beside(case.centroids, case.scale, activations)
+    rule = assignment.NearestCentroid.on_device_of(case.centroids, case.scale, activations)
     labels = device.to_host(assignment.assign(activations, rule, upsampling))
     assert (labels == case.labels.numpy()).mean() >= 0.9999
 
@@ -153,9 +153,9 @@ def test_ties_go_to_the_lower_concept_also_past_255(device):
     activations = [device.from_host(np.array([3, 299.0], np.float32).reshape(1, 1, 2, 1))]
     centroids = np.arange(300.0)[:, None]
     centroids[4] = 3
-    rule = assignment.NearestCentroid.beside(centroids, np.ones(1), activations)
+    rule = assignment.NearestCentroid.on_device_of(centroids, np.ones(1), activations)
     matrices = [upsampling_matrices((1, 2), (1, 2), "nearest", False)]
-    labels = assignment.assign(activations, rule, Upsampling.beside(matrices, activations[0]))
+    labels = assignment.assign(activations, rule, Upsampling.on_device_of(matrices, activations[0]))
     assert device.to_host(labels).tolist() == [[[3, 299]]]
 
 

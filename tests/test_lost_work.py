@@ -17,10 +17,10 @@ from tests.helpers import MODEL_FILE, eclad_cli, red_detector, snapshot, tiny_ne
 
 
 def run_on(data, out, model=None, **options):
-    usual = {"size": 32, "n_concepts": 3, "max_passes": 1, "layers": "1", "device": "cpu"}
+    default = {"size": 32, "n_concepts": 3, "max_passes": 1, "layers": "1", "device": "cpu"}
     if "method" in options:
-        del usual["max_passes"], usual["layers"]
-    return eclad.extract(model or tiny_net(), data, out=out, **usual | options)
+        del default["max_passes"], default["layers"]
+    return eclad.extract(model or tiny_net(), data, out=out, **default | options)
 
 
 def assert_identical(run, other):

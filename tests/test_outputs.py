@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.behaviour import output_cautions
+from eclad_rapids.models.behaviour import output_warnings
 from eclad_rapids.models.heads import Head
 from eclad_rapids.models.tracing import trace
 from tests.helpers import Wrapped, assert_close, model_inputs, red_detector, tiny_net
@@ -71,7 +71,7 @@ def test_other_probabilities_are_inverted_with_a_warning(n_outputs, function):
     head = Head(outputs=(), names=(), location=traced(model).logit_location)
     probabilities = head.probabilities(head.logits(model, inputs))[:, -n_outputs:]
     assert_close(probabilities, model(inputs), 1e-5)
-    assert "saturate at 0 or 1" in head.location.cautions()[0]
+    assert "saturate at 0 or 1" in head.location.warnings()[0]
 
 
 def test_a_gate_inside_the_model_is_not_its_ending():
@@ -97,8 +97,8 @@ def test_outputs_that_do_not_determine_the_logits_are_refused(function, message)
 def test_the_number_of_classes_chooses_between_two_heads():
     model = Wrapped(lambda net, x, other: (other(x), net(x)), tiny_net(3), other=tiny_net(5))
     assert (traced(model, 3).logit_location.part, traced(model, 5).n_outputs) == ((1,), 5)
-    (caution,) = output_cautions(traced(model, 4), is_width_explained=False)
-    assert "The first is explained, and not output[1]" in caution
+    (warning,) = output_warnings(traced(model, 4), is_width_explained=False)
+    assert "The first is explained, and not output[1]" in warning
 
 
 def test_a_backbone_is_no_classifier(patches, tmp_path):
@@ -107,8 +107,8 @@ def test_a_backbone_is_no_classifier(patches, tmp_path):
         eclad.consistency(backbone, patches, out=tmp_path / "c", size=32)
     headless = nn.Sequential(nn.Conv2d(3, 40, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
     with pytest.raises(InputError, match="embedding of 40 features"):
-        output_cautions(traced(headless), is_width_explained=False)
-    assert output_cautions(traced(headless), is_width_explained=True) == []
+        output_warnings(traced(headless), is_width_explained=False)
+    assert output_warnings(traced(headless), is_width_explained=True) == []
 
 
 @pytest.mark.parametrize("scoring", ["backward", "forward"])

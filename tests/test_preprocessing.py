@@ -15,8 +15,8 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.transforms import OwnTransform
 from tests.helpers import assert_same_result, red_detector, tiny_net
 
-USUAL = Preprocessing()
-NORMALISE = [T.ToTensor(), T.Normalize(USUAL.mean, USUAL.std)]
+DEFAULT = Preprocessing()
+NORMALISE = [T.ToTensor(), T.Normalize(DEFAULT.mean, DEFAULT.std)]
 CROPPING = T.Compose([T.Resize(40), T.CenterCrop(32), *NORMALISE])
 PADDING = T.Compose([T.Pad((0, 20)), T.Resize((32, 32)), *NORMALISE])
 RED = (slice(32, 56), slice(52, 76))
@@ -80,7 +80,7 @@ def test_masks_line_up_with_the_upright_image(extract, wide, how):
 def test_options_a_transform_and_a_dataset_agree(extract, patches):
     cropped, transformed = extract(crop=0.8), extract(size=None, transform=CROPPING)
     assert_same_result(transformed, cropped)
-    assert transformed.settings["mean"] == USUAL.mean
+    assert transformed.settings["mean"] == DEFAULT.mean
     from_tensors = extract(data=ImageFolder(patches, CROPPING))
     assert_same_result(from_tensors, cropped)
     for run in (transformed, from_tensors):

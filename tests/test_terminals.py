@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from eclad_rapids._progress import log
 from eclad_rapids._terminal import show
 from eclad_rapids.cli.output import table
-from eclad_rapids.report.fonts import Lettering
+from eclad_rapids.report.fonts import ChartFonts
 from tests.helpers import MODEL_FILE, eclad_cli, write_patches
 
 
@@ -78,10 +78,10 @@ def test_names_cannot_steer_a_terminal_or_forge_a_line(caplog):
 
 def test_names_in_charts_are_drawn_and_can_be_told_apart():
     names = ["缺陷", "良品", "Öl $x^$", "\U000f0000"]
-    lettering = Lettering(names)
-    texts = [lettering.legible(name) for name in names]
+    fonts = ChartFonts(names)
+    texts = [fonts.legible(name) for name in names]
     assert (len(set(texts)), texts[2:]) == (4, ["Öl $x^$", r"\U000f0000"])
-    with matplotlib.rc_context(lettering.style), warnings.catch_warnings(action="error"):
+    with matplotlib.rc_context(fonts.style), warnings.catch_warnings(action="error"):
         figure = Figure()
         figure.suptitle(" ".join(texts))
         figure.savefig(io.BytesIO(), format="png")

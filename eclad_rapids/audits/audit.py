@@ -25,13 +25,13 @@ from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.original_inputs import inputs_of_run
-from eclad_rapids.runs.ground_truth import Meaning, find_masks, meaning_of
+from eclad_rapids.runs.ground_truth import MaskLegend, find_masks, read_legend
 from eclad_rapids.runs.run import Run, read_afresh
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
 
-_USUAL_IMAGES = 200
+_DEFAULT_IMAGES = 200
 _REMOVED = 10  # concepts, the most important ones
 
 
@@ -40,7 +40,7 @@ class _Region:
     """Where the evidence should be."""
 
     masks: MaskFiles
-    meaning: Meaning
+    legend: MaskLegend
     margin: float
 
 
@@ -80,7 +80,7 @@ def _run_checks(run: StoredRun, options: AuditOptions) -> tuple[dict[str, Any], 
     if not run.traits.has_sensitivities:
         raise InputError("An audit needs sensitivities. Give a run of --method eclad.")
     units = uncertainty.resampling_units(run, options.group)
-    limit = options.max_per_class or max(2, _USUAL_IMAGES // plan.n_classes)
+    limit = options.max_per_class or max(2, _DEFAULT_IMAGES // plan.n_classes)
     positions = np.array(
         at_most_per_class(run.store.read("image_class"), limit, plan.settings.seed)
     )
@@ -136,9 +136,9 @@ def _expected_region(
         return None
     files = find_masks(run, options.masks, options.unmasked, positions)
     levels = (files.levels(index) for index in range(len(positions)))
-    meaning = meaning_of(files.folder, options.mask_type, options.important, levels)
+    legend = read_legend(files.folder, options.mask_type, options.important, levels)
     default_margin = math.hypot(*run.plan.preprocessing.size) / 10
-    return _Region(files, meaning, default_margin if options.margin is None else options.margin)
+    return _Region(files, legend, default_margin if options.margin is None else options.margin)
 
 
 def _has_masks_beside(run: StoredRun) -> bool:
@@ -157,7 +157,7 @@ def _check_shortcuts(
         return None, {}
     blocks = run.plan.blocks_holding(positions)
     parts = session.map(
-        experiments.locate_evidence, blocks, region.masks, region.meaning, region.margin
+        experiments.locate_evidence, blocks, region.masks, region.legend, region.margin
     )
     found: list[experiments.Evidence] = []
     for part in track(parts, "Locating the evidence", len(blocks)):

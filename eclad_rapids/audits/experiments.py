@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.batching import on_device
@@ -14,7 +15,7 @@ from eclad_rapids.execution.job import Job
 from eclad_rapids.images.masks import MaskFiles
 from eclad_rapids.methods.base.worker import RunWorker
 from eclad_rapids.methods.eclad.engine import Engine
-from eclad_rapids.runs.ground_truth import Meaning
+from eclad_rapids.runs.ground_truth import MaskLegend
 from eclad_rapids.runs.summary import is_present
 
 SHOWN = 6
@@ -71,15 +72,15 @@ def _standing_out(values: np.ndarray) -> np.ndarray:
 
 
 def locate_evidence(
-    worker: AuditWorker, block: int, masks: MaskFiles, meaning: Meaning, margin: float
+    worker: AuditWorker, block: int, masks: MaskFiles, legend: MaskLegend, margin: float
 ) -> list[Evidence]:
     """For the images whose mask marks anything."""
     plan, (chosen, pixels, labels) = worker.plan, worker.read(block)
     maps = worker.engine.margin_maps(pixels, worker.images.groups(chosen))
     found = []
     for index, values, concepts in zip(chosen, maps, labels, strict=True):
-        primitives = masks.read(index, plan.preprocessing.size, meaning.white)
-        if (marked := np.isin(primitives, list(meaning.important))).any():
+        primitives = masks.read(index, plan.preprocessing.size, legend.white)
+        if (marked := np.isin(primitives, list(legend.important))).any():
             allowed = ndimage.distance_transform_edt(~marked) <= margin
             evidence = _standing_out(values)
             stray, count = concepts[~allowed], worker.run.n_concepts
@@ -104,7 +105,7 @@ def remove_concepts(worker: AuditWorker, block: int, concepts: Sequence[int]) ->
     for index, image, concept_map, result in zip(chosen, pixels, labels, results, strict=True):
         masks = concept_map == np.array(concepts)[:, None, None]
         present = is_present(masks.sum(axis=(1, 2)), plan)
-        rng = np.random.default_rng([plan.settings.seed, 16, worker.positions[index]])
+        rng = random_generator(plan.settings.seed, Stream.RANDOM_REMOVAL, worker.positions[index])
         moved = [np.roll(mask, rng.integers(mask.shape), (0, 1)) for mask in masks[present]]
         regions = np.stack([np.zeros_like(masks[0]), *masks[present], *moved])
         colour = image.float().mean(dim=(0, 1))

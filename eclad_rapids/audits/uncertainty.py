@@ -9,6 +9,7 @@ import pandas as pd
 
 from eclad_rapids._files import scratch_folder
 from eclad_rapids._progress import quiet, track
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.pools import Pool
 from eclad_rapids.lads import importance
@@ -46,7 +47,10 @@ def importance_intervals(run: StoredRun, units: np.ndarray) -> np.ndarray:
     for block in track(range(plan.n_blocks), "Resampling", plan.n_blocks):
         rows = plan.rows(block)
         sums, counts = store.read("sensitivity_sum", rows), store.read("pixel_count", rows)
-        draws = (np.random.default_rng([plan.settings.seed, 17, unit]) for unit in units[rows])
+        draws = (
+            random_generator(plan.settings.seed, Stream.IMPORTANCE_BOOTSTRAP, unit)
+            for unit in units[rows]
+        )
         weights = np.column_stack([rng.poisson(size=_RESAMPLES) for rng in draws]).astype(float)
         everywhere += np.tensordot(weights, sums, 1)
         in_block = groups[rows].toarray() > 0

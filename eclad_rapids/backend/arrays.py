@@ -13,16 +13,16 @@ def namespace(array: Array) -> Any:
     return array_namespace(array)
 
 
-def beside(values: np.ndarray, array: Array, dtype: Any = None) -> Array:
+def on_device_of(values: np.ndarray, array: Array, dtype: Any = None) -> Array:
     """Copy host values to the device that holds `array`."""
     return namespace(array).asarray(values, dtype=dtype, device=device(array))
 
 
-def zeros_beside(shape: tuple[int, ...], array: Array) -> Array:
+def zeros_on_device_of(shape: tuple[int, ...], array: Array) -> Array:
     return namespace(array).zeros(shape, dtype=array.dtype, device=device(array))
 
 
-def arange_beside(stop: int, array: Array) -> Array:
+def arange_on_device_of(stop: int, array: Array) -> Array:
     return namespace(array).arange(stop, dtype=array.dtype, device=device(array))
 
 

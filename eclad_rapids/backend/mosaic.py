@@ -4,7 +4,7 @@ small image they spend their time launching kernels."""
 import math
 from collections.abc import Callable
 
-from eclad_rapids.backend.arrays import Array, namespace, zeros_beside
+from eclad_rapids.backend.arrays import Array, namespace, zeros_on_device_of
 
 
 def distances_by_mosaic(
@@ -26,9 +26,9 @@ def distances_by_mosaic(
         # The libraries pad to a square, so aim for one.
         columns = min(n, math.ceil(math.sqrt(n * pitch_y / pitch_x)))
         rows = math.ceil(n / columns)
-        tiles = zeros_beside((rows * columns, height, width), masks)
+        tiles = zeros_on_device_of((rows * columns, height, width), masks)
         tiles[:n, ...] = masks[start : start + n, ...]
-        mosaic = zeros_beside((rows, pitch_y, columns, pitch_x), masks)
+        mosaic = zeros_on_device_of((rows, pitch_y, columns, pitch_x), masks)
         tiles = xp.reshape(tiles, (rows, columns, height, width))
         mosaic[:, :height, :, :width] = xp.permute_dims(tiles, (0, 2, 1, 3))
         distances = transform(~xp.reshape(mosaic, (rows * pitch_y, columns * pitch_x)))

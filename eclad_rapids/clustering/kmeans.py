@@ -11,8 +11,15 @@ from functools import partial
 
 import numpy as np
 
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend import rapids
-from eclad_rapids.backend.arrays import Array, arange_beside, beside, namespace, row_products
+from eclad_rapids.backend.arrays import (
+    Array,
+    arange_on_device_of,
+    namespace,
+    on_device_of,
+    row_products,
+)
 from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError
 
@@ -60,7 +67,7 @@ class Frame:
                 part = slice(start, start := start + length)
                 if varies[part].any():
                     scale[part] *= math.sqrt(share / (variance * scale**2)[part].sum())
-            points *= beside(scale, points, points.dtype)
+            points *= on_device_of(scale, points, points.dtype)
         mean_variance = float(xp.mean(row_products(points, points))) / channels
         return cls(host_mean, scale, _RELATIVE_TOLERANCE * mean_variance)
 
@@ -68,7 +75,7 @@ class Frame:
         """Move points that are in this frame onto a sphere, in place. Equally long centroids then
         tell directions apart, as in the spherical k-means of Dhillon and Modha (2001)."""
         xp = namespace(points)
-        origin = beside(-self.mean * self.scale, points, points.dtype)
+        origin = on_device_of(-self.mean * self.scale, points, points.dtype)
         points -= origin
         radius = float(xp.mean(xp.sqrt(row_products(points, points))))
         points *= _stretch(points, radius)
@@ -107,7 +114,7 @@ def seed_centroids(points: Array, n_clusters: int, seed: int, floor: float = 0.0
     lands on, hardly ever changes with rounding.
     """
     xp = namespace(points)
-    rng = np.random.default_rng([seed, 3])
+    rng = random_generator(seed, Stream.KMEANS_SEEDING)
     norms = row_products(points, points)
 
     def squared_distances(indices: Array) -> Array:
@@ -116,7 +123,7 @@ def seed_centroids(points: Array, n_clusters: int, seed: int, floor: float = 0.0
         return distances * xp.astype(distances > _COINCIDENT * scale + floor, points.dtype)
 
     chosen = [int(rng.integers(points.shape[0]))]
-    nearest = squared_distances(beside(np.array(chosen), points))[0, :]
+    nearest = squared_distances(on_device_of(np.array(chosen), points))[0, :]
     trials = 2 + int(math.log(n_clusters))
     while len(chosen) < n_clusters:
         if float(xp.max(nearest)) == 0:
@@ -126,12 +133,12 @@ def seed_centroids(points: Array, n_clusters: int, seed: int, floor: float = 0.0
                 "blank and the layers not constant."
             )
         speeds = 1 / rng.exponential(size=(trials, points.shape[0]))
-        candidates = xp.argmax(nearest * beside(speeds, points, points.dtype), axis=1)
+        candidates = xp.argmax(nearest * on_device_of(speeds, points, points.dtype), axis=1)
         outcomes = xp.minimum(nearest, squared_distances(candidates))
         best = int(xp.argmin(xp.sum(outcomes, axis=1, dtype=xp.float64)))
         chosen.append(int(candidates[best]))
         nearest = outcomes[best, :]
-    return xp.take(points, beside(np.array(chosen), points), axis=0)
+    return xp.take(points, on_device_of(np.array(chosen), points), axis=0)
 
 
 def lloyd(points: Array, start: Array, tolerance: float, max_steps: int = MAX_STEPS) -> Array:
@@ -141,7 +148,9 @@ def lloyd(points: Array, start: Array, tolerance: float, max_steps: int = MAX_ST
     for _ in range(max_steps):
         scores = points @ centroids.T - 0.5 * xp.sum(centroids * centroids, axis=1)
         labels = xp.argmax(scores, axis=1)
-        members = xp.astype(labels == arange_beside(start.shape[0], labels)[:, None], points.dtype)
+        members = xp.astype(
+            labels == arange_on_device_of(start.shape[0], labels)[:, None], points.dtype
+        )
         counts = xp.sum(members, axis=1, keepdims=True)
         means = (members @ points) / xp.maximum(counts, xp.ones_like(counts))
         centroids, previous = xp.where(counts > 0, means, centroids), centroids
@@ -186,7 +195,9 @@ def finish(
     points: Array, centroids: np.ndarray, steps: int, tolerance: float, device: Device
 ) -> np.ndarray:
     """Go on from centroids that have had some steps, to where scikit-learn would have stopped."""
-    return device.to_host(lloyd(points, beside(centroids, points), tolerance, MAX_STEPS - steps))
+    return device.to_host(
+        lloyd(points, on_device_of(centroids, points), tolerance, MAX_STEPS - steps)
+    )
 
 
 def _scikit_learn(points: np.ndarray, start: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ class BlockCache:
     def __init__(self, capacity: int) -> None:
         self._room = capacity
         self._entries: dict[Hashable, Sequence[Array]] = {}
-        self._bulky: list[Hashable] = []
+        self._evictable: list[Hashable] = []
         self._lock = threading.RLock()
 
     def has_room(self, size: int) -> bool:
@@ -30,19 +30,19 @@ class BlockCache:
     def get(self, key: Hashable) -> Sequence[Array] | None:
         return self._entries.get(key)
 
-    def offer(self, key: Hashable, arrays: Sequence[Array], *, bulky: bool = False) -> bool:
+    def offer(self, key: Hashable, arrays: Sequence[Array], *, evictable: bool = False) -> bool:
         """Keep the arrays if there is room, and say whether there was."""
         size = sum(map(size_of, arrays))
         with self._lock:
             self.take(key)
-            while self._bulky and not (bulky or self.has_room(size)):
-                self.take(self._bulky.pop())
+            while self._evictable and not (evictable or self.has_room(size)):
+                self.take(self._evictable.pop())
             if not self.has_room(size):
                 return False
             self._entries[key] = arrays
             self._room -= size
-            if bulky:
-                self._bulky.append(key)
+            if evictable:
+                self._evictable.append(key)
         return True
 
     def take(self, key: Hashable) -> Sequence[Array] | None:
@@ -59,7 +59,9 @@ class BlockCache:
                 return False
             self._room = -math.ceil(held / 2)
             while self._room < 0:
-                self.take(self._bulky.pop() if self._bulky else next(reversed(self._entries)))
+                self.take(
+                    self._evictable.pop() if self._evictable else next(reversed(self._entries))
+                )
         return True
 
     def clear(self) -> None:

@@ -33,7 +33,7 @@ from eclad_rapids.backend import precision
 from eclad_rapids.backend.device import INSTALL_GPU_EXTRA, choose_device, limit_cores
 from eclad_rapids.errors import InputError, RunError, first_line
 from eclad_rapids.execution.job import Job
-from eclad_rapids.execution.pools import DeadlyTaskError, Session, Task, lanes_for
+from eclad_rapids.execution.pools import DeadlyTaskError, Session, Task, blocks_in_flight
 
 _PATIENCE_SECONDS, _GRACE_SECONDS = 120, 15
 _RESUME = "Run the same command again to resume."
@@ -48,7 +48,7 @@ _CoreGroup = str
 def cluster_options(device: str, n_workers: int) -> dict[str, Any]:
     return {
         "n_workers": n_workers,
-        "threads_per_worker": lanes_for(device),
+        "threads_per_worker": blocks_in_flight(device),
         "host": "127.0.0.1",
         # None would still open port 8787, on every interface.
         "dashboard_address": "127.0.0.1:0",
@@ -188,7 +188,9 @@ class DaskPool:
             ) from error
         self._client.register_plugin(_JobPlugin(payload, self.device, self._sharing), name=name)
         try:
-            yield DaskSession(self._client, name, lanes_for(self.device) if job.overlaps else 1)
+            yield DaskSession(
+                self._client, name, blocks_in_flight(self.device) if job.overlaps else 1
+            )
         finally:
             with suppress(OSError, RuntimeError):  # The cluster may be gone.
                 if self._client.status == "running":
@@ -247,11 +249,11 @@ def _wait_briefly(futures: list[Any]) -> None:
 
 
 class DaskSession(Session):
-    def __init__(self, client: Any, plugin: str, lanes: int) -> None:
+    def __init__(self, client: Any, plugin: str, concurrency: int) -> None:
         self.client = client
         self._plugin = plugin
         self.workers = sorted(client.nthreads())
-        self.window = (lanes + 1) * len(self.workers)
+        self.window = (concurrency + 1) * len(self.workers)
 
     def submit(self, slot: int, task: Task, *args: Any) -> Any:
         return self._submit(_reporting, slot, task, args)

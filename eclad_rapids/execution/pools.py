@@ -22,7 +22,7 @@ class DeadlyTaskError(RunError):
     """One task kills each worker that takes it. The pool itself can go on."""
 
 
-def lanes_for(device: str) -> int:
+def blocks_in_flight(device: str) -> int:
     """Blocks in flight per worker. While one holds a GPU, the others decode, read or write."""
     return 4 if device == "cuda" else 1
 
@@ -79,16 +79,16 @@ class InProcess:
 
     @contextmanager
     def session(self, job: Job) -> Iterator[Session]:
-        lanes = lanes_for(self.device) if job.overlaps else 1
-        with closing(job.start(self.device)) as state, ThreadPoolExecutor(lanes) as threads:
-            yield _ThreadSession(state, threads, lanes)
+        concurrency = blocks_in_flight(self.device) if job.overlaps else 1
+        with closing(job.start(self.device)) as state, ThreadPoolExecutor(concurrency) as threads:
+            yield _ThreadSession(state, threads, concurrency)
 
 
 class _ThreadSession(Session):
-    def __init__(self, state: Any, threads: ThreadPoolExecutor, lanes: int) -> None:
+    def __init__(self, state: Any, threads: ThreadPoolExecutor, concurrency: int) -> None:
         self._state = state
         self._threads = threads
-        self.window = lanes
+        self.window = concurrency
 
     def submit(self, slot: int, task: Task, *args: Any) -> Future[Any]:
         if self.window > 1:  # The context takes a task's fallbacks to the caller's collector.

@@ -102,16 +102,16 @@ def _text(path: Path) -> str:
         raise InputError(f'{path} is not in UTF-8. Save it as "CSV UTF-8".') from error
 
 
-def _with_usual_titles(titles: Sequence[str]) -> list[str]:
+def _with_default_titles(titles: Sequence[str]) -> list[str]:
     """Call the column of files `path` and that of classes `label`, where there is no doubt."""
     plain = [re.sub(r"[ _-]", "", title.lower()) for title in titles]
     renamed = list(titles)
-    for usual, tiers in _TITLES.items():
+    for default, tiers in _TITLES.items():
         hits = ([i for i, title in enumerate(plain) if title in tier] for tier in tiers)
         places = next(filter(None, hits), [])
         if len({plain[place] for place in places}) == 1:
             for place in places:
-                renamed[place] = usual
+                renamed[place] = default
     return renamed
 
 
@@ -121,7 +121,7 @@ def _table(path: Path, needed: Sequence[str]) -> pd.DataFrame:
     first_line = next((line for line in text.splitlines() if line.strip(f" {_SEPARATORS}")), "")
     for separator in _SEPARATORS:
         titles = next(csv.reader([first_line], delimiter=separator, skipinitialspace=True), [])
-        if set(needed) <= set(_with_usual_titles([title.strip() for title in titles])):
+        if set(needed) <= set(_with_default_titles([title.strip() for title in titles])):
             break
     else:
         raise InputError(
@@ -129,7 +129,7 @@ def _table(path: Path, needed: Sequence[str]) -> pd.DataFrame:
             f"semicolons or tabs between the columns. It starts with {first_line[:80]!r}."
         )
     (_, given), *rows = _rows(path, text, separator)
-    titles = _with_usual_titles(given)
+    titles = _with_default_titles(given)
     for before, title in zip(given, titles, strict=True):
         if before.lower() != title.lower():
             log.info("Taking the column %r of %s for the %s", before, path, title)

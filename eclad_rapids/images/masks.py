@@ -28,8 +28,8 @@ def mask_folder(given: Path | None, data_root: Path | None) -> Path:
         return next((folder for folder in inner if folder.is_dir()), given).resolve()
     if data_root is None or not data_root.is_dir():
         raise InputError("The run's images are in no folder to look beside. Give --masks.")
-    beside = (data_root.parent / name for name in ("components", _MVTEC_FOLDER))
-    return next((folder for folder in beside if folder.is_dir()), data_root)
+    siblings = (data_root.parent / name for name in ("components", _MVTEC_FOLDER))
+    return next((folder for folder in siblings if folder.is_dir()), data_root)
 
 
 def _stem(name: str) -> str:

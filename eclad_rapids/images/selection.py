@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from eclad_rapids._progress import log, track
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.datasets import ListedLabelError
 from eclad_rapids.images.decoding import open_header, reading
@@ -19,7 +20,7 @@ _FILES_TO_LOOK_AT, _PIXELS_TO_LOOK_AT = 32, 8_000_000
 
 def at_most_per_class(classes: np.ndarray, limit: int, seed: int) -> list[int]:
     """Sorted positions of a seeded draw. A folder's first names often share a day or a lot."""
-    rng = np.random.default_rng([seed, 1])
+    rng = random_generator(seed, Stream.IMAGE_DRAW)
     kept = [rng.permutation(np.flatnonzero(classes == k))[:limit] for k in np.unique(classes)]
     return np.sort(np.concatenate(kept)).tolist()
 
@@ -90,7 +91,7 @@ def pinned(
     ), skipped
 
 
-def skipped_cautions(skipped: Sequence[str]) -> list[str]:
+def skipped_warnings(skipped: Sequence[str]) -> list[str]:
     if not skipped:
         return []
     return [f"{len(skipped)} unreadable images were skipped: {some_of(skipped, 20)}."]

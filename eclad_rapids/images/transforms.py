@@ -53,7 +53,7 @@ class OwnTransform:
         _, height, width = self(picture).shape
         return height, width
 
-    def described(self, usual: Preprocessing) -> Preprocessing:
+    def described(self, default: Preprocessing) -> Preprocessing:
         """Its size, any fixed mean and std, and a signature that notices a change."""
         y, x = np.indices(_PROBE_SIZE)
         pattern = 127 + 127 * np.sin((x + 2 * y) ** 1.5 / 700)
@@ -71,7 +71,7 @@ class OwnTransform:
         corner = coloured[:, : coloured.shape[1] // 3 + 1, : coloured.shape[2] // 3 + 1]
         sums += [*coloured.mean(axis=(1, 2)), *corner.mean(axis=(1, 2))]
         signature = "own " + " ".join(f"{value + 0:.4f}" for value in np.round(sums, 4))
-        described = Preprocessing(first.shape[1:], usual.mean, usual.std, transform=signature)
+        described = Preprocessing(first.shape[1:], default.mean, default.std, transform=signature)
         black, white = map(self.response_to_colour, ("black", "white"))
         # These are undone again on the way to the model, so its own will do if none fit.
         with suppress(InputError), np.errstate(all="ignore"):

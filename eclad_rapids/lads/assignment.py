@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eclad_rapids.backend.arrays import Array, arange_beside, beside, namespace
+from eclad_rapids.backend.arrays import Array, arange_on_device_of, namespace, on_device_of
 from eclad_rapids.lads.upsampling import Upsampling
 
 
@@ -22,7 +22,7 @@ class NearestCentroid:
     bias: Array  # (concept, 1)
 
     @classmethod
-    def beside(
+    def on_device_of(
         cls, centroids: np.ndarray, scale: np.ndarray, activations: Sequence[Array]
     ) -> "NearestCentroid":
         """Distances are measured after multiplying each channel by its `scale`."""
@@ -32,8 +32,11 @@ class NearestCentroid:
         edges = np.cumsum([layer.shape[-1] for layer in activations])[:-1]
         like = activations[0]
         return cls(
-            [beside(part.copy(), like, like.dtype) for part in np.split(weights, edges, axis=1)],
-            beside((bias - bias.mean())[:, None], like, like.dtype),
+            [
+                on_device_of(part.copy(), like, like.dtype)
+                for part in np.split(weights, edges, axis=1)
+            ],
+            on_device_of((bias - bias.mean())[:, None], like, like.dtype),
         )
 
     @property
@@ -73,13 +76,13 @@ def assign(activations: Sequence[Array], rule: NearestCentroid, upsampling: Upsa
     # NumPy's argmax along a middle axis is several times slower than these two reductions.
     is_best = xp.astype(scores == xp.max(scores, axis=1, keepdims=True), dtype)
     last = rule.n_concepts - 1
-    countdown = last - arange_beside(rule.n_concepts, is_best)
+    countdown = last - arange_on_device_of(rule.n_concepts, is_best)
     return last - xp.max(is_best * countdown[:, None, None], axis=1)
 
 
 def concept_masks(labels: Array, n_concepts: int) -> Array:
     """Boolean masks, (image, concept, y, x)."""
-    return labels[:, None, :, :] == arange_beside(n_concepts, labels)[:, None, None]
+    return labels[:, None, :, :] == arange_on_device_of(n_concepts, labels)[:, None, None]
 
 
 def pixel_counts(masks: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eclad_rapids.backend.arrays import Array, beside, namespace
+from eclad_rapids.backend.arrays import Array, namespace, on_device_of
 from eclad_rapids.lads import assignment
 from eclad_rapids.lads.steps import Steps
 from eclad_rapids.lads.upsampling import Matrices, layout_of, tap_tables
@@ -52,9 +52,13 @@ class CudaSteps(Steps):
         self._size = self.upsampling.linear.size
         y, x = (tap_tables(axis, like.dtype) for axis in zip(*matrices, strict=True))
         self._taps = (y[0].shape[2], x[0].shape[2])
-        self._tables = [beside(table, like) for table in (layout_of(matrices), *y, *x)]
+        self._tables = [on_device_of(table, like) for table in (layout_of(matrices), *y, *x)]
         self._adjoints = [
-            [beside(table, like) for u in layer for table in (u.astype(like.dtype), _spans(u))]
+            [
+                on_device_of(table, like)
+                for u in layer
+                for table in (u.astype(like.dtype), _spans(u))
+            ]
             for layer in matrices
         ]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from eclad_rapids.backend.arrays import Array, beside
+from eclad_rapids.backend.arrays import Array, on_device_of
 from eclad_rapids.lads.assignment import NearestCentroid
 from eclad_rapids.lads.steps import Steps
 
@@ -16,9 +16,9 @@ def squared_distances(
     # Around the centroids' mean, the two terms cancel less.
     mean, edges = centroids.mean(axis=0), np.cumsum([a.shape[-1] for a in activations])[:-1]
     parts = zip(activations, np.split(mean, edges), np.split(scale, edges), strict=True)
-    moved = [(a - beside(m, a, a.dtype)) * beside(s, a, a.dtype) for a, m, s in parts]
+    moved = [(a - on_device_of(m, a, a.dtype)) * on_device_of(s, a, a.dtype) for a, m, s in parts]
     centres = (centroids - mean) * scale
-    rule = NearestCentroid.beside(centres, np.ones_like(scale), moved)
+    rule = NearestCentroid.on_device_of(centres, np.ones_like(scale), moved)
     best = steps.best_scores(moved, rule)
     left_out = float((centres**2).sum(axis=1).mean())  # by the rule, which centres its bias
     return steps.sensitivities(moved, moved) - 2 * best + left_out

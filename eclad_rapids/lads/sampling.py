@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from eclad_rapids.backend.arrays import Array, beside, namespace
+from eclad_rapids.backend.arrays import Array, namespace, on_device_of
 from eclad_rapids.lads.upsampling import Matrices, taps
 
 
@@ -22,7 +22,9 @@ def sample_lads(
         cells = (image[:, None] * height + rows)[:, :, None] * width + columns[:, None, :]
         weights = row_weights[:, :, None] * column_weights[:, None, :]
         shape = (len(positions), rows.shape[1] * columns.shape[1])
-        read = xp.take(xp.reshape(layer, (-1, channels)), beside(cells.ravel(), layer), axis=0)
-        weights = beside(weights.reshape(shape)[:, None], layer, layer.dtype)
+        read = xp.take(
+            xp.reshape(layer, (-1, channels)), on_device_of(cells.ravel(), layer), axis=0
+        )
+        weights = on_device_of(weights.reshape(shape)[:, None], layer, layer.dtype)
         parts.append((weights @ xp.reshape(read, (*shape, channels)))[:, 0, :])
     return xp.concat(parts, axis=1)

@@ -5,14 +5,14 @@ The product of two upsampled maps is not the upsampled product. At pixel p it is
 each other. So it takes the products of g with a few shifted copies of a, at native resolution.
 """
 
-from eclad_rapids.backend.arrays import Array, namespace, row_products, zeros_beside
+from eclad_rapids.backend.arrays import Array, namespace, row_products, zeros_on_device_of
 
 
 def _shifted(layer: Array, reach: tuple[int, int]) -> list[list[Array]]:
     """Views of the layer moved by every (dy, dx) within reach, zero beyond its border."""
     n, height, width, channels = layer.shape
     ry, rx = reach
-    padded = zeros_beside((n, height + 2 * ry, width + 2 * rx, channels), layer)
+    padded = zeros_on_device_of((n, height + 2 * ry, width + 2 * rx, channels), layer)
     padded[:, ry : ry + height, rx : rx + width, :] = layer
     return [
         [padded[:, dy : dy + height, dx : dx + width, :] for dx in range(2 * rx + 1)]

@@ -13,7 +13,7 @@ class Steps:
     holds_maps = True  # a full-size one for each concept and image
 
     def __init__(self, matrices: Sequence[Matrices], n_concepts: int, like: Array) -> None:
-        self.upsampling = Upsampling.beside(matrices, like)
+        self.upsampling = Upsampling.on_device_of(matrices, like)
         self.n_concepts = n_concepts
 
     def assign(self, activations: Sequence[Array], rule: assignment.NearestCentroid) -> Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eclad_rapids.backend.arrays import Array, beside, namespace
+from eclad_rapids.backend.arrays import Array, namespace, on_device_of
 
 
 class Matrices(NamedTuple):
@@ -62,8 +62,8 @@ class Separable:
 
     def __init__(self, matrices: Sequence[Matrices], like: Array) -> None:
         # Side by side, the Y matrices upsample and add all layers in a single product.
-        self._y = beside(np.hstack([m.y for m in matrices]), like, like.dtype)
-        self._x = [beside(m.x, like, like.dtype) for m in matrices]
+        self._y = on_device_of(np.hstack([m.y for m in matrices]), like, like.dtype)
+        self._x = [on_device_of(m.x, like, like.dtype) for m in matrices]
         self._edges = np.cumsum([0] + [m.y.shape[1] for m in matrices]).tolist()
         self.dtype = like.dtype
         self.size = (matrices[0].y.shape[0], matrices[0].x.shape[0])
@@ -97,7 +97,7 @@ class Upsampling:
     reaches: tuple[tuple[int, int], ...]
 
     @classmethod
-    def beside(cls, matrices: Sequence[Matrices], like: Array) -> "Upsampling":
+    def on_device_of(cls, matrices: Sequence[Matrices], like: Array) -> "Upsampling":
         pairs = [Matrices(pair_weights(m.y), pair_weights(m.x)) for m in matrices]
         reaches = tuple((reach(m.y), reach(m.x)) for m in matrices)
         return cls(Separable(matrices, like), Separable(pairs, like), reaches)

@@ -34,7 +34,7 @@ from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.precision import report_missing_tf32, with_precision_of
 from eclad_rapids.pipeline.provenance import data_fingerprint
 from eclad_rapids.pipeline.resume import has_intact_chunks, listing_of, prepare_to_resume
-from eclad_rapids.pipeline.run_warnings import cautions
+from eclad_rapids.pipeline.run_warnings import run_warnings
 from eclad_rapids.pipeline.settings import Settings, settings_for
 from eclad_rapids.runs.run import Run
 from eclad_rapids.runs.schema import plan_attributes, read_plan
@@ -197,5 +197,5 @@ def _run_stages(store: Store, plan: Plan, inputs: Inputs, pool: Pool, job: Job) 
         "fingerprint": data_fingerprint(store),
         "skipped": list(inputs.skipped),
     }
-    warnings = cautions(store, plan, inputs) + details.pop("warnings", [])
+    warnings = run_warnings(store, plan, inputs) + details.pop("warnings", [])
     return details | {"data": data, "warnings": warnings}

@@ -89,12 +89,12 @@ def checked_trace(
     return traced
 
 
-def output_cautions(traced: Trace, *, is_width_explained: bool) -> list[str]:
+def output_warnings(traced: Trace, *, is_width_explained: bool) -> list[str]:
     """Say what is doubtful about the logits, and refuse what is most likely an embedding.
 
     The number of outputs is explained if the classes or a class map account for it.
     """
-    found = traced.logit_location.cautions()
+    found = traced.logit_location.warnings()
     if traced.found.rivals:
         found.append(
             "The model's output has several parts that could be its logits. The first is "
@@ -125,7 +125,7 @@ def layers_in_frame(traced: Trace, names: Sequence[str] | None = None) -> tuple[
     return layers
 
 
-def coverage_cautions(traced: Trace, chosen: Sequence[Layer]) -> list[str]:
+def coverage_warnings(traced: Trace, chosen: Sequence[Layer]) -> list[str]:
     """Say so if some of the image reaches the logits without passing through a chosen layer."""
     names = [layer.name for layer in chosen]
     if not set(names) <= set(traced.wiring.sources):

@@ -15,7 +15,7 @@ from eclad_rapids.errors import InputError, some_of
 
 StateDict = dict[str, torch.Tensor]
 
-_USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
+_DEFAULT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
 _EMA = re.compile(r"(^|[._])ema([._A-Z]|$)|EMA|Ema(?![a-z])")
 # These would not be run either, but no honest checkpoint names them.
 _HOSTILE = re.compile(r"(builtins\.(eval|exec|open|compile|__import__)|(_?io|subprocess)\..*)")
@@ -80,9 +80,9 @@ def state_dict_in(checkpoint: Any, path: Path, key: str | None, *, prefers_ema: 
         return _chosen_by(key, found, path)
     sizes = {name: sum(value.numel() for value in found[name].values()) for name in found}
     large = [name for name in found if 2 * sizes[name] >= max(sizes.values())]
-    usual = [name for name in found if name and set(name.split(".")) <= set(_USUAL_KEYS)]
-    usual.sort(key=lambda name: _USUAL_KEYS.index(name.partition(".")[0]))
-    plain = usual[:1] or [name for name in large if not is_ema(name)] or large
+    default = [name for name in found if name and set(name.split(".")) <= set(_DEFAULT_KEYS)]
+    default.sort(key=lambda name: _DEFAULT_KEYS.index(name.partition(".")[0]))
+    plain = default[:1] or [name for name in large if not is_ema(name)] or large
     if len(plain) > 1:
         raise several_models_error(path, plain)
     (chosen,) = plain

@@ -60,8 +60,8 @@ def load_model(model: str | None = None, weights: StrPath | None = None) -> nn.M
     2
     """
     module = _loaded(model, weights, prefers_ema=True)
-    for caution in card_of(module).cautions:
-        log.warning("%s", caution)
+    for warning in card_of(module).warnings:
+        log.warning("%s", warning)
     return module
 
 
@@ -75,18 +75,18 @@ def _loaded(model: str | None, weights: StrPath | None, *, prefers_ema: bool) ->
             raise InputError("Name the model with --model, such as resnet18 or file.py:function.")
         model = card.name
     module = build_model(model, state, pretrained=state is None)
-    cautions: list[str] = []
+    warnings: list[str] = []
     if weights is not None and state is not None:
         if hugging_face.is_model(module):
             state = hugging_face.with_current_keys(module, state)
-        state, cautions = matched_state(module, state, Path(weights))
+        state, warnings = matched_state(module, state, Path(weights))
         if misshapen_keys(module, state) and library_of(model) is not None:
             module = build_model(model, state, pretrained=False)  # now that its head is known
         load_state(module, state, Path(weights), model)
     card = replace(card, name=card_of(module).name) if card else card_of(module)
     if weights is not None:
         path = str(Path(weights).resolve())
-        card = replace(card, weights=path, cautions=(*card.cautions, *cautions))
+        card = replace(card, weights=path, warnings=(*card.warnings, *warnings))
     setattr(module, CARD_ATTRIBUTE, card)
     module.eval()  # A model's own `train` may return nothing.
     return module
@@ -218,13 +218,13 @@ def preprocessing_of(module: nn.Module, *, sets_colours: bool = True) -> Preproc
     if (recorded := card_of(module).preprocessing) is not None:
         return recorded
     config = getattr(module, "pretrained_cfg", {})
-    usual = Preprocessing()
+    default = Preprocessing()
     if hugging_face.is_model(module):
-        usual = image_processors.preprocessing(module, sets_colours=sets_colours)
-    size = tuple(config.get("input_size", (3, *usual.size))[1:])
-    mean, std = tuple(config.get("mean", usual.mean)), tuple(config.get("std", usual.std))
+        default = image_processors.preprocessing(module, sets_colours=sets_colours)
+    size = tuple(config.get("input_size", (3, *default.size))[1:])
+    mean, std = tuple(config.get("mean", default.mean)), tuple(config.get("std", default.std))
     first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
     if first is not None and first.in_channels == 1:
         mean, std = (round(sum(mean) / len(mean), 4),), (round(sum(std) / len(std), 4),)
-    interpolation = config.get("interpolation", usual.interpolation)
-    return replace(usual, size=size, mean=mean, std=std, interpolation=interpolation)
+    interpolation = config.get("interpolation", default.interpolation)
+    return replace(default, size=size, mean=mean, std=std, interpolation=interpolation)

@@ -22,7 +22,7 @@ class LogitLocation:
         part = fields.get("part")
         return cls(None if part is None else tuple(part), fields.get("ending"), fields.get("call"))
 
-    def cautions(self) -> list[str]:
+    def warnings(self) -> list[str]:
         if self.ending is not None and self.call is None:
             return [
                 f"The model gives probabilities that no single {self.ending.removesuffix('s')} "

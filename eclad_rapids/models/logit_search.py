@@ -40,8 +40,8 @@ def find_logits(
     if not parts:
         as_rows(part_of(output, None), batch)  # Its error says what was returned instead.
     (keys, scores), *rivals = _likely_logits(parts, batch, n_classes).items()
-    is_usual = scores is part_of(output, None)
-    if rivals and not is_usual:
+    is_default = scores is part_of(output, None)
+    if rivals and not is_default:
         names = some_of(_title(keys) for keys in (keys, *dict(rivals)))
         raise InputError(
             f"The model's output has several parts that could be its logits: {names}. "
@@ -53,7 +53,7 @@ def find_logits(
         ending = _inexact_ending(scores.reshape(batch, -1), last_linear)
     steps = graph.after_last_weights(scores)
     return FoundLogits(
-        LogitLocation(None if is_usual else keys, ending, call),
+        LogitLocation(None if is_default else keys, ending, call),
         tuple(_title(keys) for keys, _ in rivals),
         ending is None and any(_FEATURE_STEPS.search(step.name()) for step in steps),
     )

@@ -56,13 +56,13 @@ def matched_state(module: nn.Module, state: StateDict, path: Path) -> tuple[Stat
     ignored = [key for key in ignored if not key.startswith(copies)]
     if ignored:
         log.info("No part of the model, and so left out of %s: %s", path, some_of(ignored))
-    matched, cautions = _with_replaced_head(wanted, matched)
+    matched, warnings = _with_replaced_head(wanted, matched)
     if unknown := [key for key in ignored if not _BOOKKEEPING.search(key)]:
-        cautions.append(
+        warnings.append(
             f"The model has no place for the checkpoint's {some_of(unknown)}. If training applied "
             "them, as it would a mean or a std, give --mean and --std, or --model file.py:function."
         )
-    return matched, cautions
+    return matched, warnings
 
 
 def _is_bias(key: str, state: StateDict) -> bool:

@@ -71,16 +71,16 @@ def _with_new_head(pretrained: nn.Module, name: str, n_classes: int) -> nn.Modul
 def card(name: str, module: nn.Module, *, has_own_weights: bool) -> ModelCard:
     """Describe a model by its default weights. `name` is as the user gave it."""
     bare = name.removeprefix(PREFIX)
-    usual = _preprocessing(bare)
-    usual = usual and usual.overridden(getattr(module, "image_size", None))
+    default = _preprocessing(bare)
+    default = default and default.overridden(getattr(module, "image_size", None))
     if bare not in _INCEPTIONS or not has_own_weights:
-        return ModelCard(name, usual)
-    caution = (
+        return ModelCard(name, default)
+    warning = (
         f"{bare} was built with transform_input=True, as when it is fine-tuned from torchvision's "
         "weights. A checkpoint does not record that. If it was trained from scratch, build it in "
         "a function, and give --model file.py:function."
     )
-    return ModelCard(name, usual, cautions=(caution,))
+    return ModelCard(name, default, warnings=(warning,))
 
 
 def _preprocessing(name: str) -> Preprocessing | None:

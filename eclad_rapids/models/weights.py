@@ -27,7 +27,7 @@ class ModelCard:
     preprocessing: Preprocessing | None = None
     class_names: tuple[str, ...] | None = None
     weights: str | None = None
-    cautions: tuple[str, ...] = ()  # about what had to be assumed in order to load it
+    warnings: tuple[str, ...] = ()  # about what had to be assumed in order to load it
 
 
 def write_weights(path: Path, module: nn.Module, card: ModelCard) -> None:

@@ -14,7 +14,7 @@ _CONVINCING = 0.6  # the share of their images that reassigned classes must get 
 _DISTRUST = "Until then, do not trust the concepts' classes or importances."
 
 
-def accuracy_cautions(
+def accuracy_warnings(
     classes: np.ndarray,
     predicted: np.ndarray,
     names: Sequence[str],

@@ -13,7 +13,7 @@ from eclad_rapids._progress import log
 from eclad_rapids.backend.device import Device, host_threads
 from eclad_rapids.clustering.sample import sample_size
 from eclad_rapids.errors import InputError
-from eclad_rapids.execution.pools import Pool, lanes_for
+from eclad_rapids.execution.pools import Pool, blocks_in_flight
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.store.group import Store
@@ -49,8 +49,8 @@ def cache_capacity(plan: Plan, gigabytes: float | None, device: Device) -> int:
 
 def _fixed_capacity(plan: Plan, gigabytes: float | None) -> int:
     # Stored LADs stay in the system's file cache, and need no room in this one.
-    usual = 0.4 if plan.stores_lads else 1
-    return int((usual if gigabytes is None else gigabytes) * 10**9)
+    default = 0.4 if plan.stores_lads else 1
+    return int((default if gigabytes is None else gigabytes) * 10**9)
 
 
 def _stored_bytes(plan: Plan) -> int:
@@ -85,8 +85,8 @@ def block_size(plan: Plan, pool: Pool, batch_size: int | None) -> int:
     wanted = _scaled(sizes.block, plan.n_pixels)
     # Each block has files of its own, so a very large run takes larger blocks.
     wanted *= math.ceil(plan.n_images / wanted / _MAX_BLOCKS)
-    usual = min(wanted, sizes.block_bytes // _block_bytes(plan, pool.device))
-    return max(1, min(max(usual, batch_size or 1), math.ceil(plan.n_images / pool.size)))
+    default = min(wanted, sizes.block_bytes // _block_bytes(plan, pool.device))
+    return max(1, min(max(default, batch_size or 1), math.ceil(plan.n_images / pool.size)))
 
 
 def _sample_bytes(plan: Plan) -> int:
@@ -118,7 +118,7 @@ def file_count(plan: Plan) -> int:
 
 def host_memory_bytes(plan: Plan, pool: Pool, images: ImageSource, cache_size: float | None) -> int:
     """For one worker, on top of PyTorch and the network's own working memory."""
-    in_flight = lanes_for(pool.device) * plan.block_size * _block_bytes(plan, pool.device)
+    in_flight = blocks_in_flight(pool.device) * plan.block_size * _block_bytes(plan, pool.device)
     decoding = images.decoding_bytes(host_threads(pool.device))
     working = max(2 * in_flight + decoding, 3 * _sample_bytes(plan))
     if pool.device == "cuda" or not plan.traits.uses_lads:

@@ -23,7 +23,7 @@ from eclad_rapids.images.selection import (
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.transforms import OwnTransform
 from eclad_rapids.models import hugging_face, image_processors
-from eclad_rapids.models.behaviour import checked_trace, output_cautions
+from eclad_rapids.models.behaviour import checked_trace, output_warnings
 from eclad_rapids.models.classes import IMAGENET_CLASSES, match_outputs
 from eclad_rapids.models.detectors import detector_preprocessing, is_detector
 from eclad_rapids.models.loading import ModelSource, SharedModel, preprocessing_of
@@ -196,9 +196,9 @@ def _model_warnings(
     module: nn.Module, card: ModelCard, traced: Trace, images: ImageSource, options: DataOptions
 ) -> list[str]:
     """Say what had to be assumed about the model's output and its input."""
-    usual_widths = (len(images.class_names), len(images.dataset_labels or ()), IMAGENET_CLASSES)
-    is_explained = bool(options.class_map or card.class_names) or traced.n_outputs in usual_widths
-    found = [*card.cautions, *output_cautions(traced, is_width_explained=is_explained)]
+    default_widths = (len(images.class_names), len(images.dataset_labels or ()), IMAGENET_CLASSES)
+    is_explained = bool(options.class_map or card.class_names) or traced.n_outputs in default_widths
+    found = [*card.warnings, *output_warnings(traced, is_width_explained=is_explained)]
     is_trained_here = card.preprocessing is not None and card.class_names is not None
     if images.preprocessing.transform is not None or is_trained_here:
         return found

@@ -1,8 +1,8 @@
 """Reasons to doubt a finished run. They are logged, stored, and put at the top of the report."""
 
-from eclad_rapids.images.selection import skipped_cautions
-from eclad_rapids.models.behaviour import coverage_cautions
-from eclad_rapids.pipeline.accuracy import accuracy_cautions
+from eclad_rapids.images.selection import skipped_warnings
+from eclad_rapids.models.behaviour import coverage_warnings
+from eclad_rapids.pipeline.accuracy import accuracy_warnings
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.store.group import Store
@@ -10,8 +10,8 @@ from eclad_rapids.store.group import Store
 _TWELVE_BIT_WHITE = 16  # of 255, when 16 bits are taken for white
 
 
-def cautions(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
-    found = accuracy_cautions(
+def run_warnings(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
+    found = accuracy_warnings(
         inputs.images.classes,
         store.read("predicted_class"),
         plan.class_names,
@@ -19,7 +19,7 @@ def cautions(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
         inputs.trace.n_outputs,
     )
     found += inputs.warnings
-    found += coverage_cautions(inputs.trace, plan.layers)
+    found += coverage_warnings(inputs.trace, plan.layers)
     if not store.read("relative_importance").any():
         found.append("No concept has any effect on the output. Check the model and --layers.")
     if store.read("examples/pixels").max() <= _TWELVE_BIT_WHITE:
@@ -27,4 +27,4 @@ def cautions(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
             "The images are nearly black. For 12-bit data in 16-bit files, add "
             "--intensity-range 0,4095, unless the model was trained on them like this."
         )
-    return found + skipped_cautions(inputs.skipped)
+    return found + skipped_warnings(inputs.skipped)

@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from eclad_rapids.report.fonts import Lettering
+from eclad_rapids.report.fonts import ChartFonts
 from eclad_rapids.report.pictures import data_uri
 from eclad_rapids.validation.results import Validation
 
@@ -29,8 +29,8 @@ SCORE_TITLES = {
 
 
 @contextmanager
-def _figure(width: float, height: float, lettering: Lettering) -> Iterator[Figure]:
-    with matplotlib.rc_context(_STYLE | lettering.style):
+def _figure(width: float, height: float, fonts: ChartFonts) -> Iterator[Figure]:
+    with matplotlib.rc_context(_STYLE | fonts.style):
         yield Figure(figsize=(width, height), layout="constrained")
 
 
@@ -68,13 +68,13 @@ def _scatter(axes: Axes, validation: Validation, suffix: str) -> None:
 def association_chart(validation: Validation, *, both_forms: bool = True) -> str:
     """The paper's Figure 6: importance against the distance to the nearest primitive."""
     suffixes = ("_pixels", "") if both_forms else ("_pixels",)
-    lettering = Lettering(validation.primitives["name"])
-    with _figure(11 if both_forms else 4.6, 3.9, lettering) as figure:
+    fonts = ChartFonts(validation.primitives["name"])
+    with _figure(11 if both_forms else 4.6, 3.9, fonts) as figure:
         panels = figure.subplots(1, len(suffixes), squeeze=False)[0]
         for axes, suffix in zip(panels, suffixes, strict=True):
             _scatter(axes, validation, suffix)
         handles, labels = panels[0].get_legend_handles_labels()
-        labels = list(map(lettering.legible, labels))
+        labels = list(map(fonts.legible, labels))
         columns = 5 if both_forms else 2
         figure.legend(
             handles[:20], labels[:20], loc="outside upper center", ncols=columns, frameon=False
@@ -86,8 +86,8 @@ def box_chart(cells: pd.DataFrame) -> str:
     """The paper's Figure 7 for one dataset: each score across seeds, by `label`."""
     groups = list(cells.groupby("label", sort=False))
     kinds = list(dict.fromkeys(cells["method"]))
-    lettering = Lettering(cells["label"])
-    with _figure(11, 1.1 + 0.36 * len(groups), lettering) as figure:
+    fonts = ChartFonts(cells["label"])
+    with _figure(11, 1.1 + 0.36 * len(groups), fonts) as figure:
         panels = figure.subplots(1, len(SCORE_TITLES), sharey=True)
         for axes, (column, title) in zip(panels, SCORE_TITLES.items(), strict=True):
             for row, (_, group) in enumerate(groups):
@@ -123,6 +123,6 @@ def box_chart(cells: pd.DataFrame) -> str:
             else:
                 axes.set_xlim(right=0)
                 axes.ticklabel_format(axis="x", scilimits=(-3, 4))
-        panels[0].set_yticks(range(len(groups)), [lettering.legible(label) for label, _ in groups])
+        panels[0].set_yticks(range(len(groups)), [fonts.legible(label) for label, _ in groups])
         panels[0].set_ylim(len(groups) - 0.5, -0.5)
         return _png_uri(figure)

@@ -18,7 +18,7 @@ from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.decoding import for_display, open_picture
 from eclad_rapids.report import pictures
 from eclad_rapids.report.explanation_progress import Progress
-from eclad_rapids.report.fonts import Lettering
+from eclad_rapids.report.fonts import ChartFonts
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.explanation import Explanation
 from eclad_rapids.runs.stored_run import StoredRun
@@ -169,7 +169,7 @@ def _write_legend(run: StoredRun, colours: np.ndarray, path: Path) -> None:
     if run.traits.marks_novelty:
         handles.append(Patch(facecolor="white", edgecolor="magenta", hatch="////"))
         titles.append("Novel: unlike anything in the run's images")
-    lettering = Lettering(titles)
-    with matplotlib.rc_context(lettering.style), replacing(path) as partial:
-        figure.legend(handles, list(map(lettering.legible, titles)), frameon=False)
+    fonts = ChartFonts(titles)
+    with matplotlib.rc_context(fonts.style), replacing(path) as partial:
+        figure.legend(handles, list(map(fonts.legible, titles)), frameon=False)
         figure.savefig(partial, format="png", dpi=120, bbox_inches="tight")

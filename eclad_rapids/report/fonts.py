@@ -9,15 +9,15 @@ from matplotlib import font_manager
 from eclad_rapids._progress import log
 from eclad_rapids._terminal import escaped, printable
 
-_USUAL_FONT = "DejaVu Sans"  # which comes with Matplotlib
+_DEFAULT_FONT = "DejaVu Sans"  # which comes with Matplotlib
 
 
-class Lettering:
+class ChartFonts:
     """The installed fonts that some texts need."""
 
     def __init__(self, texts: Iterable[object]) -> None:
-        self._families = [_USUAL_FONT]
-        self._missing = set(printable("".join(map(str, texts)))) - _characters(_USUAL_FONT)
+        self._families = [_DEFAULT_FONT]
+        self._missing = set(printable("".join(map(str, texts)))) - _characters(_DEFAULT_FONT)
         for family in _other_families() if self._missing else ():
             if found := self._missing & _characters(family):
                 self._families.append(family)

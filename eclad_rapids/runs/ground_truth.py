@@ -18,7 +18,7 @@ from eclad_rapids.runs.stored_run import StoredRun
 MANIFEST = "primitives.json"
 
 
-class Meaning(NamedTuple):
+class MaskLegend(NamedTuple):
     white: int | None  # its level, if the masks are binary
     names: dict[int, str]
     important: Collection[int]
@@ -36,8 +36,10 @@ def find_masks(
     table, root = run.images(), run.attributes["data"]["root"]
     folder = mask_folder(None if masks is None else Path(masks), root and Path(root))
     chosen = table.iloc[images]
-    beside = set(table["name"]) if _holds_the_images(folder, run, table["name"]) else set()
-    files = match_masks(folder, chosen["name"].tolist(), chosen["class"].tolist(), beside, unmasked)
+    images_here = set(table["name"]) if _holds_the_images(folder, run, table["name"]) else set()
+    files = match_masks(
+        folder, chosen["name"].tolist(), chosen["class"].tolist(), images_here, unmasked
+    )
     sizes, windows = (run.store.read(name)[images] for name in ("image_size", "image_window"))
     if np.isnan(windows).any():
         raise InputError(f"{WHY_UNKNOWN} Transform the masks yourself, and use `validate_masks`.")
@@ -65,16 +67,16 @@ def _read_manifest(path: Path) -> tuple[dict[int, str], set[int]]:
         ) from error
 
 
-def meaning_of(
+def read_legend(
     folder: Path, mask_type: str, important: Collection[int] | None, each: Iterable[set[int]]
-) -> Meaning:
+) -> MaskLegend:
     """`each` gives the levels in the masks, and is read only if no manifest describes them."""
     important = None if important is None else set(np.ravel(list(important)).tolist())
     is_synthetic = folder.name == "components" and (folder.parent / MANIFEST).is_file()
     if is_synthetic and mask_type != "binary":
         names, listed = _read_manifest(folder.parent / MANIFEST)
         require_known(important or (), names)
-        return Meaning(None, names, important or listed)
+        return MaskLegend(None, names, important or listed)
     levels: set[int] = set().union(*each)
     if levels == {0}:
         raise InputError(f"Every mask in {folder} is empty. Check --masks.")
@@ -82,7 +84,7 @@ def meaning_of(
     if mask_type == "binary":
         log.info("Reading %s as black-and-white masks: white is primitive 1", folder)
         require_known(important or (), [0, 1])
-        return Meaning(max(levels), {1: "marked region"}, important or {1})
+        return MaskLegend(max(levels), {1: "marked region"}, important or {1})
     log.info("Reading %s as label maps of %s", folder, some_of(sorted(levels), 12))
     if not important and len(levels - {0}) > 1:
         raise InputError(
@@ -90,7 +92,7 @@ def meaning_of(
             "Say which of them decide the class, for example --important 1,2."
         )
     require_known(important or (), levels)
-    return Meaning(None, {}, important or levels - {0})
+    return MaskLegend(None, {}, important or levels - {0})
 
 
 def require_known(important: Collection[int], numbers: Collection[int]) -> None:

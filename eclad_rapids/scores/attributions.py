@@ -5,6 +5,7 @@ import torch
 from captum import attr
 from torch.nn.functional import normalize
 
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.models.heads import Prediction
 from eclad_rapids.scores.explained_model import ExplainedModel
@@ -57,7 +58,7 @@ def compare_block(worker: ScoreWorker, block: int, model: int) -> Record:
         flat = maps.flatten(2)
         places = np.tile(np.arange(flat.shape[2]), (count, 1))
         shuffles = [
-            np.random.default_rng([settings["seed"], 12, i]).permuted(places, axis=1)
+            random_generator(settings["seed"], Stream.SHUFFLED_MAPS, i).permuted(places, axis=1)
             for i in images
         ]
         shuffled = flat.gather(2, torch.as_tensor(np.stack(shuffles), device=flat.device))

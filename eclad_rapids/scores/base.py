@@ -20,7 +20,7 @@ from eclad_rapids.execution.journal import Journal
 from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.execution.pools import BlockRunner, Pool, Task
 from eclad_rapids.execution.timing import Stopwatch
-from eclad_rapids.images.selection import skipped_cautions
+from eclad_rapids.images.selection import skipped_warnings
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.transforms import is_same_transform
 from eclad_rapids.models.classes import name_of_output, output_named
@@ -33,7 +33,7 @@ from eclad_rapids.pipeline.inputs import Inputs, open_inputs, select_images
 from eclad_rapids.pipeline.output import Output, complete_store, log_warnings
 from eclad_rapids.pipeline.provenance import ModelRecord, differences
 from eclad_rapids.scores.results import NO_DETECTION
-from eclad_rapids.scores.worker import ScoreTask, ScoreWorker
+from eclad_rapids.scores.worker import ScoreInputs, ScoreWorker
 from eclad_rapids.store.group import Store, is_from_first_release
 
 
@@ -171,7 +171,7 @@ def attribute(
     options: ScoreOptions,
     inputs: Inputs,
     worker: type[ScoreWorker],
-    shared: ScoreTask,
+    shared: ScoreInputs,
     task: Task,
     position: int = 0,
 ) -> dict[str, np.ndarray]:
@@ -212,7 +212,7 @@ def write_predictions(
     file_names = [Path(path).name for path in paths]
     titles = file_names if len(set(file_names)) == len(file_names) else paths
     inputs, outputs = models[0].inputs, np.stack([record["output"] for record in records])
-    warnings = [*inputs.warnings, *skipped_cautions(inputs.skipped)]
+    warnings = [*inputs.warnings, *skipped_warnings(inputs.skipped)]
     for title, row in zip(titles, outputs, strict=True):
         missed = [inputs.images.names[i] for i in np.flatnonzero(row == NO_DETECTION).tolist()]
         if len(missed) == len(row):

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 from eclad_rapids._files import is_path
 from eclad_rapids._progress import log
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.execution.pools import Pool
 from eclad_rapids.images.previews import preview
 from eclad_rapids.images.sources import ImageSource
@@ -26,7 +27,7 @@ from eclad_rapids.scores.base import (
     write_predictions,
 )
 from eclad_rapids.scores.results import ATTRIBUTIONS, Consistency
-from eclad_rapids.scores.worker import ScoreTask, ScoreWorker
+from eclad_rapids.scores.worker import ScoreInputs, ScoreWorker
 from eclad_rapids.store.group import Store
 
 _RESAMPLES = 2000
@@ -64,7 +65,7 @@ def consistency(options: ConsistencyOptions) -> Consistency:
         _declare_maps(store, models[0].inputs.images, len(models))
         records = []
         for position, model in enumerate(models):
-            shared = ScoreTask(model.head, model.label)
+            shared = ScoreInputs(model.head, model.label)
             records.append(
                 attribute(
                     store, pool, options, model.inputs, ScoreWorker, shared, compare_block, position
@@ -86,7 +87,7 @@ def _declare_maps(store: Store, images: ImageSource, n_models: int) -> None:
 
 
 def bootstrap_interval(values: np.ndarray, seed: int) -> list[float]:
-    rng = np.random.default_rng([seed, 13])
+    rng = random_generator(seed, Stream.CONSISTENCY_BOOTSTRAP)
     means = [rng.choice(values, len(values)).mean() for _ in range(_RESAMPLES)]
     return np.quantile(means, [0.025, 0.975]).tolist()
 

@@ -28,7 +28,7 @@ from eclad_rapids.scores.base import (
 )
 from eclad_rapids.scores.projections import FairnessWorker, fairness_layers, project_block
 from eclad_rapids.scores.results import Fairness
-from eclad_rapids.scores.worker import ScoreTask
+from eclad_rapids.scores.worker import ScoreInputs
 from eclad_rapids.store.group import Store
 
 _MAX_CONCEPTS, _MAX_EXAMPLES = 20, 100
@@ -72,7 +72,7 @@ def fairness(options: FairnessOptions) -> Fairness:
     examples, _ = pinned(examples.prepared_by(inputs.images.preprocessing, inputs.images.transform))
 
     def fill(store: Store, pool: Pool) -> dict[str, Any]:
-        shared = ScoreTask(model.head, model.label, examples, layers)
+        shared = ScoreInputs(model.head, model.label, examples, layers)
         record = attribute(store, pool, options, inputs, FairnessWorker, shared, project_block)
         return _write_scores(store, model, examples, record, [layer.channels for layer in layers])
 

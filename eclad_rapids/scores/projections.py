@@ -69,11 +69,11 @@ class FairnessWorker(ScoreWorker):
 
     @cached_property
     def layers(self) -> list[nn.Module]:
-        return [self.explained.model.get_submodule(layer.module) for layer in self.task.layers]
+        return [self.explained.model.get_submodule(layer.module) for layer in self.shared.layers]
 
     def views(self, outputs: Sequence[Any]) -> list[torch.Tensor]:
         """Layer by layer, and view by view."""
-        pairs = zip(self.task.layers, outputs, strict=True)
+        pairs = zip(self.shared.layers, outputs, strict=True)
         return [view for layer, output in pairs for view in _views(layer, output)]
 
     @cached_property
@@ -83,7 +83,7 @@ class FairnessWorker(ScoreWorker):
 
     @on_device
     def _embed(self) -> list[torch.Tensor]:
-        concepts, parts = self.task.concept_examples, []
+        concepts, parts = self.shared.concept_examples, []
         assert concepts is not None
         tap = attr.LayerActivation(self.explained.logits, self.layers)
         for rows in slices(len(concepts), self.batching.batch_size):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from scipy import stats
 
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.methods.ace import tcav
 from eclad_rapids.scores.results import DISAGREE, INSEPARABLE, NO_EVIDENCE
 
@@ -42,7 +43,11 @@ def train_pairs(grams: np.ndarray, concept_of: np.ndarray, seed: int) -> list[Pa
     members = [np.flatnonzero(concept_of == concept) for concept in range(concept_of.max() + 1)]
     # A concept's draws depend on its size alone, so that renaming two concepts swaps them exactly.
     orders = [
-        own[tcav.draw_sets(len(own), len(own), REPETITIONS, np.random.default_rng([seed, 14]))]
+        own[
+            tcav.draw_sets(
+                len(own), len(own), REPETITIONS, random_generator(seed, Stream.FAIRNESS_CAVS)
+            )
+        ]
         for own in members
     ]
     pairs = []
@@ -104,7 +109,7 @@ def judge(
     """A pair's row and its layers' rows. `products` is (image, layer, view, example), of
     attributions scaled to unit length."""
     pair_names = (names[pair.a], names[pair.b])
-    draws = np.random.default_rng([seed, 15]).integers(
+    draws = random_generator(seed, Stream.FAIRNESS_BOOTSTRAP).integers(
         len(products), size=(REPETITIONS, len(products))
     )
     scores, resampled = [], []

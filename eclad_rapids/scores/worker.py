@@ -23,7 +23,7 @@ Measure = Callable[[torch.Tensor, Prediction, np.ndarray], dict[str, torch.Tenso
 """From inputs, what to explain in them and their positions in the run, to values per image."""
 
 
-class ScoreTask(NamedTuple):
+class ScoreInputs(NamedTuple):
     """The `extra` of a score's job."""
 
     head: Head
@@ -37,10 +37,10 @@ class ScoreWorker(Worker):
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
-        self.task: ScoreTask = job.extra
+        self.shared: ScoreInputs = job.extra
         self.settings = self.store.attributes["settings"]
         with self.differentiating():
-            self.explained = ExplainedModel(self.load_model(), self.task.head)
+            self.explained = ExplainedModel(self.load_model(), self.shared.head)
             self.explained.to(self.device.torch)
 
     def close(self) -> None:
@@ -86,8 +86,8 @@ class ScoreWorker(Worker):
             for rows in slices(len(images), self.batching.batch_size):
                 inputs = self.inputs(pixels[rows])
                 with torch.no_grad():
-                    prediction = self.task.head.predict(
-                        self.explained.model, inputs, self.task.label
+                    prediction = self.shared.head.predict(
+                        self.explained.model, inputs, self.shared.label
                     )
                 require_finite(prediction.confidence, "The model's outputs")
                 predictions.append([part.cpu().numpy() for part in prediction])

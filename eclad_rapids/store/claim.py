@@ -33,7 +33,7 @@ def sole_writer(out: Path) -> Iterator[None]:
     """Lock a store, and turn a full disk or a lack of memory into a message."""
     make_folder(out.parent)
     try:
-        lock = acquire_lock(_beside(out, "lock"))
+        lock = acquire_lock(_hidden_sibling(out, "lock"))
     except Timeout as error:
         raise StoreError(
             f"Another process is writing {out}. Wait for it to end, or choose another --out."
@@ -76,7 +76,7 @@ def claim(
     another is built beside it, so the old one is lost only once the new one is whole.
     """
     out = out.resolve()
-    replacement, discarded = _beside(out, "replacement"), _beside(out, "discarded")
+    replacement, discarded = _hidden_sibling(out, "replacement"), _hidden_sibling(out, "discarded")
 
     def changed(store: Store) -> list[str]:
         if (version := store.attributes["format_version"]) != FORMAT_VERSION:
@@ -145,7 +145,7 @@ def _keeping_finished_work(store: Store) -> Iterator[None]:
         raise
 
 
-def _beside(out: Path, role: str) -> Path:
+def _hidden_sibling(out: Path, role: str) -> Path:
     return out.with_name(f".{out.name}.{role}")
 
 

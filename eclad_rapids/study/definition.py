@@ -159,8 +159,8 @@ def _cells(study: Options, folder: Path, data_root: Path) -> list[Cell]:
     lists = {"seeds": list[int], "models": list[str], "methods": list[str]}
     tables = dict.fromkeys(("train", "extract", "validate", *METHODS), dict)
     entries = dict.fromkeys(("datasets", "variants"), list[dict])
-    usual: Options = {"seeds": [0], "methods": ["eclad"], "variants": [{"name": "default"}]}
-    study = usual | study
+    default: Options = {"seeds": [0], "methods": ["eclad"], "variants": [{"name": "default"}]}
+    study = default | study
     _checked(study, lists | tables | entries, "The top level", needs=(*lists, *entries))
     for method in study["methods"]:
         require_choice("methods", method, METHODS)

@@ -19,7 +19,7 @@ from eclad_rapids.runs.ground_truth import MANIFEST
 from eclad_rapids.synthetic.scenes import SCENES, Glyph, Scene
 from eclad_rapids.synthetic.textures import find_photographs, swatches_for
 
-_USUAL_SIZE = 224
+_DEFAULT_SIZE = 224
 _FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans-Bold.ttf")
 
 _STAGING = ".drawing"
@@ -108,7 +108,7 @@ def glyph_mask(character: str, font_size: int) -> np.ndarray:
 
 
 def _shapes(glyph: Glyph, size: int) -> list[np.ndarray]:
-    return [glyph_mask(c, round(glyph.font_size * size / _USUAL_SIZE)) for c in glyph.characters]
+    return [glyph_mask(c, round(glyph.font_size * size / _DEFAULT_SIZE)) for c in glyph.characters]
 
 
 def _place(boxes: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -127,8 +127,8 @@ def _draw(
         """Takes the same random numbers whatever the fill."""
         which, *corner = rng.random(3)
         source = swatches[fill][int(which * len(swatches[fill]))]
-        top, left = (corner * (np.array(source.shape[:2]) - _USUAL_SIZE + 1)).astype(int)
-        part = source[top : top + _USUAL_SIZE, left : left + _USUAL_SIZE]
+        top, left = (corner * (np.array(source.shape[:2]) - _DEFAULT_SIZE + 1)).astype(int)
+        part = source[top : top + _DEFAULT_SIZE, left : left + _DEFAULT_SIZE]
         picture = Image.fromarray((part * 255).round().astype(np.uint8))
         return np.array(picture.resize((size, size), Image.Resampling.BILINEAR))
 

@@ -14,6 +14,7 @@ from torch import nn
 
 from eclad_rapids._files import make_folder
 from eclad_rapids._progress import log, track
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import Device, choose_torch_device, slices
 from eclad_rapids.errors import InputError, RunError, some_of
 from eclad_rapids.images.manifests import find_files, refuse_fractional_labels
@@ -168,7 +169,7 @@ def _check_out(out: Path, overwrite: bool) -> None:
 
 def _split(classes: np.ndarray, share: float, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Hold out the same share of each class, and always keep one image of it."""
-    rng = np.random.default_rng([seed, 6])
+    rng = random_generator(seed, Stream.TRAINING_SPLIT)
     held = np.zeros(len(classes), bool)
     for position in range(classes.max() + 1):
         members = rng.permutation(np.flatnonzero(classes == position))

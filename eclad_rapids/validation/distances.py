@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from eclad_rapids.backend.arrays import Array, beside, namespace, zeros_beside
+from eclad_rapids.backend.arrays import Array, namespace, on_device_of, zeros_on_device_of
 from eclad_rapids.backend.device import Device
 from eclad_rapids.validation.overlap import overlap_scores
 
@@ -29,9 +29,9 @@ def _distance_maps(masks: Array, device: Device) -> Array:
     filled = device.to_host(xp.any(flat, axis=(1, 2)))
     if not filled.any():
         return xp.astype(masks, xp.float64)
-    maps = device.distances_to(xp.take(flat, beside(np.flatnonzero(filled), flat), axis=0))
-    maps = xp.concat([zeros_beside((1, *maps.shape[1:]), maps), maps])
-    spread = xp.take(maps, beside(np.cumsum(filled) * filled, flat), axis=0)
+    maps = device.distances_to(xp.take(flat, on_device_of(np.flatnonzero(filled), flat), axis=0))
+    maps = xp.concat([zeros_on_device_of((1, *maps.shape[1:]), maps), maps])
+    spread = xp.take(maps, on_device_of(np.cumsum(filled) * filled, flat), axis=0)
     return xp.astype(xp.reshape(spread, masks.shape), xp.float64, copy=False)
 
 
@@ -64,7 +64,7 @@ def measure(concepts: Array, label_maps: np.ndarray, device: Device) -> Totals:
     numbers = np.sort(device.to_host(xp.unique_values(maps)))
 
     def work(rows: slice) -> list[np.ndarray]:
-        primitives = maps[rows, None, :, :] == beside(numbers, maps)[:, None, None]
+        primitives = maps[rows, None, :, :] == on_device_of(numbers, maps)[:, None, None]
         return _sums(concepts[rows, ...], primitives, device)
 
     pieces = device.map_slices(work, n_images, 8 * height * width * (n_concepts + len(numbers)))

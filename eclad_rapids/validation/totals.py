@@ -24,8 +24,8 @@ def choose_thresholds(
     for option, value in (("--threshold", threshold), ("--threshold-pixels", threshold_pixels)):
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{option} must be a finite number above 0, not {value}.")
-    usual = default_thresholds(size)
-    return threshold or usual[0], threshold_pixels or usual[1]
+    default = default_thresholds(size)
+    return threshold or default[0], threshold_pixels or default[1]
 
 
 def conclude(

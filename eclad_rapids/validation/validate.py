@@ -16,7 +16,7 @@ from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.methods.base.worker import RunWorker
 from eclad_rapids.options.checks import ValidateOptions
 from eclad_rapids.options.signatures import takes_options
-from eclad_rapids.runs.ground_truth import find_masks, meaning_of
+from eclad_rapids.runs.ground_truth import find_masks, read_legend
 from eclad_rapids.runs.regions import as_masks
 from eclad_rapids.runs.run import read_afresh
 from eclad_rapids.runs.stored_run import StoredRun
@@ -77,7 +77,7 @@ def validate(options: ValidateOptions) -> Validation:
         ):
             start = time.perf_counter()
             levels = track(session.map(_levels_in_block, blocks), "Checking masks", len(blocks))
-            white, names, important = meaning_of(
+            white, names, important = read_legend(
                 files.folder, options.mask_type, options.important, levels
             )
             parts = session.map(_measure_block, blocks, white)

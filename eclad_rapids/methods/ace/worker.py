@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from eclad_rapids._fallbacks import report_fallback
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import OUT_OF_MEMORY, Device, open_device, slices
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import on_device
@@ -87,7 +88,9 @@ class AceWorker(ExtractionWorker):
         classes, seed = self.images.classes, self.plan.settings.seed
         self.discovery = np.array(at_most_per_class(classes, DISCOVERY_IMAGES, seed))
         self.scored = np.array(at_most_per_class(classes, _GRADIENT_IMAGES, seed))
-        self.random = np.random.default_rng([seed, 7]).permutation(len(classes))[:_RANDOM_IMAGES]
+        self.random = random_generator(seed, Stream.ACE_RANDOM_IMAGES).permutation(len(classes))[
+            :_RANDOM_IMAGES
+        ]
 
     @cached_property
     def described(self) -> Mapping[str, np.ndarray]:
@@ -145,7 +148,7 @@ def _discover_on(device: Device, worker: AceWorker, class_position: int) -> Reco
     embeddings = [worker.journal.load(f"{PATCH_STAGE}/{p}")["embeddings"] for p in positions]
     sources = np.repeat(positions, [len(part) for part in embeddings])
     gradients = worker.described["gradients"][classes[worker.scored] == class_position]
-    rng = np.random.default_rng([settings.seed, 8, class_position])
+    rng = random_generator(settings.seed, Stream.ACE_CAVS, class_position)
     with device.computing():
         found, random_images, own_gradients = (
             torch.as_tensor(values, device=device.torch)

@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.images.previews import preview, preview_size
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.windows import resize_labels
@@ -43,7 +44,7 @@ def _typical(
 
 def _whole(classes: np.ndarray, seed: int) -> list[tuple[int, int]]:
     """A random draw in which the classes take turns."""
-    rng = np.random.default_rng([seed, 5])
+    rng = random_generator(seed, Stream.WHOLE_IMAGE_EXAMPLES)
     some_classes = rng.permutation(classes.max() + 1)[:_WHOLE_IMAGES]
     queues = [rng.permutation(np.flatnonzero(classes == k))[:_WHOLE_IMAGES] for k in some_classes]
     turns = (i for turn in itertools.zip_longest(*queues) for i in turn if i is not None)

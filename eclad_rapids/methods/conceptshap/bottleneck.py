@@ -4,10 +4,11 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize
+
+from eclad_rapids._random import Stream, random_generator
 
 # Appendix B of the ECLAD paper.
 _BETA, _LAMBDA_NEAR, _LAMBDA_APART = 1e-7, 1e-7, 2e-7
@@ -25,7 +26,7 @@ class CachedBatch(NamedTuple):
 
 
 def initial_weights(channels: int, n_concepts: int, seed: int, like: torch.Tensor) -> Weights:
-    rng = np.random.default_rng([seed, 10])
+    rng = random_generator(seed, Stream.CONCEPTSHAP_WEIGHTS)
     shapes = {
         "vectors": (channels, n_concepts),
         "hidden": (n_concepts, _HIDDEN),

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from eclad_rapids._random import Stream, random_generator
+
 _EXACT_UP_TO = 10
 _ORDERS = 100  # of m subsets each
 
@@ -34,7 +36,7 @@ def _exact(n_players: int) -> Design:
 
 
 def _sampled(n_players: int, seed: int) -> Design:
-    rng = np.random.default_rng([seed, 9])
+    rng = random_generator(seed, Stream.SHAPLEY_ORDERS)
     places = np.stack([rng.permutation(n_players) for _ in range(_ORDERS)])
     chains = places[:, None, :] < np.arange(n_players + 1)[:, None]
     subsets, positions = np.unique(chains.reshape(-1, n_players), axis=0, return_inverse=True)

@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 from torch.utils.checkpoint import checkpoint
 
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import Batching, on_device
@@ -82,7 +83,7 @@ class ConceptShapWorker(ExtractionWorker):
         plan, classes = self.plan, self.images.classes
         room = min(_MAX_IMAGES, _MAX_BYTES // plan.activation_bytes)
         per_class = max(MIN_PER_CLASS, room // plan.n_classes)
-        rng = np.random.default_rng([plan.settings.seed, 11])
+        rng = random_generator(plan.settings.seed, Stream.CONCEPTSHAP_SPLIT)
         drawn = rng.permutation(at_most_per_class(classes, per_class, plan.settings.seed))
         held = np.zeros(len(drawn), bool)
         for position in range(plan.n_classes):

@@ -168,7 +168,9 @@ class Engine(BaseEngine):
 
     @on_device
     def assign(self, activations: Sequence[Array], concepts: Concepts) -> Array:
-        rule = assignment.NearestCentroid.beside(concepts.centroids, concepts.scale, activations)
+        rule = assignment.NearestCentroid.on_device_of(
+            concepts.centroids, concepts.scale, activations
+        )
 
         def work(steps: Steps, rows: slice) -> Array:
             return steps.assign(_rows(activations, rows), rule)

@@ -52,7 +52,7 @@ def _first_difference(
     shapes = [(n_images, m.y.shape[1], m.x.shape[1], channels) for m in matrices]
     activations, gradients = ([random(*shape) for shape in shapes] for _ in range(2))
     centroids = rng.normal(size=(plain.n_concepts, channels * len(matrices)))
-    rule = NearestCentroid.beside(centroids, np.ones(centroids.shape[1]), activations)
+    rule = NearestCentroid.on_device_of(centroids, np.ones(centroids.shape[1]), activations)
     labels, maps = (
         plain.assign(activations, rule),
         random(n_images, 2, *plain.upsampling.linear.size),

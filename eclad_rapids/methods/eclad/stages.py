@@ -11,6 +11,7 @@ from torch import nn
 
 from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids._progress import log, track
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.clustering.kmeans import moved_to_means
 from eclad_rapids.execution.batching import Batching
 from eclad_rapids.execution.journal import Record
@@ -144,7 +145,11 @@ def _exact_passes(
 
 def _minibatch(runner: BlockRunner, plan: Plan, concepts: Concepts) -> Concepts:
     """Each step needs the one before it, so this runs on a single worker."""
-    order = np.random.default_rng([plan.settings.seed, 4]).permutation(plan.n_images).tolist()
+    order = (
+        random_generator(plan.settings.seed, Stream.MINIBATCH_ORDER)
+        .permutation(plan.n_images)
+        .tolist()
+    )
     step = _MINIBATCHES_PER_RECORD * worker.IMAGES_PER_MINIBATCH
     state: Record = {
         "centroids": concepts.centroids,

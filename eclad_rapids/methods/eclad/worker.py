@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 import torch
 
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.clustering.kmeans import minibatch_step
 from eclad_rapids.clustering.sample import sample_positions, sample_size
@@ -75,7 +76,7 @@ class EcladWorker(ExtractionWorker):
         if activations is None:
             pixels = self.pixels(block) if pixels is None else pixels
             activations = self.engine.describe(pixels).activations
-            self.cache.offer(("activations", block), activations, bulky=True)
+            self.cache.offer(("activations", block), activations, evictable=True)
         return activations
 
 
@@ -91,7 +92,7 @@ def capture(worker: EcladWorker, block: int) -> Record:
         pixels, differentiate=differentiate, keep_gradients=plan.stores_gradients
     )
     if fits and not worker.reads_lads:
-        worker.cache.offer(("activations", block), described.activations, bulky=True)
+        worker.cache.offer(("activations", block), described.activations, evictable=True)
     maps = [described.sensitivities]
     has_maps = differentiate and worker.cache.offer(("sensitivities", block), maps)
 
@@ -161,7 +162,7 @@ def _move_to_evidence(
     maps = worker.engine.margin_maps(pixels[images], groups[images], weights)
     for image, evidence in zip(images, maps, strict=True):
         here = positions[:, 0] == image
-        rng = np.random.default_rng([worker.plan.settings.seed, 18, rows.start + image])
+        rng = random_generator(worker.plan.settings.seed, Stream.FOCUS_PIXELS, rows.start + image)
         positions[here, 1:] = focus.draw_pixels(evidence, here.sum(), rng)
 
 
