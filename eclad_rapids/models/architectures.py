@@ -1,4 +1,4 @@
-"""From a model's name to its architecture, from whichever library has it."""
+"""Building a model by name, from timm, torchvision, Hugging Face or the user's own file."""
 
 import math
 import runpy
@@ -19,7 +19,7 @@ from eclad_rapids.models.weights import CARD_ATTRIBUTE, ModelCard
 
 
 def library_of(name: str) -> str | None:
-    """None for anything that is not a library's model, such as the user's own code."""
+    """Return the library that has this model, or None if none does, as for the user's own code."""
     if ":" in name or name.endswith(".py"):
         return None
     if name.startswith("timm/") or timm.is_model(name):
@@ -30,7 +30,7 @@ def library_of(name: str) -> str | None:
 
 
 def absolute_name(name: str, folder: Path = Path()) -> str:
-    """A name that means the same from any working directory."""
+    """Make any path in a model's name absolute, so that it works from any directory."""
     file, _, function = name.rpartition(":")
     if file.endswith(".py"):
         return f"{(folder / file).resolve()}:{function}"
@@ -41,7 +41,7 @@ def absolute_name(name: str, folder: Path = Path()) -> str:
 def build_model(
     name: str, state: StateDict | None = None, *, pretrained: bool, n_classes: int | None = None
 ) -> nn.Module:
-    """The architecture, shaped to take `state` or to tell `n_classes` apart."""
+    """Build the named architecture, shaped to fit `state` or to have `n_classes` outputs."""
     library, card = library_of(name), ModelCard(name)
     if library in (None, "hugging face"):
         _refuse_saved_weights(name)
@@ -57,7 +57,7 @@ def build_model(
     elif (file := name.rpartition(":")[0] or name).endswith(".py"):
         module = _from_file(Path(file), name[len(file) + 1 :])
     else:
-        raise _unknown(name)
+        raise _unknown_model_error(name)
     setattr(module, CARD_ATTRIBUTE, card)
     return module
 
@@ -78,7 +78,7 @@ def _refuse_saved_weights(name: str) -> None:
         )
 
 
-def _unknown(name: str) -> InputError:
+def _unknown_model_error(name: str) -> InputError:
     return InputError(
         f"Unknown model {name!r}.{did_you_mean(name, timm.list_models())} Give a name from "
         "timm.list_models(), torchvision/NAME, a Hugging Face OWNER/NAME, or file.py:function."
@@ -89,7 +89,7 @@ def _from_timm(
     name: str, state: StateDict | None, pretrained: bool, n_classes: int | None
 ) -> nn.Module:
     if not timm.is_model(name):
-        raise _unknown(name)
+        raise _unknown_model_error(name)
     try:
         config = timm.get_pretrained_cfg(name)
     except RuntimeError as error:
@@ -98,10 +98,10 @@ def _from_timm(
             f"timm has no weights named {name!r}.{did_you_mean(name, tags)}"
         ) from error
     shape: dict[str, Any] = (
-        {"num_classes": n_classes} if state is None else _shape_of(state, config)
+        {"num_classes": n_classes} if state is None else _shape_arguments(state, config)
     )
     if not pretrained:
-        return _sized_for(timm.create_model(name, **shape), name, shape, state or {})
+        return _rebuilt_for_input_size(timm.create_model(name, **shape), name, shape, state or {})
     try:
         return timm.create_model(name, pretrained=True, **shape)
     except Exception as error:  # The hub's client has many error types of its own.
@@ -111,12 +111,12 @@ def _from_timm(
         ) from error
 
 
-def _sized_for(module: Any, name: str, shape: dict[str, Any], state: StateDict) -> nn.Module:
+def _rebuilt_for_input_size(
+    module: Any, name: str, shape: dict[str, Any], state: StateDict
+) -> nn.Module:
     """Build a transformer again if its position embedding was trained for another input size."""
-    own, given = (
-        getattr(module, "pos_embed", None),
-        without_wrapper_prefixes(state).get("pos_embed"),
-    )
+    own = getattr(module, "pos_embed", None)
+    given = without_wrapper_prefixes(state).get("pos_embed")
     patch = getattr(getattr(module, "patch_embed", None), "patch_size", None)
     if patch is None or given is None or getattr(own, "shape", given.shape) == given.shape:
         return module
@@ -124,14 +124,15 @@ def _sized_for(module: Any, name: str, shape: dict[str, Any], state: StateDict) 
     log.warning(
         "The weights are for another input size, taken to be %d × %d. If it was not square, build "
         "the model in a function, and give --model file.py:function.",
-        *(side, side),
+        side,
+        side,
     )
     size = {"input_size": (shape.get("in_chans", 3), side, side)}
     return timm.create_model(name, img_size=side, pretrained_cfg_overlay=size, **shape)
 
 
-def _shape_of(state: StateDict, config: Any) -> dict[str, int | None]:
-    """The numbers of outputs and input channels, read from the head and the first layer."""
+def _shape_arguments(state: StateDict, config: Any) -> dict[str, int | None]:
+    """Read timm's `num_classes` and `in_chans` from the weights of the head and first layer."""
     state = without_wrapper_prefixes(state)
     shape: dict[str, int | None] = {}
     for argument, attribute, axis in (
@@ -146,6 +147,7 @@ def _shape_of(state: StateDict, config: Any) -> dict[str, int | None]:
 
 
 def _from_file(path: Path, function: str) -> nn.Module:
+    """Run the user's Python file, and return the module that its `function` builds."""
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check the path given to --model.")
     # As for a script, the file's neighbours can be imported.

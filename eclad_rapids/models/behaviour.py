@@ -1,4 +1,4 @@
-"""Refusing a model whose concepts would mean nothing, and warning where they tell only a part."""
+"""Checks that refuse a model whose concepts would be meaningless, or warn if they are partial."""
 
 import random
 from collections.abc import Sequence
@@ -26,10 +26,12 @@ from eclad_rapids.models.tracing import (
 )
 from eclad_rapids.models.wiring import IMAGES, LOGITS
 
-_ROUNDING = 1e-3  # of the largest logit, which allows for TF32
-_REPEATS = 12  # A coin that is tossed once per pass goes unnoticed once in 4,000 times.
+_ROUNDING_TOLERANCE = 1e-3  # as a share of the largest logit; wide enough for TF32
+_REPEATS = 12  # A 50:50 random choice in each pass then goes unnoticed once in 4,000 checks.
 _MAX_UNEXPLAINED_OUTPUTS = 32
-_TAKE_IT_OUT = "Take that out of forward, and use --crop or transform=... if the model needs it."
+_DISPLACEMENT_REMEDY = (
+    "Take that out of forward, and use --crop or transform=... if the model needs it."
+)
 
 
 def _random_state() -> tuple[Any, ...]:
@@ -43,7 +45,7 @@ def _random_state() -> tuple[Any, ...]:
 def checked_trace(
     module: nn.Module, preprocessing: Preprocessing, n_classes: int | None = None
 ) -> Trace:
-    """Trace a model. A classifier is refused if its answer depends on more than the image."""
+    """Trace a model, and refuse a classifier that is random or depends on its batch."""
     if is_detector(module):
         return trace(module, preprocessing, partial(box_logits, module), location=LogitLocation())
     state_before = _random_state()
@@ -51,6 +53,7 @@ def checked_trace(
     probe = probe_input(module, preprocessing)
 
     def first_logits(pictures: list[int]) -> np.ndarray:
+        """Run a batch of these test pictures, and return the first one's logits."""
         try:
             with torch.no_grad(), without_autocast(probe):
                 return (
@@ -70,9 +73,10 @@ def checked_trace(
 
     alone = first_logits([0])
     scale = np.abs(alone).max()
-    differs = np.abs(alone - traced.logits).max() > _ROUNDING * scale
+    tolerance = _ROUNDING_TOLERANCE * scale
+    differs = np.abs(alone - traced.logits).max() > tolerance
     if differs:  # Another batch size also rounds differently, which some models amplify.
-        differs = np.abs(first_logits([0, 0]) - first_logits([0, 1])).max() > _ROUNDING * scale
+        differs = np.abs(first_logits([0, 0]) - first_logits([0, 1])).max() > tolerance
     repeats = _REPEATS if differs or _random_state() != state_before else 0
     if any(np.abs(first_logits([0]) - alone).max() > 1e-5 * scale for _ in range(repeats)):
         raise InputError(
@@ -90,9 +94,9 @@ def checked_trace(
 
 
 def output_warnings(traced: Trace, *, is_width_explained: bool) -> list[str]:
-    """Say what is doubtful about the logits, and refuse what is most likely an embedding.
+    """Return warnings about the logits, and refuse an output that is most likely an embedding.
 
-    The number of outputs is explained if the classes or a class map account for it.
+    `is_width_explained` says that the classes or a class map account for the number of outputs.
     """
     found = traced.logit_location.warnings()
     if traced.found.rivals:
@@ -116,7 +120,7 @@ def layers_in_frame(traced: Trace, names: Sequence[str] | None = None) -> tuple[
     layers = tuple(layer for layer in traced.layers if layer.name not in wiring.displaced)
     problem = "flipped, turned, cropped or padded, so concepts would be drawn in the wrong place"
     if wiring.displaced and all(layer.name in wiring.weightless for layer in layers):
-        raise InputError(f"Inside the model, the image is {problem}. {_TAKE_IT_OUT}")
+        raise InputError(f"Inside the model, the image is {problem}. {_DISPLACEMENT_REMEDY}")
     if displaced := [name for name in names or () if name in wiring.displaced]:
         raise InputError(
             f"For {some_of(displaced)} the image is {problem}. Choose other --layers from those "
@@ -126,7 +130,7 @@ def layers_in_frame(traced: Trace, names: Sequence[str] | None = None) -> tuple[
 
 
 def coverage_warnings(traced: Trace, chosen: Sequence[Layer]) -> list[str]:
-    """Say so if some of the image reaches the logits without passing through a chosen layer."""
+    """Return a warning if the chosen layers miss part of the path from image to logits."""
     names = [layer.name for layer in chosen]
     if not set(names) <= set(traced.wiring.sources):
         return []
@@ -137,7 +141,7 @@ def coverage_warnings(traced: Trace, chosen: Sequence[Layer]) -> list[str]:
         first = next(layer.name for layer in traced.layers if layer.name in displaced)
         return [
             f"From {first} on, the model sees the image flipped, turned or cropped, so the "
-            f"concepts come from the layers before it alone. {_TAKE_IT_OUT}"
+            f"concepts come from the layers before it alone. {_DISPLACEMENT_REMEDY}"
         ]
     problem = (
         "The chosen layers cover only part of the model, so the concepts miss whatever the rest "

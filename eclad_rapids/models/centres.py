@@ -20,10 +20,14 @@ from eclad_rapids.models.tracing import probe_input, without_autocast
 def receptive_centres(
     module: nn.Module, preprocessing: Preprocessing, layers: Sequence[Layer]
 ) -> tuple[Centres, ...]:
-    """Follow the convolution or pooling that first gives each resolution."""
+    """Return where the centres of each layer's cells lie in the image.
+
+    They follow from the convolution or pooling that first gives the layer's resolution.
+    """
     known: dict[tuple[int, ...], np.ndarray] = {}
 
     def centres_at(grid: tuple[int, ...]) -> np.ndarray:
+        """Return the first centre and the step, each as (y, x). The default is even tiling."""
         step = np.divide(preprocessing.size, grid)
         return known.get(grid, np.array([step / 2, step]))
 

@@ -17,16 +17,16 @@ StateDict = dict[str, torch.Tensor]
 
 _DEFAULT_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
 _EMA = re.compile(r"(^|[._])ema([._A-Z]|$)|EMA|Ema(?![a-z])")
-# These would not be run either, but no honest checkpoint names them.
+# These get no placeholder, so a file that names one is refused: no honest checkpoint does.
 _HOSTILE = re.compile(r"(builtins\.(eval|exec|open|compile|__import__)|(_?io|subprocess)\..*)")
 _SAVE_ALONE = "Save the weights alone, with torch.save(model.state_dict(), path)."
 
 
-class _Ignored:
-    """Stands in for an object beside the weights, such as a training script's arguments."""
+class _Placeholder:
+    """Stands in for an object saved with the weights, such as a training script's arguments."""
 
     def __new__(cls, *_args: Any, **_kwargs: Any) -> Any:
-        # The unpickler puts items into plain dicts and lists alone.
+        # The weights-only unpickler can add items only to real dicts and lists.
         if "dict" in cls.__name__.lower():
             return OrderedDict()
         return [] if cls.__name__ == "deque" else super().__new__(cls)
@@ -47,7 +47,7 @@ def load_checkpoint(path: Path) -> Any:
         if zipfile.is_zipfile(path):
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         placeholders: list[Any] = [
-            (type(name.rpartition(".")[2], (_Ignored,), {}), name)
+            (type(name.rpartition(".")[2], (_Placeholder,), {}), name)
             for name in names
             if not _HOSTILE.fullmatch(name)
         ]
@@ -86,10 +86,10 @@ def state_dict_in(checkpoint: Any, path: Path, key: str | None, *, prefers_ema: 
     if len(plain) > 1:
         raise several_models_error(path, plain)
     (chosen,) = plain
-    if key == "":  # for plain weights that have no prefix
+    if key == "":  # `FILE:` asks for the non-EMA weights, where those have no prefix.
         return {name: value for name, value in found[chosen].items() if not is_ema(name)}
     averaged = [
-        n for n in large if is_ema(n) and n != chosen and _is_whole(found[n], found[chosen])
+        n for n in large if is_ema(n) and n != chosen and _is_complete(found[n], found[chosen])
     ]
     if averaged and prefers_ema:
         announce_ema(path, averaged[0], chosen)
@@ -98,12 +98,15 @@ def state_dict_in(checkpoint: Any, path: Path, key: str | None, *, prefers_ema: 
     if passed_over and prefers_ema and not is_ema(chosen):
         log.warning(
             "%s holds EMA entries (%s) that are no whole state dict, so those under %s are used.",
-            *(path, some_of(passed_over), chosen),
+            path,
+            some_of(passed_over),
+            chosen,
         )
     return found[chosen]
 
 
 def _chosen_by(key: str, found: dict[str, StateDict], path: Path) -> StateDict:
+    """Return the state dict that `key` names, or else the entries that have it as a prefix."""
     if key in found:
         return found[key]
     for name in sorted(found, key=is_ema):
@@ -114,13 +117,15 @@ def _chosen_by(key: str, found: dict[str, StateDict], path: Path) -> StateDict:
     raise InputError(f"{path} has no {key!r}. Choose from {some_of(known, 8)}.")
 
 
-def _is_whole(averaged: StateDict, plain: StateDict) -> bool:
+def _is_complete(averaged: StateDict, plain: StateDict) -> bool:
     """Say whether an average has BatchNorm's statistics too. Some hold the parameters alone."""
-    ours, theirs = (any(key.endswith("running_var") for key in s) for s in (averaged, plain))
-    return ours or not theirs
+    averaged_has_statistics = any(key.endswith("running_var") for key in averaged)
+    plain_has_statistics = any(key.endswith("running_var") for key in plain)
+    return averaged_has_statistics or not plain_has_statistics
 
 
 def under(prefix: str, state: StateDict) -> StateDict:
+    """Return the entries whose keys start with `prefix`, with the prefix removed."""
     return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
 
 
@@ -132,7 +137,9 @@ def prefixes_of(name: str, state: StateDict) -> list[str]:
 def announce_ema(path: Path, averaged: str, plain: str) -> None:
     log.warning(
         "Using the EMA weights under %s, as timm does. For the others, give --weights %s:%s",
-        *(averaged, path, plain),
+        averaged,
+        path,
+        plain,
     )
 
 

@@ -20,21 +20,27 @@ def match_outputs(
     class_map: Mapping[str, int] | None = None,
     dataset_labels: Mapping[str, int] | None = None,
 ) -> tuple[int, ...]:
-    """Find the model's output for each class, from the surest source there is."""
+    """Find the model's output for each class, from the most reliable source available."""
     if class_map is not None:
-        outputs = _looked_up(classes, class_map, "--class-map")
+        outputs = _look_up_outputs(classes, class_map, "--class-map")
     elif trained_names is not None:
         positions = {name: position for position, name in enumerate(trained_names)}
-        outputs = _looked_up(classes, positions, "The weights file")
-    elif n_outputs == IMAGENET_CLASSES and all(len(_imagenet(name)) == 1 for name in classes):
-        outputs = [_imagenet(name)[0] for name in classes]
-        log.info("Matched by ImageNet name: %s", _pairs(classes, outputs))
+        outputs = _look_up_outputs(classes, positions, "The weights file")
+    elif n_outputs == IMAGENET_CLASSES and all(
+        len(_imagenet_outputs(name)) == 1 for name in classes
+    ):
+        outputs = [_imagenet_outputs(name)[0] for name in classes]
+        log.info("Matched by ImageNet name: %s", _describe_matches(classes, outputs))
     elif dataset_labels is not None and _are_outputs(dataset_labels, n_outputs):
         outputs = [dataset_labels[name] for name in classes]
-        log.info("Taking the dataset's own labels as outputs: %s", _pairs(classes, outputs))
+        log.info(
+            "Taking the dataset's own labels as outputs: %s", _describe_matches(classes, outputs)
+        )
     elif n_outputs == len(classes):
         outputs = list(range(n_outputs))
-        log.info("Taking the outputs in the classes' order: %s", _pairs(classes, outputs))
+        log.info(
+            "Taking the outputs in the classes' order: %s", _describe_matches(classes, outputs)
+        )
     else:
         raise InputError(_why_unmatched(classes, n_outputs))
     if beyond := [output for output in outputs if not 0 <= output < n_outputs]:
@@ -57,9 +63,9 @@ def output_named(
     trained_names: Sequence[str] | None,
     class_map: Mapping[str, int] | None,
 ) -> int:
-    """The output that `--label` means."""
+    """Return the output that `--label` means, whether it is a class name or a number."""
     known = dict(class_map or {name: k for k, name in enumerate(trained_names or ())})
-    imagenet = _imagenet(str(label)) if n_outputs == IMAGENET_CLASSES and not known else []
+    imagenet = _imagenet_outputs(str(label)) if n_outputs == IMAGENET_CLASSES and not known else []
     if isinstance(label, str) and label in known:
         output = known[label]
     elif len(imagenet) == 1:
@@ -75,6 +81,7 @@ def output_named(
 
 
 def name_of_output(output: int, n_outputs: int, trained_names: Sequence[str] | None) -> str:
+    """Return an output's class name from training or from ImageNet, or else its number."""
     if trained_names is not None:
         return trained_names[output]
     if n_outputs == IMAGENET_CLASSES:
@@ -88,11 +95,11 @@ def _are_outputs(labels: Mapping[str, int], n_outputs: int) -> bool:
     return len(labels) == n_outputs if is_counted else max(labels.values()) < n_outputs
 
 
-def _pairs(classes: Sequence[str], outputs: Sequence[int]) -> str:
+def _describe_matches(classes: Sequence[str], outputs: Sequence[int]) -> str:
     return some_of(f"{name}={output}" for name, output in zip(classes, outputs, strict=True))
 
 
-def _looked_up(classes: Sequence[str], known: Mapping[str, int], source: str) -> list[int]:
+def _look_up_outputs(classes: Sequence[str], known: Mapping[str, int], source: str) -> list[int]:
     if unknown := [name for name in classes if name not in known]:
         raise InputError(
             f"{source} names {some_of(known)}, but not {some_of(unknown)}. Rename the folders, "
@@ -111,7 +118,7 @@ def _why_unmatched(classes: Sequence[str], n_outputs: int) -> str:
         )
     reason = ""
     if n_outputs == IMAGENET_CLASSES:
-        unclear = [name for name in classes if len(_imagenet(name)) != 1]
+        unclear = [name for name in classes if len(_imagenet_outputs(name)) != 1]
         reason = f" Not the name of exactly one ImageNet class: {some_of(unclear)}."
     return (
         f"The model has {n_outputs} outputs, but the data has {len(classes)} classes "
@@ -121,17 +128,18 @@ def _why_unmatched(classes: Sequence[str], n_outputs: int) -> str:
     )
 
 
-def _plain(name: str) -> str:
+def _normalised_name(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().lower()
 
 
-def _imagenet(name: str) -> list[int]:
-    return sorted(_imagenet_names().get(_plain(name), ()))
+def _imagenet_outputs(name: str) -> list[int]:
+    """Return the ImageNet outputs that have this name or synset."""
+    return sorted(_imagenet_names().get(_normalised_name(name), ()))
 
 
 @cache
 def _imagenet_synonyms() -> list[list[str]]:
-    """For each output, its synset and then its names."""
+    """Return a list for each ImageNet output: its synset, and then its names."""
     info = ImageNetInfo("imagenet-1k")
     return [
         [info.index_to_label_name(k), *info.index_to_description(k, detailed=False).split(",")]
@@ -144,5 +152,5 @@ def _imagenet_names() -> dict[str, set[int]]:
     outputs = defaultdict(set)
     for output, synonyms in enumerate(_imagenet_synonyms()):
         for name in synonyms:
-            outputs[_plain(name)].add(output)
+            outputs[_normalised_name(name)].add(output)
     return dict(outputs)

@@ -27,7 +27,10 @@ def is_detector(module: nn.Module) -> bool:
 
 
 def detector_preprocessing(detector: Any, image_size: tuple[int, int]) -> Preprocessing:
-    """It normalises its own input. The size is the one to which it would resize such an image."""
+    """Return a preprocessing that only resizes, since a detector normalises its own input.
+
+    The size is the one to which the detector would resize an image of `image_size`.
+    """
     transform = detector.transform
     zoom = min(transform.min_size[-1] / min(image_size), transform.max_size / max(image_size))
     height, width = (round(side * zoom) for side in image_size)
@@ -37,7 +40,7 @@ def detector_preprocessing(detector: Any, image_size: tuple[int, int]) -> Prepro
 def box_logits(
     detector: Any, images: torch.Tensor, boxes: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The box head's scores for one fixed box per image, by default the whole image.
+    """Return the box head's scores for one fixed box per image, by default the whole image.
 
     Proposals are left out, since along Integrated Gradients' path there may be none.
     """
@@ -57,14 +60,20 @@ def box_logits(
 def best_detections(
     detector: Any, images: torch.Tensor, label: int | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each image's most probable label, its probability and its box. The label is −1 for none."""
+    """Return the label, probability and box of each image's most probable detection.
+
+    With a `label`, only detections of that label count. An image with none gets the label −1.
+    """
     labels = torch.full((len(images),), -1, device=images.device)
-    scores, boxes = images.new_zeros(len(images)), images.new_zeros(len(images), 4)
+    scores = images.new_zeros(len(images))
+    boxes = images.new_zeros(len(images), 4)
     for i, found in enumerate(detector(list(images))):
-        wanted = found["scores"] * (1 if label is None else found["labels"] == label)
+        wanted = found["scores"]
+        if label is not None:
+            wanted = wanted * (found["labels"] == label)
         if wanted.any():
             best = wanted.argmax()
-            labels[i], scores[i], boxes[i] = (
-                found[key][best] for key in ("labels", "scores", "boxes")
-            )
+            labels[i] = found["labels"][best]
+            scores[i] = found["scores"][best]
+            boxes[i] = found["boxes"][best]
     return labels, scores, boxes

@@ -12,7 +12,7 @@ _WEIGHTED = re.compile(r"(Addmm|Addmv|Baddbmm|Bmm|Convolution|Dot|Linear|Mm|Mv)B
 
 
 def walk_back(starts: Iterable[Node | None], is_end: Callable[[Node], bool]) -> set[Node]:
-    """Collect the operations that `starts` depend on, up to and including those that are ends."""
+    """Collect the operations that `starts` depend on, back to and including `is_end` nodes."""
     found: set[Node] = set()
     pending = list(starts)
     while pending:
@@ -31,6 +31,7 @@ def is_input(node: Node) -> bool:
 
 
 def applies_weights(node: Node) -> bool:
+    """Say whether a step is a convolution or a matrix product."""
     return _WEIGHTED.match(node.name()) is not None
 
 
@@ -40,7 +41,7 @@ def after_last_weights(tensor: torch.Tensor) -> set[Node]:
 
 
 def depends_only_on(tensor: torch.Tensor, nodes: Container[Node | None]) -> bool:
-    """Say whether every way from the images to a tensor leads through one of the nodes."""
+    """Say whether every path from the images to a tensor leads through one of the nodes."""
     return not any(map(is_input, walk_back([tensor.grad_fn], lambda node: node in nodes)))
 
 

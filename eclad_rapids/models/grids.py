@@ -16,7 +16,7 @@ _MIN_ATTENDED_CELLS = 16  # A smaller map may just have been upsampled.
 
 
 def main_tensor(output: Any) -> Any:
-    """A module's result without the extras that it may come with."""
+    """Return a module's main result, without the extras of a tuple, dict or output object."""
     if isinstance(output, Mapping):
         return output.get("logits", next(iter(output.values())) if len(output) == 1 else None)
     if isinstance(output, tuple | list):
@@ -24,7 +24,7 @@ def main_tensor(output: Any) -> Any:
     return getattr(output, "logits", output)
 
 
-_Grid = tuple[str, int, int, int]
+_Grid = tuple[str, int, int, int]  # layout, height, width, channels
 
 
 class GridFinder:
@@ -44,7 +44,7 @@ class GridFinder:
             if output.ndim != 3 or output.shape[1] != self._batch:
                 return None
             grid = _token_grid((output.shape[0], output.shape[2]), earlier)
-            return grid and ("TNC", *grid[1:])
+            return None if grid is None else ("TNC", *grid[1:])
         # Where the shape leaves the layout open, the last module with weights settles it.
         if isinstance(part, nn.Conv2d | nn.Linear):
             self._channels_last = isinstance(part, nn.Linear)
@@ -70,36 +70,38 @@ def _patch_grid(
     side = max(1, math.isqrt(part.in_features // preprocessing.channels))
     height, width = (length // side for length in preprocessing.size)
     reads_patches = part.in_features == side**2 * preprocessing.channels
-    return (
-        ("NTC", height, width, shape[1])
-        if reads_patches and shape[0] == height * width > 1
-        else None
-    )
+    if reads_patches and shape[0] == height * width > 1:
+        return ("NTC", height, width, shape[1])
+    return None
 
 
 def _is_attention(shape: tuple[int, ...], token_counts: set[int], size: tuple[int, int]) -> bool:
-    """(head, token, token) weights, or (head, token, channel) values."""
+    """Say whether a shape is attention's (head, token, token) or (head, token, channel)."""
     fits_image = abs(shape[1] - shape[2] * size[0] / size[1]) <= 1
     return shape[1] in token_counts and (shape[1] == shape[2] or not fits_image)
 
 
 def _image_grid(shape: tuple[int, ...], size: tuple[int, int], channels_last: bool) -> _Grid | None:
+    """Read a shape as NCHW or NHWC: as hinted, unless the other fits the image much better."""
+
     def misfit(grid: _Grid) -> float:
-        """How far the grid is from the image's proportions."""
+        """Return how far the grid is from the image's proportions."""
         return abs(float(np.log(grid[1] * size[1] / (grid[2] * size[0]))))
 
-    first, last = ("NCHW", shape[1], shape[2], shape[0]), ("NHWC", shape[0], shape[1], shape[2])
-    hinted, other = (last, first) if channels_last else (first, last)
+    nchw = ("NCHW", shape[1], shape[2], shape[0])
+    nhwc = ("NHWC", shape[0], shape[1], shape[2])
+    hinted, other = (nhwc, nchw) if channels_last else (nchw, nhwc)
     grid = other if misfit(other) + 0.2 < misfit(hinted) else hinted
     return grid if grid[1] * grid[2] > 1 else None
 
 
 def _token_grid(shape: tuple[int, ...], earlier: Sequence[Layer]) -> _Grid | None:
-    """Tokens take the grid of the map that they were cut from, after any class tokens."""
+    """Return the grid of the earlier map that the tokens were cut from. Class tokens may lead."""
     for layer in reversed(earlier):
         if 0 <= shape[0] - layer.height * layer.width <= _MAX_PREFIX_TOKENS:
             return ("NTC", layer.height, layer.width, shape[1])
-    for layer in earlier[-1:]:  # Merging patches halves the grid.
+    if earlier:  # Merging patches halves the grid.
+        layer = earlier[-1]
         height, width = (layer.height + 1) // 2, (layer.width + 1) // 2
         if layer.has_tokens and shape[0] == height * width > 1:
             return ("NTC", height, width, shape[1])
@@ -107,7 +109,7 @@ def _token_grid(shape: tuple[int, ...], earlier: Sequence[Layer]) -> _Grid | Non
 
 
 def with_grid(layer: Layer, output: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
-    """A new tensor like the module's output, with `grid` in place of its own."""
+    """Return a new tensor like the module's output, with `grid` in place of its own."""
     if layer.layout == "NTC":
         return torch.cat([output[:, : -layer.height * layer.width], grid.flatten(1, 2)], dim=1)
     if layer.layout == "TNC":

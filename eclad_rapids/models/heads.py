@@ -15,7 +15,7 @@ from eclad_rapids.models.logits import run_for_logits
 
 
 class Prediction(NamedTuple):
-    """What a model says about each image."""
+    """Holds a model's prediction for each image."""
 
     outputs: torch.Tensor
     confidence: torch.Tensor  # the probability of that output
@@ -27,8 +27,8 @@ class Head:
     """Reads a classifier's output. Other kinds of model override what differs."""
 
     outputs: tuple[int, ...]  # the model's output for each target
-    names: tuple[str, ...]  # of the targets
-    score: str = "logit"  # or log-prob
+    names: tuple[str, ...]  # one for each target
+    score: str = "logit"  # "logit" or "log-prob"
     location: LogitLocation = field(default_factory=LogitLocation)
 
     def logits(

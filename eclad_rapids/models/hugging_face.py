@@ -9,11 +9,11 @@ from torch import nn
 from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.models.checkpoints import StateDict, prefixes_of, under
 
-_SAFE = {"trust_remote_code": False}
+_NO_REMOTE_CODE = {"trust_remote_code": False}
 
 
 def is_name(name: str) -> bool:
-    """OWNER/NAME on the hub, or a folder from `save_pretrained`."""
+    """Say whether a name has the hub's form OWNER/NAME, or is a folder from `save_pretrained`."""
     return ":" not in name and (name.count("/") == 1 or Path(name, "config.json").is_file())
 
 
@@ -23,6 +23,7 @@ def is_model(module: nn.Module) -> bool:
 
 
 def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int | None) -> nn.Module:
+    """Build a classifier with as many outputs as the head in `state`, or else `n_classes`."""
     if find_spec("transformers") is None:
         raise InputError(f"{name} is a Hugging Face model. Run `pip install transformers` for it.")
     from transformers import AutoConfig, AutoModelForImageClassification
@@ -30,10 +31,10 @@ def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int |
     if heads := [v for k, v in (state or {}).items() if "classifier" in k and v.ndim == 2]:
         n_classes = len(heads[-1])
     try:
-        config = AutoConfig.from_pretrained(name, **_SAFE)
+        config = AutoConfig.from_pretrained(name, **_NO_REMOTE_CODE)
         config.num_labels = n_classes or config.num_labels
         if not pretrained:
-            return AutoModelForImageClassification.from_config(config, **_SAFE)
+            return AutoModelForImageClassification.from_config(config, **_NO_REMOTE_CODE)
         module, loading = AutoModelForImageClassification.from_pretrained(
             name,
             config=config,
@@ -41,7 +42,7 @@ def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int |
             use_kernels=False,  # These are code from the hub.
             ignore_mismatched_sizes=n_classes is not None,
             output_loading_info=True,
-            **_SAFE,
+            **_NO_REMOTE_CODE,
         )
     except Exception as error:  # The hub's client has many error types of its own.
         raise InputError(
@@ -75,7 +76,10 @@ def with_current_keys(module: Any, state: StateDict) -> StateDict:
 
 
 def class_names(module: Any) -> tuple[str, ...] | None:
-    """None for the library's placeholders, and for ImageNet, whose synonyms are known anyway."""
+    """Return the class names in a model's configuration.
+
+    The library's placeholders give None. So do ImageNet's names, whose synonyms are known anyway.
+    """
     names = tuple(name for _, name in sorted(module.config.id2label.items()))
     is_imagenet = len(names) == 1000 and names[0].startswith("tench")
     return None if len(names) < 2 or names[0] == "LABEL_0" or is_imagenet else names

@@ -1,4 +1,4 @@
-"""Following a Hugging Face model's image processor, by measuring what it does."""
+"""Reproducing a Hugging Face model's image processor, by measuring what it does."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.tensors import normalise
 
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
+# The colours of a test picture's four quarters.
 _QUARTERS = [[(200, 40, 90), (30, 160, 60)], [(70, 90, 220), (128, 128, 128)]]
 
 
@@ -23,7 +24,10 @@ def is_missing(module: Any) -> bool:
 
 
 def preprocessing(module: Any, *, sets_colours: bool) -> Preprocessing:
-    """Describe the model's processor. One that we cannot match needs the user to set colours."""
+    """Return the preprocessing that matches the model's image processor.
+
+    A processor that cannot be matched is refused, unless the user `sets_colours` (mean and std).
+    """
     from transformers import AutoImageProcessor
 
     name = module.config.name_or_path
@@ -37,9 +41,10 @@ def preprocessing(module: Any, *, sets_colours: bool) -> Preprocessing:
             "connection, or save the model in a folder and give that."
         ) from error
     quarters = Image.fromarray(np.array(_QUARTERS, np.uint8).repeat(32, 0).repeat(32, 1))
-    pictures = [*(Image.new("RGB", (64, 64), c) for c in ("black", "white", "red")), quarters]
+    pictures = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
+    pictures.append(quarters)
     inputs = processor(pictures, return_tensors="pt")["pixel_values"].double().numpy()
-    described = _measured(processor, inputs[:3])
+    described = _measure_preprocessing(processor, inputs[:3])
     if described is not None and _agrees(described, quarters, inputs[3]):
         return described
     if sets_colours:
@@ -52,8 +57,11 @@ def preprocessing(module: Any, *, sets_colours: bool) -> Preprocessing:
     )
 
 
-def _measured(processor: Any, inputs: np.ndarray) -> Preprocessing | None:
-    """Read the size, scale and channel order off black, white and red. Their names vary."""
+def _measure_preprocessing(processor: Any, inputs: np.ndarray) -> Preprocessing | None:
+    """Read the size, scale and channel order from the processed black, white and red pictures.
+
+    They are measured because processors give these settings different names.
+    """
     height, width = inputs.shape[2:]
     colours = inputs[:, :, height // 2, width // 2]
     flips = bool(abs(colours[2] - colours[0]).argmax())
@@ -81,4 +89,4 @@ def _as_declared(measured: np.ndarray, declared: Any) -> Any:
     """Return the processor's own numbers if they are the measured ones, which carry rounding."""
     if declared is not None and np.allclose(measured, declared, rtol=1e-5, atol=1e-7):
         return declared
-    return [float(f"{value:.6g}") + 0 for value in measured]
+    return [float(f"{value:.6g}") + 0 for value in measured]  # Adding 0 turns −0.0 into 0.0.

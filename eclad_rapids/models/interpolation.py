@@ -11,6 +11,8 @@ from eclad_rapids.lads.upsampling import Matrices
 def upsampling_matrices(
     native: tuple[int, int], size: tuple[int, int], mode: str, align_corners: bool
 ) -> Matrices:
+    """Return the row and column matrices that resize a `native` grid to `size` as PyTorch does."""
+
     def along_axis(cells: int, pixels: int) -> np.ndarray:
         identity = torch.eye(cells, dtype=torch.float64)[None, None]
         corners = None if mode == "nearest" else align_corners
@@ -25,7 +27,10 @@ def upsampling_matrices(
 def centred_matrices(
     native: tuple[int, int], size: tuple[int, int], mode: str, centres: Sequence[float]
 ) -> Matrices:
-    """For cells that lie at `centres`. Beyond the outermost ones, their values go on."""
+    """Return the upsampling matrices for cells that lie at `centres`.
+
+    Pixels beyond the outermost cells take those cells' values.
+    """
 
     def along_axis(cells: int, pixels: int, first: float, step: float) -> np.ndarray:
         identity = torch.eye(cells, dtype=torch.float64)[None, :, None]
@@ -33,6 +38,11 @@ def centred_matrices(
         x = (2 * places.clip(0, cells - 1) + 1) / cells - 1
         grid = torch.stack([x, torch.zeros_like(x)], dim=1)[None, None]
         read = torch.nn.functional.grid_sample(identity, grid, mode, "border", align_corners=False)
-        return read[0, :, 0].T.numpy().round(12)  # Rounding noise would widen the reach.
+        # Without rounding, noise would make a pixel seem to read more cells than it does.
+        return read[0, :, 0].T.numpy().round(12)
 
-    return Matrices(*map(along_axis, native, size, centres[:2], centres[2:]))
+    first_y, first_x, step_y, step_x = centres
+    return Matrices(
+        along_axis(native[0], size[0], first_y, step_y),
+        along_axis(native[1], size[1], first_x, step_x),
+    )

@@ -33,12 +33,12 @@ _AUTOMATIC_LAYERS = 4
 def choose_layers(
     module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None = None
 ) -> tuple[Layer, ...]:
-    """The named layers; else the paper's for its architectures; else a spread of four."""
+    """Return the named layers, else the paper's for this architecture, else four spread out."""
     known = {layer.name: layer for layer in layers}
     if names is None:
         preset = PRESETS.get(architecture_of(module) or "", ())
         if not preset or not all(name in known for name in preset):
-            return _spread(module, layers)
+            return _automatic_layers(module, layers)
         names = preset
     if not names or len(set(names)) < len(names):
         raise InputError(f"--layers must name one or more layers, each once, not {list(names)}.")
@@ -51,7 +51,7 @@ def choose_layers(
 def choose_one_layer(
     module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None
 ) -> Layer:
-    """The named layer, or else the last of those that `choose_layers` gives."""
+    """Return the named layer, or else the last of those that `choose_layers` gives."""
     if names is not None and len(names) != 1:
         raise InputError(f"This method works on one layer, but --layers names {len(names)}.")
     return choose_layers(module, layers, names)[-1]
@@ -68,8 +68,8 @@ def _why_unusable(name: str, module: nn.Module, layers: Sequence[Layer]) -> str:
     return f"{problem} `eclad layers` lists the layers that can be used."
 
 
-def _spread(module: nn.Module, layers: Sequence[Layer]) -> tuple[Layer, ...]:
-    """The ends of the last four stages, or four evenly spaced blocks if there are fewer stages."""
+def _automatic_layers(module: nn.Module, layers: Sequence[Layer]) -> tuple[Layer, ...]:
+    """Choose the ends of the last four stages, or with fewer stages four evenly spaced blocks."""
     if not layers:
         raise InputError(
             "No module of this model gives one spatial map, or one token per patch, for each "
@@ -77,17 +77,17 @@ def _spread(module: nn.Module, layers: Sequence[Layer]) -> tuple[Layer, ...]:
             "calls functions in place of modules, give the network inside it or use nn modules."
         )
     layers = [layer for layer in layers if not layer.module.startswith("classifier.")] or layers
-    described = _timm_stages(module, layers)
+    timm_stages = _timm_stages(module, layers)
     stages: dict[tuple[int, int], list[Layer]] = {}
-    for layer in described or layers:
+    for layer in timm_stages or layers:
         stages.setdefault(layer.shape[:2], []).append(layer)
     if len(stages) >= _AUTOMATIC_LAYERS:
         last = list(stages.values())[-_AUTOMATIC_LAYERS:]
         # Modules nested more deeply than a stage's end may be bypassed by a shortcut.
         limit = max(min(map(_depth, stage)) for stage in last)
-        ends = [[m for m in stage if described or _depth(m) <= limit][-1] for stage in last]
+        ends = [[m for m in stage if timm_stages or _depth(m) <= limit][-1] for stage in last]
         return tuple(sorted(ends, key=layers.index))
-    blocks = _blocks(described or layers)
+    blocks = _blocks(timm_stages or layers)
     if blocks[-1].has_tokens and len(blocks) > _AUTOMATIC_LAYERS:
         blocks.pop()  # After the last block, a head may read nothing but the class token.
     places = np.ceil(np.arange(1, _AUTOMATIC_LAYERS + 1) * len(blocks) / _AUTOMATIC_LAYERS)
@@ -99,12 +99,16 @@ def _depth(layer: Layer) -> int:
 
 
 def _blocks(layers: Sequence[Layer]) -> list[Layer]:
-    """The longest row of numbered token blocks; else the outermost level that has enough layers."""
-    rows: dict[str, list[Layer]] = {}
+    """Return the model's repeated blocks.
+
+    These are its longest series of numbered token blocks, or else the layers at the outermost
+    level of nesting that has enough of them.
+    """
+    numbered_series: dict[str, list[Layer]] = {}
     for layer in layers:
         if layer.has_tokens and layer.name == layer.module and layer.name[-1].isdigit():
-            rows.setdefault(layer.name.rstrip("0123456789"), []).append(layer)
-    if len(longest := max(rows.values(), key=len, default=[])) >= _AUTOMATIC_LAYERS:
+            numbered_series.setdefault(layer.name.rstrip("0123456789"), []).append(layer)
+    if len(longest := max(numbered_series.values(), key=len, default=[])) >= _AUTOMATIC_LAYERS:
         return longest
     for limit in sorted(set(map(_depth, layers))):
         blocks = _innermost([layer for layer in layers if _depth(layer) <= limit])
@@ -120,6 +124,7 @@ def _innermost(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def _timm_stages(module: nn.Module, layers: Sequence[Layer]) -> list[Layer]:
+    """Return the layers that timm's `feature_info` lists, or none if they are too few."""
     described = getattr(module, "feature_info", ())
     names = {stage["module"] for stage in getattr(described, "info", described)}
     stages = [layer for layer in layers if layer.name in names]

@@ -9,13 +9,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Layer:
-    """One call of a module whose output is a grid of feature vectors."""
+    """Describes one call of a module whose output is a grid of feature vectors."""
 
     name: str  # the module's, with @1, @2, ... if it is called more than once
     module: str
-    call: int  # from 1
-    # NCHW; NHWC; NTC or TNC for tokens that end in the grid's cells; or `input` for one vector
-    # per image, which is the module's input and not its output.
+    call: int  # which call of the module this is, counted from 1
+    # NCHW or NHWC for a map. NTC or TNC for tokens (T), the last of which are the grid's cells.
+    # `input` for one vector per image, which is the module's input and not its output.
     layout: str
     height: int
     width: int
@@ -30,7 +30,7 @@ class Layer:
         return self.layout in ("NTC", "TNC")
 
     def as_grid(self, output: "torch.Tensor") -> "torch.Tensor":
-        """A view of the module's output as (image, y, x, channel)."""
+        """Return a view of the module's output as (image, y, x, channel)."""
         if self.layout == "input":
             return output[:, None, None]
         if self.has_tokens:

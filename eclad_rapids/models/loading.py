@@ -1,4 +1,4 @@
-"""From `--model` and `--weights`, or a module in memory, to a network that is ours to change."""
+"""Loading a private copy of a model, from `--model` and `--weights` or from a module in memory."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -59,13 +59,14 @@ def load_model(model: str | None = None, weights: StrPath | None = None) -> nn.M
     >>> eclad.load_model(weights=result.weights).num_classes
     2
     """
-    module = _loaded(model, weights, prefers_ema=True)
+    module = _build_and_load(model, weights, prefers_ema=True)
     for warning in card_of(module).warnings:
         log.warning("%s", warning)
     return module
 
 
-def _loaded(model: str | None, weights: StrPath | None, *, prefers_ema: bool) -> nn.Module:
+def _build_and_load(model: str | None, weights: StrPath | None, *, prefers_ema: bool) -> nn.Module:
+    """Build the model, load any weights into it, and attach its `ModelCard`."""
     state, card = None, None
     if weights is not None:
         state, card = read_weights(Path(weights), prefers_ema=prefers_ema)
@@ -94,14 +95,15 @@ def _loaded(model: str | None, weights: StrPath | None, *, prefers_ema: bool) ->
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A module, or the name and weights to build it from."""
+    """Holds a module, or the name and weights to build it from."""
 
     model: nn.Module | str | None
     weights: StrPath | None = None
-    prefers_ema: bool = True  # The first release did not, and its runs need the same weights again.
+    # False for runs stored by the first release, which were made with the non-EMA weights.
+    prefers_ema: bool = True
 
     def load(self) -> tuple[nn.Module, ModelCard]:
-        """A frozen private copy in evaluation mode, so that the caller's module stays as it is."""
+        """Return a frozen copy in evaluation mode, and its card. The caller's module is intact."""
         with torch.inference_mode(False):
             if isinstance(self.model, nn.Module):
                 if self.weights is not None:
@@ -110,7 +112,7 @@ class ModelSource:
                     )
                 module = _copy_of(_unwrapped(self.model))
             elif self.model is None or isinstance(self.model, str):
-                module = _loaded(self.model, self.weights, prefers_ema=self.prefers_ema)
+                module = _build_and_load(self.model, self.weights, prefers_ema=self.prefers_ema)
             else:
                 kind = type(self.model).__name__
                 raise InputError(f"The model must be a torch.nn.Module or a name, not a {kind}.")
@@ -125,22 +127,29 @@ class ModelSource:
         return module, card_of(module)
 
     def for_workers(self, loaded: nn.Module, *, same_process: bool) -> "SharedModel":
-        """Other processes build a named model themselves, and are sent any other."""
+        """Return the model in the form that workers get.
+
+        Other processes build a named model themselves, and are sent any other.
+        """
         if same_process or isinstance(self.model, nn.Module):
             return SharedModel(loaded)
-        model = self.model and absolute_name(self.model)
-        source = replace(self, model=model, weights=self.weights and Path(self.weights).resolve())
+        source = self
+        if self.model:
+            source = replace(source, model=absolute_name(self.model))
+        if self.weights:
+            source = replace(source, weights=Path(self.weights).resolve())
         return SharedModel(source, fingerprint(loaded))
 
 
 @dataclass(frozen=True)
 class SharedModel:
-    """What travels to a worker: a frozen module, or its source and the weights to expect."""
+    """Holds what a worker is sent: a frozen module, or its source and expected fingerprint."""
 
     model: nn.Module | ModelSource
     fingerprint: str | None = None
 
     def frozen(self) -> nn.Module:
+        """Return the module. One that is built here must have the expected weights."""
         if isinstance(self.model, nn.Module):
             return self.model
         module, card = self.model.load()
@@ -169,6 +178,7 @@ def _switch_off_checkpointing(module: nn.Module) -> None:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module inside any DataParallel and torch.compile wrappers."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(module.module)
     compiled = getattr(module, "_orig_mod", None)
@@ -200,20 +210,21 @@ def input_dtype(module: nn.Module) -> torch.dtype:
 
 
 def card_of(module: nn.Module) -> ModelCard:
+    """Return the card attached at loading, or else one made from the module itself."""
     classes = hugging_face.class_names(module) if hugging_face.is_model(module) else None
     name = architecture_of(module) or type(module).__name__
     return getattr(module, CARD_ATTRIBUTE, ModelCard(name, class_names=classes))
 
 
 def architecture_of(module: nn.Module) -> str | None:
-    """timm's name for the model, if it is one of timm's."""
+    """Return timm's name for the model, if it is one of timm's."""
     return getattr(module, "pretrained_cfg", {}).get("architecture")
 
 
 def preprocessing_of(module: nn.Module, *, sets_colours: bool = True) -> Preprocessing:
-    """Return that of the weights file, else the library's for the model, else ImageNet's.
+    """Return the preprocessing of the weights file, else of the model's library, else ImageNet's.
 
-    A library's that cannot be followed is refused, unless the user `sets_colours`.
+    A library's preprocessing that cannot be reproduced is refused, unless the user `sets_colours`.
     """
     if (recorded := card_of(module).preprocessing) is not None:
         return recorded

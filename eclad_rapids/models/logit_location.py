@@ -9,10 +9,11 @@ Key = str | int
 
 @dataclass(frozen=True)
 class LogitLocation:
-    """Where a model's logits are. By default they are its output, or the first part of that."""
+    """Records where a model's logits are. By default they are its output, or its first part."""
 
     part: tuple[Key, ...] | None = None  # the keys that lead to them in a tuple or a dict
-    ending: str | None = None  # softmax, log-softmax, sigmoid, or sigmoids for one per class
+    # What the model applies to its logits: softmax, log-softmax, sigmoid, or sigmoids (per class).
+    ending: str | None = None
     # The softmax or sigmoid call that takes the logits, counted from the end. Without one, the
     # ending is undone by its inverse function.
     call: int | None = None

@@ -18,10 +18,12 @@ _Parts = dict[tuple[Key, ...], torch.Tensor]
 _FEATURE_KEYS = re.compile(r".*(embed|feat|pooler|hidden).*")
 _FEATURE_STEPS = re.compile(r"Relu|Gelu|Silu|Hardtanh|Hardswish|Mish|Elu|Norm")
 _SQUASHING_STEPS = ("SoftmaxBackward", "SigmoidBackward")
-_MIN_UNIT_VECTOR = 8  # Fewer saturated scores can have a length of 1 too.
+_MIN_UNIT_EMBEDDING_WIDTH = 8  # A shorter row of saturated scores can have a norm of 1 too.
 
 
 class FoundLogits(NamedTuple):
+    """Holds the logits' location, and any reasons to doubt it."""
+
     location: LogitLocation
     rivals: tuple[str, ...] = ()  # other parts of the output that could be the logits too
     ends_like_features: bool = False  # in an activation or a normalisation, not a linear layer
@@ -42,7 +44,7 @@ def find_logits(
     (keys, scores), *rivals = _likely_logits(parts, batch, n_classes).items()
     is_default = scores is part_of(output, None)
     if rivals and not is_default:
-        names = some_of(_title(keys) for keys in (keys, *dict(rivals)))
+        names = some_of(_part_name(keys) for keys in (keys, *dict(rivals)))
         raise InputError(
             f"The model's output has several parts that could be its logits: {names}. "
             "Wrap it in a module that returns the one to explain."
@@ -54,12 +56,12 @@ def find_logits(
     steps = graph.after_last_weights(scores)
     return FoundLogits(
         LogitLocation(None if is_default else keys, ending, call),
-        tuple(_title(keys) for keys, _ in rivals),
+        tuple(_part_name(keys) for keys, _ in rivals),
         ending is None and any(_FEATURE_STEPS.search(step.name()) for step in steps),
     )
 
 
-def _title(keys: tuple[Key, ...]) -> str:
+def _part_name(keys: tuple[Key, ...]) -> str:
     return "output" + "".join(f"[{key!r}]" for key in keys)
 
 
@@ -82,12 +84,13 @@ def _parts(value: Any, keys: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, 
 
 
 def _likely_logits(parts: _Parts, batch: int, n_classes: int | None) -> _Parts:
-    """Narrow the parts down by each sign in turn. A sign that none of them has is passed over."""
+    """Narrow the parts down by each test in turn. A test that no part passes is skipped."""
 
     def is_named(keys: tuple[Key, ...]) -> bool:
         return keys[-1:] == ("logits",)
 
     def feeds_no_other(keys: tuple[Key, ...]) -> bool:
+        """Say whether no other part's last linear layer depends on this part's."""
         own = graph.after_last_weights(parts[keys])
         last = (step for part in parts.values() for step in graph.after_last_weights(part) - own)
         earlier = graph.walk_back([s for s in last if graph.applies_weights(s)], lambda _: False)
@@ -100,12 +103,13 @@ def _likely_logits(parts: _Parts, batch: int, n_classes: int | None) -> _Parts:
         return n_classes == 2 and parts[keys].numel() == batch
 
     def is_original(keys: tuple[Key, ...]) -> bool:
+        """Say whether a part is not just a function of another, such as its softmax."""
         steps = graph.after_last_weights(parts[keys]) - {parts[keys].grad_fn}
         return not any(part.grad_fn in steps for part in parts.values())
 
-    for sign in (is_named, is_original, fits_the_classes, feeds_no_other, is_one_logit_for_two):
+    for test in (is_named, is_original, fits_the_classes, feeds_no_other, is_one_logit_for_two):
         if len(parts) > 1:
-            parts = {keys: part for keys, part in parts.items() if sign(keys)} or parts
+            parts = {keys: part for keys, part in parts.items() if test(keys)} or parts
     return parts
 
 
@@ -133,7 +137,10 @@ def _ending_between(logits: torch.Tensor, scores: torch.Tensor) -> str | None:
 def _exact_ending(
     scores: torch.Tensor, calls: Sequence[Squashing], batch: int
 ) -> tuple[str | None, int | None]:
-    """Find the call whose argument is the logits. Of a softmax of a softmax, that is the first."""
+    """Find the softmax or sigmoid call that takes the logits, and return its ending and position.
+
+    The position counts from the end. For a softmax of a softmax, it is that of the first.
+    """
     found: tuple[str | None, int | None] = (None, None)
     for position in range(-1, -len(calls) - 1, -1):
         before = calls[position].before
@@ -141,7 +148,8 @@ def _exact_ending(
         if is_rows(before, batch) and graph.depends_only_on(scores, {before.grad_fn}):
             ending = _ending_between(before.reshape(batch, -1), scores.reshape(batch, -1))
             if ending is not None:
-                found, scores = (ending, position), before
+                found = (ending, position)
+                scores = before
     return found
 
 
@@ -151,13 +159,14 @@ def _inexact_ending(scores: torch.Tensor, last_linear: torch.Tensor | None) -> s
     steps = [s for s in last_steps if s.name().startswith(_SQUASHING_STEPS)]
     is_squashed = bool(steps) and graph.depends_only_on(scores, steps)
     is_log = any(step.name().startswith("LogBackward") for step in last_steps)
-    is_single, is_positive = scores.shape[1] == 1, bool((scores >= 0).all())
+    is_single = scores.shape[1] == 1
+    is_positive = bool((scores >= 0).all())
     if is_positive and not is_single:
         adds_to_one = torch.allclose(scores.sum(dim=1), scores.new_ones(()), atol=1e-4)
         if adds_to_one or (is_squashed and all("Softmax" in step.name() for step in steps)):
             return "softmax"
     if is_positive and (scores <= 1).all() and not is_log:
-        by_hand = last_linear is not None and _ending_between(last_linear, scores)
+        by_hand = last_linear is not None and _ending_between(last_linear, scores) is not None
         if is_squashed or by_hand:
             return "sigmoid" if is_single else "sigmoids"
     if is_squashed and not is_log and scores.isfinite().all():
@@ -175,7 +184,9 @@ def _refuse_embedding(module: nn.Module, keys: tuple[Key, ...], rows: torch.Tens
     elif keys and _FEATURE_KEYS.fullmatch(str(keys[-1])):
         sign = f"it is named {keys[-1]!r}"
     elif (
-        has_unit_length and rows.shape[1] >= _MIN_UNIT_VECTOR and (rows.abs().amax(1) < 0.99).all()
+        has_unit_length
+        and rows.shape[1] >= _MIN_UNIT_EMBEDDING_WIDTH
+        and (rows.abs().amax(1) < 0.99).all()
     ):
         sign = "it has a length of 1"
     else:

@@ -14,7 +14,7 @@ _SQUASHING_FUNCTIONS = {"softmax", "log_softmax", "sigmoid", "log_sigmoid", "exp
 
 
 class Squashing(NamedTuple):
-    """One call of a softmax or a sigmoid."""
+    """Holds the argument and the result of one call of a softmax or a sigmoid."""
 
     before: torch.Tensor
     after: torch.Tensor
@@ -51,7 +51,7 @@ def run_for_logits(
 def read_logits(
     location: LogitLocation, output: Any, calls: list[Squashing], batch: int
 ) -> torch.Tensor:
-    """Take the logits from a pass. One logit z counts as −z/2 and z/2, at the same odds."""
+    """Take the logits from a pass. A single logit z becomes −z/2 and z/2, which keeps the odds."""
     if location.call is not None:
         logits = as_rows(calls[location.call].before, batch)
     else:
@@ -60,6 +60,7 @@ def read_logits(
 
 
 def _undo_ending(ending: str | None, scores: torch.Tensor) -> torch.Tensor:
+    """Turn probabilities back into logits. Other scores are returned as they are."""
     limits = torch.finfo(scores.dtype)
     if ending == "softmax":
         logs = scores.clamp(min=limits.tiny).log()
@@ -70,6 +71,7 @@ def _undo_ending(ending: str | None, scores: torch.Tensor) -> torch.Tensor:
 
 
 def part_of(output: Any, keys: tuple[Key, ...] | None) -> Any:
+    """Return the part of an output that `keys` lead to, or its main tensor if they are None."""
     if keys is None:
         main = main_tensor(output)
         return output if main is None else main
@@ -88,6 +90,7 @@ def is_rows(value: Any, batch: int) -> bool:
 
 
 def as_rows(value: Any, batch: int) -> torch.Tensor:
+    """Reshape a value to (image, output), or refuse it if it is not one row per image."""
     if not is_rows(value, batch):
         is_tensor = isinstance(value, torch.Tensor)
         kind = type(value).__name__

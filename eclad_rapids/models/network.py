@@ -1,4 +1,4 @@
-"""Running a network with taps on some of its layers."""
+"""Running a network with taps: hooks that read or replace the output of chosen layers."""
 
 import warnings
 from collections import Counter
@@ -33,6 +33,8 @@ _Tap = Callable[[int, torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class ForwardPass:
+    """Holds one batch's activations and logits, and yields its gradients on demand."""
+
     activations: list[torch.Tensor]  # per layer, (image, y, x, channel)
     logits: torch.Tensor  # (image, output), for all of the model's outputs
     confidence: torch.Tensor  # (image,), the probability of the top output
@@ -40,7 +42,7 @@ class ForwardPass:
 
 
 class Network:
-    """A frozen model, the layers to tap, and the head that reads its output.
+    """Holds a frozen model, the layers to tap, and the head that reads its output.
 
     It takes the module over, and rearranges its weights for speed.
     """
@@ -60,7 +62,7 @@ class Network:
         self._preprocessing = preprocessing
         self._device = device
         self._is_bf16 = precision == "bf16"
-        self._replays: bool | None = None
+        self._can_replay: bool | None = None
         with torch.inference_mode(False):
             self._module = module.to(device)
             tapped = {layer.module for layer in layers}
@@ -78,20 +80,20 @@ class Network:
         """Run (image, y, x, channel) pixels. Each class's backward pass runs when it is read.
 
         With boolean (image, target) `groups` there is a single pass, for each image's own target.
-        `as_margin` takes the mean of the other classes' scores off each.
+        `as_margin` subtracts the mean of the other classes' scores from each score.
         """
         activations: dict[int, torch.Tensor] = {}
-        handles: dict[int, torch.Tensor] = {}
+        added_zeros: dict[int, torch.Tensor] = {}
 
         def tap(position: int, output: torch.Tensor) -> torch.Tensor:
             grid = self.layers[position].as_grid(output.detach())
-            activations[position] = self._packed(grid, copy=True)
+            activations[position] = self._in_model_dtype(grid, copy=True)
             if not differentiate:
                 return output
             # The gradient of an added zero is the layer's own, whatever later changes the sum in
             # place. It is also all that needs a gradient, so no graph exists below the first tap.
-            handles[position] = output.new_zeros(()).expand(output.shape).requires_grad_()
-            return output + handles[position]
+            added_zeros[position] = output.new_zeros(()).expand(output.shape).requires_grad_()
+            return output + added_zeros[position]
 
         with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
             logits = self._run(pixels, tap)
@@ -102,23 +104,26 @@ class Network:
                 is_member = torch.as_tensor(groups, device=scores.device)
                 scores = scores.where(is_member, 0).sum(dim=1, keepdim=True)
         positions = range(len(self.layers))
-        gradients = self._backward(scores, [handles[i] for i in positions]) if handles else iter(())
+        gradients = (
+            self._backward(scores, [added_zeros[i] for i in positions]) if added_zeros else iter(())
+        )
         logits = logits.detach()
         confidence = self._head.probabilities(logits).amax(dim=1)
         return ForwardPass([activations[i] for i in positions], logits, confidence, gradients)
 
     def _backward(
-        self, scores: torch.Tensor, handles: list[torch.Tensor]
+        self, scores: torch.Tensor, added_zeros: list[torch.Tensor]
     ) -> Iterator[list[torch.Tensor]]:
+        """Yield each score's gradients at the tapped layers, through the zeros added there."""
         for position in range(scores.shape[1]):
             seed = torch.zeros_like(scores)
             seed[:, position] = 1
             more = position + 1 < scores.shape[1]
-            gradients: Sequence[torch.Tensor | None] = [None] * len(handles)
+            gradients: Sequence[torch.Tensor | None] = [None] * len(added_zeros)
             if scores.requires_grad:
                 with _refusing_checkpointing():
                     gradients = torch.autograd.grad(
-                        scores, handles, seed, retain_graph=more, allow_unused=True
+                        scores, added_zeros, seed, retain_graph=more, allow_unused=True
                     )
             grids = []
             for layer, gradient in zip(self.layers, gradients, strict=True):
@@ -128,13 +133,13 @@ class Network:
                         "Choose other --layers, or take no_grad, detach and gradient "
                         "checkpointing out of the model."
                     )
-                grids.append(self._packed(layer.as_grid(gradient)).contiguous())
+                grids.append(self._in_model_dtype(layer.as_grid(gradient)).contiguous())
             yield grids
 
     def directional_derivatives(
         self, pixels: torch.Tensor, tangents: Sequence[torch.Tensor]
     ) -> torch.Tensor:
-        """`Σ_l ⟨∂y/∂a_l, T_l⟩` for every class in one forward-mode pass: (image, class)."""
+        """Return `Σ_l ⟨∂y/∂a_l, T_l⟩` as (image, class), from one forward-mode pass."""
 
         def tap(position: int, output: torch.Tensor) -> torch.Tensor:
             value, inherited = forward_ad.unpack_dual(output)
@@ -148,7 +153,7 @@ class Network:
             torch.no_grad(),
             sdpa_kernel(SDPBackend.MATH),
             forward_ad.dual_level(),
-            # Its first use warns of a deprecation inside torch, which is nothing to our users.
+            # Its first use warns of a deprecation inside torch, which users cannot act on.
             warnings.catch_warnings(action="ignore", category=FutureWarning),
         ):
             derivatives = forward_ad.unpack_dual(self._head.scores(self._run(pixels, tap))).tangent
@@ -157,22 +162,24 @@ class Network:
         return derivatives
 
     def forward_mode_obstacle(self) -> str | None:
-        """Why this model cannot be scored in forward mode, if it cannot."""
+        """Return why this model cannot be scored in forward mode, or None if it can."""
         pixels = torch.zeros(1, *self._preprocessing.size, self._preprocessing.channels)
         tangents = [torch.zeros(1, *layer.shape, device=self._device) for layer in self.layers]
         try:
             self.directional_derivatives(pixels, tangents)
         except OUT_OF_MEMORY as error:
             raise no_room_for_a_trial(error) from error
-        except RuntimeError as error:  # which NotImplementedError is a kind of
+        except RuntimeError as error:  # This includes NotImplementedError.
             return first_line(error)
         return None
 
     def split(
         self, pixels: torch.Tensor
     ) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
-        """The one tapped layer's activations, and the rest of the model as a function of them."""
-        (layer,), tape, seen = self.layers, Tape(), []
+        """Return the one tapped layer's activations, and the scores as a function of them."""
+        (layer,) = self.layers
+        tape = Tape()
+        seen: list[torch.Tensor] = []
 
         def watch(_position: int, output: torch.Tensor) -> torch.Tensor:
             seen.append(layer.as_grid(output).clone(memory_format=torch.contiguous_format))
@@ -188,20 +195,23 @@ class Network:
             with tape:
                 scores = self._head.scores(self._run(pixels, watch))
             tape.stop(scores)
-            if self._replays is None:
-                self._replays = tape.is_connected and _agree(tape, whole_model, seen[0])
-                if not self._replays:
+            if self._can_replay is None:
+                self._can_replay = tape.is_connected and _functions_agree(
+                    tape, whole_model, seen[0]
+                )
+                if not self._can_replay:
                     report_fallback(
                         "model",
                         f"What follows {layer.name} cannot be run on its own, so every step runs "
                         "the whole model. That is slower, and gives the same result.",
                     )
-        return seen[0], tape if self._replays else whole_model
+        return seen[0], tape if self._can_replay else whole_model
 
-    def _packed(self, grid: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
+    def _in_model_dtype(self, grid: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
         return grid.to(self.dtype, memory_format=torch.contiguous_format, copy=copy)
 
     def _run(self, pixels: torch.Tensor, tap: _Tap) -> torch.Tensor:
+        """Return the logits of a pass in which each tapped layer's output goes through `tap`."""
         inputs = normalise(
             self._preprocessing, pixels.to(self._device, non_blocking=True), self.dtype
         )
@@ -234,7 +244,7 @@ class Network:
 
 @contextmanager
 def _refusing_checkpointing() -> Iterator[None]:
-    """Word the error of a backward pass that runs parts of the model again, without the taps."""
+    """Raise an InputError for gradient checkpointing, which reruns layers without the taps."""
     try:
         yield
     except RuntimeError as error:
@@ -246,15 +256,19 @@ def _refusing_checkpointing() -> Iterator[None]:
         ) from error
 
 
-def _agree(
+def _functions_agree(
     first: Callable[..., torch.Tensor], second: Callable[..., torch.Tensor], grid: torch.Tensor
 ) -> bool:
-    """On activations other than the recorded ones, which shows a branch or a number baked in."""
+    """Say whether two functions agree on activations other than the recorded `grid`.
+
+    That exposes a branch or a number that the recording has fixed.
+    """
     pairs = [(first(other), second(other)) for other in (grid.roll(1, dims=3), -0.5 * grid)]
     return all(bool((a - b).abs().max() <= 1e-3 * b.abs().max()) for a, b in pairs)
 
 
 def _replace_main(output: Any, tensor: torch.Tensor) -> Any:
+    """Put `tensor` in the place of a module's main output. A dict is changed in place."""
     if isinstance(output, dict):
         key = next(key for key, value in output.items() if value is main_tensor(output))
         output[key] = tensor
@@ -266,7 +280,10 @@ def _replace_main(output: Any, tensor: torch.Tensor) -> Any:
 
 
 def fastest_memory_format(module: nn.Module, preprocessing: Preprocessing) -> torch.memory_format:
-    """Put the module in channels-last order, unless it relies on the usual one, as `view` does."""
+    """Put the module in channels-last order if it can run that way, and return its memory format.
+
+    A module cannot if it relies on the default order, as `view` does.
+    """
     inputs = probe_input(module, preprocessing)[:1]
     try:
         module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -31,7 +31,7 @@ def without_wrapper_prefixes(state: StateDict) -> StateDict:
 
 
 def matched_state(module: nn.Module, state: StateDict, path: Path) -> tuple[StateDict, list[str]]:
-    """Return the model's part of a state dict under the model's own names, and any cautions.
+    """Return the model's part of a state dict under the model's own names, and any warnings.
 
     Keys that would have changed what the model computes are kept, for `load_state` to refuse.
     """
@@ -51,7 +51,7 @@ def matched_state(module: nn.Module, state: StateDict, path: Path) -> tuple[Stat
         elif _BOOKKEEPING.search(key) or not (is_inside or is_layer or _is_bias(key, state)):
             ignored.append(key)
         elif is_inside or not key.startswith(copies):
-            # A layer beside the model may have the name of one inside it.
+            # A layer outside the model may have the name of one inside it.
             matched[f"(outer) {key}" if key in wanted else key] = value
     ignored = [key for key in ignored if not key.startswith(copies)]
     if ignored:
@@ -75,17 +75,17 @@ def _best_prefix(wanted: list[str], state: StateDict, path: Path) -> tuple[str, 
     counts = {prefix: sum(prefix + key in state for key in wanted) for prefix in prefixes}
     best = [prefix for prefix in counts if counts[prefix] == max(counts.values())] or [""]
     averaged = [prefix for prefix in best if is_ema(prefix)]
-    titles = [prefix.removesuffix(".") for prefix in best if prefix not in averaged]
-    if len(titles) > 1 or len(averaged) > 1:
+    plain_names = [prefix.removesuffix(".") for prefix in best if prefix not in averaged]
+    if len(plain_names) > 1 or len(averaged) > 1:
         raise several_models_error(path, [prefix.removesuffix(".") for prefix in best])
-    if averaged and titles:
-        announce_ema(path, averaged[0].removesuffix("."), titles[0])
+    if averaged and plain_names:
+        announce_ema(path, averaged[0].removesuffix("."), plain_names[0])
     chosen = (averaged or best)[0]
     return chosen, tuple(prefix for prefix in best if prefix != chosen)
 
 
 def _with_replaced_head(wanted: StateDict, given: StateDict) -> tuple[StateDict, list[str]]:
-    """Take one unknown linear layer for the last one, if that alone is missing and it fits."""
+    """Rename one unknown linear layer to the model's last, if only that is missing and it fits."""
     missing = _missing(wanted, given)
     unknown = [key for key in given if key not in wanted]
     layers = [{key.rpartition(".")[0] for key in keys} for keys in (missing, unknown)]
@@ -111,6 +111,7 @@ def _missing(wanted: StateDict, given: StateDict) -> list[str]:
 
 
 def misshapen_keys(module: nn.Module, given: StateDict) -> list[str]:
+    """Return the keys whose tensors have another shape than the model's."""
     wanted = without_wrapper_prefixes(module.state_dict())
     return [key for key in wanted if key in given and given[key].shape != wanted[key].shape]
 

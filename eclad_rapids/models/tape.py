@@ -1,4 +1,4 @@
-"""The part of a network after a layer, without asking anyone to cut the model in two.
+"""Recording and replaying the part of a network after a layer, without cutting the model in two.
 
 One forward pass is watched, and each operation that depends on the layer is noted with its other
 operands, such as a shortcut's values. Replaying those runs nothing that precedes the layer.
@@ -15,22 +15,27 @@ from torch.overrides import TorchFunctionMode
 
 @dataclass(frozen=True)
 class _Slot:
+    """Stands for a tensor that depends on the layer, and so is computed again in each replay."""
+
     number: int
 
 
 @dataclass(frozen=True)
 class _Step:
+    """Holds one recorded operation."""
+
     function: Callable[..., Any]
     arguments: Any  # (args, kwargs), with slots for the values that depend on the layer
-    results: list[int]
-    changes_first: bool
+    results: list[int]  # the slots that it fills
+    changes_first: bool  # whether it changes its first argument in place
 
 
-def _mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:
+def _map_leaves(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    """Apply `leaf` to every value inside nested dicts, tuples and lists."""
     if isinstance(value, dict):
-        return {key: _mapped(item, leaf) for key, item in value.items()}
+        return {key: _map_leaves(item, leaf) for key, item in value.items()}
     if type(value) in (tuple, list):
-        return type(value)(_mapped(item, leaf) for item in value)
+        return type(value)(_map_leaves(item, leaf) for item in value)
     return leaf(value)
 
 
@@ -40,25 +45,29 @@ def _tensors_in(result: Any) -> list[torch.Tensor]:
 
 
 class Tape(TorchFunctionMode):
-    """Use as a context around one forward pass, calling `start` at the layer and `stop` after."""
+    """Records the operations that follow a layer, and replays them when it is called.
+
+    Use it as a context around one forward pass, calling `start` at the layer and `stop` after.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._steps: list[_Step] = []
         self._slots: dict[int, int] = {}
         self._alive: list[torch.Tensor] = []  # Holding a tensor keeps its id from being reused.
-        self._last: int | None = None
+        self._result_slot: int | None = None
 
     def start(self, source: torch.Tensor) -> None:
         self._register(source)
 
     def stop(self, result: torch.Tensor) -> None:
-        self._last = self._slots.get(id(result))
+        self._result_slot = self._slots.get(id(result))
         self._slots, self._alive = {}, []
 
     @property
     def is_connected(self) -> bool:
-        return self._last is not None
+        """Whether the recorded operations lead from the layer to the result."""
+        return self._result_slot is not None
 
     def _register(self, tensor: torch.Tensor) -> int:
         self._slots[id(tensor)] = len(self._alive)
@@ -68,10 +77,10 @@ class Tape(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = (args, kwargs or {})
         seen: list[Any] = []
-        _mapped(arguments, seen.append)
+        _map_leaves(arguments, seen.append)
         if not any(id(value) in self._slots for value in seen):
             return func(*args, **arguments[1])
-        noted = _mapped(arguments, self._noted)
+        noted = _map_leaves(arguments, self._recorded_argument)
         first = args[0] if args and isinstance(args[0], torch.Tensor) else None
         version = None if first is None else first._version
         result = func(*args, **arguments[1])
@@ -80,7 +89,8 @@ class Tape(TorchFunctionMode):
             self._steps.append(_Step(func, noted, results, bool(changed)))
         return result
 
-    def _noted(self, value: Any) -> Any:
+    def _recorded_argument(self, value: Any) -> Any:
+        """Return a slot for a value that depends on the layer, and else the value to reuse."""
         if id(value) in self._slots:
             return _Slot(self._slots[id(value)])
         # The pass may go on to change an activation in place, but never a weight.
@@ -88,15 +98,17 @@ class Tape(TorchFunctionMode):
         return value.clone() if is_activation else value
 
     def __call__(self, source: torch.Tensor) -> torch.Tensor:
-        """The recorded pass's result, had the layer given `source`. It can be differentiated."""
+        """Replay the pass with `source` as the layer's output. The result is differentiable."""
         values: dict[int | None, torch.Tensor] = {0: source}
         for step in self._steps:
-            args, kwargs = _mapped(
+            args, kwargs = _map_leaves(
                 step.arguments, lambda v: values[v.number] if isinstance(v, _Slot) else v
             )
             if step.changes_first and not isinstance(step.arguments[0][0], _Slot):
                 args = (args[0].clone(), *args[1:])
             result = step.function(*args, **kwargs)
-            outputs = (*args[: step.changes_first], *_tensors_in(result))
+            outputs = _tensors_in(result)
+            if step.changes_first:
+                outputs.insert(0, args[0])
             values.update(zip(step.results, outputs, strict=True))
-        return values[self._last]
+        return values[self._result_slot]

@@ -23,6 +23,7 @@ def names() -> list[str]:
 
 
 def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int | None) -> nn.Module:
+    """Build a model with as many outputs as the head in `state`, or else `n_classes`."""
     if name not in names():
         raise InputError(
             f"torchvision has no classifier or Faster R-CNN {name!r}.{did_you_mean(name, names())}"
@@ -62,6 +63,7 @@ def _pretrained(name: str) -> nn.Module:
 
 
 def _with_new_head(pretrained: nn.Module, name: str, n_classes: int) -> nn.Module:
+    """Build the model for `n_classes`, with every pretrained weight whose shape still fits."""
     module, old = _untrained(name, n_classes, {}), pretrained.state_dict()
     new = module.state_dict()
     module.load_state_dict({k: old[k] if old[k].shape == v.shape else v for k, v in new.items()})
@@ -72,7 +74,8 @@ def card(name: str, module: nn.Module, *, has_own_weights: bool) -> ModelCard:
     """Describe a model by its default weights. `name` is as the user gave it."""
     bare = name.removeprefix(PREFIX)
     default = _preprocessing(bare)
-    default = default and default.overridden(getattr(module, "image_size", None))
+    if default is not None:
+        default = default.overridden(getattr(module, "image_size", None))
     if bare not in _INCEPTIONS or not has_own_weights:
         return ModelCard(name, default)
     warning = (
@@ -84,6 +87,7 @@ def card(name: str, module: nn.Module, *, has_own_weights: bool) -> ModelCard:
 
 
 def _preprocessing(name: str) -> Preprocessing | None:
+    """Return the default weights' preprocessing, or None for a detector, which has no crop."""
     preset = models.get_model_weights(name)["DEFAULT"].transforms()
     if not hasattr(preset, "crop_size"):
         return None

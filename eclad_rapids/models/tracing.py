@@ -30,7 +30,7 @@ _RECORDED_SCORES = 16
 
 @dataclass(frozen=True)
 class Trace:
-    """What a trial run shows of a network."""
+    """Holds what a trial run shows of a network."""
 
     layers: tuple[Layer, ...]  # in the order in which they finish
     embedding: Layer | None  # what the classifier reads, after the pooling
@@ -50,10 +50,12 @@ class Trace:
 
     @property
     def scores(self) -> list[float]:
+        """The first picture's leading logits, which a run stores to recognise the model."""
         return np.nan_to_num(self.logits[:_RECORDED_SCORES]).tolist()
 
     @property
     def colour_scores(self) -> list[float]:
+        """The second picture's leading logits, stored for the same purpose."""
         return np.nan_to_num(self.colour_logits[:_RECORDED_SCORES]).tolist()
 
 
@@ -64,7 +66,7 @@ def without_autocast(inputs: torch.Tensor) -> torch.autocast:
 def probe_input(module: nn.Module, preprocessing: Preprocessing) -> torch.Tensor:
     """Make two test pictures: a fine pattern, and the same with a strong colour and a slope."""
     shape = (preprocessing.channels, *preprocessing.size)
-    # Formulas, not a generator: stores keep the model's answers to them across versions.
+    # Stored runs keep the model's answers to these, so they must not depend on a random generator.
     pattern = np.sin(np.arange(np.prod(shape)) ** 1.5 / 7).reshape(shape)
     tint = np.array([1.5, -0.25, -1.25])[: preprocessing.channels, None, None]
     y, x = (np.linspace(-1, 1, side) for side in preprocessing.size)
@@ -74,7 +76,7 @@ def probe_input(module: nn.Module, preprocessing: Preprocessing) -> torch.Tensor
 
 
 def no_room_for_a_trial(error: BaseException) -> RunError:
-    """Word the error for a trial run that ran out of memory, which is no fault of the model."""
+    """Return the error for a trial run that ran out of memory, which is no fault of the model."""
     return RunError(
         f"Out of memory while trying the model on one or two images: {first_line(error)}. "
         "Free the device and run the same command again."
@@ -108,8 +110,9 @@ class _Watcher:
         if isinstance(part, nn.Linear) and tensor.shape[:-1] == (_PROBE_BATCH,):
             self.last_linear = tensor.detach().clone()
             if self.embedding is None and inputs:
-                where = (f"input of {name}", name, self.calls[name])
-                self.embedding = Layer(*where, "input", 1, 1, part.in_features)
+                self.embedding = Layer(
+                    f"input of {name}", name, self.calls[name], "input", 1, 1, part.in_features
+                )
         grid = self._grids.grid_of(part, tensor, self.layers)
         if grid is not None and tensor.is_floating_point():
             self.layers.append(Layer(name, name, self.calls[name], *grid))
@@ -117,6 +120,7 @@ class _Watcher:
             self.embedding = None
 
     def named_layers(self) -> tuple[Layer, ...]:
+        """Return the layers, with @1, @2, ... after the name of a module that ran repeatedly."""
         return tuple(
             replace(layer, name=f"{layer.module}@{layer.call}")
             if self.calls[layer.module] > 1
@@ -134,17 +138,19 @@ def trace(
     n_classes: int | None = None,
     location: LogitLocation | None = None,
 ) -> Trace:
-    """Run the module, or `forward` if that is how it is to be called.
+    """Find a module's layers, logits and wiring in a trial run, through `forward` if given.
 
     `n_classes` helps to tell the logits from other outputs. A `location` that is known already is
     not looked for, and neither is the wiring.
     """
-    forward, inputs = forward or module, probe_input(module, preprocessing)
+    forward = forward or module
+    inputs = probe_input(module, preprocessing)
     with without_autocast(inputs):
         watcher, output = _watch(
             module, preprocessing, forward, inputs, with_graph=location is None
         )
-        calls, layers = watcher.squashing.calls, watcher.named_layers()
+        calls = watcher.squashing.calls
+        layers = watcher.named_layers()
         if location is None:
             found = find_logits(module, output, calls, watcher.last_linear, _PROBE_BATCH, n_classes)
         else:
@@ -164,6 +170,7 @@ def _watch(
     *,
     with_graph: bool,
 ) -> tuple[_Watcher, Any]:
+    """Run the model under a new watcher. If it fails `with_graph`, try again without."""
     watcher = _Watcher(module, preprocessing)
     try:
         with torch.set_grad_enabled(with_graph), UnbrokenGraph() if with_graph else nullcontext():
@@ -176,13 +183,14 @@ def _watch(
                 f"The model fails on input of shape {tuple(inputs.shape)}: {first_line(error)}. "
                 + _remedy(module, preprocessing, error, has_begun=bool(watcher.layers))
             ) from error
-    # A run needs no gradient of the input, which a model may well take through NumPy first.
+    # A model that passes its input through NumPy fails above, yet a run needs no input gradient.
     return _watch(module, preprocessing, forward, inputs, with_graph=False)
 
 
 def _remedy(
     module: nn.Module, preprocessing: Preprocessing, error: Exception, *, has_begun: bool
 ) -> str:
+    """Return advice for a model that failed on the test pictures."""
     first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
     wrapper = "wrap it in a module whose forward takes one (image, channel, y, x) tensor"
     parameters = inspect.signature(module.forward).parameters.values()

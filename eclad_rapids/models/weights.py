@@ -21,7 +21,7 @@ _CARD_KEY = "eclad_rapids"
 
 @dataclass(frozen=True)
 class ModelCard:
-    """What is known about a model besides its weights."""
+    """Holds what is known about a model besides its weights."""
 
     name: str
     preprocessing: Preprocessing | None = None
@@ -31,6 +31,7 @@ class ModelCard:
 
 
 def write_weights(path: Path, module: nn.Module, card: ModelCard) -> None:
+    """Write a safetensors file with the model's name, preprocessing and classes as metadata."""
     state = {
         key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
         for key, value in module.state_dict().items()
@@ -76,7 +77,8 @@ def _read_safetensors(path: Path) -> tuple[StateDict, ModelCard | None]:
 def require_finite_weights(module: nn.Module) -> None:
     # Buffers may hold infinities on purpose, as attention masks do.
     found = [name for name, value in module.named_parameters() if not value.sum().isfinite()]
-    if found := found + [name for name, value in module.named_buffers() if value.isnan().any()]:
+    found += [name for name, value in module.named_buffers() if value.isnan().any()]
+    if found:
         raise InputError(
             f"The model has NaN or infinite weights in {some_of(found, 3)}. "
             "Its training probably diverged: use an earlier checkpoint."
@@ -84,7 +86,7 @@ def require_finite_weights(module: nn.Module) -> None:
 
 
 def fingerprint(module: nn.Module) -> str:
-    """SHA-256 over the names and values of the weights, whatever their device or layout."""
+    """Return the SHA-256 of the weights' names and values, whatever their device or layout."""
     sha = hashlib.sha256()
     for key, value in module.state_dict().items():
         if isinstance(value, torch.Tensor) and not key.endswith("num_batches_tracked"):

@@ -19,7 +19,7 @@ _FRAME_SLACK = 0.03  # of the image's side, on top of half a cell
 
 
 class Tapped(NamedTuple):
-    """A layer's output in a trial run, noted before anything could change it in place."""
+    """Describes a layer's output in a trial run, noted before anything could change it in place."""
 
     edge: GradientEdge | None
     shape: torch.Size
@@ -36,14 +36,14 @@ class Tapped(NamedTuple):
 
 @dataclass(frozen=True)
 class Wiring:
-    """Layers by name. It is empty for a model that autograd cannot follow."""
+    """Records how the layers connect, by name. It is empty if autograd cannot follow the model."""
 
     sources: Mapping[str, frozenset[str]] = field(default_factory=dict)  # what each reads directly
     displaced: frozenset[str] = frozenset()  # those that see the image flipped, turned or cropped
     weightless: frozenset[str] = frozenset()  # those that come before any weights
 
     def bypasses(self, chosen: Collection[str]) -> list[str]:
-        """Name the last stop on each way from the images to the logits that avoids `chosen`."""
+        """Name the last layer, or IMAGES, on each path to the logits that avoids `chosen`."""
         reached = {IMAGES}
         for name, sources in self.sources.items():
             if name not in chosen and not reached.isdisjoint(sources):
@@ -73,7 +73,8 @@ def read_wiring(
         names[tap.edge.node] = layer.name
         if tap.base is not None:
             names.setdefault(tap.base, layer.name)
-        # The first layers are measured. Deeper ones cost more, and are only if there is a cause.
+        # The first layers are always tested. Deeper ones cost more, so they are tested only after
+        # a step that may have moved the pixels.
         is_displaced = bool(own & displaced)
         if own <= weightless:
             is_displaced = not _lies_on_image(layer, tap, inputs)
@@ -81,9 +82,10 @@ def read_wiring(
                 weightless.add(layer.name)
         elif may_have_moved and tap.has_weights and layer.layout == "NCHW":
             is_flip = any(step.name().startswith(("Flip", "Rot90")) for step in steps)
-            may_be_back = is_displaced and is_flip
-            if may_be_back or (not is_displaced and deep_tests < _MAX_DEEP_TESTS):
-                is_displaced, deep_tests = not _lies_on_image(layer, tap, inputs), deep_tests + 1
+            may_be_flipped_back = is_displaced and is_flip
+            if may_be_flipped_back or (not is_displaced and deep_tests < _MAX_DEEP_TESTS):
+                is_displaced = not _lies_on_image(layer, tap, inputs)
+                deep_tests += 1
         if is_displaced:
             displaced.add(layer.name)
     sources[LOGITS] = sources_among(graph.walk_back([logits.grad_fn], names.__contains__))
@@ -104,9 +106,12 @@ def _lies_on_image(layer: Layer, tap: Tapped, inputs: torch.Tensor) -> bool:
             return True
         response = gradient[0].abs().sum(dim=0)
         seen = torch.nonzero(response > response.max() / 10)
-        for axis in (0, 1) if len(seen) else ():
+        if len(seen) == 0:
+            continue
+        for axis in (0, 1):
             first, last = seen[:, axis].min().item(), seen[:, axis].max().item() + 1
-            side, place = response.shape[axis], (cell[axis] + 0.5) / grid[axis]
+            side = response.shape[axis]
+            place = (cell[axis] + 0.5) / grid[axis]
             slack = _FRAME_SLACK + 0.5 / grid[axis]
             if not first / side - slack <= place <= last / side + slack:
                 return False
