@@ -27,7 +27,7 @@ def arange_on_device_of(stop: int, array: Array) -> Array:
 
 
 def row_products(first: Array, second: Array) -> Array:
-    """Dot products along the last axis."""
+    """Return the dot products along the last axis."""
     if isinstance(first, np.ndarray):
         return np.vecdot(first, second)
     # CuPy has no vecdot, and its stand-in is a matrix product for each row.

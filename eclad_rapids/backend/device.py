@@ -65,7 +65,7 @@ def open_device(kind: str, precision: str | None = None) -> "Device":
 
 
 def limit_cores(cores: int) -> None:
-    """Give this process its share of a machine whose other cores belong to other workers."""
+    """Limit this process to that many cores, since the others belong to other workers."""
     global _own_cores
     _own_cores = cores
     torch.set_num_threads(cores)
@@ -77,7 +77,10 @@ def _native_thread_pools() -> ThreadpoolController:
 
 
 def decoding_threads() -> int:
-    """Count the threads that feed a GPU. PyTorch's own number is often set to 1 on a cluster."""
+    """Count the threads that decode images for a GPU.
+
+    PyTorch's own number of threads is no guide, since it is often set to 1 on a cluster.
+    """
     return min(max(_own_cores or cpu_count(), _MIN_DECODERS), _MAX_DECODERS)
 
 
@@ -87,6 +90,7 @@ def host_threads(kind: str) -> int:
 
 
 def slices(length: int, step: int) -> list[slice]:
+    """Cut `range(length)` into consecutive slices of at most `step` items."""
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
@@ -111,16 +115,17 @@ class Device:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """Hold the device, while other threads decode, read and write."""
+        """Hold the device: one thread at a time computes, while others decode, read and write."""
         with (
             self._lock,
-            torch.autocast(self.torch.type, enabled=False),  # It would reach the backward passes.
+            # A caller's autocast would also apply to the backward passes.
+            torch.autocast(self.torch.type, enabled=False),
             float32_precision(self._precision) if self._precision else nullcontext(),
         ):
             yield
 
     def on_own_stream(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """Make a tensor beside the network's kernels, without holding the device."""
+        """Run `work` alongside the network's kernels, without holding the device."""
         return work()
 
     def from_torch(self, tensor: torch.Tensor) -> Array:
@@ -136,15 +141,18 @@ class Device:
         return np.asarray(array)
 
     def send(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Start moving a tensor here. The caller holds the device."""
+        """Start moving a tensor to this device. The caller holds the device."""
         return tensor
 
     def fetch(self, arrays: Mapping[K, Array]) -> dict[K, np.ndarray]:
-        """Host copies, for a single wait. Unless the caller holds the device, others may go on."""
+        """Copy arrays to the host, and wait once for all of them.
+
+        Other threads may compute during the wait, unless the caller holds the device.
+        """
         return {name: self.to_host(array) for name, array in arrays.items()}
 
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Host memory from which this device loads fastest."""
+        """Allocate the kind of host memory from which this device loads fastest."""
         return torch.empty(shape, dtype=dtype)
 
     @property
@@ -152,7 +160,10 @@ class Device:
         return "scipy"
 
     def distances_to(self, masks: Array) -> Array:
-        """Each pixel's distance to the nearest pixel of its (mask, y, x). None may be empty."""
+        """Return each pixel's distance to the nearest pixel of its mask.
+
+        The masks are (mask, y, x), and none may be empty.
+        """
         return np.stack([ndimage.distance_transform_edt(~mask) for mask in masks])
 
     def free_bytes(self) -> int:
@@ -171,7 +182,7 @@ class Device:
 class CudaDevice(Device):
     """PyTorch's current GPU, with CuPy. Both compute on the default stream, in torch's memory pool.
 
-    Images go up and results come down on streams of their own, beside other blocks' kernels.
+    Uploads and downloads have streams of their own, so they overlap with other blocks' kernels.
     """
 
     kind = "cuda"
@@ -184,7 +195,8 @@ class CudaDevice(Device):
         self._cupy = cupy
         self.compiler = self._compile
         self.torch = torch.device("cuda", torch.cuda.current_device())
-        self._up, self._down = torch.cuda.Stream(self.torch), torch.cuda.Stream(self.torch)
+        self._upload_stream = torch.cuda.Stream(self.torch)
+        self._download_stream = torch.cuda.Stream(self.torch)
         self._per_thread = threading.local()
 
     def _compile(self, source: str) -> Callable[[str, int, Sequence[Any]], None]:
@@ -197,13 +209,14 @@ class CudaDevice(Device):
         return launch
 
     def _allocate(self, size: int) -> Any:
+        """Allocate memory for CuPy from PyTorch's pool."""
         owner = torch.empty(size, dtype=torch.uint8, device=self.torch)
         memory = self._cupy.cuda.UnownedMemory(owner.data_ptr(), size, owner, self.torch.index)
         return self._cupy.cuda.MemoryPointer(memory, 0)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        # With two pools, each library would run out while the other sat on free memory.
+        # CuPy uses PyTorch's pool. With two pools, one could run out while the other had room.
         cuda = self._cupy.cuda
         with (
             super().computing(),
@@ -217,7 +230,8 @@ class CudaDevice(Device):
         # nvJPEG waits for its stream, so each thread has one that no other work is queued on.
         if not hasattr(self._per_thread, "stream"):
             self._per_thread.stream = torch.cuda.Stream(self.torch)
-        stream, done = self._per_thread.stream, torch.cuda.Event(blocking=True)
+        stream = self._per_thread.stream
+        done = torch.cuda.Event(blocking=True)
         with torch.cuda.stream(stream):
             result = work()
         done.record(stream)
@@ -237,24 +251,26 @@ class CudaDevice(Device):
     def send(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_cuda:
             return tensor
-        kernels = torch.cuda.current_stream(self.torch)
-        with torch.cuda.stream(self._up):
+        compute_stream = torch.cuda.current_stream(self.torch)
+        with torch.cuda.stream(self._upload_stream):
             sent = tensor.to(self.torch, non_blocking=True)
-        kernels.wait_stream(self._up)
-        sent.record_stream(kernels)  # Else the next upload could reuse memory still being read.
+        compute_stream.wait_stream(self._upload_stream)
+        # Without this, the next upload could reuse memory that is still being read.
+        sent.record_stream(compute_stream)
         return sent
 
     def fetch(self, arrays: Mapping[K, Array]) -> dict[K, np.ndarray]:
-        arrived = torch.cuda.Event(blocking=True)  # Spinning would take a core from the decoders.
+        # A blocking event sleeps. A busy wait would take a core from the decoding threads.
+        arrived = torch.cuda.Event(blocking=True)
         with self.computing():
             tensors = {name: self.to_torch(array) for name, array in arrays.items()}
-            self._down.wait_stream(torch.cuda.current_stream(self.torch))
-            with torch.cuda.stream(self._down):
+            self._download_stream.wait_stream(torch.cuda.current_stream(self.torch))
+            with torch.cuda.stream(self._download_stream):
                 copies = {
                     name: self.host_buffer(tuple(t.shape), t.dtype).copy_(t, non_blocking=True)
                     for name, t in tensors.items()
                 }
-            arrived.record(self._down)
+            arrived.record(self._download_stream)
         arrived.synchronize()
         return {name: copy.numpy() for name, copy in copies.items()}
 

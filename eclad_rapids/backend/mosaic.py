@@ -1,5 +1,8 @@
-"""Many distance transforms in one call. The GPU libraries have no batch axis, and for a single
-small image they spend their time launching kernels."""
+"""Many distance transforms in one call.
+
+The GPU libraries have no batch axis, and for a single small image they spend their time launching
+kernels.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,10 +13,10 @@ from eclad_rapids.backend.arrays import Array, namespace, zeros_on_device_of
 def distances_by_mosaic(
     masks: Array, transform: Callable[[Array], Array], max_side: int = 8192
 ) -> Array:
-    """Lay (mask, y, x) out as tiles of one image, and measure to the nearest masked pixel there.
+    """Return each pixel's distance to the nearest pixel of its mask, (mask, y, x).
 
-    The gaps are a tile's diagonal wide, so no pixel is nearer to a neighbour's mask than to its
-    own, provided that its own is not empty. The result is exact.
+    The masks become tiles of one image. The gaps are a tile's diagonal wide, so no pixel is nearer
+    to a neighbour's mask than to its own, provided that its own is not empty. The result is exact.
     """
     xp = namespace(masks)
     count, height, width = masks.shape

@@ -20,13 +20,16 @@ def has_cuml_dask() -> bool:
 
 
 def can_drive_cuml_dask() -> bool:
-    """It brings the fitted model to the client, which therefore needs a GPU too."""
+    """Say whether this process can be the client of a cuml.dask fit.
+
+    cuml.dask brings the fitted model to the client, which therefore needs a GPU too.
+    """
     return has_cuml_dask() and import_module("cupy").is_available()
 
 
 @contextmanager
 def _allocator_kept() -> Iterator[None]:
-    """Importing cuML gives CuPy an unpooled allocator for the whole process. Undo that."""
+    """Restore CuPy's allocator on exit. Importing cuML sets an unpooled one for the process."""
     import cupy
 
     allocator = cupy.cuda.get_allocator()
@@ -37,7 +40,10 @@ def _allocator_kept() -> Iterator[None]:
 
 
 def import_cuml(*, distributed: bool = False) -> None:
-    """Call this outside `Device.computing`: CuPy refuses a new allocator while one is lent."""
+    """Import cuML, and keep CuPy's allocator as it was.
+
+    Call this outside `Device.computing`, in which CuPy refuses to have its allocator set.
+    """
     with _allocator_kept():
         import cuml.cluster
 
@@ -60,7 +66,7 @@ def _kmeans_options(start: np.ndarray, tolerance: float, max_steps: int) -> dict
 def cuml_kmeans(
     points: Array, start: np.ndarray, tolerance: float, max_steps: int
 ) -> tuple[Array, int]:
-    """Return the centroids and the number of steps taken."""
+    """Fit cuML's k-means from `start`, and return the centroids and the number of steps taken."""
     from cuml.cluster import KMeans
 
     model = KMeans(output_type="cupy", **_kmeans_options(start, tolerance, max_steps)).fit(points)
@@ -70,7 +76,7 @@ def cuml_kmeans(
 def cuml_dask_kmeans(
     client: Any, points: Any, start: np.ndarray, tolerance: float, max_steps: int
 ) -> tuple[np.ndarray, int]:
-    """As `cuml_kmeans`, for a dask array of CuPy parts, each with all the features."""
+    """Do what `cuml_kmeans` does, for a dask array of CuPy parts, each with all the features."""
     import_cuml(distributed=True)
     import cupy
     from cuml.dask.cluster import KMeans
@@ -86,7 +92,7 @@ def distance_library() -> str:
 
 
 def distance_transform(image: Array) -> Array:
-    """The distance from each pixel of a 2-D CuPy array to the nearest zero, in float32."""
+    """Return the distance from each pixel of a 2-D CuPy array to the nearest zero, in float32."""
     if distance_library() == "cucim":
         from cucim.core.operations.morphology import distance_transform_edt
     else:
@@ -96,7 +102,7 @@ def distance_transform(image: Array) -> Array:
 
 
 def empty_like(points: np.ndarray) -> Array:
-    """A CuPy array with no elements, which tells dask what kind its parts are."""
+    """Return a CuPy array with no elements, which tells dask what kind of array its parts are."""
     import cupy
 
     return cupy.empty((0, 0), points.dtype)

@@ -25,7 +25,7 @@ from eclad_rapids.errors import InputError
 
 MAX_STEPS = 100
 _RELATIVE_TOLERANCE = 1e-4  # of the mean variance, as in scikit-learn
-_NEAR_ZERO = 0.1  # of the mean length
+_NEAR_ZERO = 0.1  # a point shorter than this share of the mean length has no direction
 _COINCIDENT = 1e-5  # squared distances below this share of the squared norms are rounding error
 
 
@@ -36,7 +36,7 @@ class Frame:
     mean: np.ndarray
     scale: np.ndarray
     tolerance: float  # on the centroids' total squared movement in one step
-    radius: float | None = None  # of a sphere around zero, if only directions count
+    radius: float | None = None  # of the sphere that points lie on, if only directions count
 
     @classmethod
     def adopt(
@@ -47,7 +47,7 @@ class Frame:
         standardize: bool,
         shares: Sequence[tuple[int, float]] = (),
     ) -> "Frame":
-        """Find the frame of the points and move them into it, in place, since they are large.
+        """Fit a frame to the points and move them into it, in place, since they are large.
 
         `shares` cuts the channels into runs, each with its length and the variance it is to have.
         """
@@ -55,7 +55,8 @@ class Frame:
         count, channels = points.shape
         mean = xp.astype(xp.sum(points, axis=0, dtype=xp.float64) / count, points.dtype)
         points -= mean
-        host_mean, scale = device.to_host(mean).astype(np.float64), np.ones(channels)
+        host_mean = device.to_host(mean).astype(np.float64)
+        scale = np.ones(channels)
         if standardize or shares:
             variance = device.to_host(xp.mean(points * points, axis=0)).astype(np.float64)
             # Scaling up a channel that is constant but for rounding would cluster the rounding.
@@ -64,7 +65,8 @@ class Frame:
                 scale[varies] = variance[varies] ** -0.5
             start = 0
             for length, share in shares:
-                part = slice(start, start := start + length)
+                part = slice(start, start + length)
+                start += length
                 if varies[part].any():
                     scale[part] *= math.sqrt(share / (variance * scale**2)[part].sum())
             points *= on_device_of(scale, points, points.dtype)
@@ -72,13 +74,16 @@ class Frame:
         return cls(host_mean, scale, _RELATIVE_TOLERANCE * mean_variance)
 
     def on_sphere(self, points: Array) -> "Frame":
-        """Move points that are in this frame onto a sphere, in place. Equally long centroids then
-        tell directions apart, as in the spherical k-means of Dhillon and Modha (2001)."""
+        """Move points that are in this frame onto a sphere, in place, and return the new frame.
+
+        Centroids of equal length then tell directions apart, as in the spherical k-means of
+        Dhillon and Modha (2001).
+        """
         xp = namespace(points)
         origin = on_device_of(-self.mean * self.scale, points, points.dtype)
         points -= origin
         radius = float(xp.mean(xp.sqrt(row_products(points, points))))
-        points *= _stretch(points, radius)
+        points *= _factors_to_radius(points, radius)
         points += origin
         mean_variance = float(xp.mean(xp.var(points, axis=0)))
         return replace(self, tolerance=_RELATIVE_TOLERANCE * mean_variance, radius=radius)
@@ -89,17 +94,25 @@ class Frame:
         return float(((1e-5 * self.mean * self.scale) ** 2).sum())
 
     def enter(self, points: np.ndarray) -> np.ndarray:
+        """Convert points from their original coordinates to this frame's."""
         return ((self._projected(points) - self.mean) * self.scale).astype(points.dtype)
 
     def leave(self, centroids: np.ndarray) -> np.ndarray:
+        """Convert centroids from this frame's coordinates to the original ones."""
         return self._projected(centroids / self.scale + self.mean)
 
     def _projected(self, points: np.ndarray) -> np.ndarray:
-        return points * _stretch(points * self.scale, self.radius) if self.radius else points
+        """Project points, in their original coordinates, onto the frame's sphere if it has one."""
+        if not self.radius:
+            return points
+        return points * _factors_to_radius(points * self.scale, self.radius)
 
 
-def _stretch(points: Array, radius: float) -> Array:
-    """The factors that bring each point to that length. One near zero has no direction."""
+def _factors_to_radius(points: Array, radius: float) -> Array:
+    """Return the factor that brings each point to the length `radius`.
+
+    A point near zero has no direction, so its factor is 1.
+    """
     xp = namespace(points)
     lengths = xp.sqrt(row_products(points, points))[:, None]
     is_long = lengths > _NEAR_ZERO * radius
@@ -107,11 +120,11 @@ def _stretch(points: Array, radius: float) -> Array:
 
 
 def seed_centroids(points: Array, n_clusters: int, seed: int, floor: float = 0.0) -> Array:
-    """Greedy k-means++ (Arthur and Vassilvitskii, 2007).
+    """Choose the first centroids by greedy k-means++ (Arthur and Vassilvitskii, 2007).
 
     Squared distances up to `floor` count as zero. A draw in proportion to the squared distance is
-    made as a race of exponential clocks, whose winner, unlike the point that a cumulative sum
-    lands on, hardly ever changes with rounding.
+    made by dividing each one by an exponential random number and taking the largest. Unlike a
+    search in a cumulative sum, that hardly ever changes with rounding.
     """
     xp = namespace(points)
     rng = random_generator(seed, Stream.KMEANS_SEEDING)
@@ -142,7 +155,7 @@ def seed_centroids(points: Array, n_clusters: int, seed: int, floor: float = 0.0
 
 
 def lloyd(points: Array, start: Array, tolerance: float, max_steps: int = MAX_STEPS) -> Array:
-    """Lloyd's algorithm without leaving the device. An empty cluster keeps its centre."""
+    """Run Lloyd's algorithm without leaving the device. An empty cluster keeps its centre."""
     xp = namespace(points)
     centroids = start
     for _ in range(max_steps):
@@ -153,14 +166,15 @@ def lloyd(points: Array, start: Array, tolerance: float, max_steps: int = MAX_ST
         )
         counts = xp.sum(members, axis=1, keepdims=True)
         means = (members @ points) / xp.maximum(counts, xp.ones_like(counts))
-        centroids, previous = xp.where(counts > 0, means, centroids), centroids
+        previous = centroids
+        centroids = xp.where(counts > 0, means, centroids)
         if float(xp.sum((centroids - previous) ** 2)) <= tolerance:
             break
     return centroids
 
 
 def backend_for(device_kind: str) -> str:
-    """The library that fits a sample on one device."""
+    """Name the library that fits a sample on one device of that kind."""
     if device_kind == "cpu":
         return "scikit-learn"
     return "cuml" if device_kind == "cuda" and rapids.has_cuml() else "built-in"
@@ -183,9 +197,9 @@ def refine(
 def all_but_the_last_step(fit: Callable[[int], tuple[Array, int]]) -> tuple[Array, int]:
     """Return cuML's centroids one step before it stops, and the number of steps up to there.
 
-    `fit` takes the most steps allowed. cuML takes scikit-learn's steps, but it also stops when the
-    cost hardly falls. That rule cannot be switched off, and cuML does not say which rule it was.
-    So `finish` has to take the last step again, to see whether it was the end.
+    `fit(n)` runs cuML for at most n steps. cuML takes scikit-learn's steps, but it also stops when
+    the cost hardly falls. That rule cannot be switched off, and cuML does not say which rule
+    stopped it. So `finish` takes the last step again, to see whether scikit-learn would stop too.
     """
     steps = max(1, min(fit(MAX_STEPS)[1], MAX_STEPS) - 1)
     return fit(steps)[0], steps
@@ -194,7 +208,7 @@ def all_but_the_last_step(fit: Callable[[int], tuple[Array, int]]) -> tuple[Arra
 def finish(
     points: Array, centroids: np.ndarray, steps: int, tolerance: float, device: Device
 ) -> np.ndarray:
-    """Go on from centroids that have had some steps, to where scikit-learn would have stopped."""
+    """Continue k-means after its first `steps` steps, until scikit-learn would have stopped."""
     return device.to_host(
         lloyd(points, on_device_of(centroids, points), tolerance, MAX_STEPS - steps)
     )
@@ -212,12 +226,15 @@ def _scikit_learn(points: np.ndarray, start: np.ndarray) -> np.ndarray:
 
 
 def moved_to_means(centroids: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The update of an exact pass. An empty cluster keeps its centre."""
+    """Return the centroids moved to their clusters' means. An empty cluster keeps its centre."""
     return np.divide(sums, counts[:, None], out=centroids.copy(), where=counts[:, None] > 0)
 
 
 def minibatch_step(
     centroids: np.ndarray, seen: np.ndarray, sums: np.ndarray, counts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Sculley's (2010) update: each centroid is the mean of all points ever assigned to it."""
+    """Apply Sculley's (2010) update, and return the new centroids and the new `seen` counts.
+
+    Each centroid becomes the mean of all points ever assigned to it.
+    """
     return moved_to_means(centroids, centroids * seen[:, None] + sums, seen + counts), seen + counts

@@ -1,4 +1,4 @@
-"""Which pixels the first fit sees."""
+"""The sample of pixels on which k-means is first fitted."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ def sample_size(n_images: int, n_concepts: int) -> int:
 
 
 def sample_positions(n_images: int, size: tuple[int, int], count: int, seed: int) -> np.ndarray:
-    """`count` rows of (image, y, x), spread evenly over the images and sorted by image."""
+    """Draw `count` rows of (image, y, x), spread evenly over the images and sorted by image."""
     rng = random_generator(seed, Stream.SAMPLED_PIXELS)
     images = (np.arange(count) * n_images + rng.integers(n_images)) // count
     return np.column_stack([images, rng.integers(size, size=(count, 2))])

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class _HasBatching(Protocol):
+    """An object whose methods `on_device` can decorate."""
+
     batching: "Batching"
 
 
@@ -30,7 +32,10 @@ def on_device(step: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P
 
 
 class Batching:
-    """A device and a batch size. `free_memory` gives some memory up, and says whether it could."""
+    """A device, and a batch size that shrinks when memory runs out.
+
+    `free_memory` releases some memory, and says whether it could.
+    """
 
     def __init__(
         self, device: Device, batch_size: int, free_memory: Callable[[], bool] = lambda: False
@@ -50,7 +55,7 @@ class Batching:
                 self._use_less_memory()
 
     def _use_less_memory(self) -> None:
-        # The cache goes first: small batches would slow every block, and free far less.
+        # Shrink the cache first: smaller batches would slow every block, and free far less.
         if self.free_memory():
             report_fallback("memory", "Out of memory: going on with a smaller cache")
         elif self.batch_size > 1:

@@ -8,24 +8,28 @@ from eclad_rapids.backend.arrays import Array, namespace
 
 
 def size_of(array: Array) -> int:
+    """Return an array's size in bytes."""
     xp = namespace(array)
     info = xp.finfo if xp.isdtype(array.dtype, "real floating") else xp.iinfo
     return math.prod(array.shape) * info(array.dtype).bits // 8
 
 
 class BlockCache:
-    """Keeps what comes first. Passes cycle through the blocks, so evicting the least recently used
-    would throw each block out just before it is needed. Only bulky entries ever make way, for
-    those that save more work per byte."""
+    """A cache of arrays, of at most `capacity` bytes, that keeps the entries that came first.
+
+    Passes cycle through the blocks, so evicting the least recently used would throw each block out
+    just before it is needed. Only entries offered as `evictable` make way, and only for the other
+    kind, which saves more work per byte.
+    """
 
     def __init__(self, capacity: int) -> None:
-        self._room = capacity
+        self._free_bytes = capacity
         self._entries: dict[Hashable, Sequence[Array]] = {}
         self._evictable: list[Hashable] = []
         self._lock = threading.RLock()
 
     def has_room(self, size: int) -> bool:
-        return size <= self._room
+        return size <= self._free_bytes
 
     def get(self, key: Hashable) -> Sequence[Array] | None:
         return self._entries.get(key)
@@ -35,36 +39,43 @@ class BlockCache:
         size = sum(map(size_of, arrays))
         with self._lock:
             self.take(key)
-            while self._evictable and not (evictable or self.has_room(size)):
-                self.take(self._evictable.pop())
+            if not evictable:
+                while self._evictable and not self.has_room(size):
+                    self.take(self._evictable.pop())
             if not self.has_room(size):
                 return False
             self._entries[key] = arrays
-            self._room -= size
+            self._free_bytes -= size
             if evictable:
                 self._evictable.append(key)
         return True
 
     def take(self, key: Hashable) -> Sequence[Array] | None:
+        """Remove an entry and return it, or None if there is none."""
         with self._lock:
             arrays = self._entries.pop(key, None)
-            self._room += sum(map(size_of, arrays or ()))
+            self._free_bytes += sum(map(size_of, arrays or ()))
         return arrays
 
     def shrink(self) -> bool:
-        """Give up half of what is held, for good, bulky entries first. Say whether any was held."""
+        """Drop half of the bytes held, evictable entries first, and say whether any were held.
+
+        The capacity falls too, so the cache does not grow back.
+        """
         with self._lock:
             held = sum(size_of(array) for arrays in self._entries.values() for array in arrays)
             if not held:
                 return False
-            self._room = -math.ceil(held / 2)
-            while self._room < 0:
-                self.take(
-                    self._evictable.pop() if self._evictable else next(reversed(self._entries))
-                )
+            self._free_bytes = -math.ceil(held / 2)
+            while self._free_bytes < 0:
+                if self._evictable:
+                    self.take(self._evictable.pop())
+                else:
+                    self.take(next(reversed(self._entries)))
         return True
 
     def clear(self) -> None:
+        """Drop every entry, and accept no more."""
         with self._lock:
             self._entries.clear()
-            self._room = 0
+            self._free_bytes = 0

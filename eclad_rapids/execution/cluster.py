@@ -35,9 +35,10 @@ from eclad_rapids.errors import InputError, RunError, first_line
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pools import DeadlyTaskError, Session, Task, blocks_in_flight
 
-_PATIENCE_SECONDS, _GRACE_SECONDS = 120, 15
-_RESUME = "Run the same command again to resume."
-_GUARD = (
+_PATIENCE_SECONDS = 120  # how long to wait for workers to start or come back
+_GRACE_SECONDS = 15  # how long to wait for running tasks to end
+_RESUME_ADVICE = "Run the same command again to resume."
+_MAIN_GUARD_ADVICE = (
     'Each worker imports your script, so put its work under `if __name__ == "__main__":`. '
     "Or stay in this process with workers=0."
 )
@@ -46,6 +47,7 @@ _CoreGroup = str
 
 
 def cluster_options(device: str, n_workers: int) -> dict[str, Any]:
+    """Return the arguments for a local dask cluster, which listens on loopback only."""
     return {
         "n_workers": n_workers,
         "threads_per_worker": blocks_in_flight(device),
@@ -61,7 +63,8 @@ def cluster_options(device: str, n_workers: int) -> dict[str, Any]:
 
 @contextmanager
 def start_cluster(device: str, n_workers: int) -> Iterator["DaskPool"]:
-    kind = LocalCluster
+    """Start workers on this machine, and stop them on exit."""
+    cluster_class = LocalCluster
     if device == "cuda":
         if n_workers > (n_gpus := torch.cuda.device_count()):
             raise InputError(f"--workers is {n_workers}, but there is one per GPU, and {n_gpus}.")
@@ -70,31 +73,31 @@ def start_cluster(device: str, n_workers: int) -> Iterator["DaskPool"]:
                 f"Workers on GPUs need dask-cuda. Run {INSTALL_GPU_EXTRA}, "
                 "or stay on one GPU with --workers 0."
             )
-        from dask_cuda import LocalCUDACluster as kind  # type: ignore[no-redef]
+        from dask_cuda import LocalCUDACluster as cluster_class  # type: ignore[no-redef]
 
     # True in a worker that is still importing the user's script. Dask would wait there for ever.
     if getattr(multiprocessing.current_process(), "_inheriting", False):
-        raise RunError(f"A worker has run your script again. {_GUARD}")
+        raise RunError(f"A worker has run your script again. {_MAIN_GUARD_ADVICE}")
     with ExitStack() as stack:
-        # NCCL, which cuml.dask starts, opens sockets of its own.
+        # NCCL, which cuml.dask starts, opens sockets of its own. Keep those on loopback too.
         stack.enter_context(patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo"))
         try:
             with _shielded_from_ctrl_c():
-                cluster = stack.enter_context(kind(**cluster_options(device, n_workers)))
+                cluster = stack.enter_context(cluster_class(**cluster_options(device, n_workers)))
             client = stack.enter_context(Client(cluster, set_as_default=False))
             client.wait_for_workers(n_workers, timeout=_PATIENCE_SECONDS)
         except (RuntimeError, OSError) as error:
             raise RunError(
-                f"The workers did not start: {first_line(_root_cause(error))}. {_GUARD}"
+                f"The workers did not start: {first_line(_root_cause(error))}. {_MAIN_GUARD_ADVICE}"
             ) from error
         yield DaskPool(client, device, is_here=True)
 
 
 @contextmanager
 def _shielded_from_ctrl_c() -> Iterator[None]:
-    """Start threads and processes that never get Ctrl-C, which a terminal sends to them all.
+    """Block Ctrl-C for good in the threads and processes that are started inside the context.
 
-    This process then stops its workers in good order.
+    A terminal sends it to them all. If only this process gets it, it can stop its workers in order.
     """
     if not hasattr(signal, "pthread_sigmask"):
         yield
@@ -114,7 +117,10 @@ def _root_cause(error: BaseException) -> BaseException:
 
 @contextmanager
 def join_cluster(scheduler: Any, device: str, n_workers: int | None) -> Iterator["DaskPool"]:
-    """Wait for `n_workers`, or for one. A Client that was passed in stays open."""
+    """Join a running cluster, and wait until it has `n_workers` workers (by default, one).
+
+    A Client that was passed in stays open.
+    """
     client = scheduler if isinstance(scheduler, Client) else _connect(os.fspath(scheduler))
     try:
         try:
@@ -131,6 +137,7 @@ def join_cluster(scheduler: Any, device: str, n_workers: int | None) -> Iterator
 
 
 def _connect(scheduler: str) -> Any:
+    """Return a Client for a scheduler's address or a scheduler file."""
     address = scheduler
     if ":" not in scheduler or Path(scheduler).is_file():
         try:
@@ -155,11 +162,14 @@ def _core_group() -> _CoreGroup:
 
 
 def _describe_worker(requested_device: str) -> tuple[str, str, bool, _CoreGroup]:
+    """Return this worker's device, package version, support for TF32 and group of cores."""
     device = choose_device(requested_device)
     return device, __version__, precision.supports_tf32(device), _core_group()
 
 
 class DaskPool:
+    """A `Pool` of the workers of a dask Client."""
+
     def __init__(self, client: Any, device: str, *, is_here: bool = False) -> None:
         self._client = client
         described = client.run(_describe_worker, device).values()
@@ -177,7 +187,7 @@ class DaskPool:
 
     @contextmanager
     def session(self, job: Job) -> Iterator[Session]:
-        # A second attempt takes the name over, and so frees what a killed one left on the workers.
+        # A rerun gets the same plugin name, and so frees what a killed run left on the workers.
         name = "eclad-" + hashlib.sha256(job.key.encode()).hexdigest()[:16]
         try:
             payload = cloudpickle.dumps(job)
@@ -188,9 +198,8 @@ class DaskPool:
             ) from error
         self._client.register_plugin(_JobPlugin(payload, self.device, self._sharing), name=name)
         try:
-            yield DaskSession(
-                self._client, name, blocks_in_flight(self.device) if job.overlaps else 1
-            )
+            concurrency = blocks_in_flight(self.device) if job.overlaps else 1
+            yield DaskSession(self._client, name, concurrency)
         finally:
             with suppress(OSError, RuntimeError):  # The cluster may be gone.
                 if self._client.status == "running":
@@ -198,10 +207,10 @@ class DaskPool:
 
 
 class _JobPlugin(WorkerPlugin):
-    """Holds a job's state on each worker, also on those that join or restart later."""
+    """A plugin that holds a job's state on each worker, even one that joins or restarts later."""
 
     def __init__(self, payload: bytes, device: str, sharing: Counter[_CoreGroup] | None) -> None:
-        """`sharing` counts the workers that run on each group of cores."""
+        """Keep the pickled job. `sharing` counts the workers that run on each group of cores."""
         self._payload, self._device, self._sharing = payload, device, sharing
 
     def setup(self, worker: Any) -> None:
@@ -226,10 +235,13 @@ class _JobPlugin(WorkerPlugin):
 
 
 def _on_worker(plugin: str, task: Task, args: tuple[Any, ...]) -> Any:
+    """Run a task with the state that the named plugin holds on this worker."""
     return task(get_worker().plugins[plugin].state(), *args)
 
 
-def _reporting(plugin: str, task: Task, args: tuple[Any, ...]) -> tuple[Any, list[Fallback]]:
+def _on_worker_with_fallbacks(
+    plugin: str, task: Task, args: tuple[Any, ...]
+) -> tuple[Any, list[Fallback]]:
     """Run a task, and return its fallbacks with its result. Nobody reads a worker's log."""
     with collecting_fallbacks(pass_on=False) as fallbacks:
         return _on_worker(plugin, task, args), fallbacks
@@ -243,12 +255,15 @@ def _is_idle() -> bool:
 
 
 def _wait_briefly(futures: list[Any]) -> None:
+    """Wait until the futures are done, for at most `_GRACE_SECONDS`."""
     deadline = time.monotonic() + _GRACE_SECONDS
     while not all(future.done() for future in futures) and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
 class DaskSession(Session):
+    """A `Session` whose tasks run on dask workers."""
+
     def __init__(self, client: Any, plugin: str, concurrency: int) -> None:
         self.client = client
         self._plugin = plugin
@@ -256,7 +271,7 @@ class DaskSession(Session):
         self.window = (concurrency + 1) * len(self.workers)
 
     def submit(self, slot: int, task: Task, *args: Any) -> Any:
-        return self._submit(_reporting, slot, task, args)
+        return self._submit(_on_worker_with_fallbacks, slot, task, args)
 
     def _submit(self, runner: Task, slot: int, task: Task, args: tuple[Any, ...]) -> Any:
         # The preference is loose, so the tasks of a lost worker go to the others.
@@ -278,6 +293,7 @@ class DaskSession(Session):
         return value
 
     def _wait(self, future: Any) -> Any:
+        """Wait for a future's result for as long as the cluster has workers, or soon gets some."""
         last_seen = time.monotonic()
         while time.monotonic() - last_seen < _PATIENCE_SECONDS:
             try:
@@ -290,20 +306,22 @@ class DaskSession(Session):
             except KilledWorker as error:
                 raise DeadlyTaskError(
                     "Workers keep dying on the same task, most likely for lack of memory. "
-                    f"Lower --batch-size or --cache-size. {_RESUME}"
+                    f"Lower --batch-size or --cache-size. {_RESUME_ADVICE}"
                 ) from error
             except CancelledError as error:
-                raise RunError(f"The connection to the scheduler was lost. {_RESUME}") from error
-        raise RunError(f"The cluster has had no worker for {_PATIENCE_SECONDS} s. {_RESUME}")
+                raise RunError(
+                    f"The connection to the scheduler was lost. {_RESUME_ADVICE}"
+                ) from error
+        raise RunError(f"The cluster has had no worker for {_PATIENCE_SECONDS} s. {_RESUME_ADVICE}")
 
     def abandon(self, futures: list[Any]) -> None:
-        # Dask cannot stop a task that has begun, and it must not write after the lock is gone.
+        # Dask cannot stop a running task, and none may write once the store's lock is released.
         _wait_briefly(futures)
         if futures and self.client.status == "running":
             self.client.cancel(futures)
 
     def spread_rows(self, shape: tuple[int, int], meta: Any, task: Task, *args: Any) -> Any:
-        """A dask array with one part per worker, each made there by `task(state, rows, *args)`."""
+        """Build a dask array with one part per worker, made there by `task(state, rows, *args)`."""
         edges = np.linspace(0, shape[0], len(self.workers) + 1).astype(int).tolist()
         parts = [
             da.from_delayed(
@@ -316,7 +334,7 @@ class DaskSession(Session):
         return da.concatenate(parts)
 
     def collectively(self, work: Callable[[], Any], seconds: float) -> Any:
-        """Run `work`, which makes the workers wait for each other, for at most that long.
+        """Run `work`, which makes the workers wait for each other, for at most `seconds`.
 
         If it fails or runs out of time, the workers that it left stuck are restarted.
         """
@@ -348,6 +366,6 @@ class DaskSession(Session):
             except (ValueError, OSError) as error:  # As for workers started with --no-nanny.
                 raise RunError(
                     f"Workers are stuck and cannot be restarted: {first_line(error)}. "
-                    f"Start them again. {_RESUME}"
+                    f"Start them again. {_RESUME_ADVICE}"
                 ) from error
         self.workers = sorted(self.client.nthreads()) or self.workers

@@ -63,4 +63,5 @@ class Job:
         return f"{self.path}/{self.command}"
 
     def start(self, device: str) -> Worker:
+        """Build the job's state in this process, on that kind of device."""
         return self.worker(self, device)

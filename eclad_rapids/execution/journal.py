@@ -1,4 +1,4 @@
-"""Records of finished work, from which an interrupted run goes on."""
+"""Records of finished work, from which an interrupted run resumes."""
 
 import hashlib
 import shutil
@@ -24,7 +24,10 @@ Record = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Journal:
-    """One checksummed file per record. It appears whole, after the work's own writes, or not."""
+    """A folder of records of finished work, with one checksummed file for each.
+
+    A file appears whole or not at all, and only after the work's own writes.
+    """
 
     folder: Path
 
@@ -45,7 +48,7 @@ class Journal:
     def save(self, name: str, record: Record) -> None:
         with replacing(self._path(name)) as partial, partial.open("wb+") as file:
             np.savez(file, **record)
-            append_checksum(file)  # A zip file's own checksums leave its directory out.
+            append_checksum(file)  # A zip file's own checksums do not cover its directory.
 
     def load(self, name: str) -> Record:
         path = self._path(name)
@@ -83,7 +86,10 @@ class Journal:
             self.forget(name)
 
     def once(self, name: str, work: Callable[[], Record]) -> Record:
-        """The record of a step, doing it if need be. Records of its blocks are then dropped."""
+        """Return a step's record, and call `work` to make it if the journal has none.
+
+        The records of the step's blocks are then deleted.
+        """
         if name not in self:
             self.save(name, work())
         shutil.rmtree(self.folder / name, ignore_errors=True)

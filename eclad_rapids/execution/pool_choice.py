@@ -1,4 +1,4 @@
-"""From `--device`, `--workers` and `--scheduler` to a pool."""
+"""The choice of a pool from `--device`, `--workers` and `--scheduler`."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -10,12 +10,13 @@ from eclad_rapids.options.shared import WorkerOptions
 
 
 def default_workers(device: str) -> int:
-    """One per GPU if there are several. Otherwise none: the work stays in this process."""
+    """Return one worker per GPU if there are several, or else 0 to stay in this process."""
     n_gpus = torch.cuda.device_count() if device == "cuda" else 0
     return n_gpus if n_gpus > 1 else 0
 
 
 def open_pool(options: WorkerOptions) -> AbstractContextManager[Pool]:
+    """Return a context that joins a cluster, starts one, or runs tasks in this process."""
     device, workers, scheduler = options.device, options.workers, options.scheduler
     if scheduler is not None:
         from eclad_rapids.execution.cluster import join_cluster

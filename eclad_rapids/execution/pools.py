@@ -19,22 +19,28 @@ Task = Callable[..., Any]
 
 
 class DeadlyTaskError(RunError):
-    """One task kills each worker that takes it. The pool itself can go on."""
+    """Raised when one task kills each worker that takes it. The pool itself can go on."""
 
 
 def blocks_in_flight(device: str) -> int:
-    """Blocks in flight per worker. While one holds a GPU, the others decode, read or write."""
+    """Return how many blocks a worker handles at once.
+
+    While one block holds a GPU, the others decode, read or write.
+    """
     return 4 if device == "cuda" else 1
 
 
 class Session(ABC):
     """A job, started on a pool."""
 
-    window: int  # tasks in flight at most
+    window: int  # the most tasks that `map` has submitted and not yet collected
 
     @abstractmethod
     def submit(self, slot: int, task: Task, *args: Any) -> Any:
-        """Start `task(state, *args)`. Equal slots prefer the same worker, and so its cache."""
+        """Start `task(state, *args)`, and return a future for `result`.
+
+        Tasks with the same `slot` prefer the same worker, so that they can use its cache.
+        """
 
     @abstractmethod
     def result(self, future: Any) -> Any: ...
@@ -44,10 +50,11 @@ class Session(ABC):
         """Stop tasks whose results are no longer wanted."""
 
     def call(self, task: Task, *args: Any) -> Any:
+        """Run one task, and return its result."""
         return self.result(self.submit(0, task, *args))
 
     def map(self, task: Task, blocks: Iterable[int], *args: Any) -> Iterator[Any]:
-        """Results of `task(state, block, *args)` in block order, so that sums are repeatable."""
+        """Yield each `task(state, block, *args)` in block order, so that sums are repeatable."""
         pending: deque[Any] = deque()
         try:
             for block in blocks:
@@ -61,6 +68,8 @@ class Session(ABC):
 
 
 class Pool(Protocol):
+    """The workers on which a job can be started."""
+
     device: str  # cpu or cuda
     size: int  # workers
     is_here: bool  # whether they all share this machine's memory
@@ -70,6 +79,8 @@ class Pool(Protocol):
 
 
 class InProcess:
+    """A `Pool` whose only worker is this process."""
+
     size = 1
     is_here = True
 
@@ -85,15 +96,18 @@ class InProcess:
 
 
 class _ThreadSession(Session):
+    """A `Session` whose tasks run in this process."""
+
     def __init__(self, state: Any, threads: ThreadPoolExecutor, concurrency: int) -> None:
         self._state = state
         self._threads = threads
         self.window = concurrency
 
     def submit(self, slot: int, task: Task, *args: Any) -> Future[Any]:
-        if self.window > 1:  # The context takes a task's fallbacks to the caller's collector.
+        if self.window > 1:
+            # In a copy of the caller's context, the task's fallbacks reach the caller's collector.
             return self._threads.submit(copy_context().run, task, self._state, *args)
-        # A second thread would start a second OpenMP team, and keep Ctrl-C waiting.
+        # Run in this thread. Another would start a second set of OpenMP threads, and delay Ctrl-C.
         done: Future[Any] = Future()
         done.set_result(task(self._state, *args))
         return done
@@ -105,9 +119,10 @@ class _ThreadSession(Session):
         wait([future for future in futures if not future.cancel()])
 
 
-def _recorded(
+def _run_and_record(
     state: Any, block: int, journal: Journal, stage: str, send: bool, task: Task, *args: Any
 ) -> Record:
+    """Run a task on a block, and save its record. Return the record if `send`, else `{}`."""
     with journal.recording_fallbacks():
         record = task(state, block, *args)
     journal.save(f"{stage}/{block}", record)
@@ -115,7 +130,7 @@ def _recorded(
 
 
 class BlockRunner:
-    """Runs stages over all blocks, leaving out the blocks that the journal already holds.
+    """A runner of stages over all blocks, which skips the blocks that the journal already holds.
 
     `is_intact` says, for a stage and a block, whether what was written to the store is still there.
     """
@@ -133,19 +148,20 @@ class BlockRunner:
         self.n_blocks = n_blocks
 
     def over(self, n_units: int) -> "BlockRunner":
-        """For a stage whose units of work are something other than blocks."""
+        """Return a runner for a stage that has `n_units` units of work other than blocks."""
         return BlockRunner(self.session, self.journal, n_units)
 
     def each(self, stage: str, description: str, task: Task, *args: Any) -> list[dict[str, Any]]:
+        """Run a stage, and return the record of each block."""
         return [dict(record) for record in self._records(stage, description, True, task, args)]
 
     def run(self, stage: str, description: str, task: Task, *args: Any) -> None:
-        """For stages whose records are large and read by workers only."""
+        """Run a stage whose records are large and read by workers only, so none is fetched."""
         for _ in self._records(stage, description, False, task, args):
             pass
 
     def total(self, stage: str, description: str, task: Task, *args: Any) -> Record:
-        """The sum of the blocks' records, name by name."""
+        """Run a stage, and return the sum of the blocks' records, name by name."""
 
         def add_up() -> Record:
             totals: dict[str, Any] = {}
@@ -158,6 +174,7 @@ class BlockRunner:
         return self.journal.once(stage, add_up)
 
     def _damaged(self, stage: str, blocks: Sequence[int]) -> list[int]:
+        """Return those of the blocks whose output in the store is damaged, and warn of them."""
         with ThreadPoolExecutor() as threads:
             intact = list(threads.map(partial(self._is_intact, stage), blocks))
         damaged = [block for block, is_intact in zip(blocks, intact, strict=True) if not is_intact]
@@ -168,13 +185,14 @@ class BlockRunner:
     def _records(
         self, stage: str, description: str, send: bool, task: Task, args: tuple[Any, ...]
     ) -> Iterator[Record]:
+        """Run the unfinished blocks. If `send`, yield the records of all blocks, in order."""
         blocks = range(self.n_blocks)
         finished = {block for block in blocks if f"{stage}/{block}" in self.journal}
         for block in self._damaged(stage, sorted(finished)):
             self.journal.forget(f"{stage}/{block}")
             finished.remove(block)
         todo = [block for block in blocks if block not in finished]
-        fresh = self.session.map(_recorded, todo, self.journal, stage, send, task, *args)
+        fresh = self.session.map(_run_and_record, todo, self.journal, stage, send, task, *args)
         for block in track(blocks, description, self.n_blocks):
             if block not in finished:
                 yield next(fresh)

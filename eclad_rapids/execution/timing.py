@@ -8,7 +8,10 @@ from eclad_rapids.store.group import Store
 
 
 class Stopwatch:
-    """Adds to the times of earlier attempts. A stage that is killed outright loses its share."""
+    """A timer that adds each stage's seconds to those of earlier attempts, in the store.
+
+    If the process is killed outright, the time of the stage that was running is lost.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -21,5 +24,5 @@ class Stopwatch:
         finally:
             seconds = dict(self._store.attributes.get("seconds", {}))
             seconds[name] = round(seconds.get(name, 0) + time.perf_counter() - start, 3)
-            with suppress(OSError):  # A full disk must not hide the error that is on its way.
+            with suppress(OSError):  # A full disk must not hide an error that the stage raised.
                 self._store.update(seconds=seconds)

@@ -10,13 +10,16 @@ from eclad_rapids.lads.upsampling import Upsampling
 
 
 def label_dtype(n_concepts: int) -> str:
-    """The smallest type that leaves its largest value free to mean "not written"."""
+    """Return the smallest type for labels that leaves its largest value to mean "not written"."""
     return "uint8" if n_concepts < 255 else "uint16"
 
 
 @dataclass(frozen=True)
 class NearestCentroid:
-    """The nearest centroid γ of a LAD d is the one with the largest `d·γ − ½‖γ‖²`."""
+    """The centroids as a linear classifier of LADs.
+
+    The nearest centroid γ of a LAD d is the one with the largest score, `d·γ − ½‖γ‖²`.
+    """
 
     weights: list[Array]  # per layer, (concept, channel)
     bias: Array  # (concept, 1)
@@ -25,8 +28,11 @@ class NearestCentroid:
     def on_device_of(
         cls, centroids: np.ndarray, scale: np.ndarray, activations: Sequence[Array]
     ) -> "NearestCentroid":
-        """Distances are measured after multiplying each channel by its `scale`."""
-        # Taking the mean off changes no ranking, and keeps float32 scores from cancelling.
+        """Build the classifier on the device that holds the activations.
+
+        Distances are measured after multiplying each channel by its `scale`.
+        """
+        # Subtracting the mean changes no ranking, and keeps float32 scores from cancelling.
         weights = (centroids - centroids.mean(axis=0)) * scale**2
         bias = -0.5 * ((centroids * scale) ** 2).sum(axis=1)
         edges = np.cumsum([layer.shape[-1] for layer in activations])[:-1]
@@ -51,7 +57,7 @@ class NearestCentroid:
             weights @ xp.reshape(layer, (-1, layer.shape[-1])).T
             for layer, weights in zip(activations, self.weights, strict=True)
         ]
-        # A pixel's weights add up to one, so a constant can join before the upsampling.
+        # A pixel's weights add up to one, so the bias can be added before the upsampling.
         scores[-1] = scores[-1] + self.bias
         return scores
 
@@ -64,12 +70,15 @@ class NearestCentroid:
         ]
 
     def scores_in_a_row(self, activations: Sequence[Array]) -> Array:
-        """Return the same as (concept, cell). Cells are ordered by layer, image, y and x."""
+        """Return all layers' scores in one (concept, cell) array.
+
+        Cells are ordered by layer, image, y and x.
+        """
         return namespace(self.bias).concat(self._cell_scores(activations), axis=1)
 
 
 def assign(activations: Sequence[Array], rule: NearestCentroid, upsampling: Upsampling) -> Array:
-    """The concept of every pixel, (image, y, x). A tie goes to the lower number."""
+    """Return the concept of every pixel, (image, y, x). A tie goes to the lower number."""
     xp = namespace(rule.bias)
     scores = upsampling.linear.spread(rule.scores(activations))
     dtype = getattr(xp, label_dtype(rule.n_concepts))
@@ -81,25 +90,25 @@ def assign(activations: Sequence[Array], rule: NearestCentroid, upsampling: Upsa
 
 
 def concept_masks(labels: Array, n_concepts: int) -> Array:
-    """Boolean masks, (image, concept, y, x)."""
+    """Turn labels into boolean masks, (image, concept, y, x)."""
     return labels[:, None, :, :] == arange_on_device_of(n_concepts, labels)[:, None, None]
 
 
 def pixel_counts(masks: Array) -> Array:
-    """The area of each mask, (image, concept), in int64."""
+    """Return the area of each mask, (image, concept), in int64."""
     xp = namespace(masks)
     rows = xp.sum(xp.astype(masks, xp.uint16), axis=2, dtype=xp.uint16)
     return xp.sum(rows, axis=2, dtype=xp.int64)
 
 
 def lad_sums(activations: Sequence[Array], masks: Array, upsampling: Upsampling) -> Array:
-    """The sum of all LADs under each concept's masks, (concept, channel), in float64."""
+    """Sum all LADs under each concept's masks, into (concept, channel), in float64."""
     weights = namespace(masks).astype(masks, upsampling.linear.dtype)
     return weighted_sums(activations, upsampling.linear.gather(weights))
 
 
 def weighted_sums(activations: Sequence[Array], shares: Sequence[Array]) -> Array:
-    """Sum each layer's cells by its (image, concept, ...) shares, into (concept, channel)."""
+    """Sum the layers' cells, weighted by (image, concept, ...) shares, into (concept, channel)."""
     xp = namespace(shares[0])
     n, n_concepts = shares[0].shape[:2]
     per_image = [

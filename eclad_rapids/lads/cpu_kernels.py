@@ -1,7 +1,9 @@
 """The loops of the per-pixel steps, compiled by Numba. Each releases the GIL.
 
 `layout` has a row for each layer: its height, its width, and where its cells start when all
-layers' cells are put in one row. `cells` and `weights` are (layer, pixel, tap), along one axis.
+layers' cells are put in one row. `rows` and `columns` are the cells that each pixel reads along
+y and x, and `wy` and `wx` their weights: (layer, pixel, tap) each, unless stated otherwise.
+Each loop writes its results into its last arguments.
 """
 
 from collections.abc import Callable
@@ -14,6 +16,7 @@ Host = np.ndarray
 
 
 def _compiled(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile a function with Numba, and cache the result on disk if that is possible."""
     options: dict[str, Any] = {"nogil": True, "fastmath": {"contract", "reassoc", "nsz"}}
     try:
         return numba.njit(cache=True, **options)(function)
@@ -82,7 +85,11 @@ def assign(
 def shares(
     labels: Host, layout: Host, rows: Host, wy: Host, columns: Host, summed: Host, found: Host
 ) -> None:
-    """`Uyᵀ m Ux`. A run of equal labels weighs a cell by a difference of two running sums of Ux."""
+    """Add each cell's weight under each concept's mask, `Uyᵀ m Ux`, to `found`.
+
+    `found` is (image, concept, cell), and `summed` holds the running sums of Ux. A run of equal
+    labels in a row weighs a cell by the difference of two of those sums.
+    """
     n, height, width = labels.shape
     for image in range(n):
         for y in range(height):
@@ -119,6 +126,7 @@ def weighted_sums(cells: Host, weights: Host, start: int, sums: Host) -> None:
 
 @_compiled
 def run_sums(labels: Host, maps: Host, sums: Host, counts: Host) -> None:
+    """Add each concept's sums of (image, class, y, x) maps to `sums`, and its area to `counts`."""
     n, height, width = labels.shape
     for image in range(n):
         for y in range(height):
@@ -138,6 +146,7 @@ def run_sums(labels: Host, maps: Host, sums: Host, counts: Host) -> None:
 
 @_compiled
 def shifted_products(activation: Host, gradient: Host, ry: int, rx: int, products: Host) -> None:
+    """Write the result of `sensitivity.shifted_products` into `products`, which starts at zero."""
     n, height, width, channels = activation.shape
     for image in range(n):
         for y in range(height):
@@ -152,6 +161,7 @@ def shifted_products(activation: Host, gradient: Host, ry: int, rx: int, product
 
 @_compiled
 def weighted_shifts(activation: Host, weights: Host, ry: int, rx: int, totals: Host) -> None:
+    """Add the result of `sensitivity.weighted_shifts` to `totals`."""
     n, height, width, channels = activation.shape
     for image in range(n):
         for y in range(height):

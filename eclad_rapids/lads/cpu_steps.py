@@ -18,21 +18,25 @@ def _nonzero_taps(matrix: Host, dtype: np.dtype, multiple: int) -> tuple[Host, H
 
 
 def _padded(cells: Host, weights: Host, multiple: int) -> tuple[Host, Host]:
-    """Add taps of no weight, up to a multiple of the number that a loop takes at once."""
+    """Add taps of zero weight, up to a multiple of the number that a loop takes at once."""
     padding = [(0, 0)] * (cells.ndim - 1) + [(0, -cells.shape[-1] % multiple)]
     # With unsigned indices, Numba need not allow for negative ones.
     return np.pad(cells, padding).astype(np.uint32), np.pad(weights, padding)
 
 
 class CpuSteps(Steps):
+    """The steps of `Steps`, as fused Numba loops."""
+
     holds_maps = False
 
     def __init__(self, matrices: Sequence[Matrices], n_concepts: int, like: Host) -> None:
         super().__init__(matrices, n_concepts, like)
         along_y, along_x = [m.y for m in matrices], [m.x for m in matrices]
-        self._dtype, self._size = like.dtype, self.upsampling.linear.size
+        self._dtype = like.dtype
+        self._size = self.upsampling.linear.size
         self._layout = layout_of(matrices)
         self._y, self._x = tap_tables(along_y, like.dtype), tap_tables(along_x, like.dtype)
+        # The `assign` loop takes eight taps at once along y, and two along x.
         self._assign_taps = (
             *_nonzero_taps(np.hstack(along_y), like.dtype, 8),
             *_padded(*self._x, 2),
@@ -41,8 +45,10 @@ class CpuSteps(Steps):
             [table for u in layer for table in _nonzero_taps(pair_weights(u), like.dtype, 2)]
             for layer in matrices
         ]
-        self._summed = np.zeros((len(matrices), self._size[1] + 1, self._layout[:, 1].max()))
-        for summed, matrix in zip(self._summed, along_x, strict=True):
+        self._running_sums_x = np.zeros(
+            (len(matrices), self._size[1] + 1, self._layout[:, 1].max())
+        )
+        for summed, matrix in zip(self._running_sums_x, along_x, strict=True):
             summed[1:, : matrix.shape[1]] = matrix.cumsum(axis=0)
 
     def assign(self, activations: Sequence[Host], rule: assignment.NearestCentroid) -> Host:
@@ -54,6 +60,7 @@ class CpuSteps(Steps):
     def _assign(
         self, activations: Sequence[Host], rule: assignment.NearestCentroid
     ) -> tuple[Host, Host]:
+        """Return each pixel's concept and that concept's score, (image, y, x) each."""
         best = np.empty((len(activations[0]), *self._size), self._dtype)
         labels = np.empty(best.shape, assignment.label_dtype(self.n_concepts))
         scores = rule.scores_in_a_row(activations)
@@ -61,12 +68,13 @@ class CpuSteps(Steps):
         return labels, best
 
     def counts(self, labels: Host) -> Host:
-        return self._sums(labels, np.empty((len(labels), 0, *self._size), self._dtype))[1]
+        no_maps = np.empty((len(labels), 0, *self._size), self._dtype)
+        return self._sums_and_counts(labels, no_maps)[1]
 
     def lad_sums(self, activations: Sequence[Host], labels: Host) -> Host:
         n_cells = self._layout[:, :2].prod(axis=1).sum()
         shares = np.zeros((len(labels), self.n_concepts, n_cells), self._dtype)
-        cpu_kernels.shares(labels, self._layout, *self._y, self._x[0], self._summed, shares)
+        cpu_kernels.shares(labels, self._layout, *self._y, self._x[0], self._running_sums_x, shares)
         sums = []
         for layer, start in zip(activations, self._layout[:, 2], strict=True):
             n, channels = len(layer), layer.shape[-1]
@@ -75,9 +83,9 @@ class CpuSteps(Steps):
         return np.concatenate(sums, axis=2).sum(axis=0, dtype=np.float64)
 
     def map_sums(self, labels: Host, maps: Host) -> Host:
-        return self._sums(labels, maps)[0].astype(maps.dtype)
+        return self._sums_and_counts(labels, maps)[0].astype(maps.dtype)
 
-    def _sums(self, labels: Host, maps: Host) -> tuple[Host, Host]:
+    def _sums_and_counts(self, labels: Host, maps: Host) -> tuple[Host, Host]:
         shape = (len(labels), self.n_concepts)
         sums, counts = np.zeros((*shape, maps.shape[1])), np.zeros(shape, np.int64)
         cpu_kernels.run_sums(labels, maps, sums, counts)
@@ -90,7 +98,8 @@ class CpuSteps(Steps):
         return maps
 
     def _shifted_products(self, layer: Host, gradient: Host, reach: tuple[int, int]) -> Host:
-        (n, height, width, _), (ry, rx) = layer.shape, reach
+        n, height, width, _ = layer.shape
+        ry, rx = reach
         products = np.zeros((n, (2 * ry + 1) * height, (2 * rx + 1) * width), self._dtype)
         cpu_kernels.shifted_products(layer, gradient, ry, rx, products)
         return products

@@ -25,18 +25,21 @@ _C_TYPES = {
 
 
 def source_for(real: str, label: str) -> str:
+    """Return the kernels' CUDA source, for the named dtypes of values and of labels."""
     kernels = files(__package__).joinpath("kernels.cu").read_text(encoding="utf-8")
     return f"typedef {_C_TYPES[real]} real;\ntypedef {_C_TYPES[label]} label;\n{kernels}"
 
 
 def _spans(matrix: np.ndarray) -> np.ndarray:
-    """For each cell, the first pixel that reads it and the one past the last."""
+    """Return, for each cell, the first pixel that reads it and the one past the last."""
     used = matrix != 0
     spans = np.column_stack([used.argmax(axis=0), len(used) - used[::-1].argmax(axis=0)])
     return (spans * used.any(axis=0)[:, None]).astype(np.int32)
 
 
 class CudaSteps(Steps):
+    """The steps of `Steps`, as fused CUDA kernels."""
+
     holds_maps = False
 
     def __init__(
@@ -47,8 +50,9 @@ class CudaSteps(Steps):
         compiler: Callable[[str], Launcher],
     ) -> None:
         super().__init__(matrices, n_concepts, like)
-        self._xp, self._label = namespace(like), assignment.label_dtype(n_concepts)
-        self._launcher = compiler(source_for(str(like.dtype), self._label))
+        self._xp = namespace(like)
+        self._label_dtype = assignment.label_dtype(n_concepts)
+        self._launcher = compiler(source_for(str(like.dtype), self._label_dtype))
         self._size = self.upsampling.linear.size
         y, x = (tap_tables(axis, like.dtype) for axis in zip(*matrices, strict=True))
         self._taps = (y[0].shape[2], x[0].shape[2])
@@ -63,13 +67,14 @@ class CudaSteps(Steps):
         ]
 
     def _launch(self, name: str, threads: int, arrays: Sequence[Array], *sizes: int) -> None:
-        # A kernel sees only pointers. Outputs are new, so they are never copied here.
+        """Run a kernel, whose arguments are the number of threads, the arrays and the sizes."""
+        # A kernel needs contiguous arrays. Outputs already are, so it never writes to a copy.
         pointers = [self._xp.ascontiguousarray(array) for array in arrays]
         self._launcher(name, threads, [np.int64(threads), *pointers, *map(np.int64, sizes)])
 
     def assign(self, activations: Sequence[Array], rule: assignment.NearestCentroid) -> Array:
         scores = rule.scores_in_a_row(activations)
-        labels = self._xp.empty((len(activations[0]), *self._size), dtype=self._label)
+        labels = self._xp.empty((len(activations[0]), *self._size), dtype=self._label_dtype)
         sizes = (*self._size, len(activations), *self._taps, *scores.shape)
         self._launch("assign", labels.size, [scores, *self._tables, labels], *sizes)
         return labels
@@ -97,16 +102,19 @@ class CudaSteps(Steps):
         return self._xp.sum(columns, axis=3)
 
     def _shifted_products(self, layer: Array, gradient: Array, reach: tuple[int, int]) -> Array:
-        (n, height, width, _), (ry, rx) = layer.shape, reach
+        n, height, width, _ = layer.shape
+        ry, rx = reach
         products = self._xp.zeros(
             (n, (2 * ry + 1) * height, (2 * rx + 1) * width), dtype=layer.dtype
         )
-        threads, arrays = _WARP * n * height * width, [layer, gradient, products]
+        threads = _WARP * n * height * width
+        arrays = [layer, gradient, products]
         self._launch("shifted_products", threads, arrays, *layer.shape[1:], *reach)
         return products
 
     def _weighted_shifts(self, layer: Array, weights: Array, reach: tuple[int, int]) -> Array:
         totals = self._xp.empty(layer.shape, dtype=layer.dtype)
-        threads, arrays = _WARP * math.prod(layer.shape[:3]), [layer, weights, totals]
+        threads = _WARP * math.prod(layer.shape[:3])
+        arrays = [layer, weights, totals]
         self._launch("weighted_shifts", threads, arrays, *layer.shape[1:], *reach)
         return totals

@@ -1,4 +1,4 @@
-"""From sums of sensitivities to CS (Eq. 6) and RI (Eq. 7). The arrays are small host ones."""
+"""CS (Eq. 6) and RI (Eq. 7), from sums of sensitivities. The arrays are small NumPy ones."""
 
 from typing import NamedTuple
 
@@ -34,13 +34,13 @@ def mean_or_zero(total: np.ndarray, count: np.ndarray) -> np.ndarray:
 
 
 def contrastive_sensitivity(totals: ClassTotals) -> np.ndarray:
-    """Eq. 6, (concept, class). Means are over pixels, and a mean over no pixels is 0."""
+    """Return CS (Eq. 6), (concept, class). Means are over pixels, and a mean over none is 0."""
     pixels_elsewhere = totals.pixels.sum(axis=1, keepdims=True) - totals.pixels
     inside = mean_or_zero(totals.own, totals.pixels)
     return inside - mean_or_zero(totals.elsewhere, pixels_elsewhere)
 
 
 def relative_importance(contrastive: np.ndarray) -> np.ndarray:
-    """Eq. 7: each concept's CS of largest magnitude, with its sign, over the largest of all."""
+    """Return RI (Eq. 7): a concept's signed CS of largest magnitude, over the largest of all."""
     strongest = contrastive[np.arange(len(contrastive)), np.abs(contrastive).argmax(axis=1)]
     return mean_or_zero(strongest, np.abs(strongest).max())

@@ -11,7 +11,7 @@ from eclad_rapids.lads.upsampling import Matrices, taps
 def sample_lads(
     activations: Sequence[Array], matrices: Sequence[Matrices], positions: np.ndarray
 ) -> Array:
-    """The LADs at the (image, y, x) rows of `positions`, (pixel, channel)."""
+    """Return the LADs at the (image, y, x) rows of `positions`, as (pixel, channel)."""
     xp = namespace(activations[0])
     image, y, x = positions.T
     parts = []

@@ -9,7 +9,7 @@ from eclad_rapids.backend.arrays import Array, namespace, row_products, zeros_on
 
 
 def _shifted(layer: Array, reach: tuple[int, int]) -> list[list[Array]]:
-    """Views of the layer moved by every (dy, dx) within reach, zero beyond its border."""
+    """Return views of the layer moved by every (dy, dx) within reach, zero beyond its border."""
     n, height, width, channels = layer.shape
     ry, rx = reach
     padded = zeros_on_device_of((n, height + 2 * ry, width + 2 * rx, channels), layer)
@@ -21,7 +21,7 @@ def _shifted(layer: Array, reach: tuple[int, int]) -> list[list[Array]]:
 
 
 def shifted_products(activation: Array, gradient: Array, reach: tuple[int, int]) -> Array:
-    """`g·a` for every shift of `a`, tiled into (image, shifts × y, shifts × x)."""
+    """Return `g·a` for every shift of `a`, tiled into (image, shifts × y, shifts × x)."""
     xp = namespace(activation)
     rows = [
         xp.concat([row_products(gradient, moved) for moved in row], axis=2)
@@ -42,7 +42,7 @@ def weighted_shifts(activation: Array, weights: Array, reach: tuple[int, int]) -
 
 
 def sums_under_masks(masks: Array, sensitivities: Array) -> Array:
-    """From masks and (image, class, y, x) sensitivities to (image, concept, class)."""
+    """Sum (image, class, y, x) sensitivities under the masks, into (image, concept, class)."""
     xp = namespace(masks)
     n, n_concepts = masks.shape[:2]
     weights = xp.reshape(xp.astype(masks, sensitivities.dtype), (n, n_concepts, -1))

@@ -8,15 +8,19 @@ from eclad_rapids.lads.upsampling import Matrices, Upsampling
 
 
 class Steps:
-    """For one set of layers and a number of concepts, on the device that holds `like`."""
+    """The per-pixel steps for one set of layers and one number of concepts.
 
-    holds_maps = True  # a full-size one for each concept and image
+    They run on the device that holds `like`. Subclasses replace them with fused kernels.
+    """
+
+    holds_maps = True  # whether the steps build a full-size map for each concept and image
 
     def __init__(self, matrices: Sequence[Matrices], n_concepts: int, like: Array) -> None:
         self.upsampling = Upsampling.on_device_of(matrices, like)
         self.n_concepts = n_concepts
 
     def assign(self, activations: Sequence[Array], rule: assignment.NearestCentroid) -> Array:
+        """Return the concept of every pixel, (image, y, x)."""
         return assignment.assign(activations, rule, self.upsampling)
 
     def best_scores(self, activations: Sequence[Array], rule: assignment.NearestCentroid) -> Array:
@@ -25,15 +29,16 @@ class Steps:
         return namespace(scores).max(scores, axis=1)
 
     def counts(self, labels: Array) -> Array:
-        """Areas, (image, concept), in int64."""
+        """Return each concept's area, (image, concept), in int64."""
         return assignment.pixel_counts(assignment.concept_masks(labels, self.n_concepts))
 
     def lad_sums(self, activations: Sequence[Array], labels: Array) -> Array:
+        """Sum the LADs of each concept's pixels, into (concept, channel), in float64."""
         masks = assignment.concept_masks(labels, self.n_concepts)
         return assignment.lad_sums(activations, masks, self.upsampling)
 
     def map_sums(self, labels: Array, maps: Array) -> Array:
-        """From (image, class, y, x) maps to (image, concept, class)."""
+        """Sum (image, class, y, x) maps over each concept's pixels: (image, concept, class)."""
         return sensitivity.sums_under_masks(assignment.concept_masks(labels, self.n_concepts), maps)
 
     def sensitivities(self, activations: Sequence[Array], gradients: Sequence[Array]) -> Array:
@@ -52,6 +57,7 @@ class Steps:
         return [self._weighted_shifts(*layer) for layer in layers]
 
     def _spread_pairs(self, products: Sequence[Array]) -> Array:
+        """Upsample the layers' shifted products and add them up, into (image, y, x)."""
         return self.upsampling.pairs.spread(products)
 
     def _shifted_products(self, layer: Array, gradient: Array, reach: tuple[int, int]) -> Array:

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Glyph:
-    """One primitive in one class. A space among its characters stands for leaving it out."""
+    """How one primitive is drawn in one class.
+
+    Successive images take its `characters` in turn, and a space leaves it out of that image.
+    """
 
     primitive: int
     characters: str
@@ -15,15 +18,19 @@ class Glyph:
 
 @dataclass(frozen=True)
 class Scene:
-    """Primitives are numbered from 1, and the last is the background."""
+    """What the images of one dataset show.
+
+    Primitives are the things in an image. They are numbered from 1, and the last is the background.
+    """
 
     primitives: tuple[str, ...]
-    classes: dict[str, Glyph]  # the glyph that makes each class, and so is important
+    classes: dict[str, Glyph]  # the glyph that defines each class, and so counts as important
     distractors: tuple[Glyph, ...]
     background: str
 
     @property
     def fills(self) -> set[str]:
+        """The names of all the colours and materials that the scene uses."""
         return {self.background, *(g.fill for g in (*self.classes.values(), *self.distractors))}
 
 

@@ -47,7 +47,9 @@ def synthesize(options: SynthesizeOptions) -> Path:
     ['A', 'B']
     """
     dataset, per_class, size, seed = options.dataset, options.per_class, options.size, options.seed
-    scene, out, textures = SCENES[dataset], Path(options.out), options.textures
+    scene = SCENES[dataset]
+    out = Path(options.out)
+    textures = options.textures
     important = {glyph.primitive for glyph in scene.classes.values()}
     photographs = {} if textures is None else find_photographs(Path(textures), scene.fills)
     manifest = {
@@ -74,7 +76,7 @@ def synthesize(options: SynthesizeOptions) -> Path:
         raise InputError(f"{out} already holds something else. Choose a new or empty --out.")
     swatches = swatches_for(scene.fills, photographs, seed)
     make_folder(out)
-    # Built aside, so that an interrupted command leaves no half of a dataset.
+    # Draw into a scratch folder, so that an interrupted command leaves no partial dataset.
     with scratch_folder(out / _STAGING) as staging:
         _write_images(staging, scene, swatches, per_class, size, seed)
         (staging / MANIFEST).write_bytes(text.encode())
@@ -99,20 +101,21 @@ def _write_images(
 
 @cache
 def glyph_mask(character: str, font_size: int) -> np.ndarray:
-    """The character's pixels, without anti-aliasing, so that masks are exact."""
+    """Return the character's pixels, without anti-aliasing, so that masks are exact."""
     font = ImageFont.truetype(_FONT, font_size)
     canvas = Image.new("L", (2 * font_size, 2 * font_size))
     ImageDraw.Draw(canvas).text((font_size, font_size), character, 255, font, anchor="mm")
-    solid = canvas.point(lambda level: 255 * (level >= 128))
+    solid = canvas.point(lambda level: 255 if level >= 128 else 0)
     return np.asarray(solid.crop(solid.getbbox() or (0, 0, 0, 0))) > 0
 
 
 def _shapes(glyph: Glyph, size: int) -> list[np.ndarray]:
+    """Return a mask for each of the glyph's characters, scaled for an image of that size."""
     return [glyph_mask(c, round(glyph.font_size * size / _DEFAULT_SIZE)) for c in glyph.characters]
 
 
 def _place(boxes: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-    """Top left corners at which boxes of the given heights and widths do not touch."""
+    """Draw random top left corners at which boxes of the given heights and widths do not touch."""
     while True:
         corners = rng.integers(1, size - boxes)
         apart = (corners[:, None] > (corners + boxes)[None]).any(axis=2)
@@ -123,8 +126,10 @@ def _place(boxes: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray
 def _draw(
     scene: Scene, main: Glyph, swatches: Swatches, size: int, index: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Return one image with the class's `main` glyph, and the primitive's number at each pixel."""
+
     def crop(fill: str) -> np.ndarray:
-        """Takes the same random numbers whatever the fill."""
+        """Cut a random patch from a fill. Every fill uses up the same random numbers."""
         which, *corner = rng.random(3)
         source = swatches[fill][int(which * len(swatches[fill]))]
         top, left = (corner * (np.array(source.shape[:2]) - _DEFAULT_SIZE + 1)).astype(int)
@@ -132,6 +137,7 @@ def _draw(
         picture = Image.fromarray((part * 255).round().astype(np.uint8))
         return np.array(picture.resize((size, size), Image.Resampling.BILINEAR))
 
+    # Each box fits any character that it may hold, so the layout is the same for every class.
     slots = [list(scene.classes.values()), *([glyph] for glyph in scene.distractors)]
     boxes = np.array(
         [np.max([s.shape for g in slot for s in _shapes(g, size)], axis=0) for slot in slots]

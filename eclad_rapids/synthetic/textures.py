@@ -13,7 +13,7 @@ from eclad_rapids.images.decoding import decode, flatten, for_display, reading
 from eclad_rapids.images.folders import list_images
 from eclad_rapids.images.preprocessing import Preprocessing
 
-SIDE = 448  # twice the usual image, so that crops differ
+SIDE = 448  # twice the default image size, so that crops differ
 
 COLOURS = {
     "green": (0.10, 0.62, 0.16),
@@ -29,21 +29,24 @@ Rng = np.random.Generator
 
 
 def _noise(rng: Rng, grain: float | tuple[float, float]) -> np.ndarray:
-    """Smooth noise of unit variance whose features are about `grain` pixels wide."""
+    """Return smooth noise of unit variance whose features are about `grain` pixels wide."""
     field = ndimage.gaussian_filter(rng.normal(size=(SIDE, SIDE)), grain, mode="wrap")
     return (field - field.mean()) / field.std()
 
 
 def _cells(rng: Rng, spacing: float, wobble: float) -> tuple[np.ndarray, np.ndarray]:
-    """Distances to the two nearest of some scattered points, and the number of the nearest."""
+    """Scatter random points, about `spacing` pixels apart, to divide the swatch into cells.
+
+    Return each pixel's distances to the two nearest points, and the number of the nearest.
+    """
     points = rng.uniform(0, SIDE, (int((SIDE / spacing) ** 2), 2))
     warp = wobble * np.stack([_noise(rng, 2), _noise(rng, 2)], axis=-1)
     distances, nearest = KDTree(points).query(np.indices((SIDE, SIDE)).transpose(1, 2, 0) + warp, 2)
     return distances, nearest[..., 0]
 
 
-def _lit(height: np.ndarray) -> np.ndarray:
-    """The slope of a relief towards a lamp at the top left."""
+def _shading(height: np.ndarray) -> np.ndarray:
+    """Return the shading of a relief: its slope towards a lamp at the top left."""
     slope = np.add(*np.gradient(height))
     return slope / slope.std()
 
@@ -54,7 +57,7 @@ def _tinted(colour: tuple[float, float, float], brightness: np.ndarray) -> np.nd
 
 def _orange_peel(rng: Rng) -> np.ndarray:
     distances, _ = _cells(rng, 6, 0.4)
-    light = _lit(0.6 * _noise(rng, 2.5) - np.exp(-(distances[..., 0] ** 2) / 4))
+    light = _shading(0.6 * _noise(rng, 2.5) - np.exp(-(distances[..., 0] ** 2) / 4))
     skin = _tinted((0.90, 0.53, 0.11), 0.95 + 0.05 * light + 0.03 * _noise(rng, 35))
     return skin + 0.3 * (light - 1.4).clip(0, 1.5)[..., None]
 
@@ -83,7 +86,7 @@ def _aluminium_foil(rng: Rng) -> np.ndarray:
 
 def _sponge(rng: Rng) -> np.ndarray:
     pores = (0.7 * _noise(rng, 1.2) + 0.7 * _noise(rng, 2.6) - 0.35).clip(0, 1.6)
-    brightness = 1 - 0.27 * pores + 0.04 * _lit(-pores) + 0.03 * _noise(rng, 0.5)
+    brightness = 1 - 0.27 * pores + 0.04 * _shading(-pores) + 0.03 * _noise(rng, 0.5)
     return _tinted((0.93, 0.80, 0.30), brightness)
 
 
@@ -103,7 +106,7 @@ def _swatch(fill: str, seed: int) -> np.ndarray:
 
 
 def find_photographs(root: Path, fills: Collection[str]) -> dict[str, list[Path]]:
-    """The photographs in `root/<material>/`, for the materials among `fills` that have a folder."""
+    """List the photographs in `root/<material>/`, for each material in `fills` that has some."""
     if not any((root / material).is_dir() for material in MATERIALS):
         raise InputError(
             f"--textures needs a folder with subfolders named after materials "
@@ -112,7 +115,8 @@ def find_photographs(root: Path, fills: Collection[str]) -> dict[str, list[Path]
     found = {}
     for material in sorted(set(fills) & set(MATERIALS)):
         folder = root / material
-        if names := list_images(folder) if folder.is_dir() else []:
+        names = list_images(folder) if folder.is_dir() else []
+        if names:
             found[material] = [folder / name for name in names]
         else:
             log.warning("There are no photographs in %s, so that material is generated.", folder)
@@ -120,7 +124,7 @@ def find_photographs(root: Path, fills: Collection[str]) -> dict[str, list[Path]
 
 
 def _photograph(path: Path) -> np.ndarray:
-    """Its top left corner, mirrored at the edges if it is too small."""
+    """Read a photograph's top left corner as a swatch, mirrored at the edges if too small."""
     with reading(path):
         pixels = for_display(flatten(decode(path.read_bytes())), Preprocessing())[:SIDE, :SIDE]
     missing = [(0, SIDE - length) for length in pixels.shape[:2]]
@@ -130,6 +134,7 @@ def _photograph(path: Path) -> np.ndarray:
 def swatches_for(
     fills: Collection[str], photographs: Mapping[str, list[Path]], seed: int
 ) -> dict[str, list[np.ndarray]]:
+    """Return the swatches of each fill: its photographs, or else one that is generated."""
     return {
         fill: [_photograph(path) for path in photographs.get(fill, [])] or [_swatch(fill, seed)]
         for fill in fills

@@ -9,19 +9,25 @@ from torch.optim import lr_scheduler
 
 
 def _uniform(low: float, high: float, like: torch.Tensor, *shape: int) -> torch.Tensor:
-    """One draw per image. It is made on the host, so that every device trains on the same."""
+    """Draw uniform numbers of that shape for each image in `like`.
+
+    They are drawn on the host, so that every device trains on the same numbers.
+    """
     return torch.empty(len(like), *shape).uniform_(low, high).to(like.device)
 
 
 class Recipe(ABC):
-    """Images are (image, y, x, channel) floats from 0 to 255."""
+    """A way to train: its optimizer, schedule, order of images and augmentation.
+
+    Images are (image, y, x, channel) floats from 0 to 255.
+    """
 
     optimizer: torch.optim.Optimizer
     epochs: int
 
     @abstractmethod
     def order(self, classes: torch.Tensor) -> torch.Tensor:
-        """The positions of one epoch's images."""
+        """Return the positions of one epoch's images, in the order in which to train on them."""
 
     @abstractmethod
     def augment(self, images: torch.Tensor) -> torch.Tensor: ...
@@ -30,12 +36,15 @@ class Recipe(ABC):
         pass
 
     def is_done(self, loss: float) -> bool:
-        """Called after each epoch."""
+        """Take the loss after an epoch, and say whether training should stop early."""
         return False
 
 
 class OneCycle(Recipe):
-    """AdamW with one cycle up to 2e-3, quarter turns, and brightness within ±30%."""
+    """The recipe for small datasets.
+
+    It uses AdamW with one cycle up to a rate of 2e-3, quarter turns, and brightness within ±30%.
+    """
 
     def __init__(
         self, module: nn.Module, steps_per_epoch: int, epochs: int | None, turns: bool
@@ -52,6 +61,7 @@ class OneCycle(Recipe):
 
     def augment(self, images: torch.Tensor) -> torch.Tensor:
         if self._turns:
+            # A quarter turn would change the shape of an image that is not square.
             step = 1 if images.shape[1] == images.shape[2] else 2
             turns = (torch.randint(4, (len(images),)) * step).tolist()
             images = torch.stack([image.rot90(k) for image, k in zip(images, turns, strict=True)])
@@ -62,8 +72,9 @@ class OneCycle(Recipe):
 
 
 class Paper(Recipe):
-    """Appendix B: SGD at 0.1 that falls on a plateau, balanced batches, jitter and affine warps.
+    """The recipe of the ECLAD paper's Appendix B.
 
+    It uses SGD at a rate of 0.1 that falls on a plateau, balanced batches, jitter and affine warps.
     The appendix gives no patience, stopping rule or strengths for the augmentation. These are ours.
     """
 

@@ -102,7 +102,8 @@ def train(options: TrainOptions) -> TrainingResult:
         warn_if_given(options, "turns", "with --recipe paper")
     if library_of(model) is None:
         warn_if_given(options, "from_scratch", "on a model that your own function builds")
-    where, out = torch.device(choose_torch_device(options.device)), Path(options.out)
+    device = torch.device(choose_torch_device(options.device))
+    out = Path(options.out)
     _check_out(out, options.overwrite)
     images: ImageSource = find_files(Path(data), options.pattern)
     refuse_fractional_labels(images)
@@ -113,7 +114,7 @@ def train(options: TrainOptions) -> TrainingResult:
     sizes = zip(images.class_names, np.bincount(images.classes), strict=True)
     log.info("Images per class: %s", some_of((f"{name} {size}" for name, size in sizes), 50))
 
-    with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
         module = build_model(model, pretrained=not options.from_scratch, n_classes=n_classes)
         # The model adapts to any interpolation, so training takes the quicker one.
@@ -125,18 +126,18 @@ def train(options: TrainOptions) -> TrainingResult:
             raise InputError(
                 f"{model} has {traced.n_outputs} outputs. Give it {n_classes}, one per class."
             )
-        locations = {
+        locations = {  # by whether the module is in training mode
             False: traced.logit_location,
             True: _location_in_training(module, preprocessing, traced),
         }
         images = images.prepared_by(preprocessing, None)
         warn_of_unused_preprocessing(options, images)
-        trainer = _Trainer(module.to(where), locations, images, options.batch_size, where)
+        trainer = _Trainer(module.to(device), locations, images, options.batch_size, device)
         kept, held = _split(images.classes, options.held_out, seed)
-        method = RECIPES[options.recipe](
+        recipe = RECIPES[options.recipe](
             module, trainer.steps(len(kept)), options.epochs, options.turns
         )
-        epochs_run = trainer.fit(method, kept, held)
+        epochs_run = trainer.fit(recipe, kept, held)
         result = TrainingResult(
             weights=out,
             class_names=images.class_names,
@@ -168,7 +169,10 @@ def _check_out(out: Path, overwrite: bool) -> None:
 
 
 def _split(classes: np.ndarray, share: float, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Hold out the same share of each class, and always keep one image of it."""
+    """Return the positions of the training images, and those of the held-out images.
+
+    The same share of each class is held out, but at least one of its images is kept for training.
+    """
     rng = random_generator(seed, Stream.TRAINING_SPLIT)
     held = np.zeros(len(classes), bool)
     for position in range(classes.max() + 1):
@@ -178,6 +182,8 @@ def _split(classes: np.ndarray, share: float, seed: int) -> tuple[torch.Tensor, 
 
 
 class _Trainer:
+    """A model's training loop, with all images in host memory."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -203,6 +209,7 @@ class _Trainer:
             self._pixels = images.read_many(range(len(images)), host).pixels
 
     def steps(self, n_images: int) -> int:
+        """Return the number of batches in an epoch of that many images."""
         # Batches of nearly equal size, and none of one image, which BatchNorm cannot take.
         return max(1, min(math.ceil(n_images / self._batch_size), n_images // 2))
 
@@ -213,11 +220,11 @@ class _Trainer:
         return run_for_logits(self._locations[self._module.training], self._module, inputs)
 
     def _batch(self, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._pixels[indices].to(self._device).float(), self._classes[indices].to(
-            self._device
-        )
+        pixels = self._pixels[indices].to(self._device).float()
+        return pixels, self._classes[indices].to(self._device)
 
     def fit(self, recipe: Recipe, kept: torch.Tensor, held: torch.Tensor) -> int:
+        """Train on the `kept` images, test on the `held` ones, and return how many epochs ran."""
         for epoch in range(1, recipe.epochs + 1):
             batches = kept[recipe.order(self._classes[kept])].tensor_split(self.steps(len(kept)))
             self._module.train()
@@ -250,7 +257,7 @@ class _Trainer:
 
     @torch.no_grad()
     def evaluate(self, indices: torch.Tensor) -> tuple[float, float]:
-        """The loss and the accuracy."""
+        """Return the loss and the accuracy on those images."""
         self._module.eval()
         batches = (self._batch(indices[rows])[0] for rows in slices(len(indices), self._batch_size))
         logits = torch.cat([self._logits(pixels) for pixels in batches]).cpu()
