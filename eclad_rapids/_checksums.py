@@ -15,7 +15,10 @@ _PART_BYTES = 2**20
 
 
 def checksum(file: BinaryIO) -> int:
-    """Return a whole file's CRC-32C. Reading makes `bytes` without the GIL, unlike `tobytes`."""
+    """Return a whole file's CRC-32C.
+
+    It reads the file, since that makes `bytes` without the GIL and an array's `tobytes` does not.
+    """
     file.seek(0)
     value = 0
     while part := file.read(_PART_BYTES):

@@ -1,7 +1,7 @@
 """Telling the user that a slower way took the place of the usual one.
 
 The code that falls back calls `report_fallback`. Whoever runs it collects those reports, in order
-to keep them in a store or to carry them home from a worker. In the end they are logged.
+to keep them in a store or to send them back from a worker. In the end they are logged.
 """
 
 import threading

@@ -1,4 +1,4 @@
-"""Writing users' files without losing any."""
+"""Writing files safely (atomic replacement, flushing to disk), and CSV for spreadsheets."""
 
 import errno
 import os
@@ -68,13 +68,16 @@ def replacing(path: Path, *, flush: bool = True) -> Iterator[Path]:
         if flush:
             flush_folder(path.parent)
     finally:
-        with suppress(OSError):  # On a read-only disk, this would hide the real error.
+        with suppress(OSError):  # A failure here, as on a read-only disk, must not hide the cause.
             partial.unlink()
 
 
 @contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder. Its name is fixed, so what a killed process left there is cleared."""
+    """Yield an empty folder, and remove it afterwards.
+
+    Its name is fixed, so what a killed process left there is cleared.
+    """
     shutil.rmtree(path, ignore_errors=True)
     make_folder(path)
     try:
@@ -107,7 +110,7 @@ def flush_folder(path: Path) -> None:
 
 
 def to_csv(table: "pd.DataFrame") -> str:
-    """CSV text in which a spreadsheet will not take any name for a formula."""
+    """Return a table as CSV text in which a spreadsheet will not take any name for a formula."""
 
     def as_text(cell: object) -> object:
         is_formula = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS)

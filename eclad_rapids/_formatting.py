@@ -4,7 +4,7 @@ import math
 
 
 def percent(share: float) -> str:
-    """Never rounds a little down to none, or nearly all up to all."""
+    """Format a share as a percentage, never rounding a little to 0% or nearly all to 100%."""
     if math.isnan(share):
         return "–"
     if 0 < share < 0.001:
@@ -15,7 +15,11 @@ def percent(share: float) -> str:
 
 
 def figure(value: float | None) -> str:
-    """A score with as many digits as are worth reading."""
+    """Format a score with as many digits as are worth reading."""
     if value is None or math.isnan(value):
         return "–"
-    return f"{value:z,.{2 if abs(value) < 10 else 1 if abs(value) < 1000 else 0}f}"
+    if abs(value) < 10:
+        return f"{value:z,.2f}"
+    if abs(value) < 1000:
+        return f"{value:z,.1f}"
+    return f"{value:z,.0f}"

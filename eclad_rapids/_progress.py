@@ -22,7 +22,7 @@ _is_quiet = ContextVar("is_quiet", default=False)
 
 
 def _prepare_record(record: logging.LogRecord) -> bool:
-    """Make a record safe to print, since it may hold users' names, and drop it if need be."""
+    """Make a record safe to print, since it may hold users' names, and drop it in `quiet`."""
     record.msg, record.args = printable(record.getMessage()), None
     return not _is_quiet.get()
 

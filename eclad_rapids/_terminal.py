@@ -5,7 +5,7 @@ from typing import TextIO
 
 # Control characters, marks that reorder text, line separators, and bytes that were never UTF-8.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u2028\u2029\ud800-\udfff]")
-_PLAIN_FORMS = str.maketrans("“”×–−", '""x--')
+_ASCII_FORMS = str.maketrans("“”×–−", '""x--')
 
 
 def escaped(character: str) -> str:
@@ -13,7 +13,7 @@ def escaped(character: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Write out the characters that would move the cursor, recolour or reorder the text."""
+    """Escape the characters that would move the cursor, recolour or reorder the text."""
     return _UNSAFE.sub(lambda found: escaped(found[0]), text)
 
 
@@ -22,5 +22,5 @@ def show(text: str, stream: TextIO) -> None:
     text = "\n".join(map(printable, text.split("\n")))
     encoding = stream.encoding or "utf-8"
     if not encoding.lower().startswith("utf"):
-        text = text.translate(_PLAIN_FORMS).encode(encoding, "backslashreplace").decode(encoding)
+        text = text.translate(_ASCII_FORMS).encode(encoding, "backslashreplace").decode(encoding)
     print(text, file=stream, flush=True)

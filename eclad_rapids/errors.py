@@ -67,13 +67,13 @@ def some_of(items: Iterable[object], limit: int = 5) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests near misses, with a leading space, or nothing."""
+    """Return a sentence that suggests near misses, with a leading space, or an empty string."""
     close = difflib.get_close_matches(word, list(known), n=3)
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote."""
+    """Return the first line of another library's error, short enough to quote."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")
 
 

@@ -18,7 +18,7 @@ from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
 from eclad_rapids.images.sources import Decoded, ImageSource
 from eclad_rapids.images.transforms import OwnTransform
 
-# Datasets are written for processes. In threads, one with a file handle would mix its items up.
+# Datasets are seldom thread-safe: one that keeps a file open would mix up its items.
 _ONE_READER = threading.Lock()
 
 
@@ -27,16 +27,16 @@ class ListedLabelError(InputError):
 
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
-        self.cause = cause  # without any advice that is added on the way up
+        self.cause = cause  # the message alone, since callers may append advice to the error
 
 
 class OtherLabelsError(ListedLabelError):
-    """The listed labels are not those of the store that is there, which may have read the items."""
+    """The listed labels differ from an existing store's, which may have come from the items."""
 
 
 @dataclass(frozen=True)
 class DatasetImages(ImageSource):
-    """Items of (image, label). An image's name is its index in the dataset."""
+    """The images of a Dataset of (image, label) pairs. Each is named by its index there."""
 
     dataset: Any
     listed_labels: np.ndarray | None = None  # by the dataset's own index, and yet to be checked
@@ -56,6 +56,7 @@ class DatasetImages(ImageSource):
 
 
 def _item(dataset: Any, index: int) -> tuple[Any, int]:
+    """Return an item's image and its label, which must be a whole number."""
     try:
         item = dataset[index]
     except OSError as error:
@@ -79,6 +80,7 @@ def _item(dataset: Any, index: int) -> tuple[Any, int]:
 
 
 def innermost(dataset: Any) -> Any:
+    """Return the dataset inside any Subset wrappers."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return dataset
@@ -100,7 +102,8 @@ def _named_labels(dataset: Any) -> dict[str, int] | None:
     if isinstance(mapping, Mapping) and not any(isinstance(name, tuple) for name in listed):
         return {str(name): int(label) for name, label in mapping.items()}
     uses = Counter(map(str, listed))
-    if not listed or len(uses) < len(listed) == len(dataset):  # They are the items' classes.
+    # With repeats and one entry per item, `classes` holds the items' labels and not class names.
+    if not listed or len(uses) < len(listed) == len(dataset):
         return None
     return {
         str(name) if uses[str(name)] == 1 else f"{name} ({label})": label
@@ -109,6 +112,7 @@ def _named_labels(dataset: Any) -> dict[str, int] | None:
 
 
 def _refuse_conflicting_parts(dataset: ConcatDataset[Any]) -> None:
+    """Refuse a ConcatDataset whose parts give one class different labels."""
     labels: dict[str, int] = {}
     for part in dataset.datasets:
         for name, label in (_named_labels(part) or {}).items():
@@ -121,6 +125,7 @@ def _refuse_conflicting_parts(dataset: ConcatDataset[Any]) -> None:
 
 
 def _class_names(present: Sequence[int], named: Mapping[str, int] | None) -> tuple[str, ...]:
+    """Return the name of each label in `present`, or its number if the classes have no names."""
     if named is None:
         return tuple(map(str, present))
     names: dict[int, str] = {}
@@ -147,13 +152,13 @@ def _listed_labels(dataset: Any) -> np.ndarray | None:
         return None
     try:
         labels = np.asarray(listed)
-    except (TypeError, ValueError):  # It is something else of that name.
+    except (TypeError, ValueError):  # The attribute holds something other than labels.
         return None
     return labels if labels.shape == (len(dataset),) and labels.dtype.kind in "iu" else None
 
 
-def _trusted_labels(dataset: Any) -> np.ndarray | None:
-    """Return the listed labels if an item of each class bears them out. `read` checks the rest."""
+def _spot_checked_labels(dataset: Any) -> np.ndarray | None:
+    """Return the listed labels if each class's first item agrees. `read` checks the rest."""
     labels = _listed_labels(dataset)
     if labels is None:
         return None
@@ -169,6 +174,7 @@ def open_dataset(
     knows_normalisation: bool,
     use_listed_labels: bool,
 ) -> DatasetImages:
+    """Check a Dataset, find its labels, and return its images ordered by class."""
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise InputError(
             "The data must be a folder, or a Dataset that has a length and at least one item. "
@@ -183,6 +189,7 @@ def open_dataset(
     elif transform is not None:
         preprocessing = replace(preprocessing, size=transform.output_size(picture))
     preprocessing = preprocessing.checked()
+    # Random augmentation may leave an image as it is, so one repeat would not be enough.
     pixels, *again = (
         prepare(_item(dataset, 0)[0], preprocessing, transform, "item 0").pixels for _ in range(9)
     )
@@ -191,7 +198,8 @@ def open_dataset(
             "The dataset gives another image each time item 0 is read. "
             "Use the evaluation transform, without random augmentation."
         )
-    labels = listed = _trusted_labels(dataset) if use_listed_labels else None
+    listed = _spot_checked_labels(dataset) if use_listed_labels else None
+    labels = listed
     if labels is None:
         indices = track(range(len(dataset)), "Reading labels", len(dataset))
         labels = np.array([_item(dataset, index)[1] for index in indices])
@@ -199,6 +207,9 @@ def open_dataset(
     present, classes = np.unique(labels[order], return_inverse=True)
     known = _named_labels(dataset)
     class_names = _class_names(present.tolist(), known)
+    dataset_labels = known
+    if known:
+        dataset_labels = known | dict(zip(class_names, present.tolist(), strict=True))
     names = [str(i) for i in order]
     return DatasetImages(
         names,
@@ -209,5 +220,5 @@ def open_dataset(
         listed,
         transform=transform,
         numbered=known is None,
-        dataset_labels=known and known | dict(zip(class_names, present.tolist(), strict=True)),
+        dataset_labels=dataset_labels,
     )

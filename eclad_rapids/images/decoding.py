@@ -1,4 +1,4 @@
-"""From a file to the picture that a viewer shows."""
+"""Decoding image files into upright pictures, as a viewer shows them."""
 
 import hashlib
 import io
@@ -16,11 +16,11 @@ from eclad_rapids.images.preprocessing import Preprocessing
 
 MAX_IMAGE_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "AVIF")
-_DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B")
+_DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B")  # Pillow's modes for grey of over 8 bits
 
 
 def digest(content: bytes) -> int:
-    """64 bits that tell whether an image has changed."""
+    """Return a 64-bit hash, which tells whether an image has changed."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
@@ -38,7 +38,7 @@ def reading(name: object) -> Iterator[None]:
 
 
 def open_header(file: BinaryIO) -> ImageFile.ImageFile:
-    """A picture whose pixels are yet to be decoded."""
+    """Open a picture without decoding its pixels, and refuse one that is too large."""
     picture = Image.open(file, formats=_FORMATS)
     if picture.width * picture.height > MAX_IMAGE_PIXELS:
         raise ValueError(
@@ -60,7 +60,10 @@ def decode(content: bytes, *, keep_depth: bool = False) -> Image.Image:
 
 
 def decode_pixels(picture: ImageFile.ImageFile, *, keep_depth: bool) -> Image.Image:
-    """As `decode`, for a picture from `open_header`."""
+    """Decode a picture from `open_header`, and turn it upright.
+
+    With `keep_depth`, refuse 16-bit colour, which Pillow would reduce to 8 bits.
+    """
     # A camera's MPO holds the photograph first, and then its previews.
     if picture.format != "MPO" and getattr(picture, "n_frames", 1) > 1:
         raise ValueError("it has several pages or frames, and each needs a file of its own")
@@ -74,7 +77,7 @@ def decode_pixels(picture: ImageFile.ImageFile, *, keep_depth: bool) -> Image.Im
 
 def decoding_bytes(header: Image.Image) -> int:
     """Estimate the memory that decoding and preparing a picture takes at its peak."""
-    # Pillow holds 4 bytes a pixel. Turning takes one copy, and flattening or rescaling three.
+    # Pillow holds 4 bytes a pixel. Rotating adds one copy; flattening or rescaling adds three.
     copies = 4 if header.has_transparency_data or header.mode in _DEEP_MODES else 2
     return 4 * copies * header.width * header.height
 
@@ -96,12 +99,13 @@ def read_picture(path: Path, *, keep_depth: bool = False) -> Image.Image:
 
 
 def open_picture(path: Path) -> Image.Image:
+    """Decode a file to RGB or grey, with any transparency over white."""
     with reading(path):
         return flatten(decode(path.read_bytes()))
 
 
 def for_display(picture: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
-    """A flattened picture at its own size, as (y, x, 3) uint8."""
+    """Return a flattened picture at its own size, as (y, x, 3) uint8."""
     if picture.mode in _DEEP_MODES:
         picture = Image.fromarray(preprocessing.deep_levels(picture).round().astype(np.uint8))
     return np.asarray(picture.convert("RGB"))

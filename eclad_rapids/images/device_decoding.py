@@ -19,12 +19,14 @@ from eclad_rapids.images.tensors import resize_tensors
 from eclad_rapids.images.windows import Size, Window
 
 _END_OF_IMAGE = b"\xff\xd9"
-# In levels of 255, on average over an image. Decoders differ in how they upsample the chroma.
+# The mean difference from Pillow's pixels that an image may have, on a scale of 0 to 255.
+# Some is expected, since decoders differ in how they upsample the chroma.
 _MAX_DIFFERENCE = 4
-_MIN_TORCHCODEC = (0, 17)  # Before it, nvJPEG's hardware engine ignores its stream.
+_MIN_TORCHCODEC = (0, 17)  # In older ones, nvJPEG's hardware engine ignores the CUDA stream.
 
 
 def require_device_decoding(images: ImageSource) -> None:
+    """Refuse `--jpeg-decoder device` if these images or this installation cannot use it."""
     obstacle = None
     if not isinstance(images, ImageFiles) or images.transform is not None:
         obstacle = "cannot run a Dataset's code or a `transform`"
@@ -46,6 +48,8 @@ def _torchcodec_release() -> tuple[int, ...]:
 
 
 class _Jpeg(NamedTuple):
+    """A JPEG file that has been read, and is yet to be decoded on the device."""
+
     content: bytes
     size: Size
     window: Window
@@ -53,14 +57,15 @@ class _Jpeg(NamedTuple):
 
 
 class DeviceDecoder:
-    """Takes the plain JPEG files of a batch, and leaves the others to Pillow."""
+    """A reader that decodes plain JPEG files on the device, and leaves other files to Pillow."""
 
     def __init__(self, images: ImageFiles) -> None:
         self._images = images
         self._is_trusted: bool | None = None  # None until a batch has been compared with Pillow's
-        self._has_refused = False
+        self._has_reported_refusal = False
 
     def read_many(self, indices: Sequence[int], device: Device) -> Batch:
+        """Read a batch. The first that the device decodes is compared with Pillow's result."""
         if self._is_trusted is False:
             return self._images.read_many(indices, device)
         files = list(device.threads.map(self._read, indices))
@@ -70,38 +75,39 @@ class DeviceDecoder:
         try:
             pixels = self._pixels(files, device)
         except RuntimeError as error:
-            files = self._without_refused(files, indices, device, first_line(error))
+            files = self._replace_refused(files, indices, device, first_line(error))
             try:
                 pixels = self._pixels(files, device)
             except RuntimeError as error:  # Each file passes alone, but not the batch.
-                self._step_aside(first_line(error))
+                self._switch_to_pillow(first_line(error))
                 return self._images.read_many(indices, device)
         if self._is_trusted is None and any(isinstance(file, _Jpeg) for file in files):
             reference = self._images.read_many(indices, device)
-            if fault := _difference(pixels.cpu(), reference.pixels):
-                self._step_aside(fault)
+            if fault := _describe_mismatch(pixels.cpu(), reference.pixels):
+                self._switch_to_pillow(fault)
                 return reference
-            self._is_trusted = self._is_trusted is not False  # Another block may have failed.
+            if self._is_trusted is None:  # Another thread may have switched to Pillow meanwhile.
+                self._is_trusted = True
         return Batch.of(pixels, files)
 
-    def _step_aside(self, fault: str) -> None:
+    def _switch_to_pillow(self, fault: str) -> None:
         self._is_trusted = False
         message = f"Decoding on the device failed ({fault}). Using Pillow from here on."
         report_fallback("decoder", message)
 
-    def _without_refused(
+    def _replace_refused(
         self, files: Sequence[_Jpeg | Decoded], indices: Sequence[int], device: Device, cause: str
     ) -> list[_Jpeg | Decoded]:
         """Try each file alone, and have Pillow decode those that the device refuses."""
         files = list(files)
         jpegs = [i for i, file in enumerate(files) if isinstance(file, _Jpeg)]
-        refused = [i for i in jpegs if not self._is_decoded(files[i], device)]
+        refused = [i for i in jpegs if not self._can_decode(files[i], device)]
         for i in refused:
             files[i] = self._images.read(indices[i])  # If the file is damaged, this names it.
         if len(refused) == len(jpegs) > 1:
-            self._step_aside(cause)
-        elif refused and not self._has_refused:
-            self._has_refused = True
+            self._switch_to_pillow(cause)
+        elif refused and not self._has_reported_refusal:
+            self._has_reported_refusal = True
             report_fallback(
                 "decoder",
                 f"The device refused {self._images.names[indices[refused[0]]]} ({cause}). "
@@ -109,7 +115,7 @@ class DeviceDecoder:
             )
         return files
 
-    def _is_decoded(self, file: _Jpeg | Decoded, device: Device) -> bool:
+    def _can_decode(self, file: _Jpeg | Decoded, device: Device) -> bool:
         try:
             self._pixels([file], device)
         except RuntimeError:
@@ -117,10 +123,9 @@ class DeviceDecoder:
         return True
 
     def _read(self, index: int) -> _Jpeg | Decoded:
-        path, preprocessing = (
-            self._images.root / self._images.names[index],
-            self._images.preprocessing,
-        )
+        """Return a plain JPEG file undecoded, and any other file decoded by Pillow."""
+        path = self._images.root / self._images.names[index]
+        preprocessing = self._images.preprocessing
         with reading(path):
             content = path.read_bytes()
             header = open_header(io.BytesIO(content))
@@ -135,20 +140,22 @@ class DeviceDecoder:
         return device.on_own_stream(lambda: self._decode(files, device))
 
     def _decode(self, files: Sequence[_Jpeg | Decoded], device: Device) -> torch.Tensor:
+        """Decode and resize the JPEG files, and stack them in order with Pillow's images."""
         from torchcodec.decoders import decode_jpeg
 
         preprocessing = self._images.preprocessing
         jpegs = [file for file in files if isinstance(file, _Jpeg)]
         mode = "RGB" if preprocessing.channels == 3 else "GRAY"
 
-        def work(rows: slice) -> torch.Tensor:
+        def decode_and_resize(rows: slice) -> torch.Tensor:
             contents = [jpeg.content for jpeg in jpegs[rows]]
             return resize_tensors(
                 preprocessing, decode_jpeg(contents, mode=mode, device=device.torch)
             )
 
-        largest = max((3 * jpeg.size[0] * jpeg.size[1] for jpeg in jpegs), default=1)
-        decoded = (image for part in device.map_slices(work, len(jpegs), largest) for image in part)
+        largest_bytes = max((3 * jpeg.size[0] * jpeg.size[1] for jpeg in jpegs), default=1)
+        parts = device.map_slices(decode_and_resize, len(jpegs), largest_bytes)
+        decoded = (image for part in parts for image in part)
         return torch.stack(
             [
                 next(decoded)
@@ -160,7 +167,7 @@ class DeviceDecoder:
 
 
 def _is_plain(header: Image.Image, channels: int) -> bool:
-    """Upright, and in grey or the usual YCbCr."""
+    """Say whether a picture is an upright JPEG, in grey or in the usual YCbCr."""
     return (
         header.format == "JPEG"
         and (header.mode == "L" or (header.mode, channels) == ("RGB", 3))
@@ -169,6 +176,7 @@ def _is_plain(header: Image.Image, channels: int) -> bool:
     )
 
 
-def _difference(found: torch.Tensor, wanted: torch.Tensor) -> str | None:
+def _describe_mismatch(found: torch.Tensor, wanted: torch.Tensor) -> str | None:
+    """Say how far the worst image is from Pillow's, or return None if all are close enough."""
     worst = float((found.float() - wanted).abs().mean(dim=(1, 2, 3)).max())
     return f"an image is {worst:.0f} levels from Pillow's" if worst > _MAX_DIFFERENCE else None

@@ -9,15 +9,30 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError
 
 _READABLE = {
-    *("jpg", "jpeg", "jpe", "jfif", "png", "tif", "tiff", "bmp", "gif", "webp"),
-    *("pgm", "ppm", "pbm", "pnm", "jp2", "avif"),
+    "jpg",
+    "jpeg",
+    "jpe",
+    "jfif",
+    "png",
+    "tif",
+    "tiff",
+    "bmp",
+    "gif",
+    "webp",
+    "pgm",
+    "ppm",
+    "pbm",
+    "pnm",
+    "jp2",
+    "avif",
 }
-# Listed so that they are refused by name when read, not passed over like a text file.
+# These count as images, so that reading one gives an error that names it and none is just skipped.
 _UNREADABLE = {"dcm", "dicom", "heic", "heif", "nii", "svs", "exr", "dng", "cr2", "nef", "jxl"}
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
 
 
 def is_clutter(name: str) -> bool:
+    """Say whether a file or folder is hidden, or is one that a system leaves behind."""
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
@@ -50,18 +65,21 @@ def files_below(folder: Path) -> Iterator[str]:
     for parent, subfolders, files in os.walk(folder, onerror=refuse, followlinks=True):
         inside = Path(parent).relative_to(folder)
         subfolders[:] = [
-            name for name in subfolders if not (is_clutter(name) or _repeats(folder, inside / name))
+            name
+            for name in subfolders
+            if not (is_clutter(name) or _is_redundant_link(folder, inside / name))
         ]
         prefix = "".join(f"{part}/" for part in inside.parts)
         yield from (prefix + name for name in files if not is_clutter(name))
 
 
-def _repeats(root: Path, subfolder: Path) -> bool:
+def _is_redundant_link(root: Path, subfolder: Path) -> bool:
     """Say, and warn, if a subfolder is a link to files that a walk from `root` reaches anyway."""
     link = root / subfolder
     if not link.is_symlink():
         return False
-    target, above = link.resolve(), [(root / parent).resolve() for parent in subfolder.parents]
+    target = link.resolve()
+    above = [(root / parent).resolve() for parent in subfolder.parents]
     is_loop = any(folder.is_relative_to(target) for folder in above)
     # A link at the top is a class or a folder of masks, and may well share another's files.
     is_alias = len(above) > 1 and any(

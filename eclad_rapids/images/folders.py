@@ -28,6 +28,7 @@ def list_images(folder: Path, pattern: str | None = None) -> list[str]:
 
 
 def _images_among(folder: Path, files: Sequence[str], pattern: str | None) -> list[str]:
+    """Keep the files that are images and match `pattern`, and log what is left out."""
     names = [
         name
         for name in files
@@ -42,29 +43,34 @@ def _images_among(folder: Path, files: Sequence[str], pattern: str | None) -> li
 
 
 def _without_masks(folder: Path, names: list[str]) -> list[str]:
+    """Leave out the masks unless every file is one, and warn of files that may be masks."""
     masks = masks_among(folder, names)
-    if twins := possible_masks([name for name in names if name not in masks]):
+    if suspects := possible_masks([name for name in names if name not in masks]):
         log.warning(
             "%d files of %s are named as masks of others, but do not look like masks, and so are "
             "used as images: %s. To leave them out, give --pattern or a manifest.",
-            *(len(twins), folder, some_of(twins, 3)),
+            len(suspects),
+            folder,
+            some_of(suspects, 3),
         )
     if not 0 < len(masks) < len(names):
         return names
     log.warning(
         "Leaving out %d files of %s that are masks by their names and their looks: %s. If they "
         "are images, list them in a manifest.",
-        *(len(masks), folder, some_of(sorted(masks), 3)),
+        len(masks),
+        folder,
+        some_of(sorted(masks), 3),
     )
     return [name for name in names if name not in masks]
 
 
 def find_class_folders(root: Path, pattern: str | None = None, kind: str = "class") -> ImageFiles:
-    """Take each subfolder for a class, with its images at any depth."""
-    wanted = f"Give a folder with one subfolder of images per {kind}, or a manifest saved as CSV."
+    """Find images in one subfolder per class, at any depth inside it."""
+    advice = f"Give a folder with one subfolder of images per {kind}, or a manifest saved as CSV."
     if not root.is_dir():
         problem = "is not a folder" if root.exists() else "does not exist"
-        raise InputError(f"{root} {problem}. {wanted}")
+        raise InputError(f"{root} {problem}. {advice}")
     files = sorted(files_below(root))
     with_masks = _images_among(root, files, pattern)
     names = _without_masks(root, with_masks)
@@ -73,18 +79,18 @@ def find_class_folders(root: Path, pattern: str | None = None, kind: str = "clas
     folders = [
         entry.name
         for entry in sorted(root.iterdir())
-        if entry.is_dir() and not is_clutter(entry.name) and not _is_link_up(entry)
+        if entry.is_dir() and not is_clutter(entry.name) and not _links_to_ancestor(entry)
     ]
     if not folders:
         raise InputError(
-            f"{root} holds {'images but ' if loose else ''}no {kind} folders. {wanted}"
+            f"{root} holds {'images but ' if loose else ''}no {kind} folders. {advice}"
         )
     refuse_splits(root, folders, [name for name in files if is_image_name(name)])
     if empty := sorted(set(folders) - set(map(top_folder, with_masks))):
         inside = [name for name in files if top_folder(name) == empty[0]]
         raise InputError(f"The {kind} folder {root / empty[0]} {_why_empty(inside, pattern)}")
     if not names:
-        raise InputError(f"The subfolders of {root} hold only masks. {wanted}")
+        raise InputError(f"The subfolders of {root} hold only masks. {advice}")
     if loose:
         log.warning("In no class folder, and so left out: %s", some_of(loose))
     found = image_files(root, names, [top_folder(name) for name in names])
@@ -93,11 +99,12 @@ def find_class_folders(root: Path, pattern: str | None = None, kind: str = "clas
     return replace(found, layout_doubt=doubt)
 
 
-def _is_link_up(entry: Path) -> bool:
+def _links_to_ancestor(entry: Path) -> bool:
     return entry.parent.resolve().is_relative_to(entry.resolve())
 
 
 def _why_empty(files: Sequence[str], pattern: str | None) -> str:
+    """Return the end of a message that says why a folder with these files has no images."""
     if pattern is not None and any(map(is_image_name, files)):
         return f"holds no images that match --pattern {pattern!r}. Change that, or move it away."
     if suffixes := sorted({"".join(Path(name).suffixes[-2:]) for name in files} - {""}):
@@ -109,7 +116,7 @@ def _why_empty(files: Sequence[str], pattern: str | None) -> str:
 
 
 def find_images(root: Path, pattern: str | None = None) -> ImageFiles:
-    """Take any folder of images. Each one's class is its top subfolder, if it is in one."""
+    """Find the images of any folder. Each one's class is its top subfolder, if it is in one."""
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give a folder of images, or a manifest.")
     if not (names := list_images(root, pattern)):
@@ -128,6 +135,13 @@ def image_files(
         )
     order = sorted(set(classes), key=int if numbered else str)
     positions = {name: position for position, name in enumerate(order)}
-    numbers, names = zip(*sorted(zip(map(positions.get, classes), names, strict=True)), strict=True)
-    unprepared = (list(names), tuple(order), np.array(numbers), Preprocessing())
-    return ImageFiles(*unprepared, root.resolve(), numbered=numbered)
+    pairs = sorted(zip(map(positions.get, classes), names, strict=True))
+    numbers, names = zip(*pairs, strict=True)
+    return ImageFiles(
+        names=list(names),
+        class_names=tuple(order),
+        classes=np.array(numbers),
+        preprocessing=Preprocessing(),
+        root=root.resolve(),
+        numbered=numbered,
+    )

@@ -19,8 +19,10 @@ def listed_files(manifest: Path, table: pd.DataFrame, pattern: str | None) -> pd
 
     @cache
     def images_by_stem(folder: Path) -> dict[str, list[Path]]:
+        if not folder.is_dir():
+            return {}
         found = defaultdict(list)
-        for file in sorted(folder.iterdir()) if folder.is_dir() else ():
+        for file in sorted(folder.iterdir()):
             if is_image_name(file.name):
                 found[file.stem].append(file)
         return found
@@ -28,16 +30,20 @@ def listed_files(manifest: Path, table: pd.DataFrame, pattern: str | None) -> pd
     def files_at(path: Path) -> list[Path]:
         return [path] if path.is_file() else images_by_stem(path.parent).get(path.name, [])
 
-    def places(rows: pd.DataFrame, start: Path, by_label: bool) -> list[Path]:
+    def full_paths(rows: pd.DataFrame, start: Path, by_label: bool) -> list[Path]:
         labels = rows["label"] if by_label else [""] * len(rows)
         pairs = zip(labels, rows["path"], strict=True)
         return [Path(os.path.normpath(start / label / path)) for label, path in pairs]
 
-    folder, some_rows = manifest.absolute().parent, table.head(_ROWS_TO_TRY)
+    folder = manifest.absolute().parent
+    some_rows = table.head(_ROWS_TO_TRY)
     start, by_label = folder, False
-    if not any(map(files_at, places(some_rows, folder, False))):
-        options = _other_starts(folder, has_labels="label" in table)
-        fitting = [option for option in options if all(map(files_at, places(some_rows, *option)))]
+    if not any(map(files_at, full_paths(some_rows, folder, by_label=False))):
+        fitting = [
+            (other_start, other_by_label)
+            for other_start, other_by_label in _other_starts(folder, has_labels="label" in table)
+            if all(map(files_at, full_paths(some_rows, other_start, other_by_label)))
+        ]
         if len(fitting) > 1:
             raise InputError(
                 f"The files of {manifest} are in each of {some_of(s for s, _ in fitting)}. "
@@ -48,7 +54,7 @@ def listed_files(manifest: Path, table: pd.DataFrame, pattern: str | None) -> pd
             log.info("The manifest's files are in %s", start / "<label>" if by_label else start)
 
     files, missing = {}, []
-    for line, path in zip(table.index, places(table, start, by_label), strict=True):
+    for line, path in zip(table.index, full_paths(table, start, by_label), strict=True):
         found = files_at(path)
         chosen = [file for file in found or [path] if matches(file.as_posix(), pattern)]
         if len(chosen) > 1:
@@ -56,6 +62,7 @@ def listed_files(manifest: Path, table: pd.DataFrame, pattern: str | None) -> pd
                 f"Line {line} of {manifest} has no suffix, and could mean {some_of(chosen)}. Add "
                 f"the suffix, or give --pattern '*{chosen[0].suffix}'."
             )
+        # A missing file is an error, unless its row names an image that `pattern` leaves out.
         if chosen and found:
             files[line] = chosen[0]
         elif chosen or not (found or is_image_name(path.name)):

@@ -1,4 +1,4 @@
-"""A CSV file that lists images and their labels."""
+"""Reading manifests: CSV files that list images and their labels."""
 
 import csv
 import io
@@ -56,7 +56,7 @@ def find_files(
 
 def _read_manifest(path: Path, pattern: str | None, labelled: bool) -> ImageFiles:
     """Read the images' files and labels, and keep the other columns as text."""
-    table = _table(path, ("path", "label") if labelled else ("path",))
+    table = _read_table(path, ("path", "label") if labelled else ("path",))
     table["path"] = table["path"].str.replace("\\", "/")
     files = listed_files(path, table, pattern) if len(table) else table["path"]
     if files.empty:
@@ -75,7 +75,7 @@ def _read_manifest(path: Path, pattern: str | None, labelled: bool) -> ImageFile
         )
     if are_numbers := all(numbers):
         labels = [str(int(number[1])) for number in numbers if number]
-    _refuse_variants(path, labels)
+    _refuse_spelling_variants(path, labels)
     root = Path(os.path.commonpath({file.parent for file in files}))
     table.index = pd.Index([file.relative_to(root).as_posix() for file in files])
     found = image_files(root, table.index, labels, numbered=are_numbers)
@@ -93,7 +93,8 @@ def refuse_fractional_labels(images: ImageSource) -> None:
         )
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
+    """Return a manifest's text, without the `sep=;` line that is meant for Excel."""
     try:
         return _EXCEL_HINT.sub("", path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -115,9 +116,12 @@ def _with_default_titles(titles: Sequence[str]) -> list[str]:
     return renamed
 
 
-def _table(path: Path, needed: Sequence[str]) -> pd.DataFrame:
-    """Read the rows, by line number. The separator is the one that gives the header its `path`."""
-    text = _text(path)
+def _read_table(path: Path, needed: Sequence[str]) -> pd.DataFrame:
+    """Read the rows, indexed by line number.
+
+    The separator is the first with which the header has the `needed` columns.
+    """
+    text = _read_text(path)
     first_line = next((line for line in text.splitlines() if line.strip(f" {_SEPARATORS}")), "")
     for separator in _SEPARATORS:
         titles = next(csv.reader([first_line], delimiter=separator, skipinitialspace=True), [])
@@ -128,9 +132,9 @@ def _table(path: Path, needed: Sequence[str]) -> pd.DataFrame:
             f"{path} must start with a header that names {' and '.join(needed)}, with commas, "
             f"semicolons or tabs between the columns. It starts with {first_line[:80]!r}."
         )
-    (_, given), *rows = _rows(path, text, separator)
-    titles = _with_default_titles(given)
-    for before, title in zip(given, titles, strict=True):
+    (_, header), *rows = _parse_rows(path, text, separator)
+    titles = _with_default_titles(header)
+    for before, title in zip(header, titles, strict=True):
         if before.lower() != title.lower():
             log.info("Taking the column %r of %s for the %s", before, path, title)
     if repeated := [title for title, count in Counter(titles).items() if title and count > 1]:
@@ -140,20 +144,24 @@ def _table(path: Path, needed: Sequence[str]) -> pd.DataFrame:
         if not titles[0] and cells[0].isdecimal():  # the row numbers that pandas writes
             cells[0] = ""
         record = dict.fromkeys(filter(None, titles), "")
-        for title, cell in zip([*titles, *[""] * len(cells)], cells, strict=False):
+        padded_titles = titles + [""] * len(cells)
+        for title, cell in zip(padded_titles, cells, strict=False):
             if cell and not title:
                 raise InputError(
                     f"In line {line} of {path}, {cell!r} is in a column without a name. Name the "
                     f"column, or put quotes around text that holds {separator!r}."
                 )
-            record |= {title: cell} if title else {}
+            if title:
+                record[title] = cell
         if empty := [title for title in needed if not record[title]]:
             raise InputError(f"Line {line} of {path} has no {empty[0]}. Fill it in, or remove it.")
         records[line] = record
-    return pd.DataFrame(records.values(), list(records), list(filter(None, titles)), dtype=str)
+    columns = list(filter(None, titles))
+    return pd.DataFrame(records.values(), index=list(records), columns=columns, dtype=str)
 
 
-def _rows(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
+def _parse_rows(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
+    """Return the line number and the cells of each row that is not empty."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
@@ -164,7 +172,8 @@ def _rows(path: Path, text: str, separator: str) -> list[tuple[int, list[str]]]:
     return [(line, cells) for line, cells in rows if any(cells)]
 
 
-def _refuse_variants(path: Path, labels: Sequence[str]) -> None:
+def _refuse_spelling_variants(path: Path, labels: Sequence[str]) -> None:
+    """Refuse labels that look like two spellings of one class."""
     plain = {
         label: " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".,;:! ")
         for label in set(labels)

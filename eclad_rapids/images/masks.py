@@ -20,7 +20,11 @@ _MANY_LEVELS = 32  # Anti-aliased edges have more greys than a label map has pri
 
 
 def mask_folder(given: Path | None, data_root: Path | None) -> Path:
-    """`--masks`, or else `components` or `ground_truth` beside the data, or the data's own."""
+    """Return the folder that holds the masks.
+
+    That is `components` or `ground_truth` inside `--masks`, or else `--masks` itself. Without
+    `--masks`, it is a folder of such a name beside the data, or else the data's own.
+    """
     if given is not None:
         if not given.is_dir():
             raise InputError(f"{given} is not a folder. Check the path given to --masks.")
@@ -43,9 +47,10 @@ def match_masks(
     images_here: Collection[str],
     unmasked: Collection[str],
 ) -> list[str | None]:
-    """Each image's mask: the file with its path and stem, perhaps with `_mask` after the stem.
+    """Return the name of each image's mask.
 
-    Failing that, it is the file that words such as "masks" and "images" alone set apart.
+    That is the file with the image's path and stem, perhaps with `_mask` after the stem. Failing
+    that, it is the file whose path differs only in words such as "masks" and "images".
     None stands for an empty mask, in the `unmasked` classes and in MVTec's "good".
     `images_here` are files in `folder` that are images, and so not masks.
     """
@@ -78,13 +83,15 @@ def match_masks(
 
 @dataclass(frozen=True)
 class MaskFiles:
+    """The mask file of each image, and the window of it that the model sees."""
+
     folder: Path
     files: Sequence[str | None]
     image_sizes: np.ndarray  # (image, 2)
     windows: np.ndarray  # (image, 4)
 
     def _values(self, index: int) -> np.ndarray:
-        """A mask's numbers as saved: grey levels, or a palette's positions."""
+        """Return a mask's numbers as saved: grey levels, or a palette's positions."""
         file, size = self.files[index], tuple(self.image_sizes[index].tolist())
         if file is None:
             return np.zeros(size, np.uint8)
@@ -100,11 +107,13 @@ class MaskFiles:
         return values
 
     def levels(self, index: int) -> set[int]:
+        """Return the distinct values in a mask."""
         return set(np.flatnonzero(np.bincount(self._values(index).ravel())).tolist())
 
     def read(self, index: int, size: tuple[int, int], white: int | None) -> np.ndarray:
-        """Each pixel's primitive number, at `size`. Given `white`, the masks are binary."""
-        values, window = self._values(index), Window(*self.windows[index])
+        """Return each pixel's primitive number, at `size`. Given `white`, the mask is binary."""
+        values = self._values(index)
+        window = Window(*self.windows[index])
         if white is None:
             return labels_in_window(values, window, size)
         inside = values > white // 2
@@ -122,6 +131,7 @@ class MaskFiles:
 
 
 def _single_channel(picture: Image.Image) -> np.ndarray:
+    """Return a mask as (y, x): positions in its palette if that has colours, else grey levels."""
     if picture.mode == "P":
         colours = np.asarray(picture.convert("RGB"))
         if (colours != colours[..., :1]).any():

@@ -1,4 +1,4 @@
-"""From an image in memory to the pixels that the model gets."""
+"""Turning an image in memory into the pixels that the model gets."""
 
 from typing import Any, NamedTuple
 
@@ -14,13 +14,15 @@ from eclad_rapids.images.windows import Size, Window
 
 
 class Prepared(NamedTuple):
+    """An image's pixels at the model's input size, and the part of the image that they show."""
+
     pixels: np.ndarray  # as `Preprocessing.resize` gives them
-    size: Size  # the upright image's own
+    size: Size  # of the upright image, before resizing
     window: Window
 
 
 def as_picture(image: Any) -> Image.Image | None:
-    """Raw images as a picture; None for a float tensor, which is taken as the model's input."""
+    """Return a raw image as a picture, or None for a float tensor, which is the model's input."""
     if isinstance(image, Image.Image):
         return image
     if isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) in (1, 3):
@@ -40,6 +42,7 @@ def as_picture(image: Any) -> Image.Image | None:
 def prepare(
     image: Any, preprocessing: Preprocessing, transform: OwnTransform | None, name: object
 ) -> Prepared:
+    """Bring an image to the model's input size. `name` is what error messages call it."""
     picture = as_picture(image)
     if picture is None:
         size = preprocessing.size
@@ -54,7 +57,10 @@ def prepare(
 
 
 def _as_pixels(inputs: torch.Tensor, preprocessing: Preprocessing, name: object) -> np.ndarray:
-    """Undoing the normalisation lets every source share one path to the model and the report."""
+    """Turn a normalised (channel, y, x) tensor back into (y, x, channel) values of 0 to 255.
+
+    That lets every source share one path to the model and the report.
+    """
     expected = (preprocessing.channels, *preprocessing.size)
     if tuple(inputs.shape) != expected:
         raise InputError(

@@ -13,13 +13,16 @@ from eclad_rapids.images.windows import Size, Window
 from eclad_rapids.options.choices import INTERPOLATIONS
 
 MAX_INPUT_SIDE = 4096
-FROM_DATASET = "a Dataset's"
+FROM_DATASET = "a Dataset's"  # as `Preprocessing.transform`: its normalisation is unknown to us
 _SIXTEEN_BIT_RANGE = (0.0, 65535.0)
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The image, or its centre, is resized to `size`, scaled to 0–1, and normalised."""
+    """The settings that turn a picture into a model's input.
+
+    The image, or its centre, is resized to `size`, scaled to 0–1, and normalised.
+    """
 
     size: tuple[int, int] = (224, 224)  # height, width
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -27,11 +30,11 @@ class Preprocessing:
     intensity_range: tuple[float, float] | None = None  # black and white, for more than 8 bits
     crop: float | None = None  # as timm's crop_pct
     interpolation: str = "bilinear"
-    transform: str | None = None  # if the user's code does all this: what is known of that code
+    transform: str | None = None  # describes the user's code, if that does the preprocessing
     flip_channels: bool = False  # for a model that takes blue first; mean and std are of RGB
 
     def checked(self) -> "Preprocessing":
-        """Return these values if a new run may have them. Those of a stored run are not checked."""
+        """Return self, or refuse values that a new run may not have. Stored runs skip this."""
         require_range("--crop", self.crop, 0.1, 1)
         require_choice("--interpolation", self.interpolation, INTERPOLATIONS)
         if len(self.size) != 2:
@@ -78,31 +81,31 @@ class Preprocessing:
         crop: float | None = None,
         interpolation: str | None = None,
     ) -> "Preprocessing":
-        """A copy with the given values. A single number stands for every side or channel."""
+        """Return a copy with the given values. One number stands for every side or channel."""
 
         def repeated(value: Any, length: int, kind: type) -> tuple[Any, ...]:
             values = np.atleast_1d(value).tolist()
             return tuple(map(kind, values * length if len(values) == 1 else values))
 
-        given = {
-            "size": (size, 2, int),
-            "mean": (mean, self.channels, float),
-            "std": (std, self.channels, float),
-            "intensity_range": (intensity_range, 1, float),
-        }
-        changes: dict[str, Any] = {
-            name: repeated(*how) for name, how in given.items() if how[0] is not None
-        }
-        changes |= {
-            "crop": self.crop if crop is None else float(crop),
-            "interpolation": interpolation or self.interpolation,
-        }
+        changes: dict[str, Any] = {}
+        if size is not None:
+            changes["size"] = repeated(size, 2, int)
+        if mean is not None:
+            changes["mean"] = repeated(mean, self.channels, float)
+        if std is not None:
+            changes["std"] = repeated(std, self.channels, float)
+        if intensity_range is not None:
+            changes["intensity_range"] = repeated(intensity_range, 1, float)
+        if crop is not None:
+            changes["crop"] = float(crop)
+        if interpolation:
+            changes["interpolation"] = interpolation
         return replace(self, **changes).checked()
 
     def framing(self, own: Size) -> tuple[Size, int, int]:
-        """The size to resize an image to, and the top and left of the part to keep.
+        """Return the size to resize an image to, and the top and left of the part to keep.
 
-        The rounding is that of torchvision's Resize and CenterCrop.
+        `own` is the image's size. The rounding is that of torchvision's Resize and CenterCrop.
         """
         if self.crop is None:
             return self.size, 0, 0
@@ -117,12 +120,18 @@ class Preprocessing:
         )
 
     def window(self, own: Size) -> Window:
+        """Return the part that the model sees of an image of size `own`."""
         (height, width), top, left = self.framing(own)
         edges = np.array([top, left, top + self.size[0], left + self.size[1]])
-        return Window(*(edges * (own * 2) / ((height, width) * 2)).tolist())
+        own_sides = (own[0], own[1], own[0], own[1])
+        resized_sides = (height, width, height, width)
+        return Window(*(edges * own_sides / resized_sides).tolist())
 
     def resize(self, picture: Image.Image) -> np.ndarray:
-        """(y, x, channel) values from 0 to 255: uint8, or float32 to keep a deep image's levels."""
+        """Resize and crop a picture to (y, x, channel) values from 0 to 255.
+
+        They are uint8, or float32 to keep the levels of an image of more than 8 bits.
+        """
         if picture.mode not in ("L", "RGB"):
             picture = Image.fromarray(self.deep_levels(picture))
         elif self.channels == 1:
@@ -134,7 +143,7 @@ class Preprocessing:
         return np.broadcast_to(np.atleast_3d(pixels), (*self.size, self.channels))
 
     def deep_levels(self, picture: Image.Image) -> np.ndarray:
-        """A grey image of more than 8 bits, as float32 from 0 to 255."""
+        """Return a grey image of more than 8 bits as float32 from 0 to 255."""
         if self.intensity_range is None and not picture.mode.startswith("I;16"):
             raise InputError(
                 "its 32-bit values have no fixed black and white; give --intensity-range LOW,HIGH"

@@ -50,47 +50,50 @@ def preview(images: ImageSource, index: int) -> np.ndarray:
 
 
 def _from_original(picture: Image.Image | None, window: Window, levels: np.ndarray) -> np.ndarray:
-    """Cut what a transform showed of a picture out of the picture itself, if its place is known."""
+    """Return the part of the original picture that a transform showed, or else `levels`."""
     if picture is None or picture.mode == "F" or picture.mode.startswith("I"):
         return levels
     picture = picture.convert("RGB")
     if window.is_known:
         picture = picture.crop((window.left, window.top, window.right, window.bottom))
     shown = np.asarray(picture.resize(levels.shape[1::-1], Image.Resampling.BILINEAR))
-    return shown if window.is_known or _is_recolouring(shown, levels) else levels
+    return shown if window.is_known or _differ_only_in_colour(shown, levels) else levels
 
 
-def _is_recolouring(shown: np.ndarray, levels: np.ndarray) -> bool:
-    """Say whether two pictures have the same things in the same places."""
+def _differ_only_in_colour(shown: np.ndarray, levels: np.ndarray) -> bool:
+    """Say whether a linear map of one picture's colours explains most of the other picture."""
     first, second = (p.reshape(-1, p.shape[2]) - p.mean(axis=(0, 1)) for p in (shown, levels))
     residuals = second - first @ np.linalg.lstsq(first, second)[0]
     return bool((residuals**2).sum() <= 0.3 * (second**2).sum())
 
 
 def _from_tensor(images: DatasetImages, levels: np.ndarray) -> np.ndarray:
-    """Undo a Dataset's own normalisation, of which we were not told."""
+    """Guess and undo the normalisation that a Dataset applied without telling us."""
     used = images.preprocessing
     inputs = (levels / 255 - used.mean) / used.std
     inputs = inputs[..., ::-1] if used.flip_channels else inputs
     own = getattr(innermost(images.dataset), "transform", None)
     if callable(own):
-        with suppress(InputError, np.linalg.LinAlgError):  # It may not be one for PIL images.
-            if _are_levels(found := _undone(own, inputs)):
+        with suppress(InputError, np.linalg.LinAlgError):  # It may not take PIL images.
+            if _within_pixel_range(found := _undo_transform(own, inputs)):
                 return found.clip(0, 255)
     candidates = [
         (inputs * std + mean) * 255
         for mean, std in _COMMON_NORMALISATIONS
         if np.size(mean) in (1, used.channels)
     ]
-    # Only the right one turns the values of an 8-bit image back into whole numbers.
+    # Only the right normalisation turns the values of an 8-bit image back into whole numbers.
     for found in candidates:
-        if _are_levels(found) and np.abs(found - found.round()).max() < 0.02:
+        if _within_pixel_range(found) and np.abs(found - found.round()).max() < 0.02:
             return found.clip(0, 255)
-    return next((f.clip(0, 255) for f in (candidates[0], levels) if _are_levels(f, 1)), levels)
+    for found in (candidates[0], levels):  # The first candidate assumes no normalisation.
+        if _within_pixel_range(found, overshoot=1):
+            return found.clip(0, 255)
+    return levels
 
 
-def _undone(function: Callable[..., object], inputs: np.ndarray) -> np.ndarray:
-    """Invert what a transform does to plain colours."""
+def _undo_transform(function: Callable[..., object], inputs: np.ndarray) -> np.ndarray:
+    """Return `inputs` as values of 0 to 255, by inverting what a transform does to colours."""
     channels = inputs.shape[2]
     own = OwnTransform(function, channels)  # type: ignore[arg-type]
     primaries = ("red", "lime", "blue") if channels == 3 else ("white",)
@@ -100,5 +103,5 @@ def _undone(function: Callable[..., object], inputs: np.ndarray) -> np.ndarray:
     return (inputs - black) @ np.linalg.inv(np.array(others) - black) * 255
 
 
-def _are_levels(values: np.ndarray, overshoot: float = _OVERSHOOT) -> bool:
+def _within_pixel_range(values: np.ndarray, overshoot: float = _OVERSHOOT) -> bool:
     return bool(values.min() >= -overshoot and values.max() <= 255 + overshoot)

@@ -15,11 +15,15 @@ from eclad_rapids.images.datasets import ListedLabelError
 from eclad_rapids.images.decoding import open_header, reading
 from eclad_rapids.images.sources import ImageFiles, ImageSource
 
-_FILES_TO_LOOK_AT, _PIXELS_TO_LOOK_AT = 32, 8_000_000
+_FILES_TO_LOOK_AT = 32
+_PIXELS_TO_LOOK_AT = 8_000_000
 
 
 def at_most_per_class(classes: np.ndarray, limit: int, seed: int) -> list[int]:
-    """Sorted positions of a seeded draw. A folder's first names often share a day or a lot."""
+    """Draw up to `limit` images of each class at random, and return their sorted positions.
+
+    Taking the first ones would be biased, as they often come from one day or production lot.
+    """
     rng = random_generator(seed, Stream.IMAGE_DRAW)
     kept = [rng.permutation(np.flatnonzero(classes == k))[:limit] for k in np.unique(classes)]
     return np.sort(np.concatenate(kept)).tolist()
@@ -37,9 +41,9 @@ def limited_per_class(images: ImageSource, limit: int | None, seed: int) -> Imag
 
 def first_readable_picture(files: ImageFiles) -> Image.Image:
     for index in range(len(files)):
-        with suppress(InputError):  # The run reports or skips it in its turn.
+        with suppress(InputError):  # The run reports or skips an unreadable file later.
             return files.picture(index)
-    return files.picture(0)
+    return files.picture(0)  # None is readable, so raise the first one's error.
 
 
 def transparent_example(images: ImageSource) -> str | None:
@@ -86,9 +90,8 @@ def pinned(
             f"No image of {some_of(empty)} can be read. Run without --skip-unreadable to see why."
         )
     kept = images.subset(np.flatnonzero(readable).tolist())
-    return replace(
-        kept, digests=np.array([d for d in digests if d is not None], np.uint64)
-    ), skipped
+    kept_digests = np.array([digest for digest in digests if digest is not None], np.uint64)
+    return replace(kept, digests=kept_digests), skipped
 
 
 def skipped_warnings(skipped: Sequence[str]) -> list[str]:

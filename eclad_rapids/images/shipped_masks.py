@@ -11,46 +11,49 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.images.decoding import read_picture
 from eclad_rapids.images.splits import top_folder
 
-_WORDS = (
+_MASK_WORDS = (
     r"masks?|gt|ground[ _-]?truths?|seg|segs|segm|segmentations?|labels?|annotations?|annos?|ann"
     r"|trimaps?"
 )
-# In "x_mask_1" the number counts masks, and in "mask_1" it names the image.
-_MASK_WORD = re.compile(rf"[ _.-](?:{_WORDS})[ _-]?\d\d?$|(?:^|[ _.-])(?:{_WORDS})(?:$|(?=[ _.-]))")
-_ANY_WORD = re.compile(_WORDS)
-_JOINT = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Za-z])(?=[0-9])")
+# The match includes the number in "x_mask_1", which counts masks, but not the one in "mask_1",
+# which names the image.
+_MASK_WORD = re.compile(
+    rf"[ _.-](?:{_MASK_WORDS})[ _-]?\d\d?$|(?:^|[ _.-])(?:{_MASK_WORDS})(?:$|(?=[ _.-]))"
+)
+_MASK_WORD_ANYWHERE = re.compile(_MASK_WORDS)
+_WORD_BOUNDARY = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Za-z])(?=[0-9])")
 _IMAGE_WORD = re.compile(r"(?:^|[ _.-])(?:images?|imgs?)(?:$|(?=[ _.-]))")
-_SAMPLES = 3  # files that are opened for each way of naming them
-_FLAT = 0.9
+_SAMPLES = 3  # how many files are opened of each group of similar names
+_MIN_PIXEL_SHARE = 0.9  # of a mask's pixels that equal their neighbour, or are black or white
 
 
 def _without_suffix(name: str) -> str:
     return name.rpartition(".")[0] or name
 
 
-def _words(name: str) -> str:
+def _separate_words(name: str) -> str:
     """Drop a path's suffix, and set apart words that are run together, as in `x1Mask.png`."""
-    return _JOINT.sub("_", _without_suffix(name)).lower()
+    return _WORD_BOUNDARY.sub("_", _without_suffix(name)).lower()
 
 
 def _stem(name: str) -> str:
-    return _words(name).rpartition("/")[2]
+    return _separate_words(name).rpartition("/")[2]
 
 
-def _bare(stem: str) -> str:
+def _without_role_words(stem: str) -> str:
     """Reduce a stem to what an image and its mask have in common."""
     return _IMAGE_WORD.sub("", _MASK_WORD.sub("", stem)).strip(" _.-")
 
 
 def pairing_key(name: str) -> tuple[str, ...]:
     """Return a key that a path such as `a/images/x.jpg` shares with `a/masks/x_mask.png`."""
-    return tuple(filter(None, map(_bare, _words(name).split("/"))))
+    return tuple(filter(None, map(_without_role_words, _separate_words(name).split("/"))))
 
 
 def is_named_as_mask(name: str) -> bool:
-    if not _ANY_WORD.search(name.lower()):  # which spares most names the slower search
+    if not _MASK_WORD_ANYWHERE.search(name.lower()):  # a quick test that rules out most names
         return False
-    return _MASK_WORD.search(_words(name).replace("/", " ")) is not None
+    return _MASK_WORD.search(_separate_words(name).replace("/", " ")) is not None
 
 
 def masks_among(root: Path, names: Sequence[str]) -> set[str]:
@@ -71,35 +74,38 @@ def possible_masks(names: Sequence[str]) -> list[str]:
 
 
 def _named_masks(root: Path, names: Sequence[str]) -> set[str]:
-    """Find those with a word such as "mask" in their path."""
+    """Find the masks that have a word such as "mask" in their path."""
     named = {name for name in names if is_named_as_mask(name)}
     if not named:
         return set()
-    images = {_bare(_stem(name)): name for name in names if name not in named}
-    with_images = set(map(top_folder, set(names) - named))
+    images = {_without_role_words(_stem(name)): name for name in names if name not in named}
+    folders_with_images = set(map(top_folder, set(names) - named))
     groups = defaultdict(list)
     for name in sorted(named):
-        if top_folder(name) in with_images or _bare(_stem(name)) in images:
+        if top_folder(name) in folders_with_images or _without_role_words(_stem(name)) in images:
             groups[top_folder(name), Path(name).suffix].append(name)
     found: set[str] = set()
     for (top, _), group in groups.items():
         # A class may be called "mask" too. Then the other classes' files look as its own do.
-        twins = [images[bare] for name in group if (bare := _bare(_stem(name))) in images]
-        may_be_class = top not in with_images and _look_like_masks(root, twins)
+        twins = [
+            images[bare] for name in group if (bare := _without_role_words(_stem(name))) in images
+        ]
+        may_be_class = top not in folders_with_images and _look_like_masks(root, twins)
         if not may_be_class and _look_like_masks(root, group):
             found.update(group)
     return found
 
 
 def _masks_by_suffix(root: Path, names: Sequence[str]) -> set[str]:
-    """Find those that differ from an image in their suffix alone."""
+    """Find the masks whose names differ from an image's in the suffix alone."""
     by_stem = defaultdict(list)
     for name in names:
         by_stem[_without_suffix(name)].append(name)
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for stem, twins in by_stem.items():
-        for name in twins if len(twins) > 1 else ():
-            groups[top_folder(stem)][Path(name).suffix].append(name)
+        if len(twins) > 1:
+            for name in twins:
+                groups[top_folder(stem)][Path(name).suffix].append(name)
     found: set[str] = set()
     for by_suffix in groups.values():
         flat = [group for group in by_suffix.values() if _look_like_masks(root, group)]
@@ -141,7 +147,8 @@ def _look_like_masks(root: Path, names: Sequence[str]) -> bool:
     """Say whether the files are flat nearly everywhere, or black and white with soft edges."""
     samples = _samples(root, names)
     return bool(samples) and all(
-        (values[:, 1:] == values[:, :-1]).all(axis=2).mean() >= _FLAT or _is_two_toned(values)
+        (values[:, 1:] == values[:, :-1]).all(axis=2).mean() >= _MIN_PIXEL_SHARE
+        or _is_two_toned(values)
         for values in samples
     )
 
@@ -152,5 +159,8 @@ def _are_two_toned(root: Path, names: Sequence[str]) -> bool:
 
 
 def _is_two_toned(values: np.ndarray) -> bool:
+    """Say whether nearly all pixels of a (y, x, channel) image are close to black or white."""
     is_black, is_white = (values < 16).all(axis=2), (values > 239).all(axis=2)
-    return bool(values.dtype in (np.uint8, bool) and (is_black | is_white).mean() >= _FLAT)
+    return bool(
+        values.dtype in (np.uint8, bool) and (is_black | is_white).mean() >= _MIN_PIXEL_SHARE
+    )

@@ -32,17 +32,21 @@ from eclad_rapids.images.windows import Size, Window
 
 NO_STAMP = 0
 _CLOCK_TICK_SECONDS = 2  # of the coarsest file systems
-_MAX_HEADERS = 2000  # Beyond this many files, the estimate allows for the largest possible one.
+_MAX_HEADERS = 2000  # With more files, `decoding_bytes` reads no headers and assumes the worst.
 
 
 class Decoded(NamedTuple):
+    """One image at the model's input size, with the digest that tells if it has changed."""
+
     pixels: np.ndarray  # as `Preprocessing.resize` gives them
-    size: Size  # the upright image's own
+    size: Size  # of the upright image, before resizing
     window: Window
-    digest: int  # of the source
+    digest: int  # of the file's bytes, or of the pixels of a Dataset's item
 
 
 class Batch(NamedTuple):
+    """Several decoded images, with each field stacked along its first axis."""
+
     pixels: torch.Tensor  # (image, y, x, channel)
     digests: np.ndarray
     sizes: np.ndarray
@@ -51,13 +55,14 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, pixels: torch.Tensor, images: Sequence[tuple[Any, Size, Window, int]]) -> "Batch":
+        """Make a batch of pixels that are already stacked and the images' other fields."""
         _, sizes, windows, digests = zip(*images, strict=True)
         return cls(pixels, np.array(digests, np.uint64), np.array(sizes), np.array(windows, float))
 
 
 @dataclass(frozen=True)
 class ImageSource(ABC):
-    """Images ordered by class, then by name."""
+    """A run's images, ordered by class and then by name."""
 
     names: Sequence[str]
     class_names: tuple[str, ...]
@@ -67,8 +72,8 @@ class ImageSource(ABC):
     transform: OwnTransform | None = None
     numbered: bool = False  # whether the classes' names are the model's outputs
     dataset_labels: Mapping[str, int] | None = None  # of all classes that a Dataset names
-    layout_doubt: str | None = None  # if the class folders may be something else
-    digests: np.ndarray | None = None  # if the images must not change from now on
+    layout_doubt: str | None = None  # a warning that the class folders may be a dataset's splits
+    digests: np.ndarray | None = None  # if set, an image with another digest is refused
     columns: pd.DataFrame | None = None  # a manifest's, by the images' names
 
     def __len__(self) -> int:
@@ -109,7 +114,7 @@ class ImageSource(ABC):
         return NO_STAMP
 
     def decoding_bytes(self, threads: int) -> int:
-        """Estimate the memory that so many threads take to decode. A Dataset's is unknown."""
+        """Estimate the memory that `threads` threads take to decode, or 0 if it is unknown."""
         return 0
 
     def subset(self, indices: Sequence[int]) -> Self:
@@ -128,16 +133,17 @@ class ImageSource(ABC):
 
 
 def stack_pixels(pixels: Sequence[np.ndarray], device: Device) -> torch.Tensor:
-    shallow = all(image.dtype == np.uint8 for image in pixels)
+    """Stack images in a host buffer of the device: as uint8 if all are, else as float32."""
+    all_uint8 = all(image.dtype == np.uint8 for image in pixels)
     shape = (len(pixels), *pixels[0].shape)
-    stacked = device.host_buffer(shape, torch.uint8 if shallow else torch.float32)
+    stacked = device.host_buffer(shape, torch.uint8 if all_uint8 else torch.float32)
     np.stack(pixels, out=stacked.numpy())
     return stacked
 
 
 @dataclass(frozen=True)
 class ImageFiles(ImageSource):
-    """Files whose names are paths below `root`."""
+    """Images that are read from files. Their names are paths below `root`."""
 
     root: Path
 

@@ -1,4 +1,4 @@
-"""Telling a dataset's parts, such as train and test, from its classes."""
+"""Telling a dataset's splits, such as train and test, from its classes."""
 
 import re
 from collections import defaultdict
@@ -17,6 +17,7 @@ def top_folder(name: str) -> str:
 
 
 def _split_words(name: str) -> set[str]:
+    """Return the words in a folder's name that suggest a split, such as "train" in "TrainSet"."""
     words = (word.lower().removesuffix("set") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))
     return _SPLIT_WORDS.intersection(words)
 
@@ -32,18 +33,18 @@ def _subfolders(names: Sequence[str]) -> dict[str, set[str]]:
 
 
 def refuse_splits(root: Path, folders: Sequence[str], names: Sequence[str]) -> None:
-    """Refuse folders whose names show them to be parts. `names` are the images below them."""
+    """Refuse folders whose names show them to be splits. `names` are the images below them."""
     inside = _subfolders(names)
     nested = [name for name in folders if inside[name] - {""}]
-    exact = [name for name in folders if name.lower() in _SPLITS]
-    worded = [name for name in folders if _split_words(name)]
+    named_as_split = [name for name in folders if name.lower() in _SPLITS]
+    with_split_word = [name for name in folders if _split_words(name)]
     # One such word proves little, as the classes "freight_train" and "test_tube" show.
-    are_parts = len(worded) == len(folders) > 1 and (
+    are_splits = len(with_split_word) == len(folders) > 1 and (
         len(set.intersection(*(inside[name] for name in folders)) - {""}) > 1
-        or len({frozenset(_split_words(name)) for name in worded}) > 1
+        or len({frozenset(_split_words(name)) for name in with_split_word}) > 1
     )
-    if are_parts or len(exact) > 1 or set(exact) & set(nested):
-        parts = [name for name in worded if name in nested] or worded
+    if are_splits or len(named_as_split) > 1 or set(named_as_split) & set(nested):
+        parts = [name for name in with_split_word if name in nested] or with_split_word
         likely = min(parts, key=lambda name: "train" not in name.lower())
         raise InputError(
             f"{root} holds {some_of(folders)}, which look like parts of a dataset and not like "
@@ -53,7 +54,7 @@ def refuse_splits(root: Path, folders: Sequence[str], names: Sequence[str]) -> N
 
 
 def doubt_about_splits(root: Path, names: Sequence[str]) -> str | None:
-    """Word a doubt if every folder holds the same subfolders, as parts under any name do."""
+    """Return a warning if every folder holds the same subfolders, as splits of any name do."""
     inside = _subfolders(names)
     first = min(inside)
     shared = set.intersection(*inside.values())

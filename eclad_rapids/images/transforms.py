@@ -20,17 +20,22 @@ _RAMP_TOLERANCE = 0.01  # of the image's side
 
 
 class OwnTransform:
+    """A wrapper that checks a user's transform, and probes it with test pictures."""
+
     def __init__(self, function: Transform, channels: int) -> None:
         self._function = function
         self._mode = "L" if channels == 1 else "RGB"
         self._windows: dict[Size, Window] = {}
 
     def __call__(self, picture: Image.Image) -> torch.Tensor:
-        """Drop any transparency, as ImageFolder does. Deep pictures are passed on as they are."""
+        """Apply the transform, after dropping any transparency as ImageFolder does.
+
+        Pictures of more than 8 bits are passed on as they are.
+        """
         picture = flatten(picture, over_white=False)
-        is_shallow = picture.mode in ("L", "RGB")
+        is_8_bit = picture.mode in ("L", "RGB")
         try:
-            inputs = self._function(picture.convert(self._mode) if is_shallow else picture)
+            inputs = self._function(picture.convert(self._mode) if is_8_bit else picture)
         except Exception as error:
             raise InputError(
                 f"The transform raised {type(error).__name__}: {first_line(error)}. "
@@ -41,11 +46,12 @@ class OwnTransform:
         return inputs
 
     def _response(self, levels: np.ndarray | int, size: Size) -> np.ndarray:
+        """Return the transform's (channel, y, x) output for a grey picture of these levels."""
         grey = np.broadcast_to(np.round(levels), size).astype(np.uint8)
         return self(Image.fromarray(grey)).detach().cpu().double().numpy()
 
     def response_to_colour(self, colour: str) -> np.ndarray:
-        """Return the values at the centre of the input that a plain picture becomes."""
+        """Return the centre pixel of the transform's output for a picture of one colour."""
         inputs = self(Image.new("RGB", _PROBE_SIZE[::-1], colour)).detach().cpu().double().numpy()
         return inputs[:, inputs.shape[1] // 2, inputs.shape[2] // 2]
 
@@ -54,7 +60,10 @@ class OwnTransform:
         return height, width
 
     def described(self, default: Preprocessing) -> Preprocessing:
-        """Its size, any fixed mean and std, and a signature that notices a change."""
+        """Return the transform's size, any fixed mean and std, and a signature of its output.
+
+        The signature changes if the transform does.
+        """
         y, x = np.indices(_PROBE_SIZE)
         pattern = 127 + 127 * np.sin((x + 2 * y) ** 1.5 / 700)
         first, *others = (self._response(pattern, _PROBE_SIZE) for _ in range(8))
@@ -63,24 +72,34 @@ class OwnTransform:
                 "The transform gives another result each time. "
                 "Use the evaluation transform, without random augmentation."
             )
-        # Rounded sums, since the last bits of a hash would differ between processors.
-        sums = [first.mean(), first.std(), first[0, ::16, ::16].mean(), first[-1, 1::9, ::7].mean()]
-        # Each channel gets another pattern, which a swap, a flip or a mixture of them changes.
+        # The signature is made of rounded statistics, since a hash of the exact values would
+        # differ between processors.
+        stats = [
+            first.mean(),
+            first.std(),
+            first[0, ::16, ::16].mean(),
+            first[-1, 1::9, ::7].mean(),
+        ]
+        # Each channel gets its own pattern, so that swapping, flipping or mixing them shows.
         channels = np.stack([pattern, 255 * x / x.max(), 40 + 120 * y / y.max()], axis=2)
         coloured = self(Image.fromarray(channels.astype(np.uint8))).detach().cpu().double().numpy()
         corner = coloured[:, : coloured.shape[1] // 3 + 1, : coloured.shape[2] // 3 + 1]
-        sums += [*coloured.mean(axis=(1, 2)), *corner.mean(axis=(1, 2))]
-        signature = "own " + " ".join(f"{value + 0:.4f}" for value in np.round(sums, 4))
+        stats += [*coloured.mean(axis=(1, 2)), *corner.mean(axis=(1, 2))]
+        # Adding 0 turns -0.0 into 0.0.
+        signature = "own " + " ".join(f"{value + 0:.4f}" for value in np.round(stats, 4))
         described = Preprocessing(first.shape[1:], default.mean, default.std, transform=signature)
         black, white = map(self.response_to_colour, ("black", "white"))
-        # These are undone again on the way to the model, so its own will do if none fit.
+        # The mean and std are undone and then applied again, so the default will do if none fit.
         with suppress(InputError), np.errstate(all="ignore"):
             mean, std = np.round([-black / (white - black), 1 / (white - black)], 4).tolist()
             described = replace(described, mean=tuple(mean), std=tuple(std)).checked()
         return described.checked()
 
     def window(self, size: Size) -> Window:
-        """What it shows of an image of this size, read off two ramps from black to white."""
+        """Return the part that the transform keeps of an image of this size.
+
+        It is read off the output for two ramps from black to white, one along each axis.
+        """
         if size not in self._windows:
             black, white = (self._response(level, size).sum(axis=0) for level in (0, 255))
             y, x = ((np.arange(side) + 0.5) * 255 / side for side in size)
@@ -95,12 +114,12 @@ class OwnTransform:
 
 
 def is_same_transform(recorded: str | None, now: str | None) -> bool:
-    """Compare signatures. The first release's ended before the numbers for colour."""
+    """Say whether two signatures match. The first release's lack the numbers for colour."""
     return recorded == now or f"{now}".startswith(f"{recorded} ")
 
 
 def _span(response: np.ndarray, contrast: np.ndarray, axis: int, side: int) -> np.ndarray:
-    """Where the output starts and stops along one axis of the image. NaN if no line fits."""
+    """Return where the output starts and stops along an image's axis, or NaN if no line fits."""
     shows_image = np.abs(contrast) > 0.99 * np.abs(contrast).max()  # Padding never changes.
     if not shows_image.any():
         return np.full(2, np.nan)

@@ -10,7 +10,10 @@ Size = tuple[int, int]  # height, width
 
 
 class Window(NamedTuple):
-    """In the upright image's pixels. Padding takes it past the image's edges."""
+    """The part of an image that the model sees, in the upright image's pixels.
+
+    Padding takes it past the image's edges.
+    """
 
     top: float
     left: float
@@ -30,7 +33,7 @@ class Window(NamedTuple):
         return (self.top, self.bottom), (self.left, self.right)
 
 
-UNKNOWN_WINDOW = Window(*[math.nan] * 4)
+UNKNOWN_WINDOW = Window(math.nan, math.nan, math.nan, math.nan)
 WHY_UNKNOWN = (
     "The transform does more than resize, crop and pad, or it changes intensities unevenly, so "
     "masks cannot be mapped between the image and the model's input."
@@ -38,7 +41,10 @@ WHY_UNKNOWN = (
 
 
 def labels_in_window(labels: np.ndarray, window: Window, size: Size) -> np.ndarray:
-    """Give each new pixel the label under its centre, over the last two axes."""
+    """Resample the window of an image's labels to `size`, over the last two axes.
+
+    Each new pixel gets the label under its centre.
+    """
     y, x = (
         (start + (np.arange(new) + 0.5) * (stop - start) / new).clip(0, old - 1).astype(int)
         for (start, stop), old, new in zip(window.spans, labels.shape[-2:], size, strict=True)
@@ -53,7 +59,7 @@ def resize_labels(labels: np.ndarray, size: Size) -> np.ndarray:
 
 
 def labels_in_image(labels: np.ndarray, window: Window, size: Size, unseen: int) -> np.ndarray:
-    """The way back. Pixels outside the window get `unseen`."""
+    """Map a window's labels back onto an image of `size`. Pixels outside it get `unseen`."""
     y, x = (
         np.floor((np.arange(new) + 0.5 - start) * old / (stop - start)).astype(int).clip(-1, old)
         for (start, stop), old, new in zip(window.spans, labels.shape[-2:], size, strict=True)
@@ -63,7 +69,7 @@ def labels_in_image(labels: np.ndarray, window: Window, size: Size, unseen: int)
 
 
 def coverage_in_window(mask: np.ndarray, window: Window, size: Size) -> np.ndarray:
-    """The share of each new pixel that a boolean mask covers."""
+    """Resample the window of a boolean mask to `size`, as the share of each pixel it covers."""
     top, left = math.floor(window.top), math.floor(window.left)
     around = (left, top, math.ceil(window.right), math.ceil(window.bottom))
     box = (window.left - left, window.top - top, window.right - left, window.bottom - top)

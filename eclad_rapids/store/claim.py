@@ -1,4 +1,4 @@
-"""Taking hold of `--out`: start, resume, replace or refuse, with one writer at a time."""
+"""Claiming the store at `--out`: start, resume, replace or refuse, with one writer at a time."""
 
 import re
 import shutil
@@ -78,7 +78,7 @@ def claim(
     out = out.resolve()
     replacement, discarded = _hidden_sibling(out, "replacement"), _hidden_sibling(out, "discarded")
 
-    def changed(store: Store) -> list[str]:
+    def differences(store: Store) -> list[str]:
         if (version := store.attributes["format_version"]) != FORMAT_VERSION:
             return [f"it has format version {version}"]
         if store.kind != attributes["kind"]:
@@ -86,32 +86,32 @@ def claim(
         with store.parsing_attributes():
             return changes(store)
 
-    def can_go_on(path: Path, *, even_if_complete: bool) -> bool:
+    def can_resume(path: Path, *, even_if_complete: bool) -> bool:
         try:
             store = Store(path, writable=True)
             if store.complete and even_if_complete:
                 store.verify(checksums=False)
-            return (even_if_complete or not store.complete) and not changed(store)
+            return (even_if_complete or not store.complete) and not differences(store)
         except StoreError:
             return False
 
-    _holds_run(out)
+    _holds_run(out)  # Refuse anything but a store before a lock file is made beside it.
     with sole_writer(out):
-        if discarded.exists():  # The last process died while swapping the two.
+        if discarded.exists():  # The last process died while swapping in the replacement.
             if not out.exists() and replacement.exists():
                 replacement.rename(out)
             shutil.rmtree(discarded)
         target = out
-        if _holds_run(out) and overwrite and not can_go_on(out, even_if_complete=False):
+        if _holds_run(out) and overwrite and not can_resume(out, even_if_complete=False):
             _refuse_foreign_files(out)
             target = replacement
-            if replacement.exists() and not can_go_on(replacement, even_if_complete=True):
+            if replacement.exists() and not can_resume(replacement, even_if_complete=True):
                 shutil.rmtree(replacement)
         if not _holds_run(target):
             store = Store.create(target, attributes)
         else:
             store = Store(target, writable=True)
-            if not overwrite and (found := changed(store)):
+            if not overwrite and (found := differences(store)):
                 raise InputError(
                     f"{out} holds a run with other inputs: {'; '.join(found)}. "
                     "Choose another --out, or add --overwrite to replace it."
@@ -129,7 +129,7 @@ def claim(
 
 @contextmanager
 def _keeping_finished_work(store: Store) -> Iterator[None]:
-    """After bad input, clear away a store that holds no work, and say how to go on otherwise."""
+    """On an InputError, delete a store that holds no work, or else say that its work is kept."""
     try:
         yield
     except InputError as error:
@@ -164,6 +164,7 @@ def _holds_run(path: Path) -> bool:
 
 
 def _foreign_files(store: Path) -> list[str]:
+    """List the files in a store that neither this package nor a file manager wrote."""
     files = (file.relative_to(store).as_posix() for file in store.rglob("*") if file.is_file())
     return sorted(name for name in files if not _OWN_FILE.fullmatch(name))
 
@@ -177,7 +178,7 @@ def _refuse_foreign_files(store: Path) -> None:
 
 
 def seal(store: Store, **attributes: Any) -> None:
-    """Record that the run is whole, and only then clear away what resuming needed."""
+    """Mark the run as complete, and only then delete the journal that resuming needed."""
     if not store.complete:
         for leftover in store.path.rglob("*.partial"):
             leftover.unlink()

@@ -26,7 +26,7 @@ def read_columns(store: Store) -> pd.DataFrame:
 
 def as_numbers(cells: pd.Series) -> pd.Series:
     """Read text as numbers, with a decimal point or a decimal comma. Anything else is NaN."""
-    # Where both occur, the first only sets the thousands apart, as a space does.
+    # If a number has both a point and a comma, the first separates thousands, as a space does.
     plain = cells.str.replace(r"\.(?=.*,)|,(?=.*\.)|\s", "", regex=True).str.replace(",", ".")
     numbers = pd.to_numeric(plain, errors="coerce")
     return numbers.where(np.isfinite(numbers))

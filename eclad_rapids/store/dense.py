@@ -1,4 +1,4 @@
-"""Lazy dask views of a store's arrays."""
+"""Lazy dask views of a store's arrays, and the matrices that upsample its layers."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,10 +13,12 @@ from eclad_rapids.store.group import Store
 
 
 def layer_array(group: str, layer: str) -> str:
+    """Return the name of a layer's array in a group of the store."""
     return f"{group}/{quote(layer, safe='@')}"
 
 
 def write_matrices(store: Store, matrices: Sequence[Matrices]) -> None:
+    """Store each layer's two upsampling matrices."""
     for position, (y, x) in enumerate(matrices):
         store.put(f"upsampling/y_{position}", y, "y", f"y_{position}")
         store.put(f"upsampling/x_{position}", x, "x", f"x_{position}")
@@ -30,6 +32,7 @@ def _read_block(
     after: tuple[int, ...],
     block_info: Any,
 ) -> np.ndarray:
+    """Read one dask block of `lazy`, from a store that must still hold the same run."""
     rows = slice(*block_info[None]["array-location"][0])
     store = Store(path)
     store.require_same_run(identity)
@@ -37,9 +40,13 @@ def _read_block(
 
 
 def lazy(store: Store, name: str, *after: int, before: tuple[int, ...] = ()) -> da.Array:
-    """An array over images, read block by block. `before` and `after` fix the neighbouring axes."""
+    """Return a dask array whose first axis is the images, read block by block.
+
+    `before` and `after` are fixed indices for the axes before and just after the images' axis.
+    """
     store.require_same_run()
-    array, axis = store.array(name), len(before)
+    array = store.array(name)
+    axis = len(before)
     rest = array.shape[axis + 1 + len(after) :]
     chunks = da.core.normalize_chunks((array.chunks[axis], *rest), (array.shape[axis], *rest))
     meta = np.empty((0,) * len(chunks), array.dtype)
@@ -49,7 +56,7 @@ def lazy(store: Store, name: str, *after: int, before: tuple[int, ...] = ()) -> 
 
 
 def upsampled(store: Store, group: str, layers: Sequence[str], *others: int) -> da.Array:
-    """The layers at full size and side by side, (image, y, x, channel), one image to a chunk."""
+    """Return the layers at full size, joined as (image, y, x, channel), one image to a chunk."""
     parts = []
     for position, layer in enumerate(layers):
         matrices = Matrices(*(store.read(f"upsampling/{axis}_{position}") for axis in "yx"))

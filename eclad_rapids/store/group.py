@@ -34,7 +34,7 @@ _INCIDENTAL = {"seconds", "hardware", "versions", "fallbacks", "arrays", "valida
 
 
 def read_attributes(path: Path) -> dict[str, Any] | None:
-    """The attributes of one of this package's stores, or None if `path` is anything else."""
+    """Return the attributes of one of this package's stores, or None for any other path."""
     try:
         attributes = json.loads((path / "zarr.json").read_bytes())["attributes"]
         return attributes if attributes["format"] == FORMAT and set(attributes) >= _HEADER else None
@@ -71,7 +71,8 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def _status(path: Path) -> tuple[int, ...] | None:
+def _file_status(path: Path) -> tuple[int, ...] | None:
+    """Return numbers that change when a file does, or None if it cannot be reached."""
     try:
         status = path.stat()
     except OSError:
@@ -80,10 +81,14 @@ def _status(path: Path) -> tuple[int, ...] | None:
 
 
 def _impossible_value(dtype: np.dtype) -> Any:
-    """What other readers see in place of a missing chunk."""
+    """Return the fill value, which other readers see in place of a missing chunk."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).max if dtype.kind == "u" else np.iinfo(dtype).min
     return math.nan if dtype.kind == "f" else ""
+
+
+def _is_uncompressed(array: Any) -> bool:
+    return len(array.compressors) == 1  # Zarr counts the checksum as a compressor.
 
 
 def _chunk_key(name: str, chunk: Sequence[int]) -> str:
@@ -91,20 +96,24 @@ def _chunk_key(name: str, chunk: Sequence[int]) -> str:
 
 
 def _is_first_axis_chunk(array: Any, index: Sequence[Index]) -> bool:
-    """Whether `index` is the rows of one whole chunk, in an array cut along its rows alone."""
+    """Say whether `index` is the rows of one whole chunk, in an array cut along rows alone."""
     if len(index) != 1 or not isinstance(index[0], slice) or array.chunks[1:] != array.shape[1:]:
         return False
     start, stop, step = index[0].indices(array.shape[0])
-    return (start % array.chunks[0], stop - start, step) == (0, array.chunks[0], 1)
+    rows = array.chunks[0]
+    return bool(start % rows == 0 and stop - start == rows and step == 1)
 
 
-def _fill_one_chunk(array: Any, pieces: Sequence[np.ndarray]) -> bool:
+def _is_one_whole_chunk(array: Any, pieces: Sequence[np.ndarray]) -> bool:
+    """Say whether these consecutive rows together have the shape of one chunk."""
     return bool((sum(map(len, pieces)), *pieces[0].shape[1:]) == array.chunks)
 
 
 class Store:
+    """One of this package's Zarr groups on disk: its attributes, and arrays with checksums."""
+
     def __init__(self, path: Path, *, writable: bool = False) -> None:
-        self._root_status = _status(path / "zarr.json")
+        self._root_status = _file_status(path / "zarr.json")
         attributes = read_attributes(path)
         if attributes is None and has_store_files(path):
             raise StoreError(
@@ -130,6 +139,7 @@ class Store:
 
     @classmethod
     def open_finished(cls, path: Path, kind: str = CONCEPTS, *, writable: bool = False) -> "Store":
+        """Open a store, and refuse one that is unfinished, too new or of another kind."""
         store = cls(path, writable=writable)
         if (version := store.attributes["format_version"]) > FORMAT_VERSION:
             raise StoreError(
@@ -166,8 +176,8 @@ class Store:
             ) from error
 
     def require_same_run(self, identity: str | None = None) -> None:
-        """Refuse to go on if another run has replaced this one, or the one with that identity."""
-        status = _status(self.path / "zarr.json")
+        """Refuse to go on if the path now holds another run than this one, or than `identity`."""
+        status = _file_status(self.path / "zarr.json")
         if identity is None and (status == self._root_status or not self.complete):
             return
         if identity_of(read_attributes(self.path) or {}) != (identity or self.identity):
@@ -182,6 +192,7 @@ class Store:
         return identity_of(self.attributes)
 
     def update(self, **attributes: Any) -> None:
+        """Set attributes, and flush them to the disk."""
         self._group.update_attributes(json.loads(json.dumps(attributes, allow_nan=False)))
         self.attributes = dict(self._group.attrs)
         flush_to_disk(self.path / "zarr.json")
@@ -220,7 +231,9 @@ class Store:
         self._arrays[name] = array
         for node in nodes:
             flush_to_disk(self.path / node / "zarr.json")
-        for entry in (self.path / name).glob("c/*") if shape else ():
+        if not shape:
+            return
+        for entry in (self.path / name).glob("c/*"):
             if entry.name.isdecimal() and int(entry.name) * array.chunks[0] >= shape[0]:
                 _remove(entry)
 
@@ -239,9 +252,10 @@ class Store:
 
         They are on the disk when this returns. `evict` is for chunks that will not be read soon.
         """
-        array, pieces = self.array(name), values if isinstance(values, list) else [values]
+        array = self.array(name)
+        pieces = values if isinstance(values, list) else [values]
         paths = [self.path / _chunk_key(name, chunk) for chunk in self._chunks(name, index)]
-        if len(array.compressors) == 1 and _fill_one_chunk(array, pieces):
+        if _is_uncompressed(array) and _is_one_whole_chunk(array, pieces):
             write_plain_chunk(paths[0], pieces, array.dtype)
         else:
             array[(*index, ...)] = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
@@ -260,7 +274,7 @@ class Store:
         self._require_chunks(name, index)
         array = self.array(name)
         try:
-            if len(array.compressors) == 1 and _is_first_axis_chunk(array, index):
+            if _is_uncompressed(array) and _is_first_axis_chunk(array, index):
                 (chunk,) = self._chunks(name, index)
                 reader = map_plain_chunk if mapped else read_plain_chunk
                 return reader(self.path / _chunk_key(name, chunk), array.chunks, array.dtype)
@@ -274,11 +288,14 @@ class Store:
 
     def prefetch(self, name: str, *index: Index) -> None:
         """Have the system load chunks in the background. A missing one is for `read` to report."""
-        for chunk in self._chunks(name, index) if hasattr(os, "posix_fadvise") else ():
+        if not hasattr(os, "posix_fadvise"):
+            return
+        for chunk in self._chunks(name, index):
             with suppress(OSError), (self.path / _chunk_key(name, chunk)).open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def array(self, name: str) -> Any:
+        """Return a Zarr array, which is opened once and then kept."""
         if (array := self._arrays.get(name)) is None:
             try:
                 array = self._group[name]
@@ -303,7 +320,7 @@ class Store:
             array = self.array(name)
             self._require_chunks(name, ())
             for key in (_chunk_key(name, chunk) for chunk in self._chunks(name, ())):
-                if len(array.compressors) == 1:
+                if _is_uncompressed(array):
                     size = math.prod(array.chunks) * array.dtype.itemsize + CHECKSUM_BYTES
                     is_whole = (self.path / key).stat().st_size == size
                 else:
@@ -318,15 +335,20 @@ class Store:
         """Check that every array and chunk is there, and optionally read them all."""
         for name in self.attributes["arrays"]:
             self._require_chunks(name, ())
+            if not checksums:
+                continue
             sizes = self.array(name).chunks
-            for chunk in self._chunks(name, ()) if checksums else ():
+            for chunk in self._chunks(name, ()):
                 spans = (slice(i * n, (i + 1) * n) for i, n in zip(chunk, sizes, strict=True))
                 self.read(name, *spans)
 
     def replace_section(
         self, name: str, arrays: Mapping[str, tuple[np.ndarray, tuple[str, ...]]], details: Any
     ) -> None:
-        """Add a subgroup to a finished run. The attribute of that name says that it is whole."""
+        """Add a subgroup to a finished run, or replace it.
+
+        The attribute `name` is set to `details` last, and so shows that the subgroup is whole.
+        """
         others = [array for array in self.attributes["arrays"] if not array.startswith(f"{name}/")]
         self.update(**{name: None}, arrays=others)
         shutil.rmtree(self.path / name, ignore_errors=True)
@@ -338,13 +360,20 @@ class Store:
         return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
 
     def files_on_disk(self) -> int:
+        """Count the store's files and folders, each of which takes an inode."""
         return sum(1 for _ in self.path.rglob("*"))
 
     def _chunks(self, name: str, index: Sequence[Index]) -> Iterator[tuple[int, ...]]:
+        """Return the grid coordinates of every chunk that `index` touches."""
         array = self.array(name)
         spans = []
         for length, size, chosen in itertools.zip_longest(array.shape, array.chunks, index):
-            part = slice(chosen, chosen + 1) if isinstance(chosen, int) else chosen or slice(None)
+            if isinstance(chosen, int):
+                part = slice(chosen, chosen + 1)
+            elif chosen:
+                part = chosen
+            else:  # `index` leaves this axis out.
+                part = slice(None)
             start, stop, _ = part.indices(length)
             spans.append(range(start // size, -(-stop // size)))
         return itertools.product(*spans)

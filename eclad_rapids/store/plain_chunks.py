@@ -29,7 +29,7 @@ def read_plain_chunk(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> np.
 
 
 def map_plain_chunk(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """As `read_plain_chunk`, but return a view of the system's file cache in place of a copy.
+    """Check a chunk as `read_plain_chunk` does, and return a memory map of it, not a copy.
 
     This is for a CPU worker alone. It has one block in flight, so no thread waits while the
     checksum holds the GIL, and its run holds the lock, so nobody deletes the file.
