@@ -1,1 +1,1 @@
-"""Run with `python -m benchmarks` from the repository's root."""
+"""The benchmarks. Run them with `python -m benchmarks` from the repository's root."""

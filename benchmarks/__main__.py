@@ -13,6 +13,7 @@ from benchmarks.workload import LAYERS, Workload
 
 
 def show(results: Results, indent: str = "") -> None:
+    """Print nested results as an indented list."""
     for name, value in results.items():
         title = indent + name.replace("_", " ")
         if isinstance(value, dict):

@@ -6,6 +6,7 @@ were chosen, is what gets explained.
 """
 
 import argparse
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -15,13 +16,17 @@ from PIL import Image
 
 import eclad_rapids as eclad
 
-_IMPORTANT = 0.5
+_IMPORTANT = 0.5  # the |RI| from which a concept counts as important
 _PASTED_SIDE = 40
 
 
 def defect_scores(run: eclad.Run, files: list[Path]) -> dict[str, float]:
-    """For the union of the important concepts, pooled over all pixels."""
-    size, nearest = run.settings["size"][::-1], Image.Resampling.NEAREST
+    """Score how well the union of the important concepts covers the defects.
+
+    IoU is pooled over all pixels. `touched` is the share of defective images with any overlap.
+    """
+    size = run.settings["size"][::-1]
+    nearest = Image.Resampling.NEAREST
     masks = [Image.open(f.with_suffix(".png")).convert("L").resize(size, nearest) for f in files]
     defects = np.stack(masks) > 127
     found = (abs(run.read("relative_importance")) >= _IMPORTANT)[run.read("labels")]
@@ -32,10 +37,12 @@ def defect_scores(run: eclad.Run, files: list[Path]) -> dict[str, float]:
 
 
 def novelty_rates(run: eclad.Run, files: list[Path], objects: list[Path]) -> dict[str, float]:
-    """The shares of images with anything marked in a pasted square, and anywhere without one."""
-    rng, (height, width) = np.random.default_rng(0), run.settings["size"]
+    """Return how often `explain` marks a pasted square as novel, and how often a plain image."""
+    rng = np.random.default_rng(0)
+    height, width = run.settings["size"]
     plain = [Image.open(f).convert("RGB").resize((width, height), Image.BILINEAR) for f in files]
-    pasted, squares = np.stack(plain), []
+    pasted = np.stack(plain)
+    squares = []
     for index, pixels in enumerate(pasted):
         y, x = rng.integers([height - _PASTED_SIDE, width - _PASTED_SIDE])
         squares.append((slice(y, y + _PASTED_SIDE), slice(x, x + _PASTED_SIDE)))
@@ -62,16 +69,24 @@ def main() -> None:
         [{"path": f, "label": name} for name, fs in classes.items() for f in fs[1::2]]
     )
     others = [file for files in classes.values() for file in files[::2]]
-    objects, rows = sorted(args.objects.glob("*.*")), []
+    objects = sorted(args.objects.glob("*.*"))
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        table.to_csv(manifest := Path(scratch, "half.csv"), index=False)
-        for mode, seed in [(mode, seed) for mode in ("default", "focus") for seed in range(3)]:
-            how = {"focus": mode == "focus", "seed": seed, "descriptors": "recompute"}
+        manifest = Path(scratch, "half.csv")
+        table.to_csv(manifest, index=False)
+        for mode, seed in itertools.product(("default", "focus"), range(3)):
             out = Path(scratch, f"{mode}-{seed}")
-            run = eclad.extract(None, manifest, weights=args.weights, out=out, **how)
-            scores = defect_scores(run, table["path"].tolist()) | novelty_rates(
-                run, others, objects
+            run = eclad.extract(
+                None,
+                manifest,
+                weights=args.weights,
+                out=out,
+                focus=mode == "focus",
+                seed=seed,
+                descriptors="recompute",
             )
+            scores = defect_scores(run, table["path"].tolist())
+            scores |= novelty_rates(run, others, objects)
             rows.append({"mode": mode, "seed": seed, **scores})
     results = pd.DataFrame(rows).set_index(["mode", "seed"])
     print(results.round(3).to_string(), "\n\nMedians")

@@ -24,6 +24,7 @@ from eclad_rapids.backend.device import open_device
 
 
 def isolated(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function in a new process, and return its result."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 
@@ -34,20 +35,28 @@ def _peak_gigabytes() -> float:
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
-    """Random weights draw cautions from `extract`. Other warnings may say that a slow path ran."""
+    """Hide the warnings about the result, which random weights cause.
+
+    Other warnings are kept, since they may say that a slow path ran.
+    """
     return record.funcName != "log_warnings"
 
 
 def warm_up(load: Workload) -> Workload:
-    """A small run that takes the start-up: imports, and on a GPU the compiling of kernels."""
+    """Return a small workload to run first, and hide the warnings that random weights cause.
+
+    That run pays for the start-up: imports, and on a GPU the compiling of kernels.
+    """
     logging.getLogger("eclad_rapids").addFilter(_is_worth_showing)
     images = 512 if load.device == "cuda" else 16
     return replace(load, images=min(load.images, max(images, load.classes)))
 
 
 def timed_extract(load: Workload, options: dict[str, Any]) -> tuple[float, eclad.Run]:
-    """The whole call of `extract`, from listing the files to the finished store."""
-    model, data, out = load.network(), load.folder(), load.scratch / "run.zarr"
+    """Time a whole call of `extract`, from listing the files to the finished store."""
+    model = load.network()
+    data = load.folder()
+    out = load.scratch / "run.zarr"
     shutil.rmtree(out, ignore_errors=True)
     options = {"size": load.size, "n_concepts": load.concepts, "device": load.device, **options}
     taken = seconds(lambda: eclad.extract(model, data, out=out, workers=0, **options), load.device)
@@ -55,6 +64,7 @@ def timed_extract(load: Workload, options: dict[str, Any]) -> tuple[float, eclad
 
 
 def extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
+    """Measure one extraction's time, memory and disk, after a warm-up."""
     timed_extract(warm_up(load), options)
     taken, run = timed_extract(load, options)
     attributes = run.attributes
@@ -75,16 +85,18 @@ def extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def validation_and_extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
+    """Time an extraction and the validation of its run, after a warm-up."""
+
     def both(load: Workload) -> dict[str, Any]:
-        (extracting, run), masks = timed_extract(load, options), load.masks()
-        here = {"device": load.device, "workers": 0}
+        extracting, run = timed_extract(load, options)
+        masks = load.masks()
         validating = seconds(
-            lambda: eclad.validate(run, masks, important=[1, 2], **here), load.device
+            lambda: eclad.validate(run, masks, important=[1, 2], device=load.device, workers=0),
+            load.device,
         )
+        attributes = eclad.open_run(run.path).attributes
         return {
-            "distance_transform": eclad.open_run(run.path).attributes["validation"][
-                "distance_transform"
-            ],
+            "distance_transform": attributes["validation"]["distance_transform"],
             "seconds_extracting": extracting,
             "seconds_validating": validating,
             "validating_over_extracting": validating / extracting,
@@ -97,7 +109,7 @@ def validation_and_extraction(load: Workload, options: dict[str, Any]) -> dict[s
 def two_settings(
     load: Workload, options: dict[str, Any], option: str, default: str, other: str
 ) -> dict[str, Any]:
-    """What the `other` value of an option does to the time and to the results."""
+    """Measure what the `other` value of an option does to the time and to the results."""
     times, labels, importances = [], [], []
     for value in (default, other):
         timed_extract(warm_up(load), options | {option: value})
@@ -117,12 +129,13 @@ def two_settings(
 
 
 def distance_transforms(load: Workload) -> dict[str, Any]:
+    """Time the device's distance transform against SciPy's, on up to 1,000 masks."""
     files = sorted(load.masks().rglob("*.png"))[:1000]
     masks = np.stack([np.asarray(Image.open(file)) for file in files])
     masks = masks == masks[:, :1, :1]
     with closing(open_device(load.device)) as device, device.computing():
-        there = device.from_host(masks)
-        device.distances_to(there)
-        ours = seconds(lambda: device.distances_to(there), load.device)
+        on_device = device.from_host(masks)
+        device.distances_to(on_device)
+        ours = seconds(lambda: device.distances_to(on_device), load.device)
     scipy = seconds(lambda: [distance_transform_edt(~mask) for mask in masks], "cpu")
     return {"library": device.distance_library, "speed_over_scipy": scipy / ours}

@@ -17,7 +17,7 @@ from eclad_rapids.methods.base.worker import ExtractionWorker
 from eclad_rapids.models.network import Network
 
 _OPERATORS_SHOWN = 3
-_STEPS = [  # None calls another, so no time is counted twice.
+_STEPS = [  # No step calls another, so no time is counted twice.
     ("network", Network, "forward"),
     ("network", torch.autograd, "grad"),
     ("store_writes", ExtractionWorker, "write"),
@@ -28,6 +28,7 @@ _STEPS = [  # None calls another, so no time is counted twice.
 
 @contextmanager
 def _step_clocks() -> Iterator[Counter[str]]:
+    """Patch each of `_STEPS` to add its seconds to the counter that this yields."""
     spent = Counter[str]()
 
     def clocked(step: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,6 +47,7 @@ def _step_clocks() -> Iterator[Counter[str]]:
 
 
 def _operator_seconds(profiler: torch.profiler.profile, device: str) -> Counter[str]:
+    """Sum the seconds of each PyTorch operator, with all convolutions as one."""
     clock = "self_device_time_total" if device == "cuda" else "self_cpu_time_total"
     spent = Counter[str]()
     for event in profiler.key_averages():
@@ -56,7 +58,10 @@ def _operator_seconds(profiler: torch.profiler.profile, device: str) -> Counter[
 
 
 def shares(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
-    """Steps are on the host's clock and operators on the device's. On a GPU, steps overlap."""
+    """Profile one extraction, and return the share of its time in each step and operator.
+
+    Steps are on the host's clock and operators on the device's. On a GPU, steps overlap.
+    """
     timed_extract(warm_up(load), options)
     with torch.profiler.profile() as profiler, _step_clocks() as steps:
         taken, run = timed_extract(load, options)

@@ -25,6 +25,7 @@ _CRAFT_IMAGES = {"cpu": 40, "cuda": 400}
 
 
 def seconds(work: Callable[[], object], device: str) -> float:
+    """Time a call, including the work that it queues on a GPU."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -34,15 +35,21 @@ def seconds(work: Callable[[], object], device: str) -> float:
 
 
 class Floor(NamedTuple):
-    """Seconds per image. On a shared machine, short trials and a long stretch can differ."""
+    """The network's own cost, in seconds per image.
+
+    It is measured twice, since short trials and a long stretch can differ on a shared machine.
+    """
 
     quickest: float  # of the trials that choose the batch size and memory format
     sustained: float  # for that choice, over as many passes as two classes take on all the images
 
 
 def network_floor(load: Workload) -> Floor:
-    """One forward pass and one backward pass per class, down to the first tapped layer, at the best
-    batch size and memory format. The input is already on the device."""
+    """Time the network alone, at the best batch size and memory format.
+
+    That is one forward pass, and one backward pass per class down to the first tapped layer. The
+    input is already on the device.
+    """
     model = load.network().to(load.device)
 
     def per_image(batch: int, layout: torch.memory_format, classes: int, runs: int) -> list[float]:
@@ -59,8 +66,10 @@ def network_floor(load: Workload) -> Floor:
 
     batches = {max(1, batch * 224**2 // load.size**2) for batch in _BATCH_SIZES[load.device]}
     layouts = (torch.channels_last, torch.contiguous_format)
-    setups = itertools.product(batches, layouts)
-    trials = {setup: statistics.median(per_image(*setup, 2, runs=3)) for setup in setups}
+    trials = {
+        (batch, layout): statistics.median(per_image(batch, layout, classes=2, runs=3))
+        for batch, layout in itertools.product(batches, layouts)
+    }
     batch, layout = min(trials, key=trials.get)
     runs = math.ceil(2 * load.images / load.classes / batch)
     sustained = statistics.mean(per_image(batch, layout, load.classes, runs))
@@ -68,7 +77,7 @@ def network_floor(load: Workload) -> Floor:
 
 
 def network_flop(load: Workload) -> int:
-    """The floor's arithmetic for one image."""
+    """Count the floating-point operations of the floor's passes for one image."""
     model, inputs = load.network(), torch.zeros(1, 3, load.size, load.size)
     with FlopCounterMode(display=False) as counter:
         oracle.run_network(model, inputs, load.layers, range(load.classes))
@@ -82,14 +91,22 @@ def _inputs(load: Workload, files: list[Path]) -> torch.Tensor:
 
 
 def dense_baseline(load: Workload) -> float:
-    """Seconds per image for Algorithm 1 as printed: dense LADs on the device, two images at a time,
-    with scikit-learn's mini-batch k-means on the host. Its cost is linear in the images, so a few
-    are enough. The k-means seeding, which a long run would amortise, is left out."""
+    """Return the seconds per image of the paper's Algorithm 1, as it is printed.
+
+    That is dense LADs on the device, two images at a time, with scikit-learn's mini-batch k-means
+    on the host. Its cost is linear in the images, so a few are enough. The k-means seeding, which a
+    long run would amortise, is left out.
+    """
     model = load.network().to(load.device, memory_format=torch.channels_last)
     files = sorted(load.folder().rglob("*.jpg"), key=lambda path: path.name)
-    # Dense LADs take 4 GB an image at 512 px, and 200 classes over a minute.
-    is_heavy, size = load.size > 224 or load.classes > 2, (load.size, load.size)
-    files, step = (files[:2], 1) if is_heavy else (files[: _DENSE_IMAGES[load.device]], 2)
+    size = (load.size, load.size)
+    if load.size > 224 or load.classes > 2:
+        # Dense LADs take 4 GB an image at 512 px, and 200 classes take over a minute.
+        files = files[:2]
+        step = 1
+    else:
+        files = files[: _DENSE_IMAGES[load.device]]
+        step = 2
     pairs = [files[start : start + step] for start in range(0, len(files), step)]
     kmeans = MiniBatchKMeans(load.concepts, n_init=1, compute_labels=False, random_state=0)
 
@@ -126,8 +143,11 @@ def dense_baseline(load: Workload) -> float:
 
 
 def craft(load: Workload) -> float:
-    """Seconds per image for CRAFT (Fel et al.) with its defaults: for each class, concepts and
-    their importances. A part of the images is enough, since its cost is linear in them."""
+    """Return the seconds per image of CRAFT (Fel et al.) with its defaults.
+
+    It finds concepts and their importances for each class. A part of the images is enough, since
+    its cost is linear in them.
+    """
     from craft.craft_torch import Craft
 
     model = load.network().to(load.device, memory_format=torch.channels_last)

@@ -23,7 +23,7 @@ _MANY_CONCEPTS = 50
 
 
 def speed(load: Workload, options: dict[str, Any]) -> Results:
-    """Extraction beside the network floor and the dense baseline, and again with 50 concepts.
+    """Time extraction, also with 50 concepts, against the network floor and the dense baseline.
 
     A shared machine's speed drifts, so the four take turns, and each one's median is given.
     """
@@ -68,12 +68,12 @@ def _against_dense(ours: Results, dense_seconds: float) -> Results:
 
 
 def profile(load: Workload, options: dict[str, Any]) -> Results:
-    """Where an extraction's time goes, and the rate of its convolutions."""
+    """Measure where an extraction's time goes, and the rate of its convolutions."""
     return isolated(shares, load, options)
 
 
 def rival(load: Workload, options: dict[str, Any]) -> Results:
-    """Extraction beside CRAFT, which needs `pip install craft-xai tensorflow-cpu`."""
+    """Time extraction against CRAFT, which needs `pip install craft-xai tensorflow-cpu`."""
     turns = [
         (isolated(craft, load), isolated(extraction, load, options)["seconds"] / load.images)
         for _ in range(_ROUNDS[load.device])
@@ -87,21 +87,22 @@ def rival(load: Workload, options: dict[str, Any]) -> Results:
 
 
 def shapes(load: Workload, options: dict[str, Any]) -> Results:
-    """One round of `speed` for more classes, and one for a larger model."""
+    """Run one round of `speed` with more classes, and one with a larger model."""
     cases = {
         "200 classes": replace(load, classes=200, images=max(load.images, 200)),
         "resnet50 at 512 px": replace(load, model="resnet50", size=512, images=load.images // 4),
     }
     results = {}
     for name, case in cases.items():
-        run, floor = isolated(extraction, case, options), isolated(network_floor, case)
+        run = isolated(extraction, case, options)
+        floor = isolated(network_floor, case)
         ours = _against_floor(case, [run], [floor])
         results[name] = _against_dense(ours, isolated(dense_baseline, case))
     return results
 
 
 def precision(load: Workload, options: dict[str, Any]) -> Results:
-    """bf16 beside fp32, and on a GPU tf32 too."""
+    """Compare bf16 with fp32, and on a GPU tf32 too."""
     others = ("tf32", "bf16") if load.device == "cuda" else ("bf16",)
     return {
         other: isolated(two_settings, load, options, "precision", "fp32", other) for other in others
@@ -109,16 +110,17 @@ def precision(load: Workload, options: dict[str, Any]) -> Results:
 
 
 def decoder(load: Workload, options: dict[str, Any]) -> Results:
-    """The device's JPEG decoder beside the host's."""
+    """Compare the device's JPEG decoder with the host's."""
     return isolated(two_settings, load, options, "jpeg_decoder", "host", "device")
 
 
 def distances(load: Workload, _options: dict[str, Any]) -> Results:
-    """The device's distance transform beside SciPy's."""
+    """Compare the device's distance transform with SciPy's."""
     return isolated(distance_transforms, load)
 
 
 def _compared(field: str, small: Workload, large: Workload, options: dict[str, Any]) -> Results:
+    """Compare the time and memory of two workloads that differ in `field`."""
     first, second = (isolated(extraction, load, options) for load in (small, large))
     return {
         f"{getattr(small, field)} {field}": first,
@@ -129,23 +131,26 @@ def _compared(field: str, small: Workload, large: Workload, options: dict[str, A
 
 
 def classes(load: Workload, options: dict[str, Any]) -> Results:
-    """The same images as 25 classes and as 200."""
+    """Compare the same images as 25 classes and as 200."""
     load = replace(load, images=max(load.images, 200))
     return _compared("classes", replace(load, classes=25), replace(load, classes=200), options)
 
 
 def scale(load: Workload, options: dict[str, Any]) -> Results:
-    """Ten times the images, with a cache that both runs fill unless --cache-size says otherwise."""
+    """Compare a run with one on ten times the images.
+
+    Both fill their cache, unless --cache-size says otherwise.
+    """
     larger = replace(load, images=10 * load.images)
     return _compared("images", load, larger, {"cache_size": 0.25, **options})
 
 
 def validation(load: Workload, options: dict[str, Any]) -> Results:
-    """Validating beside extracting, on the same images."""
+    """Compare the time of validating with that of extracting, on the same images."""
     return isolated(validation_and_extraction, load, options)
 
 
-SUITES = {  # each with its usual number of images
+SUITES = {  # each with its default number of images
     "speed": (speed, 400),
     "profile": (profile, 400),
     "rival": (rival, 400),

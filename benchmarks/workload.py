@@ -19,7 +19,10 @@ _DISTINCT_PER_CLASS = 200
 
 @dataclass(frozen=True)
 class Workload:
-    """JPEG files of the synthetic AB set, and seeded random weights, so nothing is downloaded."""
+    """A benchmark's inputs: JPEG files of the synthetic AB set, and a model.
+
+    The model has seeded random weights, so nothing is downloaded.
+    """
 
     scratch: Path
     device: str
@@ -39,15 +42,20 @@ class Workload:
         return model.eval().requires_grad_(False)
 
     def folder(self) -> Path:
+        """Return the folder of images, which the first call writes."""
         return self._copies("images", self._originals())
 
     def masks(self) -> Path:
+        """Return the folder of the images' masks, which the first call writes."""
         components = self.scratch / f"AB-{self.size}" / "components"
         paths = [components / p.parent.name / f"{p.stem}.png" for p in self._originals()]
         return self._copies("masks", paths)
 
     def _copies(self, kind: str, originals: list[Path]) -> Path:
-        """Beyond 400 images the pictures repeat, each time in a file of its own."""
+        """Copy the originals into a folder for each class, and return the folders' parent.
+
+        Beyond 400 images the pictures repeat, each time in a file of its own.
+        """
         root = self.scratch / f"{self.images}-{kind}-{self.classes}-classes-{self.size}"
         if not root.exists():
             contents = [path.read_bytes() for path in originals]
@@ -58,6 +66,7 @@ class Workload:
         return root
 
     def _originals(self) -> list[Path]:
+        """Return the AB set's JPEG files, which the first call draws."""
         root = self.scratch / f"AB-{self.size}"
         if not root.exists():
             data = eclad.synthesize("AB", root, per_class=_DISTINCT_PER_CLASS, size=self.size)

@@ -1,4 +1,4 @@
-"""What `eclad doctor` finds."""
+"""The checks of `eclad doctor`: what is installed, and whether the GPU agrees with the CPU."""
 
 import platform
 import shutil
@@ -39,6 +39,8 @@ _CONCEPTS = 4
 
 
 class _Limits(NamedTuple):
+    """How far a run on the GPU may be from the CPU's. `labels_equal` is a minimum."""
+
     activation_error: float
     labels_equal: float
     importance_gap: float
@@ -58,20 +60,24 @@ _LIMITS = {"fp32": _Limits(3e-5, 0.999, 0.01), "tf32": _Limits(1e-2, 0, 1)}
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What `eclad doctor` found."""
+
     packages: dict[str, str | None]
     gpus: list[str]
     will_use: dict[str, str]
     self_test: str
     advice: list[str]
     healthy: bool
-    precisions: dict[str, dict[str, Any]]  # how far each is from the CPU
+    precisions: dict[str, dict[str, Any]]  # how far the GPU's run in each is from the CPU's
 
 
 def diagnose() -> Diagnosis:
+    """Inspect the installation, and test the GPU if there is one."""
     gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
     device = "cuda" if gpus else "cpu"
     missing = [what for module, what in _GPU_MODULES.items() if find_spec(module) is None]
-    healthy, self_test = True, "Not run: there is no GPU."
+    healthy = True
+    self_test = "Not run: there is no GPU."
     precisions: dict[str, dict[str, Any]] = {}
     if gpus:
         advice = [f"Missing: {what}." for what in missing]
@@ -88,12 +94,12 @@ def diagnose() -> Diagnosis:
     else:
         advice = ["The GPU packages are installed. Run `eclad doctor` on a GPU node to test them."]
     workers = default_workers(device)
-    spread = workers and rapids.has_cuml_dask()
+    uses_cuml_dask = workers > 0 and rapids.has_cuml_dask()
     will_use = {
         "device": ", ".join(gpus) or f"CPU, {torch.get_num_threads()} threads",
         "precision": "tf32" if supports_tf32(device) else "fp32",
         "arrays": "CuPy" if gpus else "NumPy",
-        "k-means of the sample": "cuml.dask" if spread else backend_for(device),
+        "k-means of the sample": "cuml.dask" if uses_cuml_dask else backend_for(device),
         "distance transform": rapids.distance_library() if gpus else "scipy",
         "workers": f"{workers}, one per GPU" if workers else "this process",
     }
@@ -101,6 +107,7 @@ def diagnose() -> Diagnosis:
 
 
 def _versions() -> dict[str, str | None]:
+    """Return each package's version, or None if it is not installed."""
     distributions = metadata.packages_distributions()
     found: dict[str, str | None] = {
         "eclad-rapids": __version__,
@@ -108,7 +115,10 @@ def _versions() -> dict[str, str | None]:
     }
     for module in (*_MODULES, *_GPU_MODULES):
         name = distributions.get(module, [None])[0]
-        found[name or module] = name and metadata.version(name)
+        if name:
+            found[name] = metadata.version(name)
+        else:
+            found[module] = None
     return found
 
 
@@ -117,8 +127,13 @@ def _self_test_inputs() -> tuple[nn.Module, torch.utils.data.Dataset[Any]]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = nn.Sequential(
-            *(nn.Conv2d(3, 64, 3, 2, 1), nn.Tanh(), nn.Conv2d(64, 64, 3, 2, 1), nn.Tanh()),
-            *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2)),
+            nn.Conv2d(3, 64, 3, 2, 1),
+            nn.Tanh(),
+            nn.Conv2d(64, 64, 3, 2, 1),
+            nn.Tanh(),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            nn.Linear(64, 2),
         )
         images = torch.randn(16, 3, 4, 4).repeat_interleave(12, 2).repeat_interleave(12, 3)
     return model, torch.utils.data.TensorDataset(images, torch.arange(16) % 2)
@@ -140,7 +155,10 @@ def _distance(run: Run, reference: Run) -> dict[str, Any]:
 
 
 def _self_test() -> tuple[bool, str, dict[str, dict[str, Any]]]:
-    """Run one small extraction on the CPU, and on the GPU in each precision."""
+    """Run one small extraction on the CPU, and on the GPU in each precision.
+
+    Return whether all agree, a text that says so, and each precision's distance from the CPU.
+    """
     model, data = _self_test_inputs()
     try:
         with tempfile.TemporaryDirectory() as folder, quiet(), collecting_fallbacks():

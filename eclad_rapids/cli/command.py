@@ -32,7 +32,9 @@ class Outcome:
     failed: bool = False
 
 
-class _Stderr(logging.Handler):
+class _StderrHandler(logging.Handler):
+    """A log handler that writes to stderr: styled on a terminal, and with the time elsewhere."""
+
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         text = ("Warning: " if is_warning else "") + record.getMessage()
@@ -53,7 +55,8 @@ def _terminate(_number: int, _frame: FrameType | None) -> NoReturn:
 
 @contextmanager
 def _supervised() -> Iterator[None]:
-    handler = _Stderr()
+    """Send the log and stray prints to stderr, and treat SIGTERM as an interruption."""
+    handler = _StderrHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     previous = signal.signal(signal.SIGTERM, _terminate)
@@ -67,14 +70,15 @@ def _supervised() -> Iterator[None]:
 
 
 def _fail(message: str, code: int, as_json: bool) -> NoReturn:
-    with suppress(OSError):  # There is nowhere else to say it.
+    """Print an error, also as JSON if that was asked for, and exit with `code`."""
+    with suppress(OSError):  # If printing fails too, only the exit code is left.
         show(f"Error: {printable(message)}", sys.stderr)
         if as_json:
             show(json.dumps({"error": message, "exit_code": code}), sys.stdout)
     raise typer.Exit(code)
 
 
-def _described(error: OSError) -> tuple[str, int]:
+def _message_and_code(error: OSError) -> tuple[str, int]:
     """Return a message and an exit code for what the operating system has refused."""
     cause = error.strerror or first_line(error)
     if is_disk_full(error):
@@ -94,14 +98,16 @@ def as_command(function: Callable[..., Outcome]) -> Callable[..., None]:
         try:
             with _supervised():
                 outcome = function(**options)
-            text = json.dumps(outcome.document, indent=2, allow_nan=False) if as_json else None
-            show(text or outcome.text, sys.stdout)
+            if as_json:
+                show(json.dumps(outcome.document, indent=2, allow_nan=False), sys.stdout)
+            else:
+                show(outcome.text, sys.stdout)
         except EcladError as error:
             _fail(str(error), 1 if isinstance(error, RunError) else 2, as_json)
         except BrokenPipeError:  # Typer ends quietly, as a reader such as `head` expects.
             raise
         except OSError as error:
-            message, code = _described(error)
+            message, code = _message_and_code(error)
             _fail(message, code, as_json)
         except KeyboardInterrupt as error:
             code = 128 + (signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT)

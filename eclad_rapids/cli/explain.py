@@ -28,15 +28,17 @@ def explain(
 
     options = ExplainOptions(**arguments)
     check_options(options)
-    opened, files = StoredRun.open(run), named_images(options.images, options.pattern)
+    opened = StoredRun.open(run)
+    files = named_images(options.images, options.pattern)
     explain_files = partial(explain_images, opened, options)
     index = write_explanations(
         opened, explain_files, files, out, options=options.novel_beyond, overwrite=overwrite
     )
     novel = [entry["image"] for entry in index if entry["novel_area"] > 0]
-    notice = f"\nSomething is novel in {len(novel)}: {printable(some_of(novel))}." * bool(novel)
-    return Outcome(
-        {"out": str(out), "images": index},
+    text = (
         f"Explained {len(index)} images. {out} holds labels/, overlays/, importance.csv and "
-        f"legend.png.{notice}",
+        "legend.png."
     )
+    if novel:
+        text += f"\nSomething is novel in {len(novel)}: {printable(some_of(novel))}."
+    return Outcome({"out": str(out), "images": index}, text)

@@ -59,7 +59,9 @@ def with_flags(
 
 def _parameter(declared: Declared) -> Parameter:
     """Describe an option as Typer wants it."""
-    option, kind, default = declared.option, _command_type(declared), declared.default
+    option = declared.option
+    kind = _command_type(declared)
+    default = declared.default
     metavar = "|".join(declared.choices) or None
     text = option.help
     if _parser(declared) is not None:
@@ -69,12 +71,12 @@ def _parameter(declared: Declared) -> Parameter:
         default = None
     if option.is_argument:
         choices = f" One of {', '.join(declared.choices)}." if declared.choices else ""
-        about = typer.Argument(help=text + choices)
+        typer_info = typer.Argument(help=text + choices)
     elif default is False:  # Naming the flag leaves its --no-... twin out.
-        about = typer.Option(flag(declared.name), help=text)
+        typer_info = typer.Option(flag(declared.name), help=text)
     else:
-        about = typer.Option(help=text, metavar=metavar)
-    annotation: Any = Annotated[kind, about]
+        typer_info = typer.Option(help=text, metavar=metavar)
+    annotation: Any = Annotated[kind, typer_info]
     return Parameter(declared.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
@@ -109,12 +111,14 @@ def _parser(declared: Declared) -> Callable[[str], Any] | None:
 
 
 def _parsed(declared: Declared, value: Any) -> Any:
+    """Turn the value that Typer gives for an option into the Python function's argument."""
     if (parser := _parser(declared)) is None:
         return value
     return declared.default if value is None else parser(value)
 
 
 def _numbers(option: str, kind: type, text: str) -> list[Any]:
+    """Parse numbers separated by commas or by x, as in 224x224."""
     try:
         return [kind(part) for part in text.replace("x", ",").split(",")]
     except ValueError as error:
@@ -127,7 +131,7 @@ def _names(text: str) -> list[str]:
 
 
 def class_outputs(text: str) -> dict[str, int]:
-    """Read `--class-map`."""
+    """Parse `--class-map` into each class name's output."""
     pairs = _CLASS_PAIR.findall(text)
     found = {name.strip(): int(output) for name, output in pairs}
     if not pairs or len(found) < len(pairs) or _CLASS_PAIR.sub("", text):

@@ -30,7 +30,7 @@ def layers(arguments: Arguments) -> Outcome:
             layer.name,
             f"{layer.height} × {layer.width}",
             layer.channels,
-            "default" * (layer in chosen),
+            "default" if layer in chosen else "",
         )
         for layer in found
     ]

@@ -17,13 +17,14 @@ if TYPE_CHECKING:
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
+    """Lay rows out as text, in left-aligned columns."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
-    """Rows for JSON, with null for what is undefined."""
+    """Return a table's rows for JSON, with None for what is undefined."""
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
@@ -92,6 +93,7 @@ def describe_study(result: "StudyResult") -> Outcome:
 
 
 def rounded(frame: "pd.DataFrame") -> str:
+    """Lay a table out as text, with its floats to two decimals."""
     shown = frame.map(lambda cell: f"{cell:z.2f}" if isinstance(cell, float) else cell)
     return table([shown.columns, *shown.itertuples(index=False)])
 
@@ -99,7 +101,8 @@ def rounded(frame: "pd.DataFrame") -> str:
 def _outcome(
     result: "Run | ScoreResult", report: Path | None, document: dict[str, Any], text: str
 ) -> Outcome:
-    paths = {"store": str(result.path), "report": report and str(report.absolute())}
+    """Add the paths of the store and the report to an outcome, and the attributes to its JSON."""
+    paths = {"store": str(result.path), "report": str(report.absolute()) if report else None}
     lines = "".join(f"\n{name.title() + ':':<8}{path}" for name, path in paths.items() if path)
     return Outcome(paths | document | result.attributes, f"{text}\n{lines}")
 
@@ -112,7 +115,7 @@ def check_report_path(store: Path) -> None:
 
 
 def check_new_report_path(arguments: dict[str, Any], suffix: str = "") -> None:
-    """Do the same for the store that a command is about to write."""
+    """Check the report's path for a store that a command is about to write."""
     from eclad_rapids.pipeline.output import store_path
 
     check_report_path(store_path(arguments["out"], arguments["data"], suffix))

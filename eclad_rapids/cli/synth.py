@@ -9,5 +9,6 @@ from eclad_rapids.options.studies import SynthesizeOptions
 @with_flags(SynthesizeOptions)
 def synth(arguments: Arguments) -> Outcome:
     """Draw one of the paper's synthetic datasets, with exact masks."""
-    data, masks = eclad.synthesize(**arguments), arguments["out"] / "components"
+    data = eclad.synthesize(**arguments)
+    masks = arguments["out"] / "components"
     return Outcome({"data": str(data), "masks": str(masks)}, f"Images: {data}\nMasks:  {masks}")

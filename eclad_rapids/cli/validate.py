@@ -26,7 +26,7 @@ def validate(arguments: Arguments, no_report: NoReport = False) -> Outcome:
             figure(c.importance),
             c.primitive_pixels,
             figure(c.dst_pixels),
-            "aligned" * c.aligned_pixels,
+            "aligned" if c.aligned_pixels else "",
         )
         for n, c in result.concepts.iterrows()
     ]
@@ -37,8 +37,9 @@ def validate(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     parts = [
         table([("concept", "importance", "nearest", "DST in pixels", ""), *concepts]),
         table([("", "aligned", "RC", "IC", ""), *scores]),
-        *([f"Report: {report}"] if report else []),
     ]
+    if report:
+        parts.append(f"Report: {report}")
     document = {
         "summed": asdict(result.summed),
         "per_pixel": asdict(result.per_pixel),

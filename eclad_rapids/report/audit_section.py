@@ -10,15 +10,16 @@ _MAX_ROWS, _MAX_COLUMNS, _MAX_CONCEPTS = 20, 4, 10
 
 
 def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
+    """Return the values for the template of the audit's section."""
     shortcuts, errors = audit.shortcuts, audit.errors
+    shortcut_rows = None
     if shortcuts is not None:
         shortcuts = shortcuts.sort_values(["judged", "evidence_outside"], ascending=False)
+        shortcut_rows = shortcuts.reset_index().to_dict("records")[:_MAX_ROWS]
     errors["predicted"] = errors["predicted"].map(run.plan.output_name)
     strongest = audit.confounders.drop_duplicates("column").head(_MAX_COLUMNS)
     return run.attributes[SECTION] | {
-        "shortcuts": None
-        if shortcuts is None
-        else shortcuts.reset_index().to_dict("records")[:_MAX_ROWS],
+        "shortcuts": shortcut_rows,
         "pictures": [] if shortcuts is None else _evidence_pictures(run),
         "concepts": audit.concepts.reset_index().to_dict("records")[:_MAX_ROWS],
         "n_errors": len(errors),
@@ -31,6 +32,7 @@ def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
 
 
 def _evidence_pictures(run: StoredRun) -> list[dict[str, str]]:
+    """Draw the audit's example images, both plain and with their evidence in red."""
     arrays = (
         run.store.read(f"{SECTION}/{name}") for name in ("image", "pixels", "evidence", "allowed")
     )

@@ -41,32 +41,39 @@ def _png_uri(figure: Figure) -> str:
 
 
 def _scatter(axes: Axes, validation: Validation, suffix: str) -> None:
+    """Plot each concept's |importance| against its DST.
+
+    `suffix` picks the form of DST: "_pixels", or "" for the paper's sum.
+    """
     concepts = validation.concepts
     scores = validation.per_pixel if suffix else validation.summed
-    distances, weights = concepts[f"dst{suffix}"], concepts["importance"].abs()
+    distances, importances = concepts[f"dst{suffix}"], concepts["importance"].abs()
     for position, (name, important) in enumerate(
         validation.primitives[["name", "important"]].values
     ):
-        mine = concepts[f"primitive{suffix}"] == name
+        nearest = concepts[f"primitive{suffix}"] == name
         axes.scatter(
-            distances[mine],
-            weights[mine],
+            distances[nearest],
+            importances[nearest],
             color=f"C{position % 10}",
             marker="o" if important else "x",
             label=f" {name} (important)" if important else f" {name}",
         )
     for concept in concepts.index[:_MAX_NUMBERED]:
-        place = (distances[concept], weights[concept])
+        place = (distances[concept], importances[concept])
         axes.annotate(str(concept), place, (4, 3), textcoords="offset points", fontsize=8)
     axes.axvline(scores.threshold, color="grey", linestyle="--", linewidth=1)
     axes.set_xlim(left=0)
-    axes.set_ylim(-0.05, 1.1 * (weights.max() or 1))
+    axes.set_ylim(-0.05, 1.1 * (importances.max() or 1))
     axes.set_xlabel(f"{'DST in pixels' if suffix else 'Summed DST'} to the nearest primitive")
     axes.set_ylabel("Size of the importance")
 
 
 def association_chart(validation: Validation, *, both_forms: bool = True) -> str:
-    """The paper's Figure 6: importance against the distance to the nearest primitive."""
+    """Draw importance against the distance to the nearest primitive, as a data URI.
+
+    This is the paper's Figure 6. Without `both_forms`, only DST in pixels is drawn.
+    """
     suffixes = ("_pixels", "") if both_forms else ("_pixels",)
     fonts = ChartFonts(validation.primitives["name"])
     with _figure(11 if both_forms else 4.6, 3.9, fonts) as figure:
@@ -83,23 +90,25 @@ def association_chart(validation: Validation, *, both_forms: bool = True) -> str
 
 
 def box_chart(cells: pd.DataFrame) -> str:
-    """The paper's Figure 7 for one dataset: each score across seeds, by `label`."""
+    """Draw one dataset's scores across seeds, with a box for each `label`, as a data URI.
+
+    This is the paper's Figure 7.
+    """
     groups = list(cells.groupby("label", sort=False))
-    kinds = list(dict.fromkeys(cells["method"]))
+    methods = list(dict.fromkeys(cells["method"]))
     fonts = ChartFonts(cells["label"])
     with _figure(11, 1.1 + 0.36 * len(groups), fonts) as figure:
         panels = figure.subplots(1, len(SCORE_TITLES), sharey=True)
         for axes, (column, title) in zip(panels, SCORE_TITLES.items(), strict=True):
             for row, (_, group) in enumerate(groups):
                 values = group[column].dropna().to_numpy(float)
-                colour = f"C{kinds.index(group['method'].iloc[0])}"
+                colour = f"C{methods.index(group['method'].iloc[0])}"
                 if not len(values):
-                    place = axes.get_yaxis_transform()
                     axes.text(
                         0.5,
                         row,
                         "undefined",
-                        transform=place,
+                        transform=axes.get_yaxis_transform(),
                         ha="center",
                         va="center",
                         color="grey",

@@ -26,17 +26,21 @@ from eclad_rapids.runs.stored_run import StoredRun
 _TABLE, _LEGEND = "importance.csv", "legend.png"
 _MAX_LEGEND_ROWS = 50
 
-_Files = Sequence[tuple[str, Path]]
+_Files = Sequence[tuple[str, Path]]  # each image's name and path
 
 
 def _stems(names: Sequence[str]) -> dict[str, str]:
-    """Name each image's results. Images that differ only in their suffix keep it."""
+    """Return the stem of each image's result files.
+
+    Images whose names differ only in their suffix keep the suffix.
+    """
     stems = {name: Path(name).with_suffix("").as_posix() for name in names}
     uses = Counter(stems.values())
     return {name: stem if uses[stem] == 1 else name for name, stem in stems.items()}
 
 
 def _targets(out: Path, stem: str) -> dict[str, Path]:
+    """Return the paths of one image's label map, overlay and folder of masks."""
     pictures = {kind: out / kind / f"{stem}.png" for kind in ("labels", "overlays")}
     return pictures | {"masks": out / "masks" / stem}
 
@@ -73,19 +77,26 @@ def write_explanations(
 ) -> list[dict[str, Any]]:
     """Write each result as it comes, and return an index of the files.
 
-    An interrupted call with the same run and `options` is taken up where it stopped.
+    A call with the same run and `options` as an interrupted one resumes where that stopped.
     """
     progress = Progress(out, f"{run.store.identity} {options}")
-    if begun := progress.begun():  # If `out` is among the images, its pictures were listed too.
-        ours = out.resolve()
-        files = [f for f in files if f[0] in begun or not f[1].resolve().is_relative_to(ours)]
+    begun = progress.begun()
+    if begun:
+        # If `out` is inside the images' folder, `files` also lists the earlier attempt's pictures.
+        out_folder = out.resolve()
+        files = [
+            (name, path)
+            for name, path in files
+            if name in begun or not path.resolve().is_relative_to(out_folder)
+        ]
     stems = _stems([name for name, _ in files])
     _check_folder(out, files, stems, begun, overwrite=overwrite)
     todo = [(name, path) for name, path in files if not progress.is_done(stems[name], path)]
     if len(todo) < len(files):
         log.info("Going on after the %d images that are done", len(files) - len(todo))
     colours = pictures.concept_colours(run.summary.ranking)
-    for position, explanation in enumerate(explain(todo) if todo else ()):
+    explanations = explain(todo) if todo else ()  # With nothing to do, no model is loaded.
+    for position, explanation in enumerate(explanations):
         if position == 0:  # Only now are the model and the options known to be good.
             progress.begin(list(stems))
         name, path = todo[position]
@@ -103,7 +114,9 @@ def write_explanations(
         for name, stem in stems.items():
             result = progress.result(stem)
             header, rows = result.pop("header"), result.pop("rows")
-            table.write(rows if index else f"{header}\n{rows}")
+            if not index:
+                table.write(f"{header}\n")
+            table.write(rows)
             paths = {kind: str(path) for kind, path in _targets(out, stem).items()}
             if not run.traits.overlapping:
                 del paths["masks"]
@@ -120,35 +133,38 @@ def _write_pictures(
     colours: np.ndarray,
     targets: dict[str, Path],
 ) -> list[Path]:
-    found = {targets[kind]: p for kind, p in _pictures(explanation, pixels, colours).items()}
+    """Write one image's label map, overlay and any masks, and return their paths."""
+    by_path = {targets[kind]: p for kind, p in _pictures(explanation, pixels, colours).items()}
     if run.traits.overlapping:  # A label map cannot show concepts that overlap.
         for concept, mask in enumerate(explanation.masks):
-            found[targets["masks"] / f"{concept}.png"] = Image.fromarray(mask)
-    for path, picture in found.items():
+            by_path[targets["masks"] / f"{concept}.png"] = Image.fromarray(mask)
+    for path, picture in by_path.items():
         make_folder(path.parent)
         picture.save(path, compress_level=1)
-    return list(found)
+    return list(by_path)
 
 
 def _pictures(
     explanation: Explanation, pixels: np.ndarray, colours: np.ndarray
 ) -> dict[str, Image.Image]:
     labels = explanation.labels
-    numbers, overlay = Image.fromarray(labels), pictures.overlay(pixels, labels, colours)
-    if numbers.mode == "L":
+    label_map = Image.fromarray(labels)
+    overlay = pictures.overlay(pixels, labels, colours)
+    if label_map.mode == "L":
         # A palette makes the map visible, and its values stay the concepts' numbers.
-        numbers.putpalette(colours.tobytes().ljust(3 * 256, b"\0"))
+        label_map.putpalette(colours.tobytes().ljust(3 * 256, b"\0"))
     return {
-        "labels": numbers,
+        "labels": label_map,
         "overlays": Image.fromarray(pictures.hatched(overlay, explanation.novel)),
     }
 
 
 def _rows(explanation: Explanation) -> pd.DataFrame:
+    """Return one image's rows of importance.csv."""
     rows = explanation.area[explanation.area > 0].reset_index()
     if explanation.importance is not None:
         rows = rows.merge(explanation.importance.stack().rename("local_importance").reset_index())
-    if rows.empty:  # All of it is novel.
+    if rows.empty:  # The whole image is novel. It still gets a row.
         rows = rows.reindex([0])
     rows["novel_area"] = explanation.novel_area
     rows.insert(0, "predicted", explanation.predicted)

@@ -13,12 +13,14 @@ _DEFAULT_FONT = "DejaVu Sans"  # which comes with Matplotlib
 
 
 class ChartFonts:
-    """The installed fonts that some texts need."""
+    """The installed fonts that are needed to draw the given texts."""
 
     def __init__(self, texts: Iterable[object]) -> None:
         self._families = [_DEFAULT_FONT]
         self._missing = set(printable("".join(map(str, texts)))) - _characters(_DEFAULT_FONT)
-        for family in _other_families() if self._missing else ():
+        if not self._missing:
+            return
+        for family in _other_families():
             if found := self._missing & _characters(family):
                 self._families.append(family)
                 self._missing -= found
@@ -42,9 +44,11 @@ class ChartFonts:
 
 
 def _other_families() -> list[str]:
+    """List the installed font families that have a regular face."""
     fonts = font_manager.fontManager.ttflist
     regular = {font.name for font in fonts if (font.style, font.weight) == ("normal", 400)}
-    return sorted(name for name in regular if "Last Resort" not in name)  # It has only boxes.
+    # The Last Resort font claims every character, but draws only placeholder boxes.
+    return sorted(name for name in regular if "Last Resort" not in name)
 
 
 @cache

@@ -15,14 +15,15 @@ _SIGNATURE = b'<meta name="generator" content="eclad-rapids'
 
 
 def as_text(facts: Mapping[str, Any]) -> dict[str, str]:
-    """For a table of settings. What is not set is left out."""
-    return {
-        name.replace("_", " "): ", ".join(map(str, value))
-        if isinstance(value, list | tuple)
-        else str(value)
-        for name, value in facts.items()
-        if value is not None
-    }
+    """Format names and values for a table of settings, leaving out the values that are None."""
+    texts = {}
+    for name, value in facts.items():
+        title = name.replace("_", " ")
+        if isinstance(value, list | tuple):
+            texts[title] = ", ".join(map(str, value))
+        elif value is not None:
+            texts[title] = str(value)
+    return texts
 
 
 def default_report_path(store: Path) -> Path:
@@ -30,7 +31,7 @@ def default_report_path(store: Path) -> Path:
 
 
 def check_page_path(path: Path, *, overwrite: bool = False) -> None:
-    """An earlier report may be replaced. Any other file needs `overwrite`."""
+    """Refuse a path that holds anything but an earlier report. `overwrite` allows any file."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the report a file name that ends in .html.")
     if path.exists() and not overwrite:

@@ -18,14 +18,14 @@ _OUTLINE, _GLOW, _HATCH = (255, 230, 0), (255, 0, 0), (255, 0, 255)
 
 
 def concept_colours(ranking: np.ndarray) -> np.ndarray:
-    """(concept, 3) uint8, with the loudest colours for those first in `ranking`."""
+    """Return (concept, 3) uint8 colours, with the boldest for the first in `ranking`."""
     paired = colormaps["tab20"](np.arange(20))[:, :3]
-    loudest_first = 2 * np.array([3, 1, 4, 0, 2, 9, 6, 8, 5, 7])
+    boldest_first = 2 * np.array([3, 1, 4, 0, 2, 9, 6, 8, 5, 7])
     # Past the first twenty, hues step by the golden angle.
     further = [
         colorsys.hsv_to_rgb(i * 0.618 % 1, 0.75, 0.6 + i % 3 * 0.17) for i in range(len(ranking))
     ]
-    palette = np.vstack([paired[loudest_first], paired[loudest_first + 1], further])
+    palette = np.vstack([paired[boldest_first], paired[boldest_first + 1], further])
     return (palette[np.argsort(ranking)] * 255).round().astype(np.uint8)
 
 
@@ -34,7 +34,10 @@ def hex_colour(colour: np.ndarray) -> str:
 
 
 def overlay(pixels: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.ndarray:
-    """Concept colours over the image in grey, where its own colours would be mistaken for them."""
+    """Paint the concepts' colours over the image.
+
+    The image is made grey first, or its own colours would be mistaken for theirs.
+    """
     grey = Image.fromarray(pixels).convert("L").convert("RGB")
     in_concept = (labels != no_concept(labels.dtype))[..., None]
     painted = np.where(in_concept, colours.take(labels, axis=0, mode="clip"), np.asarray(grey))
@@ -42,21 +45,21 @@ def overlay(pixels: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.n
 
 
 def highlighted(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Eq. 3, with an outline, without which a dark region would not stand out."""
+    """Dim the image outside a mask (Eq. 3), and outline the mask so that dark regions show."""
     picture = dimmed(pixels, mask, _ATTENUATION)
     picture[ndimage.binary_dilation(mask) & ~mask] = _OUTLINE
     return picture
 
 
 def hatched(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Stripes, which no concept's colour can be mistaken for."""
+    """Draw stripes over a mask. Unlike a plain colour, they cannot be mistaken for a concept."""
     y, x = np.ogrid[: mask.shape[0], : mask.shape[1]]
     stripes = (y + x) // max(1, max(mask.shape) // 150) % 3 == 0
     return np.where((mask & stripes)[..., None], np.array(_HATCH, np.uint8), pixels)
 
 
 def glowing(pixels: np.ndarray, amounts: np.ndarray, outlined: np.ndarray) -> np.ndarray:
-    """The image in grey, red where `amounts` is high, with a line around a mask."""
+    """Draw the image in grey, in red where `amounts` is high, with a line around `outlined`."""
     grey = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
     opacity = 0.85 * (amounts / (amounts.max() or 1))[..., None]
     picture = (grey * (1 - opacity) + opacity * _GLOW).round().astype(np.uint8)

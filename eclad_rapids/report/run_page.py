@@ -21,14 +21,18 @@ _MAX_CLASSES_PER_CONCEPT, _MAX_ACCURACY_ROWS, _MAX_RANKED = 8, 12, 200
 
 
 def run_values(run: StoredRun) -> dict[str, Any]:
+    """Return the values for the template of a run's report."""
     return _Page(run).values()
 
 
 def score_rows(validation: Validation) -> dict[str, Correctness]:
+    """Return the scores under each form of DST, by the title of their row."""
     return {"DST in pixels": validation.per_pixel, "The paper's summed DST": validation.summed}
 
 
 class _Page:
+    """A builder of the values that a run's report shows."""
+
     def __init__(self, run: StoredRun) -> None:
         self._run = run
         self._summary = run.summary
@@ -46,7 +50,7 @@ class _Page:
         return {
             "headline": headline,
             "findings": findings,
-            "audit": audit and audit_values(run, audit),
+            "audit": None if audit is None else audit_values(run, audit),
             "name": run.path.name.removesuffix(".zarr"),
             "model": Path(run.attributes["model"]["name"]).name,
             "method": run.traits,
@@ -66,7 +70,7 @@ class _Page:
     def _concept(self, concept: int) -> dict[str, Any]:
         summary, names = self._summary, self._summary.class_names
         tiles = self._tiles.by_class(concept)
-        commonest = summary.classes_to_show(concept)[:_MAX_CLASSES_PER_CONCEPT]
+        shown_classes = summary.classes_to_show(concept)[:_MAX_CLASSES_PER_CONCEPT]
         return {
             "number": concept,
             "colour": pictures.hex_colour(self._colours[concept]),
@@ -82,7 +86,7 @@ class _Page:
                     "presence": summary.presence[concept, k],
                     "tiles": tiles.get(names[k], []),
                 }
-                for k in commonest
+                for k in shown_classes
             ],
         }
 
@@ -100,6 +104,7 @@ class _Page:
     def _settings(self) -> dict[str, str]:
         attributes = self._run.attributes
         model, hardware = attributes["model"], attributes["hardware"]
+        fallbacks = [fallback["message"] for fallback in attributes.get("fallbacks", [])]
         facts = {
             "model": model["name"],
             "weights": model["weights"],
@@ -109,8 +114,7 @@ class _Page:
             **self._run.settings,
             **self._run.traits.facts(attributes),
             "device": f"{hardware['workers']} × {hardware['device']}",
-            "fallbacks": [fallback["message"] for fallback in attributes.get("fallbacks", [])]
-            or None,
+            "fallbacks": fallbacks or None,  # None leaves the row out.
             "seconds": [f"{stage} {time:.1f}" for stage, time in attributes["seconds"].items()],
             "versions": [" ".join(pair) for pair in attributes["versions"].items()],
         }

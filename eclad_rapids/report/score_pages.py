@@ -22,8 +22,12 @@ from eclad_rapids.scores.results import (
 # These bound a page's size.
 _MAX_MODELS, _MAX_LABELS, _MAX_LISTED = 6, 10, 200
 
+# The CSS class of a cell whose verdict names no concept.
+_VERDICT_STYLES = {DISAGREE: "mixed", INSEPARABLE: "void", NO_EVIDENCE: ""}
 
-def _common(result: ScoreResult) -> dict[str, Any]:
+
+def _shared_values(result: ScoreResult) -> dict[str, Any]:
+    """Return the template values that both reports use."""
     attributes = result.attributes
     models = {"model": attributes["models"][0]["name"], "weights": attributes["model_names"]}
     return {
@@ -35,33 +39,33 @@ def _common(result: ScoreResult) -> dict[str, Any]:
 
 
 def _heat_map(values: np.ndarray, size: tuple[int, int], signed: bool) -> str:
-    # A few extreme pixels would leave the rest black.
+    """Draw an attribution map in colour, as a data URI."""
+    # Scaling by the maximum would let a few extreme pixels leave the rest black.
     scaled = values / (np.quantile(np.abs(values), 0.995) or 1)
     colours = colormaps["RdBu_r"]((scaled + 1) / 2) if signed else colormaps["inferno"](scaled)
     picture = Image.fromarray((colours[..., :3] * 255).astype(np.uint8))
     return jpeg_uri(np.asarray(picture.resize(size, Image.Resampling.BILINEAR)))
 
 
-def _strip(result: Consistency, model: int, image: int) -> dict[str, Any]:
-    """An image with any box on it, its five maps, and their ensemble."""
-    store, settings = store_of(result), result.attributes["settings"]
-    picture = Image.fromarray(
-        store.read("examples/pixels", result.read("examples/image").tolist().index(image))
-    )
+def _picture_row(result: Consistency, model: int, image: int) -> dict[str, Any]:
+    """Draw an image with any detected box on it, its five maps, and their mean."""
+    store = store_of(result)
+    settings = result.attributes["settings"]
+    position = result.read("examples/image").tolist().index(image)
+    picture = Image.fromarray(store.read("examples/pixels", position))
     if (box := store.read("box", model, image)).any():
         ImageDraw.Draw(picture).rectangle(
             (box * picture.width / settings["size"][1]).tolist(), outline="yellow"
         )
     maps = store.read("maps", model, image).astype(np.float32)
     lengths = np.linalg.norm(maps, axis=(1, 2), keepdims=True).clip(1e-12)
-    heat = [
-        _heat_map(m, picture.size, settings["signed"])
-        for m in (*maps, (maps / lengths).mean(axis=0))
-    ]
+    mean_map = (maps / lengths).mean(axis=0)
+    heat = [_heat_map(m, picture.size, settings["signed"]) for m in (*maps, mean_map)]
     return {"pictures": [jpeg_uri(np.asarray(picture)), *heat]}
 
 
 def consistency_values(result: Consistency) -> dict[str, Any]:
+    """Return the values for the template of a consistency report."""
     images, cosine = result.images, result.read("cosine")
     sections = [
         {
@@ -70,7 +74,7 @@ def consistency_values(result: Consistency) -> dict[str, Any]:
             **{
                 group: [
                     images.iloc[model * cosine.shape[1] + image].to_dict()
-                    | _strip(result, model, image)
+                    | _picture_row(result, model, image)
                     for image in chosen
                 ]
                 for group, chosen in shown.items()
@@ -79,25 +83,26 @@ def consistency_values(result: Consistency) -> dict[str, Any]:
         for model, shown in enumerate(result.attributes["shown"][:_MAX_MODELS])
     ]
     models = result.models.to_dict("records")
-    return _common(result) | {"models": models, "sections": sections, "methods": ATTRIBUTIONS}
+    return _shared_values(result) | {
+        "models": models,
+        "sections": sections,
+        "methods": ATTRIBUTIONS,
+    }
 
 
 def fairness_values(result: Fairness) -> dict[str, Any]:
+    """Return the values for the template of a fairness report."""
     names, layers = result.attributes["concept_names"], result.layers
     sections = []
     for label, rows in list(result.pairs.groupby("label", sort=False))[:_MAX_LABELS]:
-        cells, pairs = {}, rows.to_dict("records")
+        pairs = rows.to_dict("records")
+        cells = {}
         for pair in pairs:
-            own = (layers[["label", "a", "b"]] == [label, pair["a"], pair["b"]]).all(axis=1)
-            pair["layers"] = layers[own].to_dict("records")
-            kind = {
-                DISAGREE: "mixed",
-                INSEPARABLE: "void",
-                NO_EVIDENCE: "",
-            }
+            in_pair = (layers[["label", "a", "b"]] == [label, pair["a"], pair["b"]]).all(axis=1)
+            pair["layers"] = layers[in_pair].to_dict("records")
             for row, column, score in (("a", "b", pair["score"]), ("b", "a", 1 - pair["score"])):
                 side = "towards" if pair["verdict"] == f"leans to {pair[row]}" else "away"
-                style = kind.get(pair["verdict"], side)
+                style = _VERDICT_STYLES.get(pair["verdict"], side)
                 cells[pair[row], pair[column]] = {
                     "score": score,
                     "verdict": pair["verdict"],
@@ -111,4 +116,8 @@ def fairness_values(result: Fairness) -> dict[str, Any]:
         name: [jpeg_uri(p) for p in pixels[concept_of == k]] for k, name in enumerate(names)
     }
     n_labels = result.pairs["label"].nunique()
-    return _common(result) | {"sections": sections, "examples": examples, "n_labels": n_labels}
+    return _shared_values(result) | {
+        "sections": sections,
+        "examples": examples,
+        "n_labels": n_labels,
+    }

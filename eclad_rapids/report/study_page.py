@@ -19,7 +19,10 @@ _GROUP = ["dataset", "model", "method", "variant"]
 
 
 def summarise(cells: pd.DataFrame) -> pd.DataFrame:
-    """Medians over seeds. Undefined scores and failed cells are left out of them, and counted."""
+    """Take the medians over seeds.
+
+    Undefined scores and failed cells are left out of the medians, and counted.
+    """
     done = cells["error"].isna()
     extended = cells.assign(
         failed=~done,
@@ -28,8 +31,10 @@ def summarise(cells: pd.DataFrame) -> pd.DataFrame:
     )
     medians = ("held_out_accuracy", *charts.SCORE_TITLES, "seconds")
     counts = ("undefined_pixels", "undefined", "failed")
-    how = {name: (name, "median") for name in medians} | {name: (name, "sum") for name in counts}
-    return extended.groupby(_GROUP, sort=False).agg(seeds=("seed", "size"), **how).reset_index()
+    columns = {"seeds": ("seed", "size")}
+    columns |= {name: (name, "median") for name in medians}
+    columns |= {name: (name, "sum") for name in counts}
+    return extended.groupby(_GROUP, sort=False).agg(**columns).reset_index()
 
 
 def _labelled(table: pd.DataFrame) -> pd.DataFrame:
@@ -40,12 +45,15 @@ def _labelled(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _side_by_side(cell: Any, folder: Path) -> dict[str, Any]:
+    """Return one cell's chart and top concepts, to be shown beside those of other cells."""
     run = StoredRun.open(folder / cell.store)
-    validation, tiles = read_validation(run.path), Tiles(run)
+    validation = read_validation(run.path)
+    tiles = Tiles(run)
+    chart = None if validation is None else charts.association_chart(validation, both_forms=False)
     return {
         "label": cell.label,
         "seconds": cell.seconds,
-        "chart": validation and charts.association_chart(validation, both_forms=False),
+        "chart": chart,
         "concepts": [
             {
                 "number": concept,
@@ -60,22 +68,23 @@ def _side_by_side(cell: Any, folder: Path) -> dict[str, Any]:
 
 def write_study_report(cells: pd.DataFrame, folder: Path, name: str, path: Path) -> None:
     cells, summary = _labelled(cells), _labelled(summarise(cells))
+    # Only the first model and seed are compared side by side.
     first = (cells["model"] == cells["model"].iloc[0]) & (cells["seed"] == cells["seed"].iloc[0])
     compared = cells[first & cells["error"].isna()].head(_MAX_COMPARED)
-    datasets = [
-        {
-            "name": dataset,
-            "rows": summary[summary["dataset"] == dataset].to_dict("records"),
-            "chart": charts.box_chart(group[group["error"].isna()])
-            if group["error"].isna().any()
-            else None,
-            "compared": [
-                _side_by_side(cell, folder)
-                for cell in compared[compared["dataset"] == dataset].itertuples()
-            ],
-        }
-        for dataset, group in cells.groupby("dataset", sort=False)
-    ]
+    datasets = []
+    for dataset, group in cells.groupby("dataset", sort=False):
+        succeeded = group[group["error"].isna()]
+        datasets.append(
+            {
+                "name": dataset,
+                "rows": summary[summary["dataset"] == dataset].to_dict("records"),
+                "chart": None if succeeded.empty else charts.box_chart(succeeded),
+                "compared": [
+                    _side_by_side(cell, folder)
+                    for cell in compared[compared["dataset"] == dataset].itertuples()
+                ],
+            }
+        )
     write_page(
         path,
         "study.html",

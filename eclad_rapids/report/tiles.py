@@ -14,12 +14,15 @@ Tile = dict[str, str]
 
 
 class Tiles:
+    """A run's example images, drawn as the small pictures that a page embeds."""
+
     def __init__(self, run: StoredRun) -> None:
         self._run = run
         self._images = run.images()
         self._examples = run.examples()
 
     def by_class(self, concept: int) -> dict[str, list[Tile]]:
+        """Return a concept's examples, with the concept highlighted, by the name of their class."""
         tiles: dict[str, list[Tile]] = {}
         for image, pixels, masks in self._examples.of(concept):
             row = self._images.iloc[image]
@@ -28,12 +31,14 @@ class Tiles:
         return tiles
 
     def commonest(self, concept: int, limit: int) -> list[Tile]:
-        """A few, taken in turn from the classes that matter most for the concept."""
-        tiles, order = self.by_class(concept), self._run.summary.classes_to_show(concept)
+        """Return up to `limit` examples, taken in turn from the concept's main classes."""
+        tiles = self.by_class(concept)
+        order = self._run.summary.classes_to_show(concept)
         turns = zip_longest(*(tiles.get(self._run.plan.class_names[k], []) for k in order))
         return list(islice(filter(None, chain.from_iterable(turns)), limit))
 
     def whole_images(self, colours: np.ndarray) -> list[dict[str, Any]]:
+        """Return the whole-image examples, both plain and coloured by concept."""
         ranking = self._run.summary.ranking
         return [
             {

@@ -21,52 +21,69 @@ def attribution_maps(
     batch_size: int,
     signed: bool,
 ) -> torch.Tensor:
-    """(image, method, y, x), summed over colour."""
-    fixed = {"additional_forward_args": (prediction.outputs, prediction.boxes)}
+    """Return the five methods' maps, summed over colour, as (image, method, y, x)."""
+    explained_output = {"additional_forward_args": (prediction.outputs, prediction.boxes)}
     inputs = inputs.requires_grad_()
     maps = [
         attr.IntegratedGradients(explained).attribute(
-            inputs, n_steps=steps, internal_batch_size=batch_size, **fixed
+            inputs, n_steps=steps, internal_batch_size=batch_size, **explained_output
         ),
-        attr.Saliency(explained).attribute(inputs, abs=False, **fixed),
-        attr.InputXGradient(explained).attribute(inputs, **fixed),
-        attr.Deconvolution(explained).attribute(inputs, **fixed),
-        attr.GuidedBackprop(explained).attribute(inputs, **fixed),
+        attr.Saliency(explained).attribute(inputs, abs=False, **explained_output),
+        attr.InputXGradient(explained).attribute(inputs, **explained_output),
+        attr.Deconvolution(explained).attribute(inputs, **explained_output),
+        attr.GuidedBackprop(explained).attribute(inputs, **explained_output),
     ]
     stacked = torch.stack(maps, dim=1).detach()
     return (stacked if signed else stacked.abs()).sum(dim=2)
 
 
 def cosines(maps: torch.Tensor) -> torch.Tensor:
-    """(image, method, method) from (image, method, pixel). A map of zeros is like no other."""
+    """Return the cosine between each two methods' maps, as (image, method, method).
+
+    `maps` is (image, method, pixel). A map of zeros has a cosine of 0 with every map.
+    """
     unit = normalize(maps.double(), dim=2, eps=1e-300)
     return unit @ unit.mT
 
 
 def mean_over_pairs(matrices: np.ndarray) -> np.ndarray:
+    """Average the entries above the diagonal of each square matrix."""
     return matrices[(..., *np.triu_indices(matrices.shape[-1], 1))].mean(axis=-1)
 
 
 def compare_block(worker: ScoreWorker, block: int, model: int) -> Record:
-    settings, count = worker.settings, len(ATTRIBUTIONS)
+    """Store one block's maps, and return their cosines, also with the pixels shuffled.
+
+    `model` is the model's place along the store's `model` axis.
+    """
+    settings = worker.settings
+    n_methods = len(ATTRIBUTIONS)
 
     def measure(
         inputs: torch.Tensor, prediction: Prediction, images: np.ndarray
     ) -> dict[str, torch.Tensor]:
-        how = (settings["steps"], worker.batching.batch_size, settings["signed"])
-        maps = attribution_maps(worker.explained, inputs, prediction, *how)
+        maps = attribution_maps(
+            worker.explained,
+            inputs,
+            prediction,
+            steps=settings["steps"],
+            batch_size=worker.batching.batch_size,
+            signed=settings["signed"],
+        )
         flat = maps.flatten(2)
-        places = np.tile(np.arange(flat.shape[2]), (count, 1))
+        pixel_order = np.tile(np.arange(flat.shape[2]), (n_methods, 1))
         shuffles = [
-            random_generator(settings["seed"], Stream.SHUFFLED_MAPS, i).permuted(places, axis=1)
+            random_generator(settings["seed"], Stream.SHUFFLED_MAPS, i).permuted(
+                pixel_order, axis=1
+            )
             for i in images
         ]
         shuffled = flat.gather(2, torch.as_tensor(np.stack(shuffles), device=flat.device))
         peaks = flat.abs().amax(dim=2).clamp(min=1e-38)[..., None, None]
         return {"maps": maps / peaks, "cosine": cosines(flat), "shuffled": cosines(shuffled)}
 
-    square = (count, count)
-    shapes = {"maps": (count, *settings["size"]), "cosine": square, "shuffled": square}
+    square = (n_methods, n_methods)
+    shapes = {"maps": (n_methods, *settings["size"]), "cosine": square, "shuffled": square}
     record = dict(worker.measure_block(block, measure, shapes))
     worker.store.write(
         "maps", record.pop("maps")[None], slice(model, model + 1), worker.rows(block)

@@ -49,16 +49,17 @@ class ScoredModel:
 def open_models(
     options: ScoreOptions, weights: Sequence[StrPath | None], output: Output
 ) -> list[ScoredModel]:
-    """Open the model with each of the weights. All get the same images, which are `pinned`."""
+    """Open the model with each of the weights. All get the same `pinned` images."""
     models = [_open_model(options, file, output) for file in weights]
     first = models[0].inputs
     if any(m.inputs.images.preprocessing != first.images.preprocessing for m in models):
         raise InputError("The weights ask for different inputs. Set --size, --mean and --std.")
-    # Without a label, a class map can only vouch for outputs that look like an embedding.
+    # Without --label, --class-map has one use: to confirm that outputs which look like an
+    # embedding are class scores.
     if options.label is None and not first.trace.found.ends_like_features:
         warn_if_given(options, "class_map", "without --label")
     first = select_images(
-        replace(first, images=_of_label(first.images, options.label)), options, pin=True
+        replace(first, images=_images_of_label(first.images, options.label)), options, pin=True
     )
     return [
         replace(model, inputs=replace(model.inputs, images=first.images, skipped=first.skipped))
@@ -82,7 +83,7 @@ def _open_model(options: ScoreOptions, weights: StrPath | None, output: Output) 
     return ScoredModel(inputs, head, label)
 
 
-def _of_label(images: ImageSource, label: str | int | None) -> ImageSource:
+def _images_of_label(images: ImageSource, label: str | int | None) -> ImageSource:
     """Keep only the images of the class that `--label` names, if the data has such a class."""
     if label is None or str(label) not in images.class_names or len(images.class_names) == 1:
         return images
@@ -110,7 +111,7 @@ def complete_score(
     with collecting_fallbacks(), open_pool(options) as pool:
         attributes = {
             "kind": kind,
-            # As a store would give them back, so that the two can be compared.
+            # A round trip through JSON makes these comparable with a store's settings.
             "settings": json.loads(
                 json.dumps(settings | images.preprocessing.in_use(), default=int)
             ),
@@ -134,7 +135,9 @@ def _batch_size(options: ScoreOptions, images: ImageSource, pool: Pool) -> int:
 
 def _changes(new: Mapping[str, Any], store: Store) -> list[str]:
     """Name what differs between a store's attributes and the `new` ones."""
-    old, settings, outputs = store.attributes, dict(new["settings"]), new["label_outputs"]
+    old = store.attributes
+    settings = dict(new["settings"])
+    outputs = new["label_outputs"]
     if is_same_transform(old["settings"].get("transform"), settings["transform"]):
         settings["transform"] = old["settings"].get("transform")
     found = differences(old["settings"], settings)
@@ -145,7 +148,8 @@ def _changes(new: Mapping[str, Any], store: Store) -> list[str]:
     if len(old["models"]) != len(new["models"]):
         return [*found, "the number of --weights differs"]
     for before, now in zip(old["models"], new["models"], strict=True):
-        found = found or ModelRecord(**now).changes_from(ModelRecord(**before))
+        if not found:
+            found = ModelRecord(**now).changes_from(ModelRecord(**before))
     for name, fingerprint in new["fingerprints"].items():
         if old["fingerprints"][name] != fingerprint:
             found.append(f"the {name} differ")
@@ -189,7 +193,8 @@ def attribute(
         batch_size=_batch_size(options, inputs.images, pool),
         writes=True,
     )
-    size, journal = store.attributes["block_size"], Journal.of(store)
+    size = store.attributes["block_size"]
+    journal = Journal.of(store)
     journal.forget_damaged(journal.damaged())
 
     def has_intact_maps(_stage: str, block: int) -> bool:
@@ -211,7 +216,8 @@ def write_predictions(
     paths = [model.inputs.card.weights or model.inputs.card.name for model in models]
     file_names = [Path(path).name for path in paths]
     titles = file_names if len(set(file_names)) == len(file_names) else paths
-    inputs, outputs = models[0].inputs, np.stack([record["output"] for record in records])
+    inputs = models[0].inputs
+    outputs = np.stack([record["output"] for record in records])
     warnings = [*inputs.warnings, *skipped_warnings(inputs.skipped)]
     for title, row in zip(titles, outputs, strict=True):
         missed = [inputs.images.names[i] for i in np.flatnonzero(row == NO_DETECTION).tolist()]
@@ -229,7 +235,8 @@ def write_predictions(
     store.put("output", outputs, "model", "image")
     store.put("confidence", np.stack([r["confidence"] for r in records]), "model", "image")
     store.put("box", np.stack([r["box"] for r in records]), "model", "image", "corner")
-    # Of checkpoints with different numbers of outputs, the first that has an output names it.
+    # Checkpoints may have different numbers of outputs. Each output gets its name from the first
+    # checkpoint that has it.
     names = {str(o): name for m in reversed(models) for o, name in enumerate(m.head.names)}
     explained = map(str, np.unique(outputs[outputs != NO_DETECTION]))
     output_names = {output: names[output] for output in explained}

@@ -31,7 +31,7 @@ from eclad_rapids.scores.worker import ScoreInputs, ScoreWorker
 from eclad_rapids.store.group import Store
 
 _RESAMPLES = 2000
-_SHOWN = 4  # images in the report, of those around the median and of the least consistent
+_SHOWN = 4  # The report shows this many typical images, and as many of the least consistent.
 
 
 @takes_options(ConsistencyOptions)
@@ -78,15 +78,17 @@ def consistency(options: ConsistencyOptions) -> Consistency:
 
 
 def _declare_maps(store: Store, images: ImageSource, n_models: int) -> None:
+    """Check that the maps fit on the disk, and declare their array."""
     shape = {"model": n_models, "image": len(images), "method": len(ATTRIBUTIONS)}
     shape |= dict(zip("yx", images.preprocessing.size, strict=True))
-    needed = 2 * math.prod(shape.values())
+    needed = 2 * math.prod(shape.values())  # bytes, in float16
     log.info("Estimate: %s of disk", decimal(needed))
     require_disk(store, needed, "Lower --max-per-class")
     store.declare("maps", shape, "float16", [1, store.attributes["block_size"]])
 
 
 def bootstrap_interval(values: np.ndarray, seed: int) -> list[float]:
+    """Return a 95% bootstrap interval for the mean of `values`."""
     rng = random_generator(seed, Stream.CONSISTENCY_BOOTSTRAP)
     means = [rng.choice(values, len(values)).mean() for _ in range(_RESAMPLES)]
     return np.quantile(means, [0.025, 0.975]).tolist()
@@ -104,25 +106,24 @@ def _write_scores(
     details = write_predictions(store, models, records)
     results, shown = [], []
     for title, score, baseline in zip(details["model_names"], scores, baselines, strict=True):
-        found = np.flatnonzero(~np.isnan(score))
-        low, high = bootstrap_interval(score[found], seed)
+        scored = np.flatnonzero(~np.isnan(score))
+        low, high = bootstrap_interval(score[scored], seed)
         results.append(
             {
                 "model": title,
-                "score": score[found].mean(),
+                "score": score[scored].mean(),
                 "low": low,
                 "high": high,
-                "baseline": baseline[found].mean(),
-                "above_baseline": (score - baseline)[found].mean(),
-                "images": len(found),
-                "without_detection": len(score) - len(found),
+                "baseline": baseline[scored].mean(),
+                "above_baseline": (score - baseline)[scored].mean(),
+                "images": len(scored),
+                "without_detection": len(score) - len(scored),
             }
         )
-        ranked = found[np.argsort(score[found], kind="stable")].tolist()
+        ranked = scored[np.argsort(score[scored], kind="stable")].tolist()
         least, others = ranked[:_SHOWN], ranked[_SHOWN:]
-        shown.append(
-            {"least": least, "typical": others[max(0, (len(others) - _SHOWN) // 2) :][:_SHOWN]}
-        )
+        start = max(0, (len(others) - _SHOWN) // 2)
+        shown.append({"least": least, "typical": others[start : start + _SHOWN]})
     pictured = sorted({image for entry in shown for images in entry.values() for image in images})
     store.put("examples/image", np.array(pictured), "picture")
     pixels = np.stack([preview(models[0].inputs.images, image) for image in pictured])

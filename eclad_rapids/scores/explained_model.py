@@ -8,7 +8,10 @@ from eclad_rapids.models.heads import Head
 
 
 class ExplainedModel(nn.Module):
-    """Gives each image's score for one output. The head must have a target for every output."""
+    """A model that gives each image's score for one chosen output.
+
+    The head must have a target for every output.
+    """
 
     def __init__(self, model: nn.Module, head: Head) -> None:
         super().__init__()
@@ -29,6 +32,7 @@ class ExplainedModel(nn.Module):
 
 
 def require_finite(values: torch.Tensor, what: str) -> torch.Tensor:
+    """Return `values`, or raise an error that calls them `what` if any is NaN or infinite."""
     if not values.isfinite().all():
         raise InputError(f"{what} are NaN or infinite. Check the weights, --mean and --std.")
     return values

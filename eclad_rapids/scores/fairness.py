@@ -31,9 +31,10 @@ from eclad_rapids.scores.results import Fairness
 from eclad_rapids.scores.worker import ScoreInputs
 from eclad_rapids.store.group import Store
 
-_MAX_CONCEPTS, _MAX_EXAMPLES = 20, 100
-_FEW_IMAGES = 5
-_PICTURED = 4
+_MAX_CONCEPTS = 20
+_MAX_EXAMPLES = 100  # per concept
+_MIN_IMAGES_PER_LABEL = 5
+_PICTURES_PER_CONCEPT = 4
 
 
 @takes_options(FairnessOptions)
@@ -81,15 +82,18 @@ def fairness(options: FairnessOptions) -> Fairness:
 
 
 def _concept_examples(folder: Path, seed: int) -> ImageSource:
+    """Find and check the concepts' example images, keeping at most `_MAX_EXAMPLES` of each."""
     examples = find_files(folder, None, kind="concept")
-    names, sizes = examples.class_names, np.bincount(examples.classes)
+    names = examples.class_names
+    sizes = np.bincount(examples.classes)
     if not 2 <= len(names) <= _MAX_CONCEPTS:
         raise InputError(f"{folder} must hold 2 to {_MAX_CONCEPTS} concepts, not {len(names)}.")
-    if few := [
+    few = [
         f"{name} has {n}"
         for name, n in zip(names, sizes, strict=True)
         if n < relative_tcav.MIN_EXAMPLES
-    ]:
+    ]
+    if few:
         raise InputError(
             f"Too few concept examples: {some_of(few)}. A CAV cannot be tested with under "
             f"{relative_tcav.MIN_EXAMPLES}. Give 20 or more of each."
@@ -107,27 +111,28 @@ def _write_scores(
     channels: list[int],
 ) -> dict[str, Any]:
     """Write the products and the report's pictures, and return the tables as attributes."""
-    details, settings = write_predictions(store, [model], [record]), store.attributes["settings"]
+    details = write_predictions(store, [model], [record])
+    settings = store.attributes["settings"]
     store.put("products", record["products"], "image", "layer", "view", "example")
     store.put("gram", record["gram"], "layer", "view", "example", "other_example")
     store.put("example_concept", examples.classes, "example")
-    pictured = at_most_per_class(examples.classes, _PICTURED, settings["seed"])
+    pictured = at_most_per_class(examples.classes, _PICTURES_PER_CONCEPT, settings["seed"])
     store.put("examples/concept", examples.classes[pictured], "picture")
     pixels = np.stack([preview(examples, image) for image in pictured])
     store.put("examples/pixels", pixels, "picture", "y", "x", "colour")
 
     # Two labels often lean opposite ways, so they are never pooled.
     sizes = pd.Series(record["output"]).loc[lambda outputs: outputs >= 0].value_counts()
-    if len(few := sizes.index[(sizes < _FEW_IMAGES) & (sizes < sizes.max())]):
+    # The commonest label is scored however few images it has.
+    few = sizes.index[(sizes < _MIN_IMAGES_PER_LABEL) & (sizes < sizes.max())]
+    if len(few):
         details["warnings"].append(
-            f"Labels with under {_FEW_IMAGES} images get no score: "
+            f"Labels with under {_MIN_IMAGES_PER_LABEL} images get no score: "
             f"{some_of(model.head.names[output] for output in few)}. --label scores one on all "
             "images."
         )
-    trained, names = (
-        relative_tcav.train_pairs(record["gram"], examples.classes, settings["seed"]),
-        examples.class_names,
-    )
+    trained = relative_tcav.train_pairs(record["gram"], examples.classes, settings["seed"])
+    names = examples.class_names
     pairs, layers = [], []
     for output, count in sizes.drop(few).items():
         for pair in trained:
@@ -138,7 +143,7 @@ def _write_scores(
             key = {"label": model.head.names[output], "a": names[pair.a], "b": names[pair.b]}
             pairs.append(key | overall | {"images": count})
             layers += [
-                key | {"layer": n} | row
-                for n, row in zip(settings["layers"], per_layer, strict=True)
+                key | {"layer": layer} | row
+                for layer, row in zip(settings["layers"], per_layer, strict=True)
             ]
     return details | {"concept_names": names, "pairs": pairs, "layers": layers}

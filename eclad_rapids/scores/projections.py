@@ -1,7 +1,8 @@
 """Layer attributions, multiplied with the concept examples' activations.
 
-A CAV is a weighted sum of examples. So these few products stand in for the attribution under every
-CAV, and no image's attribution has to be kept or to leave its worker.
+A concept activation vector (CAV) is a weighted sum of examples. So an attribution's product with
+any CAV follows from its products with the examples, and no image's attribution has to be kept or to
+leave its worker.
 """
 
 from collections.abc import Sequence
@@ -26,13 +27,13 @@ from eclad_rapids.scores.explained_model import require_finite
 from eclad_rapids.scores.worker import ScoreWorker
 
 VIEWS = ("whole", "pooled over positions")
-_MAX_BLOCK = 4
+_MAX_BLOCK_CONVOLUTIONS = 4
 
 
 def fairness_layers(
     module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None
 ) -> tuple[Layer, ...]:
-    """The named layers, or else the convolutions of the last block of the backbone."""
+    """Return the named layers, or else the convolutions of the backbone's last block."""
     convolutions = [
         layer.name
         for layer in layers
@@ -48,31 +49,32 @@ def fairness_layers(
                 "called once."
             )
         return chosen
-    block, found = convolutions[-1], convolutions[-1:]
+    # Go up from the last convolution to the smallest module that holds at least two.
+    block = convolutions[-1]
+    found = [block]
     while len(found) < 2:
         block = block.rpartition(".")[0]
         found = [name for name in convolutions if not block or name.startswith(f"{block}.")]
-    # Where the last convolutions are in no block of their own, take the last two.
-    return choose_layers(
-        module, layers, found if block and len(found) <= _MAX_BLOCK else found[-2:]
-    )
+    if not block or len(found) > _MAX_BLOCK_CONVOLUTIONS:
+        found = found[-2:]  # The last convolutions are in no block of their own.
+    return choose_layers(module, layers, found)
 
 
 def _views(layer: Layer, output: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """An (image, feature) matrix for each of `VIEWS`."""
+    """Return a layer's output as one (image, feature) matrix for each of `VIEWS`."""
     grid = layer.as_grid(main_tensor(output))
     return grid.flatten(1), grid.mean(dim=(1, 2))
 
 
 class FairnessWorker(ScoreWorker):
-    """Also holds the concept examples' activations at the task's layers."""
+    """A score worker that also holds the concept examples' activations at the chosen layers."""
 
     @cached_property
     def layers(self) -> list[nn.Module]:
         return [self.explained.model.get_submodule(layer.module) for layer in self.shared.layers]
 
     def views(self, outputs: Sequence[Any]) -> list[torch.Tensor]:
-        """Layer by layer, and view by view."""
+        """Return the views of the layers' outputs in one list, ordered by layer, then by view."""
         pairs = zip(self.shared.layers, outputs, strict=True)
         return [view for layer, output in pairs for view in _views(layer, output)]
 
@@ -83,8 +85,10 @@ class FairnessWorker(ScoreWorker):
 
     @on_device
     def _embed(self) -> list[torch.Tensor]:
-        concepts, parts = self.shared.concept_examples, []
+        """Run the examples through the model, and centre each view of their activations."""
+        concepts = self.shared.concept_examples
         assert concepts is not None
+        parts = []
         tap = attr.LayerActivation(self.explained.logits, self.layers)
         for rows in slices(len(concepts), self.batching.batch_size):
             pixels = concepts.read_many(range(len(concepts))[rows], self.device).pixels
@@ -93,23 +97,33 @@ class FairnessWorker(ScoreWorker):
         return [view.sub_(view.mean(dim=0)) for view in joined]
 
     def attributions(self, inputs: torch.Tensor, prediction: Prediction) -> list[torch.Tensor]:
-        """Not multiplied by the activations, so that the product with a CAV is a derivative."""
-        fixed = {"additional_forward_args": (prediction.outputs, prediction.boxes)}
+        """Return the attributions at each layer.
+
+        They are not multiplied by the activations, so that a product with a CAV is a derivative.
+        """
+        explained_output = {"additional_forward_args": (prediction.outputs, prediction.boxes)}
         if self.settings["attribution"] == "gradient":
             method = attr.LayerGradientXActivation(
                 self.explained, self.layers, multiply_by_inputs=False
             )
-            return method.attribute(inputs, grad_kwargs={"materialize_grads": True}, **fixed)
-        path = {"n_steps": self.settings["steps"], "internal_batch_size": self.batching.batch_size}
+            return method.attribute(
+                inputs, grad_kwargs={"materialize_grads": True}, **explained_output
+            )
         return [
             attr.LayerIntegratedGradients(
                 self.explained, layer, multiply_by_inputs=False
-            ).attribute(inputs, **path, **fixed)
+            ).attribute(
+                inputs,
+                n_steps=self.settings["steps"],
+                internal_batch_size=self.batching.batch_size,
+                **explained_output,
+            )
             for layer in self.layers
         ]
 
 
 def project_block(worker: FairnessWorker, block: int, _model: int) -> Record:
+    """Return the products of one block's unit-length attributions with the concept examples."""
     with worker.differentiating():
         examples = worker.examples
         # The first block's record also carries what the CAVs are trained on.

@@ -1,4 +1,4 @@
-"""From the products of attributions and concept examples to relative TCAV and a verdict."""
+"""Relative TCAV and its verdict, from the products of attributions and concept examples."""
 
 import itertools
 import math
@@ -17,10 +17,12 @@ from eclad_rapids.scores.results import DISAGREE, INSEPARABLE, NO_EVIDENCE
 
 MIN_EXAMPLES = 10
 REPETITIONS = 40
-_MIN_ACCURACY, _BY_LUCK = 0.7, 0.001
-_SIGMAS, _ALWAYS_STRONG = 2, 0.5
+_MIN_ACCURACY = 0.7
+_MAX_P_VALUE = 0.001  # Guessing may reach the needed accuracy at most this often.
+_SIGMAS = 2  # how many standard deviations beyond chance a strength must be
+_ALWAYS_STRONG = 0.5  # a strength that is enough however few channels the layer has
 _INTERVAL = (0.05, 0.95)
-_SIDE = 0.1  # how far from 0.5 a layer's score must be to count as being on one side
+_MIN_OFFSET = 0.1  # how far from 0.5 a layer's score must be to count as being on one side
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,16 @@ class PairCavs:
     needed_accuracy: float
 
 
-def _to_unit(weights: np.ndarray, gram: np.ndarray) -> np.ndarray:
+def _scaled_to_unit_length(weights: np.ndarray, gram: np.ndarray) -> np.ndarray:
+    """Scale each row of weights so that its weighted sum of examples has length 1."""
     return weights / np.sqrt(((weights @ gram) * weights).sum(axis=1, keepdims=True).clip(1e-300))
 
 
 def train_pairs(grams: np.ndarray, concept_of: np.ndarray, seed: int) -> list[PairCavs]:
-    """`grams` is (layer, view, example, example). Every layer gets the same draws of examples."""
+    """Train the CAVs of every pair of concepts, at every layer.
+
+    `grams` is (layer, view, example, example). Every layer gets the same draws of examples.
+    """
     members = [np.flatnonzero(concept_of == concept) for concept in range(concept_of.max() + 1)]
     # A concept's draws depend on its size alone, so that renaming two concepts swaps them exactly.
     orders = [
@@ -55,9 +61,12 @@ def train_pairs(grams: np.ndarray, concept_of: np.ndarray, seed: int) -> list[Pa
         size = min(len(members[a]), len(members[b]))
         sets = (orders[a][:, :size], orders[b][:, :size])
         cavs = [tcav.train_cavs_on_products(torch.from_numpy(whole), *sets) for whole, _ in grams]
-        pooled = [_to_unit(c.vectors.numpy(), g) for c, (_, g) in zip(cavs, grams, strict=True)]
-        lucky = (stats.binom.isf(_BY_LUCK, 2 * size, 0.5) + 1) / (2 * size)
-        pairs.append(PairCavs(a, b, cavs, pooled, max(_MIN_ACCURACY, lucky)))
+        pooled = [
+            _scaled_to_unit_length(c.vectors.numpy(), g)
+            for c, (_, g) in zip(cavs, grams, strict=True)
+        ]
+        beyond_luck = (stats.binom.isf(_MAX_P_VALUE, 2 * size, 0.5) + 1) / (2 * size)
+        pairs.append(PairCavs(a, b, cavs, pooled, max(_MIN_ACCURACY, beyond_luck)))
     return pairs
 
 
@@ -78,10 +87,11 @@ def _summary(
 def layer_verdict(
     row: dict[str, Any], needed_accuracy: float, channels: int, names: Sequence[str]
 ) -> str:
+    """Say which of the two concepts in `names` one layer leans to, if either."""
     if row["accuracy"] < needed_accuracy:
         return INSEPARABLE
-    # A count of signs is 0 or 1 for the faintest steady effect. So the strength must also be
-    # beyond chance: two unrelated directions have a cosine of about ±1/√channels.
+    # The score counts signs, so even a faint effect takes it to 0 or 1 if it is steady. So the
+    # strength must also be beyond chance: unrelated directions have a cosine of about ±1/√channels.
     chance = min(_SIGMAS / math.sqrt(channels), _ALWAYS_STRONG)
     if row["low"] > 0.5 and row["strength"] > chance:
         return f"leans to {names[0]}"
@@ -91,23 +101,29 @@ def layer_verdict(
 
 
 def overall_verdict(layers: Sequence[dict[str, Any]]) -> tuple[str, float]:
-    """The verdict, and the `lean` that a limit is compared with. A mean near 0.5 may hide opposite
-    leans, so both come from the layers."""
-    telling = [row for row in layers if row["verdict"] != INSEPARABLE]
-    leaning = [row for row in telling if row["verdict"] != NO_EVIDENCE]
+    """Return the verdict over all layers, and the `lean` that a limit is compared with.
+
+    A mean score near 0.5 may hide opposite leans, so both come from the layers' own rows.
+    """
+    separable = [row for row in layers if row["verdict"] != INSEPARABLE]
+    leaning = [row for row in separable if row["verdict"] != NO_EVIDENCE]
+    if not separable:
+        return INSEPARABLE, 0.0
     if not leaning:
-        return NO_EVIDENCE if telling else INSEPARABLE, 0.0
-    sided = [*leaning, *(row for row in telling if abs(row["score"] - 0.5) >= _SIDE)]
+        return NO_EVIDENCE, 0.0
+    sided = [*leaning, *(row for row in separable if abs(row["score"] - 0.5) >= _MIN_OFFSET)]
     if len({row["score"] > 0.5 for row in sided}) > 1:
         return DISAGREE, max(abs(row["score"] - 0.5) for row in leaning)
-    return leaning[0]["verdict"], abs(fmean(row["score"] for row in telling) - 0.5)
+    return leaning[0]["verdict"], abs(fmean(row["score"] for row in separable) - 0.5)
 
 
 def judge(
     pair: PairCavs, products: np.ndarray, names: Sequence[str], channels: Sequence[int], seed: int
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """A pair's row and its layers' rows. `products` is (image, layer, view, example), of
-    attributions scaled to unit length."""
+    """Score one pair of concepts, and return its overall row and a row for each layer.
+
+    `products` is (image, layer, view, example), from attributions scaled to unit length.
+    """
     pair_names = (names[pair.a], names[pair.b])
     draws = random_generator(seed, Stream.FAIRNESS_BOOTSTRAP).integers(
         len(products), size=(REPETITIONS, len(products))
@@ -115,18 +131,22 @@ def judge(
     scores, resampled = [], []
     layers: list[dict[str, Any]] = []
     for position, cavs in enumerate(pair.cavs):
-        here = torch.from_numpy(products[:, position, 0])
-        scores.append(tcav.tcav_scores(here, cavs.vectors))
-        # The interval also covers the luck of which images were at hand.
-        each = zip(draws, cavs.vectors, strict=True)
-        resampled.append([tcav.tcav_scores(here[rows], cav[None])[0] for rows, cav in each])
+        whole = torch.from_numpy(products[:, position, 0])
+        scores.append(tcav.tcav_scores(whole, cavs.vectors))
+        # Each CAV gets its own resample of the images, so the interval covers their choice too.
+        draws_and_cavs = zip(draws, cavs.vectors, strict=True)
+        resampled.append(
+            [tcav.tcav_scores(whole[rows], cav[None])[0] for rows, cav in draws_and_cavs]
+        )
         strength = fmean(pair.pooled[position] @ products[:, position, 1].mean(axis=0))
         row = _summary(scores[-1], np.array(resampled[-1]), float(np.mean(cavs.accuracy)), strength)
-        layers.append(
-            row
-            | {"verdict": layer_verdict(row, pair.needed_accuracy, channels[position], pair_names)}
-        )
-    means = (fmean([row[name] for row in layers]) for name in ("accuracy", "strength"))
-    overall = _summary(np.mean(scores, axis=0), np.mean(resampled, axis=0), *means)
+        row["verdict"] = layer_verdict(row, pair.needed_accuracy, channels[position], pair_names)
+        layers.append(row)
+    overall = _summary(
+        np.mean(scores, axis=0),
+        np.mean(resampled, axis=0),
+        accuracy=fmean([row["accuracy"] for row in layers]),
+        strength=fmean([row["strength"] for row in layers]),
+    )
     verdict, lean = overall_verdict(layers)
     return overall | {"verdict": verdict, "lean": lean}, layers

@@ -29,7 +29,7 @@ INSEPARABLE = "the concepts cannot be told apart"
 
 
 class ScoreResult:
-    """What the results of both scores have in common."""
+    """The base class of `Consistency` and `Fairness`, which reads a finished store."""
 
     kind: ClassVar[str]
 
@@ -76,6 +76,7 @@ class ScoreResult:
         return self._store.read(name)
 
     def _predictions(self) -> pd.DataFrame:
+        """Tabulate the explained label and its confidence, for each model and image."""
         attributes, outputs = self._store.attributes, self.read("output")
         columns = {
             "model": np.repeat(attributes["model_names"], outputs.shape[1]),

@@ -1,4 +1,4 @@
-"""What the workers of both scores have: a explained on a device, and the images."""
+"""The worker of both scores, which holds the images and the model to explain on a device."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,11 +20,11 @@ from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.scores.explained_model import ExplainedModel, require_finite
 
 Measure = Callable[[torch.Tensor, Prediction, np.ndarray], dict[str, torch.Tensor]]
-"""From inputs, what to explain in them and their positions in the run, to values per image."""
+"""Takes inputs, what to explain in them, and their indices in the run. Returns values per image."""
 
 
 class ScoreInputs(NamedTuple):
-    """The `extra` of a score's job."""
+    """What a score's workers need beyond the model and the images. It is the job's `extra`."""
 
     head: Head
     label: int | None  # the output to explain, or None for each image's prediction
@@ -33,7 +33,7 @@ class ScoreInputs(NamedTuple):
 
 
 class ScoreWorker(Worker):
-    """Holds a model for Captum to explain, and measures something about it in each image."""
+    """A worker that holds a model for Captum to explain, and measures it on each image."""
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
@@ -49,6 +49,7 @@ class ScoreWorker(Worker):
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:
+        """Compute on the device with gradients allowed, and without Captum's warnings."""
         # Captum warns of each hook that it sets, and of inputs that need a gradient.
         with (
             self.device.computing(),
@@ -58,8 +59,10 @@ class ScoreWorker(Worker):
             yield
 
     def inputs(self, pixels: torch.Tensor) -> torch.Tensor:
-        on_device, dtype = pixels.to(self.device.torch), input_dtype(self.explained)
-        return normalise(self.images.preprocessing, on_device, dtype).contiguous()
+        """Move pixels to the device, and normalise them for the model."""
+        pixels = pixels.to(self.device.torch)
+        dtype = input_dtype(self.explained)
+        return normalise(self.images.preprocessing, pixels, dtype).contiguous()
 
     def rows(self, block: int) -> slice:
         return slices(len(self.images), self.store.attributes["block_size"])[block]
@@ -67,7 +70,10 @@ class ScoreWorker(Worker):
     def measure_block(
         self, block: int, measure: Measure, shapes: dict[str, tuple[int, ...]]
     ) -> Record:
-        """The prediction and the measured values of each image. Those with no detection get NaN."""
+        """Return the prediction and the measured values for each image of a block.
+
+        `shapes` gives each value's shape for one image. An image with no detection gets NaN.
+        """
         images = np.arange(len(self.images))[self.rows(block)]
         pixels = self.images.read_many(images.tolist(), self.device).pixels
         return self._measure(pixels, images, measure, shapes)
@@ -91,11 +97,14 @@ class ScoreWorker(Worker):
                     )
                 require_finite(prediction.confidence, "The model's outputs")
                 predictions.append([part.cpu().numpy() for part in prediction])
-                found = np.flatnonzero(predictions[-1][0] >= 0)
-                if len(found):
-                    chosen = Prediction(*(part[found] for part in prediction))
-                    for name, value in measure(inputs[found], chosen, images[rows][found]).items():
+                outputs = predictions[-1][0]
+                detected = np.flatnonzero(outputs >= 0)
+                if len(detected):
+                    chosen = Prediction(*(part[detected] for part in prediction))
+                    measured = measure(inputs[detected], chosen, images[rows][detected])
+                    for name, value in measured.items():
                         checked = require_finite(value.detach(), "The attributions")
-                        values[name][rows.start + found] = checked.cpu().numpy()
+                        values[name][rows.start + detected] = checked.cpu().numpy()
+                    del measured  # Free the device's memory before the next batch.
         parts = map(np.concatenate, zip(*predictions, strict=True))
         return values | dict(zip(("output", "confidence", "box"), parts, strict=True))

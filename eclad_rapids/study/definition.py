@@ -23,37 +23,55 @@ from eclad_rapids.synthetic.scenes import SCENES
 
 Options = dict[str, Any]
 
-# The study itself decides these.
+# The study sets these options itself, so its tables of options may not.
 _RESERVED = {
-    *("model", "data", "run", "dataset", "out", "weights", "method", "seed", "overwrite"),
-    *("device", "workers", "scheduler", "pattern", "masks", "textures", "transform"),
+    "model",
+    "data",
+    "run",
+    "dataset",
+    "out",
+    "weights",
+    "method",
+    "seed",
+    "overwrite",
+    "device",
+    "workers",
+    "scheduler",
+    "pattern",
+    "masks",
+    "textures",
+    "transform",
 }
 _GROUND_TRUTH = ("important", "mask_type", "unmasked")
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Synthetic, with the arguments of `synthesize`, or the user's folder or manifest."""
+    """A study's data: synthetic, or the user's folder or manifest."""
 
     name: str
-    synth: Options | None
+    synth: Options | None  # arguments of `synthesize`, if it is synthetic
     folder: Path | None
     pattern: str | None
     ground_truth: Options  # arguments of `validate`
-    training: Options  # arguments of `train`, which go before the study's own
+    training: Options  # arguments of `train`, which override the study's own
 
 
 @dataclass(frozen=True)
 class Model:
+    """One model to train: an architecture, on a dataset, with a seed."""
+
     dataset: Dataset
     name: str
     source: str  # as for --model
     seed: int
-    options: Options
+    options: Options  # arguments of `train`
 
 
 @dataclass(frozen=True)
 class Cell:
+    """One point of the grid: a model, and how to extract and validate its concepts."""
+
     model: Model
     method: MethodName
     variant: str
@@ -61,18 +79,19 @@ class Cell:
     validate: Options
 
 
-def _fits(value: Any, hint: Any) -> bool:
+def _has_type(value: Any, hint: Any) -> bool:
+    """Say whether a value from TOML matches a type hint."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (UnionType, typing.Union):
-        return any(_fits(value, choice) for choice in arguments if choice is not NoneType)
+        return any(_has_type(value, choice) for choice in arguments if choice is not NoneType)
     if origin is abc.Mapping:
-        return isinstance(value, dict) and all(_fits(v, arguments[1]) for v in value.values())
+        return isinstance(value, dict) and all(_has_type(v, arguments[1]) for v in value.values())
     if origin is not None:
-        return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
+        return isinstance(value, list) and all(_has_type(item, arguments[0]) for item in value)
     return type(value) is hint or (hint is float and type(value) is int)
 
 
-def _hints(options_class: type) -> dict[str, Any]:
+def _option_types(options_class: type) -> dict[str, Any]:
     """Return the types of the options that a study may set. Choices are checked by each cell."""
     return {
         name: str if declared.choices else declared.type
@@ -84,14 +103,17 @@ def _hints(options_class: type) -> dict[str, Any]:
 def _checked(
     table: Options, hints: Mapping[str, Any], place: str, needs: Collection[str] = ()
 ) -> Options:
-    """Types are checked here, and ranges by the functions that take the options."""
+    """Check a table's keys and types, and that it has the keys in `needs`. Return the table.
+
+    Ranges are checked later, by the functions that take the options.
+    """
     for key, value in table.items():
         if key not in hints:
             raise InputError(
                 f"{place} has no key {key!r}.{did_you_mean(key, hints)} "
                 f"It takes {some_of(hints, 30)}."
             )
-        if not _fits(value, hints[key]):
+        if not _has_type(value, hints[key]):
             kind = inspect.formatannotation(hints[key]).replace("collections.abc.", "")
             raise InputError(f"In {place}, {key} must be {kind}, not {value!r}.")
     if missing := [key for key in needs if table.get(key) in (None, [], "")]:
@@ -99,27 +121,31 @@ def _checked(
     return table
 
 
-def _distinct(values: list[Any], what: str) -> None:
+def _require_distinct(values: list[Any], what: str) -> None:
     if repeated := [value for value, count in Counter(values).items() if count > 1]:
         raise InputError(f"Among the {what}, {some_of(repeated)} comes twice. Make each distinct.")
 
 
 def _dataset(entry: Options, root: Path) -> Dataset:
-    entry, place = dict(entry), "A [[datasets]] entry"
-    given = _checked({"train": entry.pop("train", {})}, {"train": dict}, place)
-    training = _checked(given["train"], _hints(TrainOptions), "A dataset's train table")
+    """Read one [[datasets]] entry, whose paths are relative to `root`."""
+    entry = dict(entry)
+    given = _checked({"train": entry.pop("train", {})}, {"train": dict}, "A [[datasets]] entry")
+    training = _checked(given["train"], _option_types(TrainOptions), "A dataset's train table")
     if "synth" in entry:
         own = {"name": str, "synth": str, "textures": str, "seed": int}
         options = dict(
-            _checked(entry, _hints(SynthesizeOptions) | own, "A synthetic [[datasets]] entry")
+            _checked(
+                entry, _option_types(SynthesizeOptions) | own, "A synthetic [[datasets]] entry"
+            )
         )
-        require_choice("synth", kind := options.pop("synth"), SCENES)
+        kind = options.pop("synth")
+        require_choice("synth", kind, SCENES)
         name = options.pop("name", kind)
         if "textures" in options:
             options["textures"] = _folder(root, options["textures"])
         return Dataset(name, {"dataset": kind, **options}, None, None, {}, training)
     hints = dict.fromkeys(("name", "data", "masks", "pattern"), str)
-    hints |= {key: _hints(ValidateOptions)[key] for key in _GROUND_TRUTH}
+    hints |= {key: _option_types(ValidateOptions)[key] for key in _GROUND_TRUTH}
     _checked(entry, hints, "A [[datasets]] entry without `synth`", needs=("name", "data"))
     ground_truth = {key: entry[key] for key in _GROUND_TRUTH if key in entry}
     if "masks" in entry:
@@ -137,6 +163,7 @@ def _folder(root: Path, relative: str) -> Path:
 
 
 def _model_source(name: str, root: Path) -> str:
+    """Return a model's name as --model takes it, with any file's path made absolute."""
     source = absolute_name(name, root)
     if library_of(source) is None and not Path(source.rpartition(":")[0]).is_file():
         raise InputError(
@@ -146,7 +173,7 @@ def _model_source(name: str, root: Path) -> str:
 
 
 def _for_model(options: Options, model: str) -> Options:
-    """`layers` may be a table with a list for each model."""
+    """Return the options for one model, since `layers` may be a table with a list for each."""
     layers = options.get("layers")
     if not isinstance(layers, dict):
         return options
@@ -156,6 +183,7 @@ def _for_model(options: Options, model: str) -> Options:
 
 
 def _cells(study: Options, folder: Path, data_root: Path) -> list[Cell]:
+    """Check a parsed study file, and expand its grid into cells."""
     lists = {"seeds": list[int], "models": list[str], "methods": list[str]}
     tables = dict.fromkeys(("train", "extract", "validate", *METHODS), dict)
     entries = dict.fromkeys(("datasets", "variants"), list[dict])
@@ -164,18 +192,18 @@ def _cells(study: Options, folder: Path, data_root: Path) -> list[Cell]:
     _checked(study, lists | tables | entries, "The top level", needs=(*lists, *entries))
     for method in study["methods"]:
         require_choice("methods", method, METHODS)
-    extracting = _hints(ExtractOptions) | {"layers": list[str] | Mapping[str, list[str]]}
-    training = _checked(study.get("train", {}), _hints(TrainOptions), "[train]")
-    validating = _checked(study.get("validate", {}), _hints(ValidateOptions), "[validate]")
+    extract_types = _option_types(ExtractOptions) | {"layers": list[str] | Mapping[str, list[str]]}
+    training = _checked(study.get("train", {}), _option_types(TrainOptions), "[train]")
+    validating = _checked(study.get("validate", {}), _option_types(ValidateOptions), "[validate]")
     for name in ("extract", *METHODS):
-        _checked(study.get(name, {}), extracting, f"[{name}]")
+        _checked(study.get(name, {}), extract_types, f"[{name}]")
     for variant in study["variants"]:
-        _checked(variant, extracting | {"name": str}, "A [[variants]] entry", needs=["name"])
+        _checked(variant, extract_types | {"name": str}, "A [[variants]] entry", needs=["name"])
     datasets = [_dataset(entry, data_root) for entry in study["datasets"]]
     for what in lists:
-        _distinct(study[what], what)
-    _distinct([dataset.name for dataset in datasets], "datasets' names")
-    _distinct([variant["name"] for variant in study["variants"]], "variants' names")
+        _require_distinct(study[what], what)
+    _require_distinct([dataset.name for dataset in datasets], "datasets' names")
+    _require_distinct([variant["name"] for variant in study["variants"]], "variants' names")
 
     cells = []
     for dataset, name, seed in itertools.product(datasets, study["models"], study["seeds"]):
@@ -193,7 +221,10 @@ def _cells(study: Options, folder: Path, data_root: Path) -> list[Cell]:
 
 
 def read_study(path: Path, data_root: Path | None = None) -> list[Cell]:
-    """Paths of data are taken from `data_root`, by default the study file's folder."""
+    """Read a study file, and return its cells.
+
+    Paths of data are relative to `data_root`, which by default is the study file's folder.
+    """
     try:
         study = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:

@@ -76,6 +76,7 @@ def run_study(options: StudyOptions) -> StudyResult:
                 ("Cells", tasks.evaluate, lambda cell: cell),
             ):
                 alive = [(c, r) for c, r in zip(cells, results, strict=True) if "error" not in r]
+                # Cells that share a dataset or a model share its record, so it is made once.
                 steps = {layout.record(step_of(cell)): step_of(cell) for cell, _ in alive}
                 outcomes = _outcomes(session, layout, work, list(steps.values()))
                 by_record = dict(track(outcomes, title, len(steps)))
@@ -89,12 +90,14 @@ def run_study(options: StudyOptions) -> StudyResult:
 
 
 def _check_folder(folder: Path) -> None:
+    """Refuse a folder that is neither new, empty nor a study's."""
     is_ours = (folder / MARKER).exists()
     if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} holds something other than a study. Choose another --out.")
 
 
 def _recorded(record: Path) -> Result | None:
+    """Return the result in a step's record, or None if that is missing or damaged."""
     try:
         return json.loads(record.read_bytes())
     except FileNotFoundError:
@@ -107,9 +110,10 @@ def _recorded(record: Path) -> Result | None:
 def _outcomes(
     session: Session, layout: Layout, work: Callable[..., Result], steps: Sequence[Any]
 ) -> Iterator[tuple[Path, Result]]:
+    """Yield the path of each step's record and its result, running only the unfinished steps."""
     pending: deque[tuple[Any, Any]] = deque()
 
-    def oldest() -> tuple[Path, Result]:
+    def wait_for_oldest() -> tuple[Path, Result]:
         step, future = pending.popleft()
         try:
             result = session.result(future)
@@ -130,9 +134,9 @@ def _outcomes(
         for slot, step in enumerate(todo):
             pending.append((step, session.submit(slot, tasks.attempt, work, step)))
             if len(pending) >= session.window:
-                yield oldest()
+                yield wait_for_oldest()
         while pending:
-            yield oldest()
+            yield wait_for_oldest()
     finally:
         session.abandon([future for _, future in pending])
 

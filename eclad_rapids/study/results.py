@@ -13,15 +13,33 @@ from eclad_rapids.errors import StoreError, first_line
 MARKER, TABLE, REPORT = ".eclad-study", "results.csv", "report.html"
 
 _COLUMNS = (
-    *("dataset", "model", "seed", "method", "variant", "held_out_accuracy", "accuracy", "concepts"),
-    *("aligned_pixels", "rc_pixels", "ic_pixels", "aligned", "rc", "ic"),
-    *("top_primitive", "top_aligned", "primitives_found", "seconds"),
-    *("reason_pixels", "reason", "error", "store"),
+    "dataset",
+    "model",
+    "seed",
+    "method",
+    "variant",
+    "held_out_accuracy",
+    "accuracy",
+    "concepts",
+    "aligned_pixels",
+    "rc_pixels",
+    "ic_pixels",
+    "aligned",
+    "rc",
+    "ic",
+    "top_primitive",
+    "top_aligned",
+    "primitives_found",
+    "seconds",
+    "reason_pixels",
+    "reason",
+    "error",
+    "store",
 )
-_TEXTS = ("dataset", "model", "method", "variant", "top_primitive")
-_COUNTS = ("concepts", "aligned_pixels", "aligned", "primitives_found")
-_SCORES = ("rc_pixels", "ic_pixels", "rc", "ic", "held_out_accuracy")
-_TYPES = dict.fromkeys(_COUNTS, "Int64") | dict.fromkeys(_SCORES, float)
+_TEXT_COLUMNS = ("dataset", "model", "method", "variant", "top_primitive")
+_COUNT_COLUMNS = ("concepts", "aligned_pixels", "aligned", "primitives_found")
+_SCORE_COLUMNS = ("rc_pixels", "ic_pixels", "rc", "ic", "held_out_accuracy")
+_TYPES = dict.fromkeys(_COUNT_COLUMNS, "Int64") | dict.fromkeys(_SCORE_COLUMNS, float)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +84,7 @@ def read_study_result(folder: Path) -> StudyResult:
             f"The study in {folder} is unfinished. Run the same command again to resume it."
         )
     try:
-        cells = read_csv(folder / TABLE, _TEXTS)[list(_COLUMNS)].astype(_TYPES)
+        cells = read_csv(folder / TABLE, _TEXT_COLUMNS)[list(_COLUMNS)].astype(_TYPES)
     except (ValueError, KeyError, TypeError) as error:
         raise StoreError(
             f"{folder / TABLE} is not as the study wrote it ({first_line(error)}). Run the same "

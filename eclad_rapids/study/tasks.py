@@ -36,7 +36,8 @@ def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
 
-def _contents(folder: Path | None, pattern: str | None) -> str | None:
+def _content_digest(folder: Path | None, pattern: str | None) -> str | None:
+    """Return a digest of the files in a folder, or of a manifest and the images it lists."""
     if folder is None:
         return None
     if is_manifest(folder):
@@ -50,29 +51,34 @@ def _contents(folder: Path | None, pattern: str | None) -> str | None:
 
 
 def dataset_key(dataset: Dataset) -> str:
+    """Return a digest of a dataset's options and of its images, masks and textures."""
     textures = (dataset.synth or {}).get("textures")
     root = dataset.folder
     if root is not None and is_manifest(root):
         root = find_files(root, dataset.pattern).root
-    masks = root and mask_folder(dataset.ground_truth.get("masks"), root)
+    masks = None if root is None else mask_folder(dataset.ground_truth.get("masks"), root)
     folders = dict.fromkeys((dataset.folder, masks, textures))
     return _digest(
-        dataset.synth, dataset.pattern, [_contents(folder, dataset.pattern) for folder in folders]
+        dataset.synth,
+        dataset.pattern,
+        [_content_digest(folder, dataset.pattern) for folder in folders],
     )
 
 
 def _slug(*words: object) -> str:
+    """Join words into a name that is safe for a file."""
     return "-".join(re.sub(r"[^A-Za-z0-9_.]+", "_", str(word))[:30] for word in words)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a study's files are."""
+    """The names and paths of a study's files."""
 
     out: Path
     dataset_keys: Mapping[str, str]
 
     def name(self, step: Dataset | Model | Cell) -> str:
+        """Return a readable name for a step, ending in a digest of its inputs."""
         if isinstance(step, Dataset):
             return _slug(step.name, self.dataset_keys[step.name])
         if isinstance(step, Model):
@@ -80,16 +86,19 @@ class Layout:
             code = file.read_bytes() if file.is_file() else None
             key = _digest(self.name(step.dataset), step.name, code, step.options)
             return _slug(step.dataset.name, Path(step.name).name, step.seed, key)
-        model, key = step.model, _digest(self.name(step.model), step.extract)
+        model = step.model
+        key = _digest(self.name(model), step.extract)
         return _slug(
             model.dataset.name, Path(model.name).name, model.seed, step.method, step.variant, key
         )
 
     def record(self, step: Dataset | Model | Cell) -> Path:
+        """Return the path of the JSON file that holds a finished step's result."""
         suffix = f"-{_digest(step.validate)}" if isinstance(step, Cell) else ""
         return self.out / "records" / f"{self.name(step)}{suffix}.json"
 
     def drawn(self, dataset: Dataset) -> Path:
+        """Return the folder that a synthetic dataset is drawn into."""
         return self.out / "data" / self.name(dataset)
 
     def images(self, dataset: Dataset) -> Path:
@@ -102,18 +111,20 @@ class Layout:
         return self.out / "runs" / f"{self.name(cell)}.zarr"
 
     def product(self, step: Dataset | Model | Cell) -> Path:
+        """Return the path of what a step makes: images, weights or a store."""
         if isinstance(step, Dataset):
             return self.images(step)
         return self.weights(step) if isinstance(step, Model) else self.store(step)
 
 
 class StudyWorker(Worker):
-    """The job's `extra` is the study's layout."""
+    """A worker that does one step of a study at a time. Its job's `extra` is the `Layout`."""
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
         self.layout: Layout = job.extra
-        self.busy = threading.Lock()  # Steps seed torch's global generator, and are timed.
+        # Steps must not overlap: they seed torch's global generator, and they are timed.
+        self.busy = threading.Lock()
 
 
 def attempt(worker: StudyWorker, work: Callable[[StudyWorker, Any], Result], step: Any) -> Result:
@@ -131,12 +142,14 @@ def attempt(worker: StudyWorker, work: Callable[[StudyWorker, Any], Result], ste
 
 
 def draw(worker: StudyWorker, dataset: Dataset) -> Result:
+    """Draw a dataset if it is synthetic."""
     if dataset.synth is not None:
         synthesize(out=worker.layout.drawn(dataset), **dataset.synth)
     return {}
 
 
 def learn(worker: StudyWorker, model: Model) -> Result:
+    """Train a model, and return its held-out accuracy."""
     result = train(
         model.source,
         worker.layout.images(model.dataset),
@@ -151,10 +164,13 @@ def learn(worker: StudyWorker, model: Model) -> Result:
 
 
 def evaluate(worker: StudyWorker, cell: Cell) -> Result:
+    """Extract and validate one cell's concepts, and return its scores."""
     layout, model = worker.layout, cell.model
-    here: dict[str, Any] = {"device": worker.device.kind, "workers": 0}
-    # A grid's LADs would fill a disk, and nothing in a study reads them.
-    lean: dict[str, Any] = {"descriptors": "recompute"} if traits_of(cell.method).uses_lads else {}
+    on_this_worker: dict[str, Any] = {"device": worker.device.kind, "workers": 0}
+    defaults = dict(on_this_worker)
+    if traits_of(cell.method).uses_lads:
+        # A grid's LADs would fill a disk, and nothing in a study reads them.
+        defaults["descriptors"] = "recompute"
     run = extract(
         model.source,
         layout.images(model.dataset),
@@ -163,13 +179,14 @@ def evaluate(worker: StudyWorker, cell: Cell) -> Result:
         method=cell.method,
         pattern=model.dataset.pattern,
         seed=model.seed,
-        **here | lean | cell.extract,
+        **(defaults | cell.extract),
     )
-    scores = _scores(validate(run, **here | cell.validate))
+    scores = _scores(validate(run, **(on_this_worker | cell.validate)))
     return {"accuracy": run.accuracy, **scores, "seconds": sum(run.attributes["seconds"].values())}
 
 
 def _scores(validation: Validation) -> Result:
+    """Return a validation's columns for the study's table."""
     concepts = validation.concepts
     near = concepts[concepts["dst_pixels"] < validation.per_pixel.threshold]
     result = {
