@@ -32,12 +32,12 @@ from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
 
 _DEFAULT_IMAGES = 200
-_REMOVED = 10  # concepts, the most important ones
+_CONCEPTS_TO_REMOVE = 10  # the most important ones
 
 
 @dataclass(frozen=True)
 class _Region:
-    """Where the evidence should be."""
+    """Says where the evidence should lie: within `margin` pixels of the important primitives."""
 
     masks: MaskFiles
     legend: MaskLegend
@@ -75,7 +75,7 @@ def audit(options: AuditOptions) -> Audit:
 
 
 def _run_checks(run: StoredRun, options: AuditOptions) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the audit's arrays, each with its dimensions, and its attribute."""
+    """Run the checks. Return the arrays to store, with their dimensions, and the attributes."""
     plan = run.plan
     if not run.traits.has_sensitivities:
         raise InputError("An audit needs sensitivities. Give a run of --method eclad.")
@@ -92,7 +92,7 @@ def _run_checks(run: StoredRun, options: AuditOptions) -> tuple[dict[str, Any], 
             command="audit",
             path=run.path,
             worker=experiments.AuditWorker,
-            # A worker rearranges the module that it gets, and the other seeds need it as it is.
+            # A worker modifies its module, and the stability check needs the original.
             model=replace(inputs, module=copy.deepcopy(inputs.module)).model_for(pool),
             images=inputs.images,
             extra=positions,
@@ -129,8 +129,8 @@ def _expected_region(
     run: StoredRun, options: AuditOptions, positions: np.ndarray
 ) -> _Region | None:
     """Find the masks, if an option asks for them or they lie beside the data."""
-    about_masks = (options.masks, options.important, options.margin, options.fail_above)
-    is_asked_for = options.unmasked or any(value is not None for value in about_masks)
+    mask_options = (options.masks, options.important, options.margin, options.fail_above)
+    is_asked_for = options.unmasked or any(value is not None for value in mask_options)
     if not (is_asked_for or _has_masks_beside(run)):
         warn_if_given(options, "mask_type", "without masks")
         return None
@@ -153,6 +153,7 @@ def _check_shortcuts(
     images: ImageSource,
     region: _Region | None,
 ) -> tuple[list[Any] | None, dict[str, Any]]:
+    """Return the rows of `Audit.shortcuts`, and the arrays that picture the worst images."""
     if region is None:
         return None, {}
     blocks = run.plan.blocks_holding(positions)
@@ -161,6 +162,7 @@ def _check_shortcuts(
     )
     found: list[experiments.Evidence] = []
     for part in track(parts, "Locating the evidence", len(blocks)):
+        # Only the first few still have maps, so only they are ranked against the new block.
         found[: experiments.SHOWN] = experiments.with_few_maps(found[: experiments.SHOWN] + part)
     table = shortcuts.by_class(found, images).to_dict("records")
     return table, shortcuts.pictures(found, images, positions)
@@ -169,7 +171,9 @@ def _check_shortcuts(
 def _check_removal(
     session: Session, run: StoredRun, positions: np.ndarray
 ) -> tuple[dict[str, np.ndarray], float | None]:
-    blocks, concepts = run.plan.blocks_holding(positions), run.summary.ranking[:_REMOVED]
+    """Measure the effect of removing each top concept, and its rank correlation with RI."""
+    blocks = run.plan.blocks_holding(positions)
+    concepts = run.summary.ranking[:_CONCEPTS_TO_REMOVE]
     parts = session.map(experiments.remove_concepts, blocks, concepts.tolist())
     results = np.abs(np.concatenate(list(track(parts, "Removing concepts", len(blocks)))))
     seen = ~np.isnan(results).all(axis=(0, 2))
@@ -177,7 +181,8 @@ def _check_removal(
     means[:, concepts[seen]] = np.nanmean(results[:, seen], axis=0).T
     removal, random, area = means
     # RI is a mean over pixels, so it is compared with the effect per pixel.
-    pair = [values[concepts[seen]] for values in (abs(run.summary.importance), removal / area)]
-    is_defined = seen.sum() > 2 and all(np.ptp(values) > 0 for values in pair)
-    agreement = float(stats.spearmanr(*pair).statistic) if is_defined else None
+    importance = abs(run.summary.importance)[concepts[seen]]
+    effect = (removal / area)[concepts[seen]]
+    is_defined = seen.sum() > 2 and np.ptp(importance) > 0 and np.ptp(effect) > 0
+    agreement = float(stats.spearmanr(importance, effect).statistic) if is_defined else None
     return {"removal": removal, "random_removal": random}, agreement

@@ -1,4 +1,7 @@
-"""The concepts behind errors, and those that follow a manifest's columns. The store is enough."""
+"""Finding the concepts behind errors, and those whose area follows a manifest's column.
+
+Both are computed from the store alone, without running the model.
+"""
 
 import numpy as np
 import pandas as pd
@@ -8,66 +11,80 @@ from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.columns import as_numbers, read_columns
 
 NO_CONCEPT = -1
-_MAX_VALUES = 30
-_BY_LUCK = 0.01
+_MAX_VALUES = 30  # a numeric column with more distinct values is cut into quartiles
+_SIGNIFICANCE_LEVEL = 0.01  # for one column, over all concepts
 
 
 def concepts_behind_errors(run: StoredRun) -> np.ndarray:
-    """For each misclassified image, the concept that most favours the prediction over the true
-    class; or if the prediction is none of the run's classes, that speaks most against the true."""
+    """Return the concept behind each image's misclassification, or `NO_CONCEPT`.
+
+    It is the concept that most favours the prediction over the true class. If the prediction is
+    none of the run's classes, it is the one that speaks most against the true class.
+    """
     plan, store = run.plan, run.store
     true = run.classes()
     predicted = plan.class_positions(store.read("predicted_class"))
-    behind, wrong = np.full(plan.n_images, NO_CONCEPT), np.flatnonzero(predicted != true)
+    behind = np.full(plan.n_images, NO_CONCEPT)
+    wrong = np.flatnonzero(predicted != true)
     for block, images in pd.Series(wrong).groupby(wrong // plan.block_size):
         rows = plan.rows(block)
         sums = store.read("sensitivity_sum", rows)
         for image in images:
             own = sums[image - rows.start]
-            push = own[:, predicted[image]] * (predicted[image] >= 0) - own[:, true[image]]
+            if predicted[image] >= 0:
+                push = own[:, predicted[image]] - own[:, true[image]]
+            else:
+                push = -own[:, true[image]]
             behind[image] = push.argmax() if push.max() > 0 else NO_CONCEPT
     return behind
 
 
 def _areas(run: StoredRun) -> pd.DataFrame:
+    """Return the share of each image (rows) that each concept (columns) covers."""
     return pd.DataFrame(run.store.read("pixel_count") / run.plan.n_pixels).rename_axis(
         columns="concept"
     )
 
 
 def _grouped(column: pd.Series) -> pd.Series:
-    """A column of many numbers is cut into its quartiles."""
+    """Cut a column of many different numbers into quartiles. Return any other as it is."""
     numbers = as_numbers(column)
-    # Cells such as "n/a" join the empty ones.
     if column.nunique() <= _MAX_VALUES or numbers.nunique() < column.nunique() / 2:
         return column
     quartiles = pd.qcut(numbers, 4, duplicates="drop")
+    # Cells such as "n/a" join the empty ones.
     return quartiles.cat.rename_categories(str).cat.add_categories("").fillna("")
 
 
 def area_by(run: StoredRun, column: str) -> pd.DataFrame:
+    """Return the table that `Audit.area_by` describes."""
     groups = _grouped(run.manifest_column(column, "area_by"))
     return _areas(run).groupby(groups, observed=True).mean()[run.summary.ranking]
 
 
 def confounders(run: StoredRun) -> pd.DataFrame:
-    """How much of the variance in a concept's area a column explains beyond the class."""
-    areas, classes = _areas(run), pd.Series(run.store.read("image_class"))
+    """Measure how much of the variance in each concept's area a column explains beyond class."""
+    areas = _areas(run)
+    classes = pd.Series(run.store.read("image_class"))
 
     def unexplained(*keys: pd.Series) -> tuple[np.ndarray, int]:
+        """Return each concept's sum of squares within the groups, and the degrees of freedom."""
         groups = areas.groupby(list(keys), observed=True)
         residuals = areas - groups.transform("mean")
         return (residuals**2).sum().to_numpy(), len(areas) - groups.ngroups
 
-    before, freedom = unexplained(classes)
+    before, dof_before = unexplained(classes)
     rows = []
     for title, column in read_columns(run.store).items():
-        after, left = unexplained(classes, _grouped(column))
-        if 0 < left < freedom:  # It is neither an identifier nor the class again.
-            limit = stats.beta.isf(_BY_LUCK / len(before), (freedom - left) / 2, left / 2)
+        after, dof_after = unexplained(classes, _grouped(column))
+        # Skip a column that identifies each image, or that only repeats the class.
+        if 0 < dof_after < dof_before:
+            limit = stats.beta.isf(
+                _SIGNIFICANCE_LEVEL / len(before), (dof_before - dof_after) / 2, dof_after / 2
+            )
             for concept in np.flatnonzero(before > 1e-12).tolist():
                 share = 1 - after[concept] / before[concept]
-                adjusted = max(0.0, 1 - (1 - share) * freedom / left)
+                adjusted = max(0.0, 1 - (1 - share) * dof_before / dof_after)
                 rows.append((title, concept, adjusted, bool(share > limit)))
     table = pd.DataFrame(rows, columns=["column", "concept", "explained", "significant"])
     return table.sort_values("explained", ascending=False, kind="stable", ignore_index=True)

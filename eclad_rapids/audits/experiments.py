@@ -18,14 +18,19 @@ from eclad_rapids.methods.eclad.engine import Engine
 from eclad_rapids.runs.ground_truth import MaskLegend
 from eclad_rapids.runs.summary import is_present
 
-SHOWN = 6
-_DEVIATIONS = 3
+SHOWN = 6  # how many images keep their evidence maps, for the report
+_DEVIATIONS = 3  # evidence starts this many median absolute deviations above the median
 
 
 class _AuditEngine(Engine):
+    """Extends ECLAD's engine with the forward pass that the removal check needs."""
+
     @on_device
     def log_odds(self, pixels: torch.Tensor, output: int) -> np.ndarray:
-        """Of one output against all others. Unlike a probability, they do not saturate."""
+        """Return the log-odds of one output against all others.
+
+        Unlike a probability, they do not saturate.
+        """
         batches = slices(len(pixels), self.batching.batch_size)
         logits = torch.cat(
             [self.network.forward(pixels[b], differentiate=False).logits for b in batches]
@@ -36,7 +41,10 @@ class _AuditEngine(Engine):
 
 
 class AuditWorker(RunWorker):
-    """The job's images are the audited ones, and its `extra` their sorted positions in the run."""
+    """Runs the model on the audited images.
+
+    The job's images are the audited ones, and its `extra` holds their sorted positions in the run.
+    """
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
@@ -44,7 +52,7 @@ class AuditWorker(RunWorker):
         self.engine = _AuditEngine(self.load_model(), self.plan, self.batching)
 
     def read(self, block: int) -> tuple[range, torch.Tensor, np.ndarray]:
-        """A block's audited images: their places in the job, their pixels and their labels."""
+        """Return the indices in the job, the pixels and the labels of a block's audited images."""
         rows = self.plan.rows(block)
         chosen = self.plan.part_in(block, self.positions)
         within = self.positions[chosen] - rows.start
@@ -56,17 +64,20 @@ class AuditWorker(RunWorker):
 
 
 class Evidence(NamedTuple):
-    """In one image."""
+    """Holds how much evidence one image has, and how much of it lies outside the masks."""
 
-    place: int  # in the job
+    place: int  # the image's index in the job
     total: float
     outside: np.ndarray  # per concept
     area_outside: np.ndarray  # per concept, as a share of the image
     maps: tuple[np.ndarray, np.ndarray] | None  # the evidence, and where it may lie
 
 
-def _standing_out(values: np.ndarray) -> np.ndarray:
-    """An even level acts as a bias, and faint ripples would add up over a large background."""
+def _above_noise(values: np.ndarray) -> np.ndarray:
+    """Return how far each value rises above the noise around the median, or 0.
+
+    A constant level only acts as a bias, and faint noise would add up over a large background.
+    """
     above = values.astype(float) - np.median(values)
     return (above - _DEVIATIONS * np.median(abs(above))).clip(0)
 
@@ -74,33 +85,42 @@ def _standing_out(values: np.ndarray) -> np.ndarray:
 def locate_evidence(
     worker: AuditWorker, block: int, masks: MaskFiles, legend: MaskLegend, margin: float
 ) -> list[Evidence]:
-    """For the images whose mask marks anything."""
-    plan, (chosen, pixels, labels) = worker.plan, worker.read(block)
+    """Measure the evidence outside the masks in a block's audited images.
+
+    An image whose mask marks no important primitive is left out.
+    """
+    plan = worker.plan
+    chosen, pixels, labels = worker.read(block)
     maps = worker.engine.margin_maps(pixels, worker.images.groups(chosen))
     found = []
     for index, values, concepts in zip(chosen, maps, labels, strict=True):
         primitives = masks.read(index, plan.preprocessing.size, legend.white)
         if (marked := np.isin(primitives, list(legend.important))).any():
             allowed = ndimage.distance_transform_edt(~marked) <= margin
-            evidence = _standing_out(values)
-            stray, count = concepts[~allowed], worker.run.n_concepts
-            outside = np.bincount(stray, evidence[~allowed], count)
-            area = np.bincount(stray, minlength=count) / plan.n_pixels
+            evidence = _above_noise(values)
+            labels_outside = concepts[~allowed]
+            n_concepts = worker.run.n_concepts
+            outside = np.bincount(labels_outside, evidence[~allowed], n_concepts)
+            area = np.bincount(labels_outside, minlength=n_concepts) / plan.n_pixels
             found.append(Evidence(index, evidence.sum(), outside, area, (evidence, allowed)))
     return with_few_maps(found)
 
 
 def with_few_maps(found: Sequence[Evidence]) -> list[Evidence]:
-    """The most evidence outside first. Only the first few keep their maps."""
+    """Sort images by their evidence outside, most first. Only the first `SHOWN` keep maps."""
     ranked = sorted(found, key=lambda image: -image.outside.sum())
     return ranked[:SHOWN] + [image._replace(maps=None) for image in ranked[SHOWN:]]
 
 
 def remove_concepts(worker: AuditWorker, block: int, concepts: Sequence[int]) -> np.ndarray:
-    """(image, concept, 3): the fall in the true class's log-odds when the concept is filled with
-    the image's mean colour, the same for its shape moved at random, and its share of the image.
-    They are NaN where it is absent."""
-    plan, (chosen, pixels, labels) = worker.plan, worker.read(block)
+    """Measure what removing each concept does in a block's audited images.
+
+    The result has shape (image, concept, 3), and is NaN where the concept is absent. It holds the
+    fall in the true class's log-odds when the concept is filled with the image's mean colour, the
+    same for its shape moved at random, and its share of the image.
+    """
+    plan = worker.plan
+    chosen, pixels, labels = worker.read(block)
     results = np.full((len(chosen), len(concepts), 3), np.nan)
     for index, image, concept_map, result in zip(chosen, pixels, labels, results, strict=True):
         masks = concept_map == np.array(concepts)[:, None, None]

@@ -69,7 +69,7 @@ class Audit:
         self._columns = {
             name: self._run.store.read(f"{SECTION}/{name}") for name in CONCEPT_COLUMNS
         }
-        self._behind = self._run.store.read(f"{SECTION}/error_concept")
+        self._error_concepts = self._run.store.read(f"{SECTION}/error_concept")
 
     def __repr__(self) -> str:
         return f"<Audit of {self._run.path}: {self.verdict}>"
@@ -108,10 +108,12 @@ class Audit:
         `low` and `high` bound the size of `importance`. `stability` is the IoU with the best match
         under other seeds. `removal` is the mean size of the change in the true class's log-odds
         when the concept is filled in, and `random_removal` the same for its shape moved elsewhere.
-        `errors` counts the misclassified images that it is behind. NaN is not measured.
+        `errors` counts the misclassified images that it is behind. NaN means not measured.
         """
         importance = self._run.summary.importance
-        errors = np.bincount(self._behind[self._behind >= 0], minlength=len(importance))
+        errors = np.bincount(
+            self._error_concepts[self._error_concepts >= 0], minlength=len(importance)
+        )
         table = pd.DataFrame({"importance": importance, **self._columns, "errors": errors})
         return table.rename_axis("concept").iloc[self._run.summary.ranking]
 
@@ -124,7 +126,8 @@ class Audit:
     def errors(self) -> pd.DataFrame:
         """The misclassified rows of `Run.images`, with the `concept` behind each, or −1."""
         images = self._run.images().rename(columns={"concept": "concept_manifest"})
-        return images.assign(concept=self._behind)[~images["correct"]].drop(columns="correct")
+        images = images.assign(concept=self._error_concepts)
+        return images[~images["correct"]].drop(columns="correct")
 
     @property
     def confounders(self) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""From each image's evidence to the share that lies outside the masks."""
+"""Summing up the images' evidence: each class's share outside the masks, and pictures of it."""
 
 from collections.abc import Sequence
 
@@ -13,11 +13,14 @@ from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.windows import resize_labels
 from eclad_rapids.lads.importance import mean_or_zero
 
-_FAINT = 0.25  # of the strongest class's evidence per image
-_CARRIES = 0.05  # of a class's evidence
+# A class is judged if its evidence per image is at least this share of the strongest class's.
+_MIN_STRENGTH = 0.25
+# A concept is listed if its evidence outside the masks is at least this share of the class's total.
+_MIN_CONCEPT_SHARE = 0.05
 
 
 def by_class(found: Sequence[Evidence], images: ImageSource) -> pd.DataFrame:
+    """Return the table that `Audit.shortcuts` describes, with `class` as a column."""
     if not found:
         raise InputError("No audited image has anything marked in its mask. Check --masks.")
     groups: dict[int, list[Evidence]] = {}
@@ -28,7 +31,7 @@ def by_class(found: Sequence[Evidence], images: ImageSource) -> pd.DataFrame:
         total = np.sum([image.total for image in group])
         outside = mean_or_zero(np.sum([image.outside for image in group], axis=0), total)
         area = np.mean([image.area_outside for image in group], axis=0)
-        # By density, since the halo around a shortcut may hold more in all than its source.
+        # Rank by density: the halo around a shortcut may hold more evidence than the shortcut.
         order = np.argsort(-mean_or_zero(outside, area), kind="stable")
         rows.append(
             {
@@ -37,19 +40,20 @@ def by_class(found: Sequence[Evidence], images: ImageSource) -> pd.DataFrame:
                 "strength": total / len(group),
                 "evidence_outside": outside.sum(),
                 "area_outside": area.sum(),
-                "concepts": order[outside[order] >= _CARRIES].tolist(),
+                "concepts": order[outside[order] >= _MIN_CONCEPT_SHARE].tolist(),
             }
         )
     table = pd.DataFrame(rows)
     table["strength"] = mean_or_zero(table["strength"].to_numpy(), table["strength"].max())
-    # A class that is told by the absence of another's feature has only noise to locate.
-    return table.assign(judged=table["strength"] >= _FAINT)
+    # A class that the model recognises by the absence of another's feature has no evidence of its
+    # own, so its map is only noise.
+    return table.assign(judged=table["strength"] >= _MIN_STRENGTH)
 
 
 def pictures(
     found: Sequence[Evidence], images: ImageSource, positions: np.ndarray
 ) -> dict[str, tuple[np.ndarray, tuple[str, ...]]]:
-    """The store's arrays for the images that have kept their maps."""
+    """Return the arrays to store, with their dimensions, for the images that kept their maps."""
     shown = [(image.place, *image.maps) for image in found if image.maps is not None]
     pixels = np.stack([preview(images, index) for index, _, _ in shown])
     size = pixels.shape[1:3]

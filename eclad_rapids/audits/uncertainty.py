@@ -24,7 +24,7 @@ _MIN_GROUPS = 5
 
 
 def resampling_units(run: StoredRun, column: str | None) -> np.ndarray:
-    """A number for each image. Images with the same one are drawn together."""
+    """Return each image's bootstrap unit. Images with the same number are drawn together."""
     if column is None:
         return np.arange(run.plan.n_images)
     units, groups = pd.factorize(run.manifest_column(column, "--group"))
@@ -38,8 +38,11 @@ def resampling_units(run: StoredRun, column: str | None) -> np.ndarray:
 
 
 def importance_intervals(run: StoredRun, units: np.ndarray) -> np.ndarray:
-    """The 95% interval of |RI|, (2, concept). In the Poisson bootstrap each unit's weight is drawn
-    on its own, so the store is read block by block."""
+    """Return the 95% interval of |RI|, of shape (2, concept).
+
+    The Poisson bootstrap draws each unit's weight on its own, so the store can be read block by
+    block.
+    """
     plan, store = run.plan, run.store
     groups = run.groups()
     totals = np.zeros((3, _RESAMPLES, run.n_concepts, plan.n_classes))
@@ -58,12 +61,15 @@ def importance_intervals(run: StoredRun, units: np.ndarray) -> np.ndarray:
             members = in_block[:, k]
             pixels[..., k] += weights[:, members] @ counts[members]
             own[..., k] += weights[:, members] @ sums[members, :, k]
-    resampled = [
-        importance.relative_importance(
-            importance.contrastive_sensitivity(importance.ClassTotals(n, o, o * np.nan, e - o))
+    resampled = []
+    for drawn_pixels, drawn_own, drawn_everywhere in zip(pixels, own, everywhere, strict=True):
+        drawn = importance.ClassTotals(
+            pixels=drawn_pixels,
+            own=drawn_own,
+            rivals=drawn_own * np.nan,  # CS does not read these.
+            elsewhere=drawn_everywhere - drawn_own,
         )
-        for n, o, e in zip(pixels, own, everywhere, strict=True)
-    ]
+        resampled.append(importance.relative_importance(importance.contrastive_sensitivity(drawn)))
     return np.quantile(np.abs(resampled), [0.025, 0.975], axis=0)
 
 
@@ -75,13 +81,15 @@ def stability(
     pool: Pool,
     batch_size: int | None,
 ) -> np.ndarray:
-    """Extract from the audited images with other seeds. Gives each concept's mean IoU with the
-    concept that matches it best."""
-    plan, best = run.plan, []
-    # Beside the store, where the workers can write. The audit's lock keeps others out of it.
-    with scratch_folder(
-        run.path.resolve().with_name(f".seeds-{run.path.resolve().name}")
-    ) as folder:
+    """Return each concept's mean IoU with its best match under other seeds.
+
+    Concepts are extracted again from the audited images, once for each seed.
+    """
+    plan = run.plan
+    best_ious = []
+    store_path = run.path.resolve()
+    # Work beside the store, where the workers can write. The audit's lock keeps others out.
+    with scratch_folder(store_path.with_name(f".seeds-{store_path.name}")) as folder:
         for step in track(range(1, seeds + 1), "Other seeds", seeds):
             settings = replace(
                 plan.settings,
@@ -89,20 +97,21 @@ def stability(
                 descriptors="recompute",
                 jpeg_decoder="host",
             )
-            again, path = (
-                replace(plan, settings=settings, n_images=len(positions)),
-                Path(folder, str(step)),
-            )
+            reseeded = replace(plan, settings=settings, n_images=len(positions))
+            path = Path(folder, str(step))
             with quiet():
                 fresh = replace(inputs, module=copy.deepcopy(inputs.module))
-                complete_run(Output(path), again, fresh, pool, batch_size)
+                complete_run(Output(path), reseeded, fresh, pool, batch_size)
             shared = _shared_pixels(run, positions, Store(path))
-            either = shared.sum(axis=1, keepdims=True) + shared.sum(axis=0) - shared
-            best.append(np.where(shared.any(axis=1), (shared / either.clip(1)).max(axis=1), np.nan))
-    return np.mean(best, axis=0)
+            union = shared.sum(axis=1, keepdims=True) + shared.sum(axis=0) - shared
+            best_ious.append(
+                np.where(shared.any(axis=1), (shared / union.clip(1)).max(axis=1), np.nan)
+            )
+    return np.mean(best_ious, axis=0)
 
 
 def _shared_pixels(run: StoredRun, positions: np.ndarray, other: Store) -> np.ndarray:
+    """Count the pixels that each of the run's concepts (rows) shares with each of `other`'s."""
     plan, n = run.plan, run.n_concepts
     shared = np.zeros(n * n, np.int64)
     for block in plan.blocks_holding(positions):

@@ -1,4 +1,4 @@
-"""What a run, and its audit if it has one, come to in plain words."""
+"""The verdict on a run, and on its audit if it has one, in plain words."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,18 +15,20 @@ if TYPE_CHECKING:
     from eclad_rapids.audits.results import Audit
 
 _SHORTCUT_FROM = 0.5  # of a class's evidence, without --fail-above
-_CLEARLY_MORE = 2
-_STABLE_FROM = 0.5
-_CONFOUNDED_FROM = 0.25
+_MIN_REMOVAL_RATIO = 2  # the effect of removing a concept, over that of a random region
+_STABLE_FROM = 0.5  # for both the lower bound of |RI| and the IoU under other seeds
+_CONFOUNDED_FROM = 0.25  # for both the explained share of variance and the concept's |RI|
 
 
 class Finding(NamedTuple):
+    """Holds one statement of a verdict, and whether it is good or bad news."""
+
     tone: str  # good, doubt, bad or plain
     text: str
 
 
 def verdict(run: StoredRun, audit: "Audit | None") -> tuple[Finding, list[Finding]]:
-    """A headline, and the findings behind it."""
+    """Return a headline, and the findings behind it."""
     summary = run.summary
     top = int(summary.ranking[0])
     meaning = wording.headline(summary, top)
@@ -37,42 +39,52 @@ def verdict(run: StoredRun, audit: "Audit | None") -> tuple[Finding, list[Findin
         f"first, and covers {percent(area)} of them: {meaning[0].lower()}{meaning[1:]}.",
     )
     if audit is None:
-        advice = " No audit has looked for shortcuts yet." * run.traits.has_sensitivities
+        advice = " No audit has looked for shortcuts yet." if run.traits.has_sensitivities else ""
         if run.attributes["warnings"]:
-            return Finding("doubt", f"Read the cautions below first.{advice}"), [opening]
-        return Finding("plain", f"Check that the top concepts lie where they should.{advice}"), [
-            opening
-        ]
-    place = _place(run, audit)
-    findings = [place, *_unjudged(audit), *_top_concept(audit, top), *_confounder(audit)]
-    if place.tone == "bad":
+            headline = Finding("doubt", f"Read the cautions below first.{advice}")
+        else:
+            headline = Finding(
+                "plain", f"Check that the top concepts lie where they should.{advice}"
+            )
+        return headline, [opening]
+    location = _location_finding(run, audit)
+    findings = [
+        location,
+        *_unjudged_findings(audit),
+        *_top_concept_findings(audit, top),
+        *_confounder_findings(audit),
+    ]
+    if location.tone == "bad":
         headline = Finding("bad", "The model probably relies on a shortcut.")
     elif run.attributes["warnings"] or any(finding.tone == "doubt" for finding in findings):
         headline = Finding("doubt", "There are reasons for doubt.")
-    elif place.tone == "good":
+    elif location.tone == "good":
         headline = Finding("good", "The model looks where it should.")
     else:
         headline = Finding("plain", "The top concept holds up. Its place was not checked.")
     return headline, [opening, *findings]
 
 
-def _place(run: StoredRun, audit: "Audit") -> Finding:
+def _location_finding(run: StoredRun, audit: "Audit") -> Finding:
+    """Judge whether the evidence lies at the marked regions."""
     if (table := audit.shortcuts) is None:
         return Finding("plain", "No masks were given, so shortcuts were not looked for.")
     limit = run.attributes["audit"]["fail_above"]
     beyond = classes_beyond(table, _SHORTCUT_FROM if limit is None else limit)
     if not beyond.empty:
         worst = beyond.iloc[0]
-        carriers = "".join(f", most densely in concept {c}" for c in worst["concepts"][:1])
+        concepts = worst["concepts"]
+        densest = f", most densely in concept {concepts[0]}" if concepts else ""
         return Finding(
             "bad",
             f"{percent(worst['evidence_outside'])} of the evidence for “{worst['class']}” lies "
-            f"outside the marked regions{carriers}.",
+            f"outside the marked regions{densest}.",
         )
     judged = table[table["judged"]]
     if judged.empty:
         return Finding("doubt", "The model's evidence lies nowhere in particular.")
-    inside, area = 1 - judged["evidence_outside"].max(), 1 - judged["area_outside"].mean()
+    inside = 1 - judged["evidence_outside"].max()
+    area = 1 - judged["area_outside"].mean()
     if inside <= area:
         return Finding(
             "doubt",
@@ -86,17 +98,19 @@ def _place(run: StoredRun, audit: "Audit") -> Finding:
     )
 
 
-def _unjudged(audit: "Audit") -> Iterator[Finding]:
+def _unjudged_findings(audit: "Audit") -> Iterator[Finding]:
+    """Yield a finding if the evidence for some classes is too faint to judge."""
     if (table := audit.shortcuts) is not None and not table["judged"].all():
         names = some_of(f"“{name}”" for name in table.index[~table["judged"]])
         yield Finding("plain", f"The evidence for {names} is too faint to judge where it lies.")
 
 
-def _top_concept(audit: "Audit", top: int) -> Iterator[Finding]:
+def _top_concept_findings(audit: "Audit", top: int) -> Iterator[Finding]:
+    """Yield findings on the effect of removing the top concept, and on its stability."""
     row = audit.concepts.loc[top]
     if not np.isnan(row["removal"]):
         yield Finding(
-            "good" if row["removal"] > _CLEARLY_MORE * row["random_removal"] else "doubt",
+            "good" if row["removal"] > _MIN_REMOVAL_RATIO * row["random_removal"] else "doubt",
             f"Filling in concept {top} moves the model's log-odds by {row['removal']:.2f}, against "
             f"{row['random_removal']:.2f} for a random region of its size.",
         )
@@ -109,7 +123,8 @@ def _top_concept(audit: "Audit", top: int) -> Iterator[Finding]:
     yield Finding("doubt" if is_shaky else "good", text)
 
 
-def _confounder(audit: "Audit") -> Iterator[Finding]:
+def _confounder_findings(audit: "Audit") -> Iterator[Finding]:
+    """Yield a finding for the strongest confounder of an important concept, if there is one."""
     importance = audit.concepts["importance"].abs()
     for row in audit.confounders.itertuples():
         if row.significant and min(row.explained, importance[row.concept]) >= _CONFOUNDED_FROM:

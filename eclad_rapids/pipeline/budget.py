@@ -20,11 +20,14 @@ from eclad_rapids.store.group import Store
 
 _GPU_CACHE_SHARE = 0.5
 _MAX_BLOCKS = 10_000
-_FILES_PER_BLOCK = 16  # 14 for the seven arrays along the images, and two records in the journal
-_FIXED_FILES, _FILES_PER_LAYER = 150, 16
+_FILES_PER_BLOCK = 16  # 14 for the seven per-image arrays, and two records in the journal
+_FIXED_FILES = 150
+_FILES_PER_LAYER = 16
 
 
 class _Sizes(NamedTuple):
+    """Holds a device's default batch and block sizes, and its limit on a block's bytes."""
+
     batch: int  # images of 224 × 224
     block: int
     block_bytes: int
@@ -34,6 +37,7 @@ _SIZES = {"cpu": _Sizes(8, 16, 250 * 10**6), "cuda": _Sizes(128, 128, 10**9)}
 
 
 def _scaled(images: int, n_pixels: int) -> int:
+    """Scale a number of 224 × 224 images to images of `n_pixels`, at most doubling it."""
     return max(1, min(images * 224**2 // n_pixels, 2 * images))
 
 
@@ -42,20 +46,27 @@ def default_batch_size(device: str, n_pixels: int) -> int:
 
 
 def cache_capacity(plan: Plan, gigabytes: float | None, device: Device) -> int:
+    """Return the size of a worker's cache in bytes. A GPU's default is half its free memory."""
     if gigabytes is None and device.kind == "cuda":
         return int(device.free_bytes() * _GPU_CACHE_SHARE)
     return _fixed_capacity(plan, gigabytes)
 
 
 def _fixed_capacity(plan: Plan, gigabytes: float | None) -> int:
+    """Return the cache's size in bytes where it does not depend on a GPU's free memory."""
     # Stored LADs stay in the system's file cache, and need no room in this one.
     default = 0.4 if plan.stores_lads else 1
     return int((default if gigabytes is None else gigabytes) * 10**9)
 
 
 def _stored_bytes(plan: Plan) -> int:
-    """LADs and gradients, per image."""
-    return plan.activation_bytes * (plan.stores_lads + plan.stores_gradients * plan.n_classes)
+    """Return the bytes of LADs and gradients that are stored for one image."""
+    total = 0
+    if plan.stores_lads:
+        total += plan.activation_bytes
+    if plan.stores_gradients:
+        total += plan.n_classes * plan.activation_bytes
+    return total
 
 
 def reads_lads(plan: Plan, device: str) -> bool:
@@ -69,18 +80,22 @@ def reads_gradients(plan: Plan, device: str) -> bool:
 
 
 def cached_bytes(plan: Plan, device: str) -> int:
-    """Per image: activations, labels, and the sensitivities and pixels that scoring may need."""
+    """Return the bytes that are cached for one image.
+
+    They are its activations, its labels, and the sensitivities and pixels that scoring may need.
+    """
     maps = plan.n_classes * plan.map_bytes if plan.scoring == "backward" else 0
     pixels = 0 if reads_gradients(plan, device) else plan.n_pixels * plan.preprocessing.channels
     return plan.activation_bytes + plan.mask_bytes + maps + pixels
 
 
 def _block_bytes(plan: Plan, device: str) -> int:
-    """What a block in flight holds, per image."""
+    """Return the bytes per image that a block holds while it is being processed."""
     return cached_bytes(plan, device) + _stored_bytes(plan)
 
 
 def block_size(plan: Plan, pool: Pool, batch_size: int | None) -> int:
+    """Choose how many images a block holds."""
     sizes = _SIZES[pool.device]
     wanted = _scaled(sizes.block, plan.n_pixels)
     # Each block has files of its own, so a very large run takes larger blocks.
@@ -90,16 +105,21 @@ def block_size(plan: Plan, pool: Pool, batch_size: int | None) -> int:
 
 
 def _sample_bytes(plan: Plan) -> int:
+    """Return the size of the float32 sample of LADs that clustering starts from."""
     if not plan.traits.uses_lads:
         return 0
     return sample_size(plan.n_images, plan.settings.n_concepts) * plan.n_channels * 4
 
 
 def disk_bytes(plan: Plan) -> int:
-    """An upper estimate. Labels are counted at a quarter of their raw size, and shrink more."""
+    """Return an upper estimate of the store's size.
+
+    Labels are counted at a quarter of their raw size, though they compress further.
+    """
     n_concepts = plan.settings.n_concepts
     results = plan.mask_bytes // 4 + n_concepts * (8 + 4 * plan.n_classes)
-    results += plan.stores_gradients * plan.n_classes * plan.map_bytes  # until the run is finished
+    if plan.stores_gradients:
+        results += plan.n_classes * plan.map_bytes  # sensitivity maps, kept until the run finishes
     records = plan.n_blocks * n_concepts * 8 * max(plan.n_channels, 4 * plan.n_classes)
     return plan.n_images * (_stored_bytes(plan) + results) + records + _sample_bytes(plan)
 
@@ -110,20 +130,24 @@ def file_count(plan: Plan) -> int:
     A chunk's path has a folder for each of its axes but the last.
     """
     per_block = _FILES_PER_BLOCK
-    per_block += 4 * len(plan.layers) * plan.stores_lads
-    per_block += (len(plan.layers) * (1 + 4 * plan.n_classes) + 1) * plan.stores_gradients
+    if plan.stores_lads:
+        per_block += 4 * len(plan.layers)
+    if plan.stores_gradients:
+        per_block += len(plan.layers) * (1 + 4 * plan.n_classes) + 1
     fixed = _FIXED_FILES + _FILES_PER_LAYER * len(plan.layers)
     return plan.n_blocks * per_block + plan.n_classes * plan.traits.files_per_class + fixed
 
 
 def host_memory_bytes(plan: Plan, pool: Pool, images: ImageSource, cache_size: float | None) -> int:
-    """For one worker, on top of PyTorch and the network's own working memory."""
+    """Estimate one worker's host memory, on top of what PyTorch and the network itself need."""
     in_flight = blocks_in_flight(pool.device) * plan.block_size * _block_bytes(plan, pool.device)
     decoding = images.decoding_bytes(host_threads(pool.device))
     working = max(2 * in_flight + decoding, 3 * _sample_bytes(plan))
     if pool.device == "cuda" or not plan.traits.uses_lads:
         return working
-    per_image = cached_bytes(plan, pool.device) - plan.stores_lads * plan.activation_bytes
+    per_image = cached_bytes(plan, pool.device)
+    if plan.stores_lads:
+        per_image -= plan.activation_bytes
     wanted = math.ceil(plan.n_images / pool.size) * per_image
     return working + min(_fixed_capacity(plan, cache_size), wanted)
 
@@ -141,7 +165,7 @@ def available_memory() -> int:
 
 
 def require_disk(store: Store, needed: int, remedy: str) -> None:
-    """Refuse a run that needs more bytes than are free, apart from those that it has written."""
+    """Refuse a run that needs more disk than is free, crediting what it has already written."""
     free = shutil.disk_usage(store.path).free
     if needed > free and needed > free + store.size_on_disk():
         raise InputError(
@@ -159,7 +183,9 @@ def check_fit(
     log.info(
         "Estimate: %s of disk in %s files and folders, and %s of memory per worker besides the "
         "network's own",
-        *(decimal(disk), f"{files:,}", decimal(memory)),
+        decimal(disk),
+        f"{files:,}",
+        decimal(memory),
     )
     remedy = (
         "Add --descriptors recompute, which stores no LADs or gradients"

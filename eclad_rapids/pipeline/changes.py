@@ -24,27 +24,28 @@ from eclad_rapids.store.group import Store
 def run_changes(
     store: Store, old: Plan, plan: Plan, model: ModelRecord, images: ImageSource, precision: str
 ) -> list[str]:
-    """Name whatever would give another result than the inputs of `store`.
+    """Describe each difference from a stored run's inputs that would change the result.
 
-    `precision` is the one that was asked for, which the plan may have resolved.
+    `old` is the store's plan. `precision` is the one that was asked for, which `plan` may have
+    resolved.
     """
     if accepts(precision, old.settings.precision):
         plan = replace(plan, settings=replace(plan.settings, precision=old.settings.precision))
     if is_same_transform(old.preprocessing.transform, plan.preprocessing.transform):
-        known = replace(plan.preprocessing, transform=old.preprocessing.transform)
-        plan = replace(plan, preprocessing=known)
+        as_recorded = replace(plan.preprocessing, transform=old.preprocessing.transform)
+        plan = replace(plan, preprocessing=as_recorded)
 
     def options(plan: Plan) -> dict[str, Any]:
         layers = ",".join(layer.name for layer in plan.layers)
         return settings_in_use(plan.settings) | asdict(plan.preprocessing) | {"layers": layers}
 
     before, now = options(old), options(plan)
-    in_both = [name for name in now if name in before]  # Another mode reads other options.
+    in_both = [name for name in now if name in before]  # The options in use can differ.
     found = differences(
         {name: before[name] for name in in_both}, {name: now[name] for name in in_both}
     )
     if old.settings.method != plan.settings.method:
-        return found[:1]
+        return found[:1]  # The method comes first, and the rest follows from it.
     if old.logit_location != plan.logit_location:
         found.append("its logits were read from the model's output in another way")
     # The probe's pattern depends on the size, so its scores compare only under equal options.
@@ -60,6 +61,7 @@ def run_changes(
 
 
 def _changed_images(store: Store, old: Plan, images: ImageSource) -> list[str]:
+    """Describe how the images differ from the run's: in their list, columns or content."""
     n_blocks = old.n_blocks
     if store.complete:
         found = _changed_list(store, old, images) or _changed_columns(store, images)
@@ -75,6 +77,7 @@ def _changed_images(store: Store, old: Plan, images: ImageSource) -> list[str]:
 
 
 def _changed_list(store: Store, old: Plan, images: ImageSource) -> list[str]:
+    """Describe how the images' names or labels differ from the run's."""
     old_names = store.read("image_name").tolist()
     classes = np.take(old.class_outputs, images.classes)
     same_labels = np.array_equal(store.read("image_class"), classes)
@@ -82,11 +85,11 @@ def _changed_list(store: Store, old: Plan, images: ImageSource) -> list[str]:
     if is_listed and not (same_labels and old_names == list(images.names)):
         raise OtherLabelsError("The labels that the dataset lists are not the run's.")
     if old_names != list(images.names):
-        sets = set(old_names), set(images.names)
-        moves = {"added": sets[1] - sets[0], "removed": sets[0] - sets[1]}
+        before, now = set(old_names), set(images.names)
+        moves = {"added": now - before, "removed": before - now}
         found = [
-            f"images were {how}: {some_of(sorted(names), 3)}"
-            for how, names in moves.items()
+            f"images were {verb}: {some_of(sorted(names), 3)}"
+            for verb, names in moves.items()
             if names
         ]
         return found or ["the images have other labels"]
@@ -94,13 +97,14 @@ def _changed_list(store: Store, old: Plan, images: ImageSource) -> list[str]:
 
 
 def _changed_columns(store: Store, images: ImageSource) -> list[str]:
-    before, after = (t.to_dict("list") for t in (read_columns(store), images.manifest_columns()))
+    before = read_columns(store).to_dict("list")
+    after = images.manifest_columns().to_dict("list")
     edited = [title for title in before | after if before.get(title) != after.get(title)]
     return [f"the manifest's column {some_of(edited)} differs"] if edited else []
 
 
 def _edited_images(store: Store, old: Plan, images: ImageSource, n_blocks: int) -> list[str]:
-    """Name the images of the first blocks whose content differs from what the run has read."""
+    """Name the images in the first `n_blocks` blocks that changed after the run read them."""
     journal = Journal.of(store)
     records = {block: f"{CAPTURE_STAGE}/{block}" for block in range(n_blocks)}
     blocks = [block for block, name in records.items() if store.complete or name in journal]
@@ -113,7 +117,7 @@ def _edited_images(store: Store, old: Plan, images: ImageSource, n_blocks: int) 
         elif store.complete or store.is_intact("image_digest", old.rows(block)):
             digests = store.read("image_digest", old.rows(block)).tolist()
         else:
-            return []  # It will be read again.
+            return []  # The block is damaged, so the run will read its images again.
         stamps = record["stamps"].tolist() if "stamps" in record else [NO_STAMP] * len(indices)
         return [
             images.names[index]

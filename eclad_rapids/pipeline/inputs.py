@@ -38,7 +38,7 @@ from eclad_rapids.pipeline.unused_options import warn_of_unused_preprocessing
 
 @dataclass(frozen=True)
 class Inputs:
-    """A model that has passed its trial run, and the images to give it."""
+    """Holds a model that has passed its trial run, and the images to give it."""
 
     source: ModelSource
     module: nn.Module  # a frozen copy
@@ -53,7 +53,7 @@ class Inputs:
         return ModelRecord.of(self.module, self.card, self.trace)
 
     def model_for(self, pool: Pool) -> SharedModel:
-        """Return the model in the form in which it travels to a pool's workers."""
+        """Return the model in the form in which it is sent to a pool's workers."""
         return self.source.for_workers(self.module, same_process=isinstance(pool, InProcess))
 
 
@@ -67,11 +67,11 @@ def open_inputs(
     labelled: bool = True,
     use_listed_labels: bool = False,
 ) -> Inputs:
-    """Load the model, list all the images, and try the one on the other.
+    """Load the model, list all the images, and give the model a trial run.
 
     If the data is `labelled`, each of its classes is matched to one of the model's outputs.
     """
-    # Files first, so that a typing error does not wait for a download.
+    # List the files first, so that a mistyped path fails before a model is downloaded.
     files = find_files(Path(data), options.pattern, labelled=labelled) if is_path(data) else None
     source = ModelSource(model, weights, prefers_ema=not output.keeps_plain_weights)
     module, card = source.load()
@@ -85,10 +85,9 @@ def open_inputs(
         used, transform = _preprocessing(default, options, output)
         if files is None:
             return _dataset_images(data, used, transform, options, use_listed_labels)
-        if transform is not None:  # It need not resize, so a real picture has to show the size.
-            used = replace(
-                used, size=transform.output_size(first_readable_picture(files))
-            ).checked()
+        if transform is not None:  # It might not resize, so measure its output on a real picture.
+            size = transform.output_size(first_readable_picture(files))
+            used = replace(used, size=size).checked()
         return files.prepared_by(used, transform)
 
     default = preprocessing_of(module, sets_colours=options.sets_colours)
@@ -107,7 +106,10 @@ def open_inputs(
 
 
 def select_images(inputs: Inputs, options: DataOptions, *, pin: bool = False) -> Inputs:
-    """Apply `--max-per-class` and `--skip-unreadable`. See `pinned` for `pin`."""
+    """Apply `--max-per-class` and `--skip-unreadable`.
+
+    With `pin`, every image is decoded once now, and its digest is kept to notice later changes.
+    """
     images = limited_per_class(inputs.images, options.max_per_class, options.seed)
     skipped: Sequence[str] = ()
     if pin:
@@ -182,6 +184,7 @@ def _class_map(images: ImageSource, card: ModelCard, options: DataOptions) -> di
 def _class_outputs(
     images: ImageSource, card: ModelCard, trace: Trace, class_map: dict[str, int] | None
 ) -> tuple[int, ...]:
+    """Return the model's output for each class."""
     try:
         return match_outputs(
             images.class_names, trace.n_outputs, card.class_names, class_map, images.dataset_labels

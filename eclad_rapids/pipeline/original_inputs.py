@@ -24,7 +24,7 @@ from eclad_rapids.store.group import Store, is_from_first_release
 
 
 def source_of_run(store: Store, given: ModelSource) -> ModelSource:
-    """The store's record fills in what was not given."""
+    """Return where to load a run's model from. The store's record fills in what is not given."""
     recorded = ModelRecord(**store.attributes["model"])
     if isinstance(given.model, nn.Module):
         return given
@@ -56,7 +56,10 @@ def model_of_run(
 def transform_of_run(
     used: Preprocessing, function: Transform | None, *, are_inputs: bool
 ) -> OwnTransform | None:
-    """None is needed for images that `are_inputs` of the model already."""
+    """Wrap the user's transform, and refuse one that is missing or differs from the run's.
+
+    `are_inputs` says that the images are model inputs already, and so need no transform.
+    """
     if function is None:
         if used.transform is not None and not are_inputs:
             raise InputError(
@@ -72,7 +75,7 @@ def transform_of_run(
 
 
 def inputs_of_run(store: Store, plan: Plan, options: AuditOptions, positions: np.ndarray) -> Inputs:
-    """Open a run's model again, along with its images at some positions."""
+    """Open a run's model again, along with the run's images at `positions`."""
     images = _images_of_run(store, plan, options, positions)
     given = ModelSource(options.model, options.weights)
     module, card, traced = model_of_run(store, plan, given)
@@ -82,7 +85,9 @@ def inputs_of_run(store: Store, plan: Plan, options: AuditOptions, positions: np
 def _images_of_run(
     store: Store, plan: Plan, options: AuditOptions, positions: np.ndarray
 ) -> ImageSource:
-    data, root, used = options.data, store.attributes["data"]["root"], plan.preprocessing
+    data = options.data
+    root = store.attributes["data"]["root"]
+    used = plan.preprocessing
     names = store.read("image_name")[positions].tolist()
     classes = plan.class_positions(store.read("image_class")[positions])
     own = transform_of_run(used, options.transform, are_inputs=used.transform == FROM_DATASET)
@@ -98,7 +103,8 @@ def _images_of_run(
         folder = Path(data)
     else:
         raise InputError("The run was made from files. As `data`, give their folder or manifest.")
-    folder = find_files(folder, None).root if is_manifest(folder) else folder
+    if is_manifest(folder):
+        folder = find_files(folder, None).root
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise InputError(
             f"{folder} lacks {some_of(missing, 3)}. Give the run's images with --data."

@@ -31,7 +31,7 @@ def store_path(out: StrPath | None, data: object, suffix: str = "") -> Path:
 
 @dataclass(frozen=True)
 class Output:
-    """Where a command writes, and what it has to keep of a store that is there already."""
+    """Says where a command writes, and which older defaults an existing store there must keep."""
 
     path: Path
     overwrite: bool = False
@@ -40,10 +40,11 @@ class Output:
 
     @classmethod
     def at(cls, path: Path, *, overwrite: bool) -> "Output":
-        """Look at what is there. The command that began a store must be able to take it over.
+        """Describe the output at a path, taking account of any store that is there already.
 
-        The first release took a checkpoint's plain weights, and resized bilinearly whatever filter
-        the model named.
+        The command that began a store must be able to resume it. The first release took a
+        checkpoint's plain weights, not their moving average, and resized bilinearly whatever
+        filter the model named.
         """
         refuse_url(path)
         if overwrite or (attributes := read_attributes(path)) is None:
@@ -61,10 +62,10 @@ def complete_store(
     fill: Callable[[Store], dict[str, Any]],
     fallbacks: Iterable[Fallback] = (),
 ) -> None:
-    """Start a store, or do what is left of it. One that was made from other inputs is refused.
+    """Start or resume a store, and finish it. One that was made from other inputs is refused.
 
     `attributes` identify the inputs, and `changes` names what differs from a store's. `fill` does
-    the work, and returns the attributes to add. `fallbacks` are those that came before the store.
+    the work, and returns the attributes to add. `fallbacks` were taken before the store opened.
     """
     with claim(output.path, attributes, changes, overwrite=output.overwrite) as store:
         if store.complete:
@@ -87,7 +88,7 @@ def complete_store(
 
 
 def log_warnings(path: Path) -> None:
-    """Log a finished store's warnings, and its fallbacks, some of which earlier attempts took."""
+    """Log a finished store's warnings and fallbacks, including those of earlier attempts."""
     attributes = Store(path).attributes
     for fallback in attributes.get("fallbacks", []):
         report_fallback(**fallback)

@@ -16,6 +16,8 @@ from eclad_rapids.pipeline.traits import Traits, traits_of
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """Holds a run's settings, layers and classes, and how its images are split into blocks."""
+
     settings: Settings
     preprocessing: Preprocessing
     layers: tuple[Layer, ...]
@@ -37,13 +39,15 @@ class Plan:
         return math.ceil(self.n_images / self.block_size)
 
     def rows(self, block: int) -> slice:
+        """Return the positions in the run of a block's images."""
         return slice(block * self.block_size, min((block + 1) * self.block_size, self.n_images))
 
     def blocks_holding(self, images: np.ndarray) -> list[int]:
+        """Return the blocks that hold the images at these positions in the run."""
         return np.unique(images // self.block_size).tolist()
 
     def part_in(self, block: int, images: np.ndarray) -> range:
-        """Which of some sorted positions in the run lie in a block."""
+        """Return the indices into `images`, sorted positions in the run, that lie in a block."""
         rows = self.rows(block)
         return range(*np.searchsorted(images, [rows.start, rows.stop]))
 
@@ -73,7 +77,7 @@ class Plan:
 
     @property
     def mask_bytes(self) -> int:
-        """Of one image's labels or masks, at most."""
+        """The most bytes that one image's labels or masks can take."""
         if not self.traits.overlapping:
             return self.n_pixels
         copies = self.n_classes if self.traits.concepts_per_class else 1
@@ -89,10 +93,10 @@ class Plan:
 
     @property
     def activation_bytes(self) -> int:
-        """Of one image, at native resolution."""
+        """The bytes of one image's activations, at the layers' own resolution."""
         return sum(math.prod(layer.shape) for layer in self.layers) * np.dtype(self.dtype).itemsize
 
     @property
     def map_bytes(self) -> int:
-        """Of one full-size map."""
+        """The bytes of one map with a value for each pixel of the model's input."""
         return self.n_pixels * np.dtype(self.dtype).itemsize

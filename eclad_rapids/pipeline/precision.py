@@ -1,4 +1,4 @@
-"""From `--precision` to the precision that a run has."""
+"""Resolving `--precision` to the precision that a run uses."""
 
 from dataclasses import replace
 

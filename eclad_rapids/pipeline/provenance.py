@@ -20,13 +20,15 @@ from eclad_rapids.store.group import Store
 
 @dataclass(frozen=True)
 class ModelRecord:
+    """Identifies a run's model, by its weights and by its outputs on fixed inputs."""
+
     name: str
     weights: str | None
     fingerprint: str
     n_outputs: int
-    probe_scores: list[float]  # on a fixed pattern; they notice a change of code alone
+    probe_scores: list[float]  # outputs on a fixed pattern, which reveal a change of code
     colour_scores: list[float] | None = None  # the same on a coloured picture
-    probe_platform: str | None = None  # what decided how those scores were rounded
+    probe_platform: str | None = None  # the software and CPU kernels, which affect rounding
 
     @classmethod
     def of(cls, module: nn.Module, card: ModelCard, trace: Trace) -> "ModelRecord":
@@ -41,6 +43,7 @@ class ModelRecord:
         )
 
     def changes_from(self, old: "ModelRecord") -> list[str]:
+        """Describe how this model differs from `old`. The list is empty if it does not."""
         if self.fingerprint != old.fingerprint:
             return [f"the model's weights differ from the run's ({old.weights or old.name})"]
         rounds_alike = self.probe_platform is not None and self.probe_platform == old.probe_platform
@@ -74,12 +77,13 @@ def package_versions() -> dict[str, str]:
 
 
 def data_fingerprint(store: Store) -> str:
+    """Return a hash of the names and contents of a store's images."""
     sha = hashlib.sha256("\0".join(store.read("image_name").tolist()).encode())
     sha.update(store.read("image_digest").astype("<u8").tobytes())
     return sha.hexdigest()
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Describe each option that has another value than it had. One that is missing is None."""
+    """Describe each option whose value has changed. A missing option counts as None."""
     changed = [name for name in {**new, **old} if old.get(name) != new.get(name)]
     return [f"{flag(name)} was {old.get(name)}, now {new.get(name)}" for name in changed]

@@ -1,4 +1,4 @@
-"""Going on with an unfinished run whose files were damaged or whose list of images has changed."""
+"""Resuming an unfinished run whose files were damaged or whose list of images has changed."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ CAPTURE_STAGE = "capture"
 SENSITIVITY_STAGE = "sensitivities"  # maps that the capture sets aside for scoring
 REDRAW_STAGE = "redraw"  # random draws for blocks that were captured with another list of images
 
-_IMAGE_FACTS = ("predicted_class", "confidence", "image_digest", "image_size", "image_window")
+_CAPTURED_ARRAYS = ("predicted_class", "confidence", "image_digest", "image_size", "image_window")
 
 
 def listing_of(images: ImageSource) -> str:
@@ -38,7 +38,8 @@ def blocks_in_common(store: Store, old: Plan, images: ImageSource) -> int | None
     names, classes = (store.read(name)[:shared] for name in ("image_name", "image_class"))
     differs = names != np.array(images.names[:shared], names.dtype)
     differs |= classes != np.take(old.class_outputs, images.classes[:shared])
-    block = int(np.append(differs, True).argmax()) // old.block_size
+    first_difference = int(np.append(differs, True).argmax())  # `shared` if there is none
+    block = first_difference // old.block_size
     is_unread = block < old.n_blocks and f"{CAPTURE_STAGE}/{block}" not in journal
     return block if is_unread else None
 
@@ -55,22 +56,25 @@ def prepare_to_resume(store: Store, plan: Plan, images: ImageSource) -> Plan:
             if stage in (CAPTURE_STAGE, SENSITIVITY_STAGE):
                 if int(block) >= kept:
                     journal.forget(name)
-            elif stage == REDRAW_STAGE or _rank(name, plan) is not None:
+            elif stage == REDRAW_STAGE or _stage_order(name, plan) is not None:
                 journal.forget(name)
         store.update(n_images=len(images), listing=listing, kept_blocks=kept)
         plan = replace(plan, n_images=len(images))
     damaged = journal.damaged()
-    if ranks := [rank for name in damaged if (rank := _rank(name, plan)) is not None]:
-        # On other hardware a stage may come out a little differently the second time.
+    if orders := [order for name in damaged if (order := _stage_order(name, plan)) is not None]:
+        # Redo the later stages too: on other hardware the damaged one may give other results.
         for name in journal.names():
-            if (rank := _rank(name, plan)) is not None and rank > min(ranks):
+            if (order := _stage_order(name, plan)) is not None and order > min(orders):
                 journal.forget(name)
     journal.forget_damaged(damaged)
     return plan
 
 
-def _rank(record: str, plan: Plan) -> tuple[int, int] | None:
-    """Place a record such as "pass-2/7" among the method's stages after the capture."""
+def _stage_order(record: str, plan: Plan) -> tuple[int, int] | None:
+    """Return a key that sorts a record such as "pass-2/7" by when its stage runs.
+
+    Return None unless the stage is one of the method's stages after the capture.
+    """
     stages = list(plan.traits.stages)
     stage, _, number = record.partition("/")[0].partition("-")
     return (stages.index(stage), int(number or 0)) if stage in stages else None
@@ -80,7 +84,7 @@ def has_intact_chunks(store: Store, plan: Plan, stage: str, block: int) -> bool:
     """Say whether all that a stage wrote to the store for a block can still be read."""
     if stage == CAPTURE_STAGE:
         dense = (layer_array(g, layer.name) for g in ("lads", "gradients") for layer in plan.layers)
-        names: tuple[str, ...] = (*_IMAGE_FACTS, *dense)
+        names: tuple[str, ...] = (*_CAPTURED_ARRAYS, *dense)
     else:
         names = plan.traits.stages.get(stage, ())
     return all(store.is_intact(name, plan.rows(block)) for name in names if name in store)

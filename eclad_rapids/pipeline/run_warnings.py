@@ -7,10 +7,11 @@ from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.store.group import Store
 
-_TWELVE_BIT_WHITE = 16  # of 255, when 16 bits are taken for white
+_TWELVE_BIT_WHITE = 16  # the level, out of 255, of 12-bit white that is read as 16-bit data
 
 
 def run_warnings(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
+    """Collect the warnings about a run whose results are in the store."""
     found = accuracy_warnings(
         inputs.images.classes,
         store.read("predicted_class"),

@@ -14,13 +14,16 @@ from eclad_rapids.pipeline.traits import traits_of
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(MethodOptions):
-    """What a run was made with. A store's `precision` is the one that ran, and never `auto`."""
+    """Holds the options that a run was made with.
+
+    A store's `precision` is the one that ran, and never `auto`.
+    """
 
     n_concepts: int
 
 
 def unused_options(settings: Settings) -> dict[str, str]:
-    """Map each option that these settings leave unread to the flag that is the reason."""
+    """Map each option that has no effect under these settings to the flag that disables it."""
     traits = traits_of(settings.method)
     of_any_method = (name for method in METHODS for name in traits_of(method).options)
     unused = {n: f"--method {settings.method}" for n in of_any_method if n not in traits.options}
@@ -38,9 +41,9 @@ def settings_in_use(settings: Settings) -> dict[str, Any]:
 
 
 def settings_for(options: ExtractOptions) -> Settings:
-    """Return a new run's settings. An option that its method would not read is refused.
+    """Return a new run's settings, and refuse an option that its method would not read.
 
-    One that only happens to make no difference draws a warning.
+    An option that merely makes no difference here, such as `--cache-size`, draws a warning.
     """
     traits = traits_of(options.method)
     values = {name: getattr(options, name) for name in declarations(MethodOptions)}

@@ -18,7 +18,7 @@ from eclad_rapids.store.group import Store
 
 
 class ConceptScores(NamedTuple):
-    """What a method has measured about its concepts, besides their importance."""
+    """Holds what a method has measured about its concepts, besides their importance."""
 
     support: np.ndarray  # (concept, class): how far it speaks for the class; 0 if that is unknown
     columns: dict[str, np.ndarray]  # for `Run.concepts`, each per concept or (concept, class)
@@ -37,14 +37,14 @@ class Traits:
     """Picks the store's attributes that the report lists among the settings."""
 
     options: tuple[str, ...] = ()
-    """The options that it reads, among those that not every method reads."""
+    """The method-specific options that it reads."""
     unused_with: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For a flag among its options, the other options that the flag switches off."""
     default_concepts: int = 10
     supports_bf16: bool = False
 
     concepts_per_class: bool = False
-    """Whether `n_concepts` counts for each class."""
+    """Whether `n_concepts` is the number for each class, not the total."""
     overlapping: bool = True
     """Whether a pixel can have several concepts. The store then holds `masks`, not `labels`."""
     uses_lads: bool = False
@@ -52,6 +52,7 @@ class Traits:
     has_sensitivities: bool = False
     """Whether the store holds `sensitivity_sum`, which an audit needs."""
     marks_novelty: bool = False
+    """Whether `explain` marks the pixels that are unlike anything in the run's images."""
     measures_accuracy: bool = False
     """Whether importance is a share in the accuracy, and so speaks for no class."""
 

@@ -15,6 +15,7 @@ _IMAGES_TO_LOOK_AT = 16
 
 
 def warn_of_unused_preprocessing(options: PreprocessingOptions, images: ImageSource) -> None:
+    """Warn of each preprocessing option that was given but cannot affect these images."""
     names: list[str] = [
         n for n in ("crop", "interpolation", "intensity_range") if n in options.preprocessing_given
     ]
@@ -24,16 +25,17 @@ def warn_of_unused_preprocessing(options: PreprocessingOptions, images: ImageSou
         for name in names:
             warn_if_given(options, name, "on a Dataset's float tensors, which are used as they are")
     elif options.intensity_range is not None:
-        some = np.unique(np.linspace(0, len(images) - 1, _IMAGES_TO_LOOK_AT).astype(int)).tolist()
-        if not any(_has_over_8_bits(images, index) for index in some):
+        spaced = np.linspace(0, len(images) - 1, _IMAGES_TO_LOOK_AT).astype(int)
+        sampled = np.unique(spaced).tolist()
+        if not any(_has_over_8_bits(images, index) for index in sampled):
             log.warning(
                 "--intensity-range has no effect on images of 8 bits, such as all %d that were "
                 "looked at.",
-                len(some),
+                len(sampled),
             )
 
 
 def _has_over_8_bits(images: ImageSource, index: int) -> bool:
-    with suppress(InputError):  # The run reports or skips an unreadable image in its turn.
+    with suppress(InputError):  # The run reports or skips an unreadable image later.
         return images.read(index).pixels.dtype != np.uint8
     return False

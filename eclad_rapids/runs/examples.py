@@ -11,12 +11,12 @@ WHOLE_IMAGE = -1  # in `examples/concept`, for an image that shows all concepts 
 
 
 def dimmed(pixels: np.ndarray, mask: np.ndarray, attenuation: float) -> np.ndarray:
-    """Eq. 3: what lies outside the mask keeps only `attenuation` of its brightness."""
+    """Dim what lies outside the mask to `attenuation` of its brightness (Eq. 3)."""
     return np.where(mask[..., None], pixels, (pixels * attenuation).round().astype(np.uint8))
 
 
 class Examples:
-    """Reads what `write_examples` wrote."""
+    """Reads the example images that `write_examples` put in a run's store."""
 
     def __init__(self, store: Store, region_array: str, n_concepts: int) -> None:
         self._pixels = store.read("examples/pixels")
@@ -26,8 +26,8 @@ class Examples:
         self._rows = list(zip(*columns, strict=True))
 
     def of(self, concept: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each example's position in the run, its pixels, and all its (concept, y, x) masks."""
-        for shows, image, picture in self._rows:
-            if shows == concept:
+        """Yield each example's position in the run, its pixels, and its (concept, y, x) masks."""
+        for shown_concept, image, picture in self._rows:
+            if shown_concept == concept:
                 masks = as_masks(self._regions[picture][None], self._n_concepts)[0]
                 yield image, self._pixels[picture], masks

@@ -76,11 +76,12 @@ class Explanation:
         return float(self._is_novel().mean())
 
     def _is_novel(self) -> np.ndarray:
-        if self._regions.ndim == 3:
+        if self._regions.ndim == 3:  # Overlapping masks do not mark novelty.
             return np.zeros(self._regions.shape[1:], bool)
         return self._regions == no_concept(self._regions.dtype)
 
     def _in_image(self, regions: np.ndarray, unseen: int) -> np.ndarray:
+        """Map regions from the model's input to the image. Cropped-off pixels get `unseen`."""
         if not self._window.is_known:
             raise InputError(f"{WHY_UNKNOWN} Explain the transformed tensors to get their masks.")
         return labels_in_image(regions, self._window, self._size, unseen)

@@ -19,7 +19,9 @@ MANIFEST = "primitives.json"
 
 
 class MaskLegend(NamedTuple):
-    white: int | None  # its level, if the masks are binary
+    """Says what the values in the masks mean, and which primitives decide the class."""
+
+    white: int | None  # the pixel value of white, or None if the masks are label maps
     names: dict[int, str]
     important: Collection[int]
 
@@ -27,14 +29,17 @@ class MaskLegend(NamedTuple):
 def find_masks(
     run: StoredRun, masks: StrPath | None, unmasked: Collection[str], images: np.ndarray
 ) -> MaskFiles:
-    """For the images at those positions in the run."""
+    """Find the mask files of the images at these positions in the run."""
     unmasked = [unmasked] if isinstance(unmasked, str) else unmasked
     if unknown := set(unmasked) - set(run.plan.class_names):
         raise InputError(
             f"--unmasked takes {some_of(run.plan.class_names)}, not {some_of(unknown)}."
         )
-    table, root = run.images(), run.attributes["data"]["root"]
-    folder = mask_folder(None if masks is None else Path(masks), root and Path(root))
+    table = run.images()
+    root = run.attributes["data"]["root"]
+    given_folder = None if masks is None else Path(masks)
+    data_folder = None if root is None else Path(root)
+    folder = mask_folder(given_folder, data_folder)
     chosen = table.iloc[images]
     images_here = set(table["name"]) if _holds_the_images(folder, run, table["name"]) else set()
     files = match_masks(
@@ -47,13 +52,16 @@ def find_masks(
 
 
 def _holds_the_images(folder: Path, run: StoredRun, names: Sequence[str]) -> bool:
-    """Told by content, since the data may have moved since the run."""
+    """Say whether the run's images are in a folder.
+
+    The first image's content decides, since the data may have moved since the run.
+    """
     first = folder / names[0]
     return first.is_file() and digest(first.read_bytes()) == run.store.read("image_digest")[0]
 
 
 def _read_manifest(path: Path) -> tuple[dict[int, str], set[int]]:
-    """The primitives' names, and the important ones."""
+    """Return the primitives' names by number, and the numbers of the important ones."""
     try:
         primitives = json.loads(path.read_bytes())["primitives"]
         names = {int(entry["number"]): str(entry["name"]) for entry in primitives}
@@ -70,7 +78,11 @@ def _read_manifest(path: Path) -> tuple[dict[int, str], set[int]]:
 def read_legend(
     folder: Path, mask_type: str, important: Collection[int] | None, each: Iterable[set[int]]
 ) -> MaskLegend:
-    """`each` gives the levels in the masks, and is read only if no manifest describes them."""
+    """Work out what the values in the masks mean.
+
+    `each` yields sets of the pixel values in the masks. It is read only if no manifest describes
+    them.
+    """
     important = None if important is None else set(np.ravel(list(important)).tolist())
     is_synthetic = folder.name == "components" and (folder.parent / MANIFEST).is_file()
     if is_synthetic and mask_type != "binary":
@@ -96,6 +108,7 @@ def read_legend(
 
 
 def require_known(important: Collection[int], numbers: Collection[int]) -> None:
+    """Refuse any important primitive that is not among the `numbers` in the masks."""
     if unknown := sorted(set(important) - set(numbers)):
         raise InputError(
             f"No mask holds the primitive {some_of(unknown)}. They hold "

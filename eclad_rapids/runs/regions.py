@@ -7,19 +7,20 @@ from eclad_rapids.lads.assignment import concept_masks, label_dtype
 
 
 def as_masks(regions: Array, n_concepts: int) -> Array:
-    """Boolean (image, concept, y, x), from rows of either array."""
+    """Return boolean (image, concept, y, x) masks, from rows of a store's `labels` or `masks`."""
     return concept_masks(regions, n_concepts) if regions.ndim == 3 else regions != 0
 
 
 def as_labels(regions: np.ndarray, ranking: np.ndarray) -> np.ndarray:
-    """One image's (y, x) labels. Of overlapping masks, the first in `ranking` wins."""
+    """Return one image's (y, x) labels. Where masks overlap, the first in `ranking` wins."""
     if regions.ndim == 2:
         return regions
-    dtype, ranked = np.dtype(label_dtype(len(ranking))), regions[ranking]
-    return np.where(ranked.any(axis=0), ranking[ranked.argmax(axis=0)], no_concept(dtype)).astype(
-        dtype
-    )
+    dtype = np.dtype(label_dtype(len(ranking)))
+    ranked = regions[ranking]
+    labels = np.where(ranked.any(axis=0), ranking[ranked.argmax(axis=0)], no_concept(dtype))
+    return labels.astype(dtype)
 
 
 def no_concept(dtype: np.dtype) -> int:
+    """Return the label of a pixel that has no concept: the largest value of the type."""
     return int(np.iinfo(dtype).max)

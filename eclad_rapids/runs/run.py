@@ -122,7 +122,7 @@ class Run:
 
     @property
     def fallbacks(self) -> list[dict[str, str]]:
-        """Where a slower way had to stand in, each with a `kind` and a `message`."""
+        """The slower alternatives that the run fell back on, each with a `kind` and a `message`."""
         return self.attributes.get("fallbacks", [])
 
     @property
@@ -143,9 +143,10 @@ class Run:
     def images(self) -> pd.DataFrame:
         """A table with one row per image: `name`, `class`, the `predicted` output, and `correct`.
 
-        A manifest's other columns follow, as text. One with such a name gets `_manifest` after it.
-        Last come `predicted_name`, which compares with `class`, and `confidence`, the prediction's
-        probability. If the manifest has such a column, these get `_model` after their names.
+        A manifest's other columns follow, as text. One that has any of those four names gets the
+        suffix `_manifest`. Last come `predicted_name`, which can be compared with `class`, and
+        `confidence`, the prediction's probability. If the manifest uses either name, the model's
+        column gets the suffix `_model`.
         """
         return self._stored.images()
 

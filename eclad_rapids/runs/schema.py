@@ -1,14 +1,14 @@
 """How a store's attributes record a run's plan.
 
-A stored run is read as it was written. Today's defaults and limits, which are for new runs, have
-no say here. A format version that changes these attributes adds its reader to this file.
+A stored run is read as it was written. The current defaults and limits apply to new runs only.
+A format version that changes these attributes adds its reader to this file.
 """
 
 from dataclasses import asdict, fields
 from typing import Any
 
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.layers import Layer
+from eclad_rapids.models.layers import Centres, Layer
 from eclad_rapids.models.logit_location import LogitLocation
 from eclad_rapids.options.declaration import NOT_GIVEN, declarations
 from eclad_rapids.options.extraction import MethodOptions
@@ -18,6 +18,7 @@ from eclad_rapids.store.group import Store
 
 
 def plan_attributes(plan: Plan) -> dict[str, Any]:
+    """Return the store attributes that record a plan. `read_plan` reads them back."""
     attributes = asdict(plan)
     attributes["head"] = attributes.pop("logit_location")
     return attributes
@@ -36,13 +37,17 @@ def read_plan(store: Store) -> Plan:
             dtype=attributes["dtype"],
             scoring=attributes["scoring"],
             block_size=attributes["block_size"],
-            centres=attributes["centres"] and tuple(map(tuple, attributes["centres"])),
+            centres=_read_centres(attributes["centres"]),
             logit_location=LogitLocation.from_json(attributes.get("head", {})),
         )
 
 
+def _read_centres(stored: Any) -> tuple[Centres, ...] | None:
+    return None if stored is None else tuple(map(tuple, stored))
+
+
 def _read_settings(stored: dict[str, Any]) -> Settings:
-    """Read the settings. One that did not exist yet gets the value that its option declares."""
+    """Read the settings. An option that is newer than the store gets its `before` value."""
     for name, declared in declarations(MethodOptions).items():
         if name not in stored and declared.option.before is not NOT_GIVEN:
             stored = stored | {name: declared.option.before}

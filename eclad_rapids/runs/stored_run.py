@@ -1,4 +1,4 @@
-"""A run's store as the package reads it. `Run` is the public face of this."""
+"""The package's internal reader of a run's store. `Run` wraps it for users."""
 
 from functools import cached_property
 from pathlib import Path
@@ -59,8 +59,9 @@ class StoredRun:
         return self.plan.class_positions(self.store.read("image_class"))
 
     def groups(self) -> sparse.csr_array:
-        """Say which groups the images belong to, as an (image, target) matrix of ones."""
-        n_images, shape = self.plan.n_images, (self.plan.n_images, self.plan.n_classes)
+        """Return a sparse (image, class) matrix with a one at each image's class."""
+        n_images = self.plan.n_images
+        shape = (n_images, self.plan.n_classes)
         return sparse.csr_array((np.ones(n_images), (np.arange(n_images), self.classes())), shape)
 
     def regions(self, rows: slice) -> np.ndarray:
@@ -69,7 +70,8 @@ class StoredRun:
 
     @cached_property
     def summary(self) -> Summary:
-        counts, groups = self.store.read("pixel_count"), self.groups()
+        counts = self.store.read("pixel_count")
+        groups = self.groups()
         class_sizes = groups.sum(axis=0)
 
         def class_means(values: np.ndarray) -> np.ndarray:
@@ -93,27 +95,28 @@ class StoredRun:
 
     def images(self) -> pd.DataFrame:
         """Return the table that `Run.images` describes."""
-        read, predicted = self.store.read, self.store.read("predicted_class")
+        read = self.store.read
+        predicted = read("predicted_class")
         columns = {
             "name": read("image_name").tolist(),
             "class": np.array(self.plan.class_names, object)[self.classes()],
             "predicted": predicted,
             "correct": predicted == read("image_class"),
         }
-        kept = read_columns(self.store).rename(columns={n: f"{n}_manifest" for n in columns})
+        manifest = read_columns(self.store).rename(columns={n: f"{n}_manifest" for n in columns})
         has_confidence = "confidence" in self.attributes["arrays"]
         added = {
             "predicted_name": [self.plan.output_name(output) for output in predicted.tolist()],
             "confidence": read("confidence") if has_confidence else np.nan,
         }
-        added = {f"{name}_model" if name in kept else name: added[name] for name in added}
-        return pd.DataFrame(columns | dict(kept.items()) | added).rename_axis("image")
+        added = {f"{name}_model" if name in manifest else name: added[name] for name in added}
+        return pd.DataFrame(columns | dict(manifest.items()) | added).rename_axis("image")
 
     def manifest_column(self, title: str, option: str) -> pd.Series:
-        """Return the column that an option names, or refuse the option."""
+        """Return the manifest's column `title`. If there is none, the error names `option`."""
         if title not in (table := read_columns(self.store)):
-            has = f"It has {some_of(table, 20)}" if len(table) else "Extract from a manifest CSV"
+            hint = f"It has {some_of(table, 20)}" if len(table) else "Extract from a manifest CSV"
             raise InputError(
-                f"{option} takes a manifest's column, and the run has no {title!r}. {has}."
+                f"{option} takes a manifest's column, and the run has no {title!r}. {hint}."
             )
         return table[title]

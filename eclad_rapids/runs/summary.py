@@ -13,11 +13,12 @@ MATTERS_FROM = 0.1  # the |RI| below which a concept is not called evidence for 
 
 
 def ranking_of(importance: np.ndarray) -> np.ndarray:
-    """The concepts, the most important first. Among equals, their numbers decide."""
+    """Return the concepts' numbers, the most important first. Ties go to the lower number."""
     return np.argsort(-np.abs(importance).round(9), kind="stable")
 
 
 def is_present(counts: np.ndarray, plan: Plan) -> np.ndarray:
+    """Say whether each pixel count is large enough for its concept to count as present."""
     return counts >= max(1, PRESENT_FROM * plan.n_pixels)
 
 
@@ -39,24 +40,31 @@ class Summary:
         return ranking_of(self.importance)
 
     def evidence_for(self, concept: int) -> int | None:
-        """The class that a concept speaks for, unless it hardly matters or is mostly against."""
+        """Return the position of the class that a concept speaks for.
+
+        Return None if it hardly matters, supports no class, or speaks against some class at least
+        four times as strongly.
+        """
         support = self.support[concept]
-        if abs(self.importance[concept]) < MATTERS_FROM or support.max() <= max(
-            0, -support.min() / 4
-        ):
+        if abs(self.importance[concept]) < MATTERS_FROM:
+            return None
+        if support.max() <= max(0, -support.min() / 4):
             return None
         return int(support.argmax())
 
     def classes_to_show(self, concept: int) -> np.ndarray:
         """Order the classes: the one that a concept is said to be for or against, then by area."""
-        order, support = np.argsort(-self.area[concept], kind="stable"), self.support[concept]
+        order = np.argsort(-self.area[concept], kind="stable")
+        support = self.support[concept]
         named = self.evidence_for(concept)
         if named is None and abs(self.importance[concept]) >= MATTERS_FROM and support.min() < 0:
             named = int(support.argmin())
         return order if named is None else np.r_[named, order[order != named]]
 
     def table(self) -> pd.DataFrame:
-        class_names, weights = self.class_names, self.class_sizes / self.class_sizes.sum()
+        """Return the table that `Run.concepts` describes."""
+        class_names = self.class_names
+        weights = self.class_sizes / self.class_sizes.sum()
         evidence = [self.evidence_for(concept) for concept in range(len(self.importance))]
         columns = {
             "importance": self.importance,
@@ -66,9 +74,8 @@ class Summary:
             "area": self.area @ weights,
             "presence": self.presence @ weights,
         }
-        for title, values in (
-            {"area": self.area, "presence": self.presence} | self.columns
-        ).items():
+        measures = {"area": self.area, "presence": self.presence} | self.columns
+        for title, values in measures.items():
             if values.ndim == 1:
                 columns[title] = values
             else:

@@ -7,10 +7,15 @@ from eclad_rapids.runs.summary import MATTERS_FROM, Summary
 
 
 def _strength(importance: float) -> str:
-    return "Strong" if abs(importance) >= 0.6 else "Some" if abs(importance) >= 0.25 else "Weak"
+    if abs(importance) >= 0.6:
+        return "Strong"
+    if abs(importance) >= 0.25:
+        return "Some"
+    return "Weak"
 
 
 def headline(summary: Summary, concept: int) -> str:
+    """Say in one phrase what a concept does to the model's decision."""
     names = summary.class_names
     importance, support = summary.importance[concept], summary.support[concept]
     if not summary.area[concept].any():
@@ -27,6 +32,7 @@ def headline(summary: Summary, concept: int) -> str:
 
 
 def details(summary: Summary, concept: int) -> str:
+    """Say in a few sentences where a concept appears, and which class it pushes towards."""
     names = summary.class_names
     presence, support = summary.presence[concept], summary.support[concept]
     favoured = summary.evidence_for(concept)
@@ -39,9 +45,9 @@ def details(summary: Summary, concept: int) -> str:
     if favoured is None:
         return f"{text}."
     text += f". In “{names[main]}” images it pushes the model towards that class."
-    also = np.flatnonzero(others & (support >= support[main] / 2))
-    if len(also):
-        rival = names[also[support[also].argmax()]]
+    rivals = np.flatnonzero(others & (support >= support[main] / 2))
+    if len(rivals):
+        rival = names[rivals[support[rivals].argmax()]]
         text += (
             f" But in “{rival}” images it pushes towards “{rival}”, "
             "so its meaning depends on what is around it."

@@ -23,20 +23,27 @@ def add_totals(parts: Iterable[Totals]) -> Totals:
 
 
 def _distance_maps(masks: Array, device: Device) -> Array:
-    """One transform for each (image, mask, y, x) that is not empty. Empty ones get zeros."""
+    """Return each pixel's distance to each of the (image, mask, y, x) masks.
+
+    An empty mask gets zeros, and costs no distance transform.
+    """
     xp = namespace(masks)
     flat = xp.reshape(masks, (-1, *masks.shape[2:]))
     filled = device.to_host(xp.any(flat, axis=(1, 2)))
     if not filled.any():
         return xp.astype(masks, xp.float64)
     maps = device.distances_to(xp.take(flat, on_device_of(np.flatnonzero(filled), flat), axis=0))
+    # Put a map of zeros first, for the empty masks to point at.
     maps = xp.concat([zeros_on_device_of((1, *maps.shape[1:]), maps), maps])
     spread = xp.take(maps, on_device_of(np.cumsum(filled) * filled, flat), axis=0)
     return xp.astype(xp.reshape(spread, masks.shape), xp.float64, copy=False)
 
 
 def _sums(concepts: Array, primitives: Array, device: Device) -> list[np.ndarray]:
-    """Both directed distances, the overlap and both areas, over (image, primitive, concept)."""
+    """Return the two directed distance sums, the overlap, and the two areas.
+
+    Each broadcasts to (image, primitive, concept).
+    """
     xp = namespace(concepts)
 
     def rows(maps: Array) -> Array:
@@ -56,7 +63,7 @@ def _sums(concepts: Array, primitives: Array, device: Device) -> list[np.ndarray
 def measure(concepts: Array, label_maps: np.ndarray, device: Device) -> Totals:
     """Compare (image, concept, y, x) masks on the device with (image, y, x) primitive numbers.
 
-    The caller holds the device.
+    Call it inside `device.computing()`.
     """
     xp = namespace(concepts)
     n_images, n_concepts, height, width = concepts.shape
@@ -72,7 +79,8 @@ def measure(concepts: Array, label_maps: np.ndarray, device: Device) -> Totals:
         np.concatenate, zip(*pieces, strict=True)
     )
     # A concept that is absent is as far from every pixel as anything in the image can be.
-    diagonal, absent = math.hypot(height, width), concept_area == 0
+    diagonal = math.hypot(height, width)
+    absent = concept_area == 0
     means = to_concept / primitive_area.clip(1) + to_primitive / concept_area.clip(1)
     scores = np.stack(
         [
@@ -81,8 +89,8 @@ def measure(concepts: Array, label_maps: np.ndarray, device: Device) -> Totals:
             *overlap_scores(both, primitive_area, concept_area, height * width),
         ]
     )
-    holds = primitive_area[..., 0] > 0
+    has_primitive = primitive_area[..., 0] > 0
     return {
-        number: (int(holds[:, p].sum()), scores[:, holds[:, p], p].sum(axis=1))
+        number: (int(has_primitive[:, p].sum()), scores[:, has_primitive[:, p], p].sum(axis=1))
         for p, number in enumerate(numbers.tolist())
     }

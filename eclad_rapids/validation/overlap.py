@@ -7,14 +7,18 @@ from scipy.special import entr
 def overlap_scores(
     both: np.ndarray, first: np.ndarray, second: np.ndarray, total: int
 ) -> np.ndarray:
-    """The three scores, stacked on a new first axis. The other arguments broadcast."""
+    """Return the Jaccard index, NMI and ARI, stacked on a new first axis.
+
+    `first` and `second` are the masks' areas and `both` is their overlap, out of `total` pixels.
+    The three arrays broadcast.
+    """
     both, first, second = np.broadcast_arrays(both, first, second)
     joint = np.stack([both, first - both, second - both, total - first - second + both]) * 1.0
     margins = [np.stack([area, total - area]) * 1.0 for area in (first, second)]
 
-    def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-        # Zero below the line means two equal partitions, which scikit-learn also scores as 1.
-        return np.divide(top, bottom, out=np.ones(both.shape), where=bottom > 0)
+    def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+        # A zero denominator means two equal partitions, which scikit-learn also scores as 1.
+        return np.divide(numerator, denominator, out=np.ones(both.shape), where=denominator > 0)
 
     def entropy(counts: np.ndarray) -> np.ndarray:
         return entr(counts / total).sum(axis=0)

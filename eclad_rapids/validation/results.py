@@ -57,7 +57,10 @@ class Correctness:
 def associate(
     distances: np.ndarray, important: np.ndarray, threshold: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each concept's nearest primitive and if it is aligned, from (primitive, concept) DST."""
+    """Return each concept's nearest primitive, and whether the concept is aligned.
+
+    `distances` is DST, of shape (primitive, concept).
+    """
     nearest = distances.argmin(axis=0)
     return nearest, important[nearest] & (distances.min(axis=0) < threshold)
 
@@ -65,11 +68,13 @@ def associate(
 def correctness(
     distances: np.ndarray, important: np.ndarray, importances: np.ndarray, threshold: float
 ) -> Correctness:
+    """Compute RC and IC from (primitive, concept) distances."""
     _, aligned = associate(distances, important, threshold)
     if not aligned.any():
         reason = "No concept is aligned with an important primitive."
         return Correctness(None, None, 0, threshold, reason)
-    rc, weights = -float(distances.min(axis=0)[aligned].mean()), np.abs(importances)
+    rc = -float(distances.min(axis=0)[aligned].mean())
+    weights = np.abs(importances)
     if not weights.any():
         return Correctness(rc, None, int(aligned.sum()), threshold, "Every importance is 0.")
     unaligned = 0.0 if aligned.all() else weights[~aligned].mean()
@@ -140,11 +145,8 @@ class Validation:
             columns[f"aligned{suffix}"] = aligned
         for name in MEASURES[2:]:
             columns[name] = getattr(self, name).to_numpy()[nearest, np.arange(len(nearest))]
-        return (
-            pd.DataFrame(columns)
-            .rename_axis("concept")
-            .iloc[ranking_of(self.importances / (np.abs(self.importances).max() or 1))]
-        )
+        ranking = ranking_of(self.importances / (np.abs(self.importances).max() or 1))
+        return pd.DataFrame(columns).rename_axis("concept").iloc[ranking]
 
 
 def assemble(
@@ -153,6 +155,10 @@ def assemble(
     importances: np.ndarray,
     thresholds: tuple[float, float],
 ) -> Validation:
+    """Build a validation from each measure's (primitive, concept) means.
+
+    `thresholds` are for the summed DST and for DST in pixels.
+    """
     important = primitives["important"].to_numpy()
     concepts = pd.RangeIndex(len(importances), name="concept")
     return Validation(

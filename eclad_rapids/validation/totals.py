@@ -1,4 +1,4 @@
-"""From the sums over all images to a validation, and the thresholds that it uses."""
+"""Turning the sums over all images into a validation, and choosing its thresholds."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -13,14 +13,18 @@ from eclad_rapids.validation.results import MEASURES, Validation, assemble
 
 
 def default_thresholds(size: tuple[int, int]) -> tuple[float, float]:
-    """For DST, 1e6 at 224 px, growing as a sum of distances over an area does; for DST in pixels,
-    a tenth of the diagonal."""
+    """Return the default thresholds for the summed DST and for DST in pixels.
+
+    The first is 1e6 at 224 px, and grows with the cube of the side, as a sum of distances over an
+    area does. The second is a tenth of the diagonal.
+    """
     return 1e6 * (math.sqrt(size[0] * size[1]) / 224) ** 3, math.hypot(*size) / 10
 
 
 def choose_thresholds(
     size: tuple[int, int], threshold: float | None, threshold_pixels: float | None
 ) -> tuple[float, float]:
+    """Check the thresholds that were given, and use the default for any that was not."""
     for option, value in (("--threshold", threshold), ("--threshold-pixels", threshold_pixels)):
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{option} must be a finite number above 0, not {value}.")
@@ -35,11 +39,12 @@ def conclude(
     names: Mapping[int, str],
     thresholds: tuple[float, float],
 ) -> Validation:
+    """Average the totals over the images that hold each primitive, and build the validation."""
     numbers = sorted(totals)
     require_known(important, numbers)
     primitives = pd.DataFrame(
         {
-            "name": [names.get(n, f"primitive {n}" if n else "background") for n in numbers],
+            "name": [names.get(n, "background" if n == 0 else f"primitive {n}") for n in numbers],
             "important": [n in important for n in numbers],
             "images": [totals[n][0] for n in numbers],
         },

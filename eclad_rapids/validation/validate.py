@@ -107,7 +107,7 @@ def _write(store: Store, result: Validation, details: dict[str, Any]) -> None:
 
 
 class _Masks(NamedTuple):
-    """The job's `extra`."""
+    """Holds the mask files to validate against. Workers get it as the job's `extra`."""
 
     positions: np.ndarray  # of the validated images in the run, sorted
     files: MaskFiles  # of those images
@@ -118,14 +118,17 @@ def _distance_library(worker: RunWorker) -> str:
 
 
 def _levels_in_block(worker: RunWorker, block: int) -> set[int]:
+    """Return the pixel values that occur in a block's masks."""
     masks: _Masks = worker.job.extra
     chosen = worker.plan.part_in(block, masks.positions)
     return set().union(*worker.device.threads.map(masks.files.levels, chosen))
 
 
 def _measure_block(worker: RunWorker, block: int, white: int | None) -> Totals:
+    """Compare the concepts with the primitives in a block's validated images."""
     masks: _Masks = worker.job.extra
-    plan, device, chosen = worker.plan, worker.device, worker.plan.part_in(block, masks.positions)
+    plan, device = worker.plan, worker.device
+    chosen = plan.part_in(block, masks.positions)
 
     def read(index: int) -> np.ndarray:
         return masks.files.read(index, plan.preprocessing.size, white)

@@ -71,12 +71,12 @@ def validate_masks(
     totals: Totals = {}
     size = None
     with closing(open_device(choose_device(device))) as opened, opened.computing():
-        for index, (its_masks, its_primitives) in enumerate(zip_longest(masks, primitives)):
-            if its_masks is None or its_primitives is None:
+        for index, (image_masks, image_primitives) in enumerate(zip_longest(masks, primitives)):
+            if image_masks is None or image_primitives is None:
                 raise InputError(f"One of `masks` and `primitives` ends early, at image {index}.")
-            concepts, label_map = np.asarray(its_masks), np.asarray(its_primitives)
+            concepts, label_map = np.asarray(image_masks), np.asarray(image_primitives)
             size = size or label_map.shape
-            _check(index, concepts, label_map, (len(importances), *size))
+            _check_image(index, concepts, label_map, (len(importances), *size))
             on_device = opened.from_host(concepts.astype(bool)[None])
             totals = add_totals([totals, measure(on_device, label_map[None], opened)])
     if size is None:
@@ -85,7 +85,9 @@ def validate_masks(
     return conclude(totals, importances, important, names or {}, thresholds)
 
 
-def _check(index: int, concepts: np.ndarray, label_map: np.ndarray, shape: tuple[int, ...]) -> None:
+def _check_image(
+    index: int, concepts: np.ndarray, label_map: np.ndarray, shape: tuple[int, ...]
+) -> None:
     if len(shape) != 3 or concepts.shape != shape or label_map.shape != shape[1:]:
         raise InputError(
             f"Image {index} has masks of shape {concepts.shape} and primitives of shape "
