@@ -1,1 +1,1 @@
-"""One folder for each method of finding concepts, their base, `extract` and `explain`."""
+"""The methods of finding concepts, a folder each, and the `extract` and `explain` drivers."""

@@ -1,4 +1,4 @@
-"""A run's concepts in new images."""
+"""`explain`: finding a finished run's concepts in new images."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -35,18 +35,24 @@ from eclad_rapids.runs.summary import ranking_of
 
 
 def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any]]:
-    """Files are named by their path below the folder that holds them all, others by position."""
+    """List (name, image) pairs, with folders and manifests expanded into their files.
+
+    Files are named by their path below the folder that holds them all, other images by position.
+    """
     is_batch = isinstance(images, torch.Tensor | np.ndarray) and images.ndim == 4
+    is_collection = is_batch or isinstance(images, list | tuple | Iterator)
+    items = images if is_collection else [images]
     found: list[Any] = []
-    roots, has_listed = [], False
-    for item in images if is_batch or isinstance(images, list | tuple | Iterator) else [images]:
+    roots = []
+    has_folder_or_manifest = False
+    for item in items:
         if not is_path(item):
             found.append(item)
             continue
         path = Path(os.path.abspath(item))  # noqa: PTH100, since links should keep their names
         if not path.exists():
             raise InputError(f"{item} does not exist. Give image files, folders or a manifest.")
-        has_listed = has_listed or is_manifest(path) or path.is_dir()
+        has_folder_or_manifest = has_folder_or_manifest or is_manifest(path) or path.is_dir()
         if is_manifest(path):
             listed = find_files(path, pattern, labelled=False)
             found += [listed.root / name for name in listed.names]
@@ -57,7 +63,7 @@ def named_images(images: Any, pattern: str | None = None) -> list[tuple[str, Any
             raise InputError(f"{item} holds no images. Give image files or folders of them.")
         found += files
         roots.append(path if path.is_dir() else path.parent)
-    if pattern is not None and not has_listed:
+    if pattern is not None and not has_folder_or_manifest:
         log.warning("--pattern has no effect on images that are given one by one.")
     if not found:
         raise InputError("There are no images to explain. Give at least one.")
@@ -76,12 +82,12 @@ def explain_images(
     if not run.traits.marks_novelty:
         warn_if_given(options, "novel_beyond", f"on a run of --method {plan.settings.method}")
     are_inputs = all(torch.is_tensor(item) and item.is_floating_point() for _, item in named)
-    own = transform_of_run(plan.preprocessing, options.transform, are_inputs=are_inputs)
+    transform = transform_of_run(plan.preprocessing, options.transform, are_inputs=are_inputs)
     module, *_ = model_of_run(store, plan, ModelSource(options.model, options.weights))
     ranking = ranking_of(store.read("relative_importance"))
-    kind = choose_device(options.device)
-    batch_size = options.batch_size or budget.default_batch_size(kind, plan.n_pixels)
-    with closing(open_device(kind, plan.settings.precision)) as device:
+    device_kind = choose_device(options.device)
+    batch_size = options.batch_size or budget.default_batch_size(device_kind, plan.n_pixels)
+    with closing(open_device(device_kind, plan.settings.precision)) as device:
         locate = method_named(plan.settings.method).locator(
             run, module, Batching(device, batch_size)
         )
@@ -90,7 +96,7 @@ def explain_images(
             name, image = item
             if isinstance(image, Path):
                 image = read_picture(image, keep_depth=bool(plan.preprocessing.intensity_range))
-            return prepare(image, plan.preprocessing, own, name)
+            return prepare(image, plan.preprocessing, transform, name)
 
         def results() -> Iterator[Explanation]:
             for rows in slices(len(named), min(batch_size, plan.block_size)):
@@ -107,11 +113,15 @@ def explain_images(
 def _explanation(
     plan: Plan, located: Located, i: int, name: str, image: Prepared, ranking: np.ndarray
 ) -> Explanation:
+    """Build the explanation of the `i`th image of a located batch."""
     counts, output = located.counts[i], int(located.predicted[i, 0])
-    concepts, importance = pd.RangeIndex(len(counts), name="concept"), None
+    concepts = pd.RangeIndex(len(counts), name="concept")
+    importance = None
     if located.sums is not None:
         means = mean_or_zero(located.sums[i], counts[:, None])
         importance = pd.DataFrame(means, concepts, pd.Index(plan.class_names, name="class"))
     area = pd.Series(counts / plan.n_pixels, concepts, name="area")
-    where = (located.regions[i].copy(), image.size, image.window, ranking)
-    return Explanation(name, plan.output_name(output), area, importance, *where)
+    regions = located.regions[i].copy()
+    return Explanation(
+        name, plan.output_name(output), area, importance, regions, image.size, image.window, ranking
+    )

@@ -96,7 +96,8 @@ def extract(options: ExtractOptions) -> Run:
             attempt(output, use_listed_labels=True)
         except ListedLabelError as error:
             log.warning("%s Starting again, with the labels of the items themselves.", error.cause)
-            # What was just begun under wrong labels is of no use. Skipping finds them earlier.
+            # A store that the first attempt began holds wrong labels, so it is overwritten. There
+            # is none if --skip-unreadable read the items first, or the store was already there.
             is_begun = not (options.skip_unreadable or isinstance(error, OtherLabelsError))
             attempt(
                 replace(output, overwrite=output.overwrite or is_begun), use_listed_labels=False
@@ -114,7 +115,10 @@ def complete_run(
     cache_size: float | None = None,
     fallbacks: Sequence[Fallback] = (),
 ) -> None:
-    """Start the run, or do what is left of it. `fallbacks` are those that planning it took."""
+    """Start the run, or do what is left of it.
+
+    `fallbacks` are the ones that were taken while the run was planned.
+    """
     precision, model = plan.settings.precision, inputs.model_record()
     plan = with_precision_of(pool, plan)
     plan = replace(plan, block_size=budget.block_size(plan, pool, batch_size))
@@ -145,6 +149,7 @@ def complete_run(
 
 
 def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Plan:
+    """Plan a run. The block size is a placeholder, which `complete_run` replaces."""
     layers, scoring = method_named(settings.method).prepare(inputs, settings, names)
     if settings.precision == "bf16" and input_dtype(inputs.module) == torch.float64:
         raise InputError("--precision bf16 cannot apply to a float64 model. Call .float() on it.")

@@ -15,7 +15,10 @@ SIGNIFICANCE = 0.01
 
 
 def is_accepted(n_patches: int, n_sources: int, n_images: int) -> bool:
-    """Whether a cluster's patches are many enough, and come from enough different images."""
+    """Say whether a cluster has enough patches, from enough different images, to be tested.
+
+    `n_sources` of the class's `n_images` images have a patch in the cluster.
+    """
     return n_patches > MIN_PATCHES and (
         n_sources > 0.5 * n_patches
         or (n_sources > 0.25 * n_patches and n_sources > 0.25 * n_images)
@@ -24,6 +27,7 @@ def is_accepted(n_patches: int, n_sources: int, n_images: int) -> bool:
 
 
 def cluster_centres(patches: torch.Tensor, count: int, seed: int, device: Device) -> torch.Tensor:
+    """Return the `count` k-means centres of (patch, feature) embeddings."""
     points = device.from_torch(patches.clone())
     frame = kmeans.Frame.adopt(points, device, standardize=False)
     seeds = kmeans.seed_centroids(points, count, seed, frame.rounding)
@@ -32,7 +36,10 @@ def cluster_centres(patches: torch.Tensor, count: int, seed: int, device: Device
 
 
 def nearest(patches: torch.Tensor, centres: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each patch's distance to its nearest centre, and which that is. Centres may be per class."""
+    """Return each patch's distance to its nearest centre, and that centre's index.
+
+    `centres` may have a leading class axis, which the results then have too.
+    """
     distances, clusters = torch.cdist(patches.double(), centres).min(dim=-1)
     return distances.cpu().numpy(), clusters.cpu().numpy()
 
@@ -45,19 +52,18 @@ def score_clusters(
     gradients: torch.Tensor,
     rng: np.random.Generator,
 ) -> Record:
-    """For each accepted cluster: its number, mean TCAV score, p-value and `effect`.
+    """Return each accepted cluster's number, mean TCAV score, p-value and `effect`.
 
     `sources` says which image each patch is from. The effect is the size of the mean directional
     derivative, which orders concepts whose scores tie.
     """
     distances, clusters = nearest(patches, centres)
     size = min(SET_SIZE, len(random_images) // 2)
-    # Each repetition draws a random concept of its own. A single one would have its own lean.
-    counter, random_concept = np.hsplit(
-        tcav.draw_sets(len(random_images), 2 * size, REPETITIONS, rng), 2
-    )
+    # Each repetition draws a random concept of its own. A single one would bias every comparison.
+    random_sets = tcav.draw_sets(len(random_images), 2 * size, REPETITIONS, rng)
+    counterexamples, random_concept = np.hsplit(random_sets, 2)
     by_chance = tcav.tcav_scores(
-        gradients, tcav.train_cavs(random_images, random_concept, counter).vectors
+        gradients, tcav.train_cavs(random_images, random_concept, counterexamples).vectors
     )
     examples = torch.cat([random_images, patches])
     rows = []
@@ -67,7 +73,7 @@ def score_clusters(
             core = members[np.argsort(distances[members], kind="stable")[:SET_SIZE]]
             drawn = core[tcav.draw_sets(len(core), min(size, len(core)), REPETITIONS, rng)]
             cavs = tcav.train_cavs(
-                examples, len(random_images) + drawn, counter[:, : drawn.shape[1]]
+                examples, len(random_images) + drawn, counterexamples[:, : drawn.shape[1]]
             )
             scores = tcav.tcav_scores(gradients, cavs.vectors)
             effect = (gradients.double().mean(dim=0) @ cavs.vectors.mean(dim=0)).abs().item()

@@ -14,7 +14,10 @@ _GREY = 117.0
 
 
 def segment(pixels: np.ndarray) -> np.ndarray:
-    """(scale, y, x) patch numbers, which run from 1 across all scales. 0 is in no patch."""
+    """Cut an image into superpixels at several scales, and return (scale, y, x) patch numbers.
+
+    The numbers run from 1 across all scales. A pixel with 0 is in no patch.
+    """
     colour = np.broadcast_to(pixels, (*pixels.shape[:2], 3)).astype(np.float32) / 255
     scales = [
         slic(colour, count, _COMPACTNESS, sigma=_SIGMA, start_label=1) for count in SEGMENT_COUNTS
@@ -40,7 +43,10 @@ def keep_distinct(scales: list[np.ndarray]) -> np.ndarray:
 
 
 def stretched_patches(pixels: torch.Tensor, segments: np.ndarray) -> Iterator[torch.Tensor]:
-    """Each patch on grey, cropped to its box and stretched to the (y, x, channel) image's size."""
+    """Yield each patch on grey, cropped to its box and stretched to the image's size.
+
+    The image and the patches are (y, x, channel).
+    """
     image = pixels.permute(2, 0, 1).float()
     for scale, on_device in zip(
         segments, torch.as_tensor(segments, device=image.device), strict=True
@@ -50,10 +56,14 @@ def stretched_patches(pixels: torch.Tensor, segments: np.ndarray) -> Iterator[to
                 crop = torch.where(on_device[box] == number, image[:, box[0], box[1]], _GREY)
                 patch = torch.nn.functional.interpolate(crop[None], image.shape[1:], mode="bicubic")
                 # Bicubic interpolation overshoots. Only 8-bit images have a known range.
-                patch = patch.clamp_(0, 255) if pixels.dtype == torch.uint8 else patch
+                if pixels.dtype == torch.uint8:
+                    patch.clamp_(0, 255)
                 yield patch[0].permute(1, 2, 0)
 
 
 def masks_from(segments: np.ndarray, members: np.ndarray) -> np.ndarray:
-    """(concept, y, x): the union over scales of the patches in a (concept, patch) table."""
+    """Return (concept, y, x) masks, each the union of a concept's patches over all scales.
+
+    `members` is a boolean (concept, patch) table.
+    """
     return np.pad(members, ((0, 0), (1, 0)))[:, segments].max(axis=1)

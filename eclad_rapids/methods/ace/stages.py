@@ -21,13 +21,15 @@ from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.settings import Settings
 from eclad_rapids.runs.stored_run import StoredRun
 
-_MIN_PER_CLASS = 3  # Over 20 patches, and over a tenth as many images: no rule asks for less.
+# The loosest acceptance rule asks for over 20 patches, from over a tenth as many images.
+_MIN_PER_CLASS = 3
 _MIN_IMAGES = 2 * tcav.MIN_EXAMPLES  # two random sets
 
 
 def _prepare(
     inputs: Inputs, settings: Settings, names: Sequence[str] | None
 ) -> tuple[tuple[Layer, ...], str]:
+    """Refuse inputs that ACE cannot use, and choose the layer that embeds the patches."""
     images = inputs.images
     sizes = np.bincount(images.classes)
     if sizes.min() < _MIN_PER_CLASS or len(images) < _MIN_IMAGES:
@@ -90,7 +92,7 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
 
 
 def _significant(accepted: pd.DataFrame, plan: Plan) -> pd.DataFrame:
-    """The concepts, the most important first."""
+    """Keep the clusters that pass the t-test, the most important first. They are the concepts."""
     if accepted.empty:
         raise InputError(
             f"Too few images for ACE: no cluster has over {clusters.MIN_PATCHES} patches from "
@@ -121,8 +123,11 @@ def _warnings(plan: Plan, sizes: np.ndarray, concept_classes: np.ndarray) -> lis
 
 def _locator(run: StoredRun, module: nn.Module, batching: Batching) -> Locator:
     engine, store = worker.Engine(module, run.plan, batching), run.store
-    names = ("centres", "concept_class", "concept_cluster")
-    concepts = worker.Concepts(*(store.read(f"ace/{name}") for name in names))
+    concepts = worker.Concepts(
+        centres=store.read("ace/centres"),
+        classes=store.read("ace/concept_class"),
+        clusters=store.read("ace/concept_cluster"),
+    )
     return lambda pixels, _novel_beyond: engine.locate(pixels, concepts)
 
 

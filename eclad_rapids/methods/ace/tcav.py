@@ -12,17 +12,19 @@ _SOLVER_STEPS = 400
 
 
 class Cavs(NamedTuple):
+    """The concept activation vectors (CAVs) of one concept, one for each repetition."""
+
     vectors: torch.Tensor  # (repetition, feature), of unit length and pointing to the concept
     accuracy: np.ndarray  # (repetition,), on the held-out examples
 
 
 def draw_sets(available: int, size: int, repetitions: int, rng: np.random.Generator) -> np.ndarray:
-    """(repetition, size) positions, none twice in a row of the result."""
+    """Draw (repetition, size) positions below `available`, distinct within each repetition."""
     return rng.permuted(np.tile(np.arange(available), (repetitions, 1)), axis=1)[:, :size]
 
 
 def train_cavs(examples: torch.Tensor, concept: np.ndarray, other: np.ndarray) -> Cavs:
-    """One linear classifier per repetition, with a hinge loss and an L2 penalty.
+    """Train one linear classifier per repetition, with a hinge loss and an L2 penalty.
 
     `concept` and `other` are (repetition, size) rows of the (example, feature) `examples`. The last
     third of each set is held out.
@@ -35,16 +37,16 @@ def train_cavs(examples: torch.Tensor, concept: np.ndarray, other: np.ndarray) -
 
 
 def train_cavs_on_products(gram: torch.Tensor, concept: np.ndarray, other: np.ndarray) -> Cavs:
-    """As `train_cavs`, from the examples' products with each other, whatever their features.
+    """Train CAVs as `train_cavs` does, from the examples' Gram matrix instead of their features.
 
     The vectors are weights over the examples. All repetitions are solved at once.
     """
     size = concept.shape[1]
-    kept = size - max(1, size // 3)
-    # The two sets alternate, so the first 2 * kept rows are those to learn from.
+    n_train = size - max(1, size // 3)
+    # The two sets alternate, so the first 2 * n_train rows are those to learn from.
     rows = torch.as_tensor(np.stack([concept, other], axis=2), device=gram.device).flatten(1)
     signs = gram.new_tensor([1, -1]).repeat(size)
-    train, test = slice(2 * kept), slice(2 * kept, None)
+    train, test = slice(2 * n_train), slice(2 * n_train, None)
     products = gram[rows[:, :, None], rows[:, None, train]]
     weights = _hinge_dual(products[:, train], signs[train])
     margins = (products @ weights[..., None])[..., 0]
@@ -59,38 +61,44 @@ def train_cavs_on_products(gram: torch.Tensor, concept: np.ndarray, other: np.nd
 
 
 def _hinge_dual(gram: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
-    """The examples' signed weights in a support vector machine, by the ADMM of Boyd et al. (2011).
+    """Return the examples' signed weights in a support vector machine.
 
-    It minimises `½ wᵀGw − signs·w`, with `Σw = 0` and `0 ≤ signs * w ≤ 1 / (penalty * n)`.
+    The ADMM of Boyd et al. (2011) minimises `½ wᵀGw − signs·w`, with `Σw = 0` and
+    `0 ≤ signs * w ≤ 1 / (penalty * n)`.
     """
     count = len(signs)
     centring = torch.eye(count, dtype=gram.dtype, device=gram.device) - 1 / count
     values, vectors = torch.linalg.eigh(centring @ gram @ centring)
     limit = signs / (L2_PENALTY * count)
     low, high = limit.clamp(max=0), limit.clamp(min=0)
-    # The step suits the kernel's own scale, or the box's where that is the tighter.
+    # ADMM's step follows the scale of the Gram matrix, or of the bounds where those are tighter.
     rho = (0.1 * values.mean(dim=1, keepdim=True)).clamp(min=L2_PENALTY * count / 4)
     solve = centring @ (vectors / (values + rho)[:, None]) @ vectors.mT @ centring
-    boxed, debt = (torch.zeros_like(values) for _ in range(2))
+    boxed = torch.zeros_like(values)  # the weights, clamped to their bounds
+    scaled_dual = torch.zeros_like(values)
     for _ in range(_SOLVER_STEPS):
-        weights = (solve @ (signs + rho * (boxed - debt))[..., None])[..., 0]
-        boxed = (weights + debt).clamp(low, high)
-        debt += weights - boxed
+        weights = (solve @ (signs + rho * (boxed - scaled_dual))[..., None])[..., 0]
+        boxed = (weights + scaled_dual).clamp(low, high)
+        scaled_dual += weights - boxed
     return weights
 
 
 def tcav_scores(gradients: torch.Tensor, vectors: torch.Tensor) -> np.ndarray:
-    """For each CAV, the share of (image, feature) gradients that it has a positive product with.
+    """Return, for each CAV, the share of gradients that it has a positive product with.
 
-    A product of zero counts as a half, so that a layer with no effect is neutral.
+    `gradients` is (image, feature). A product of zero counts as a half, so that a layer with no
+    effect is neutral.
     """
     products = gradients.to(vectors.dtype) @ vectors.T
     return ((products.sign() + 1) / 2).mean(dim=0).cpu().numpy()
 
 
 def paired_p_value(scores: np.ndarray, random_scores: np.ndarray) -> float:
-    """A two-sided paired t-test. Behind pooling and one linear layer every score is 0 or 1, and
-    the differences may have no variance at all."""
+    """Return the p-value of a two-sided paired t-test.
+
+    If only pooling and one linear layer follow the tapped layer, every score is 0 or 1, and the
+    differences may have no variance at all.
+    """
     differences = scores - random_scores
     if np.ptp(differences) < 1e-12:
         return 1.0 if abs(differences[0]) < 1e-12 else 0.0

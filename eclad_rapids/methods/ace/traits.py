@@ -9,7 +9,8 @@ from eclad_rapids.store.group import Store
 
 
 def _read_scores(store: Store, class_names: Sequence[str], presence: np.ndarray) -> ConceptScores:
-    classes, support = store.read("ace/concept_class"), np.zeros(presence.shape)
+    classes = store.read("ace/concept_class")
+    support = np.zeros(presence.shape)
     support[np.arange(len(classes)), classes] = store.read("relative_importance")
     columns = {
         "class": np.array(class_names, object)[classes],

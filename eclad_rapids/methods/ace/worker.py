@@ -29,25 +29,32 @@ _RANDOM_IMAGES = 2000
 
 @dataclass(frozen=True)
 class Concepts:
-    centres: np.ndarray  # (class, cluster, feature), with the clusters that are no concept
+    """Every class's cluster centres, and the class and cluster that each concept is."""
+
+    centres: np.ndarray  # (class, cluster, feature), including the rejected clusters
     classes: np.ndarray  # (concept,)
     clusters: np.ndarray  # (concept,)
 
 
 class Engine(BaseEngine):
+    """ACE's steps for a handful of images, on one device."""
+
     @on_device
     def describe(self, pixels: torch.Tensor, groups: np.ndarray | None = None) -> list[np.ndarray]:
-        """The top outputs, the embeddings and, given the images' groups, their gradients."""
+        """Return the predictions, the embeddings and, if `groups` is given, the gradients."""
         batches = []
         for rows in slices(len(pixels), self.batching.batch_size):
-            own = None if groups is None else groups[rows]
-            forward = self.network.forward(pixels[rows], differentiate=own is not None, groups=own)
+            batch_groups = None if groups is None else groups[rows]
+            forward = self.network.forward(
+                pixels[rows], differentiate=batch_groups is not None, groups=batch_groups
+            )
             flat = [layers[0].flatten(1) for layers in (forward.activations, *forward.gradients)]
             batches.append([self.checked_predictions(forward), *(t.cpu().numpy() for t in flat)])
         return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
 
     @on_device
     def embed_patches(self, image: torch.Tensor, segments: np.ndarray) -> np.ndarray:
+        """Return the (patch, feature) embeddings of one image's patches."""
         queue = patches.stretched_patches(image.to(self.device.torch), segments)
         embedded = []
         while batch := list(islice(queue, self.batching.batch_size)):
@@ -56,7 +63,7 @@ class Engine(BaseEngine):
         return torch.cat(embedded).cpu().numpy()
 
     def cut(self, pixels: Sequence[torch.Tensor]) -> list[Record]:
-        """Each image's `segments`, and its patches' `embeddings`."""
+        """Cut each image into patches, and return its `segments` and their `embeddings`."""
         segmented = self.device.threads.map(patches.segment, [image.numpy() for image in pixels])
         return [
             {"segments": segments, "embeddings": self.embed_patches(image, segments)}
@@ -65,7 +72,10 @@ class Engine(BaseEngine):
 
     @on_device
     def masks(self, cuts: Sequence[Record], concepts: Concepts) -> np.ndarray:
-        """A patch goes to its nearest cluster in every class, from one embedding."""
+        """Return the (image, concept, y, x) masks of images that `cut` has processed.
+
+        A patch is embedded once, and goes to its nearest cluster in every class.
+        """
         centres = torch.as_tensor(concepts.centres, device=self.device.torch)
         masks = []
         for cut in cuts:
@@ -76,42 +86,51 @@ class Engine(BaseEngine):
         return np.stack(masks)
 
     def locate(self, pixels: torch.Tensor, concepts: Concepts) -> Located:
-        return located_by_masks(
-            self.describe(pixels)[:1], self.masks(self.cut(list(pixels)), concepts)
-        )
+        predicted = self.describe(pixels)[0]
+        masks = self.masks(self.cut(list(pixels)), concepts)
+        return located_by_masks([predicted], masks)
 
 
 class AceWorker(ExtractionWorker):
+    """A worker with ACE's engine and three draws of the images.
+
+    `discovery` images are cut into the patches to cluster, `scored` ones give TCAV its gradients,
+    and `random` ones are the counterexamples.
+    """
+
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
         self.engine = Engine(self.load_model(), self.plan, self.batching)
         classes, seed = self.images.classes, self.plan.settings.seed
         self.discovery = np.array(at_most_per_class(classes, DISCOVERY_IMAGES, seed))
         self.scored = np.array(at_most_per_class(classes, _GRADIENT_IMAGES, seed))
-        self.random = random_generator(seed, Stream.ACE_RANDOM_IMAGES).permutation(len(classes))[
-            :_RANDOM_IMAGES
-        ]
+        rng = random_generator(seed, Stream.ACE_RANDOM_IMAGES)
+        self.random = rng.permutation(len(classes))[:_RANDOM_IMAGES]
 
     @cached_property
     def described(self) -> Mapping[str, np.ndarray]:
+        """The `random` images' embeddings and the scored images' `gradients`, from all blocks."""
         records = self.captured()
         return {
             name: np.concatenate([r[name] for r in records]) for name in ("random", "gradients")
         }
 
     def recorded_cut(self, image: int) -> Record | None:
+        """Load a discovery image's patches from the journal. Return None for any other image."""
         position = int(np.searchsorted(self.discovery, image))
         is_known = position < len(self.discovery) and self.discovery[position] == image
         return self.journal.load(f"{PATCH_STAGE}/{position}") if is_known else None
 
 
 def capture(worker: AceWorker, block: int) -> Record:
+    """Run the network on a block, and record the embeddings and gradients that TCAV needs."""
     batch = worker.first_decode(block)
     predicted, drawn = _describe(worker, block, batch.pixels)
     return {**worker.finish_capture(block, batch, predicted), **drawn}
 
 
 def redraw(worker: AceWorker, block: int) -> Record:
+    """Record a captured block's part of the draws again, since they depend on the whole list."""
     return _describe(worker, block, worker.pixels(block))[1]
 
 
@@ -150,23 +169,28 @@ def _discover_on(device: Device, worker: AceWorker, class_position: int) -> Reco
     gradients = worker.described["gradients"][classes[worker.scored] == class_position]
     rng = random_generator(settings.seed, Stream.ACE_CAVS, class_position)
     with device.computing():
-        found, random_images, own_gradients = (
+        own_patches, random_images, own_gradients = (
             torch.as_tensor(values, device=device.torch)
             for values in (np.concatenate(embeddings), worker.described["random"], gradients)
         )
         try:
-            centres = clusters.cluster_centres(found, settings.n_concepts, settings.seed, device)
+            centres = clusters.cluster_centres(
+                own_patches, settings.n_concepts, settings.seed, device
+            )
         except InputError as error:
             raise InputError(f"In {worker.plan.class_names[class_position]}: {error}") from None
-        scores = clusters.score_clusters(found, sources, centres, random_images, own_gradients, rng)
+        scores = clusters.score_clusters(
+            own_patches, sources, centres, random_images, own_gradients, rng
+        )
         return {"centres": centres.cpu().numpy(), **scores}
 
 
 def locate(worker: AceWorker, block: int, concepts: Concepts) -> Record:
+    """Write a block's masks. Only images that the patch stage did not cut are cut here."""
     known = [worker.recorded_cut(image) for image in worker.indices(block)]
     pixels = worker.pixels(block)
-    fresh = iter(
-        worker.engine.cut([p for p, cut in zip(pixels, known, strict=True) if cut is None])
-    )
-    masks = worker.engine.masks([cut or next(fresh) for cut in known], concepts)
+    uncut = [image for image, cut in zip(pixels, known, strict=True) if cut is None]
+    fresh = iter(worker.engine.cut(uncut))
+    cuts = [next(fresh) if cut is None else cut for cut in known]
+    masks = worker.engine.masks(cuts, concepts)
     return worker.write_masks(block, masks)

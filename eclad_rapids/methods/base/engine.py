@@ -15,7 +15,7 @@ from eclad_rapids.pipeline.plan import Plan
 
 
 class Located(NamedTuple):
-    """A run's concepts in some images. These are host arrays."""
+    """Where a run's concepts are in some images, and what the model predicts, as host arrays."""
 
     predicted: np.ndarray  # (image, 2): the top output and its probability
     regions: np.ndarray  # (image, y, x) labels, or (image, concept, y, x) masks
@@ -24,7 +24,7 @@ class Located(NamedTuple):
 
 
 def network_for(module: nn.Module, plan: Plan, device: torch.device) -> Network:
-    """Take a module over, to run it as a plan says."""
+    """Wrap a module in a `Network` that runs it as a plan says. This takes the module over."""
     head = Head(
         outputs=plan.class_outputs,
         names=plan.class_names,
@@ -35,7 +35,7 @@ def network_for(module: nn.Module, plan: Plan, device: torch.device) -> Network:
 
 
 class BaseEngine:
-    """Runs a plan's network on a device. Each method adds its own steps."""
+    """A plan's network on a device. Each method's engine adds its own steps."""
 
     def __init__(self, module: nn.Module, plan: Plan, batching: Batching) -> None:
         self.batching = batching
@@ -45,11 +45,11 @@ class BaseEngine:
             self.network = network_for(module, plan, device.torch)
 
     def checked_predictions(self, forward: ForwardPass) -> np.ndarray:
-        """This waits for the device."""
+        """Return the `predictions` of a forward pass. This waits for the device."""
         return self.predictions(outcomes(forward).cpu().numpy())
 
     def predictions(self, outcomes: np.ndarray) -> np.ndarray:
-        """Return each image's top output and its probability, if every value is finite."""
+        """Return each image's top output and its probability, or raise if a value is not finite."""
         is_finite = outcomes[:, :-2].all(axis=0)
         if not is_finite.all():
             places = [f"The layer {layer.name}" for layer in self.plan.layers] + ["The model"]
@@ -68,6 +68,7 @@ def outcomes(forward: ForwardPass) -> torch.Tensor:
 
 
 def finite_gradients(values: np.ndarray) -> np.ndarray:
+    """Return gradients, or values made from them, unchanged. Raise if any is not finite."""
     if not np.isfinite(values).all():
         raise InputError(
             "The model's gradients are NaN or infinite, as those of a square root at zero are. "
@@ -77,5 +78,6 @@ def finite_gradients(values: np.ndarray) -> np.ndarray:
 
 
 def located_by_masks(predicted: Sequence[np.ndarray], masks: np.ndarray) -> Located:
+    """Build a `Located` from each batch's predictions and boolean (image, concept, y, x) masks."""
     counts = np.count_nonzero(masks, axis=(2, 3))
     return Located(np.concatenate(predicted), masks.view(np.uint8), counts, None)

@@ -16,34 +16,36 @@ from eclad_rapids.runs.examples import WHOLE_IMAGE
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import Summary, is_present
 
-_MAX_EXAMPLES, _MAX_CONCEPTS, _MAX_CLASSES, _MAX_PER_CLASS = 200, 50, 6, 4
+_MAX_EXAMPLES = 200
+_MAX_CONCEPTS = 50
+_MAX_CLASSES = 6  # per concept
+_MAX_PER_CLASS = 4
 _WHOLE_IMAGES = 12
 
 
-def _typical(
+def _typical_examples(
     summary: Summary, counts: np.ndarray, classes: np.ndarray, plan: Plan
 ) -> list[tuple[int, int]]:
-    """(image, concept) pairs: in each class, the images where the concept's area is most usual."""
+    """Choose (image, concept) pairs in which the concept's area is nearest its class's median."""
     concepts = summary.ranking[:_MAX_CONCEPTS].tolist()
-    each = _MAX_EXAMPLES // len(concepts)
+    per_concept = _MAX_EXAMPLES // len(concepts)
     pairs = []
     for concept in concepts:
         areas = counts[:, concept]
-        shown = is_present(areas, plan) if summary.presence[concept].any() else areas > 0
-        common = summary.classes_to_show(concept)[: min(each, _MAX_CLASSES)]
-        for position in sorted(common):
-            images = np.flatnonzero(shown & (classes == position))
+        has_concept = is_present(areas, plan) if summary.presence[concept].any() else areas > 0
+        shown_classes = summary.classes_to_show(concept)[: min(per_concept, _MAX_CLASSES)]
+        for position in sorted(shown_classes):
+            images = np.flatnonzero(has_concept & (classes == position))
             if len(images):
-                unusual = np.abs(areas[images] - np.median(areas[images]))
-                chosen = np.argsort(unusual, kind="stable")[
-                    : min(each // len(common), _MAX_PER_CLASS)
-                ]
+                per_class = min(per_concept // len(shown_classes), _MAX_PER_CLASS)
+                from_median = np.abs(areas[images] - np.median(areas[images]))
+                chosen = np.argsort(from_median, kind="stable")[:per_class]
                 pairs += [(image, concept) for image in images[chosen].tolist()]
     return pairs
 
 
-def _whole(classes: np.ndarray, seed: int) -> list[tuple[int, int]]:
-    """A random draw in which the classes take turns."""
+def _whole_image_examples(classes: np.ndarray, seed: int) -> list[tuple[int, int]]:
+    """Draw images at random, from each class in turn, as (image, `WHOLE_IMAGE`) pairs."""
     rng = random_generator(seed, Stream.WHOLE_IMAGE_EXAMPLES)
     some_classes = rng.permutation(classes.max() + 1)[:_WHOLE_IMAGES]
     queues = [rng.permutation(np.flatnonzero(classes == k))[:_WHOLE_IMAGES] for k in some_classes]
@@ -52,9 +54,11 @@ def _whole(classes: np.ndarray, seed: int) -> list[tuple[int, int]]:
 
 
 def write_examples(run: StoredRun, images: ImageSource) -> None:
+    """Choose the example images, and store their previews and regions under `examples/`."""
     store, plan, region_array = run.store, run.plan, run.traits.region_array
-    pairs = _typical(run.summary, store.read("pixel_count"), images.classes, plan)
-    image_of, concept_of = np.array(pairs + _whole(images.classes, plan.settings.seed)).T
+    pairs = _typical_examples(run.summary, store.read("pixel_count"), images.classes, plan)
+    pairs += _whole_image_examples(images.classes, plan.settings.seed)
+    image_of, concept_of = np.array(pairs).T
     size = preview_size(plan.preprocessing.size)
 
     @lru_cache(maxsize=1)

@@ -23,7 +23,7 @@ from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import Store
 
 Locator = Callable[[torch.Tensor, float], Located]
-"""Takes pixels, and `novel_beyond`, which only ECLAD has a use for."""
+"""A function that finds concepts, given pixels and `novel_beyond`, which only ECLAD uses."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ def _draw_nothing(_worker: ExtractionWorker, _block: int) -> Record:
 
 @dataclass(frozen=True)
 class Method:
+    """The parts that a method provides. Each method's `stages.py` has one, named `METHOD`."""
+
     prepare: Callable[[Inputs, Settings, Sequence[str] | None], tuple[tuple[Layer, ...], str]]
     """Refuses inputs that the method cannot use. Gives the layers to tap and the way to score."""
     worker: type[ExtractionWorker]

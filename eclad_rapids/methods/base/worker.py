@@ -38,7 +38,7 @@ class RunWorker(Worker):
 
 
 class ExtractionWorker(RunWorker):
-    """Reads a block's images and writes its results. Each method adds its engine."""
+    """A worker that reads a block's images and writes its results. Each method adds its engine."""
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
@@ -59,12 +59,15 @@ class ExtractionWorker(RunWorker):
         return self.reader.read_many(self.indices(block), self.device)
 
     def first_decode(self, block: int) -> Batch:
-        """Decode a block for the capture stage, with the stamps that spare a resume the hashing."""
+        """Decode a block for the capture stage, and add its images' stamps.
+
+        The stamps let a resumed run see that an image is unchanged without hashing it.
+        """
         stamps = list(self.device.threads.map(self.images.stamp, self.indices(block)))
         return self.decode(block)._replace(stamps=np.array(stamps, np.uint64))
 
     def pixels(self, block: int) -> torch.Tensor:
-        """A block's images, read again."""
+        """Read a block's images again, after the capture stage."""
         return self.read_again(self.indices(block))
 
     def read_again(self, indices: Sequence[int]) -> torch.Tensor:
@@ -78,6 +81,8 @@ class ExtractionWorker(RunWorker):
         return self.store.read("image_digest")
 
     def write(self, writes: Sequence[Write]) -> None:
+        """Write to the store in parallel, and wait until every write has ended."""
+
         def write_one(write: Write) -> None:
             self.store.write(write.name, write.values, *write.place, evict=write.evict)
 
@@ -87,6 +92,7 @@ class ExtractionWorker(RunWorker):
             future.result()
 
     def rows_of(self, block: int, arrays: Mapping[str, np.ndarray]) -> list[Write]:
+        """List the writes that put each named array into a block's rows."""
         return [Write(name, values, (self.plan.rows(block),)) for name, values in arrays.items()]
 
     def finish_capture(
@@ -100,15 +106,15 @@ class ExtractionWorker(RunWorker):
             "image_size": batch.sizes,
             "image_window": batch.windows,
         }
-        if "confidence" not in self.store:  # The first release began the run.
+        if "confidence" not in self.store:  # Stores of the first release have no such array.
             del facts["confidence"]
         self.write([*writes, *self.rows_of(block, facts)])
-        # The first image of more than one colour ends the search.
+        # An image is blank if it has a single colour. `all` stops at the first that has more.
         blank = all(image.equal(image[0, 0].expand_as(image)) for image in batch.pixels)
         return {"blank": blank, "stamps": batch.stamps, "digests": batch.digests}
 
     def captured(self) -> list[Record]:
-        """Every block's record of the capture stage."""
+        """Load every block's record of the capture stage. Raise if all the images are blank."""
         records = [self.journal.load(f"{CAPTURE_STAGE}/{b}") for b in range(self.plan.n_blocks)]
         for block in range(self.store.attributes.get("kept_blocks", 0)):
             records[block] = {**records[block], **self.journal.load(f"{REDRAW_STAGE}/{block}")}
@@ -120,13 +126,14 @@ class ExtractionWorker(RunWorker):
         return records
 
     def write_masks(self, block: int, masks: np.ndarray) -> Record:
+        """Write a block's boolean (image, concept, y, x) masks and their areas."""
         counts = np.count_nonzero(masks, axis=(2, 3))
         self.write(self.rows_of(block, {"masks": masks.view(np.uint8), "pixel_count": counts}))
         return {}
 
 
 def declare_masks(store: Store, plan: Plan, n_concepts: int) -> None:
-    """For methods whose concepts may overlap."""
+    """Declare the arrays of masks and areas, for methods whose concepts may overlap."""
     shape = {"image": plan.n_images, "concept": n_concepts}
     grid = dict(zip("yx", plan.preprocessing.size, strict=True))
     store.declare("masks", shape | grid, "uint8", [plan.block_size])

@@ -1,1 +1,1 @@
-"""ConceptSHAP (Yeh et al., 2020): learn directions that keep the accuracy, and share it out."""
+"""ConceptSHAP (Yeh et al., 2020): learn directions, and give each its share of the accuracy."""

@@ -10,22 +10,28 @@ from torch.nn.functional import cross_entropy, normalize
 
 from eclad_rapids._random import Stream, random_generator
 
-# Appendix B of the ECLAD paper.
+# These values are from Appendix B of the ECLAD paper.
 _BETA, _LAMBDA_NEAR, _LAMBDA_APART = 1e-7, 1e-7, 2e-7
 _HIDDEN = 500
-# It gives none of these.
-_NEAREST_LOCATIONS, _LEARNING_RATE, _STEPS, _RETRAINING_STEPS = 32, 3e-3, 500, 20
+# The paper gives no values for these.
+_NEAREST_LOCATIONS = 32
+_LEARNING_RATE = 3e-3
+_STEPS = 500
+_RETRAINING_STEPS = 20
 
 Weights = dict[str, torch.Tensor]
 
 
 class CachedBatch(NamedTuple):
+    """A batch that has been run up to the tapped layer, with the rest of the model."""
+
     activations: torch.Tensor  # (image, y, x, channel)
     rest: Callable[[torch.Tensor], torch.Tensor]  # from activations to the classes' logits
     classes: torch.Tensor
 
 
 def initial_weights(channels: int, n_concepts: int, seed: int, like: torch.Tensor) -> Weights:
+    """Draw the concept vectors and the rebuilding network, in the dtype and device of `like`."""
     rng = random_generator(seed, Stream.CONCEPTSHAP_WEIGHTS)
     shapes = {
         "vectors": (channels, n_concepts),
@@ -46,6 +52,7 @@ def unit_vectors(weights: Weights) -> torch.Tensor:
 
 
 def _logits(weights: Weights, batch: CachedBatch, subset: torch.Tensor | float) -> torch.Tensor:
+    """Return the logits of activations that are rebuilt from a subset of the concepts."""
     projections = batch.activations @ unit_vectors(weights)
     scores = normalize(projections * (projections > _BETA) * subset, dim=-1)
     hidden = (scores @ weights["hidden"] + weights["hidden_bias"]).relu()
@@ -53,6 +60,7 @@ def _logits(weights: Weights, batch: CachedBatch, subset: torch.Tensor | float) 
 
 
 def _regulariser(weights: Weights, batch: CachedBatch) -> torch.Tensor:
+    """Return a loss that pulls each concept to its nearest activations, and the concepts apart."""
     vectors = unit_vectors(weights)
     projections = batch.activations.flatten(0, 2) @ vectors
     near = projections.topk(min(_NEAREST_LOCATIONS, len(projections)), dim=0).values.mean()
@@ -69,6 +77,10 @@ def train(
     move_vectors: bool = True,
     steps: int = _STEPS,
 ) -> Weights:
+    """Return a copy of the weights, trained to classify from a subset of the concepts.
+
+    `subset` is a mask over the concepts, or 1.0 for all of them.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         weights = copy.deepcopy(weights)
         moving = [w for name, w in weights.items() if move_vectors or name != "vectors"]
@@ -83,7 +95,7 @@ def train(
 
 
 def retrained(weights: Weights, batches: Sequence[CachedBatch], subset: torch.Tensor) -> Weights:
-    """The same concepts, with the rebuilding network adapted to a subset of them."""
+    """Adapt the rebuilding network to a subset of the concepts, whose vectors stay fixed."""
     return train(weights, batches, subset, move_vectors=False, steps=_RETRAINING_STEPS)
 
 
@@ -96,4 +108,5 @@ def accuracy(
 def accuracy_with(
     weights: Weights, batches: Sequence[CachedBatch], subset: torch.Tensor
 ) -> torch.Tensor:
+    """Return the accuracy when the activations are rebuilt from a subset of the concepts."""
     return accuracy(batches, lambda batch: _logits(weights, batch, subset))

@@ -29,6 +29,7 @@ _COMPLETE_ENOUGH = 0.8
 def _prepare(
     inputs: Inputs, settings: Settings, names: Sequence[str] | None
 ) -> tuple[tuple[Layer, ...], str]:
+    """Refuse inputs that ConceptSHAP cannot use, and choose the layer to tap."""
     require_range("For ConceptSHAP, --n-concepts", settings.n_concepts, 1, _MAX_CONCEPTS)
     sizes = np.bincount(inputs.images.classes)
     if len(sizes) < 2 or sizes.min() < worker.MIN_PER_CLASS:
@@ -44,6 +45,7 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     plan, store, runner = run.plan, run.store, run.runner
     run.capture(worker.capture)
     with run.watch.stage("fit"):
+        # The loop runs once, only to show a progress bar.
         for _ in track([None], "Learning the concepts", 1):
             fitted = runner.journal.once(worker.FIT_RECORD, lambda: runner.session.call(worker.fit))
     with run.watch.stage("shapley"):
@@ -64,16 +66,20 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     store.put("conceptshap/vectors", concepts.vectors, "concept", "channel")
     store.put("conceptshap/thresholds", concepts.thresholds, "concept")
     details = {"completeness": completeness[-1], "completeness_of_none": completeness[0]}
-    incomplete = (
-        f"The concepts keep only {completeness[-1]:.0%} of the model's accuracy above chance."
-    )
-    warnings = [f"{incomplete} Raise --n-concepts."] * int(completeness[-1] < _COMPLETE_ENOUGH)
+    warnings = []
+    if completeness[-1] < _COMPLETE_ENOUGH:
+        warnings.append(
+            f"The concepts keep only {completeness[-1]:.0%} of the model's accuracy above chance. "
+            "Raise --n-concepts."
+        )
     return {"conceptshap": details | {"subsets": len(subsets)}, "warnings": warnings}
 
 
 def _locator(run: StoredRun, module: nn.Module, batching: Batching) -> Locator:
     engine, store = worker.Engine(module, run.plan, batching), run.store
-    concepts = worker.Concepts(*(store.read(f"conceptshap/{n}") for n in ("vectors", "thresholds")))
+    concepts = worker.Concepts(
+        store.read("conceptshap/vectors"), store.read("conceptshap/thresholds")
+    )
     return lambda pixels, _novel_beyond: engine.locate(pixels, concepts)
 
 

@@ -29,11 +29,15 @@ _IMAGES_PER_STEP = 32  # fixed, so that --batch-size does not change the result
 
 @dataclass(frozen=True)
 class Concepts:
+    """Each concept's direction, and the projection on it above which the concept is present."""
+
     vectors: np.ndarray  # (concept, channel)
     thresholds: np.ndarray  # (concept,)
 
 
 class Engine(BaseEngine):
+    """ConceptSHAP's steps for a handful of images, on one device."""
+
     @on_device
     def predict(self, pixels: torch.Tensor) -> np.ndarray:
         parts = pixels.split(self.batching.batch_size)
@@ -42,13 +46,13 @@ class Engine(BaseEngine):
 
     @on_device
     def locate(self, pixels: torch.Tensor, concepts: Concepts) -> Located:
+        """Mask the pixels at which each concept's upsampled projection exceeds its threshold."""
         predicted, masks = [], []
         for part in pixels.split(self.batching.batch_size):
             forward = self.network.forward(part, differentiate=False)
             (layer,) = forward.activations
-            excess = layer @ layer.new_tensor(concepts.vectors.T) - layer.new_tensor(
-                concepts.thresholds
-            )
+            vectors = layer.new_tensor(concepts.vectors.T)
+            excess = layer @ vectors - layer.new_tensor(concepts.thresholds)
             size = self.plan.preprocessing.size
             full = torch.nn.functional.interpolate(
                 excess.permute(0, 3, 1, 2), size, mode="bilinear"
@@ -59,6 +63,8 @@ class Engine(BaseEngine):
 
 
 class ConceptShapWorker(ExtractionWorker):
+    """A worker with ConceptSHAP's engine, which caches its training and held-out batches."""
+
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
         self.engine = Engine(self.load_model(), self.plan, self.batching)
@@ -67,22 +73,30 @@ class ConceptShapWorker(ExtractionWorker):
         self._batches: dict[bool, list[CachedBatch]] = {}
 
     def _drop_batches(self) -> bool:
-        """Have the batches made again, in smaller parts. That frees no memory for good."""
+        """Forget the batches, so that they are made again in smaller parts.
+
+        That frees no memory for good, so this returns False and `Batching` halves its size.
+        """
         self._batches.clear()
         return False
 
     def batches(self, *, held_out: bool) -> list[CachedBatch]:
-        """A bounded draw of the images, run up to the layer once. The caller holds the device."""
+        """Return the training or the held-out images, run up to the tapped layer only once.
+
+        They are a draw of bounded size. The caller holds the device.
+        """
         if held_out not in self._batches:
-            images = self._split()[held_out]
+            training_images, held_out_images = self._split()
+            images = held_out_images if held_out else training_images
             parts = (images[rows].tolist() for rows in slices(len(images), _IMAGES_PER_STEP))
-            self._batches[held_out] = [self._cached(part) for part in parts]
+            self._batches[held_out] = [self._run_to_layer(part) for part in parts]
         return self._batches[held_out]
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
+        """Draw a bounded number of images, and return the training and the held-out ones."""
         plan, classes = self.plan, self.images.classes
-        room = min(_MAX_IMAGES, _MAX_BYTES // plan.activation_bytes)
-        per_class = max(MIN_PER_CLASS, room // plan.n_classes)
+        max_images = min(_MAX_IMAGES, _MAX_BYTES // plan.activation_bytes)
+        per_class = max(MIN_PER_CLASS, max_images // plan.n_classes)
         rng = random_generator(plan.settings.seed, Stream.CONCEPTSHAP_SPLIT)
         drawn = rng.permutation(at_most_per_class(classes, per_class, plan.settings.seed))
         held = np.zeros(len(drawn), bool)
@@ -91,7 +105,8 @@ class ConceptShapWorker(ExtractionWorker):
             held[members[: round(_HELD_OUT * len(members))]] = True
         return drawn[~held], drawn[held]
 
-    def _cached(self, images: list[int]) -> CachedBatch:
+    def _run_to_layer(self, images: list[int]) -> CachedBatch:
+        """Run one step's images up to the tapped layer, in parts if memory has run out before."""
         pixels = self.read_again(images)
         with torch.inference_mode(False):
             classes = torch.as_tensor(self.images.classes[images], device=self.device.torch)
@@ -114,15 +129,17 @@ def capture(worker: ConceptShapWorker, block: int) -> Record:
     return worker.finish_capture(block, batch, worker.engine.predict(batch.pixels))
 
 
-def _unchanged(batch: CachedBatch) -> torch.Tensor:
+def _original_logits(batch: CachedBatch) -> torch.Tensor:
     return batch.rest(batch.activations)
 
 
-def _require_skill(kept: list[CachedBatch], held: list[CachedBatch], n_classes: int) -> float:
-    """The model's accuracy on the held-out images, if it beats guessing the commonest class."""
+def _require_above_chance(
+    kept: list[CachedBatch], held: list[CachedBatch], n_classes: int
+) -> float:
+    """Return the held-out accuracy. Raise unless the model beats guessing the commonest class."""
     classes = torch.cat([batch.classes for batch in (*kept, *held)])
-    overall = float(bottleneck.accuracy([*kept, *held], _unchanged))
-    held_out = float(bottleneck.accuracy(held, _unchanged))
+    overall = float(bottleneck.accuracy([*kept, *held], _original_logits))
+    held_out = float(bottleneck.accuracy(held, _original_logits))
     guessing = int(classes.bincount().max()) / len(classes)
     test = stats.binomtest(round(overall * len(classes)), len(classes), guessing, "greater")
     if test.pvalue > 0.05 or held_out <= 1 / n_classes:
@@ -135,40 +152,43 @@ def _require_skill(kept: list[CachedBatch], held: list[CachedBatch], n_classes: 
 
 
 def fit(worker: ConceptShapWorker) -> Record:
-    """Learn the concepts. Gives the weights, the masks' `thresholds` and the model's `accuracy`."""
-    worker.captured()
+    """Learn the concepts, and return the weights, mask `thresholds` and the model's `accuracy`."""
+    worker.captured()  # This raises if every image is blank.
     return worker.steps.retrying(lambda: _fit(worker))
 
 
 def _fit(worker: ConceptShapWorker) -> Record:
     plan = worker.plan
-    kept, held = (worker.batches(held_out=flag) for flag in (False, True))
-    accuracy = _require_skill(kept, held, plan.n_classes)
-    shape = (plan.n_channels, plan.settings.n_concepts)
-    start = bottleneck.initial_weights(*shape, plan.settings.seed, kept[0].activations)
-    weights = bottleneck.train(start, kept)
+    training = worker.batches(held_out=False)
+    held = worker.batches(held_out=True)
+    accuracy = _require_above_chance(training, held, plan.n_classes)
+    start = bottleneck.initial_weights(
+        plan.n_channels, plan.settings.n_concepts, plan.settings.seed, training[0].activations
+    )
+    weights = bottleneck.train(start, training)
     weights["vectors"] = bottleneck.unit_vectors(weights)
-    mean = torch.cat([batch.activations.mean(dim=(1, 2)) for batch in kept]).mean(dim=0)
+    mean = torch.cat([batch.activations.mean(dim=(1, 2)) for batch in training]).mean(dim=0)
     weights["thresholds"] = mean @ weights["vectors"]
     return {"accuracy": accuracy, **{name: w.cpu().numpy() for name, w in weights.items()}}
 
 
 def evaluate_subsets(worker: ConceptShapWorker, task: int, subsets: np.ndarray) -> Record:
-    """The held-out accuracy that is left with each of one task's subsets of the concepts."""
+    """Measure the held-out accuracy with each of one task's subsets of the concepts."""
     return worker.steps.retrying(lambda: _evaluate_subsets(worker, task, subsets))
 
 
 def _evaluate_subsets(worker: ConceptShapWorker, task: int, subsets: np.ndarray) -> Record:
-    record, where = worker.journal.load(FIT_RECORD), worker.device.torch
+    record = worker.journal.load(FIT_RECORD)
+    device = worker.device.torch
     with torch.inference_mode(False):
         weights = {
-            name: torch.as_tensor(values, device=where)
+            name: torch.as_tensor(values, device=device)
             for name, values in record.items()
             if name not in ("accuracy", "thresholds")
         }
         accuracies = []
         start = task * SUBSETS_PER_TASK
-        for subset in torch.as_tensor(subsets[start : start + SUBSETS_PER_TASK], device=where):
+        for subset in torch.as_tensor(subsets[start : start + SUBSETS_PER_TASK], device=device):
             used = weights
             if worker.plan.settings.retrain:
                 used = bottleneck.retrained(weights, worker.batches(held_out=False), subset)

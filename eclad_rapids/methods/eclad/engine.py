@@ -38,10 +38,12 @@ class Concepts:
 
 @dataclass(frozen=True)
 class Described:
+    """What a run of the network gives for some images, still on the device."""
+
     activations: list[Array]
     outcomes: Array  # for `predictions`
     sensitivities: Array | None  # (image, class, y, x)
-    # By batch, class and layer, if kept. They are only written, so joining them would be waste.
+    # By batch, class and layer, if kept. They only go to the store, so batches are not joined.
     gradients: list[list[list[Array]]]
 
 
@@ -69,6 +71,8 @@ def matrices_for(plan: Plan) -> list[Matrices]:
 
 
 class Engine(BaseEngine):
+    """ECLAD's network and per-pixel steps on one device."""
+
     @cached_property
     def matrices(self) -> list[Matrices]:
         return matrices_for(self.plan)
@@ -79,7 +83,11 @@ class Engine(BaseEngine):
         return steps_for(self.device, self.matrices, plan.settings.n_concepts, plan.dtype)
 
     def _map(self, work: Callable[[Steps, slice], T], like: Array, bytes_each: int = 0) -> list[T]:
-        """By default for steps that hold a map per concept: full-size, or at the layers' own."""
+        """Apply `work` to slices of the images of `like`, each small enough for the device.
+
+        `bytes_each` is the memory that one image needs. Its default suits steps that hold a map per
+        concept, at full size or at the layers' own resolution.
+        """
         plan, steps = self.plan, self._steps
         cells = sum(layer.height * layer.width for layer in plan.layers)
         per_concept = plan.map_bytes if steps.holds_maps else 8 * cells
@@ -116,8 +124,10 @@ class Engine(BaseEngine):
         activations = [self.device.from_torch(layer) for layer in forward.activations]
         xp = namespace(activations[0])
         maps, kept = [], []
-        # PyTorch's threads spin for a while after each pass, and would slow the steps in between.
-        for tensors in list(forward.gradients) if keep else forward.gradients:
+        # If the gradients are kept anyway, every backward pass runs first. PyTorch's threads spin
+        # for a while after each pass, and would slow the steps in between.
+        class_gradients = list(forward.gradients) if keep else forward.gradients
+        for tensors in class_gradients:
             gradients = [self.device.from_torch(layer) for layer in tensors]
             maps.append(self._sensitivities(activations, gradients))
             if keep:
@@ -139,7 +149,7 @@ class Engine(BaseEngine):
     def sensitivities(
         self, activations: Sequence[Array], gradients: Sequence[Sequence[np.ndarray]]
     ) -> Array:
-        """The maps, (image, class, y, x), from each class's stored gradients."""
+        """Compute the (image, class, y, x) sensitivity maps from each class's stored gradients."""
         maps = [self._sensitivities(activations, self.upload(layers)) for layers in gradients]
         return namespace(maps[0]).stack(maps, axis=1)
 
@@ -147,8 +157,10 @@ class Engine(BaseEngine):
     def margin_maps(
         self, pixels: torch.Tensor, groups: np.ndarray, weights: np.ndarray | None = None
     ) -> np.ndarray:
-        """Each pixel's sensitivity to its image's class, less its mean one to the others.
-        `weights` multiply each layer's part of that."""
+        """Return each pixel's sensitivity to its image's class, less its mean one to the others.
+
+        `weights` multiply each layer's part of that.
+        """
         factors = [1] * len(self.plan.layers) if weights is None else weights.tolist()
         maps = []
         for rows in slices(len(pixels), self.batching.batch_size):
@@ -156,10 +168,11 @@ class Engine(BaseEngine):
                 pixels[rows], differentiate=True, groups=groups[rows], as_margin=True
             )
             gradients = [g * w for g, w in zip(next(forward.gradients), factors, strict=True)]
-            arrays = (
-                list(map(self.device.from_torch, t)) for t in (forward.activations, gradients)
+            margins = self._sensitivities(
+                [self.device.from_torch(layer) for layer in forward.activations],
+                [self.device.from_torch(layer) for layer in gradients],
             )
-            maps.append(self.device.to_host(self._sensitivities(*arrays)))
+            maps.append(self.device.to_host(margins))
         return finite_gradients(np.concatenate(maps))
 
     @on_device
@@ -168,6 +181,7 @@ class Engine(BaseEngine):
 
     @on_device
     def assign(self, activations: Sequence[Array], concepts: Concepts) -> Array:
+        """Label each pixel with its nearest concept, as (image, y, x)."""
         rule = assignment.NearestCentroid.on_device_of(
             concepts.centroids, concepts.scale, activations
         )
@@ -183,12 +197,12 @@ class Engine(BaseEngine):
 
     @on_device
     def counts(self, labels: Array) -> Array:
-        """Areas, (image, concept)."""
+        """Count each concept's pixels in each image, as (image, concept)."""
         return _join(self._map(lambda steps, rows: steps.counts(labels[rows, ...]), labels))
 
     @on_device
     def lad_sums(self, activations: Sequence[Array], labels: Array) -> dict[str, Array]:
-        """The `sums` of each concept's LADs, and each image's `counts` of them."""
+        """Return the `sums` of each concept's LADs, and each image's `counts` of them."""
 
         def work(steps: Steps, rows: slice) -> tuple[Array, Array]:
             here = labels[rows, ...]
@@ -199,7 +213,10 @@ class Engine(BaseEngine):
 
     @on_device
     def score_maps(self, labels: Array, maps: Array) -> dict[str, Array]:
-        """(image, concept, class) `sums` of sensitivity maps, and (image, concept) `counts`."""
+        """Sum sensitivity maps over each concept's pixels.
+
+        The result has (image, concept, class) `sums` and (image, concept) `counts`.
+        """
 
         def work(steps: Steps, rows: slice) -> tuple[Array, Array]:
             here = labels[rows, ...]
@@ -211,9 +228,9 @@ class Engine(BaseEngine):
     def score_forward(
         self, labels: Array, pixels: torch.Tensor, activations: Sequence[Array]
     ) -> dict[str, Array]:
-        """As `score_maps`, with one forward-mode pass per concept for all classes at once."""
+        """Score as `score_maps` does, with one forward-mode pass per concept for all classes."""
         counts = self.counts(labels)
-        # Worth a wait of its own: each concept that a batch lacks saves a pass.
+        # Waiting for the counts pays off: each concept that a batch lacks saves a pass.
         is_present = self.device.fetch({"counts": counts})["counts"] > 0
         return {
             "sums": self._derivatives(labels, pixels, activations, is_present),
@@ -224,6 +241,7 @@ class Engine(BaseEngine):
     def _derivatives(
         self, labels: Array, pixels: torch.Tensor, layers: Sequence[Array], is_present: np.ndarray
     ) -> Array:
+        """Return the (image, concept, class) sums of sensitivities, as directional derivatives."""
         pixels = self.device.send(pixels)
         sums = pixels.new_zeros((*is_present.shape, self.plan.n_classes), dtype=self.network.dtype)
         for rows in slices(len(pixels), self.batching.batch_size):
@@ -235,9 +253,10 @@ class Engine(BaseEngine):
     def nearest(
         self, activations: Sequence[Array], concepts: Concepts
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each pixel's concept, and its LAD's distance to that centroid. These are host arrays."""
-        steps = {"labels": self.assign, "squares": self._squared_distances}
-        found = self.device.fetch({name: steps[name](activations, concepts) for name in steps})
+        """Return each pixel's concept and its LAD's distance to that centroid, as host arrays."""
+        labels = self.assign(activations, concepts)
+        squares = self._squared_distances(activations, concepts)
+        found = self.device.fetch({"labels": labels, "squares": squares})
         return found["labels"], np.sqrt(found["squares"].clip(0))
 
     @on_device
@@ -250,6 +269,8 @@ class Engine(BaseEngine):
         return _join(self._map(work, activations[0], bytes_each))
 
     def _tangents(self, activations: Sequence[Array], mask: Array) -> list[torch.Tensor]:
+        """Return, per layer, the tangent whose product with a gradient is a mask's sensitivity."""
+
         def work(steps: Steps, rows: slice) -> list[Array]:
             return steps.tangents(_rows(activations, rows), mask[rows, ...])
 

@@ -27,7 +27,7 @@ _TRIED_CUML_DASK = "tried-cuml-dask"
 
 
 def fit_sample(runner: BlockRunner, pool: Pool, plan: Plan) -> Record:
-    """Return the `centroids`, the channels' `scale`, and the `backend` that ran."""
+    """Cluster the sample. Return the `centroids`, the channels' `scale` and the `backend` used."""
     session = runner.session
     if plan.settings.clusterer == "minibatch":
         return session.call(_fit_on_one_device, "seeding only")
@@ -53,12 +53,14 @@ def _seeded(worker: EcladWorker) -> tuple[Array, Frame, np.ndarray]:
     shares = list(zip(channels, layer_shares(layers), strict=True)) if settings.focus else []
     points = device.from_host(_sample(worker))
     frame = Frame.adopt(points, device, standardize=settings.standardize, shares=shares)
-    frame = frame.on_sphere(points) if settings.focus else frame
+    if settings.focus:
+        frame = frame.on_sphere(points)
     seeds = kmeans.seed_centroids(points, settings.n_concepts, settings.seed, frame.rounding)
     return points, frame, device.to_host(seeds)
 
 
 def _fitted(frame: Frame, centroids: np.ndarray, backend: str) -> Record:
+    """Build the record that `fit_sample` returns, from centroids that are still in the frame."""
     return {"centroids": frame.leave(centroids), "scale": frame.scale, "backend": backend}
 
 
@@ -121,6 +123,7 @@ def _frame_and_seeds(worker: EcladWorker) -> tuple[Frame, np.ndarray]:
 
 
 def _sample_rows(worker: EcladWorker, rows: slice, frame: Frame) -> Array:
+    """Put one GPU's rows of the sample on it, in the frame, for `cuml.dask` to read."""
     rapids.import_cuml(distributed=True)
     torch.cuda.empty_cache()
     return worker.engine.upload([frame.enter(_sample(worker)[rows])])[0]
@@ -129,6 +132,7 @@ def _sample_rows(worker: EcladWorker, rows: slice, frame: Frame) -> Array:
 def _refine_across_gpus(
     session: "DaskSession", plan: Plan, frame: Frame, start: np.ndarray
 ) -> tuple[np.ndarray, int]:
+    """Run `cuml.dask` up to one step before its end. Return the centroids and the steps taken."""
     shape = (sample_size(plan.n_images, plan.settings.n_concepts), plan.n_channels)
     points = session.spread_rows(shape, rapids.empty_like(start), _sample_rows, frame)
     fit = partial(rapids.cuml_dask_kmeans, session.client, points, start, frame.tolerance)
@@ -136,6 +140,7 @@ def _refine_across_gpus(
 
 
 def _finish(worker: EcladWorker, frame: Frame, centroids: np.ndarray, steps: int) -> Record:
+    """Go on from where `cuml.dask` stopped, with the built-in k-means on one GPU."""
     (points,) = worker.engine.upload([frame.enter(_sample(worker))])
     finish = partial(kmeans.finish, points, centroids, steps, frame.tolerance, worker.device)
     return _fitted(frame, worker.batching.retrying(finish), "cuml.dask")

@@ -1,6 +1,7 @@
 """`--focus`: cluster directions, mostly by the fine layers, and mostly where the evidence is.
 
-The constants were chosen on half of the magnetic tile images. docs/audit.md has the other half.
+The constants were chosen on half of the magnetic tile images. docs/audit.md has the results on the
+other half.
 """
 
 from collections.abc import Sequence
@@ -17,20 +18,25 @@ def _cells(layers: Sequence[Layer]) -> np.ndarray:
 
 
 def layer_shares(layers: Sequence[Layer]) -> np.ndarray:
-    """Each layer's part in the distances. Past the two finest resolutions it falls quickly, since
-    coarse layers draw halos."""
+    """Return each layer's share in the distances.
+
+    Past the two finest resolutions the share falls quickly, since coarse layers draw halos.
+    """
     cells = _cells(layers)
     return (cells / np.unique(cells)[-2:][0]).clip(max=1) ** 2
 
 
 def evidence_weights(layers: Sequence[Layer]) -> np.ndarray:
-    """The same shares in the evidence. A layer spreads its gradient over all its cells."""
+    """Return the weights that give the layers their `layer_shares` in the evidence too.
+
+    A layer spreads its gradient over all its cells, so its weight grows with their number.
+    """
     weights = layer_shares(layers) * _cells(layers)
     return weights / weights.max()
 
 
 def draw_pixels(evidence: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """(y, x) rows, drawn by a power of the evidence, or evenly from an image that has none."""
+    """Draw (y, x) rows in proportion to a power of the evidence, or evenly if there is none."""
     positive = evidence.clip(0).ravel().astype(float)
     weights = (positive / positive.max()) ** _SHARPNESS if positive.any() else positive + 1
     drawn = rng.choice(len(weights), count, p=weights / weights.sum())

@@ -17,7 +17,10 @@ _MIN_AGREEMENT, _TOLERANCE = 0.999, 1e-4
 
 
 def steps_for(device: Device, matrices: Sequence[Matrices], n_concepts: int, dtype: str) -> Steps:
-    """The caller holds the device."""
+    """Return the fastest per-pixel steps for a device. CUDA kernels must pass a check first.
+
+    The caller holds the device.
+    """
     like = device.from_host(np.zeros(1, dtype))
     if device.kind == "cpu":
         from eclad_rapids.lads.cpu_steps import CpuSteps  # Numba is slow to import.
@@ -43,20 +46,24 @@ def steps_for(device: Device, matrices: Sequence[Matrices], n_concepts: int, dty
 def _first_difference(
     fused: Steps, plain: Steps, device: Device, matrices: Sequence[Matrices], dtype: str
 ) -> str | None:
-    """Compare the two on random values, in the run's own shapes."""
-    rng, n_images, channels = np.random.default_rng(0), 2, 35  # more channels than a warp has
+    """Say where the fused and the plain steps first differ, or return None if they agree.
+
+    They are compared on random values, in the run's own shapes.
+    """
+    rng = np.random.default_rng(0)
+    n_images = 2
+    channels = 35  # more than the 32 threads of a warp
 
     def random(*shape: int) -> np.ndarray:
         return device.from_host(rng.normal(size=shape).astype(dtype))
 
     shapes = [(n_images, m.y.shape[1], m.x.shape[1], channels) for m in matrices]
-    activations, gradients = ([random(*shape) for shape in shapes] for _ in range(2))
+    activations = [random(*shape) for shape in shapes]
+    gradients = [random(*shape) for shape in shapes]
     centroids = rng.normal(size=(plain.n_concepts, channels * len(matrices)))
     rule = NearestCentroid.on_device_of(centroids, np.ones(centroids.shape[1]), activations)
-    labels, maps = (
-        plain.assign(activations, rule),
-        random(n_images, 2, *plain.upsampling.linear.size),
-    )
+    labels = plain.assign(activations, rule)
+    maps = random(n_images, 2, *plain.upsampling.linear.size)
     if device.to_host(fused.assign(activations, rule) == labels).mean() < _MIN_AGREEMENT:
         return "the labels differ"
 

@@ -48,22 +48,26 @@ _SINGLE_CLASS = (
 def _prepare(
     inputs: Inputs, settings: Settings, names: Sequence[str] | None
 ) -> tuple[tuple[Layer, ...], str]:
+    """Choose the layers to tap, and the way to score."""
     layers = choose_layers(inputs.module, layers_in_frame(inputs.trace, names), names)
-    return layers, _scoring(inputs, settings, layers)
+    return layers, _choose_scoring(inputs, settings, layers)
 
 
-def _scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> str:
+def _choose_scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> str:
+    """Choose "forward" or "backward" scoring, by the settings, the cost and the model."""
     many_classes = len(inputs.class_outputs) > _FORWARD_MODE_COST * settings.n_concepts
     if settings.scoring == "backward" or (settings.scoring == "auto" and not many_classes):
         return "backward"
-    here = next((value.device for value in inputs.module.parameters()), torch.device("cpu"))
+    device = next((value.device for value in inputs.module.parameters()), torch.device("cpu"))
     head = Head(
         outputs=inputs.class_outputs,
         names=inputs.images.class_names,
         score=settings.target,
         location=inputs.trace.logit_location,
     )
-    network = Network(copy.deepcopy(inputs.module), layers, head, inputs.images.preprocessing, here)
+    network = Network(
+        copy.deepcopy(inputs.module), layers, head, inputs.images.preprocessing, device
+    )
     if (obstacle := network.forward_mode_obstacle()) is not None:
         report_fallback(
             "model",
@@ -116,13 +120,17 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
         totals = runner.total("score", "Scoring the concepts", worker.score, concepts)
         _write_results(store, concepts, importance.ClassTotals(**totals))
     clustering = {"sample_backend": str(fitted["backend"]), "labels_moved": moved}
-    return {"clustering": clustering, "warnings": [_SINGLE_CLASS] * (plan.n_classes == 1)}
+    warnings = [_SINGLE_CLASS] if plan.n_classes == 1 else []
+    return {"clustering": clustering, "warnings": warnings}
 
 
 def _exact_passes(
     runner: BlockRunner, plan: Plan, concepts: Concepts
 ) -> tuple[Concepts, list[float]]:
-    """Lloyd's algorithm over every pixel. Also gives the share of labels moved, from pass 2 on."""
+    """Refine the concepts by Lloyd's algorithm over every pixel.
+
+    Also return the share of labels that moved in each pass, from the second on.
+    """
     earlier = None
     moved = []
     for number in range(1, plan.settings.max_passes + 1):
@@ -135,7 +143,8 @@ def _exact_passes(
             earlier,
         )
         centroids = moved_to_means(concepts.centroids, totals["sums"], totals["counts"])
-        earlier, concepts = concepts, Concepts(centroids, concepts.scale)
+        earlier = concepts
+        concepts = Concepts(centroids, concepts.scale)
         if number > 1:
             moved.append(float(totals["moved"] / totals["counts"].sum()))
             if moved[-1] < _SETTLED:
@@ -144,12 +153,12 @@ def _exact_passes(
 
 
 def _minibatch(runner: BlockRunner, plan: Plan, concepts: Concepts) -> Concepts:
-    """Each step needs the one before it, so this runs on a single worker."""
-    order = (
-        random_generator(plan.settings.seed, Stream.MINIBATCH_ORDER)
-        .permutation(plan.n_images)
-        .tolist()
-    )
+    """Refine the concepts by one sweep of mini-batch k-means over the shuffled images.
+
+    Each step needs the one before it, so this runs on a single worker.
+    """
+    rng = random_generator(plan.settings.seed, Stream.MINIBATCH_ORDER)
+    order = rng.permutation(plan.n_images).tolist()
     step = _MINIBATCHES_PER_RECORD * worker.IMAGES_PER_MINIBATCH
     state: Record = {
         "centroids": concepts.centroids,
@@ -158,9 +167,9 @@ def _minibatch(runner: BlockRunner, plan: Plan, concepts: Concepts) -> Concepts:
     for start in track(range(0, len(order), step), "Mini-batches", math.ceil(len(order) / step)):
         name = f"minibatch-{start}"
         if name not in runner.journal:
-            now = Concepts(state["centroids"], concepts.scale)
+            current = Concepts(state["centroids"], concepts.scale)
             images = order[start : start + step]
-            result = runner.session.call(worker.minibatch_steps, images, now, state["seen"])
+            result = runner.session.call(worker.minibatch_steps, images, current, state["seen"])
             runner.journal.save(name, result)
         state = runner.journal.load(name)
     return Concepts(state["centroids"], concepts.scale)

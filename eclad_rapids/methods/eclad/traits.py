@@ -11,7 +11,7 @@ from eclad_rapids.store.group import Store
 
 def _read_scores(store: Store, _class_names: Sequence[str], presence: np.ndarray) -> ConceptScores:
     own, contrastive = store.read("mean_sensitivity"), store.read("contrastive_sensitivity")
-    # Not from CS, which is as large for the class that a concept is missing from.
+    # Support does not use CS, which is just as large for a class that lacks the concept.
     support = presence * (own - store.read("mean_rival_sensitivity"))
     return ConceptScores(support, {"sensitivity": own, "contrastive_sensitivity": contrastive})
 

@@ -1,4 +1,4 @@
-"""A worker's state, and the tasks that it runs on a block."""
+"""ECLAD's worker, and the tasks that it runs on a block."""
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
@@ -28,11 +28,12 @@ IMAGES_PER_MINIBATCH = 2
 
 
 class EcladWorker(ExtractionWorker):
-    """Finds a block's descriptors in its cache, else in the store or by running the model."""
+    """A worker that gets a block's descriptors from its cache, the store or the model."""
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
-        plan, cache_size = self.plan, job.extra
+        plan = self.plan
+        cache_size = job.extra
         self.cache = BlockCache(budget.cache_capacity(plan, cache_size, self.device))
         self.batching = Batching(
             self.device, min(job.batch_size, plan.block_size), self.cache.shrink
@@ -47,11 +48,13 @@ class EcladWorker(ExtractionWorker):
 
     @cached_property
     def sample_positions(self) -> np.ndarray:
+        """The (image, y, x) rows of the pixels whose LADs are sampled, over the whole run."""
         plan = self.plan
         count = sample_size(plan.n_images, plan.settings.n_concepts)
         return sample_positions(plan.n_images, plan.preprocessing.size, count, plan.settings.seed)
 
     def stored(self, group: str, block: int, *others: int) -> list[np.ndarray]:
+        """Read each layer's stored "lads" or "gradients" for a block. `others` picks the class."""
         names = (layer_array(group, layer.name) for layer in self.plan.layers)
         rows = self.plan.rows(block)
         return [self.store.read(name, rows, *others, mapped=True) for name in names]
@@ -61,16 +64,18 @@ class EcladWorker(ExtractionWorker):
         return kept[0] if kept else self.keep_pixels(block, super().pixels(block))
 
     def keep_pixels(self, block: int, pixels: torch.Tensor) -> torch.Tensor:
-        """Move them to the device, and cache them if the network may have to see them again."""
+        """Move pixels to the device, and cache them if the network may have to see them again."""
         pixels = self.engine.send(pixels)
         if not self.reads_gradients:
             self.cache.offer(("pixels", block), [pixels])
         return pixels
 
     def activations(self, block: int, pixels: torch.Tensor | None = None) -> Sequence[Array]:
+        """Return a block's activations on the device, from the store, the cache or the model."""
         if self.reads_lads:  # The system's file cache holds them as well as ours could.
-            for layer in self.plan.layers if block + 1 < self.plan.n_blocks else ():
-                self.store.prefetch(layer_array("lads", layer.name), self.plan.rows(block + 1))
+            if block + 1 < self.plan.n_blocks:
+                for layer in self.plan.layers:
+                    self.store.prefetch(layer_array("lads", layer.name), self.plan.rows(block + 1))
             return self.engine.upload(self.stored("lads", block))
         activations = self.cache.get(("activations", block))
         if activations is None:
@@ -94,17 +99,19 @@ def capture(worker: EcladWorker, block: int) -> Record:
     if fits and not worker.reads_lads:
         worker.cache.offer(("activations", block), described.activations, evictable=True)
     maps = [described.sensitivities]
-    has_maps = differentiate and worker.cache.offer(("sensitivities", block), maps)
+    maps_are_cached = False
+    if differentiate:
+        maps_are_cached = worker.cache.offer(("sensitivities", block), maps)
 
-    chunks = _chunks(worker, described, rows)
+    chunks = _descriptor_writes(worker, described, rows)
     wanted: dict[Hashable, Array] = {
         (i, j): piece for i, chunk in enumerate(chunks) for j, piece in enumerate(chunk.values)
     }
     wanted["outcomes"] = described.outcomes
-    if worker.reads_gradients and not has_maps:
-        # A fraction of the gradients' size, so scoring need not read those back.
+    if worker.reads_gradients and not maps_are_cached:
+        # The maps are far smaller than the gradients, and spare scoring from reading those back.
         wanted["maps"] = described.sensitivities
-    if len(positions := _positions(worker, block, pixels)):
+    if len(positions := _block_sample_positions(worker, block, pixels)):
         wanted["sample"] = engine.sample(described.activations, positions)
     found = worker.device.fetch(wanted)
 
@@ -122,17 +129,20 @@ def capture(worker: EcladWorker, block: int) -> Record:
 def redraw(worker: EcladWorker, block: int) -> Record:
     """Sample a captured block's LADs again. Which pixels are drawn depends on the whole list."""
     pixels = worker.pixels(block)
-    if not len(positions := _positions(worker, block, pixels)):
+    if not len(positions := _block_sample_positions(worker, block, pixels)):
         return {"sample": np.empty((0, worker.plan.n_channels), worker.plan.dtype)}
     sample = worker.engine.sample(worker.activations(block, pixels), positions)
     return worker.device.fetch({"sample": sample})
 
 
-def _chunks(worker: EcladWorker, described: Described, rows: slice) -> list[Write]:
+def _descriptor_writes(worker: EcladWorker, described: Described, rows: slice) -> list[Write]:
     """List what the store is to get of a block's LADs and gradients, still on the device."""
+    if not worker.plan.stores_lads:
+        return []
     chunks = []
-    for position, layer in enumerate(worker.plan.layers if worker.plan.stores_lads else ()):
-        name, lads = layer_array("lads", layer.name), [described.activations[position]]
+    for position, layer in enumerate(worker.plan.layers):
+        name = layer_array("lads", layer.name)
+        lads = [described.activations[position]]
         chunks.append(Write(name, lads, (rows,), evict=not worker.reads_lads))
         for k, gradients in enumerate(zip(*described.gradients, strict=True)):
             pieces = [batch[position][:, None, ...] for batch in gradients]
@@ -141,12 +151,13 @@ def _chunks(worker: EcladWorker, described: Described, rows: slice) -> list[Writ
     return chunks
 
 
-def _positions(worker: EcladWorker, block: int, pixels: torch.Tensor) -> np.ndarray:
-    """The block's part of the sample, as (image, y, x) rows."""
+def _block_sample_positions(worker: EcladWorker, block: int, pixels: torch.Tensor) -> np.ndarray:
+    """Return the block's part of the sample, as (image in the block, y, x) rows."""
     plan, rows = worker.plan, worker.plan.rows(block)
     part = plan.part_in(block, worker.sample_positions[:, 0])
     positions = worker.sample_positions[part] - [rows.start, 0, 0]
     if plan.settings.focus:
+        # Half of the sample moves: the even rows, counted over the whole run.
         _move_to_evidence(worker, positions[part.start % 2 :: 2], pixels, rows)
     return positions
 
@@ -154,11 +165,12 @@ def _positions(worker: EcladWorker, block: int, pixels: torch.Tensor) -> np.ndar
 def _move_to_evidence(
     worker: EcladWorker, positions: np.ndarray, pixels: torch.Tensor, rows: slice
 ) -> None:
-    """Draw the y and x of these (image, y, x) rows again, in place."""
+    """Draw the y and x of these (image, y, x) rows again, in place, where the evidence is."""
     images = np.unique(positions[:, 0])
     if not len(images):
         return
-    groups, weights = worker.images.groups(rows), focus.evidence_weights(worker.plan.layers)
+    groups = worker.images.groups(rows)
+    weights = focus.evidence_weights(worker.plan.layers)
     maps = worker.engine.margin_maps(pixels[images], groups[images], weights)
     for image, evidence in zip(images, maps, strict=True):
         here = positions[:, 0] == image
@@ -187,7 +199,7 @@ def lloyd_pass(
 def minibatch_steps(
     worker: EcladWorker, images: Sequence[int], concepts: Concepts, seen: np.ndarray
 ) -> Record:
-    """Algorithm 1's loop over the given images, two at a time."""
+    """Run the mini-batch updates of the paper's Algorithm 1 on these images, two at a time."""
     centroids = concepts.centroids
     for start in range(0, len(images), IMAGES_PER_MINIBATCH):
         activations = activations_of(worker, images[start : start + IMAGES_PER_MINIBATCH])
@@ -200,6 +212,7 @@ def minibatch_steps(
 
 
 def activations_of(worker: EcladWorker, images: Sequence[int]) -> list[Array]:
+    """Return the activations of some images, which may lie in different blocks."""
     places = [divmod(image, worker.plan.block_size) for image in images]
     picked = []
     for block, group in groupby(places, key=lambda place: place[0]):
@@ -211,7 +224,8 @@ def activations_of(worker: EcladWorker, images: Sequence[int]) -> list[Array]:
             pixels = worker.read_again(images)
             return worker.engine.describe(pixels).activations
         with worker.device.computing():
-            xp = namespace(layers[0])  # Copies, so that each block can be freed.
+            xp = namespace(layers[0])
+            # The rows are copied, so that each block can be freed.
             picked += [[xp.asarray(a[row, ...], copy=True) for a in layers] for _, row in group]
     with worker.device.computing():
         return [xp.stack(rows) for rows in zip(*picked, strict=True)]
@@ -239,6 +253,7 @@ def score(worker: EcladWorker, block: int, concepts: Concepts) -> Record:
 def _activations_and_sensitivities(
     worker: EcladWorker, block: int
 ) -> tuple[Sequence[Array], Array]:
+    """Return a block's activations and sensitivity maps, from the cheapest place that has them."""
     if (cached := worker.cache.take(("sensitivities", block))) is not None:
         return worker.activations(block), cached[0]
     if f"{SENSITIVITY_STAGE}/{block}" in worker.journal:
@@ -246,7 +261,7 @@ def _activations_and_sensitivities(
             [worker.journal.load(f"{SENSITIVITY_STAGE}/{block}")["maps"]]
         )
         return worker.activations(block), maps
-    if worker.reads_gradients:  # The worker that had them in its cache is gone.
+    if worker.reads_gradients:  # The worker that had the maps in its cache is gone.
         activations = worker.activations(block)
         gradients = (worker.stored("gradients", block, k) for k in range(worker.plan.n_classes))
         return activations, worker.engine.sensitivities(activations, list(gradients))
