@@ -26,7 +26,7 @@ from eclad_rapids.execution.pool_choice import default_workers
 from eclad_rapids.methods.extract import extract
 from eclad_rapids.options.choices import DeviceName
 from eclad_rapids.runs.run import Run
-from eclad_rapids.store.dense import layer_array
+from eclad_rapids.store.dense import layer_array_name
 
 _MODULES = ("torch", "timm", "numpy", "zarr", "sklearn", "distributed")
 _GPU_MODULES = {
@@ -145,7 +145,7 @@ def _distance(run: Run, reference: Run) -> dict[str, Any]:
     shared = np.bincount(pairs.ravel(), minlength=_CONCEPTS**2).reshape(_CONCEPTS, -1)
     theirs, ours = linear_sum_assignment(shared, maximize=True)
     importances = [abs(r.read("relative_importance")) for r in (reference, run)]
-    wanted, found = (r.read(layer_array("lads", r.layers[-1])) for r in (reference, run))
+    wanted, found = (r.read(layer_array_name("lads", r.layers[-1])) for r in (reference, run))
     return {
         "ran_in": run.settings["precision"],
         "activation_error": float(abs(found - wanted).max() / abs(wanted).max()),

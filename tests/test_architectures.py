@@ -180,7 +180,10 @@ def test_a_processor_that_cannot_be_described_needs_mean_and_std(tmp_path, extra
     transformers.EfficientNetImageProcessor(size=32, rescale_offset=True).save_pretrained(tmp_path)
     with pytest.raises(eclad.InputError, match="does more than resize"):
         extract(str(tmp_path))
-    assert preprocessing_of(eclad.load_model(str(tmp_path)), sets_colours=True).size == (32, 32)
+    assert preprocessing_of(eclad.load_model(str(tmp_path)), sets_colours=True).size == (
+        32,
+        32,
+    )
 
 
 def test_loading_from_hugging_face_fetches_no_kernels(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.behaviour import checked_trace, coverage_warnings, layers_in_frame
+from eclad_rapids.models.behaviour import aligned_layers, checked_trace, coverage_warnings
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.loading import ModelSource
 from tests.helpers import Wrapped, assert_close, tiny_net
@@ -24,7 +24,7 @@ def examine(model, names=None):
     """The layers that a run would choose, and its cautions about them."""
     module, _ = ModelSource(model).load()
     traced = checked_trace(module, SMALL, 2)
-    chosen = choose_layers(module, layers_in_frame(traced, names), names)
+    chosen = choose_layers(module, aligned_layers(traced, names), names)
     return [layer.name for layer in chosen], coverage_warnings(traced, chosen)
 
 

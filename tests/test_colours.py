@@ -14,7 +14,7 @@ from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.previews import preview
 from eclad_rapids.images.tensors import normalise
-from eclad_rapids.images.transforms import OwnTransform, is_same_transform
+from eclad_rapids.images.transforms import UserTransform, is_same_transform
 from eclad_rapids.models import image_processors
 from eclad_rapids.pipeline.provenance import ModelRecord
 from tests.helpers import Wrapped, opened_inputs, tiny_net
@@ -56,7 +56,7 @@ def test_a_datasets_own_normalisation_is_undone_for_pictures(patches, name):
 
 def test_fingerprints_see_colour(patches):
     rgb, bgr = (
-        OwnTransform(function, 3).described(Preprocessing()).transform
+        UserTransform(function, 3).described(Preprocessing()).transform
         for function in (to_tensor, lambda picture: to_tensor(picture).flip(0))
     )
     assert not is_same_transform(rgb, bgr)

@@ -6,7 +6,7 @@ import tifffile
 from PIL import Image
 
 from eclad_rapids import InputError
-from eclad_rapids.images.decoding import open_picture, read_picture
+from eclad_rapids.images.decoding import read_flattened, read_picture
 from eclad_rapids.images.folders import find_class_folders
 from eclad_rapids.images.preprocessing import Preprocessing
 
@@ -14,7 +14,7 @@ GREY = (np.arange(48).reshape(6, 8) * 5).astype(np.uint8)
 
 
 def read(path, **options):
-    return Preprocessing(GREY.shape, **options).resize(open_picture(path))
+    return Preprocessing(GREY.shape, **options).resize(read_flattened(path))
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def fused_device(request):
 
 def fused_steps(device, matrices, n_concepts, dtype="float32"):
     steps = steps_for(device, matrices, n_concepts, dtype)
-    assert not steps.holds_maps
+    assert not steps.builds_full_size_maps
     return steps
 
 

@@ -37,7 +37,7 @@ def test_the_estimate_of_files_is_just_above_the_count(extract, tmp_path, monkey
     counts, seal = [], output.seal
 
     def counting(store, **attributes):
-        counts.append(store.files_on_disk())
+        counts.append(store.inode_count())
         seal(store, **attributes)
 
     monkeypatch.setattr(output, "seal", counting)

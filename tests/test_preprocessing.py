@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.transforms import OwnTransform
+from eclad_rapids.images.transforms import UserTransform
 from tests.helpers import assert_same_result, red_detector, tiny_net
 
 DEFAULT = Preprocessing()
@@ -42,7 +42,7 @@ def test_a_crop_is_torchvisions_to_the_bit(height, width, shorter, bicubic):
     ],
 )
 def test_a_transforms_window_is_measured(transform, window):
-    np.testing.assert_allclose(OwnTransform(transform, 3).window((80, 120)), window, atol=0.5)
+    np.testing.assert_allclose(UserTransform(transform, 3).window((80, 120)), window, atol=0.5)
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.original_inputs import inputs_of_run
 from eclad_rapids.runs.ground_truth import MaskLegend, find_masks, read_legend
-from eclad_rapids.runs.run import Run, read_afresh
+from eclad_rapids.runs.run import Run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
@@ -67,7 +67,7 @@ def audit(options: AuditOptions) -> Audit:
     >>> list(result.shortcuts.index)  # The masks were found beside the data.
     ['A', 'B']
     """
-    path = read_afresh(options.run).path
+    path = reopen_run(options.run).path
     with sole_writer(path.resolve()):
         arrays, details = _run_checks(StoredRun.open(path), options)
         Store.open_finished(path, writable=True).replace_section(SECTION, arrays, details)
@@ -98,7 +98,7 @@ def _run_checks(run: StoredRun, options: AuditOptions) -> tuple[dict[str, Any], 
             extra=positions,
             batch_size=options.batch_size or default_batch_size(pool.device, plan.n_pixels),
             precision=plan.settings.precision,
-            overlaps=False,
+            runs_concurrently=False,
         )
         with pool.session(job) as session:
             table, arrays = _check_shortcuts(session, run, positions, inputs.images, region)
@@ -163,7 +163,9 @@ def _check_shortcuts(
     found: list[experiments.Evidence] = []
     for part in track(parts, "Locating the evidence", len(blocks)):
         # Only the first few still have maps, so only they are ranked against the new block.
-        found[: experiments.SHOWN] = experiments.with_few_maps(found[: experiments.SHOWN] + part)
+        found[: experiments.N_PICTURES] = experiments.ranked_keeping_top_maps(
+            found[: experiments.N_PICTURES] + part
+        )
     table = shortcuts.by_class(found, images).to_dict("records")
     return table, shortcuts.pictures(found, images, positions)
 

@@ -10,7 +10,7 @@ from scipy import ndimage
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.execution.batching import on_device
+from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.execution.job import Job
 from eclad_rapids.images.masks import MaskFiles
 from eclad_rapids.methods.base.worker import RunWorker
@@ -18,14 +18,14 @@ from eclad_rapids.methods.eclad.engine import Engine
 from eclad_rapids.runs.ground_truth import MaskLegend
 from eclad_rapids.runs.summary import is_present
 
-SHOWN = 6  # how many images keep their evidence maps, for the report
+N_PICTURES = 6  # how many images keep their evidence maps, for the report
 _DEVIATIONS = 3  # evidence starts this many median absolute deviations above the median
 
 
 class _AuditEngine(Engine):
     """Extends ECLAD's engine with the forward pass that the removal check needs."""
 
-    @on_device
+    @retry_on_out_of_memory
     def log_odds(self, pixels: torch.Tensor, output: int) -> np.ndarray:
         """Return the log-odds of one output against all others.
 
@@ -54,7 +54,7 @@ class AuditWorker(RunWorker):
     def read(self, block: int) -> tuple[range, torch.Tensor, np.ndarray]:
         """Return the indices in the job, the pixels and the labels of a block's audited images."""
         rows = self.plan.rows(block)
-        chosen = self.plan.part_in(block, self.positions)
+        chosen = self.plan.indices_in_block(block, self.positions)
         within = self.positions[chosen] - rows.start
         batch = self.images.read_many(chosen, self.device)
         differs = batch.digests != self.store.read("image_digest", rows)[within]
@@ -103,13 +103,13 @@ def locate_evidence(
             outside = np.bincount(labels_outside, evidence[~allowed], n_concepts)
             area = np.bincount(labels_outside, minlength=n_concepts) / plan.n_pixels
             found.append(Evidence(index, evidence.sum(), outside, area, (evidence, allowed)))
-    return with_few_maps(found)
+    return ranked_keeping_top_maps(found)
 
 
-def with_few_maps(found: Sequence[Evidence]) -> list[Evidence]:
-    """Sort images by their evidence outside, most first. Only the first `SHOWN` keep maps."""
+def ranked_keeping_top_maps(found: Sequence[Evidence]) -> list[Evidence]:
+    """Sort images by their evidence outside, most first. Only the first `N_PICTURES` keep maps."""
     ranked = sorted(found, key=lambda image: -image.outside.sum())
-    return ranked[:SHOWN] + [image._replace(maps=None) for image in ranked[SHOWN:]]
+    return ranked[:N_PICTURES] + [image._replace(maps=None) for image in ranked[N_PICTURES:]]
 
 
 def remove_concepts(worker: AuditWorker, block: int, concepts: Sequence[int]) -> np.ndarray:

@@ -8,7 +8,7 @@ import pandas as pd
 from eclad_rapids._files import StrPath
 from eclad_rapids.audits import confounders
 from eclad_rapids.audits.verdict import classes_beyond, verdict
-from eclad_rapids.runs.run import Run, read_afresh
+from eclad_rapids.runs.run import Run, reopen_run
 
 SECTION = "audit"
 CONCEPT_COLUMNS = ("low", "high", "stability", "removal", "random_removal")
@@ -37,7 +37,7 @@ def read_audit(run: Run | StrPath) -> "Audit | None":
     >>> eclad.read_audit(run) is None
     True
     """
-    stored = read_afresh(run)
+    stored = reopen_run(run)
     return None if stored.attributes.get(SECTION) is None else Audit(Run(stored.path))
 
 
@@ -64,7 +64,7 @@ class Audit:
     """
 
     def __init__(self, run: Run) -> None:
-        self._run = read_afresh(run)
+        self._run = reopen_run(run)
         self._details: dict[str, Any] = self._run.attributes[SECTION]
         self._columns = {
             name: self._run.store.read(f"{SECTION}/{name}") for name in CONCEPT_COLUMNS

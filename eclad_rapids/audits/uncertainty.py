@@ -115,7 +115,7 @@ def _shared_pixels(run: StoredRun, positions: np.ndarray, other: Store) -> np.nd
     plan, n = run.plan, run.n_concepts
     shared = np.zeros(n * n, np.int64)
     for block in plan.blocks_holding(positions):
-        rows, part = plan.rows(block), plan.part_in(block, positions)
+        rows, part = plan.rows(block), plan.indices_in_block(block, positions)
         chosen = slice(part.start, part.stop)
         ours = run.store.read("labels", rows)[positions[chosen] - rows.start].astype(np.int64)
         shared += np.bincount((n * ours + other.read("labels", chosen)).ravel(), minlength=n * n)

@@ -3,7 +3,7 @@
 import eclad_rapids as eclad
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, NoReport, with_flags
-from eclad_rapids.cli.output import check_report_path, records, rounded
+from eclad_rapids.cli.output import check_report_path, records, rounded_table
 from eclad_rapids.options.checks import AuditOptions
 
 
@@ -19,8 +19,8 @@ def audit(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     shortcuts = None if result.shortcuts is None else result.shortcuts.reset_index()
     parts = ["\n  ".join([result.verdict, *result.findings])]
     if shortcuts is not None:
-        parts.append(rounded(shortcuts))
-    parts.append(rounded(result.concepts.reset_index()))
+        parts.append(rounded_table(shortcuts))
+    parts.append(rounded_table(result.concepts.reset_index()))
     if result.failed:
         parts.append(f"Failed: a class has over {arguments['fail_above']} of its evidence outside.")
     if report:

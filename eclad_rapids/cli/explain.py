@@ -32,7 +32,7 @@ def explain(
     files = named_images(options.images, options.pattern)
     explain_files = partial(explain_images, opened, options)
     index = write_explanations(
-        opened, explain_files, files, out, options=options.novel_beyond, overwrite=overwrite
+        opened, explain_files, files, out, novel_beyond=options.novel_beyond, overwrite=overwrite
     )
     novel = [entry["image"] for entry in index if entry["novel_area"] > 0]
     text = (

@@ -13,7 +13,7 @@ def layers(arguments: Arguments) -> Outcome:
     """List the layers that --layers takes, and mark those used by default."""
     from eclad_rapids.models import loading
     from eclad_rapids.models.architectures import build_model
-    from eclad_rapids.models.behaviour import checked_trace, layers_in_frame
+    from eclad_rapids.models.behaviour import aligned_layers, checked_trace
     from eclad_rapids.models.layer_choice import choose_layers
 
     model, weights = arguments["model"], arguments["weights"]
@@ -23,7 +23,7 @@ def layers(arguments: Arguments) -> Outcome:
     else:
         module = loading.load_model(model, weights)
     preprocessing = loading.preprocessing_of(module).overridden(arguments["size"])
-    found = layers_in_frame(checked_trace(module, preprocessing))
+    found = aligned_layers(checked_trace(module, preprocessing))
     chosen = choose_layers(module, found)
     rows = [
         (

@@ -29,10 +29,10 @@ def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
 
 
 def describe_run(result: "Run", report: Path | None = None) -> Outcome:
-    from eclad_rapids.runs.run import read_afresh
+    from eclad_rapids.runs.run import reopen_run
     from eclad_rapids.runs.wording import headline
 
-    run = read_afresh(result)
+    run = reopen_run(result)
     concepts, attributes = result.concepts, run.attributes
     rows = [
         (
@@ -61,13 +61,13 @@ def describe_consistency(result: "Consistency", report: Path | None = None) -> O
         "images": records(result.images),
         "without_detection": result.without_detection,
     }
-    return _outcome(result, report, document, rounded(result.models))
+    return _outcome(result, report, document, rounded_table(result.models))
 
 
 def describe_fairness(result: "Fairness", report: Path | None = None) -> Outcome:
     columns = ["label", "a", "b", "layer", "score", "spread", "accuracy", "strength", "verdict"]
     tables = (result.layers[columns], result.pairs.assign(layer="all")[columns])
-    text = "\n\n".join(map(rounded, tables))
+    text = "\n\n".join(map(rounded_table, tables))
     return _outcome(result, report, {"without_detection": result.without_detection}, text)
 
 
@@ -92,7 +92,7 @@ def describe_study(result: "StudyResult") -> Outcome:
     return Outcome(document, text, failed=failed > 0)
 
 
-def rounded(frame: "pd.DataFrame") -> str:
+def rounded_table(frame: "pd.DataFrame") -> str:
     """Lay a table out as text, with its floats to two decimals."""
     shown = frame.map(lambda cell: f"{cell:z.2f}" if isinstance(cell, float) else cell)
     return table([shown.columns, *shown.itertuples(index=False)])

@@ -21,7 +21,7 @@ class _HasBatching(Protocol):
 E = TypeVar("E", bound=_HasBatching)
 
 
-def on_device(step: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
+def retry_on_out_of_memory(step: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
     """Make a method hold the device, and try again with less memory if that runs out."""
 
     @wraps(step)

@@ -33,7 +33,7 @@ from eclad_rapids.backend import precision
 from eclad_rapids.backend.device import INSTALL_GPU_EXTRA, choose_device, limit_cores
 from eclad_rapids.errors import InputError, RunError, first_line
 from eclad_rapids.execution.job import Job
-from eclad_rapids.execution.pools import DeadlyTaskError, Session, Task, blocks_in_flight
+from eclad_rapids.execution.pools import Session, Task, WorkerKilledError, blocks_in_flight
 
 _PATIENCE_SECONDS = 120  # how long to wait for workers to start or come back
 _GRACE_SECONDS = 15  # how long to wait for running tasks to end
@@ -90,7 +90,7 @@ def start_cluster(device: str, n_workers: int) -> Iterator["DaskPool"]:
             raise RunError(
                 f"The workers did not start: {first_line(_root_cause(error))}. {_MAIN_GUARD_ADVICE}"
             ) from error
-        yield DaskPool(client, device, is_here=True)
+        yield DaskPool(client, device, is_local=True)
 
 
 @contextmanager
@@ -170,7 +170,7 @@ def _describe_worker(requested_device: str) -> tuple[str, str, bool, _CoreGroup]
 class DaskPool:
     """A `Pool` of the workers of a dask Client."""
 
-    def __init__(self, client: Any, device: str, *, is_here: bool = False) -> None:
+    def __init__(self, client: Any, device: str, *, is_local: bool = False) -> None:
         self._client = client
         described = client.run(_describe_worker, device).values()
         devices, versions, have_tf32, core_groups = zip(*described, strict=True)
@@ -180,10 +180,10 @@ class DaskPool:
             raise InputError(f"Install eclad-rapids {__version__} on every worker, as it is here.")
         self.device: str = devices[0]
         self.size = len(devices)
-        self.is_here = is_here
+        self.is_local = is_local
         self.supports_tf32 = all(have_tf32)
         # CPU workers that someone else started keep the threads that they were given.
-        self._sharing = Counter(core_groups) if is_here or self.device == "cuda" else None
+        self._sharing = Counter(core_groups) if is_local or self.device == "cuda" else None
 
     @contextmanager
     def session(self, job: Job) -> Iterator[Session]:
@@ -198,7 +198,7 @@ class DaskPool:
             ) from error
         self._client.register_plugin(_JobPlugin(payload, self.device, self._sharing), name=name)
         try:
-            concurrency = blocks_in_flight(self.device) if job.overlaps else 1
+            concurrency = blocks_in_flight(self.device) if job.runs_concurrently else 1
             yield DaskSession(self._client, name, concurrency)
         finally:
             with suppress(OSError, RuntimeError):  # The cluster may be gone.
@@ -304,7 +304,7 @@ class DaskSession(Session):
                 if self.client.status == "running" and self.client.nthreads():
                     last_seen = time.monotonic()
             except KilledWorker as error:
-                raise DeadlyTaskError(
+                raise WorkerKilledError(
                     "Workers keep dying on the same task, most likely for lack of memory. "
                     f"Lower --batch-size or --cache-size. {_RESUME_ADVICE}"
                 ) from error

@@ -36,7 +36,7 @@ class Worker:
 
     def load_model(self) -> nn.Module:
         assert self.job.model is not None
-        return self.job.model.frozen()
+        return self.job.model.load()
 
     def close(self) -> None:
         self.device.close()
@@ -55,7 +55,7 @@ class Job:
     batch_size: int = 1
     precision: str | None = None  # None leaves PyTorch's own settings in force
     writes: bool = False  # whether tasks write to the store
-    overlaps: bool = True  # whether a worker gains from running several tasks at once
+    runs_concurrently: bool = True  # whether a worker gains from running several tasks at once
 
     @property
     def key(self) -> str:

@@ -18,7 +18,7 @@ from eclad_rapids.execution.journal import Journal, Record
 Task = Callable[..., Any]
 
 
-class DeadlyTaskError(RunError):
+class WorkerKilledError(RunError):
     """Raised when one task kills each worker that takes it. The pool itself can go on."""
 
 
@@ -72,7 +72,7 @@ class Pool(Protocol):
 
     device: str  # cpu or cuda
     size: int  # workers
-    is_here: bool  # whether they all share this machine's memory
+    is_local: bool  # whether they all share this machine's memory
     supports_tf32: bool  # on every worker
 
     def session(self, job: Job) -> AbstractContextManager[Session]: ...
@@ -82,7 +82,7 @@ class InProcess:
     """A `Pool` whose only worker is this process."""
 
     size = 1
-    is_here = True
+    is_local = True
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -90,7 +90,7 @@ class InProcess:
 
     @contextmanager
     def session(self, job: Job) -> Iterator[Session]:
-        concurrency = blocks_in_flight(self.device) if job.overlaps else 1
+        concurrency = blocks_in_flight(self.device) if job.runs_concurrently else 1
         with closing(job.start(self.device)) as state, ThreadPoolExecutor(concurrency) as threads:
             yield _ThreadSession(state, threads, concurrency)
 

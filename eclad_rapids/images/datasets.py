@@ -16,7 +16,7 @@ from eclad_rapids.images.decoding import digest
 from eclad_rapids.images.model_input import as_picture, prepare
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
 from eclad_rapids.images.sources import Decoded, ImageSource
-from eclad_rapids.images.transforms import OwnTransform
+from eclad_rapids.images.transforms import UserTransform
 
 # Datasets are seldom thread-safe: one that keeps a file open would mix up its items.
 _ONE_READER = threading.Lock()
@@ -30,7 +30,7 @@ class ListedLabelError(InputError):
         self.cause = cause  # the message alone, since callers may append advice to the error
 
 
-class OtherLabelsError(ListedLabelError):
+class StoredLabelsDifferError(ListedLabelError):
     """The listed labels differ from an existing store's, which may have come from the items."""
 
 
@@ -169,7 +169,7 @@ def _spot_checked_labels(dataset: Any) -> np.ndarray | None:
 def open_dataset(
     dataset: Any,
     preprocessing: Preprocessing,
-    transform: OwnTransform | None,
+    transform: UserTransform | None,
     *,
     knows_normalisation: bool,
     use_listed_labels: bool,

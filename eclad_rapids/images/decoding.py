@@ -98,7 +98,7 @@ def read_picture(path: Path, *, keep_depth: bool = False) -> Image.Image:
         return decode(path.read_bytes(), keep_depth=keep_depth)
 
 
-def open_picture(path: Path) -> Image.Image:
+def read_flattened(path: Path) -> Image.Image:
     """Decode a file to RGB or grey, with any transparency over white."""
     with reading(path):
         return flatten(decode(path.read_bytes()))

@@ -19,7 +19,7 @@ from eclad_rapids.images.file_names import (
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.shipped_masks import masks_among, possible_masks
 from eclad_rapids.images.sources import ImageFiles
-from eclad_rapids.images.splits import doubt_about_splits, refuse_splits, top_folder
+from eclad_rapids.images.splits import refuse_splits, splits_warning, top_folder
 
 
 def list_images(folder: Path, pattern: str | None = None) -> list[str]:
@@ -94,9 +94,9 @@ def find_class_folders(root: Path, pattern: str | None = None, kind: str = "clas
     if loose:
         log.warning("In no class folder, and so left out: %s", some_of(loose))
     found = image_files(root, names, [top_folder(name) for name in names])
-    if doubt := doubt_about_splits(root, names):
+    if doubt := splits_warning(root, names):
         log.warning("%s", doubt)
-    return replace(found, layout_doubt=doubt)
+    return replace(found, layout_warning=doubt)
 
 
 def _links_to_ancestor(entry: Path) -> bool:

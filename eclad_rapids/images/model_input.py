@@ -9,7 +9,7 @@ from PIL import Image
 from eclad_rapids.errors import InputError
 from eclad_rapids.images.decoding import flatten, reading
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.transforms import OwnTransform
+from eclad_rapids.images.transforms import UserTransform
 from eclad_rapids.images.windows import Size, Window
 
 
@@ -40,7 +40,7 @@ def as_picture(image: Any) -> Image.Image | None:
 
 
 def prepare(
-    image: Any, preprocessing: Preprocessing, transform: OwnTransform | None, name: object
+    image: Any, preprocessing: Preprocessing, transform: UserTransform | None, name: object
 ) -> Prepared:
     """Bring an image to the model's input size. `name` is what error messages call it."""
     picture = as_picture(image)

@@ -10,7 +10,7 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.images.datasets import DatasetImages, innermost
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
 from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.images.transforms import OwnTransform
+from eclad_rapids.images.transforms import UserTransform
 from eclad_rapids.images.windows import Size, Window
 
 _MAX_SIDE = 256
@@ -95,7 +95,7 @@ def _from_tensor(images: DatasetImages, levels: np.ndarray) -> np.ndarray:
 def _undo_transform(function: Callable[..., object], inputs: np.ndarray) -> np.ndarray:
     """Return `inputs` as values of 0 to 255, by inverting what a transform does to colours."""
     channels = inputs.shape[2]
-    own = OwnTransform(function, channels)  # type: ignore[arg-type]
+    own = UserTransform(function, channels)  # type: ignore[arg-type]
     primaries = ("red", "lime", "blue") if channels == 3 else ("white",)
     black, *others = (own.response_to_colour(colour) for colour in ("black", *primaries))
     if black.shape != (channels,):

@@ -61,7 +61,7 @@ def transparent_example(images: ImageSource) -> str | None:
     return None
 
 
-def pinned(
+def with_digests(
     images: ImageSource, *, skip_unreadable: bool = False
 ) -> tuple[ImageSource, Sequence[str]]:
     """Decode every image once, so that none can stop the run late or change unnoticed.

@@ -27,7 +27,7 @@ from eclad_rapids.images.decoding import (
 from eclad_rapids.images.decoding_memory import DECODING_LIMIT, room_to_decode
 from eclad_rapids.images.model_input import prepare
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.transforms import OwnTransform
+from eclad_rapids.images.transforms import UserTransform
 from eclad_rapids.images.windows import Size, Window
 
 NO_STAMP = 0
@@ -69,10 +69,10 @@ class ImageSource(ABC):
     classes: np.ndarray  # each image's position in `class_names`
     preprocessing: Preprocessing
     _: KW_ONLY
-    transform: OwnTransform | None = None
+    transform: UserTransform | None = None
     numbered: bool = False  # whether the classes' names are the model's outputs
     dataset_labels: Mapping[str, int] | None = None  # of all classes that a Dataset names
-    layout_doubt: str | None = None  # a warning that the class folders may be a dataset's splits
+    layout_warning: str | None = None  # a warning that the class folders may be a dataset's splits
     digests: np.ndarray | None = None  # if set, an image with another digest is refused
     columns: pd.DataFrame | None = None  # a manifest's, by the images' names
 
@@ -121,7 +121,7 @@ class ImageSource(ABC):
         names = [self.names[index] for index in indices]
         return replace(self, names=names, classes=self.classes[list(indices)])
 
-    def prepared_by(self, preprocessing: Preprocessing, transform: OwnTransform | None) -> Self:
+    def prepared_by(self, preprocessing: Preprocessing, transform: UserTransform | None) -> Self:
         return replace(self, preprocessing=preprocessing, transform=transform)
 
     def read_many(self, indices: Sequence[int], device: Device) -> Batch:

@@ -53,7 +53,7 @@ def refuse_splits(root: Path, folders: Sequence[str], names: Sequence[str]) -> N
         )
 
 
-def doubt_about_splits(root: Path, names: Sequence[str]) -> str | None:
+def splits_warning(root: Path, names: Sequence[str]) -> str | None:
     """Return a warning if every folder holds the same subfolders, as splits of any name do."""
     inside = _subfolders(names)
     first = min(inside)

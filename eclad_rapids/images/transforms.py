@@ -19,7 +19,7 @@ _PROBE_SIZE = (480, 640)
 _RAMP_TOLERANCE = 0.01  # of the image's side
 
 
-class OwnTransform:
+class UserTransform:
     """A wrapper that checks a user's transform, and probes it with test pictures."""
 
     def __init__(self, function: Transform, channels: int) -> None:

@@ -69,7 +69,7 @@ class NearestCentroid:
             for scores, layer in zip(self._cell_scores(activations), activations, strict=True)
         ]
 
-    def scores_in_a_row(self, activations: Sequence[Array]) -> Array:
+    def flat_scores(self, activations: Sequence[Array]) -> Array:
         """Return all layers' scores in one (concept, cell) array.
 
         Cells are ordered by layer, image, y and x.

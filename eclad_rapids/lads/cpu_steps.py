@@ -27,7 +27,7 @@ def _padded(cells: Host, weights: Host, multiple: int) -> tuple[Host, Host]:
 class CpuSteps(Steps):
     """The steps of `Steps`, as fused Numba loops."""
 
-    holds_maps = False
+    builds_full_size_maps = False
 
     def __init__(self, matrices: Sequence[Matrices], n_concepts: int, like: Host) -> None:
         super().__init__(matrices, n_concepts, like)
@@ -63,7 +63,7 @@ class CpuSteps(Steps):
         """Return each pixel's concept and that concept's score, (image, y, x) each."""
         best = np.empty((len(activations[0]), *self._size), self._dtype)
         labels = np.empty(best.shape, assignment.label_dtype(self.n_concepts))
-        scores = rule.scores_in_a_row(activations)
+        scores = rule.flat_scores(activations)
         cpu_kernels.assign(scores, self._layout, *self._assign_taps, labels, best)
         return labels, best
 

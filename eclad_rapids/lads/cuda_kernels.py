@@ -40,7 +40,7 @@ def _spans(matrix: np.ndarray) -> np.ndarray:
 class CudaSteps(Steps):
     """The steps of `Steps`, as fused CUDA kernels."""
 
-    holds_maps = False
+    builds_full_size_maps = False
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class CudaSteps(Steps):
         self._launcher(name, threads, [np.int64(threads), *pointers, *map(np.int64, sizes)])
 
     def assign(self, activations: Sequence[Array], rule: assignment.NearestCentroid) -> Array:
-        scores = rule.scores_in_a_row(activations)
+        scores = rule.flat_scores(activations)
         labels = self._xp.empty((len(activations[0]), *self._size), dtype=self._label_dtype)
         sizes = (*self._size, len(activations), *self._taps, *scores.shape)
         self._launch("assign", labels.size, [scores, *self._tables, labels], *sizes)

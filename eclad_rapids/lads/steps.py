@@ -13,7 +13,9 @@ class Steps:
     They run on the device that holds `like`. Subclasses replace them with fused kernels.
     """
 
-    holds_maps = True  # whether the steps build a full-size map for each concept and image
+    builds_full_size_maps = (
+        True  # whether the steps build a full-size map for each concept and image
+    )
 
     def __init__(self, matrices: Sequence[Matrices], n_concepts: int, like: Array) -> None:
         self.upsampling = Upsampling.on_device_of(matrices, like)

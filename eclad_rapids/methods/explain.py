@@ -81,8 +81,10 @@ def explain_images(
     store, plan = run.store, run.plan
     if not run.traits.marks_novelty:
         warn_if_given(options, "novel_beyond", f"on a run of --method {plan.settings.method}")
-    are_inputs = all(torch.is_tensor(item) and item.is_floating_point() for _, item in named)
-    transform = transform_of_run(plan.preprocessing, options.transform, are_inputs=are_inputs)
+    is_preprocessed = all(torch.is_tensor(item) and item.is_floating_point() for _, item in named)
+    transform = transform_of_run(
+        plan.preprocessing, options.transform, is_preprocessed=is_preprocessed
+    )
     module, *_ = model_of_run(store, plan, ModelSource(options.model, options.weights))
     ranking = ranking_of(store.read("relative_importance"))
     device_kind = choose_device(options.device)

@@ -16,7 +16,7 @@ from eclad_rapids.execution.journal import Journal
 from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.execution.pools import BlockRunner, Pool
 from eclad_rapids.execution.timing import Stopwatch
-from eclad_rapids.images.datasets import ListedLabelError, OtherLabelsError
+from eclad_rapids.images.datasets import ListedLabelError, StoredLabelsDifferError
 from eclad_rapids.images.device_decoding import require_device_decoding
 from eclad_rapids.images.sources import ImageFiles, ImageSource
 from eclad_rapids.methods.base.examples import write_examples
@@ -98,7 +98,7 @@ def extract(options: ExtractOptions) -> Run:
             log.warning("%s Starting again, with the labels of the items themselves.", error.cause)
             # A store that the first attempt began holds wrong labels, so it is overwritten. There
             # is none if --skip-unreadable read the items first, or the store was already there.
-            is_begun = not (options.skip_unreadable or isinstance(error, OtherLabelsError))
+            is_begun = not (options.skip_unreadable or isinstance(error, StoredLabelsDifferError))
             attempt(
                 replace(output, overwrite=output.overwrite or is_begun), use_listed_labels=False
             )

@@ -19,9 +19,9 @@ from eclad_rapids.models.logit_search import embedding_error
 from eclad_rapids.models.logits import run_for_logits
 from eclad_rapids.models.tracing import (
     Trace,
-    no_room_for_a_trial,
     probe_input,
     trace,
+    trial_out_of_memory_error,
     without_autocast,
 )
 from eclad_rapids.models.wiring import IMAGES, LOGITS
@@ -63,7 +63,7 @@ def checked_trace(
                     .numpy()
                 )
         except OUT_OF_MEMORY as error:
-            raise no_room_for_a_trial(error) from error
+            raise trial_out_of_memory_error(error) from error
         except (RuntimeError, ValueError, IndexError) as error:
             raise InputError(
                 f"The model depends on the batch, and fails on a single image: "
@@ -114,7 +114,7 @@ def output_warnings(traced: Trace, *, is_width_explained: bool) -> list[str]:
     return found
 
 
-def layers_in_frame(traced: Trace, names: Sequence[str] | None = None) -> tuple[Layer, ...]:
+def aligned_layers(traced: Trace, names: Sequence[str] | None = None) -> tuple[Layer, ...]:
     """Return the layers whose cells lie where the image's pixels do. `names` must be among them."""
     wiring = traced.wiring
     layers = tuple(layer for layer in traced.layers if layer.name not in wiring.displaced)

@@ -57,7 +57,7 @@ def match_outputs(
     return tuple(outputs)
 
 
-def output_named(
+def output_for_label(
     label: str | int,
     n_outputs: int,
     trained_names: Sequence[str] | None,

@@ -148,7 +148,7 @@ class SharedModel:
     model: nn.Module | ModelSource
     fingerprint: str | None = None
 
-    def frozen(self) -> nn.Module:
+    def load(self) -> nn.Module:
         """Return the module. One that is built here must have the expected weights."""
         if isinstance(self.model, nn.Module):
             return self.model

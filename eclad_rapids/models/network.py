@@ -25,7 +25,7 @@ from eclad_rapids.models.heads import Head
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.tape import Tape
-from eclad_rapids.models.tracing import no_room_for_a_trial, probe_input
+from eclad_rapids.models.tracing import probe_input, trial_out_of_memory_error
 
 # Given a tapped layer's position and output, gives the output that the network goes on with.
 _Tap = Callable[[int, torch.Tensor], torch.Tensor]
@@ -168,7 +168,7 @@ class Network:
         try:
             self.directional_derivatives(pixels, tangents)
         except OUT_OF_MEMORY as error:
-            raise no_room_for_a_trial(error) from error
+            raise trial_out_of_memory_error(error) from error
         except RuntimeError as error:  # This includes NotImplementedError.
             return first_line(error)
         return None
@@ -290,7 +290,7 @@ def fastest_memory_format(module: nn.Module, preprocessing: Preprocessing) -> to
         with torch.no_grad():
             module(inputs.contiguous(memory_format=torch.channels_last))
     except OUT_OF_MEMORY as error:
-        raise no_room_for_a_trial(error) from error
+        raise trial_out_of_memory_error(error) from error
     except RuntimeError:
         module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         return torch.contiguous_format

@@ -75,7 +75,7 @@ def probe_input(module: nn.Module, preprocessing: Preprocessing) -> torch.Tensor
     return torch.from_numpy(pictures).to(device, input_dtype(module))
 
 
-def no_room_for_a_trial(error: BaseException) -> RunError:
+def trial_out_of_memory_error(error: BaseException) -> RunError:
     """Return the error for a trial run that ran out of memory, which is no fault of the model."""
     return RunError(
         f"Out of memory while trying the model on one or two images: {first_line(error)}. "
@@ -176,7 +176,7 @@ def _watch(
         with torch.set_grad_enabled(with_graph), UnbrokenGraph() if with_graph else nullcontext():
             return watcher, watcher.run(forward, inputs.requires_grad_(with_graph))
     except OUT_OF_MEMORY as error:
-        raise no_room_for_a_trial(error) from error
+        raise trial_out_of_memory_error(error) from error
     except Exception as error:
         if not with_graph:
             raise InputError(

@@ -194,12 +194,12 @@ def check_fit(
     )
     require_disk(store, disk, remedy)
     inodes = free_inodes(store.path)
-    if inodes is not None and inodes < files and inodes + store.files_on_disk() < files:
+    if inodes is not None and inodes < files and inodes + store.inode_count() < files:
         raise InputError(
             f"The run needs about {files:,} files and folders, but the disk has only {inodes:,} "
             f"inodes free. {remedy}, or put --out on another disk."
         )
-    if pool.is_here and memory * pool.size > (available := available_memory()):
+    if pool.is_local and memory * pool.size > (available := available_memory()):
         raise InputError(
             f"The run needs about {decimal(memory * pool.size)} of memory, but only "
             f"{decimal(available)} is available. Lower --cache-size, --batch-size or --workers, "

@@ -9,11 +9,11 @@ import numpy as np
 from eclad_rapids._progress import track
 from eclad_rapids.errors import some_of
 from eclad_rapids.execution.journal import Journal
-from eclad_rapids.images.datasets import DatasetImages, OtherLabelsError
+from eclad_rapids.images.datasets import DatasetImages, StoredLabelsDifferError
 from eclad_rapids.images.sources import NO_STAMP, ImageSource
 from eclad_rapids.images.transforms import is_same_transform
 from eclad_rapids.pipeline.plan import Plan
-from eclad_rapids.pipeline.precision import accepts
+from eclad_rapids.pipeline.precision import can_resume_with
 from eclad_rapids.pipeline.provenance import ModelRecord, differences
 from eclad_rapids.pipeline.resume import CAPTURE_STAGE, blocks_in_common, listing_of
 from eclad_rapids.pipeline.settings import settings_in_use
@@ -29,7 +29,7 @@ def run_changes(
     `old` is the store's plan. `precision` is the one that was asked for, which `plan` may have
     resolved.
     """
-    if accepts(precision, old.settings.precision):
+    if can_resume_with(precision, old.settings.precision):
         plan = replace(plan, settings=replace(plan.settings, precision=old.settings.precision))
     if is_same_transform(old.preprocessing.transform, plan.preprocessing.transform):
         as_recorded = replace(plan.preprocessing, transform=old.preprocessing.transform)
@@ -83,7 +83,7 @@ def _changed_list(store: Store, old: Plan, images: ImageSource) -> list[str]:
     same_labels = np.array_equal(store.read("image_class"), classes)
     is_listed = isinstance(images, DatasetImages) and images.listed_labels is not None
     if is_listed and not (same_labels and old_names == list(images.names)):
-        raise OtherLabelsError("The labels that the dataset lists are not the run's.")
+        raise StoredLabelsDifferError("The labels that the dataset lists are not the run's.")
     if old_names != list(images.names):
         before, now = set(old_names), set(images.names)
         moves = {"added": now - before, "removed": before - now}

@@ -17,11 +17,11 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.selection import (
     first_readable_picture,
     limited_per_class,
-    pinned,
     transparent_example,
+    with_digests,
 )
 from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.images.transforms import OwnTransform
+from eclad_rapids.images.transforms import UserTransform
 from eclad_rapids.models import hugging_face, image_processors
 from eclad_rapids.models.behaviour import checked_trace, output_warnings
 from eclad_rapids.models.classes import IMAGENET_CLASSES, match_outputs
@@ -33,7 +33,7 @@ from eclad_rapids.options.choices import MAX_CLASSES
 from eclad_rapids.options.shared import DataOptions
 from eclad_rapids.pipeline.output import Output
 from eclad_rapids.pipeline.provenance import ModelRecord
-from eclad_rapids.pipeline.unused_options import warn_of_unused_preprocessing
+from eclad_rapids.pipeline.unused_preprocessing import warn_of_unused_preprocessing
 
 
 @dataclass(frozen=True)
@@ -113,9 +113,9 @@ def select_images(inputs: Inputs, options: DataOptions, *, pin: bool = False) ->
     images = limited_per_class(inputs.images, options.max_per_class, options.seed)
     skipped: Sequence[str] = ()
     if pin:
-        images, skipped = pinned(images, skip_unreadable=options.skip_unreadable)
+        images, skipped = with_digests(images, skip_unreadable=options.skip_unreadable)
     elif options.skip_unreadable:
-        images, skipped = pinned(images, skip_unreadable=True)
+        images, skipped = with_digests(images, skip_unreadable=True)
         images = replace(images, digests=None)  # The run records them as it reads each block.
     used = images.preprocessing
     classes = f" in {len(inputs.class_outputs)} classes" if inputs.class_outputs else ""
@@ -132,13 +132,13 @@ def select_images(inputs: Inputs, options: DataOptions, *, pin: bool = False) ->
 
 def _preprocessing(
     default: Preprocessing, options: DataOptions, output: Output
-) -> tuple[Preprocessing, OwnTransform | None]:
+) -> tuple[Preprocessing, UserTransform | None]:
     """Apply the options to the model's own preprocessing."""
     given = options.preprocessing_given
     if options.transform is not None:
         if given:
             raise InputError(f"`transform` does all preprocessing. Leave {some_of(given, 6)} out.")
-        transform = OwnTransform(options.transform, default.channels)
+        transform = UserTransform(options.transform, default.channels)
         return transform.described(default), transform
     if output.keeps_bilinear and not options.interpolation and default.interpolation != "bilinear":
         log.warning(
@@ -154,7 +154,7 @@ def _preprocessing(
 def _dataset_images(
     dataset: Any,
     preprocessing: Preprocessing,
-    transform: OwnTransform | None,
+    transform: UserTransform | None,
     options: DataOptions,
     use_listed_labels: bool,
 ) -> ImageSource:
@@ -190,9 +190,9 @@ def _class_outputs(
             images.class_names, trace.n_outputs, card.class_names, class_map, images.dataset_labels
         )
     except InputError as error:
-        if images.layout_doubt is None:
+        if images.layout_warning is None:
             raise
-        raise InputError(f"{images.layout_doubt} {error}") from None
+        raise InputError(f"{images.layout_warning} {error}") from None
 
 
 def _model_warnings(

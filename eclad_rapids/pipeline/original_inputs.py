@@ -11,7 +11,7 @@ from eclad_rapids.images.datasets import DatasetImages
 from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
 from eclad_rapids.images.sources import ImageFiles, ImageSource
-from eclad_rapids.images.transforms import OwnTransform, Transform, is_same_transform
+from eclad_rapids.images.transforms import Transform, UserTransform, is_same_transform
 from eclad_rapids.models.architectures import library_of
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.models.tracing import Trace, trace
@@ -54,20 +54,20 @@ def model_of_run(
 
 
 def transform_of_run(
-    used: Preprocessing, function: Transform | None, *, are_inputs: bool
-) -> OwnTransform | None:
+    used: Preprocessing, function: Transform | None, *, is_preprocessed: bool
+) -> UserTransform | None:
     """Wrap the user's transform, and refuse one that is missing or differs from the run's.
 
-    `are_inputs` says that the images are model inputs already, and so need no transform.
+    `is_preprocessed` says that the images are model inputs already, and so need no transform.
     """
     if function is None:
-        if used.transform is not None and not are_inputs:
+        if used.transform is not None and not is_preprocessed:
             raise InputError(
                 "The run's images were prepared by your own code, which a store cannot hold. "
                 "In Python, pass it as transform=..."
             )
         return None
-    own = OwnTransform(function, used.channels)
+    own = UserTransform(function, used.channels)
     is_recorded = used.transform not in (None, FROM_DATASET)
     if is_recorded and not is_same_transform(used.transform, own.described(used).transform):
         raise InputError("This transform gives other results than the run's. Pass the same one.")
@@ -90,7 +90,7 @@ def _images_of_run(
     used = plan.preprocessing
     names = store.read("image_name")[positions].tolist()
     classes = plan.class_positions(store.read("image_class")[positions])
-    own = transform_of_run(used, options.transform, are_inputs=used.transform == FROM_DATASET)
+    own = transform_of_run(used, options.transform, is_preprocessed=used.transform == FROM_DATASET)
     if root is None:
         if data is None or is_path(data):
             raise InputError(

@@ -46,7 +46,7 @@ class Plan:
         """Return the blocks that hold the images at these positions in the run."""
         return np.unique(images // self.block_size).tolist()
 
-    def part_in(self, block: int, images: np.ndarray) -> range:
+    def indices_in_block(self, block: int, images: np.ndarray) -> range:
         """Return the indices into `images`, sorted positions in the run, that lie in a block."""
         rows = self.rows(block)
         return range(*np.searchsorted(images, [rows.start, rows.stop]))

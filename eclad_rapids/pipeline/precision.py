@@ -15,7 +15,7 @@ def with_precision_of(pool: Pool, plan: Plan) -> Plan:
     return replace(plan, settings=replace(plan.settings, precision="tf32" if has_tf32 else "fp32"))
 
 
-def accepts(requested: str, recorded: str) -> bool:
+def can_resume_with(requested: str, recorded: str) -> bool:
     """Say whether a command that asks for one precision may take over a store that has another."""
     return requested == recorded or (requested == "auto" and recorded != "bf16")
 

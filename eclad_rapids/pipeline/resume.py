@@ -10,7 +10,7 @@ from eclad_rapids._progress import log
 from eclad_rapids.execution.journal import Journal
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.pipeline.plan import Plan
-from eclad_rapids.store.dense import layer_array
+from eclad_rapids.store.dense import layer_array_name
 from eclad_rapids.store.group import Store
 
 CAPTURE_STAGE = "capture"
@@ -83,7 +83,9 @@ def _stage_order(record: str, plan: Plan) -> tuple[int, int] | None:
 def has_intact_chunks(store: Store, plan: Plan, stage: str, block: int) -> bool:
     """Say whether all that a stage wrote to the store for a block can still be read."""
     if stage == CAPTURE_STAGE:
-        dense = (layer_array(g, layer.name) for g in ("lads", "gradients") for layer in plan.layers)
+        dense = (
+            layer_array_name(g, layer.name) for g in ("lads", "gradients") for layer in plan.layers
+        )
         names: tuple[str, ...] = (*_CAPTURED_ARRAYS, *dense)
     else:
         names = plan.traits.stages.get(stage, ())

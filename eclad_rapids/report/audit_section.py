@@ -41,7 +41,7 @@ def _evidence_pictures(run: StoredRun) -> list[dict[str, str]]:
         {
             "name": str(names[image]),
             "plain": pictures.jpeg_uri(pixels),
-            "coloured": pictures.jpeg_uri(pictures.glowing(pixels, evidence, allowed > 0)),
+            "coloured": pictures.jpeg_uri(pictures.heat_overlay(pixels, evidence, allowed > 0)),
         }
         for image, pixels, evidence, allowed in zip(*arrays, strict=True)
     ]

@@ -15,7 +15,7 @@ from PIL import Image
 from eclad_rapids._files import make_folder, refuse_url, replacing, to_csv
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.images.decoding import for_display, open_picture
+from eclad_rapids.images.decoding import for_display, read_flattened
 from eclad_rapids.report import pictures
 from eclad_rapids.report.explanation_progress import Progress
 from eclad_rapids.report.fonts import ChartFonts
@@ -72,14 +72,14 @@ def write_explanations(
     files: _Files,
     out: Path,
     *,
-    options: object,
+    novel_beyond: float,
     overwrite: bool,
 ) -> list[dict[str, Any]]:
     """Write each result as it comes, and return an index of the files.
 
-    A call with the same run and `options` as an interrupted one resumes where that stopped.
+    A call with the same run and `novel_beyond` as an interrupted one resumes where that stopped.
     """
-    progress = Progress(out, f"{run.store.identity} {options}")
+    progress = Progress(out, f"{run.store.identity} {novel_beyond}")
     begun = progress.begun()
     if begun:
         # If `out` is inside the images' folder, `files` also lists the earlier attempt's pictures.
@@ -100,7 +100,7 @@ def write_explanations(
         if position == 0:  # Only now are the model and the options known to be good.
             progress.begin(list(stems))
         name, path = todo[position]
-        pixels = for_display(open_picture(path), run.plan.preprocessing)
+        pixels = for_display(read_flattened(path), run.plan.preprocessing)
         written = _write_pictures(run, explanation, pixels, colours, _targets(out, stems[name]))
         header, _, rows = to_csv(_rows(explanation)).partition("\n")
         result: dict[str, Any] = {

@@ -58,7 +58,7 @@ def hatched(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.where((mask & stripes)[..., None], np.array(_HATCH, np.uint8), pixels)
 
 
-def glowing(pixels: np.ndarray, amounts: np.ndarray, outlined: np.ndarray) -> np.ndarray:
+def heat_overlay(pixels: np.ndarray, amounts: np.ndarray, outlined: np.ndarray) -> np.ndarray:
     """Draw the image in grey, in red where `amounts` is high, with a line around `outlined`."""
     grey = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
     opacity = 0.85 * (amounts / (amounts.max() or 1))[..., None]

@@ -16,6 +16,7 @@ from eclad_rapids.scores.results import (
     Consistency,
     Fairness,
     ScoreResult,
+    leans_to,
     store_of,
 )
 
@@ -101,7 +102,7 @@ def fairness_values(result: Fairness) -> dict[str, Any]:
             in_pair = (layers[["label", "a", "b"]] == [label, pair["a"], pair["b"]]).all(axis=1)
             pair["layers"] = layers[in_pair].to_dict("records")
             for row, column, score in (("a", "b", pair["score"]), ("b", "a", 1 - pair["score"])):
-                side = "towards" if pair["verdict"] == f"leans to {pair[row]}" else "away"
+                side = "towards" if pair["verdict"] == leans_to(pair[row]) else "away"
                 style = _VERDICT_STYLES.get(pair["verdict"], side)
                 cells[pair[row], pair[column]] = {
                     "score": score,

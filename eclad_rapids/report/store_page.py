@@ -7,7 +7,7 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.report.pages import check_page_path, default_report_path, write_page
 from eclad_rapids.report.run_page import run_values
 from eclad_rapids.report.score_pages import consistency_values, fairness_values
-from eclad_rapids.runs.run import Run, read_afresh
+from eclad_rapids.runs.run import Run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.scores.results import Consistency, Fairness, ScoreResult, store_of
 from eclad_rapids.store.group import Store
@@ -62,7 +62,7 @@ def write_report(
 def _store_of(result: Run | ScoreResult | StrPath) -> Store:
     """Return a result's store, unless another result has replaced it since it was opened."""
     if isinstance(result, Run):
-        return read_afresh(result).store
+        return reopen_run(result).store
     if isinstance(result, ScoreResult):
         return store_of(result)
     return Store(Path(result).absolute())

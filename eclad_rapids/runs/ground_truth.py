@@ -15,7 +15,7 @@ from eclad_rapids.images.masks import MaskFiles, mask_folder, mask_type_of, matc
 from eclad_rapids.images.windows import WHY_UNKNOWN
 from eclad_rapids.runs.stored_run import StoredRun
 
-MANIFEST = "primitives.json"
+PRIMITIVES_FILE = "primitives.json"
 
 
 class MaskLegend(NamedTuple):
@@ -84,9 +84,9 @@ def read_legend(
     them.
     """
     important = None if important is None else set(np.ravel(list(important)).tolist())
-    is_synthetic = folder.name == "components" and (folder.parent / MANIFEST).is_file()
+    is_synthetic = folder.name == "components" and (folder.parent / PRIMITIVES_FILE).is_file()
     if is_synthetic and mask_type != "binary":
-        names, listed = _read_manifest(folder.parent / MANIFEST)
+        names, listed = _read_manifest(folder.parent / PRIMITIVES_FILE)
         require_known(important or (), names)
         return MaskLegend(None, names, important or listed)
     levels: set[int] = set().union(*each)

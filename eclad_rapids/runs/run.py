@@ -49,7 +49,7 @@ def open_run(path: StrPath) -> "Run":
     return Run(path)
 
 
-def read_afresh(run: "Run | StrPath") -> StoredRun:
+def reopen_run(run: "Run | StrPath") -> StoredRun:
     """Open a run's store again, so that it has any validation or audit that was added meanwhile."""
     if isinstance(run, Run):
         run._stored.store.require_same_run()

@@ -23,7 +23,7 @@ from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.images.selection import skipped_warnings
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.transforms import is_same_transform
-from eclad_rapids.models.classes import name_of_output, output_named
+from eclad_rapids.models.classes import name_of_output, output_for_label
 from eclad_rapids.models.detectors import DetectorHead, is_detector
 from eclad_rapids.models.heads import Head
 from eclad_rapids.options.declaration import warn_if_given
@@ -49,7 +49,7 @@ class ScoredModel:
 def open_models(
     options: ScoreOptions, weights: Sequence[StrPath | None], output: Output
 ) -> list[ScoredModel]:
-    """Open the model with each of the weights. All get the same `pinned` images."""
+    """Open the model with each of the weights. All get the same images, with their digests."""
     models = [_open_model(options, file, output) for file in weights]
     first = models[0].inputs
     if any(m.inputs.images.preprocessing != first.images.preprocessing for m in models):
@@ -79,7 +79,7 @@ def _open_model(options: ScoreOptions, weights: StrPath | None, output: Output) 
     )
     if options.label is None:
         return ScoredModel(inputs, head, None)
-    label = output_named(options.label, n_outputs, class_names, options.outputs_by_class)
+    label = output_for_label(options.label, n_outputs, class_names, options.outputs_by_class)
     return ScoredModel(inputs, head, label)
 
 
@@ -164,12 +164,12 @@ def _explained_outputs(store: Store) -> list[int | None] | None:
 
 
 def _content_fingerprint(images: ImageSource) -> str:
-    """Return a fingerprint of `pinned` images."""
+    """Return a fingerprint of images that `with_digests` has read."""
     digests = np.asarray(images.digests).tolist()
     return hashlib.sha256(json.dumps([list(images.names), digests]).encode()).hexdigest()
 
 
-def attribute(
+def run_blocks(
     store: Store,
     pool: Pool,
     options: ScoreOptions,

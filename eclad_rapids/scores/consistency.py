@@ -21,9 +21,9 @@ from eclad_rapids.pipeline.output import Output, store_path
 from eclad_rapids.scores.attributions import compare_block, mean_over_pairs
 from eclad_rapids.scores.base import (
     ScoredModel,
-    attribute,
     complete_score,
     open_models,
+    run_blocks,
     write_predictions,
 )
 from eclad_rapids.scores.results import ATTRIBUTIONS, Consistency
@@ -67,7 +67,7 @@ def consistency(options: ConsistencyOptions) -> Consistency:
         for position, model in enumerate(models):
             shared = ScoreInputs(model.head, model.label)
             records.append(
-                attribute(
+                run_blocks(
                     store, pool, options, model.inputs, ScoreWorker, shared, compare_block, position
                 )
             )

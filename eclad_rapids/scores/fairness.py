@@ -11,7 +11,7 @@ from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.pools import Pool
 from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.previews import preview
-from eclad_rapids.images.selection import at_most_per_class, pinned
+from eclad_rapids.images.selection import at_most_per_class, with_digests
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.scores import FairnessOptions
@@ -21,13 +21,13 @@ from eclad_rapids.pipeline.output import Output, store_path
 from eclad_rapids.scores import relative_tcav
 from eclad_rapids.scores.base import (
     ScoredModel,
-    attribute,
     complete_score,
     open_models,
+    run_blocks,
     write_predictions,
 )
 from eclad_rapids.scores.projections import FairnessWorker, fairness_layers, project_block
-from eclad_rapids.scores.results import Fairness
+from eclad_rapids.scores.results import NO_DETECTION, Fairness
 from eclad_rapids.scores.worker import ScoreInputs
 from eclad_rapids.store.group import Store
 
@@ -70,11 +70,13 @@ def fairness(options: FairnessOptions) -> Fairness:
     layers = fairness_layers(inputs.module, inputs.trace.layers, layer_names(options.layers))
     settings = {"layers": [layer.name for layer in layers], "attribution": options.attribution}
     log.info("Layers: %s", ", ".join(settings["layers"]))
-    examples, _ = pinned(examples.prepared_by(inputs.images.preprocessing, inputs.images.transform))
+    examples, _ = with_digests(
+        examples.prepared_by(inputs.images.preprocessing, inputs.images.transform)
+    )
 
     def fill(store: Store, pool: Pool) -> dict[str, Any]:
         shared = ScoreInputs(model.head, model.label, examples, layers)
-        record = attribute(store, pool, options, inputs, FairnessWorker, shared, project_block)
+        record = run_blocks(store, pool, options, inputs, FairnessWorker, shared, project_block)
         return _write_scores(store, model, examples, record, [layer.channels for layer in layers])
 
     complete_score(Fairness.kind, options, output, [model], settings, fill, examples)
@@ -122,7 +124,7 @@ def _write_scores(
     store.put("examples/pixels", pixels, "picture", "y", "x", "colour")
 
     # Two labels often lean opposite ways, so they are never pooled.
-    sizes = pd.Series(record["output"]).loc[lambda outputs: outputs >= 0].value_counts()
+    sizes = pd.Series(record["output"]).loc[lambda outputs: outputs != NO_DETECTION].value_counts()
     # The commonest label is scored however few images it has.
     few = sizes.index[(sizes < _MIN_IMAGES_PER_LABEL) & (sizes < sizes.max())]
     if len(few):
@@ -137,7 +139,7 @@ def _write_scores(
     for output, count in sizes.drop(few).items():
         for pair in trained:
             products = record["products"][record["output"] == output]
-            overall, per_layer = relative_tcav.judge(
+            overall, per_layer = relative_tcav.score_pair(
                 pair, products, names, channels, settings["seed"]
             )
             key = {"label": model.head.names[output], "a": names[pair.a], "b": names[pair.b]}

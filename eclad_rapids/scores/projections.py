@@ -17,7 +17,7 @@ from torch.nn.functional import normalize
 
 from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError
-from eclad_rapids.execution.batching import on_device
+from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.models.grids import main_tensor
 from eclad_rapids.models.heads import Prediction
@@ -83,7 +83,7 @@ class FairnessWorker(ScoreWorker):
         """The views of the examples' centred activations."""
         return self._embed()
 
-    @on_device
+    @retry_on_out_of_memory
     def _embed(self) -> list[torch.Tensor]:
         """Run the examples through the model, and centre each view of their activations."""
         concepts = self.shared.concept_examples

@@ -13,7 +13,7 @@ from scipy import stats
 
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.methods.ace import tcav
-from eclad_rapids.scores.results import DISAGREE, INSEPARABLE, NO_EVIDENCE
+from eclad_rapids.scores.results import DISAGREE, INSEPARABLE, NO_EVIDENCE, leans_to
 
 MIN_EXAMPLES = 10
 REPETITIONS = 40
@@ -94,9 +94,9 @@ def layer_verdict(
     # strength must also be beyond chance: unrelated directions have a cosine of about ±1/√channels.
     chance = min(_SIGMAS / math.sqrt(channels), _ALWAYS_STRONG)
     if row["low"] > 0.5 and row["strength"] > chance:
-        return f"leans to {names[0]}"
+        return leans_to(names[0])
     if row["high"] < 0.5 and row["strength"] < -chance:
-        return f"leans to {names[1]}"
+        return leans_to(names[1])
     return NO_EVIDENCE
 
 
@@ -117,7 +117,7 @@ def overall_verdict(layers: Sequence[dict[str, Any]]) -> tuple[str, float]:
     return leaning[0]["verdict"], abs(fmean(row["score"] for row in separable) - 0.5)
 
 
-def judge(
+def score_pair(
     pair: PairCavs, products: np.ndarray, names: Sequence[str], channels: Sequence[int], seed: int
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Score one pair of concepts, and return its overall row and a row for each layer.

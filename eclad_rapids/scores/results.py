@@ -28,6 +28,11 @@ DISAGREE = "the layers disagree"
 INSEPARABLE = "the concepts cannot be told apart"
 
 
+def leans_to(concept: str) -> str:
+    """Word the verdict of fairness that names a concept."""
+    return f"leans to {concept}"
+
+
 class ScoreResult:
     """The base class of `Consistency` and `Fairness`, which reads a finished store."""
 
@@ -194,8 +199,8 @@ class Fairness(ScoreResult):
         """A table with one row for each explained `label` and pair of concepts `a` and `b`.
 
         A `score` above 0.5 leans to `a`, and one below to `b`. It is the mean over the layers.
-        Beside it are the `verdict`, the score's `spread` and its interval from `low` to `high`, the
-        `accuracy` with which the two concepts are told apart, the `strength` of the effect, and
+        Beside it are the `verdict`, the score's `spread` and its 90% interval from `low` to `high`,
+        the `accuracy` with which the two concepts are told apart, the `strength` of the effect, and
         the `lean` that `fail_beyond` is compared with.
         """
         return pd.DataFrame(self.attributes["pairs"])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from eclad_rapids.backend.device import slices
-from eclad_rapids.execution.batching import on_device
+from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.execution.job import Job, Worker
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.sources import ImageSource
@@ -18,6 +18,7 @@ from eclad_rapids.models.heads import Head, Prediction
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.scores.explained_model import ExplainedModel, require_finite
+from eclad_rapids.scores.results import NO_DETECTION
 
 Measure = Callable[[torch.Tensor, Prediction, np.ndarray], dict[str, torch.Tensor]]
 """Takes inputs, what to explain in them, and their indices in the run. Returns values per image."""
@@ -78,7 +79,7 @@ class ScoreWorker(Worker):
         pixels = self.images.read_many(images.tolist(), self.device).pixels
         return self._measure(pixels, images, measure, shapes)
 
-    @on_device
+    @retry_on_out_of_memory
     def _measure(
         self,
         pixels: torch.Tensor,
@@ -98,7 +99,7 @@ class ScoreWorker(Worker):
                 require_finite(prediction.confidence, "The model's outputs")
                 predictions.append([part.cpu().numpy() for part in prediction])
                 outputs = predictions[-1][0]
-                detected = np.flatnonzero(outputs >= 0)
+                detected = np.flatnonzero(outputs != NO_DETECTION)
                 if len(detected):
                     chosen = Prediction(*(part[detected] for part in prediction))
                     measured = measure(inputs[detected], chosen, images[rows][detected])

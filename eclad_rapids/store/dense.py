@@ -12,7 +12,7 @@ from eclad_rapids.lads.upsampling import Matrices, densify
 from eclad_rapids.store.group import Store
 
 
-def layer_array(group: str, layer: str) -> str:
+def layer_array_name(group: str, layer: str) -> str:
     """Return the name of a layer's array in a group of the store."""
     return f"{group}/{quote(layer, safe='@')}"
 
@@ -60,7 +60,7 @@ def upsampled(store: Store, group: str, layers: Sequence[str], *others: int) -> 
     parts = []
     for position, layer in enumerate(layers):
         matrices = Matrices(*(store.read(f"upsampling/{axis}_{position}") for axis in "yx"))
-        native = lazy(store, layer_array(group, layer), *others).rechunk({0: 1})
+        native = lazy(store, layer_array_name(group, layer), *others).rechunk({0: 1})
         chunks = (native.chunks[0], (len(matrices.y),), (len(matrices.x),), native.chunks[3])
         parts.append(native.map_blocks(densify, matrices, chunks=chunks, meta=native._meta))
     return da.concatenate(parts, axis=3)

@@ -359,7 +359,7 @@ class Store:
     def size_on_disk(self) -> int:
         return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
 
-    def files_on_disk(self) -> int:
+    def inode_count(self) -> int:
         """Count the store's files and folders, each of which takes an inode."""
         return sum(1 for _ in self.path.rglob("*"))
 

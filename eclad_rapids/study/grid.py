@@ -14,7 +14,7 @@ from eclad_rapids._progress import log, track
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pool_choice import open_pool
-from eclad_rapids.execution.pools import DeadlyTaskError, Session
+from eclad_rapids.execution.pools import Session, WorkerKilledError
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import StudyOptions
@@ -66,7 +66,11 @@ def run_study(options: StudyOptions) -> StudyResult:
         make_folder(folder)
         (folder / MARKER).touch()
         job = Job(
-            command="study", path=layout.out, worker=tasks.StudyWorker, extra=layout, overlaps=False
+            command="study",
+            path=layout.out,
+            worker=tasks.StudyWorker,
+            extra=layout,
+            runs_concurrently=False,
         )
         with pool.session(job) as session:
             results: list[Result] = [{} for _ in cells]
@@ -117,7 +121,7 @@ def _outcomes(
         step, future = pending.popleft()
         try:
             result = session.result(future)
-        except DeadlyTaskError as error:
+        except WorkerKilledError as error:
             result = {"error": str(error)}
         if "error" in result:
             log.warning("%s failed: %s", layout.name(step), result["error"])

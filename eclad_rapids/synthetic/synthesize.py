@@ -15,7 +15,7 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.images.decoding import digest
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import SynthesizeOptions
-from eclad_rapids.runs.ground_truth import MANIFEST
+from eclad_rapids.runs.ground_truth import PRIMITIVES_FILE
 from eclad_rapids.synthetic.scenes import SCENES, Glyph, Scene
 from eclad_rapids.synthetic.textures import find_photographs, swatches_for
 
@@ -67,7 +67,7 @@ def synthesize(options: SynthesizeOptions) -> Path:
         ],
     }
     text = json.dumps(manifest, indent=2) + "\n"
-    if (out / MANIFEST).is_file() and (out / MANIFEST).read_bytes() == text.encode():
+    if (out / PRIMITIVES_FILE).is_file() and (out / PRIMITIVES_FILE).read_bytes() == text.encode():
         log.info("%s already holds this dataset", out)
         return out / "train"
     if out.exists() and (
@@ -79,8 +79,8 @@ def synthesize(options: SynthesizeOptions) -> Path:
     # Draw into a scratch folder, so that an interrupted command leaves no partial dataset.
     with scratch_folder(out / _STAGING) as staging:
         _write_images(staging, scene, swatches, per_class, size, seed)
-        (staging / MANIFEST).write_bytes(text.encode())
-        for part in ("train", "components", MANIFEST):
+        (staging / PRIMITIVES_FILE).write_bytes(text.encode())
+        for part in ("train", "components", PRIMITIVES_FILE):
             (staging / part).rename(out / part)
     return out / "train"
 

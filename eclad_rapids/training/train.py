@@ -31,7 +31,7 @@ from eclad_rapids.models.weights import ModelCard, write_weights
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import TrainOptions
-from eclad_rapids.pipeline.unused_options import warn_of_unused_preprocessing
+from eclad_rapids.pipeline.unused_preprocessing import warn_of_unused_preprocessing
 from eclad_rapids.training.recipes import RECIPES, Recipe
 
 

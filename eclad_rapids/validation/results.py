@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids._files import StrPath
-from eclad_rapids.runs.run import Run, read_afresh
+from eclad_rapids.runs.run import Run, reopen_run
 from eclad_rapids.runs.summary import ranking_of
 
 SECTION = "validation"
@@ -149,7 +149,7 @@ class Validation:
         return pd.DataFrame(columns).rename_axis("concept").iloc[ranking]
 
 
-def assemble(
+def validation_from_means(
     primitives: pd.DataFrame,
     means: Mapping[str, np.ndarray],
     importances: np.ndarray,
@@ -194,11 +194,13 @@ def read_validation(run: Run | StrPath) -> Validation | None:
     >>> eclad.read_validation("run.zarr").dst.shape
     (4, 3)
     """
-    stored = read_afresh(run)
+    stored = reopen_run(run)
     details = stored.attributes.get(SECTION)
     if details is None:
         return None
     primitives = pd.DataFrame(details["primitives"]).set_index("primitive")
     means = {name: stored.store.read(f"{SECTION}/{name}") for name in MEASURES}
     thresholds = (details["summed"]["threshold"], details["per_pixel"]["threshold"])
-    return assemble(primitives, means, stored.store.read("relative_importance"), thresholds)
+    return validation_from_means(
+        primitives, means, stored.store.read("relative_importance"), thresholds
+    )

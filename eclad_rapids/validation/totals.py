@@ -9,7 +9,7 @@ import pandas as pd
 from eclad_rapids.errors import InputError
 from eclad_rapids.runs.ground_truth import require_known
 from eclad_rapids.validation.distances import Totals
-from eclad_rapids.validation.results import MEASURES, Validation, assemble
+from eclad_rapids.validation.results import MEASURES, Validation, validation_from_means
 
 
 def default_thresholds(size: tuple[int, int]) -> tuple[float, float]:
@@ -32,7 +32,7 @@ def choose_thresholds(
     return threshold or default[0], threshold_pixels or default[1]
 
 
-def conclude(
+def validation_from_totals(
     totals: Totals,
     importances: np.ndarray,
     important: Collection[int],
@@ -51,4 +51,6 @@ def conclude(
         pd.Index(numbers, name="primitive"),
     )
     means = np.stack([totals[n][1] / totals[n][0] for n in numbers], axis=1)
-    return assemble(primitives, dict(zip(MEASURES, means, strict=True)), importances, thresholds)
+    return validation_from_means(
+        primitives, dict(zip(MEASURES, means, strict=True)), importances, thresholds
+    )

@@ -18,13 +18,13 @@ from eclad_rapids.options.checks import ValidateOptions
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.runs.ground_truth import find_masks, read_legend
 from eclad_rapids.runs.regions import as_masks
-from eclad_rapids.runs.run import read_afresh
+from eclad_rapids.runs.run import reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
 from eclad_rapids.validation.distances import Totals, add_totals, measure
 from eclad_rapids.validation.results import MEASURES, SECTION, Validation
-from eclad_rapids.validation.totals import choose_thresholds, conclude
+from eclad_rapids.validation.totals import choose_thresholds, validation_from_totals
 
 
 @takes_options(ValidateOptions)
@@ -48,7 +48,7 @@ def validate(options: ValidateOptions) -> Validation:
     >>> eclad.validate(run).primitives["name"].tolist()
     ['A', 'B', 'plus', 'background']
     """
-    path = read_afresh(options.run).path
+    path = reopen_run(options.run).path
     with sole_writer(path.resolve()):
         run = StoredRun.open(path)
         thresholds = choose_thresholds(
@@ -90,7 +90,7 @@ def validate(options: ValidateOptions) -> Validation:
                 "seconds": round(time.perf_counter() - start, 3),
                 "fallbacks": as_attribute(fallbacks),
             }
-        result = conclude(
+        result = validation_from_totals(
             totals, run.store.read("relative_importance"), important, names, thresholds
         )
         _write(Store.open_finished(run.path, writable=True), result, details)
@@ -120,7 +120,7 @@ def _distance_library(worker: RunWorker) -> str:
 def _levels_in_block(worker: RunWorker, block: int) -> set[int]:
     """Return the pixel values that occur in a block's masks."""
     masks: _Masks = worker.job.extra
-    chosen = worker.plan.part_in(block, masks.positions)
+    chosen = worker.plan.indices_in_block(block, masks.positions)
     return set().union(*worker.device.threads.map(masks.files.levels, chosen))
 
 
@@ -128,7 +128,7 @@ def _measure_block(worker: RunWorker, block: int, white: int | None) -> Totals:
     """Compare the concepts with the primitives in a block's validated images."""
     masks: _Masks = worker.job.extra
     plan, device = worker.plan, worker.device
-    chosen = plan.part_in(block, masks.positions)
+    chosen = plan.indices_in_block(block, masks.positions)
 
     def read(index: int) -> np.ndarray:
         return masks.files.read(index, plan.preprocessing.size, white)

@@ -12,7 +12,7 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.options.choices import DeviceName
 from eclad_rapids.validation.distances import Totals, add_totals, measure
 from eclad_rapids.validation.results import Validation
-from eclad_rapids.validation.totals import choose_thresholds, conclude
+from eclad_rapids.validation.totals import choose_thresholds, validation_from_totals
 
 
 def validate_masks(
@@ -82,7 +82,7 @@ def validate_masks(
     if size is None:
         raise InputError("`masks` and `primitives` are empty. Give at least one image.")
     thresholds = choose_thresholds((size[0], size[1]), threshold, threshold_pixels)
-    return conclude(totals, importances, important, names or {}, thresholds)
+    return validation_from_totals(totals, importances, important, names or {}, thresholds)
 
 
 def _check_image(

@@ -6,7 +6,7 @@ It explains nothing. `test_extending.py` copies it into the package, to show wha
 import numpy as np
 from torch.nn.functional import interpolate
 
-from eclad_rapids.execution.batching import on_device
+from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.methods.base.engine import BaseEngine, located_by_masks
 from eclad_rapids.methods.base.method import Method
 from eclad_rapids.methods.base.worker import ExtractionWorker, declare_masks
@@ -14,7 +14,7 @@ from eclad_rapids.models.layer_choice import choose_one_layer
 
 
 class Engine(BaseEngine):
-    @on_device
+    @retry_on_out_of_memory
     def locate(self, pixels):
         settings, forward = self.plan.settings, self.network.forward(pixels, differentiate=False)
         channels = forward.activations[0][..., : settings.n_concepts].permute(0, 3, 1, 2)

@@ -13,12 +13,17 @@ from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import OUT_OF_MEMORY, Device, open_device, slices
 from eclad_rapids.errors import InputError
-from eclad_rapids.execution.batching import on_device
+from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.methods.ace import clusters, patches
-from eclad_rapids.methods.base.engine import BaseEngine, Located, finite_gradients, located_by_masks
+from eclad_rapids.methods.base.engine import (
+    BaseEngine,
+    Located,
+    located_by_masks,
+    require_finite_gradients,
+)
 from eclad_rapids.methods.base.worker import ExtractionWorker
 
 DISCOVERY_IMAGES = 20  # per class
@@ -39,7 +44,7 @@ class Concepts:
 class Engine(BaseEngine):
     """ACE's steps for a handful of images, on one device."""
 
-    @on_device
+    @retry_on_out_of_memory
     def describe(self, pixels: torch.Tensor, groups: np.ndarray | None = None) -> list[np.ndarray]:
         """Return the predictions, the embeddings and, if `groups` is given, the gradients."""
         batches = []
@@ -52,7 +57,7 @@ class Engine(BaseEngine):
             batches.append([self.checked_predictions(forward), *(t.cpu().numpy() for t in flat)])
         return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
 
-    @on_device
+    @retry_on_out_of_memory
     def embed_patches(self, image: torch.Tensor, segments: np.ndarray) -> np.ndarray:
         """Return the (patch, feature) embeddings of one image's patches."""
         queue = patches.stretched_patches(image.to(self.device.torch), segments)
@@ -70,7 +75,7 @@ class Engine(BaseEngine):
             for image, segments in zip(pixels, list(segmented), strict=True)
         ]
 
-    @on_device
+    @retry_on_out_of_memory
     def masks(self, cuts: Sequence[Record], concepts: Concepts) -> np.ndarray:
         """Return the (image, concept, y, x) masks of images that `cut` has processed.
 
@@ -108,9 +113,9 @@ class AceWorker(ExtractionWorker):
         self.random = rng.permutation(len(classes))[:_RANDOM_IMAGES]
 
     @cached_property
-    def described(self) -> Mapping[str, np.ndarray]:
+    def tcav_inputs(self) -> Mapping[str, np.ndarray]:
         """The `random` images' embeddings and the scored images' `gradients`, from all blocks."""
-        records = self.captured()
+        records = self.capture_records()
         return {
             name: np.concatenate([r[name] for r in records]) for name in ("random", "gradients")
         }
@@ -140,7 +145,7 @@ def _describe(worker: AceWorker, block: int, pixels: torch.Tensor) -> tuple[np.n
     predicted, embeddings, gradients = worker.engine.describe(pixels, groups)
     return predicted, {
         "random": embeddings[np.isin(images, worker.random)],
-        "gradients": finite_gradients(gradients[np.isin(images, worker.scored)]),
+        "gradients": require_finite_gradients(gradients[np.isin(images, worker.scored)]),
     }
 
 
@@ -166,12 +171,12 @@ def _discover_on(device: Device, worker: AceWorker, class_position: int) -> Reco
     positions = np.flatnonzero(classes[worker.discovery] == class_position)
     embeddings = [worker.journal.load(f"{PATCH_STAGE}/{p}")["embeddings"] for p in positions]
     sources = np.repeat(positions, [len(part) for part in embeddings])
-    gradients = worker.described["gradients"][classes[worker.scored] == class_position]
+    gradients = worker.tcav_inputs["gradients"][classes[worker.scored] == class_position]
     rng = random_generator(settings.seed, Stream.ACE_CAVS, class_position)
     with device.computing():
         own_patches, random_images, own_gradients = (
             torch.as_tensor(values, device=device.torch)
-            for values in (np.concatenate(embeddings), worker.described["random"], gradients)
+            for values in (np.concatenate(embeddings), worker.tcav_inputs["random"], gradients)
         )
         try:
             centres = clusters.cluster_centres(

@@ -67,7 +67,7 @@ def outcomes(forward: ForwardPass) -> torch.Tensor:
     return torch.cat([torch.stack(sums, dim=1).isfinite(), top, forward.confidence[:, None]], dim=1)
 
 
-def finite_gradients(values: np.ndarray) -> np.ndarray:
+def require_finite_gradients(values: np.ndarray) -> np.ndarray:
     """Return gradients, or values made from them, unchanged. Raise if any is not finite."""
     if not np.isfinite(values).all():
         raise InputError(

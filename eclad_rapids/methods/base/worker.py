@@ -91,7 +91,7 @@ class ExtractionWorker(RunWorker):
         for future in pending:
             future.result()
 
-    def rows_of(self, block: int, arrays: Mapping[str, np.ndarray]) -> list[Write]:
+    def block_writes(self, block: int, arrays: Mapping[str, np.ndarray]) -> list[Write]:
         """List the writes that put each named array into a block's rows."""
         return [Write(name, values, (self.plan.rows(block),)) for name, values in arrays.items()]
 
@@ -108,12 +108,12 @@ class ExtractionWorker(RunWorker):
         }
         if "confidence" not in self.store:  # Stores of the first release have no such array.
             del facts["confidence"]
-        self.write([*writes, *self.rows_of(block, facts)])
+        self.write([*writes, *self.block_writes(block, facts)])
         # An image is blank if it has a single colour. `all` stops at the first that has more.
         blank = all(image.equal(image[0, 0].expand_as(image)) for image in batch.pixels)
         return {"blank": blank, "stamps": batch.stamps, "digests": batch.digests}
 
-    def captured(self) -> list[Record]:
+    def capture_records(self) -> list[Record]:
         """Load every block's record of the capture stage. Raise if all the images are blank."""
         records = [self.journal.load(f"{CAPTURE_STAGE}/{b}") for b in range(self.plan.n_blocks)]
         for block in range(self.store.attributes.get("kept_blocks", 0)):
@@ -128,7 +128,7 @@ class ExtractionWorker(RunWorker):
     def write_masks(self, block: int, masks: np.ndarray) -> Record:
         """Write a block's boolean (image, concept, y, x) masks and their areas."""
         counts = np.count_nonzero(masks, axis=(2, 3))
-        self.write(self.rows_of(block, {"masks": masks.view(np.uint8), "pixel_count": counts}))
+        self.write(self.block_writes(block, {"masks": masks.view(np.uint8), "pixel_count": counts}))
         return {}
 
 

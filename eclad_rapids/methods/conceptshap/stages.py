@@ -15,7 +15,7 @@ from eclad_rapids.methods.base.method import Extraction, Locator, Method
 from eclad_rapids.methods.base.worker import declare_masks
 from eclad_rapids.methods.conceptshap import worker
 from eclad_rapids.methods.conceptshap.shapley import shapley_design
-from eclad_rapids.models.behaviour import layers_in_frame
+from eclad_rapids.models.behaviour import aligned_layers
 from eclad_rapids.models.layer_choice import choose_one_layer
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.pipeline.inputs import Inputs
@@ -37,7 +37,7 @@ def _prepare(
             "ConceptSHAP measures accuracy on held-out images, so it needs two or more classes "
             f"with at least {worker.MIN_PER_CLASS} images each. Give more."
         )
-    layers = layers_in_frame(inputs.trace, names)
+    layers = aligned_layers(inputs.trace, names)
     return (choose_one_layer(inputs.module, layers, names),), "backward"
 
 

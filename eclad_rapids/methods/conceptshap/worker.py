@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError
-from eclad_rapids.execution.batching import Batching, on_device
+from eclad_rapids.execution.batching import Batching, retry_on_out_of_memory
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.selection import at_most_per_class
@@ -38,13 +38,13 @@ class Concepts:
 class Engine(BaseEngine):
     """ConceptSHAP's steps for a handful of images, on one device."""
 
-    @on_device
+    @retry_on_out_of_memory
     def predict(self, pixels: torch.Tensor) -> np.ndarray:
         parts = pixels.split(self.batching.batch_size)
         passes = (self.network.forward(part, differentiate=False) for part in parts)
         return np.concatenate([self.checked_predictions(forward) for forward in passes])
 
-    @on_device
+    @retry_on_out_of_memory
     def locate(self, pixels: torch.Tensor, concepts: Concepts) -> Located:
         """Mask the pixels at which each concept's upsampled projection exceeds its threshold."""
         predicted, masks = [], []
@@ -69,7 +69,7 @@ class ConceptShapWorker(ExtractionWorker):
         super().__init__(job, device)
         self.engine = Engine(self.load_model(), self.plan, self.batching)
         # A step's images go through the model together, and in parts if memory runs out.
-        self.steps = Batching(self.device, _IMAGES_PER_STEP, self._drop_batches)
+        self.step_batching = Batching(self.device, _IMAGES_PER_STEP, self._drop_batches)
         self._batches: dict[bool, list[CachedBatch]] = {}
 
     def _drop_batches(self) -> bool:
@@ -110,7 +110,7 @@ class ConceptShapWorker(ExtractionWorker):
         pixels = self.read_again(images)
         with torch.inference_mode(False):
             classes = torch.as_tensor(self.images.classes[images], device=self.device.torch)
-        size = self.steps.batch_size
+        size = self.step_batching.batch_size
         activations, rests = zip(*map(self.engine.network.split, pixels.split(size)), strict=True)
         if len(rests) == 1:
             return CachedBatch(activations[0], rests[0], classes)
@@ -153,8 +153,8 @@ def _require_above_chance(
 
 def fit(worker: ConceptShapWorker) -> Record:
     """Learn the concepts, and return the weights, mask `thresholds` and the model's `accuracy`."""
-    worker.captured()  # This raises if every image is blank.
-    return worker.steps.retrying(lambda: _fit(worker))
+    worker.capture_records()  # This raises if every image is blank.
+    return worker.step_batching.retrying(lambda: _fit(worker))
 
 
 def _fit(worker: ConceptShapWorker) -> Record:
@@ -174,7 +174,7 @@ def _fit(worker: ConceptShapWorker) -> Record:
 
 def evaluate_subsets(worker: ConceptShapWorker, task: int, subsets: np.ndarray) -> Record:
     """Measure the held-out accuracy with each of one task's subsets of the concepts."""
-    return worker.steps.retrying(lambda: _evaluate_subsets(worker, task, subsets))
+    return worker.step_batching.retrying(lambda: _evaluate_subsets(worker, task, subsets))
 
 
 def _evaluate_subsets(worker: ConceptShapWorker, task: int, subsets: np.ndarray) -> Record:

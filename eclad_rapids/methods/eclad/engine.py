@@ -14,13 +14,13 @@ import torch
 
 from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.backend.device import slices
-from eclad_rapids.execution.batching import on_device
+from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.lads import assignment
 from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.steps import Steps
 from eclad_rapids.lads.upsampling import Matrices
-from eclad_rapids.methods.base.engine import BaseEngine, finite_gradients, outcomes
+from eclad_rapids.methods.base.engine import BaseEngine, outcomes, require_finite_gradients
 from eclad_rapids.methods.eclad.kernels import steps_for
 from eclad_rapids.models.interpolation import centred_matrices, upsampling_matrices
 from eclad_rapids.pipeline.plan import Plan
@@ -90,19 +90,19 @@ class Engine(BaseEngine):
         """
         plan, steps = self.plan, self._steps
         cells = sum(layer.height * layer.width for layer in plan.layers)
-        per_concept = plan.map_bytes if steps.holds_maps else 8 * cells
+        per_concept = plan.map_bytes if steps.builds_full_size_maps else 8 * cells
         bytes_each = bytes_each or steps.n_concepts * per_concept + plan.map_bytes
         return self.device.map_slices(partial(work, steps), like.shape[0], bytes_each)
 
-    @on_device
+    @retry_on_out_of_memory
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Array]:
         return [self.device.from_host(array) for array in arrays]
 
-    @on_device
+    @retry_on_out_of_memory
     def send(self, pixels: torch.Tensor) -> torch.Tensor:
         return self.device.send(pixels)
 
-    @on_device
+    @retry_on_out_of_memory
     def describe(
         self, pixels: torch.Tensor, *, differentiate: bool = False, keep_gradients: bool = False
     ) -> Described:
@@ -145,7 +145,7 @@ class Engine(BaseEngine):
 
         return _join(self._map(work, activations[0], self.plan.activation_bytes))
 
-    @on_device
+    @retry_on_out_of_memory
     def sensitivities(
         self, activations: Sequence[Array], gradients: Sequence[Sequence[np.ndarray]]
     ) -> Array:
@@ -153,7 +153,7 @@ class Engine(BaseEngine):
         maps = [self._sensitivities(activations, self.upload(layers)) for layers in gradients]
         return namespace(maps[0]).stack(maps, axis=1)
 
-    @on_device
+    @retry_on_out_of_memory
     def margin_maps(
         self, pixels: torch.Tensor, groups: np.ndarray, weights: np.ndarray | None = None
     ) -> np.ndarray:
@@ -173,13 +173,13 @@ class Engine(BaseEngine):
                 [self.device.from_torch(layer) for layer in gradients],
             )
             maps.append(self.device.to_host(margins))
-        return finite_gradients(np.concatenate(maps))
+        return require_finite_gradients(np.concatenate(maps))
 
-    @on_device
+    @retry_on_out_of_memory
     def sample(self, activations: Sequence[Array], positions: np.ndarray) -> Array:
         return sample_lads(activations, self.matrices, positions)
 
-    @on_device
+    @retry_on_out_of_memory
     def assign(self, activations: Sequence[Array], concepts: Concepts) -> Array:
         """Label each pixel with its nearest concept, as (image, y, x)."""
         rule = assignment.NearestCentroid.on_device_of(
@@ -191,16 +191,16 @@ class Engine(BaseEngine):
 
         return _join(self._map(work, activations[0]))
 
-    @on_device
+    @retry_on_out_of_memory
     def count_moved(self, labels: Array, earlier: Array) -> Array:
         return namespace(labels).count_nonzero(labels != earlier, axis=(1, 2))
 
-    @on_device
+    @retry_on_out_of_memory
     def counts(self, labels: Array) -> Array:
         """Count each concept's pixels in each image, as (image, concept)."""
         return _join(self._map(lambda steps, rows: steps.counts(labels[rows, ...]), labels))
 
-    @on_device
+    @retry_on_out_of_memory
     def lad_sums(self, activations: Sequence[Array], labels: Array) -> dict[str, Array]:
         """Return the `sums` of each concept's LADs, and each image's `counts` of them."""
 
@@ -211,7 +211,7 @@ class Engine(BaseEngine):
         sums, counts = zip(*self._map(work, labels), strict=True)
         return {"sums": sum(sums[1:], sums[0]), "counts": _join(counts)}
 
-    @on_device
+    @retry_on_out_of_memory
     def score_maps(self, labels: Array, maps: Array) -> dict[str, Array]:
         """Sum sensitivity maps over each concept's pixels.
 
@@ -237,7 +237,7 @@ class Engine(BaseEngine):
             "counts": counts,
         }
 
-    @on_device
+    @retry_on_out_of_memory
     def _derivatives(
         self, labels: Array, pixels: torch.Tensor, layers: Sequence[Array], is_present: np.ndarray
     ) -> Array:
@@ -259,7 +259,7 @@ class Engine(BaseEngine):
         found = self.device.fetch({"labels": labels, "squares": squares})
         return found["labels"], np.sqrt(found["squares"].clip(0))
 
-    @on_device
+    @retry_on_out_of_memory
     def _squared_distances(self, activations: Sequence[Array], concepts: Concepts) -> Array:
         def work(steps: Steps, rows: slice) -> Array:
             here = _rows(activations, rows)

@@ -43,7 +43,7 @@ def _has_several_gpus(pool: Pool) -> bool:
 
 
 def _sample(worker: EcladWorker) -> np.ndarray:
-    return np.concatenate([record["sample"] for record in worker.captured()])
+    return np.concatenate([record["sample"] for record in worker.capture_records()])
 
 
 def _seeded(worker: EcladWorker) -> tuple[Array, Frame, np.ndarray]:

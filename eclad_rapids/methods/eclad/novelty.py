@@ -8,7 +8,7 @@ import torch
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads.steps import Steps
-from eclad_rapids.methods.base.engine import Located, finite_gradients
+from eclad_rapids.methods.base.engine import Located, require_finite_gradients
 from eclad_rapids.methods.eclad.engine import Concepts, Engine
 from eclad_rapids.methods.eclad.worker import EcladWorker, activations_of
 from eclad_rapids.pipeline.plan import Plan
@@ -67,4 +67,4 @@ class Explainer(Engine):
         else:
             scores = self.score_forward(labels, pixels, described.activations)
         scores = self.device.fetch(scores)
-        return Located(predicted, found, scores["counts"], finite_gradients(scores["sums"]))
+        return Located(predicted, found, scores["counts"], require_finite_gradients(scores["sums"]))

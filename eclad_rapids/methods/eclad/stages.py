@@ -23,7 +23,7 @@ from eclad_rapids.methods.eclad import worker
 from eclad_rapids.methods.eclad.engine import Concepts, matrices_for
 from eclad_rapids.methods.eclad.first_centroids import fit_sample
 from eclad_rapids.methods.eclad.novelty import Explainer, measure_radii
-from eclad_rapids.models.behaviour import layers_in_frame
+from eclad_rapids.models.behaviour import aligned_layers
 from eclad_rapids.models.heads import Head
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.layers import Layer
@@ -32,7 +32,7 @@ from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.settings import Settings
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.store.dense import layer_array, write_matrices
+from eclad_rapids.store.dense import layer_array_name, write_matrices
 from eclad_rapids.store.group import Store
 
 _SETTLED = 0.005  # the share of labels moving in a pass below which the passes stop
@@ -49,7 +49,7 @@ def _prepare(
     inputs: Inputs, settings: Settings, names: Sequence[str] | None
 ) -> tuple[tuple[Layer, ...], str]:
     """Choose the layers to tap, and the way to score."""
-    layers = choose_layers(inputs.module, layers_in_frame(inputs.trace, names), names)
+    layers = choose_layers(inputs.module, aligned_layers(inputs.trace, names), names)
     return layers, _choose_scoring(inputs, settings, layers)
 
 
@@ -92,10 +92,10 @@ def _declare_arrays(store: Store, plan: Plan) -> None:
         native = dict(zip(axes, layer.shape, strict=True))
         # Compressing these costs more time than running the network, and saves little.
         if plan.stores_lads:
-            name = layer_array("lads", layer.name)
+            name = layer_array_name("lads", layer.name)
             store.declare(name, images | native, plan.dtype, [block], compress=False)
         if plan.stores_gradients:
-            name = layer_array("gradients", layer.name)
+            name = layer_array_name("gradients", layer.name)
             store.declare(name, images | classes | native, plan.dtype, [block, 1], compress=False)
 
 

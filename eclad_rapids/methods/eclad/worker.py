@@ -16,13 +16,13 @@ from eclad_rapids.execution.cache import BlockCache
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.lads.importance import class_totals
-from eclad_rapids.methods.base.engine import finite_gradients
+from eclad_rapids.methods.base.engine import require_finite_gradients
 from eclad_rapids.methods.base.worker import ExtractionWorker, Write
 from eclad_rapids.methods.eclad import focus
 from eclad_rapids.methods.eclad.engine import Concepts, Described, Engine
 from eclad_rapids.pipeline import budget
 from eclad_rapids.pipeline.resume import SENSITIVITY_STAGE
-from eclad_rapids.store.dense import layer_array
+from eclad_rapids.store.dense import layer_array_name
 
 IMAGES_PER_MINIBATCH = 2
 
@@ -55,7 +55,7 @@ class EcladWorker(ExtractionWorker):
 
     def stored(self, group: str, block: int, *others: int) -> list[np.ndarray]:
         """Read each layer's stored "lads" or "gradients" for a block. `others` picks the class."""
-        names = (layer_array(group, layer.name) for layer in self.plan.layers)
+        names = (layer_array_name(group, layer.name) for layer in self.plan.layers)
         rows = self.plan.rows(block)
         return [self.store.read(name, rows, *others, mapped=True) for name in names]
 
@@ -75,7 +75,9 @@ class EcladWorker(ExtractionWorker):
         if self.reads_lads:  # The system's file cache holds them as well as ours could.
             if block + 1 < self.plan.n_blocks:
                 for layer in self.plan.layers:
-                    self.store.prefetch(layer_array("lads", layer.name), self.plan.rows(block + 1))
+                    self.store.prefetch(
+                        layer_array_name("lads", layer.name), self.plan.rows(block + 1)
+                    )
             return self.engine.upload(self.stored("lads", block))
         activations = self.cache.get(("activations", block))
         if activations is None:
@@ -141,12 +143,12 @@ def _descriptor_writes(worker: EcladWorker, described: Described, rows: slice) -
         return []
     chunks = []
     for position, layer in enumerate(worker.plan.layers):
-        name = layer_array("lads", layer.name)
+        name = layer_array_name("lads", layer.name)
         lads = [described.activations[position]]
         chunks.append(Write(name, lads, (rows,), evict=not worker.reads_lads))
         for k, gradients in enumerate(zip(*described.gradients, strict=True)):
             pieces = [batch[position][:, None, ...] for batch in gradients]
-            name = layer_array("gradients", layer.name)
+            name = layer_array_name("gradients", layer.name)
             chunks.append(Write(name, pieces, (rows, slice(k, k + 1)), evict=True))
     return chunks
 
@@ -154,7 +156,7 @@ def _descriptor_writes(worker: EcladWorker, described: Described, rows: slice) -
 def _block_sample_positions(worker: EcladWorker, block: int, pixels: torch.Tensor) -> np.ndarray:
     """Return the block's part of the sample, as (image in the block, y, x) rows."""
     plan, rows = worker.plan, worker.plan.rows(block)
-    part = plan.part_in(block, worker.sample_positions[:, 0])
+    part = plan.indices_in_block(block, worker.sample_positions[:, 0])
     positions = worker.sample_positions[part] - [rows.start, 0, 0]
     if plan.settings.focus:
         # Half of the sample moves: the even rows, counted over the whole run.
@@ -244,9 +246,9 @@ def score(worker: EcladWorker, block: int, concepts: Concepts) -> Record:
         labels = engine.assign(activations, concepts)
         scores = engine.score_maps(labels, maps)
     found = worker.device.fetch({"labels": labels, **scores})
-    sums, counts = finite_gradients(found["sums"]), found["counts"]
+    sums, counts = require_finite_gradients(found["sums"]), found["counts"]
     results = {"labels": found["labels"], "pixel_count": counts, "sensitivity_sum": sums}
-    worker.write(worker.rows_of(block, results))
+    worker.write(worker.block_writes(block, results))
     return class_totals(sums, counts, worker.images.groups(rows))._asdict()
 
 
