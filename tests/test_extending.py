@@ -49,6 +49,12 @@ def insert_after(path, anchor, addition):
     path.write_text(text.replace(anchor, anchor + addition))
 
 
+def test_the_manual_shows_the_edits_that_are_tested():
+    text = (ROOT / "docs" / "development.md").read_text()
+    assert f'{REGISTRY}, "channels"]' in text
+    assert DECLARATION in text
+
+
 @pytest.mark.slow
 def test_a_folder_and_two_declarations_reach_every_command(tmp_path, patches):
     package = shutil.copytree(Path(eclad_rapids.__file__).parent, tmp_path / "eclad_rapids")
