@@ -87,6 +87,7 @@ def test_batch_size_changes_nothing_and_the_seed_does(extract, tmp_path):
     assert (reseeded.read("labels") != runs[0].read("labels")).mean() > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["logit", "log-prob"])
 @pytest.mark.parametrize("activation", [torch.nn.Tanh, lambda: torch.nn.ReLU(inplace=True)])
 def test_forward_mode_equals_backward_mode_in_float64(

@@ -31,6 +31,7 @@ def default_layers(model, side=64):
     return [layer.name for layer in choose_layers(model, found)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRESETS)
 def test_the_papers_architectures_get_its_layers(name):
     assert default_layers(timm.create_model(name)) == list(PRESETS[name])

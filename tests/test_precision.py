@@ -32,6 +32,7 @@ def flags(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.simulated_gpu
 @pytest.mark.parametrize(
     ("device", "asked", "ran"),

@@ -150,6 +150,7 @@ def test_options_of_another_method_are_refused(extract):
         extract(method="conceptshap", layers=["1", "2"])
 
 
+@pytest.mark.slow
 def test_ace_embeds_each_patch_once(extract, data, monkeypatch):
     forward, rows = Network.forward, []
     monkeypatch.setattr(
@@ -274,6 +275,7 @@ def split(model, name=None):
     return network, rest, other, expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layer", "options"),
     [

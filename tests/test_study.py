@@ -62,6 +62,7 @@ def test_a_failed_cell_is_recorded_and_the_rest_go_on(tmp_path, open_page):
     assert counted(study, out)[1] == (0, 2)
 
 
+@pytest.mark.slow
 def test_a_users_folder_is_known_by_its_contents(tmp_path):
     data = eclad.synthesize("isA", tmp_path / "mine", per_class=4, size=48)
     text = f"""models = ['{MODEL_FILE}']
@@ -81,6 +82,7 @@ def test_a_users_folder_is_known_by_its_contents(tmp_path):
     assert counted(study, out)[1] == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_study_takes_a_manifest_and_sees_it_change(tmp_path):
     data = eclad.synthesize("isA", tmp_path / "mine", per_class=4, size=48)
     rows = [f"{p.parent.name}/{p.name},{p.parent.name}" for p in sorted(data.glob("*/*.png"))]

@@ -57,10 +57,11 @@ def listening_addresses():
     return {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n_workers", "model", "where"),
     [
-        pytest.param(1, MODEL_FILE, "cpu", marks=pytest.mark.slow),
+        (1, MODEL_FILE, "cpu"),
         (2, tiny_net(), "cpu"),
         pytest.param(1, MODEL_FILE, "cuda", marks=pytest.mark.gpu),
     ],
@@ -157,6 +158,7 @@ def test_consistency_and_fairness_run_on_the_same_workers(patches, tmp_path, cli
     np.testing.assert_allclose(*scores, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_workers_error_reaches_the_caller(extract, own_patches, client):
     (own_patches / "red" / "005.png").write_text("no image")
     with pytest.raises(InputError, match=r"005\.png"):
@@ -171,6 +173,7 @@ class Fussy(Cramped):
         return super().forward(inputs)
 
 
+@pytest.mark.slow
 def test_a_worker_keeps_the_precision_and_its_fallbacks_reach_the_user(extract, client, caplog):
     run = extract(Fussy(), scheduler=client, precision="fp32")
     notice = "Out of memory: going on with batches of 3"
@@ -195,6 +198,7 @@ def as_cuml_dask(monkeypatch):
     return lambda work: monkeypatch.setattr(first_centroids, "_refine_across_gpus", work)
 
 
+@pytest.mark.slow
 def test_cuml_dask_is_finished_to_the_cpus_result(extract, client, as_cuml_dask):
     as_cuml_dask(lambda _session, _plan, _frame, seeds: (seeds, 0))
     run = extract(scheduler=client, max_passes=0)
@@ -229,6 +233,7 @@ def test_a_hang_of_cuml_dask_restarts_the_stuck_worker(extract, as_cuml_dask, mo
     assert_same_result(run, extract())
 
 
+@pytest.mark.slow
 def test_a_job_that_ended_in_cuml_dask_does_not_try_it_again(
     extract, client, as_cuml_dask, tmp_path
 ):
@@ -250,6 +255,7 @@ def pass_that_kills_a_worker_once(state, block, number, *args):
     return REAL_PASS(state, block, number, *args)
 
 
+@pytest.mark.slow
 def test_a_worker_killed_midway(data, in_process, client, tmp_path, monkeypatch):
     """Keep this last of those that use the cluster: it leaves one worker."""
     monkeypatch.setattr(worker, "lloyd_pass", pass_that_kills_a_worker_once)
