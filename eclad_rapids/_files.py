@@ -133,6 +133,5 @@ def read_csv(path: Path, text_columns: Iterable[str]) -> "pd.DataFrame":
         dtype=dict.fromkeys(text_columns, str),
         keep_default_na=False,
         na_values=[""],
-        float_precision="round_trip",
     )
     return table.map(as_written)
