@@ -292,7 +292,8 @@ def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text(
         "from eclad_rapids.execution.pool_choice import open_pool\n"
-        "with open_pool('cpu', 1, None):\n    pass\n"
+        "from eclad_rapids.options.shared import WorkerOptions\n"
+        "with open_pool(WorkerOptions(device='cpu', workers=1)):\n    pass\n"
     )
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=200)
     assert result.returncode == 1
