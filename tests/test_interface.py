@@ -131,8 +131,14 @@ def test_it_opens_a_study_too(tmp_path, caplog):
     assert opened.cells["error"].notna().tolist() == [False, True]
     pd.testing.assert_frame_equal(*(r.cells.astype(object).fillna(-1) for r in (opened, result)))
     assert eclad_json("info", tmp_path / "out", "--verify")["failed"] == 1
+    written = result.csv.read_text()
+    result.csv.write_text(written.replace("\n", "\n,,,\n", 1))
+    pd.testing.assert_frame_equal(eclad.open_result(tmp_path / "out").cells, opened.cells)
+    result.csv.write_text(written + "Total,,1\n")
+    with pytest.raises(eclad.StoreError, match="a row lacks its model"):
+        eclad.open_result(tmp_path / "out")
     result.csv.write_text("edited")
-    with pytest.raises(eclad.StoreError, match="not as the study wrote it"):
+    with pytest.raises(eclad.StoreError, match=r"not as the study wrote it .*no column 'dataset'"):
         eclad.open_result(tmp_path / "out")
     result.csv.unlink()
     with pytest.raises(eclad.StoreError, match="unfinished"):

@@ -84,10 +84,21 @@ def read_study_result(folder: Path) -> StudyResult:
             f"The study in {folder} is unfinished. Run the same command again to resume it."
         )
     try:
-        cells = read_csv(folder / TABLE, _TEXT_COLUMNS)[list(_COLUMNS)].astype(_TYPES)
-    except (ValueError, KeyError, TypeError) as error:
+        cells = _read_cells(folder / TABLE)
+    except (ValueError, TypeError) as error:
         raise StoreError(
             f"{folder / TABLE} is not as the study wrote it ({first_line(error)}). Run the same "
             "command again to write it anew."
         ) from error
     return StudyResult(cells=cells, csv=folder / TABLE, report=folder / REPORT)
+
+
+def _read_cells(path: Path) -> pd.DataFrame:
+    """Read the table, which a spreadsheet may have saved with empty rows or a row of totals."""
+    table = read_csv(path, _TEXT_COLUMNS).dropna(how="all").reset_index(drop=True)
+    missing = [column for column in _COLUMNS if column not in table]
+    if missing:
+        raise ValueError(f"its first line, split at commas, has no column {missing[0]!r}")
+    if table[["model", "seed", "method"]].isna().any(axis=None):
+        raise ValueError("a row lacks its model, seed or method")
+    return table[list(_COLUMNS)].astype(_TYPES | {"seed": int})
