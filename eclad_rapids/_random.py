@@ -27,6 +27,10 @@ class Stream(IntEnum):
     RANDOM_REMOVAL = 16
     IMPORTANCE_BOOTSTRAP = 17
     FOCUS_PIXELS = 18
+    REFERENCE_IMAGES = 19
+    CLUSTERED_IMAGES = 20
+    TESTED_IMAGES = 21
+    SHAM_PLACES = 22
 
 
 def random_generator(seed: int, stream: Stream, *positions: int) -> np.random.Generator:

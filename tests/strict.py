@@ -3,10 +3,10 @@
 import array_api_strict as strict
 import numpy as np
 import torch
-from scipy.ndimage import distance_transform_edt
+from scipy.ndimage import distance_transform_edt, label
 
 from eclad_rapids.backend.device import Device
-from eclad_rapids.backend.mosaic import distances_by_mosaic
+from eclad_rapids.backend.mosaic import distances_by_mosaic, parts_by_strip
 
 ELSEWHERE = strict.Device("device1")
 
@@ -35,6 +35,9 @@ class StrictDevice(Device):
             return self.from_host(distance_transform_edt(self.to_host(image)).astype(np.float32))
 
         return distances_by_mosaic(masks, transform, max_side=300)
+
+    def connected_parts(self, masks):
+        return parts_by_strip(masks, lambda strip: self.from_host(label(self.to_host(strip))[0]))
 
     def to_host(self, array):
         return _on_host(array)

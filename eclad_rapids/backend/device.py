@@ -19,7 +19,7 @@ from threadpoolctl import ThreadpoolController
 from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids.backend import rapids
 from eclad_rapids.backend.arrays import Array
-from eclad_rapids.backend.mosaic import distances_by_mosaic
+from eclad_rapids.backend.mosaic import distances_by_mosaic, parts_by_strip
 from eclad_rapids.backend.precision import float32_precision
 from eclad_rapids.errors import InputError, require_choice
 from eclad_rapids.options.choices import DEVICES
@@ -166,6 +166,10 @@ class Device:
         """
         return np.stack([ndimage.distance_transform_edt(~mask) for mask in masks])
 
+    def connected_parts(self, masks: Array) -> Array:
+        """Number the connected parts of (mask, y, x) masks from 1. No number is in two masks."""
+        return parts_by_strip(masks, lambda strip: ndimage.label(strip)[0])
+
     def free_bytes(self) -> int:
         return int(psutil.virtual_memory().available)
 
@@ -285,6 +289,11 @@ class CudaDevice(Device):
         if self.distance_library != "cucim":
             report_fallback("library", "cuCIM is not installed, so CuPy measured the distances.")
         return distances_by_mosaic(masks, rapids.distance_transform)
+
+    def connected_parts(self, masks: Array) -> Array:
+        if self.distance_library != "cucim":
+            report_fallback("library", "cuCIM is not installed, so CuPy found the regions.")
+        return parts_by_strip(masks, rapids.label_parts)
 
     def free_bytes(self) -> int:
         pooled = torch.cuda.memory_reserved(self.torch) - torch.cuda.memory_allocated(self.torch)

@@ -1,4 +1,4 @@
-"""Many distance transforms in one call.
+"""Many images in one call of a distance transform, or of a search for connected parts.
 
 The GPU libraries have no batch axis, and for a single small image they spend their time launching
 kernels.
@@ -8,6 +8,18 @@ import math
 from collections.abc import Callable
 
 from eclad_rapids.backend.arrays import Array, namespace, zeros_on_device_of
+
+
+def parts_by_strip(masks: Array, label: Callable[[Array], Array]) -> Array:
+    """Number the connected parts of (mask, y, x) masks from 1, with no number in two masks.
+
+    The masks are laid one below the other, with an empty row between them.
+    """
+    xp = namespace(masks)
+    count, height, width = masks.shape
+    strip = zeros_on_device_of((count, height + 1, width), masks)
+    strip[:, :height, :] = masks
+    return xp.reshape(label(xp.reshape(strip, (-1, width))), strip.shape)[:, :height, :]
 
 
 def distances_by_mosaic(

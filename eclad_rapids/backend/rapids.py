@@ -101,6 +101,17 @@ def distance_transform(image: Array) -> Array:
     return distance_transform_edt(image, float64_distances=False)
 
 
+def label_parts(image: Array) -> Array:
+    """Number the parts of a boolean 2-D CuPy array that are connected by edges, from 1."""
+    if distance_library() == "cucim":
+        from cucim.skimage.measure import label
+
+        return label(image, connectivity=1)
+    from cupyx.scipy import ndimage
+
+    return ndimage.label(image)[0]
+
+
 def empty_like(points: np.ndarray) -> Array:
     """Return a CuPy array with no elements, which tells dask what kind of array its parts are."""
     import cupy

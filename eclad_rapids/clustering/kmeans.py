@@ -119,12 +119,16 @@ def _factors_to_radius(points: Array, radius: float) -> Array:
     return xp.where(is_long, radius / xp.where(is_long, lengths, 1.0), 1.0)
 
 
-def seed_centroids(points: Array, n_clusters: int, seed: int, floor: float = 0.0) -> Array:
+def seed_centroids(
+    points: Array, n_clusters: int, seed: int, floor: float = 0.0, *, allow_fewer: bool = False
+) -> Array:
     """Choose the first centroids by greedy k-means++ (Arthur and Vassilvitskii, 2007).
 
     Squared distances up to `floor` count as zero. A draw in proportion to the squared distance is
     made by dividing each one by an exponential random number and taking the largest. Unlike a
     search in a cumulative sum, that hardly ever changes with rounding.
+
+    Too few distinct points are an error, unless `allow_fewer`.
     """
     xp = namespace(points)
     rng = random_generator(seed, Stream.KMEANS_SEEDING)
@@ -140,6 +144,8 @@ def seed_centroids(points: Array, n_clusters: int, seed: int, floor: float = 0.0
     trials = 2 + int(math.log(n_clusters))
     while len(chosen) < n_clusters:
         if float(xp.max(nearest)) == 0:
+            if allow_fewer:
+                break
             raise InputError(
                 f"The images give only {len(chosen)} distinct descriptors, too few for "
                 f"{n_clusters} concepts. Lower --n-concepts, or check that the images are not "

@@ -40,6 +40,11 @@ def contrastive_sensitivity(totals: ClassTotals) -> np.ndarray:
     return inside - mean_or_zero(totals.elsewhere, pixels_elsewhere)
 
 
+def importance_from_shares(shares: np.ndarray) -> np.ndarray:
+    """Scale the concepts' shares of their classes' evidence so that the largest is 1."""
+    return mean_or_zero(shares, shares.max(axis=-1, keepdims=True, initial=0))
+
+
 def relative_importance(contrastive: np.ndarray) -> np.ndarray:
     """Return RI (Eq. 7): a concept's signed CS of largest magnitude, over the largest of all."""
     strongest = contrastive[np.arange(len(contrastive)), np.abs(contrastive).argmax(axis=1)]

@@ -125,5 +125,13 @@ def _explanation(
     area = pd.Series(counts / plan.n_pixels, concepts, name="area")
     regions = located.regions[i].copy()
     return Explanation(
-        name, plan.output_name(output), area, importance, regions, image.size, image.window, ranking
+        name=name,
+        predicted=plan.output_name(output),
+        area=area,
+        importance=importance,
+        _regions=regions,
+        _size=image.size,
+        _window=image.window,
+        _ranking=ranking,
+        _marks_novelty=plan.traits.marks_novelty,
     )

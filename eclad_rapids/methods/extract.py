@@ -36,6 +36,7 @@ from eclad_rapids.pipeline.provenance import data_fingerprint
 from eclad_rapids.pipeline.resume import has_intact_chunks, listing_of, prepare_to_resume
 from eclad_rapids.pipeline.run_warnings import run_warnings
 from eclad_rapids.pipeline.settings import Settings, settings_for
+from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.runs.run import Run
 from eclad_rapids.runs.schema import plan_attributes, read_plan
 from eclad_rapids.runs.stored_run import StoredRun
@@ -157,6 +158,7 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
         require_device_decoding(inputs.images)
     log.info("Layers: %s", ", ".join(layer.name for layer in layers))
     preprocessing = inputs.images.preprocessing
+    is_centred = settings.focus or traits_of(settings.method).has_evidence_maps
     return Plan(
         settings=settings,
         preprocessing=preprocessing,
@@ -168,7 +170,7 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
         scoring=scoring,
         block_size=1,
         logit_location=inputs.trace.logit_location,
-        centres=receptive_centres(inputs.module, preprocessing, layers) if settings.focus else None,
+        centres=receptive_centres(inputs.module, preprocessing, layers) if is_centred else None,
     )
 
 

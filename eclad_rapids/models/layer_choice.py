@@ -48,6 +48,17 @@ def choose_layers(
     return tuple(known[name] for name in names)
 
 
+def choose_fine_layers(
+    module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None
+) -> tuple[Layer, ...]:
+    """Return the named layers, or else the stem and all stages but the last, which is too coarse."""
+    if names is not None:
+        return choose_layers(module, layers, names)
+    chosen = _automatic_layers(module, layers, max_stages=_AUTOMATIC_LAYERS + 1)
+    resolutions = {layer.shape[:2] for layer in chosen}
+    return chosen[:-1] if len(resolutions) >= _AUTOMATIC_LAYERS else chosen
+
+
 def choose_one_layer(
     module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None
 ) -> Layer:
@@ -68,8 +79,10 @@ def _why_unusable(name: str, module: nn.Module, layers: Sequence[Layer]) -> str:
     return f"{problem} `eclad layers` lists the layers that can be used."
 
 
-def _automatic_layers(module: nn.Module, layers: Sequence[Layer]) -> tuple[Layer, ...]:
-    """Choose the ends of the last four stages, or with fewer stages four evenly spaced blocks."""
+def _automatic_layers(
+    module: nn.Module, layers: Sequence[Layer], max_stages: int = _AUTOMATIC_LAYERS
+) -> tuple[Layer, ...]:
+    """Choose the ends of the last stages, or with under four stages four evenly spaced blocks."""
     if not layers:
         raise InputError(
             "No module of this model gives one spatial map, or one token per patch, for each "
@@ -82,7 +95,7 @@ def _automatic_layers(module: nn.Module, layers: Sequence[Layer]) -> tuple[Layer
     for layer in timm_stages or layers:
         stages.setdefault(layer.shape[:2], []).append(layer)
     if len(stages) >= _AUTOMATIC_LAYERS:
-        last = list(stages.values())[-_AUTOMATIC_LAYERS:]
+        last = list(stages.values())[-max_stages:]
         # Modules nested more deeply than a stage's end may be bypassed by a shortcut.
         limit = max(min(map(_depth, stage)) for stage in last)
         ends = [[m for m in stage if timm_stages or _depth(m) <= limit][-1] for stage in last]

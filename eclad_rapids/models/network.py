@@ -38,6 +38,7 @@ class ForwardPass:
     activations: list[torch.Tensor]  # per layer, (image, y, x, channel)
     logits: torch.Tensor  # (image, output), for all of the model's outputs
     confidence: torch.Tensor  # (image,), the probability of the top output
+    top_class: torch.Tensor  # (image,), the position of the head's target with the highest score
     gradients: Iterator[list[torch.Tensor]]  # per class, shaped like the activations
 
 
@@ -75,11 +76,13 @@ class Network:
         *,
         differentiate: bool,
         groups: np.ndarray | None = None,
+        of_prediction: bool = False,
         as_margin: bool = False,
     ) -> ForwardPass:
         """Run (image, y, x, channel) pixels. Each class's backward pass runs when it is read.
 
         With boolean (image, target) `groups` there is a single pass, for each image's own target.
+        With `of_prediction` there is one too, for each image's highest target.
         `as_margin` subtracts the mean of the other classes' scores from each score.
         """
         activations: dict[int, torch.Tensor] = {}
@@ -98,18 +101,22 @@ class Network:
         with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
             logits = self._run(pixels, tap)
             scores = self._head.scores(logits)
+            top_class = scores.argmax(dim=1)
             if as_margin and (rivals := scores.shape[1] - 1):
                 scores = scores - (scores.sum(dim=1, keepdim=True) - scores) / rivals
             if groups is not None:
                 is_member = torch.as_tensor(groups, device=scores.device)
                 scores = scores.where(is_member, 0).sum(dim=1, keepdim=True)
+            elif of_prediction:
+                scores = scores.gather(1, top_class[:, None])
         positions = range(len(self.layers))
         gradients = (
             self._backward(scores, [added_zeros[i] for i in positions]) if added_zeros else iter(())
         )
         logits = logits.detach()
         confidence = self._head.probabilities(logits).amax(dim=1)
-        return ForwardPass([activations[i] for i in positions], logits, confidence, gradients)
+        layers = [activations[i] for i in positions]
+        return ForwardPass(layers, logits, confidence, top_class, gradients)
 
     def _backward(
         self, scores: torch.Tensor, added_zeros: list[torch.Tensor]

@@ -3,7 +3,7 @@
 from typing import Literal, get_args
 
 # The registry of methods. Each name is a folder in `eclad_rapids/methods/`.
-MethodName = Literal["eclad", "ace", "conceptshap"]
+MethodName = Literal["eclad", "evidence", "ace", "conceptshap"]
 
 DatasetName = Literal["AB", "ABplus", "BigSmall", "CO", "colorGB", "isA"]
 DeviceName = Literal["auto", "cpu", "cuda"]

@@ -76,7 +76,8 @@ class ExtractOptions(MethodOptions, shared.DataOptions, shared.WorkerOptions):
     n_concepts: Annotated[
         int | None,
         Option(
-            "How many concepts to find. Default: 10, or for ACE 25 clusters per class.",
+            "How many concepts to find. Default: 10. The evidence method chooses the number from "
+            "the data, and ACE takes 25 clusters per class.",
             low=1,
             high=MAX_CONCEPTS,
         ),

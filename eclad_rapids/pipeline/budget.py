@@ -84,7 +84,8 @@ def cached_bytes(plan: Plan, device: str) -> int:
 
     They are its activations, its labels, and the sensitivities and pixels that scoring may need.
     """
-    maps = plan.n_classes * plan.map_bytes if plan.scoring == "backward" else 0
+    has_maps = plan.traits.has_sensitivities and plan.scoring == "backward"
+    maps = plan.n_classes * plan.map_bytes if has_maps else 0
     pixels = 0 if reads_gradients(plan, device) else plan.n_pixels * plan.preprocessing.channels
     return plan.activation_bytes + plan.mask_bytes + maps + pixels
 
@@ -118,6 +119,7 @@ def disk_bytes(plan: Plan) -> int:
     """
     n_concepts = plan.settings.n_concepts
     results = plan.mask_bytes // 4 + n_concepts * (8 + 4 * plan.n_classes)
+    results += plan.traits.captured_bytes(plan)
     if plan.stores_gradients:
         results += plan.n_classes * plan.map_bytes  # sensitivity maps, kept until the run finishes
     records = plan.n_blocks * n_concepts * 8 * max(plan.n_channels, 4 * plan.n_classes)
@@ -129,7 +131,7 @@ def file_count(plan: Plan) -> int:
 
     A chunk's path has a folder for each of its axes but the last.
     """
-    per_block = _FILES_PER_BLOCK
+    per_block = _FILES_PER_BLOCK + 3 * len(plan.traits.captured)
     if plan.stores_lads:
         per_block += 4 * len(plan.layers)
     if plan.stores_gradients:
@@ -187,11 +189,11 @@ def check_fit(
         f"{files:,}",
         decimal(memory),
     )
-    remedy = (
-        "Add --descriptors recompute, which stores no LADs or gradients"
-        if plan.stores_lads
-        else "--descriptors recompute is already on, so lower --max-per-class"
-    )
+    remedy = "Lower --max-per-class"
+    if plan.stores_lads:
+        remedy = "Add --descriptors recompute, which stores no LADs or gradients"
+    elif plan.traits.uses_lads:
+        remedy = "--descriptors recompute is already on, so lower --max-per-class"
     require_disk(store, disk, remedy)
     inodes = free_inodes(store.path)
     if inodes is not None and inodes < files and inodes + store.inode_count() < files:

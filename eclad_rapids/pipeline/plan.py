@@ -27,7 +27,7 @@ class Plan:
     dtype: str
     scoring: str  # backward or forward
     block_size: int
-    centres: tuple[Centres, ...] | None = None  # each layer's, with --focus
+    centres: tuple[Centres, ...] | None = None  # each layer's, if it is upsampled from them
     logit_location: LogitLocation = field(default_factory=LogitLocation)
 
     @property
@@ -70,6 +70,12 @@ class Plan:
     @property
     def n_channels(self) -> int:
         return sum(layer.channels for layer in self.layers)
+
+    @property
+    def coarsest_layer(self) -> int:
+        """The position of the layer with the fewest cells, or of the last among equals."""
+        cells = [layer.height * layer.width for layer in self.layers]
+        return len(cells) - 1 - cells[::-1].index(min(cells))
 
     @property
     def n_pixels(self) -> int:

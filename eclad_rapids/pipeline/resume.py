@@ -73,7 +73,7 @@ def prepare_to_resume(store: Store, plan: Plan, images: ImageSource) -> Plan:
 def _stage_order(record: str, plan: Plan) -> tuple[int, int] | None:
     """Return a key that sorts a record such as "pass-2/7" by when its stage runs.
 
-    Return None unless the stage is one of the method's stages after the capture.
+    Return None unless the stage is one of the method's stages besides the capture.
     """
     stages = list(plan.traits.stages)
     stage, _, number = record.partition("/")[0].partition("-")
@@ -86,7 +86,7 @@ def has_intact_chunks(store: Store, plan: Plan, stage: str, block: int) -> bool:
         dense = (
             layer_array_name(g, layer.name) for g in ("lads", "gradients") for layer in plan.layers
         )
-        names: tuple[str, ...] = (*_CAPTURED_ARRAYS, *dense)
+        names: tuple[str, ...] = (*_CAPTURED_ARRAYS, *plan.traits.captured, *dense)
     else:
         names = plan.traits.stages.get(stage, ())
     return all(store.is_intact(name, plan.rows(block)) for name in names if name in store)

@@ -21,7 +21,13 @@ def run_warnings(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
     )
     found += inputs.warnings
     found += coverage_warnings(inputs.trace, plan.layers)
-    if not store.read("relative_importance").any():
+    importance = store.read("relative_importance")
+    if not len(importance):
+        found.append(
+            "No concept was found. The model may be untrained, or may go by something that is "
+            "spread over the whole image, which --method eclad can show."
+        )
+    elif not importance.any():
         found.append("No concept has any effect on the output. Check the model and --layers.")
     if store.read("examples/pixels").max() <= _TWELVE_BIT_WHITE:
         found.append(

@@ -19,7 +19,7 @@ class Settings(MethodOptions):
     A store's `precision` is the one that ran, and never `auto`.
     """
 
-    n_concepts: int
+    n_concepts: int  # 0 if the method chooses the number
 
 
 def unused_options(settings: Settings) -> dict[str, str]:
@@ -37,6 +37,7 @@ def settings_in_use(settings: Settings) -> dict[str, Any]:
     """Return the settings that the method reads, by name."""
     unused = unused_options(settings)
     values = {"method": settings.method, "n_concepts": settings.n_concepts} | asdict(settings)
+    values["n_concepts"] = settings.n_concepts or "auto"
     return {name: value for name, value in values.items() if name not in unused}
 
 

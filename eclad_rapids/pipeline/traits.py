@@ -8,13 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from eclad_rapids.errors import StoreError
 from eclad_rapids.options.choices import METHODS
 from eclad_rapids.store.group import Store
+
+if TYPE_CHECKING:
+    from eclad_rapids.pipeline.plan import Plan
 
 
 class ConceptScores(NamedTuple):
@@ -41,23 +44,32 @@ class Traits:
     unused_with: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For a flag among its options, the other options that the flag switches off."""
     default_concepts: int = 10
+    """How many concepts it finds by default. 0 means that it chooses the number from the data."""
     supports_bf16: bool = False
 
     concepts_per_class: bool = False
     """Whether `n_concepts` is the number for each class, not the total."""
     overlapping: bool = True
     """Whether a pixel can have several concepts. The store then holds `masks`, not `labels`."""
+    present_from: float = 0.001
+    """The share of an image that a concept must cover to count as present there."""
     uses_lads: bool = False
     """Whether it clusters a sample of LADs, caches them between passes, and can store them."""
     has_sensitivities: bool = False
-    """Whether the store holds `sensitivity_sum`, which an audit needs."""
+    """Whether the store holds `sensitivity_sum`."""
+    has_evidence_maps: bool = False
+    """Whether the store holds each image's `evidence`, and the `regions/` that it was cut into."""
     marks_novelty: bool = False
     """Whether `explain` marks the pixels that are unlike anything in the run's images."""
     measures_accuracy: bool = False
     """Whether importance is a share in the accuracy, and so speaks for no class."""
 
+    captured: tuple[str, ...] = ()
+    """The arrays of its own that the capture stage fills block by block."""
+    captured_bytes: Callable[["Plan"], int] = lambda _plan: 0
+    """Estimates the disk that those take for one image."""
     stages: Mapping[str, tuple[str, ...]]
-    """Its stages after the capture, in order, each with the arrays that it fills block by block."""
+    """Its stages besides the capture, in order, each with the arrays that it fills block by block."""
     files_per_class: int = 0
     """How many files and folders its journal needs for each class."""
 

@@ -13,7 +13,6 @@ from eclad_rapids.report.pages import as_text
 from eclad_rapids.report.tiles import Tiles
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.runs.summary import PRESENT_FROM
 from eclad_rapids.validation.results import Correctness, Validation, read_validation
 
 # These bound the page's size, however many classes and concepts there are.
@@ -61,7 +60,6 @@ class _Page:
             "accuracy": run.accuracy,
             "class_accuracy": list(accuracy.itertuples(name=None)),
             "concepts": [self._concept(c) for c in self._summary.ranking[:_MAX_RANKED].tolist()],
-            "present_from": PRESENT_FROM,
             "maps": self._tiles.whole_images(self._colours),
             "validation": self._validation(),
             "settings": self._settings(),

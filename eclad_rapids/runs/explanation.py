@@ -46,6 +46,7 @@ class Explanation:
     _size: Size = field(repr=False)
     _window: Window = field(repr=False)
     _ranking: np.ndarray = field(repr=False)
+    _marks_novelty: bool = field(default=True, repr=False)
 
     @property
     def masks(self) -> np.ndarray:
@@ -76,8 +77,8 @@ class Explanation:
         return float(self._is_novel().mean())
 
     def _is_novel(self) -> np.ndarray:
-        if self._regions.ndim == 3:  # Overlapping masks do not mark novelty.
-            return np.zeros(self._regions.shape[1:], bool)
+        if not self._marks_novelty:
+            return np.zeros(self._regions.shape[-2:], bool)
         return self._regions == no_concept(self._regions.dtype)
 
     def _in_image(self, regions: np.ndarray, unseen: int) -> np.ndarray:

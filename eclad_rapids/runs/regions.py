@@ -5,6 +5,8 @@ import numpy as np
 from eclad_rapids.backend.arrays import Array
 from eclad_rapids.lads.assignment import concept_masks, label_dtype
 
+NO_CONCEPT = -1  # in arrays of signed numbers
+
 
 def as_masks(regions: Array, n_concepts: int) -> Array:
     """Return boolean (image, concept, y, x) masks, from rows of a store's `labels` or `masks`."""

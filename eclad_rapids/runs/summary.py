@@ -8,7 +8,6 @@ import pandas as pd
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.traits import Traits
 
-PRESENT_FROM = 0.001  # the share of an image that a concept must cover to count as present
 MATTERS_FROM = 0.1  # the |RI| below which a concept is not called evidence for anything
 
 
@@ -19,7 +18,7 @@ def ranking_of(importance: np.ndarray) -> np.ndarray:
 
 def is_present(counts: np.ndarray, plan: Plan) -> np.ndarray:
     """Say whether each pixel count is large enough for its concept to count as present."""
-    return counts >= max(1, PRESENT_FROM * plan.n_pixels)
+    return counts >= max(1, plan.traits.present_from * plan.n_pixels)
 
 
 @dataclass(frozen=True, kw_only=True)

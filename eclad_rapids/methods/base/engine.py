@@ -9,7 +9,9 @@ from torch import nn
 
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import Batching
+from eclad_rapids.lads.upsampling import Matrices
 from eclad_rapids.models.heads import Head
+from eclad_rapids.models.interpolation import centred_matrices, upsampling_matrices
 from eclad_rapids.models.network import ForwardPass, Network
 from eclad_rapids.pipeline.plan import Plan
 
@@ -32,6 +34,17 @@ def network_for(module: nn.Module, plan: Plan, device: torch.device) -> Network:
         location=plan.logit_location,
     )
     return Network(module, plan.layers, head, plan.preprocessing, device, plan.settings.precision)
+
+
+def matrices_for(plan: Plan) -> list[Matrices]:
+    """Return the matrices that upsample each of a run's layers to the input's size."""
+    size, mode = plan.preprocessing.size, plan.settings.upsample
+    grids = [(layer.height, layer.width) for layer in plan.layers]
+    if plan.centres is None:
+        corners = plan.settings.align_corners
+        return [upsampling_matrices(grid, size, mode, corners) for grid in grids]
+    pairs = zip(grids, plan.centres, strict=True)
+    return [centred_matrices(grid, size, mode, centres) for grid, centres in pairs]
 
 
 class BaseEngine:

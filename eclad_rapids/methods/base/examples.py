@@ -28,7 +28,7 @@ def _typical_examples(
 ) -> list[tuple[int, int]]:
     """Choose (image, concept) pairs in which the concept's area is nearest its class's median."""
     concepts = summary.ranking[:_MAX_CONCEPTS].tolist()
-    per_concept = _MAX_EXAMPLES // len(concepts)
+    per_concept = _MAX_EXAMPLES // max(1, len(concepts))
     pairs = []
     for concept in concepts:
         areas = counts[:, concept]

@@ -20,10 +20,8 @@ from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.steps import Steps
 from eclad_rapids.lads.upsampling import Matrices
-from eclad_rapids.methods.base.engine import BaseEngine, outcomes, require_finite_gradients
+from eclad_rapids.methods.base.engine import BaseEngine, matrices_for, outcomes, require_finite_gradients
 from eclad_rapids.methods.eclad.kernels import steps_for
-from eclad_rapids.models.interpolation import centred_matrices, upsampling_matrices
-from eclad_rapids.pipeline.plan import Plan
 
 T = TypeVar("T")
 
@@ -57,17 +55,6 @@ def _join_layers(pieces: Sequence[Sequence[Array]]) -> list[Array]:
 
 def _rows(layers: Sequence[Array], rows: slice) -> list[Array]:
     return [layer[rows, ...] for layer in layers]
-
-
-def matrices_for(plan: Plan) -> list[Matrices]:
-    """Return the matrices that upsample each of a run's layers to the input's size."""
-    size, mode = plan.preprocessing.size, plan.settings.upsample
-    grids = [(layer.height, layer.width) for layer in plan.layers]
-    if plan.centres is None:
-        corners = plan.settings.align_corners
-        return [upsampling_matrices(grid, size, mode, corners) for grid in grids]
-    pairs = zip(grids, plan.centres, strict=True)
-    return [centred_matrices(grid, size, mode, centres) for grid, centres in pairs]
 
 
 class Engine(BaseEngine):

@@ -15,6 +15,7 @@ from eclad_rapids.clustering.sample import sample_size
 from eclad_rapids.errors import EcladError, first_line
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.execution.pools import BlockRunner, Pool
+from eclad_rapids.methods.base.clustering import refine_with_best_library
 from eclad_rapids.methods.eclad.focus import layer_shares
 from eclad_rapids.methods.eclad.worker import EcladWorker
 from eclad_rapids.pipeline.plan import Plan
@@ -30,12 +31,12 @@ def fit_sample(runner: BlockRunner, pool: Pool, plan: Plan) -> Record:
     """Cluster the sample. Return the `centroids`, the channels' `scale` and the `backend` used."""
     session = runner.session
     if plan.settings.clusterer == "minibatch":
-        return session.call(_fit_on_one_device, "seeding only")
+        return session.call(_fit_on_one_device, True)
     if _has_several_gpus(pool):
         fitted = _try_across_gpus(cast("DaskSession", session), runner.journal, plan)
         if fitted is not None:
             return fitted
-    return session.call(_fit_on_one_device, None)
+    return session.call(_fit_on_one_device, False)
 
 
 def _has_several_gpus(pool: Pool) -> bool:
@@ -64,31 +65,13 @@ def _fitted(frame: Frame, centroids: np.ndarray, backend: str) -> Record:
     return {"centroids": frame.leave(centroids), "scale": frame.scale, "backend": backend}
 
 
-def _fit_on_one_device(worker: EcladWorker, backend: str | None) -> Record:
-    """Seed the centroids and refine them. Without a `backend`, the device's best one runs."""
-    device = worker.device
-    backend = backend or kmeans.backend_for(device.kind)
+def _fit_on_one_device(worker: EcladWorker, seeding_only: bool) -> Record:
+    """Seed the centroids, and refine them unless `seeding_only`."""
     points, frame, seeds = worker.batching.retrying(lambda: _seeded(worker))
-    if backend == "seeding only":
-        return _fitted(frame, seeds, backend)
-    if backend == "cuml":
-        try:
-            rapids.import_cuml()
-            torch.cuda.empty_cache()  # cuML cannot draw on PyTorch's pool.
-            with device.computing():
-                centroids = kmeans.refine(points, seeds, frame.tolerance, device, backend)
-            return _fitted(frame, centroids, backend)
-        except Exception as error:  # RAPIDS has many error types, and none need end the run.
-            _report_built_in(f"cuML failed ({first_line(error)})")
-            backend = "built-in"
-    elif backend == "built-in" and device.kind == "cuda":
-        _report_built_in("cuML is not installed")
-    refine = partial(kmeans.refine, points, seeds, frame.tolerance, device, backend)
-    return _fitted(frame, worker.batching.retrying(refine), backend)
-
-
-def _report_built_in(cause: str) -> None:
-    report_fallback("library", f"{cause}, so the built-in k-means clustered the sample.")
+    if seeding_only:
+        return _fitted(frame, seeds, "seeding only")
+    centroids, backend = refine_with_best_library(points, seeds, frame.tolerance, worker.batching)
+    return _fitted(frame, centroids, backend)
 
 
 def _try_across_gpus(session: "DaskSession", journal: Journal, plan: Plan) -> Record | None:

@@ -18,9 +18,10 @@ from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads import importance
 from eclad_rapids.lads.assignment import label_dtype
+from eclad_rapids.methods.base.engine import matrices_for
 from eclad_rapids.methods.base.method import Extraction, Locator, Method
 from eclad_rapids.methods.eclad import worker
-from eclad_rapids.methods.eclad.engine import Concepts, matrices_for
+from eclad_rapids.methods.eclad.engine import Concepts
 from eclad_rapids.methods.eclad.first_centroids import fit_sample
 from eclad_rapids.methods.eclad.novelty import Explainer, measure_radii
 from eclad_rapids.models.behaviour import aligned_layers

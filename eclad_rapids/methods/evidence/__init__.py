@@ -1,0 +1,1 @@
+"""`--method evidence`: concepts made of the regions that carry the model's evidence."""

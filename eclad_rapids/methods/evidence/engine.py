@@ -1,0 +1,165 @@
+"""The evidence method's steps for a handful of images. Extraction and `explain` share them."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from eclad_rapids.backend.arrays import Array
+from eclad_rapids.backend.device import slices
+from eclad_rapids.execution.batching import retry_on_out_of_memory
+from eclad_rapids.methods.base.engine import (
+    BaseEngine,
+    matrices_for,
+    outcomes,
+    require_finite_gradients,
+)
+from eclad_rapids.methods.evidence import maps, regions
+from eclad_rapids.methods.evidence.outlines import Outliner
+from eclad_rapids.methods.evidence.reference import Moments
+from eclad_rapids.methods.evidence.traits import MAX_REGIONS
+
+Reference = Sequence[tuple[torch.Tensor, torch.Tensor]]
+"""Each layer's mean and spread on the device, as (reference, y, x, channel)."""
+
+
+class Engine(BaseEngine):
+    """The network, and the steps from its gradients to described regions, on one device."""
+
+    @cached_property
+    def _upsamplers(self) -> list[maps.Upsampler]:
+        return [
+            (self._tensor(matrices.y).float(), self._tensor(matrices.x).float())
+            for matrices in matrices_for(self.plan)
+        ]
+
+    @cached_property
+    def _outliner(self) -> Outliner:
+        plan = self.plan
+        layer = plan.layers[plan.coarsest_layer]
+        cell = (plan.n_pixels / (layer.height * layer.width)) ** 0.5
+        return Outliner(plan.preprocessing.size, cell, self.device.torch)
+
+    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values).to(self.device.torch)
+
+    @retry_on_out_of_memory
+    def upload_reference(self, arrays: Mapping[str, np.ndarray]) -> Reference:
+        """Move the arrays that `measure_reference` returned to the device."""
+        return [
+            (self._tensor(arrays[f"mean_{i}"]), self._tensor(arrays[f"spread_{i}"]))
+            for i in range(len(self.plan.layers))
+        ]
+
+    @retry_on_out_of_memory
+    def measure_reference(self, pixels: torch.Tensor, weights: np.ndarray) -> dict[str, np.ndarray]:
+        """Return each layer's `mean_i` and `spread_i`, and the coarsest layer's `cells`.
+
+        `weights` is (reference, image).
+        """
+        moments: list[Moments] = []
+        cells = []
+        for rows in slices(len(pixels), self.batching.batch_size):
+            forward = self.network.forward(pixels[rows], differentiate=False)
+            self.checked_predictions(forward)
+            layers = [layer.float() for layer in forward.activations]
+            moments = moments or [Moments(layer[0], len(weights)) for layer in layers]
+            for sums, layer in zip(moments, layers, strict=True):
+                sums.add(layer, self._tensor(weights[:, rows].astype(np.float32)))
+            cells.append(layers[self.plan.coarsest_layer].cpu())
+        found = {"cells": torch.cat(cells)}
+        for i, sums in enumerate(moments):
+            found[f"mean_{i}"], found[f"spread_{i}"] = sums.mean_and_spread()
+        return {name: values.cpu().numpy() for name, values in found.items()}
+
+    def describe(
+        self, pixels: torch.Tensor, reference: Reference
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return the images' predictions, and their rows of the arrays in `TRAITS.captured`."""
+        found = self.device.fetch(self._describe(pixels, reference))
+        predicted = self.predictions(found.pop("outcomes"))
+        require_finite_gradients(found["evidence_peak"])
+        return predicted, found
+
+    @retry_on_out_of_memory
+    def _describe(self, pixels: torch.Tensor, reference: Reference) -> dict[str, Array]:
+        pixels = self.device.send(pixels)
+        batches = [
+            self._describe_batch(pixels[rows], reference)
+            for rows in slices(len(pixels), self.batching.batch_size)
+        ]
+        return {
+            name: self.device.from_torch(torch.cat([batch[name] for batch in batches]))
+            for name in batches[0]
+        }
+
+    def _describe_batch(self, pixels: torch.Tensor, reference: Reference) -> dict[str, torch.Tensor]:
+        forward = self.network.forward(
+            pixels, differentiate=True, as_margin=True, of_prediction=True
+        )
+        found = {"outcomes": outcomes(forward), "evidence_class": forward.top_class}
+        deviations = [layer.float() for layer in forward.activations]
+        surprises, pushes = self._compare(
+            deviations, next(forward.gradients), reference, forward.top_class
+        )
+        raw = maps.evidence_map(surprises, pushes, self._upsamplers)
+        # `describe` refuses values that are not finite, but only once it has waited for them.
+        evidence = maps.unit_peak(raw).nan_to_num_(0)
+        outlined = self._outliner.outline(evidence, pixels.nan_to_num(0))
+        masks = regions.strongest_regions(outlined, evidence, self.device)
+        found["evidence"] = (255 * evidence).round().to(torch.uint8)
+        found["evidence_peak"] = maps.peaks(raw).flatten()
+        unusual = surprises[self.plan.coarsest_layer]
+        return found | self._measure_regions(masks, evidence, deviations, unusual)
+
+    def _compare(
+        self,
+        activations: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor],
+        reference: Reference,
+        classes: torch.Tensor,
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Subtract the reference's mean in place, and return each layer's surprise and push."""
+        surprises, pushes = [], []
+        for layer, gradient, (mean, spread) in zip(activations, gradients, reference, strict=True):
+            step = max(1, self.device.slice_bytes // layer[0].nbytes)
+            unusual, pushing = layer.new_empty((2, *layer.shape[:3]))
+            for rows in slices(len(layer), step):
+                deviations = layer[rows].sub_(_of_classes(mean, classes[rows]))
+                unusual[rows] = maps.surprise(deviations, _of_classes(spread, classes[rows]))
+                pushing[rows] = maps.push(deviations, gradient[rows])
+            surprises.append(unusual)
+            pushes.append(pushing)
+        return surprises, pushes
+
+    def _measure_regions(
+        self,
+        masks: torch.Tensor,
+        evidence: torch.Tensor,
+        deviations: Sequence[torch.Tensor],
+        unusual: torch.Tensor,
+    ) -> dict[str, torch.Tensor]:
+        """Return the `regions/` arrays, for (image, region, y, x) masks."""
+        weights = masks * evidence[:, None]
+        totals = weights.sum(dim=(2, 3))
+        weights /= totals.clamp(min=1e-30)[..., None, None]
+        layers = zip(deviations, self._upsamplers, strict=True)
+        descriptors = torch.cat([regions.weighted_means(weights, *layer) for layer in layers], 2)
+        coarsest = self._upsamplers[self.plan.coarsest_layer]
+        surprises = regions.weighted_means(weights, unusual[..., None], coarsest)[..., 0]
+        shares = totals / totals.sum(dim=1, keepdim=True).clamp(min=1e-30)
+        numbers = torch.arange(1, masks.shape[1] + 1, dtype=torch.uint8, device=masks.device)
+        missing = MAX_REGIONS - masks.shape[1]
+        return {
+            "regions/map": (masks * numbers[:, None, None]).amax(dim=1),
+            "regions/share": functional.pad(shares, (0, missing)),
+            "regions/surprise": functional.pad(surprises, (0, missing)),
+            "regions/descriptor": functional.pad(descriptors, (0, 0, 0, missing)),
+        }
+
+
+def _of_classes(references: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
+    """Return the reference of each image's class. A single one serves every class."""
+    return references if len(references) == 1 else references.index_select(0, classes)

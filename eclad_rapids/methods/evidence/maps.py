@@ -1,0 +1,48 @@
+"""The evidence map: where an image is unusual for the other classes, and pushes towards its own."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+Upsampler = tuple[torch.Tensor, torch.Tensor]
+"""One layer's matrices, of shape (image height, layer height) and (image width, layer width)."""
+
+
+def surprise(deviations: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
+    """Return each cell's mean squared deviation in units of the spread. Near 1 is ordinary."""
+    return torch.linalg.vector_norm(deviations / spread, dim=-1) ** 2 / deviations.shape[-1]
+
+
+def push(deviations: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
+    """Return how far each cell's deviations raise the score. Those that lower it count as 0."""
+    return (deviations * gradients).clamp_(min=0).sum(dim=-1)
+
+
+def evidence_map(
+    surprises: Sequence[torch.Tensor],
+    pushes: Sequence[torch.Tensor],
+    upsamplers: Sequence[Upsampler],
+) -> torch.Tensor:
+    """Combine the layers' (image, y, x) maps into one at the input's size.
+
+    It is their geometric mean, so it is high only where every scale agrees.
+    """
+    factors = []
+    for unusual, pushing, (rows, columns) in zip(surprises, pushes, upsamplers, strict=True):
+        cells = unusual.sqrt() * pushing
+        if 1 < len(rows) / cells.shape[1] < 3:
+            # The stride that follows a stem leaves a checkerboard in its gradients.
+            cells = functional.avg_pool2d(cells, 3, 1, 1, count_include_pad=False)
+        factors.append((rows @ cells @ columns.T) ** (1 / len(upsamplers)))
+    return torch.stack(factors).prod(dim=0)
+
+
+def peaks(maps: torch.Tensor) -> torch.Tensor:
+    """Return the largest value of each (image, y, x) map, as (image, 1, 1)."""
+    return maps.amax(dim=(1, 2), keepdim=True)
+
+
+def unit_peak(maps: torch.Tensor) -> torch.Tensor:
+    """Scale each (image, y, x) map to a peak of 1. A map of zeros stays as it is."""
+    return maps / peaks(maps).clamp(min=torch.finfo(maps.dtype).tiny)

@@ -1,0 +1,106 @@
+"""From an evidence map to the pixels of the things that it points at.
+
+The map is blurred by the coarse layers, so no threshold on it fits both a crack and a person. The
+image's own colours sharpen it: a colour counts as much as the mean evidence of the pixels that have
+it, as in the histogram back-projection of Swain and Ballard (1991). Where colour says nothing, that
+leaves the map as it was. Lengths are in cells of the coarsest layer.
+"""
+
+import torch
+
+from eclad_rapids.methods.evidence.maps import peaks, unit_peak
+
+_SMOOTHING, _SURROUNDINGS, _GRAIN = 3 / 16, 1 / 2, 1 / 16  # widths of Gaussian blurs
+_TIGHT_FROM = 0.5  # of the sharpened map's peak
+_THICK_FROM = 0.7  # the share of some pixel's surroundings that a large thing fills
+_BINS, _BINNED_DEVIATIONS = 12, 5  # per colour channel, and the range that they span
+_PRIOR = 0.005  # the share of all pixels below which a colour says little
+_ISODATA_STEPS = 8
+
+
+class Outliner:
+    """Outlines the evidence in images of one size. `cell` is the coarsest layer's step in pixels."""
+
+    def __init__(self, size: tuple[int, int], cell: float, device: torch.device) -> None:
+        self._blurs = {
+            width: [_gaussian_matrix(length, width * cell).to(device) for length in size]
+            for width in (_SMOOTHING, _SURROUNDINGS, _GRAIN)
+        }
+
+    def _blur(self, maps: torch.Tensor, width: float) -> torch.Tensor:
+        rows, columns = self._blurs[width]
+        return rows @ (maps @ columns.T)
+
+    def outline(self, evidence: torch.Tensor, pixels: torch.Tensor) -> torch.Tensor:
+        """Return boolean (image, y, x) masks, for float32 maps with a peak of 1.
+
+        A small or thin thing keeps its tight outline. One that is thick even there gets the wide.
+        """
+        colours = pixels.permute(0, 3, 1, 2).to(
+            torch.float32, memory_format=torch.contiguous_format
+        )
+        smooth = unit_peak(self._blur(evidence, _SMOOTHING))
+        tight = self._tight(evidence, smooth, colours)
+        is_thick = peaks(self._blur(tight.float(), _SURROUNDINGS)) > _THICK_FROM
+        return torch.where(is_thick, self._wide(smooth, colours), tight)
+
+    def _tight(
+        self, evidence: torch.Tensor, smooth: torch.Tensor, colours: torch.Tensor
+    ) -> torch.Tensor:
+        """Keep the pixels that differ from their surroundings as the evidence's peak does."""
+        nearby = self._blur(evidence**2, _SURROUNDINGS)
+        contrasts = colours - self._blur(colours, _SURROUNDINGS)
+        by_colour = evidence_by_colour(colours, evidence, nearby)
+        by_contrast = evidence_by_colour(contrasts, evidence, nearby)
+        return unit_peak((smooth * by_colour * by_contrast).sqrt()) > _TIGHT_FROM
+
+    def _wide(self, smooth: torch.Tensor, colours: torch.Tensor) -> torch.Tensor:
+        """Split the whole image in two. The evidence on a large thing is uneven, so flatten it."""
+        flat = smooth ** (1 / 3)
+        by_colour = evidence_by_colour(colours, flat, torch.ones_like(flat))
+        sharpened = self._blur(flat * by_colour, _GRAIN)
+        return sharpened > _isodata_threshold(sharpened)
+
+
+def _gaussian_matrix(length: int, deviation: float) -> torch.Tensor:
+    """Return the matrix that blurs along one axis."""
+    places = torch.arange(length, dtype=torch.float32)
+    distances = (places[:, None] - places).abs() / deviation
+    # Far weights would be denormal numbers, with which a CPU computes very slowly.
+    weights = torch.exp(-0.5 * distances**2).where(distances < 5, 0)
+    return weights / weights.sum(dim=1, keepdim=True)
+
+
+def evidence_by_colour(
+    colours: torch.Tensor, evidence: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """Give each pixel the weighted mean evidence of its image's pixels of a similar colour.
+
+    `colours` is (image, channel, y, x). The others and the result are (image, y, x).
+    """
+    values, weights = colours.flatten(2), weights.flatten(1)
+    weights = weights / weights.sum(dim=1, keepdim=True).clamp(min=1e-30)
+    values = values - values @ weights[..., None]
+    deviation = (values.square() @ weights[..., None]).mean(dim=1, keepdim=True).sqrt()
+    scale = _BINS / _BINNED_DEVIATIONS / deviation.clamp(min=1e-3)
+    levels = values.mul_(scale).add_(_BINS / 2).clamp_(0, _BINS - 1).floor_()
+    place_values = _BINS ** torch.arange(colours.shape[1], device=colours.device)
+    bins = (place_values.float() @ levels).long()
+
+    empty = weights.new_zeros(len(weights), _BINS ** colours.shape[1])
+    totals = empty.scatter_add(1, bins, weights * evidence.flatten(1))
+    shares = empty.scatter_add(1, bins, weights)
+    means = (totals + _PRIOR * totals.sum(dim=1, keepdim=True)) / (shares + _PRIOR)
+    return means.gather(1, bins).view_as(evidence)
+
+
+def _isodata_threshold(maps: torch.Tensor) -> torch.Tensor:
+    """Return the level midway between the means above and below it (Ridler and Calvard, 1978)."""
+    values = maps.flatten(1)
+    total, threshold = values.sum(dim=1), values.mean(dim=1)
+    for _ in range(_ISODATA_STEPS):
+        is_above = (values - threshold[:, None]).sign_().clamp_(min=0)
+        count, above = is_above.sum(dim=1), torch.linalg.vecdot(values, is_above)
+        below = (total - above) / (values.shape[1] - count).clamp(min=1)
+        threshold = (above / count.clamp(min=1) + below) / 2
+    return threshold[:, None, None]

@@ -1,0 +1,53 @@
+"""An image's regions, which are the connected parts of its outlined evidence, and their means."""
+
+import torch
+
+from eclad_rapids.backend.device import Device
+from eclad_rapids.methods.evidence.maps import Upsampler
+from eclad_rapids.methods.evidence.traits import MAX_REGIONS
+
+_GAP = 4  # Parts that are no more than this many pixels apart are one region.
+_WEAKEST = 0.1  # the least evidence that a region may hold, as a share of the strongest one's
+
+
+def strongest_regions(masks: torch.Tensor, evidence: torch.Tensor, device: Device) -> torch.Tensor:
+    """Return boolean (image, region, y, x) masks, the region with the most evidence first.
+
+    The second axis is as long as the image with the most regions needs, and at least 1.
+    """
+    parts = device.to_torch(device.connected_parts(device.from_torch(_grown(masks))))
+    parts = (parts * masks).long()
+    totals = torch.bincount(parts.flatten(), (evidence * masks).flatten())
+    left = totals[parts].flatten(1)  # for each pixel, the evidence of its part
+    least = _WEAKEST * left.amax(dim=1, keepdim=True)
+    found: list[torch.Tensor] = []
+    while len(found) < MAX_REGIONS:
+        total, pixel = left.max(dim=1, keepdim=True)
+        is_kept = total > least
+        if found and not is_kept.any():
+            break
+        region = (parts.flatten(1) == parts.flatten(1).gather(1, pixel)) & is_kept
+        left.masked_fill_(region, 0)
+        found.append(region.view_as(masks))
+    return torch.stack(found, dim=1)
+
+
+def _grown(masks: torch.Tensor) -> torch.Tensor:
+    """Grow (image, y, x) masks by half of `_GAP` on every side."""
+    for _ in range(_GAP // 2):
+        for axis in (1, 2):
+            grown, inner = masks.clone(), masks.shape[axis] - 1
+            grown.narrow(axis, 1, inner).logical_or_(masks.narrow(axis, 0, inner))
+            grown.narrow(axis, 0, inner).logical_or_(masks.narrow(axis, 1, inner))
+            masks = grown
+    return masks
+
+
+def weighted_means(weights: torch.Tensor, cells: torch.Tensor, upsampler: Upsampler) -> torch.Tensor:
+    """Return the means of a layer's upsampled cells, without upsampling them.
+
+    `weights` is (image, region, y, x) and adds up to 1 in each region. `cells` is (image, y, x,
+    channel) at the layer's resolution, and the result is (image, region, channel).
+    """
+    rows, columns = upsampler
+    return (rows.T @ (weights @ columns)).flatten(2) @ cells.flatten(1, 2)

@@ -1,0 +1,163 @@
+"""The evidence method from start to finish: reference, capture, cluster, assign."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from eclad_rapids.errors import some_of
+from eclad_rapids.execution.batching import Batching
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.lads.assignment import label_dtype
+from eclad_rapids.lads.importance import importance_from_shares, mean_or_zero
+from eclad_rapids.methods.base.engine import Located
+from eclad_rapids.methods.base.method import Extraction, Locator, Method
+from eclad_rapids.methods.evidence import worker
+from eclad_rapids.methods.evidence.concepts import (
+    Clusters,
+    Concepts,
+    directions,
+    merge_alike,
+    merge_down_to,
+)
+from eclad_rapids.methods.evidence.engine import Engine
+from eclad_rapids.methods.evidence.traits import MAX_REGIONS
+from eclad_rapids.models.behaviour import aligned_layers
+from eclad_rapids.models.layer_choice import choose_fine_layers
+from eclad_rapids.models.layers import Layer
+from eclad_rapids.options.choices import MAX_CONCEPTS
+from eclad_rapids.pipeline.inputs import Inputs
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.pipeline.settings import Settings
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.store.group import Store
+
+_SINGLE_CLASS = (
+    "With a single class there is nothing to contrast it with, so the evidence is whatever sets an "
+    "image apart from the others of its class. Give images of other classes too."
+)
+
+
+def _prepare(
+    inputs: Inputs, _settings: Settings, names: Sequence[str] | None
+) -> tuple[tuple[Layer, ...], str]:
+    return choose_fine_layers(inputs.module, aligned_layers(inputs.trace, names), names), "backward"
+
+
+def _find_concepts(run: Extraction) -> dict[str, Any]:
+    plan, store, runner = run.plan, run.store, run.runner
+    with run.watch.stage("reference"):
+        runner.over(1).run(worker.REFERENCE_STAGE, "Measuring the usual", worker.measure_reference)
+    _declare_captured(store, plan)
+    # Another list of images gives another reference, so kept blocks are captured again.
+    run.capture(worker.capture, redraw=worker.capture)
+    with run.watch.stage("cluster"):
+        records = runner.over(plan.n_classes).each("cluster", "Clustering", worker.cluster_class)
+        by_class, warnings = _choose_clusters(records, plan)
+        concepts = Concepts.of(by_class, plan.n_channels)
+    with run.watch.stage("assign"):
+        _declare_assigned(store, plan, len(concepts.classes))
+        totals = runner.total("assign", "Locating the concepts", worker.assign, concepts)
+        sizes = np.bincount(store.read("evidence_class"), minlength=plan.n_classes)
+        _write_results(run, concepts, mean_or_zero(totals["shares"], sizes[concepts.classes]))
+    store.put("local_share", np.array([float(record["local"]) for record in records]), "class")
+
+    names = np.array(plan.class_names)
+    if not sizes.all():
+        never = some_of(names[sizes == 0])
+        warnings.append(f"The model never answers {never}, so there is no evidence to show for it.")
+    if plan.n_classes == 1:
+        warnings.append(_SINGLE_CLASS)
+    backends = {str(record.get("backend", "none")) for record in records} - {"none"}
+    is_unclustered = np.array(["means" not in record for record in records])
+    return {
+        "clustering": {"sample_backend": ", ".join(sorted(backends)) or None},
+        "no_local_evidence": names[is_unclustered & (sizes > 0)].tolist(),
+        "warnings": warnings,
+    }
+
+
+def _choose_clusters(
+    records: Sequence[Record], plan: Plan
+) -> tuple[dict[int, Clusters], list[str]]:
+    """Merge each class's clusters into its concepts. Also warn if their number is not as asked."""
+    wanted = plan.settings.n_concepts
+    by_class = {
+        k: Clusters(record["means"], record["shares"])
+        for k, record in enumerate(records)
+        if "means" in record
+    }
+    if not wanted:
+        by_class = {k: merge_alike(clusters) for k, clusters in by_class.items()}
+    limit = wanted or MAX_CONCEPTS
+    by_class = merge_down_to(limit, by_class)
+    warnings = []
+    if left_out := sorted(by_class, key=lambda k: -records[k]["local"])[limit:]:
+        warnings.append(
+            f"{len(by_class)} classes have local evidence, and the run may have only {limit} "
+            f"concepts. So {some_of(plan.class_names[k] for k in left_out)} got none."
+        )
+    elif 0 < (count := sum(len(clusters.shares) for clusters in by_class.values())) < wanted:
+        warnings.append(f"The distinct regions are enough for {count} concepts, not {wanted}.")
+    return {k: clusters for k, clusters in by_class.items() if k not in left_out}, warnings
+
+
+def _declare_captured(store: Store, plan: Plan) -> None:
+    images, block = {"image": plan.n_images}, [plan.block_size]
+    pixels = images | dict(zip("yx", plan.preprocessing.size, strict=True))
+    regions = images | {"region": MAX_REGIONS}
+    store.declare("evidence", pixels, "uint8", block)
+    store.declare("evidence_peak", images, "float32", block)
+    store.declare("evidence_class", images, "int64", block)
+    store.declare("regions/map", pixels, "uint8", block)
+    store.declare("regions/share", regions, "float32", block)
+    store.declare("regions/surprise", regions, "float32", block)
+    store.declare("regions/descriptor", regions | {"channel": plan.n_channels}, "float32", block)
+
+
+def _declare_assigned(store: Store, plan: Plan, n_concepts: int) -> None:
+    images, block = {"image": plan.n_images}, [plan.block_size]
+    pixels = images | dict(zip("yx", plan.preprocessing.size, strict=True))
+    store.declare("labels", pixels, label_dtype(n_concepts), block)
+    store.declare("pixel_count", images | {"concept": n_concepts}, "int64", block)
+    store.declare("regions/concept", images | {"region": MAX_REGIONS}, "int64", block)
+
+
+def _reference_axes(plan: Plan) -> dict[str, tuple[str, ...]]:
+    """Return the names of the reference's arrays, each with its dimensions."""
+    return {
+        f"{name}_{i}": ("reference", f"y_{i}", f"x_{i}", f"channel_{i}")
+        for name in ("mean", "spread")
+        for i in range(len(plan.layers))
+    }
+
+
+def _write_results(run: Extraction, concepts: Concepts, shares: np.ndarray) -> None:
+    store = run.store
+    store.put("centroids", concepts.centroids, "concept", "channel")
+    store.put("concept_class", concepts.classes, "concept")
+    store.put("importance", shares, "concept")
+    store.put("relative_importance", importance_from_shares(shares), "concept")
+    reference = run.runner.journal.load(worker.REFERENCE_RECORD)
+    for name, axes in _reference_axes(run.plan).items():
+        store.put(f"reference/{name}", reference[name], *axes)
+
+
+def _locator(run: StoredRun, module: nn.Module, batching: Batching) -> Locator:
+    engine, store = Engine(module, run.plan, batching), run.store
+    arrays = {name: store.read(f"reference/{name}") for name in _reference_axes(run.plan)}
+    reference = engine.upload_reference(arrays)
+    concepts = Concepts(store.read("centroids"), store.read("concept_class"))
+
+    def locate(pixels: torch.Tensor, _novel_beyond: float) -> Located:
+        predicted, found = engine.describe(pixels, reference)
+        points = directions(found["regions/descriptor"], run.plan.layers)
+        of_regions = concepts.of_regions(points, found["evidence_class"])
+        return Located(predicted, *concepts.paint(found["regions/map"], of_regions), None)
+
+    return locate
+
+
+METHOD = Method(_prepare, worker.EvidenceWorker, _find_concepts, _locator)

@@ -1,0 +1,145 @@
+"""The evidence method's worker, and the tasks that it runs."""
+
+from functools import cached_property
+
+import numpy as np
+
+from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.clustering import kmeans
+from eclad_rapids.execution.job import Job
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.methods.base.clustering import refine_with_best_library
+from eclad_rapids.methods.base.worker import ExtractionWorker
+from eclad_rapids.methods.evidence import locality
+from eclad_rapids.methods.evidence.concepts import Clusters, Concepts, directions, layer_parts
+from eclad_rapids.methods.evidence.engine import Engine, Reference
+from eclad_rapids.methods.evidence.reference import reference_images, reference_weights
+from eclad_rapids.runs.regions import NO_CONCEPT
+
+REFERENCE_STAGE = "reference"
+REFERENCE_RECORD = f"{REFERENCE_STAGE}/0"
+
+_IMAGES_TO_CLUSTER = 500  # per class
+_CLUSTERS = 16  # per class, before they are merged
+_TOLERANCE = 1e-7  # on the centroids' squared movement, for points of unit length
+
+
+class EvidenceWorker(ExtractionWorker):
+    """A worker that finds the regions in a block's images, and clusters those of a class."""
+
+    def __init__(self, job: Job, device: str) -> None:
+        super().__init__(job, device)
+        self.engine = Engine(self.load_model(), self.plan, self.batching)
+
+    @cached_property
+    def reference_arrays(self) -> Record:
+        return self.journal.load(REFERENCE_RECORD)
+
+    @cached_property
+    def reference(self) -> Reference:
+        return self.engine.upload_reference(self.reference_arrays)
+
+    @cached_property
+    def evidence_classes(self) -> np.ndarray:
+        """The class that each image's evidence is for. The capture stage must be over."""
+        return self.store.read("evidence_class")
+
+    def rows_of(self, name: str, images: np.ndarray) -> np.ndarray:
+        """Read an array's rows for the images at these sorted positions."""
+        parts = []
+        for block in self.plan.blocks_holding(images):
+            rows, chosen = self.plan.rows(block), self.plan.indices_in_block(block, images)
+            parts.append(self.store.read(name, rows)[images[chosen] - rows.start])
+        return np.concatenate(parts)
+
+
+def measure_reference(worker: EvidenceWorker, _unit: int) -> Record:
+    """Measure the usual activations on a bounded draw of the images."""
+    plan = worker.plan
+    drawn = reference_images(worker.images.classes, plan.settings.seed)
+    classes = worker.images.classes[drawn]
+    pixels = worker.reader.read_many(drawn.tolist(), worker.device).pixels
+    arrays = worker.engine.measure_reference(pixels, reference_weights(classes, plan.n_classes))
+    return arrays | {"classes": classes}
+
+
+def capture(worker: EvidenceWorker, block: int) -> Record:
+    """Run the network on a block, and store its evidence maps and their regions."""
+    batch = worker.first_decode(block)
+    predicted, arrays = worker.engine.describe(batch.pixels, worker.reference)
+    return worker.finish_capture(block, batch, predicted, worker.block_writes(block, arrays))
+
+
+def cluster_class(worker: EvidenceWorker, k: int) -> Record:
+    """Cluster the regions of the images that the model gives class `k`.
+
+    The record has the share of their evidence that is `local`. If that is enough, it also has the
+    fields of `Clusters`, and the `backend` that made them.
+    """
+    plan = worker.plan
+    if k == 0:
+        worker.capture_records()  # This refuses a run of blank images.
+    rng = random_generator(plan.settings.seed, Stream.CLUSTERED_IMAGES, k)
+    images = np.flatnonzero(worker.evidence_classes == k)
+    images = np.sort(rng.permutation(images)[:_IMAGES_TO_CLUSTER])
+    if not len(images) or not (shares := worker.rows_of("regions/share", images)).any():
+        return {"local": 0.0}
+    exists = shares > 0
+    descriptors = worker.rows_of("regions/descriptor", images)[exists]
+    surprises = worker.rows_of("regions/surprise", images)[exists]
+    local = _local_share(worker, k, descriptors, shares[exists], surprises)
+    if local < locality.LOCAL_FROM:
+        return {"local": local}
+    points = directions(descriptors, plan.layers)
+    clusters, backend = _clusters(worker, points, shares[exists] / shares.sum())
+    return {"local": local, "backend": backend, **clusters._asdict()}
+
+
+def _local_share(
+    worker: EvidenceWorker,
+    k: int,
+    descriptors: np.ndarray,
+    shares: np.ndarray,
+    surprises: np.ndarray,
+) -> float:
+    """Return the share of class `k`'s evidence that stands out from the other classes' images."""
+    arrays, layer = worker.reference_arrays, worker.plan.coarsest_layer
+    is_other = arrays["classes"] != k
+    if not is_other.any():
+        return 1.0
+    means = arrays[f"mean_{layer}"]
+    others = arrays["cells"][is_other]
+    others -= means[k if len(means) > 1 else 0]
+    part = layer_parts(descriptors, worker.plan.layers)[layer]
+    echo = locality.echoes(part, others.reshape(len(others), -1, part.shape[1]))
+    return locality.share_standing_out(shares, surprises, echo)
+
+
+def _clusters(worker: EvidenceWorker, points: np.ndarray, shares: np.ndarray) -> tuple[Clusters, str]:
+    """Cut the regions into more clusters than there are things. Also name the library that did."""
+    device, settings = worker.device, worker.plan.settings
+    count = max(_CLUSTERS, settings.n_concepts)
+    if len(points) <= count:
+        return Clusters(points, shares), "none"
+    with device.computing():
+        on_device = device.from_host(points)
+        seeds = kmeans.seed_centroids(on_device, count, settings.seed, allow_fewer=True)
+        start = device.to_host(seeds)
+    centroids, backend = refine_with_best_library(on_device, start, _TOLERANCE, worker.batching)
+    labels = (points @ centroids.T - 0.5 * (centroids**2).sum(axis=1)).argmax(axis=1)
+    weights = (labels == np.unique(labels)[:, None]) * shares
+    totals = weights.sum(axis=1)
+    return Clusters(weights @ points / totals[:, None], totals), backend
+
+
+def assign(worker: EvidenceWorker, block: int, concepts: Concepts) -> Record:
+    """Give a block's regions their concepts, and add up each concept's `shares` of its images."""
+    store, rows = worker.store, worker.plan.rows(block)
+    points = directions(store.read("regions/descriptor", rows), worker.plan.layers)
+    found = concepts.of_regions(points, store.read("evidence_class", rows))
+    labels, areas = concepts.paint(store.read("regions/map", rows), found)
+    arrays = {"labels": labels, "pixel_count": areas, "regions/concept": found}
+    worker.write(worker.block_writes(block, arrays))
+    has_concept = found != NO_CONCEPT
+    shares = store.read("regions/share", rows)[has_concept]
+    return {"shares": np.bincount(found[has_concept], shares, len(concepts.classes))}
