@@ -7,16 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from eclad_rapids._fallbacks import as_attribute, collecting_fallbacks
 from eclad_rapids._progress import log, track
-from eclad_rapids.audits import confounders, experiments, shortcuts, uncertainty
+from eclad_rapids.audits import confounders, evidence_outside, shortcuts, uncertainty
+from eclad_rapids.audits.experiments import run_experiments
+from eclad_rapids.audits.pairs import choose_carriers
+from eclad_rapids.audits.removal import check_removal
 from eclad_rapids.audits.results import SECTION, Audit
+from eclad_rapids.audits.worker import AuditWorker
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pool_choice import open_pool
-from eclad_rapids.execution.pools import Session
+from eclad_rapids.execution.pools import Pool, Session
 from eclad_rapids.images.masks import MaskFiles, mask_folder
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.images.sources import ImageSource
@@ -24,15 +27,15 @@ from eclad_rapids.options.checks import AuditOptions
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.budget import default_batch_size
-from eclad_rapids.pipeline.original_inputs import inputs_of_run
+from eclad_rapids.pipeline.inputs import Inputs
+from eclad_rapids.pipeline.original_inputs import images_of_run, inputs_of_run
 from eclad_rapids.runs.ground_truth import MaskLegend, find_masks, read_legend
-from eclad_rapids.runs.run import Run, reopen_run
+from eclad_rapids.runs.run import Run, refresh_run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
 
 _DEFAULT_IMAGES = 200
-_CONCEPTS_TO_REMOVE = 10  # the most important ones
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,9 @@ class _Region:
 def audit(options: AuditOptions) -> Audit:
     """Check whether a run's model and concepts can be trusted.
 
-    The model is run again on some of the images, to see where its evidence lies and what removing
-    a concept does. The audit is kept in the run's store, in place of any earlier one.
+    The model is run again on some of the images, to see where its evidence lies, and what each
+    concept does when it is pasted in or taken out. The audit is kept in the run's store, in place
+    of any earlier one.
 
     Returns
     -------
@@ -71,14 +75,13 @@ def audit(options: AuditOptions) -> Audit:
     with sole_writer(path.resolve()):
         arrays, details = _run_checks(StoredRun.open(path), options)
         Store.open_finished(path, writable=True).replace_section(SECTION, arrays, details)
+    refresh_run(options.run)
     return Audit(Run(path))
 
 
 def _run_checks(run: StoredRun, options: AuditOptions) -> tuple[dict[str, Any], dict[str, Any]]:
     """Run the checks. Return the arrays to store, with their dimensions, and the attributes."""
     plan = run.plan
-    if not run.traits.has_sensitivities:
-        raise InputError("An audit needs sensitivities. Give a run of --method eclad.")
     units = uncertainty.resampling_units(run, options.group)
     limit = options.max_per_class or max(2, _DEFAULT_IMAGES // plan.n_classes)
     positions = np.array(
@@ -86,25 +89,20 @@ def _run_checks(run: StoredRun, options: AuditOptions) -> tuple[dict[str, Any], 
     )
     region = _expected_region(run, options, positions)
     inputs = inputs_of_run(run.store, plan, options, positions)
-    log.info("Running the model on %d of the %d images", len(positions), plan.n_images)
+    carriers, tested = choose_carriers(run, positions, only_audited=bool(options.max_per_class))
+    tested_inputs = replace(inputs, images=images_of_run(run.store, plan, options, tested))
+    n_images = len(np.union1d(positions, tested))
+    log.info("Running the model on %d of the %d images", n_images, plan.n_images)
     with collecting_fallbacks() as fallbacks, open_pool(options) as pool:
-        job = Job(
-            command="audit",
-            path=run.path,
-            worker=experiments.AuditWorker,
-            # A worker modifies its module, and the stability check needs the original.
-            model=replace(inputs, module=copy.deepcopy(inputs.module)).model_for(pool),
-            images=inputs.images,
-            extra=positions,
-            batch_size=options.batch_size or default_batch_size(pool.device, plan.n_pixels),
-            precision=plan.settings.precision,
-            runs_concurrently=False,
-        )
-        with pool.session(job) as session:
+        with pool.session(_job("audit", run, inputs, positions, pool, options)) as session:
             table, arrays = _check_shortcuts(session, run, positions, inputs.images, region)
-            columns, agreement = _check_removal(session, run, positions)
+            columns, agreement = check_removal(session, run, positions)
+        with pool.session(_job("test", run, tested_inputs, tested, pool, options)) as session:
+            arrays |= run_experiments(session, run, tested_inputs.images, tested, carriers, units)
         columns["stability"] = np.full(run.n_concepts, np.nan)
-        if options.seeds:
+        if run.traits.overlapping:
+            warn_if_given(options, "seeds", f"on a run of --method {plan.settings.method}")
+        elif options.seeds and run.n_concepts:
             columns["stability"] = uncertainty.stability(
                 run, inputs, positions, options.seeds, pool, options.batch_size
             )
@@ -118,11 +116,35 @@ def _run_checks(run: StoredRun, options: AuditOptions) -> tuple[dict[str, Any], 
         "fail_above": None if options.fail_above is None else float(options.fail_above),
         "shortcuts": table,
         "agreement": agreement,
+        "has_experiments": True,
         "group": options.group,
         "seeds": int(options.seeds),
         "confounders": confounders.confounders(run).to_dict("records"),
         "fallbacks": as_attribute(fallbacks),
     }
+
+
+def _job(
+    command: str,
+    run: StoredRun,
+    inputs: Inputs,
+    positions: np.ndarray,
+    pool: Pool,
+    options: AuditOptions,
+) -> Job:
+    """Describe the work on the images of `inputs`, which are those at `positions` in the run."""
+    return Job(
+        command=command,
+        path=run.path,
+        worker=AuditWorker,
+        # A worker modifies its module, and the later checks need the original.
+        model=replace(inputs, module=copy.deepcopy(inputs.module)).model_for(pool),
+        images=inputs.images,
+        extra=positions,
+        batch_size=options.batch_size or default_batch_size(pool.device, run.plan.n_pixels),
+        precision=run.plan.settings.precision,
+        runs_concurrently=False,
+    )
 
 
 def _expected_region(
@@ -131,7 +153,12 @@ def _expected_region(
     """Find the masks, if an option asks for them or they lie beside the data."""
     mask_options = (options.masks, options.important, options.margin, options.fail_above)
     is_asked_for = options.unmasked or any(value is not None for value in mask_options)
-    if not (is_asked_for or _has_masks_beside(run)):
+    if is_asked_for and not run.traits.locates_evidence:
+        raise InputError(
+            f"A run of --method {run.plan.settings.method} has no map of the evidence to compare "
+            "with masks. Drop the options about masks, or give a run of --method evidence or eclad."
+        )
+    if not (is_asked_for or (run.traits.locates_evidence and _has_masks_beside(run))):
         warn_if_given(options, "mask_type", "without masks")
         return None
     files = find_masks(run, options.masks, options.unmasked, positions)
@@ -158,33 +185,13 @@ def _check_shortcuts(
         return None, {}
     blocks = run.plan.blocks_holding(positions)
     parts = session.map(
-        experiments.locate_evidence, blocks, region.masks, region.legend, region.margin
+        evidence_outside.locate_evidence, blocks, region.masks, region.legend, region.margin
     )
-    found: list[experiments.Evidence] = []
+    found: list[evidence_outside.Evidence] = []
     for part in track(parts, "Locating the evidence", len(blocks)):
         # Only the first few still have maps, so only they are ranked against the new block.
-        found[: experiments.N_PICTURES] = experiments.ranked_keeping_top_maps(
-            found[: experiments.N_PICTURES] + part
+        found[: evidence_outside.N_PICTURES] = evidence_outside.ranked_keeping_top_maps(
+            found[: evidence_outside.N_PICTURES] + part
         )
     table = shortcuts.by_class(found, images).to_dict("records")
     return table, shortcuts.pictures(found, images, positions)
-
-
-def _check_removal(
-    session: Session, run: StoredRun, positions: np.ndarray
-) -> tuple[dict[str, np.ndarray], float | None]:
-    """Measure the effect of removing each top concept, and its rank correlation with RI."""
-    blocks = run.plan.blocks_holding(positions)
-    concepts = run.summary.ranking[:_CONCEPTS_TO_REMOVE]
-    parts = session.map(experiments.remove_concepts, blocks, concepts.tolist())
-    results = np.abs(np.concatenate(list(track(parts, "Removing concepts", len(blocks)))))
-    seen = ~np.isnan(results).all(axis=(0, 2))
-    means = np.full((3, run.n_concepts), np.nan)
-    means[:, concepts[seen]] = np.nanmean(results[:, seen], axis=0).T
-    removal, random, area = means
-    # RI is a mean over pixels, so it is compared with the effect per pixel.
-    importance = abs(run.summary.importance)[concepts[seen]]
-    effect = (removal / area)[concepts[seen]]
-    is_defined = seen.sum() > 2 and np.ptp(importance) > 0 and np.ptp(effect) > 0
-    agreement = float(stats.spearmanr(importance, effect).statistic) if is_defined else None
-    return {"removal": removal, "random_removal": random}, agreement

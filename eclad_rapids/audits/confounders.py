@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from eclad_rapids.runs.regions import NO_CONCEPT
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.columns import as_numbers, read_columns
 
-NO_CONCEPT = -1
 _MAX_VALUES = 30  # a numeric column with more distinct values is cut into quartiles
 _SIGNIFICANCE_LEVEL = 0.01  # for one column, over all concepts
 
@@ -19,13 +19,18 @@ def concepts_behind_errors(run: StoredRun) -> np.ndarray:
     """Return the concept behind each image's misclassification, or `NO_CONCEPT`.
 
     It is the concept that most favours the prediction over the true class. If the prediction is
-    none of the run's classes, it is the one that speaks most against the true class.
+    none of the run's classes, it is the one that speaks most against the true class. With the
+    evidence method it is that of the strongest region. Other methods name none.
     """
     plan, store = run.plan, run.store
     true = run.classes()
     predicted = plan.class_positions(store.read("predicted_class"))
     behind = np.full(plan.n_images, NO_CONCEPT)
     wrong = np.flatnonzero(predicted != true)
+    if run.traits.has_evidence_maps:
+        behind[wrong] = store.read("regions/concept", slice(None), 0)[wrong]
+    if not run.traits.has_sensitivities:
+        return behind
     for block, images in pd.Series(wrong).groupby(wrong // plan.block_size):
         rows = plan.rows(block)
         sums = store.read("sensitivity_sum", rows)
@@ -78,7 +83,7 @@ def confounders(run: StoredRun) -> pd.DataFrame:
     for title, column in read_columns(run.store).items():
         after, dof_after = unexplained(classes, _grouped(column))
         # Skip a column that identifies each image, or that only repeats the class.
-        if 0 < dof_after < dof_before:
+        if 0 < dof_after < dof_before and len(before):
             limit = stats.beta.isf(
                 _SIGNIFICANCE_LEVEL / len(before), (dof_before - dof_after) / 2, dof_after / 2
             )

@@ -1,136 +1,115 @@
-"""The checks that run the model again: where its evidence lies, and what removal does."""
+"""Testing every concept on the model: paste it in and take it out, each against a sham."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from scipy import ndimage
 
-from eclad_rapids._random import Stream, random_generator
-from eclad_rapids.backend.device import slices
-from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.execution.batching import retry_on_out_of_memory
-from eclad_rapids.execution.job import Job
-from eclad_rapids.images.masks import MaskFiles
-from eclad_rapids.methods.base.worker import RunWorker
-from eclad_rapids.methods.eclad.engine import Engine
-from eclad_rapids.runs.ground_truth import MaskLegend
-from eclad_rapids.runs.summary import is_present
+from eclad_rapids._progress import track
+from eclad_rapids.audits import effects, exchange
+from eclad_rapids.audits.pairs import Thumbnails, choose_partners, thumbnails
+from eclad_rapids.execution.pools import Session
+from eclad_rapids.images.previews import preview
+from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.windows import resize_labels
+from eclad_rapids.runs.outcomes import COLUMNS, INCONCLUSIVE, OUTCOMES
+from eclad_rapids.runs.stored_run import StoredRun
 
-N_PICTURES = 6  # how many images keep their evidence maps, for the report
-_DEVIATIONS = 3  # evidence starts this many median absolute deviations above the median
+Arrays = dict[str, tuple[np.ndarray, tuple[str, ...]]]
+"""Arrays to store, each with the names of its dimensions."""
+
+_MAX_PICTURED = 20  # concepts
+_NO_PAIRS = (
+    "No pair could be formed. That takes an image in which the model gives the concept's class, "
+    "and two to which it gives one other class."
+)
 
 
-class _AuditEngine(Engine):
-    """Extends ECLAD's engine with the forward pass that the removal check needs."""
+def run_experiments(
+    session: Session,
+    run: StoredRun,
+    images: ImageSource,
+    positions: np.ndarray,
+    carriers: pd.DataFrame,
+    units: np.ndarray,
+) -> Arrays:
+    """Test the concepts, and return their outcomes and pictures.
 
-    @retry_on_out_of_memory
-    def log_odds(self, pixels: torch.Tensor, output: int) -> np.ndarray:
-        """Return the log-odds of one output against all others.
+    The session's `images` are those at `positions` in the run. `carriers` is from
+    `choose_carriers`, and `units` gives the same number to images that are not independent.
+    """
+    plan = run.plan
+    blocks = plan.blocks_holding(positions)
+    predicted = run.store.read("predicted_class")
+    carriers = carriers.assign(
+        position=carriers["carrier"],
+        carrier=np.searchsorted(positions, carriers["carrier"]),
+        output=predicted[carriers["carrier"]],
+        unit=units[carriers["carrier"]],
+    )
+    parts = track(session.map(thumbnails, blocks, carriers), "Pairing images", len(blocks))
+    small = Thumbnails.joined(list(parts))
+    pairs = choose_partners(carriers, small, predicted[positions])
+    if blocks := plan.blocks_holding(pairs["position"].to_numpy()):
+        parts = session.map(exchange.run_pairs, blocks, pairs, small.evidence)
+        pairs = pd.concat(track(parts, "Testing the concepts", len(blocks)))
+    by_concept = dict(iter(pairs.groupby("concept")))
+    table = _outcomes(run, by_concept)
+    arrays: Arrays = {name: (_storable(table[name]), ("concept",)) for name in COLUMNS}
+    ranked = table.assign(rank=table["outcome"].map(OUTCOMES.index)).loc[list(by_concept)]
+    shown = ranked.sort_values(["rank", "effect"], ascending=[True, False]).index[:_MAX_PICTURED]
+    typical = [_typical_pair(by_concept[concept]) for concept in shown]
+    return arrays | (_pictures(run, images, positions, typical, small) if typical else {})
 
-        Unlike a probability, they do not saturate.
-        """
-        batches = slices(len(pixels), self.batching.batch_size)
-        logits = torch.cat(
-            [self.network.forward(pixels[b], differentiate=False).logits for b in batches]
+
+def _outcomes(run: StoredRun, by_concept: dict[int, pd.DataFrame]) -> pd.DataFrame:
+    """Return the table that `read_outcomes` reads back."""
+    rows: list[dict[str, Any]] = []
+    for concept in range(run.n_concepts):
+        row = {"outcome": INCONCLUSIVE, "pairs": 0, "reason": _NO_PAIRS}
+        if concept in by_concept:
+            row = effects.judge(by_concept[concept])
+        rows.append(row | {"tested_class": run.summary.class_to_test(concept)})
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def _storable(column: pd.Series) -> np.ndarray:
+    is_numeric = pd.api.types.is_numeric_dtype(column)
+    return column.to_numpy() if is_numeric else np.array(column.tolist(), np.dtypes.StringDType())
+
+
+def _typical_pair(pairs: pd.DataFrame) -> pd.DataFrame:
+    """Return the row whose effects are the median ones."""
+    total = effects.changes(pairs, "paste")[0] + effects.changes(pairs, "take_out")[0]
+    return pairs.iloc[[np.argsort(total.to_numpy(), kind="stable")[len(pairs) // 2]]]
+
+
+def _pictures(
+    run: StoredRun,
+    images: ImageSource,
+    positions: np.ndarray,
+    rows: Sequence[pd.DataFrame],
+    small: Thumbnails,
+) -> Arrays:
+    """Draw the variants of some pairs again, from previews in the images' true colours."""
+    pairs = pd.concat(rows)
+    trios = pairs[["carrier", "partner", "donor"]].to_numpy()
+    pixels = np.array([[preview(images, index) for index in trio] for trio in trios.tolist()])
+    telling, full_size = run.summary.telling_concepts(), []
+    for pair in pairs.itertuples():
+        (regions,) = run.regions(slice(pair.position, pair.position + 1))
+        full_size.append(
+            exchange.pair_masks(run, telling, pair, regions, small.evidence[pair.partner])
         )
-        own = logits[:, output].clone()
-        logits[:, output] = -torch.inf
-        return (own - logits.logsumexp(dim=1)).cpu().numpy()
-
-
-class AuditWorker(RunWorker):
-    """Runs the model on the audited images.
-
-    The job's images are the audited ones, and its `extra` holds their sorted positions in the run.
-    """
-
-    def __init__(self, job: Job, device: str) -> None:
-        super().__init__(job, device)
-        self.positions: np.ndarray = job.extra
-        self.engine = _AuditEngine(self.load_model(), self.plan, self.batching)
-
-    def read(self, block: int) -> tuple[range, torch.Tensor, np.ndarray]:
-        """Return the indices in the job, the pixels and the labels of a block's audited images."""
-        rows = self.plan.rows(block)
-        chosen = self.plan.indices_in_block(block, self.positions)
-        within = self.positions[chosen] - rows.start
-        batch = self.images.read_many(chosen, self.device)
-        differs = batch.digests != self.store.read("image_digest", rows)[within]
-        if changed := [self.images.names[chosen[i]] for i in np.flatnonzero(differs)]:
-            raise InputError(f"{some_of(changed)} changed since the run. Give its own --data.")
-        return chosen, batch.pixels, self.store.read("labels", rows)[within]
-
-
-class Evidence(NamedTuple):
-    """Holds how much evidence one image has, and how much of it lies outside the masks."""
-
-    place: int  # the image's index in the job
-    total: float
-    outside: np.ndarray  # per concept
-    area_outside: np.ndarray  # per concept, as a share of the image
-    maps: tuple[np.ndarray, np.ndarray] | None  # the evidence, and where it may lie
-
-
-def _above_noise(values: np.ndarray) -> np.ndarray:
-    """Return how far each value rises above the noise around the median, or 0.
-
-    A constant level only acts as a bias, and faint noise would add up over a large background.
-    """
-    above = values.astype(float) - np.median(values)
-    return (above - _DEVIATIONS * np.median(abs(above))).clip(0)
-
-
-def locate_evidence(
-    worker: AuditWorker, block: int, masks: MaskFiles, legend: MaskLegend, margin: float
-) -> list[Evidence]:
-    """Measure the evidence outside the masks in a block's audited images.
-
-    An image whose mask marks no important primitive is left out.
-    """
-    plan = worker.plan
-    chosen, pixels, labels = worker.read(block)
-    maps = worker.engine.margin_maps(pixels, worker.images.groups(chosen))
-    found = []
-    for index, values, concepts in zip(chosen, maps, labels, strict=True):
-        primitives = masks.read(index, plan.preprocessing.size, legend.white)
-        if (marked := np.isin(primitives, list(legend.important))).any():
-            allowed = ndimage.distance_transform_edt(~marked) <= margin
-            evidence = _above_noise(values)
-            labels_outside = concepts[~allowed]
-            n_concepts = worker.run.n_concepts
-            outside = np.bincount(labels_outside, evidence[~allowed], n_concepts)
-            area = np.bincount(labels_outside, minlength=n_concepts) / plan.n_pixels
-            found.append(Evidence(index, evidence.sum(), outside, area, (evidence, allowed)))
-    return ranked_keeping_top_maps(found)
-
-
-def ranked_keeping_top_maps(found: Sequence[Evidence]) -> list[Evidence]:
-    """Sort images by their evidence outside, most first. Only the first `N_PICTURES` keep maps."""
-    ranked = sorted(found, key=lambda image: -image.outside.sum())
-    return ranked[:N_PICTURES] + [image._replace(maps=None) for image in ranked[N_PICTURES:]]
-
-
-def remove_concepts(worker: AuditWorker, block: int, concepts: Sequence[int]) -> np.ndarray:
-    """Measure what removing each concept does in a block's audited images.
-
-    The result has shape (image, concept, 3), and is NaN where the concept is absent. It holds the
-    fall in the true class's log-odds when the concept is filled with the image's mean colour, the
-    same for its shape moved at random, and its share of the image.
-    """
-    plan = worker.plan
-    chosen, pixels, labels = worker.read(block)
-    results = np.full((len(chosen), len(concepts), 3), np.nan)
-    for index, image, concept_map, result in zip(chosen, pixels, labels, results, strict=True):
-        masks = concept_map == np.array(concepts)[:, None, None]
-        present = is_present(masks.sum(axis=(1, 2)), plan)
-        rng = random_generator(plan.settings.seed, Stream.RANDOM_REMOVAL, worker.positions[index])
-        moved = [np.roll(mask, rng.integers(mask.shape), (0, 1)) for mask in masks[present]]
-        regions = np.stack([np.zeros_like(masks[0]), *masks[present], *moved])
-        colour = image.float().mean(dim=(0, 1))
-        filled = torch.where(torch.from_numpy(regions)[..., None], colour, image)
-        odds = worker.engine.log_odds(filled, plan.class_outputs[worker.images.classes[index]])
-        result[present, :2] = (odds[0] - odds[1:]).reshape(2, -1).T
-        result[present, 2] = masks[present].mean(axis=(1, 2))
-    return results
+    masks = resize_labels(np.stack(full_size), pixels.shape[2:4])
+    drawn = exchange.variants(torch.from_numpy(pixels), torch.from_numpy(masks)).round().byte()
+    odds = pairs[[f"{name}_odds" for name in exchange.VARIANTS]].to_numpy()
+    return {
+        "pair_concept": (pairs["concept"].to_numpy(), ("pair",)),
+        "pair_images": (positions[trios], ("pair", "role")),
+        "pair_mask": (masks[:, 0].astype(np.uint8), ("pair", "y", "x")),
+        "pair_pixels": (drawn.numpy(), ("pair", "variant", "y", "x", "colour")),
+        "pair_odds": (odds, ("pair", "variant")),
+    }

@@ -118,6 +118,27 @@ class Audit:
         return table.rename_axis("concept").iloc[self._run.summary.ranking]
 
     @property
+    def experiments(self) -> pd.DataFrame | None:
+        """One row per concept, by its `outcome` and then its `effect`. None in an older audit.
+
+        The outcome is "confirmed", "without effect" or "inconclusive", and `reason` explains the
+        last. The concept was tested for `tested_class`, on that many `pairs` of images.
+
+        `paste_effect` is how far pasting it into an image of another class moves the log-odds,
+        beyond what the sham does, as a share of the gap between the two images. `paste_low` and
+        `paste_high` are its 95% interval. `paste_flips` and `paste_sham_flips` are the shares of
+        the answers that change. The `take_out_` columns say the same of taking it out, and
+        `effect` is the larger of the two, among those whose sham flips at most a quarter.
+        """
+        summary = self._run.summary
+        if summary.experiments is None:
+            return None
+        names = np.array(summary.class_names, object)[
+            summary.experiments["tested_class"].to_numpy(int)
+        ]
+        return summary.experiments.assign(tested_class=names).iloc[summary.report_order]
+
+    @property
     def agreement(self) -> float | None:
         """The rank correlation of importance with the effect of removal per pixel."""
         return self._details["agreement"]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from eclad_rapids.audits.experiments import Evidence
+from eclad_rapids.audits.evidence_outside import Evidence
 from eclad_rapids.errors import InputError
 from eclad_rapids.images.previews import preview
 from eclad_rapids.images.sources import ImageSource
@@ -39,7 +39,7 @@ def by_class(found: Sequence[Evidence], images: ImageSource) -> pd.DataFrame:
                 "images": len(group),
                 "strength": total / len(group),
                 "evidence_outside": outside.sum(),
-                "area_outside": area.sum(),
+                "area_outside": np.mean([image.share_outside for image in group]),
                 "concepts": order[outside[order] >= _MIN_CONCEPT_SHARE].tolist(),
             }
         )

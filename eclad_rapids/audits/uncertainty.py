@@ -1,6 +1,7 @@
 """How far RI depends on the images at hand, and the concepts on the seed."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from eclad_rapids.lads import importance
 from eclad_rapids.methods.extract import complete_run
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.output import Output
+from eclad_rapids.runs.regions import NO_CONCEPT
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import Store
 
@@ -40,21 +42,51 @@ def resampling_units(run: StoredRun, column: str | None) -> np.ndarray:
 def importance_intervals(run: StoredRun, units: np.ndarray) -> np.ndarray:
     """Return the 95% interval of |RI|, of shape (2, concept).
 
+    It is NaN for a method whose importance is no sum over the images.
+    """
+    if run.traits.has_sensitivities:
+        resampled = _resampled_sensitivities(run, units)
+    elif run.traits.has_evidence_maps and run.n_concepts:
+        resampled = _resampled_shares(run, units)
+    else:
+        return np.full((2, run.n_concepts), np.nan)
+    return np.quantile(np.abs(resampled), [0.025, 0.975], axis=0)
+
+
+def _bootstrap_weights(run: StoredRun, units: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield each block's rows, with their (resample, image) weights.
+
     The Poisson bootstrap draws each unit's weight on its own, so the store can be read block by
     block.
     """
-    plan, store = run.plan, run.store
-    groups = run.groups()
-    totals = np.zeros((3, _RESAMPLES, run.n_concepts, plan.n_classes))
-    pixels, own, everywhere = totals
+    plan = run.plan
     for block in track(range(plan.n_blocks), "Resampling", plan.n_blocks):
         rows = plan.rows(block)
-        sums, counts = store.read("sensitivity_sum", rows), store.read("pixel_count", rows)
         draws = (
             random_generator(plan.settings.seed, Stream.IMPORTANCE_BOOTSTRAP, unit)
             for unit in units[rows]
         )
-        weights = np.column_stack([rng.poisson(size=_RESAMPLES) for rng in draws]).astype(float)
+        yield rows, np.column_stack([rng.poisson(size=_RESAMPLES) for rng in draws]).astype(float)
+
+
+def _resampled_shares(run: StoredRun, units: np.ndarray) -> np.ndarray:
+    """Return the evidence method's importances, as (resample, concept)."""
+    store, concept_classes = run.store, run.store.read("concept_class")
+    held, images = np.zeros((2, _RESAMPLES, run.n_concepts))
+    for rows, weights in _bootstrap_weights(run, units):
+        concepts, shares = store.read("regions/concept", rows), store.read("regions/share", rows)
+        image, region = np.nonzero(concepts != NO_CONCEPT)
+        np.add.at(held.T, concepts[image, region], (weights[:, image] * shares[image, region]).T)
+        images += weights @ (store.read("evidence_class", rows)[:, None] == concept_classes)
+    return importance.importance_from_shares(importance.mean_or_zero(held, images))
+
+
+def _resampled_sensitivities(run: StoredRun, units: np.ndarray) -> np.ndarray:
+    """Return ECLAD's RI, as (resample, concept)."""
+    store, groups = run.store, run.groups()
+    pixels, own, everywhere = np.zeros((3, _RESAMPLES, run.n_concepts, run.plan.n_classes))
+    for rows, weights in _bootstrap_weights(run, units):
+        sums, counts = store.read("sensitivity_sum", rows), store.read("pixel_count", rows)
         everywhere += np.tensordot(weights, sums, 1)
         in_block = groups[rows].toarray() > 0
         for k in np.flatnonzero(in_block.any(axis=0)):
@@ -70,7 +102,7 @@ def importance_intervals(run: StoredRun, units: np.ndarray) -> np.ndarray:
             elsewhere=drawn_everywhere - drawn_own,
         )
         resampled.append(importance.relative_importance(importance.contrastive_sensitivity(drawn)))
-    return np.quantile(np.abs(resampled), [0.025, 0.975], axis=0)
+    return np.array(resampled)
 
 
 def stability(
@@ -104,19 +136,22 @@ def stability(
                 complete_run(Output(path), reseeded, fresh, pool, batch_size)
             shared = _shared_pixels(run, positions, Store(path))
             union = shared.sum(axis=1, keepdims=True) + shared.sum(axis=0) - shared
-            best_ious.append(
-                np.where(shared.any(axis=1), (shared / union.clip(1)).max(axis=1), np.nan)
-            )
+            best = (shared / union.clip(1))[:-1, :-1].max(axis=1, initial=0)
+            best_ious.append(np.where(shared[:-1].any(axis=1), best, np.nan))
     return np.mean(best_ious, axis=0)
 
 
 def _shared_pixels(run: StoredRun, positions: np.ndarray, other: Store) -> np.ndarray:
-    """Count the pixels that each of the run's concepts (rows) shares with each of `other`'s."""
-    plan, n = run.plan, run.n_concepts
-    shared = np.zeros(n * n, np.int64)
+    """Count the pixels that each of the run's concepts (rows) shares with each of `other`'s.
+
+    One more row and one more column count the pixels that have no concept.
+    """
+    plan, n, m = run.plan, run.n_concepts, other.array("relative_importance").shape[0]
+    shared = np.zeros((n + 1) * (m + 1), np.int64)
     for block in plan.blocks_holding(positions):
         rows, part = plan.rows(block), plan.indices_in_block(block, positions)
-        chosen = slice(part.start, part.stop)
-        ours = run.store.read("labels", rows)[positions[chosen] - rows.start].astype(np.int64)
-        shared += np.bincount((n * ours + other.read("labels", chosen)).ravel(), minlength=n * n)
-    return shared.reshape(n, n)
+        ours = run.store.read("labels", rows)[positions[part] - rows.start].astype(np.int64)
+        theirs = other.read("labels", slice(part.start, part.stop))
+        cells = (m + 1) * ours.clip(max=n) + theirs.clip(max=m)
+        shared += np.bincount(cells.ravel(), minlength=len(shared))
+    return shared.reshape(n + 1, m + 1)

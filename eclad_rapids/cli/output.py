@@ -30,7 +30,7 @@ def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
 
 def describe_run(result: "Run", report: Path | None = None) -> Outcome:
     from eclad_rapids.runs.run import reopen_run
-    from eclad_rapids.runs.wording import headline
+    from eclad_rapids.runs.wording import headline, no_local_evidence
 
     run = reopen_run(result)
     concepts, attributes = result.concepts, run.attributes
@@ -41,14 +41,16 @@ def describe_run(result: "Run", report: Path | None = None) -> Outcome:
             percent(row.area),
             headline(run.summary, n),
         )
-        for n, row in concepts.iterrows()
+        for n, row in concepts.loc[run.summary.report_order].iterrows()
     ]
     lines = [
         f"{attributes['model']['name']}: {percent(run.accuracy)} accuracy on "
         f"{attributes['n_images']:,} images in {len(run.plan.class_names)} classes",
         "",
-        table([("concept", "importance", "area", ""), *rows]),
+        table([("concept", "importance", "area", ""), *rows]) if rows else "No concepts.",
     ]
+    if note := no_local_evidence(run):
+        lines += ["", note]
     document = {"accuracy": run.accuracy, "concepts": records(concepts.reset_index())}
     return _outcome(result, report, document, "\n".join(lines))
 

@@ -51,7 +51,7 @@ def choose_layers(
 def choose_fine_layers(
     module: nn.Module, layers: Sequence[Layer], names: Sequence[str] | None
 ) -> tuple[Layer, ...]:
-    """Return the named layers, or else the stem and all stages but the last, which is too coarse."""
+    """Return the named layers, or else the stem and the stages before the coarsest one."""
     if names is not None:
         return choose_layers(module, layers, names)
     chosen = _automatic_layers(module, layers, max_stages=_AUTOMATIC_LAYERS + 1)

@@ -76,15 +76,16 @@ def transform_of_run(
 
 def inputs_of_run(store: Store, plan: Plan, options: AuditOptions, positions: np.ndarray) -> Inputs:
     """Open a run's model again, along with the run's images at `positions`."""
-    images = _images_of_run(store, plan, options, positions)
+    images = images_of_run(store, plan, options, positions)
     given = ModelSource(options.model, options.weights)
     module, card, traced = model_of_run(store, plan, given)
     return Inputs(source_of_run(store, given), module, card, traced, images, plan.class_outputs)
 
 
-def _images_of_run(
+def images_of_run(
     store: Store, plan: Plan, options: AuditOptions, positions: np.ndarray
 ) -> ImageSource:
+    """Open the run's images at `positions` again."""
     data = options.data
     root = store.attributes["data"]["root"]
     used = plan.preprocessing

@@ -69,9 +69,14 @@ class Traits:
     captured_bytes: Callable[["Plan"], int] = lambda _plan: 0
     """Estimates the disk that those take for one image."""
     stages: Mapping[str, tuple[str, ...]]
-    """Its stages besides the capture, in order, each with the arrays that it fills block by block."""
+    """Its stages besides the capture, in order, each with the arrays that it fills by block."""
     files_per_class: int = 0
     """How many files and folders its journal needs for each class."""
+
+    @property
+    def locates_evidence(self) -> bool:
+        """Whether an audit can say how much of an image's evidence lies in each place."""
+        return self.has_sensitivities or self.has_evidence_maps
 
     @property
     def region_array(self) -> str:

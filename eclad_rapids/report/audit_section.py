@@ -2,16 +2,26 @@
 
 from typing import Any
 
+from scipy.special import expit
+
 from eclad_rapids.audits.results import SECTION, Audit
 from eclad_rapids.report import pictures
 from eclad_rapids.runs.stored_run import StoredRun
 
 _MAX_ROWS, _MAX_COLUMNS, _MAX_CONCEPTS = 20, 4, 10
+_CAPTIONS = (  # along the store's `variant` axis
+    "With the concept",
+    "Taken out",
+    "Sham: taken out elsewhere",
+    "Another class",
+    "Pasted in",
+    "Sham: pasted from its own class",
+)
 
 
 def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
     """Return the values for the template of the audit's section."""
-    shortcuts, errors = audit.shortcuts, audit.errors
+    shortcuts, errors, tested = audit.shortcuts, audit.errors, audit.experiments
     shortcut_rows = None
     if shortcuts is not None:
         shortcuts = shortcuts.sort_values(["judged", "evidence_outside"], ascending=False)
@@ -22,6 +32,9 @@ def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
         "shortcuts": shortcut_rows,
         "pictures": [] if shortcuts is None else _evidence_pictures(run),
         "concepts": audit.concepts.reset_index().to_dict("records")[:_MAX_ROWS],
+        "experiments": []
+        if tested is None
+        else tested.reset_index().to_dict("records")[:_MAX_ROWS],
         "n_errors": len(errors),
         "errors": errors.head(_MAX_ROWS).to_dict("records"),
         "confounders": [
@@ -29,6 +42,26 @@ def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
             for row in strongest.to_dict("records")
         ],
     }
+
+
+def pair_pictures(run: StoredRun) -> dict[int, dict[str, Any]]:
+    """Draw the images of one pair for each concept that the audit has kept them for."""
+    experiments = run.summary.experiments
+    if experiments is None or f"{SECTION}/pair_concept" not in run.attributes["arrays"]:
+        return {}
+    names = ("pair_concept", "pair_pixels", "pair_mask", "pair_odds")
+    arrays = (run.store.read(f"{SECTION}/{name}") for name in names)
+    found = {}
+    for concept, pixels, mask, odds in zip(*arrays, strict=True):
+        drawn = [pictures.outlined(pixels[0], mask > 0), *pixels[1:]]
+        found[int(concept)] = {
+            "class": run.plan.class_names[experiments.at[concept, "tested_class"]],
+            "pictures": [
+                {"caption": caption, "src": pictures.jpeg_uri(picture), "probability": probability}
+                for caption, picture, probability in zip(_CAPTIONS, drawn, expit(odds), strict=True)
+            ],
+        }
+    return found
 
 
 def _evidence_pictures(run: StoredRun) -> list[dict[str, str]]:

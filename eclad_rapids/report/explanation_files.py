@@ -164,7 +164,7 @@ def _rows(explanation: Explanation) -> pd.DataFrame:
     rows = explanation.area[explanation.area > 0].reset_index()
     if explanation.importance is not None:
         rows = rows.merge(explanation.importance.stack().rename("local_importance").reset_index())
-    if rows.empty:  # The whole image is novel. It still gets a row.
+    if rows.empty:  # No pixel has a concept. It still gets a row.
         rows = rows.reindex([0])
     rows["novel_area"] = explanation.novel_area
     rows.insert(0, "predicted", explanation.predicted)
@@ -174,7 +174,7 @@ def _rows(explanation: Explanation) -> pd.DataFrame:
 
 def _write_legend(run: StoredRun, colours: np.ndarray, path: Path) -> None:
     summary = run.summary
-    shown = summary.ranking[:_MAX_LEGEND_ROWS]
+    shown = summary.report_order[:_MAX_LEGEND_ROWS]
     figure = Figure(figsize=(0.1, 0.1))
     handles = [Patch(color=colours[concept] / 255) for concept in shown]
     titles = [
@@ -185,6 +185,8 @@ def _write_legend(run: StoredRun, colours: np.ndarray, path: Path) -> None:
     if run.traits.marks_novelty:
         handles.append(Patch(facecolor="white", edgecolor="magenta", hatch="////"))
         titles.append("Novel: unlike anything in the run's images")
+    if not titles:
+        handles, titles = [Patch(color="white")], ["The run has no concepts."]
     fonts = ChartFonts(titles)
     with matplotlib.rc_context(fonts.style), replacing(path) as partial:
         figure.legend(handles, list(map(fonts.legible, titles)), frameon=False)

@@ -39,6 +39,8 @@ def overlay(pixels: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.n
     The image is made grey first, or its own colours would be mistaken for theirs.
     """
     grey = Image.fromarray(pixels).convert("L").convert("RGB")
+    if not len(colours):
+        return np.asarray(grey)
     in_concept = (labels != no_concept(labels.dtype))[..., None]
     painted = np.where(in_concept, colours.take(labels, axis=0, mode="clip"), np.asarray(grey))
     return np.asarray(Image.blend(grey, Image.fromarray(painted), _OVERLAY_OPACITY))
@@ -46,7 +48,12 @@ def overlay(pixels: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.n
 
 def highlighted(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """Dim the image outside a mask (Eq. 3), and outline the mask so that dark regions show."""
-    picture = dimmed(pixels, mask, _ATTENUATION)
+    return outlined(dimmed(pixels, mask, _ATTENUATION), mask)
+
+
+def outlined(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Draw a line around a mask."""
+    picture = pixels.copy()
     picture[ndimage.binary_dilation(mask) & ~mask] = _OUTLINE
     return picture
 
@@ -58,13 +65,12 @@ def hatched(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.where((mask & stripes)[..., None], np.array(_HATCH, np.uint8), pixels)
 
 
-def heat_overlay(pixels: np.ndarray, amounts: np.ndarray, outlined: np.ndarray) -> np.ndarray:
-    """Draw the image in grey, in red where `amounts` is high, with a line around `outlined`."""
+def heat_overlay(pixels: np.ndarray, amounts: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Draw the image in grey, in red where `amounts` is high, with a line around `mask`."""
     grey = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
     opacity = 0.85 * (amounts / (amounts.max() or 1))[..., None]
     picture = (grey * (1 - opacity) + opacity * _GLOW).round().astype(np.uint8)
-    picture[ndimage.binary_dilation(outlined) & ~outlined] = _OUTLINE
-    return picture
+    return outlined(picture, mask)
 
 
 def data_uri(content: bytes, media_type: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from eclad_rapids.audits.results import read_audit
 from eclad_rapids.audits.verdict import verdict
 from eclad_rapids.report import charts, pictures
-from eclad_rapids.report.audit_section import audit_values
+from eclad_rapids.report.audit_section import audit_values, pair_pictures
 from eclad_rapids.report.pages import as_text
 from eclad_rapids.report.tiles import Tiles
 from eclad_rapids.runs import wording
@@ -38,6 +38,7 @@ class _Page:
         self._images = run.images()
         self._colours = pictures.concept_colours(self._summary.ranking)
         self._tiles = Tiles(run)
+        self._pairs = pair_pictures(run)
 
     def values(self) -> dict[str, Any]:
         run = self._run
@@ -45,6 +46,7 @@ class _Page:
         if len(accuracy) > _MAX_ACCURACY_ROWS:
             accuracy = accuracy.nsmallest(_MAX_ACCURACY_ROWS, "mean")
         audit = read_audit(run.path)
+        order = self._summary.report_order[:_MAX_RANKED].tolist()
         headline, findings = verdict(run, audit)
         return {
             "headline": headline,
@@ -59,7 +61,8 @@ class _Page:
             "n_concepts": run.n_concepts,
             "accuracy": run.accuracy,
             "class_accuracy": list(accuracy.itertuples(name=None)),
-            "concepts": [self._concept(c) for c in self._summary.ranking[:_MAX_RANKED].tolist()],
+            "concepts": [self._concept(concept) for concept in order],
+            "is_tested": self._summary.experiments is not None,
             "maps": self._tiles.whole_images(self._colours),
             "validation": self._validation(),
             "settings": self._settings(),
@@ -67,7 +70,8 @@ class _Page:
 
     def _concept(self, concept: int) -> dict[str, Any]:
         summary, names = self._summary, self._summary.class_names
-        tiles = self._tiles.by_class(concept)
+        tiles, experiments = self._tiles.by_class(concept), summary.experiments
+        effect = None if experiments is None else experiments.at[concept, "effect"]
         shown_classes = summary.classes_to_show(concept)[:_MAX_CLASSES_PER_CONCEPT]
         return {
             "number": concept,
@@ -76,7 +80,13 @@ class _Page:
             "area": np.average(summary.area[concept], weights=summary.class_sizes),
             "headline": wording.headline(summary, concept),
             "details": wording.details(summary, concept),
-            "has_examples": bool(tiles),
+            "effect": effect,
+            "bar": abs(summary.importance[concept])
+            if effect is None
+            else np.nan_to_num(effect).clip(0, 1),
+            "is_elsewhere": np.delete(summary.area[concept], shown_classes).any(),
+            "pair": self._pairs.get(concept),
+            "has_examples": bool(tiles) or concept in self._pairs,
             "classes": [
                 {
                     "name": names[k],

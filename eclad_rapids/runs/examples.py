@@ -1,10 +1,11 @@
 """A bounded set of example images, kept in the store so that a report needs nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from eclad_rapids.runs.regions import as_masks
+from eclad_rapids.runs.regions import as_masks, masks_of
 from eclad_rapids.store.group import Store
 
 WHOLE_IMAGE = -1  # in `examples/concept`, for an image that shows all concepts at once
@@ -19,11 +20,35 @@ class Examples:
     """Reads the example images that `write_examples` put in a run's store."""
 
     def __init__(self, store: Store, region_array: str, n_concepts: int) -> None:
-        self._pixels = store.read("examples/pixels")
-        self._regions = store.read(f"examples/{region_array}")
+        self._store = store
+        self._region_array = region_array
         self._n_concepts = n_concepts
-        columns = (store.read(f"examples/{name}") for name in ("concept", "image", "picture_index"))
-        self._rows = list(zip(*columns, strict=True))
+
+    @cached_property
+    def _pixels(self) -> np.ndarray:
+        return self._store.read("examples/pixels")
+
+    @cached_property
+    def _regions(self) -> np.ndarray:
+        return self._store.read(f"examples/{self._region_array}")
+
+    @cached_property
+    def _rows(self) -> list[tuple[int, int, int]]:
+        names = ("concept", "image", "picture_index")
+        return list(zip(*(self._store.read(f"examples/{name}") for name in names), strict=True))
+
+    def small_masks(
+        self, shown: Collection[int], concepts: Sequence[int], side: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the examples of the `shown` concepts, thinned out to about `side` pixels.
+
+        They come as positions in the run, and as (image, concept, y, x) masks of the `concepts`.
+        """
+        pictures = {image: picture for concept, image, picture in self._rows if concept in shown}
+        step = max(1, max(self._regions.shape[-2:]) // side)
+        small = self._regions[..., ::step, ::step]
+        masks = [masks_of(small[picture], concepts) for picture in pictures.values()]
+        return np.array(list(pictures)), np.stack(masks)
 
     def of(self, concept: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Yield each example's position in the run, its pixels, and its (concept, y, x) masks."""

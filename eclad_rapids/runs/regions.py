@@ -1,5 +1,7 @@
 """Where a run's concepts are: one label per pixel, or one mask per concept if they can overlap."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from eclad_rapids.backend.arrays import Array
@@ -11,6 +13,17 @@ NO_CONCEPT = -1  # in arrays of signed numbers
 def as_masks(regions: Array, n_concepts: int) -> Array:
     """Return boolean (image, concept, y, x) masks, from rows of a store's `labels` or `masks`."""
     return concept_masks(regions, n_concepts) if regions.ndim == 3 else regions != 0
+
+
+def masks_of(regions: np.ndarray, concepts: Sequence[int]) -> np.ndarray:
+    """Return boolean (concept, y, x) masks of some concepts, from one image's labels or masks."""
+    chosen = np.array(concepts, int)
+    return regions == chosen[:, None, None] if regions.ndim == 2 else regions[chosen] != 0
+
+
+def union_of(regions: np.ndarray, concepts: np.ndarray) -> np.ndarray:
+    """Return the (y, x) mask of the pixels that any of some concepts cover in one image."""
+    return np.isin(regions, concepts) if regions.ndim == 2 else regions[concepts].any(axis=0)
 
 
 def as_labels(regions: np.ndarray, ranking: np.ndarray) -> np.ndarray:

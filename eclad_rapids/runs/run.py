@@ -57,6 +57,12 @@ def reopen_run(run: "Run | StrPath") -> StoredRun:
     return StoredRun.open(run)
 
 
+def refresh_run(run: "Run | StrPath") -> None:
+    """Let a `Run` that the user holds see what has been added to its store."""
+    if isinstance(run, Run):
+        run._stored = reopen_run(run)
+
+
 class Run:
     """The concepts of one extraction, read from its store. `extract` and `open_run` return one.
 
@@ -134,10 +140,19 @@ class Run:
         average, and `presence` the share of images that it appears in.
 
         Then come, for each class, `area[class]`, `presence[class]`, `sensitivity[class]` and
-        `contrastive_sensitivity[class]`. In place of the last two, ACE has `class`, `tcav` and
-        `p_value`, and ConceptSHAP has `shapley_value`.
+        `contrastive_sensitivity[class]`. In place of the last two, the evidence method has `class`
+        and `share`, ACE has `class`, `tcav` and `p_value`, and ConceptSHAP has `shapley_value`.
+
+        Last come `outcome`, which is "untested" until an audit makes it "confirmed", "without
+        effect" or "inconclusive", and `caveat`, which is "rare", "both ways", "position", "halo" or
+        missing. Only a confirmed or untested concept with no caveat has an `evidence_for`.
         """
         return self._stored.summary.table()
+
+    @property
+    def no_local_evidence(self) -> list[str]:
+        """The classes in whose images no region stands out. Only the evidence method finds any."""
+        return self._stored.no_local_evidence
 
     @property
     def images(self) -> pd.DataFrame:
@@ -183,7 +198,8 @@ class Run:
         Returns
         -------
         dask.array.Array
-            Concept numbers of shape (image, y, x), read when they are needed.
+            Concept numbers of shape (image, y, x), read when they are needed. A pixel that has no
+            concept holds the largest value of the array's type.
         """
         if self._stored.traits.overlapping:
             raise self._method_has_no("labels")
@@ -200,6 +216,18 @@ class Run:
         regions = dense.lazy(self._stored.store, self._stored.traits.region_array)
         concepts = np.arange(self._stored.n_concepts)[:, None, None]
         return regions[:, None] == concepts if regions.ndim == 3 else regions != 0
+
+    def evidence(self) -> da.Array:
+        """Return each image's evidence map, for the class that the model gives it.
+
+        Returns
+        -------
+        dask.array.Array
+            Of shape (image, y, x), with a peak of 1 in each image, read when they are needed.
+        """
+        if not self._stored.traits.has_evidence_maps:
+            raise InputError("This run has no evidence maps. Extract with --method evidence.")
+        return dense.lazy(self._stored.store, "evidence").astype(np.float32) / 255
 
     def lads(self) -> da.Array:
         """Return each pixel's local aggregated descriptor: all layers' activations at its place.
@@ -239,7 +267,9 @@ class Run:
 
     def _method_has_no(self, what: str) -> InputError:
         method = self._stored.plan.settings.method
-        return InputError(f"A run of --method {method} has no {what}. Its masks() may overlap.")
+        return InputError(
+            f"A run of --method {method} has no {what}. Its masks() has the concepts."
+        )
 
     def _require_descriptors(self) -> None:
         if not self._stored.traits.uses_lads:

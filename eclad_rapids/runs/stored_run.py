@@ -1,5 +1,7 @@
 """The package's internal reader of a run's store. `Run` wraps it for users."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,14 @@ from eclad_rapids._files import StrPath
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.pipeline.settings import settings_in_use
 from eclad_rapids.runs.examples import Examples
+from eclad_rapids.runs.layout import Layout
+from eclad_rapids.runs.outcomes import read_outcomes
 from eclad_rapids.runs.schema import read_plan
 from eclad_rapids.runs.summary import Summary, is_present
 from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import Store
+
+_COUNTS_AT_ONCE = 2**22
 
 
 class StoredRun:
@@ -68,23 +74,43 @@ class StoredRun:
         """Return the labels or the masks of some images, whichever the method has."""
         return self.store.read(self.traits.region_array, rows)
 
+    def pixel_counts(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield runs of rows with their (image, concept) areas, a bounded number at a time."""
+        plan = self.plan
+        blocks = max(1, _COUNTS_AT_ONCE // max(1, self.n_concepts) // plan.block_size)
+        for start in range(0, plan.n_images, blocks * plan.block_size):
+            rows = slice(start, min(start + blocks * plan.block_size, plan.n_images))
+            yield rows, self.store.read("pixel_count", rows)
+
+    @property
+    def no_local_evidence(self) -> list[str]:
+        """The classes in whose images no region stands out. Only the evidence method finds any."""
+        return list(self.attributes.get("no_local_evidence", []))
+
     @cached_property
     def summary(self) -> Summary:
-        counts = self.store.read("pixel_count")
+        """All that is known about the concepts of a finished run."""
+        layout = Layout(self.examples(), self.classes())
+        return replace(
+            self.measure_concepts(), layout=layout, experiments=read_outcomes(self.store)
+        )
+
+    def measure_concepts(self) -> Summary:
+        """Sum up the method's own arrays, without the examples or an audit."""
         groups = self.groups()
         class_sizes = groups.sum(axis=0)
-
-        def class_means(values: np.ndarray) -> np.ndarray:
-            return (groups.T @ values).T / class_sizes
-
-        presence = class_means(is_present(counts, self.plan))
+        pixels, images = np.zeros((2, self.n_concepts, self.plan.n_classes))
+        for rows, counts in self.pixel_counts():
+            pixels += (groups[rows].T @ counts).T
+            images += (groups[rows].T @ is_present(counts, self.plan)).T
+        presence = images / class_sizes
         support, columns = self.traits.read_scores(self.store, self.plan.class_names, presence)
         return Summary(
             traits=self.traits,
             class_names=self.plan.class_names,
             class_sizes=class_sizes,
             importance=self.store.read("relative_importance"),
-            area=class_means(counts) / self.plan.n_pixels,
+            area=pixels / class_sizes / self.plan.n_pixels,
             presence=presence,
             support=support,
             columns=columns,

@@ -1,14 +1,21 @@
 """What the stored numbers say about each concept."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.traits import Traits
+from eclad_rapids.runs.layout import Layout
+from eclad_rapids.runs.outcomes import CONFIRMED, OUTCOMES, UNTESTED
 
-MATTERS_FROM = 0.1  # the |RI| below which a concept is not called evidence for anything
+MATTERS_FROM = 0.1  # the |RI| below which an untested concept is not called evidence for anything
+HANDFUL = 5  # Fewer images than this are too few to judge by.
+_TELLING_RATIO = 3
+_MAX_CORES = 10  # how many of the top concepts may be what another is a halo of
 
 
 def ranking_of(importance: np.ndarray) -> np.ndarray:
@@ -19,6 +26,13 @@ def ranking_of(importance: np.ndarray) -> np.ndarray:
 def is_present(counts: np.ndarray, plan: Plan) -> np.ndarray:
     """Say whether each pixel count is large enough for its concept to count as present."""
     return counts >= max(1, plan.traits.present_from * plan.n_pixels)
+
+
+class Caveat(NamedTuple):
+    """Holds the reason why a concept that seems to speak for a class is given none."""
+
+    kind: str  # rare, both ways, position or halo
+    detail: int = 0  # the number of images, the other class, or the concept inside the halo
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,38 +47,109 @@ class Summary:
     presence: np.ndarray  # (concept, class)
     support: np.ndarray  # (concept, class), as in `ConceptScores`
     columns: dict[str, np.ndarray]  # the method's own
+    experiments: pd.DataFrame | None = None  # from `read_outcomes`
+    layout: Layout | None = None  # None while the examples are being chosen
 
-    @property
+    @cached_property
     def ranking(self) -> np.ndarray:
         return ranking_of(self.importance)
 
-    def evidence_for(self, concept: int) -> int | None:
-        """Return the position of the class that a concept speaks for.
+    @cached_property
+    def report_order(self) -> np.ndarray:
+        """The concepts by outcome and measured effect, or by importance until they are tested."""
+        if self.experiments is None:
+            return self.ranking
+        table = self.experiments.iloc[self.ranking]
+        keys = (-table["effect"].astype(float).fillna(0), table["outcome"].map(OUTCOMES.index))
+        return self.ranking[np.lexsort(keys)]
+
+    def outcome(self, concept: int) -> str:
+        return UNTESTED if self.experiments is None else self.experiments.at[concept, "outcome"]
+
+    def matters(self, concept: int) -> bool:
+        """Say whether a concept's importance lets it count. One made of evidence always does."""
+        return self.traits.has_evidence_maps or abs(self.importance[concept]) >= MATTERS_FROM
+
+    def supported_class(self, concept: int) -> int | None:
+        """Return the position of the class that the method's own numbers say a concept is for.
 
         Return None if it hardly matters, supports no class, or speaks against some class at least
         four times as strongly.
         """
         support = self.support[concept]
-        if abs(self.importance[concept]) < MATTERS_FROM:
+        if not self.matters(concept):
             return None
         if support.max() <= max(0, -support.min() / 4):
             return None
         return int(support.argmax())
 
+    def class_to_test(self, concept: int) -> int:
+        """Return the class that a concept supports, or else the one in which it covers the most."""
+        supported = self.supported_class(concept)
+        return int(self.area[concept].argmax()) if supported is None else supported
+
+    def telling_concepts(self) -> np.ndarray:
+        """Say which concepts may tell each class, as booleans of shape (concept, class).
+
+        Those are the ones that support it, or that cover far more of its images than of the rest.
+        """
+        weights = self.class_sizes / self.class_sizes.sum()
+        elsewhere = (self.area @ weights)[:, None] - self.area * weights
+        is_telling = self.area * (1 - weights) > _TELLING_RATIO * elsewhere
+        for concept in range(len(self.importance)):
+            if (supported := self.supported_class(concept)) is not None:
+                is_telling[concept, supported] = True
+        return is_telling
+
+    def _claimed_class(self, concept: int) -> int | None:
+        """Return the class that an experiment has confirmed, or else the supported one."""
+        if self.experiments is not None and self.outcome(concept) == CONFIRMED:
+            return int(self.experiments.at[concept, "tested_class"])
+        return self.supported_class(concept)
+
+    def caveat(self, concept: int) -> Caveat | None:
+        """Return the reason for withholding the class that a concept is claimed for, if any."""
+        if (claimed := self._claimed_class(concept)) is None:
+            return None
+        presence, support = self.presence[concept], self.support[concept]
+        n_images = round(presence @ self.class_sizes)
+        if n_images < min(HANDFUL, self.class_sizes[claimed] / 2):
+            return Caveat("rare", n_images)
+        rivals = np.where(np.arange(len(support)) == claimed, 0, support)
+        if 0 < support[claimed] <= 2 * rivals.max():
+            return Caveat("both ways", int(rivals.argmax()))
+        # The evidence method's regions are whole things, and only in their own class's images.
+        if self.layout is None or self.traits.has_evidence_maps:
+            return None
+        # If exchanging a place's pixels changes the answer, the concept is more than that place.
+        if self.outcome(concept) != CONFIRMED and self.layout.marks_position(concept):
+            return Caveat("position")
+        order = self.report_order.tolist()
+        core = self.layout.core_of(concept, order[: order.index(concept)][:_MAX_CORES])
+        return None if core is None else Caveat("halo", core)
+
+    def evidence_for(self, concept: int) -> int | None:
+        """Return the class that a concept speaks for, if it is confirmed or still untested."""
+        if self.outcome(concept) not in (CONFIRMED, UNTESTED) or self.caveat(concept):
+            return None
+        return self._claimed_class(concept)
+
     def classes_to_show(self, concept: int) -> np.ndarray:
-        """Order the classes: the one that a concept is said to be for or against, then by area."""
+        """Order the classes: the one that a concept seems to be for or against, then by area."""
         order = np.argsort(-self.area[concept], kind="stable")
         support = self.support[concept]
-        named = self.evidence_for(concept)
-        if named is None and abs(self.importance[concept]) >= MATTERS_FROM and support.min() < 0:
+        named = self.supported_class(concept)
+        if named is None and self.matters(concept) and support.min() < 0:
             named = int(support.argmin())
+        if self.traits.has_evidence_maps:  # Its concepts are in few of the classes.
+            order = order[self.area[concept, order] > 0]
         return order if named is None else np.r_[named, order[order != named]]
 
     def table(self) -> pd.DataFrame:
         """Return the table that `Run.concepts` describes."""
-        class_names = self.class_names
+        class_names, concepts = self.class_names, range(len(self.importance))
         weights = self.class_sizes / self.class_sizes.sum()
-        evidence = [self.evidence_for(concept) for concept in range(len(self.importance))]
+        evidence = [self.evidence_for(concept) for concept in concepts]
         columns = {
             "importance": self.importance,
             "evidence_for": np.array(
@@ -79,4 +164,7 @@ class Summary:
                 columns[title] = values
             else:
                 columns |= {f"{title}[{name}]": values[:, k] for k, name in enumerate(class_names)}
+        caveats = [self.caveat(concept) for concept in concepts]
+        columns["outcome"] = np.array([self.outcome(concept) for concept in concepts], object)
+        columns["caveat"] = np.array([caveat and caveat.kind for caveat in caveats], object)
         return pd.DataFrame(columns).rename_axis("concept").iloc[self.ranking]

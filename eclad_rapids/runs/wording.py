@@ -3,7 +3,10 @@
 import numpy as np
 
 from eclad_rapids._formatting import percent
-from eclad_rapids.runs.summary import MATTERS_FROM, Summary
+from eclad_rapids.errors import some_of
+from eclad_rapids.runs.outcomes import CONFIRMED, INCONCLUSIVE, UNTESTED, WITHOUT_EFFECT
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.summary import Caveat, Summary
 
 
 def _strength(importance: float) -> str:
@@ -16,40 +19,80 @@ def _strength(importance: float) -> str:
 
 def headline(summary: Summary, concept: int) -> str:
     """Say in one phrase what a concept does to the model's decision."""
-    names = summary.class_names
-    importance, support = summary.importance[concept], summary.support[concept]
+    outcome, caveat = summary.outcome(concept), summary.caveat(concept)
     if not summary.area[concept].any():
         return "Not found in any image"
-    if abs(importance) < MATTERS_FROM:
-        return "Little effect on the decision"
+    if caveat is not None:
+        return f"{_caveat_phrase(summary, concept, caveat)} ({outcome})"
+    if outcome == WITHOUT_EFFECT:
+        return "No effect in the experiments"
+    if outcome == INCONCLUSIVE:
+        return "Inconclusive in the experiments"
+    if outcome == CONFIRMED and (favoured := summary.evidence_for(concept)) is not None:
+        return f"Confirmed evidence for “{summary.class_names[favoured]}”"
+    return _untested_headline(summary, concept)
+
+
+def _untested_headline(summary: Summary, concept: int) -> str:
+    names = summary.class_names
+    importance, support = summary.importance[concept], summary.support[concept]
+    if not summary.matters(concept):
+        return "Little effect on the decision (untested)"
     if summary.traits.measures_accuracy:
         return f"{_strength(importance)} {'gain' if importance > 0 else 'loss'} in accuracy"
     if (favoured := summary.evidence_for(concept)) is not None:
-        return f"{_strength(importance)} evidence for “{names[favoured]}”"
+        return f"{_strength(importance)} evidence for “{names[favoured]}” (untested)"
     if support.min() < 0:
-        return f"{_strength(importance)} evidence against “{names[support.argmin()]}”"
+        return f"{_strength(importance)} evidence against “{names[support.argmin()]}” (untested)"
     return "Too rare to count as evidence for a class"
 
 
-def details(summary: Summary, concept: int) -> str:
-    """Say in a few sentences where a concept appears, and which class it pushes towards."""
+def _caveat_phrase(summary: Summary, concept: int, caveat: Caveat) -> str:
     names = summary.class_names
-    presence, support = summary.presence[concept], summary.support[concept]
-    favoured = summary.evidence_for(concept)
-    main = int(presence.argmax()) if favoured is None else favoured
+    if caveat.kind == "rare":
+        return f"In too few images to speak for a class, only {caveat.detail}"
+    if caveat.kind == "both ways":
+        first = names[summary.class_to_test(concept)]
+        return f"Pushes both ways, towards “{first}” and “{names[caveat.detail]}”"
+    if caveat.kind == "halo":
+        return f"Only a halo around concept {caveat.detail}"
+    return "Only marks a position, the same in every class"
+
+
+def details(summary: Summary, concept: int) -> str:
+    """Say in a few sentences where a concept appears, and what experiments on it have shown."""
+    names, presence = summary.class_names, summary.presence[concept]
+    supported = summary.supported_class(concept)
+    main = int(presence.argmax()) if supported is None else supported
     text = f"It appears in {percent(presence[main])} of the “{names[main]}” images"
     others = np.arange(len(names)) != main
     if others.any():
         elsewhere = np.average(presence[others], weights=summary.class_sizes[others])
         text += f" and in {percent(elsewhere)} of the others"
-    if favoured is None:
-        return f"{text}."
-    text += f". In “{names[main]}” images it pushes the model towards that class."
-    rivals = np.flatnonzero(others & (support >= support[main] / 2))
-    if len(rivals):
-        rival = names[rivals[support[rivals].argmax()]]
-        text += (
-            f" But in “{rival}” images it pushes towards “{rival}”, "
-            "so its meaning depends on what is around it."
-        )
-    return text
+    return f"{text}. {experiment_sentences(summary, concept)}".rstrip()
+
+
+def experiment_sentences(summary: Summary, concept: int) -> str:
+    """Say what pasting a concept in and taking it out did. Say nothing before an audit."""
+    if summary.experiments is None:
+        return ""
+    row = summary.experiments.loc[concept]
+    if row["outcome"] == UNTESTED or not row["pairs"]:
+        return row["reason"]
+    name = summary.class_names[row["tested_class"]]
+    return (
+        f"In {row['pairs']} pairs of images, pasting it in turns {percent(row['paste_flips'])} of "
+        f"the answers to “{name}”, against {percent(row['paste_sham_flips'])} for the sham. "
+        f"Taking it out turns {percent(row['take_out_flips'])} away from “{name}”, against "
+        f"{percent(row['take_out_sham_flips'])}. {row['reason']}"
+    ).rstrip()
+
+
+def no_local_evidence(run: StoredRun) -> str | None:
+    """Name the classes for which the run found no local evidence, if there are any."""
+    if not (names := run.no_local_evidence):
+        return None
+    return (
+        f"There is no local evidence for {some_of(f'“{name}”' for name in names)}. No region sets "
+        "those images apart, so the model probably goes by what they lack, or by the whole image."
+    )

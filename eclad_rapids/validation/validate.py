@@ -9,6 +9,7 @@ import numpy as np
 from eclad_rapids._fallbacks import as_attribute, collecting_fallbacks
 from eclad_rapids._progress import track
 from eclad_rapids.backend.device import slices
+from eclad_rapids.errors import InputError
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.images.masks import MaskFiles
@@ -51,6 +52,8 @@ def validate(options: ValidateOptions) -> Validation:
     path = reopen_run(options.run).path
     with sole_writer(path.resolve()):
         run = StoredRun.open(path)
+        if not run.n_concepts:
+            raise InputError(f"{path} has no concepts to validate. `eclad info` says why.")
         thresholds = choose_thresholds(
             run.plan.preprocessing.size, options.threshold, options.threshold_pixels
         )

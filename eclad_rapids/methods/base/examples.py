@@ -11,10 +11,9 @@ from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.images.previews import preview, preview_size
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.windows import resize_labels
-from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.runs.examples import WHOLE_IMAGE
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.runs.summary import Summary, is_present
+from eclad_rapids.runs.summary import is_present
 
 _MAX_EXAMPLES = 200
 _MAX_CONCEPTS = 50
@@ -23,15 +22,14 @@ _MAX_PER_CLASS = 4
 _WHOLE_IMAGES = 12
 
 
-def _typical_examples(
-    summary: Summary, counts: np.ndarray, classes: np.ndarray, plan: Plan
-) -> list[tuple[int, int]]:
+def _typical_examples(run: StoredRun, classes: np.ndarray) -> list[tuple[int, int]]:
     """Choose (image, concept) pairs in which the concept's area is nearest its class's median."""
+    summary, plan = run.measure_concepts(), run.plan
     concepts = summary.ranking[:_MAX_CONCEPTS].tolist()
+    counts = np.concatenate([part[:, concepts] for _, part in run.pixel_counts()])
     per_concept = _MAX_EXAMPLES // max(1, len(concepts))
     pairs = []
-    for concept in concepts:
-        areas = counts[:, concept]
+    for concept, areas in zip(concepts, counts.T, strict=True):
         has_concept = is_present(areas, plan) if summary.presence[concept].any() else areas > 0
         shown_classes = summary.classes_to_show(concept)[: min(per_concept, _MAX_CLASSES)]
         for position in sorted(shown_classes):
@@ -56,7 +54,7 @@ def _whole_image_examples(classes: np.ndarray, seed: int) -> list[tuple[int, int
 def write_examples(run: StoredRun, images: ImageSource) -> None:
     """Choose the example images, and store their previews and regions under `examples/`."""
     store, plan, region_array = run.store, run.plan, run.traits.region_array
-    pairs = _typical_examples(run.summary, store.read("pixel_count"), images.classes, plan)
+    pairs = _typical_examples(run, images.classes)
     pairs += _whole_image_examples(images.classes, plan.settings.seed)
     image_of, concept_of = np.array(pairs).T
     size = preview_size(plan.preprocessing.size)

@@ -20,7 +20,12 @@ from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.steps import Steps
 from eclad_rapids.lads.upsampling import Matrices
-from eclad_rapids.methods.base.engine import BaseEngine, matrices_for, outcomes, require_finite_gradients
+from eclad_rapids.methods.base.engine import (
+    BaseEngine,
+    matrices_for,
+    outcomes,
+    require_finite_gradients,
+)
 from eclad_rapids.methods.eclad.kernels import steps_for
 
 T = TypeVar("T")

@@ -113,7 +113,7 @@ class Concepts:
         return found
 
     def paint(self, region_map: np.ndarray, concepts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the (image, y, x) labels and (image, concept) areas, given each region's concept."""
+        """Return the (image, y, x) labels and (image, concept) areas, from regions' concepts."""
         n_concepts = len(self.classes)
         dtype = np.dtype(label_dtype(n_concepts))
         # The map's 0 stands for the pixels outside every region.

@@ -95,7 +95,9 @@ class Engine(BaseEngine):
             for name in batches[0]
         }
 
-    def _describe_batch(self, pixels: torch.Tensor, reference: Reference) -> dict[str, torch.Tensor]:
+    def _describe_batch(
+        self, pixels: torch.Tensor, reference: Reference
+    ) -> dict[str, torch.Tensor]:
         forward = self.network.forward(
             pixels, differentiate=True, as_margin=True, of_prediction=True
         )

@@ -19,7 +19,7 @@ _ISODATA_STEPS = 8
 
 
 class Outliner:
-    """Outlines the evidence in images of one size. `cell` is the coarsest layer's step in pixels."""
+    """Outlines the evidence in images of one size. `cell` is the coarsest layer's stride."""
 
     def __init__(self, size: tuple[int, int], cell: float, device: torch.device) -> None:
         self._blurs = {

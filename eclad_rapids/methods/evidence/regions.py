@@ -43,7 +43,9 @@ def _grown(masks: torch.Tensor) -> torch.Tensor:
     return masks
 
 
-def weighted_means(weights: torch.Tensor, cells: torch.Tensor, upsampler: Upsampler) -> torch.Tensor:
+def weighted_means(
+    weights: torch.Tensor, cells: torch.Tensor, upsampler: Upsampler
+) -> torch.Tensor:
     """Return the means of a layer's upsampled cells, without upsampling them.
 
     `weights` is (image, region, y, x) and adds up to 1 in each region. `cells` is (image, y, x,

@@ -115,7 +115,9 @@ def _local_share(
     return locality.share_standing_out(shares, surprises, echo)
 
 
-def _clusters(worker: EvidenceWorker, points: np.ndarray, shares: np.ndarray) -> tuple[Clusters, str]:
+def _clusters(
+    worker: EvidenceWorker, points: np.ndarray, shares: np.ndarray
+) -> tuple[Clusters, str]:
     """Cut the regions into more clusters than there are things. Also name the library that did."""
     device, settings = worker.device, worker.plan.settings
     count = max(_CLUSTERS, settings.n_concepts)

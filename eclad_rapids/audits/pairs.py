@@ -1,0 +1,123 @@
+"""Choosing the images that each concept is tested on.
+
+A *carrier* holds the concept, and the model gives it the concept's class. Its *partner* is a
+similar image that the model gives another class. The *donor* is the image most like the partner
+among those of the partner's class. Classes are the model's answers here, since it is on trial.
+
+An exchange must not touch the partner's own evidence. If it did, pasting bare background would
+"work" by covering that up.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.optimize import linear_sum_assignment
+from sklearn.metrics.pairwise import euclidean_distances
+from torch.nn import functional
+
+from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.audits.worker import AuditWorker
+from eclad_rapids.runs.regions import masks_of, union_of
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.summary import is_present
+
+_MIN_PAIRS, _MAX_PAIRS = 8, 24  # for one concept
+_ALL_PAIRS = 2400  # With many concepts, each gets fewer.
+_MAX_EXTRA_IMAGES = 500  # that may be partners or donors without being carriers
+_SIDE = 32  # of a thumbnail
+
+
+def choose_carriers(
+    run: StoredRun, audited: np.ndarray, *, only_audited: bool
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """Draw each concept's carriers, from the `audited` images first.
+
+    Return a table with a `concept` and its `carrier`'s position in each row, and the sorted
+    positions of all the images that the experiments may use.
+    """
+    plan, summary = run.plan, run.summary
+    turn = random_generator(plan.settings.seed, Stream.TESTED_IMAGES).random(plan.n_images) + 1
+    turn[audited] -= 1
+    predicted = plan.class_positions(run.store.read("predicted_class"))
+    classes = np.array([summary.class_to_test(concept) for concept in range(run.n_concepts)])
+    count = np.clip(_ALL_PAIRS // max(1, run.n_concepts), _MIN_PAIRS, _MAX_PAIRS)
+    table = pd.DataFrame({"concept": [], "carrier": []}, dtype=int)
+    for rows, counts in run.pixel_counts():
+        is_carrier = is_present(counts, plan) & (predicted[rows, None] == classes)
+        if only_audited:
+            is_carrier &= turn[rows, None] < 1
+        images, concepts = np.nonzero(is_carrier)
+        table = pd.concat(
+            [table, pd.DataFrame({"concept": concepts, "carrier": images + rows.start})]
+        )
+        table = table.iloc[np.argsort(turn[table["carrier"]])].groupby("concept").head(count)
+    extra = np.argsort(turn)[: min(len(audited), _MAX_EXTRA_IMAGES)]
+    return table, np.union1d(table["carrier"], extra)
+
+
+class Thumbnails(NamedTuple):
+    """Holds small versions of the job's images and masks, by which partners are chosen."""
+
+    pixels: np.ndarray  # (image, value)
+    evidence: np.ndarray  # (image, y, x): the concepts that may tell the image's own class
+    masks: dict[tuple[int, int], np.ndarray]  # (y, x), by carrier and concept
+
+    @classmethod
+    def joined(cls, parts: list["Thumbnails"]) -> "Thumbnails":
+        pixels, evidence, masks = zip(*parts, strict=True)
+        by_pair = {pair: mask for part in masks for pair, mask in part.items()}
+        return cls(np.concatenate(pixels), np.concatenate(evidence), by_pair)
+
+
+def _small_masks(masks: np.ndarray) -> np.ndarray:
+    """Shrink (mask, y, x) masks to thumbnails, with a margin of one cell."""
+    cells = functional.adaptive_max_pool2d(torch.from_numpy(masks).float(), _SIDE)
+    return functional.max_pool2d(cells, 3, 1, 1).numpy() > 0
+
+
+def thumbnails(worker: AuditWorker, block: int, carriers: pd.DataFrame) -> Thumbnails:
+    """Make the thumbnails of the job's images in a block."""
+    chosen = worker.in_block(block)
+    planes = worker.pixels(chosen).permute(0, 3, 1, 2).float()
+    regions = dict(zip(chosen, worker.regions(block, chosen), strict=True))
+    classes = worker.plan.class_positions(worker.stored("predicted_class", block, chosen))
+    evidence = [
+        union_of(image, np.flatnonzero(worker.telling_concepts[:, k] & (k >= 0)))
+        for image, k in zip(regions.values(), classes, strict=True)
+    ]
+    here = carriers[carriers["carrier"].isin(chosen)]
+    masks = {
+        (carrier, concept): _small_masks(masks_of(regions[carrier], [concept]))[0]
+        for carrier, concept in zip(here["carrier"], here["concept"], strict=True)
+    }
+    pixels = functional.adaptive_avg_pool2d(planes, _SIDE).flatten(1).numpy()
+    return Thumbnails(pixels, _small_masks(np.stack(evidence)), masks)
+
+
+def choose_partners(
+    carriers: pd.DataFrame, small: Thumbnails, predicted: np.ndarray
+) -> pd.DataFrame:
+    """Add each row's `partner` and `donor`, and drop the rows for which there is none.
+
+    All three are indices into the thumbnails and the `predicted` outputs. A partner whose evidence
+    is clear of the mask is preferred. Within a concept none is used twice, so that its pairs are
+    independent.
+    """
+    distances = euclidean_distances(small.pixels)
+    evidence = small.evidence.reshape(len(predicted), -1).astype(np.float32)
+    is_same_class = predicted[:, None] == predicted
+    np.fill_diagonal(is_same_class, False)
+    donors = np.where(is_same_class, distances, np.inf).argmin(axis=1)
+    parts = [carriers.iloc[:0].assign(partner=0, donor=0)]
+    for concept, rows in carriers.groupby("concept"):
+        own = rows["carrier"].to_numpy()
+        others = np.flatnonzero((predicted != predicted[own[0]]) & is_same_class.any(axis=1))
+        masks = np.stack([small.masks[carrier, concept].ravel() for carrier in own])
+        is_in_the_way = masks @ evidence[others].T > 0
+        costs = distances[np.ix_(own, others)] + is_in_the_way * (1 + distances.max())
+        kept, matched = linear_sum_assignment(costs)
+        partners = others[matched]
+        parts.append(rows.iloc[kept].assign(partner=partners, donor=donors[partners]))
+    return pd.concat(parts, ignore_index=True)

@@ -1,0 +1,64 @@
+"""Filling a concept with its image's mean colour, against the same at a random place."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from scipy import stats
+
+from eclad_rapids._progress import track
+from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.audits.worker import AuditWorker
+from eclad_rapids.execution.pools import Session
+from eclad_rapids.runs.regions import masks_of
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.summary import is_present
+
+_CONCEPTS_TO_REMOVE = 10  # the most important ones
+
+
+def check_removal(
+    session: Session, run: StoredRun, positions: np.ndarray
+) -> tuple[dict[str, np.ndarray], float | None]:
+    """Measure the effect of removing each top concept, and its rank correlation with RI."""
+    blocks = run.plan.blocks_holding(positions)
+    concepts = run.summary.ranking[:_CONCEPTS_TO_REMOVE]
+    if not len(concepts):
+        return {"removal": np.empty(0), "random_removal": np.empty(0)}, None
+    parts = session.map(_remove_concepts, blocks, concepts.tolist())
+    results = np.abs(np.concatenate(list(track(parts, "Removing concepts", len(blocks)))))
+    seen = ~np.isnan(results).all(axis=(0, 2))
+    means = np.full((3, run.n_concepts), np.nan)
+    means[:, concepts[seen]] = np.nanmean(results[:, seen], axis=0).T
+    removal, random, area = means
+    # RI is a mean over pixels, so it is compared with the effect per pixel.
+    importance = abs(run.summary.importance)[concepts[seen]]
+    effect = (removal / area)[concepts[seen]]
+    is_defined = seen.sum() > 2 and np.ptp(importance) > 0 and np.ptp(effect) > 0
+    agreement = float(stats.spearmanr(importance, effect).statistic) if is_defined else None
+    return {"removal": removal, "random_removal": random}, agreement
+
+
+def _remove_concepts(worker: AuditWorker, block: int, concepts: Sequence[int]) -> np.ndarray:
+    """Measure what removing each concept does in a block's audited images.
+
+    The result has shape (image, concept, 3), and is NaN where the concept is absent. It holds the
+    fall in the true class's log-odds when the concept is filled with the image's mean colour, the
+    same for its shape moved at random, and its share of the image.
+    """
+    plan = worker.plan
+    chosen = worker.in_block(block)
+    pixels, labels = worker.pixels(chosen), worker.regions(block, chosen)
+    results = np.full((len(chosen), len(concepts), 3), np.nan)
+    for index, image, concept_map, result in zip(chosen, pixels, labels, results, strict=True):
+        masks = masks_of(concept_map, concepts)
+        present = is_present(masks.sum(axis=(1, 2)), plan)
+        rng = random_generator(plan.settings.seed, Stream.RANDOM_REMOVAL, worker.positions[index])
+        moved = [np.roll(mask, rng.integers(mask.shape), (0, 1)) for mask in masks[present]]
+        regions = np.stack([np.zeros_like(masks[0]), *masks[present], *moved])
+        colour = image.float().mean(dim=(0, 1))
+        filled = torch.where(torch.from_numpy(regions)[..., None], colour, image)
+        odds = worker.engine.log_odds(filled, plan.class_outputs[worker.images.classes[index]])
+        result[present, :2] = (odds[0] - odds[1:]).reshape(2, -1).T
+        result[present, 2] = masks[present].mean(axis=(1, 2))
+    return results
