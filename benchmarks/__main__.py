@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--images", type=int, help="default: 100 to 400, by suite")
+    parser.add_argument("--images", type=int, help="default: 100 to 1,000, by suite")
     parser.add_argument("--model", choices=LAYERS, default="resnet18")
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--n-concepts", type=int, default=10)

@@ -72,13 +72,17 @@ def extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
         "seconds": taken,
         "images_per_second": load.images / taken,
         **{f"seconds_in_{stage}": time for stage, time in attributes["seconds"].items()},
-        "passes": len(attributes["clustering"]["labels_moved"]) + 1,
         "scoring": attributes["scoring"],
         "precision": attributes["settings"]["precision"],
         "fallbacks": len(run.fallbacks),
         "stored_gb": sum(p.stat().st_size for p in run.path.rglob("*") if p.is_file()) / 1e9,
         "peak_memory_gb": _peak_gigabytes(),
     }
+    if run.settings["method"] == "evidence":
+        result["accuracy"] = run.accuracy
+        result["classes_with_concepts"] = run.concepts["evidence_for"].nunique()
+    else:
+        result["passes"] = len(attributes["clustering"]["labels_moved"]) + 1
     if load.device == "cuda":
         result["peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
     return result

@@ -47,7 +47,7 @@ class Floor(NamedTuple):
 def network_floor(load: Workload) -> Floor:
     """Time the network alone, at the best batch size and memory format.
 
-    That is one forward pass, and one backward pass per class down to the first tapped layer. The
+    That is one forward pass, and the method's backward passes down to the first tapped layer. The
     input is already on the device.
     """
     model = load.network().to(load.device)
@@ -61,19 +61,22 @@ def network_floor(load: Workload) -> Floor:
             oracle.run_network(model, inputs, load.layers, range(classes))
 
         with float32_precision("tf32" if load.device == "cuda" else "fp32"):  # as `auto` has it
-            passes(2)
+            passes(min(2, classes))
             return [seconds(passes, load.device) / batch for _ in range(runs)]
 
     batches = {max(1, batch * 224**2 // load.size**2) for batch in _BATCH_SIZES[load.device]}
     layouts = (torch.channels_last, torch.contiguous_format)
+    in_trials = min(2, load.backward_passes)
     trials = {
-        (batch, layout): statistics.median(per_image(batch, layout, classes=2, runs=3))
+        (batch, layout): statistics.median(per_image(batch, layout, in_trials, runs=3))
         for batch, layout in itertools.product(batches, layouts)
     }
     batch, layout = min(trials, key=trials.get)
-    runs = math.ceil(2 * load.images / load.classes / batch)
-    sustained = statistics.mean(per_image(batch, layout, load.classes, runs))
-    return Floor(trials[batch, layout] if load.classes == 2 else sustained, sustained)
+    runs = math.ceil(in_trials * load.images / load.backward_passes / batch)
+    sustained = statistics.mean(per_image(batch, layout, load.backward_passes, runs))
+    return Floor(
+        trials[batch, layout] if load.backward_passes == in_trials else sustained, sustained
+    )
 
 
 def network_flop(load: Workload) -> int:

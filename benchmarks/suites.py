@@ -1,10 +1,11 @@
 """The comparisons that the command offers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from statistics import median
 from typing import Any
 
+from benchmarks.badges import BadgeWorkload
 from benchmarks.measuring import (
     distance_transforms,
     extraction,
@@ -19,7 +20,7 @@ from benchmarks.workload import Workload
 Results = dict[str, Any]
 
 _ROUNDS = {"cpu": 5, "cuda": 1}
-_MANY_CONCEPTS = 50
+_MANY_CONCEPTS, _MANY_CLASSES = 50, 200
 
 
 def speed(load: Workload, options: dict[str, Any]) -> Results:
@@ -145,6 +146,26 @@ def scale(load: Workload, options: dict[str, Any]) -> Results:
     return _compared("images", load, larger, {"cache_size": 0.25, **options})
 
 
+def evidence(load: Workload, options: dict[str, Any]) -> Results:
+    """Time the evidence method against one forward and one backward pass, for 2 and 200 classes.
+
+    Its memory is then compared with that for four times the images.
+    """
+    options = {"method": "evidence", "n_concepts": None, **options}
+    results = {}
+    for classes in (2, _MANY_CLASSES):
+        case = BadgeWorkload(**asdict(load) | {"classes": classes})
+        isolated(BadgeWorkload.prepare, case)
+        turns = [
+            (isolated(extraction, case, options), isolated(network_floor, case))
+            for _ in range(min(3, _ROUNDS[load.device]))
+        ]
+        results[f"{classes} classes"] = _against_floor(case, *zip(*turns, strict=True))
+    larger = isolated(extraction, replace(case, images=4 * case.images), options)
+    memory = results[f"{_MANY_CLASSES} classes"]["peak_memory_gb"]
+    return results | {"memory_ratio_for_four_times_the_images": larger["peak_memory_gb"] / memory}
+
+
 def validation(load: Workload, options: dict[str, Any]) -> Results:
     """Compare the time of validating with that of extracting, on the same images."""
     return isolated(validation_and_extraction, load, options)
@@ -159,6 +180,7 @@ SUITES = {  # each with its default number of images
     "decoder": (decoder, 100),
     "classes": (classes, 200),
     "scale": (scale, 400),
+    "evidence": (evidence, 1000),
     "validation": (validation, 100),
     "distances": (distances, 100),
 }

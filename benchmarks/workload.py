@@ -36,6 +36,10 @@ class Workload:
     def layers(self) -> tuple[str, ...]:
         return LAYERS[self.model]
 
+    @property
+    def backward_passes(self) -> int:
+        return self.classes
+
     def network(self) -> torch.nn.Module:
         torch.manual_seed(0)
         model = timm.create_model(self.model, num_classes=self.classes, zero_init_last=False)

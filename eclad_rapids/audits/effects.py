@@ -58,8 +58,7 @@ class Result(NamedTuple):
 
     @property
     def shows_effect(self) -> bool:
-        # A sham that pushes the other way must not make an effect out of nothing.
-        return self.is_valid and min(self.net.low, self.raw.low) > SMALLEST_EFFECT
+        return self.is_valid and self.net.low > SMALLEST_EFFECT
 
     @property
     def shows_none(self) -> bool:
@@ -77,7 +76,9 @@ def changes(pairs: pd.DataFrame, variant: str) -> tuple[pd.Series, pd.Series]:
 def _result(pairs: pd.DataFrame, experiment: str) -> Result:
     effects, flips = changes(pairs, experiment)
     shams, sham_flips = changes(pairs, f"{experiment}_sham")
-    raw, net = (Interval.of(values, pairs["unit"]) for values in (effects, effects - shams))
+    raw = Interval.of(effects, pairs["unit"])
+    # A sham that pushes the other way must not make an effect out of nothing.
+    net = Interval.of(effects - shams, pairs["unit"]) if shams.mean() > 0 else raw
     return Result(raw, net, flips.mean(), sham_flips.mean())
 
 

@@ -61,7 +61,7 @@ class Thumbnails(NamedTuple):
     """Holds small versions of the job's images and masks, by which partners are chosen."""
 
     pixels: np.ndarray  # (image, value)
-    evidence: np.ndarray  # (image, y, x): the concepts that may tell the image's own class
+    evidence: np.ndarray  # (image, y, x): the main concepts that may tell the image's own class
     masks: dict[tuple[int, int], np.ndarray]  # (y, x), by carrier and concept
 
     @classmethod
@@ -83,10 +83,11 @@ def thumbnails(worker: AuditWorker, block: int, carriers: pd.DataFrame) -> Thumb
     planes = worker.pixels(chosen).permute(0, 3, 1, 2).float()
     regions = dict(zip(chosen, worker.regions(block, chosen), strict=True))
     classes = worker.plan.class_positions(worker.stored("predicted_class", block, chosen))
-    evidence = [
-        union_of(image, np.flatnonzero(worker.telling_concepts[:, k] & (k >= 0)))
-        for image, k in zip(regions.values(), classes, strict=True)
-    ]
+    is_telling = worker.telling_concepts.T[classes] & (classes >= 0)[:, None]
+    is_telling &= worker.stored("pixel_count", block, chosen) > 0
+    sizes = is_telling * abs(worker.run.summary.importance)
+    is_main = is_telling & (sizes >= sizes.max(axis=1, keepdims=True, initial=0) / 2)
+    evidence = list(map(union_of, regions.values(), map(np.flatnonzero, is_main)))
     here = carriers[carriers["carrier"].isin(chosen)]
     masks = {
         (carrier, concept): _small_masks(masks_of(regions[carrier], [concept]))[0]

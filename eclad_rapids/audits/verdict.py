@@ -103,10 +103,11 @@ def _location_finding(run: StoredRun, audit: "Audit") -> Finding:
             f"Only {percent(inside)} of the evidence is at the marked regions, which with their "
             f"margin take up {percent(area)} of the image. That is no better than chance.",
         )
+    share = f"At least {percent(inside)}" if inside < 1 else "All"
     return Finding(
         "good",
-        f"{'At least ' if inside < 1 else ''}{percent(inside)} of the evidence for {some_of(f'“{c}”' for c in judged.index)} "
-        f"is at the marked regions, which with their margin take up {percent(area)} of the image.",
+        f"{share} of the evidence for {some_of(f'“{c}”' for c in judged.index)} is at the marked "
+        f"regions, which with their margin take up {percent(area)} of the image.",
     )
 
 

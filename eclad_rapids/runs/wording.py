@@ -23,7 +23,8 @@ def headline(summary: Summary, concept: int) -> str:
     if not summary.area[concept].any():
         return "Not found in any image"
     if caveat is not None:
-        return f"{_caveat_phrase(summary, concept, caveat)} ({outcome})"
+        tested = "though it has an effect" if outcome == CONFIRMED else outcome
+        return f"{_caveat_phrase(summary, concept, caveat)} ({tested})"
     if outcome == WITHOUT_EFFECT:
         return "No effect in the experiments"
     if outcome == INCONCLUSIVE:

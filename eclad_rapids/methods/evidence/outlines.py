@@ -11,7 +11,7 @@ import torch
 from eclad_rapids.methods.evidence.maps import peaks, unit_peak
 
 _SMOOTHING, _SURROUNDINGS, _GRAIN = 3 / 16, 1 / 2, 1 / 16  # widths of Gaussian blurs
-_TIGHT_FROM = 0.5  # of the sharpened map's peak
+_CORE_FROM, _TIGHT_FROM = 0.5, 0.6  # of a sharpened map's peak
 _THICK_FROM = 0.7  # the share of some pixel's surroundings that a large thing fills
 _BINS, _BINNED_DEVIATIONS = 12, 5  # per colour channel, and the range that they span
 _PRIOR = 0.005  # the share of all pixels below which a colour says little
@@ -34,25 +34,24 @@ class Outliner:
     def outline(self, evidence: torch.Tensor, pixels: torch.Tensor) -> torch.Tensor:
         """Return boolean (image, y, x) masks, for float32 maps with a peak of 1.
 
-        A small or thin thing keeps its tight outline. One that is thick even there gets the wide.
+        A small or thin thing gets a tight outline. One whose core is thick gets a wide outline.
         """
         colours = pixels.permute(0, 3, 1, 2).to(
             torch.float32, memory_format=torch.contiguous_format
         )
         smooth = unit_peak(self._blur(evidence, _SMOOTHING))
-        tight = self._tight(evidence, smooth, colours)
-        is_thick = peaks(self._blur(tight.float(), _SURROUNDINGS)) > _THICK_FROM
+        likeness = self._likeness(evidence, colours)
+        core = unit_peak(smooth.sqrt() * likeness) > _CORE_FROM
+        is_thick = peaks(self._blur(core.float(), _SURROUNDINGS)) > _THICK_FROM
+        tight = unit_peak(smooth.sqrt().sqrt() * likeness) > _TIGHT_FROM
         return torch.where(is_thick, self._wide(smooth, colours), tight)
 
-    def _tight(
-        self, evidence: torch.Tensor, smooth: torch.Tensor, colours: torch.Tensor
-    ) -> torch.Tensor:
-        """Keep the pixels that differ from their surroundings as the evidence's peak does."""
+    def _likeness(self, evidence: torch.Tensor, colours: torch.Tensor) -> torch.Tensor:
+        """Say how far each pixel's colour and contrast are those of the evidence's peak."""
         nearby = self._blur(evidence**2, _SURROUNDINGS)
         contrasts = colours - self._blur(colours, _SURROUNDINGS)
         by_colour = evidence_by_colour(colours, evidence, nearby)
-        by_contrast = evidence_by_colour(contrasts, evidence, nearby)
-        return unit_peak((smooth * by_colour * by_contrast).sqrt()) > _TIGHT_FROM
+        return (by_colour * evidence_by_colour(contrasts, evidence, nearby)).sqrt()
 
     def _wide(self, smooth: torch.Tensor, colours: torch.Tensor) -> torch.Tensor:
         """Split the whole image in two. The evidence on a large thing is uneven, so flatten it."""

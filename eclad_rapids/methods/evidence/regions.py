@@ -7,7 +7,7 @@ from eclad_rapids.methods.evidence.maps import Upsampler
 from eclad_rapids.methods.evidence.traits import MAX_REGIONS
 
 _GAP = 4  # Parts that are no more than this many pixels apart are one region.
-_WEAKEST = 0.1  # the least evidence that a region may hold, as a share of the strongest one's
+_WEAKEST = 0.02  # the least evidence that a region may hold, as a share of the strongest one's
 
 
 def strongest_regions(masks: torch.Tensor, evidence: torch.Tensor, device: Device) -> torch.Tensor:
