@@ -13,7 +13,7 @@ from tests.helpers import MODEL_FILE, STUDY, write_study
 from tests.releases import FIXTURES
 
 ROOT = Path(__file__).parents[1]
-REGISTRY = 'MethodName = Literal["eclad", "ace", "conceptshap"'
+REGISTRY = 'MethodName = Literal["eclad", "evidence", "ace", "conceptshap"'
 DECLARATION = """\
     cutoff: Annotated[
         float, Option("The activation above which a channel is on.", low=-1, before=0.0)

@@ -6,6 +6,7 @@ Real constructors run where they can. Only the computation that needs a device i
 import inspect
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,7 +19,7 @@ from eclad_rapids.backend import rapids
 from eclad_rapids.clustering import kmeans
 from eclad_rapids.execution.cluster import cluster_options
 from eclad_rapids.methods.eclad import first_centroids
-from tests.helpers import assert_same_result
+from tests.helpers import assert_same_result, write_patches
 from tests.test_clustering import cuvs_kmeans
 
 pytestmark = pytest.mark.rapids
@@ -51,7 +52,10 @@ def test_importing_cuml_leaves_cupys_allocator():
     assert output.splitlines()[-1] == b"True"
 
 
-def test_one_gpu(extract, monkeypatch):
+@pytest.mark.parametrize("method", ["eclad", "evidence"])
+def test_one_gpu(extract, monkeypatch, tmp_path, method):
+    data = write_patches(tmp_path / "patches", per_class=30)
+    extract = partial(extract, data=data, method=method)
     rapids.import_cuml()
     from cuml.cluster import KMeans
 
@@ -130,6 +134,17 @@ def test_the_distance_transform(monkeypatch, library, module):
     with patch(f"{module}.distance_transform_edt", autospec=True) as transform:
         assert rapids.distance_transform("image") is transform.return_value
     assert transform.call_args.args == ("image",)
+
+
+@pytest.mark.parametrize(
+    ("library", "module"), [("cucim", "cucim.skimage.measure"), ("cupy", "cupyx.scipy.ndimage")]
+)
+def test_the_search_for_connected_parts(monkeypatch, library, module):
+    monkeypatch.setattr(rapids, "distance_library", lambda: library)
+    returned = "parts" if library == "cucim" else ("parts", 3)
+    with patch(f"{module}.label", autospec=True, return_value=returned) as label:
+        assert rapids.label_parts("image") == "parts"
+    assert label.call_args.args == ("image",)
 
 
 def test_every_cluster_option_is_one_that_dask_cuda_knows():

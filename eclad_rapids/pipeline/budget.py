@@ -98,7 +98,7 @@ def _block_bytes(plan: Plan, device: str) -> int:
 def block_size(plan: Plan, pool: Pool, batch_size: int | None) -> int:
     """Choose how many images a block holds."""
     sizes = _SIZES[pool.device]
-    wanted = _scaled(sizes.block, plan.n_pixels)
+    wanted = _scaled(sizes.block, plan.n_pixels) * plan.traits.block_scale
     # Each block has files of its own, so a very large run takes larger blocks.
     wanted *= math.ceil(plan.n_images / wanted / _MAX_BLOCKS)
     default = min(wanted, sizes.block_bytes // _block_bytes(plan, pool.device))

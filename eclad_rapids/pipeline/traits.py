@@ -64,6 +64,8 @@ class Traits:
     measures_accuracy: bool = False
     """Whether importance is a share in the accuracy, and so speaks for no class."""
 
+    block_scale: int = 1
+    """How many times the usual number of images a block holds."""
     captured: tuple[str, ...] = ()
     """The arrays of its own that the capture stage fills block by block."""
     captured_bytes: Callable[["Plan"], int] = lambda _plan: 0

@@ -10,8 +10,10 @@ from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.runs.regions import NO_CONCEPT, no_concept
+from eclad_rapids.runs.summary import HANDFUL
 
 _ALIKE_FROM = 0.4  # the cosine from which two descriptors show the same kind of thing
+_RELATED_FROM = 0.15  # the cosine from which a stray region joins a concept
 _SMALLEST = 0.03  # the least share of its class's evidence that makes a cluster a concept
 
 
@@ -53,12 +55,19 @@ def _cheapest_pair(costs: np.ndarray) -> tuple[float, int, int]:
     return float(costs[first, second]), first, second
 
 
-def merge_alike(clusters: Clusters) -> Clusters:
-    """Merge clusters while their regions are alike on average, and drop those that stay tiny."""
+def merge_alike(clusters: Clusters, n_images: int) -> Clusters:
+    """Merge clusters while their regions are alike on average, and drop those that stay tiny.
+
+    Photographs of one thing differ widely, so a cluster with the evidence of only a handful of the
+    `n_images` joins another on slighter grounds.
+    """
     while True:
         # The product of two means is the mean cosine over all pairs of their regions.
-        cost, first, second = _cheapest_pair(-clusters.means @ clusters.means.T)
-        if -cost < _ALIKE_FROM:
+        cosines = clusters.means @ clusters.means.T
+        is_stray = np.minimum.outer(clusters.shares, clusters.shares) * n_images < HANDFUL
+        may_merge = cosines >= np.where(is_stray, _RELATED_FROM, _ALIKE_FROM)
+        cost, first, second = _cheapest_pair(np.where(may_merge, -cosines, np.inf))
+        if cost == np.inf:
             return clusters.selected(clusters.shares >= _SMALLEST)
         clusters = clusters.merged(first, second)
 
@@ -108,8 +117,8 @@ class Concepts:
         for k in np.intersect1d(classes, self.classes):
             own, images = np.flatnonzero(self.classes == k), classes == k
             cosines = regions[images] @ self.centroids[own].T
-            is_alike = cosines.max(axis=2) >= _ALIKE_FROM
-            found[images] = np.where(is_alike, own[cosines.argmax(axis=2)], NO_CONCEPT)
+            is_related = cosines.max(axis=2) >= _RELATED_FROM
+            found[images] = np.where(is_related, own[cosines.argmax(axis=2)], NO_CONCEPT)
         return found
 
     def paint(self, region_map: np.ndarray, concepts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

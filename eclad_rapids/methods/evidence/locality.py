@@ -1,16 +1,35 @@
 """Whether a class has local evidence, or is only told by what its images lack.
 
-Every image has a peak in its evidence map. A region *stands out* if it is unusual for its place in
-the other classes' images, and if those hold nothing like it in any place.
+Every image has a peak in its evidence map, so having regions proves nothing. A class has no local
+evidence if its peaks are *faint* beside the other classes', and few of its regions *stand out*. A
+region stands out if it is unusual for its place in the other classes' images, and those hold
+nothing like it in any place. Faintness alone would also condemn thin cracks beside glaring holes.
 """
 
 import numpy as np
+import pandas as pd
 
 from eclad_rapids.lads.importance import mean_or_zero
 
-LOCAL_FROM = 0.3  # the share of a class's evidence that must lie in regions that stand out
+# Shares of the other classes' mean strength. Among many classes, some are weak by chance alone.
+_FAINT_AMONG_FEW, _FAINT_AMONG_MANY, _FEW_OTHERS = 0.5, 0.2, 3
+_LOCAL_FROM = 0.3  # the share of a faint class's evidence that must lie in regions that stand out
 _SURPRISING_FROM = 1.5
 _ECHO_UP_TO = 0.75
+
+
+def class_strengths(peaks: np.ndarray, classes: np.ndarray, n_classes: int) -> np.ndarray:
+    """Return the median peak of the evidence in each class's images, or NaN if it has none."""
+    return (
+        pd.Series(peaks, dtype=float).groupby(classes).median().reindex(range(n_classes)).to_numpy()
+    )
+
+
+def are_faint(strengths: np.ndarray) -> np.ndarray:
+    """Say for each class whether its evidence is far weaker than that of the others."""
+    others = max(1, np.isfinite(strengths).sum() - 1)
+    share = _FAINT_AMONG_FEW if others <= _FEW_OTHERS else _FAINT_AMONG_MANY
+    return strengths < share * (np.nansum(strengths) - strengths) / others
 
 
 def echoes(descriptors: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -23,7 +42,7 @@ def echoes(descriptors: np.ndarray, others: np.ndarray) -> np.ndarray:
     return mean_or_zero(np.median(strongest, axis=0), (descriptors**2).sum(axis=1))
 
 
-def share_standing_out(shares: np.ndarray, surprises: np.ndarray, echo: np.ndarray) -> float:
-    """Return the share of the regions' evidence that lies in those that stand out."""
+def stand_out(shares: np.ndarray, surprises: np.ndarray, echo: np.ndarray) -> bool:
+    """Say whether enough of the regions' evidence lies in those that stand out."""
     stands_out = (surprises > _SURPRISING_FROM) & (echo < _ECHO_UP_TO)
-    return float(shares[stands_out].sum() / shares.sum())
+    return bool(shares[stands_out].sum() >= _LOCAL_FROM * shares.sum())

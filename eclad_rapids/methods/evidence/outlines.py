@@ -6,6 +6,8 @@ it, as in the histogram back-projection of Swain and Ballard (1991). Where colou
 leaves the map as it was. Lengths are in cells of the coarsest layer.
 """
 
+import math
+
 import torch
 
 from eclad_rapids.methods.evidence.maps import peaks, unit_peak
@@ -23,13 +25,14 @@ class Outliner:
 
     def __init__(self, size: tuple[int, int], cell: float, device: torch.device) -> None:
         self._blurs = {
-            width: [_gaussian_matrix(length, width * cell).to(device) for length in size]
+            width: [[m.to(device) for m in _gaussian_steps(side, width * cell)] for side in size]
             for width in (_SMOOTHING, _SURROUNDINGS, _GRAIN)
         }
 
     def _blur(self, maps: torch.Tensor, width: float) -> torch.Tensor:
-        rows, columns = self._blurs[width]
-        return rows @ (maps @ columns.T)
+        for rows, columns in zip(*self._blurs[width], strict=True):
+            maps = rows @ (maps @ columns.T)
+        return maps
 
     def outline(self, evidence: torch.Tensor, pixels: torch.Tensor) -> torch.Tensor:
         """Return boolean (image, y, x) masks, for float32 maps with a peak of 1.
@@ -43,8 +46,10 @@ class Outliner:
         likeness = self._likeness(evidence, colours)
         core = unit_peak(smooth.sqrt() * likeness) > _CORE_FROM
         is_thick = peaks(self._blur(core.float(), _SURROUNDINGS)) > _THICK_FROM
-        tight = unit_peak(smooth.sqrt().sqrt() * likeness) > _TIGHT_FROM
-        return torch.where(is_thick, self._wide(smooth, colours), tight)
+        masks = unit_peak(smooth.sqrt().sqrt() * likeness) > _TIGHT_FROM
+        if len(thick := is_thick.flatten().nonzero()[:, 0]):
+            masks[thick] = self._wide(smooth[thick], colours[thick])
+        return masks
 
     def _likeness(self, evidence: torch.Tensor, colours: torch.Tensor) -> torch.Tensor:
         """Say how far each pixel's colour and contrast are those of the evidence's peak."""
@@ -61,10 +66,21 @@ class Outliner:
         return sharpened > _isodata_threshold(sharpened)
 
 
-def _gaussian_matrix(length: int, deviation: float) -> torch.Tensor:
-    """Return the matrix that blurs along one axis."""
-    places = torch.arange(length, dtype=torch.float32)
-    distances = (places[:, None] - places).abs() / deviation
+def _gaussian_steps(length: int, deviation: float) -> list[torch.Tensor]:
+    """Return the matrices that blur along one axis, one after the other.
+
+    A wide blur is two narrower ones with a coarse grid between them, which takes far less work.
+    """
+    pixels = torch.arange(length, dtype=torch.float32)
+    if deviation < 4:
+        return [_gaussian_weights(pixels, pixels, deviation)]
+    half = deviation / math.sqrt(2)
+    grid = torch.linspace(0, length - 1, math.ceil(length / half) + 1)
+    return [_gaussian_weights(grid, pixels, half), _gaussian_weights(pixels, grid, half)]
+
+
+def _gaussian_weights(to: torch.Tensor, of: torch.Tensor, deviation: float) -> torch.Tensor:
+    distances = (to[:, None] - of).abs() / deviation
     # Far weights would be denormal numbers, with which a CPU computes very slowly.
     weights = torch.exp(-0.5 * distances**2).where(distances < 5, 0)
     return weights / weights.sum(dim=1, keepdim=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 
 from eclad_rapids._random import Stream, random_generator
@@ -26,7 +27,9 @@ def reference_images(classes: np.ndarray, seed: int) -> np.ndarray:
     order = rng.permutation(len(classes))
     n_classes = classes.max() + 1
     if reference_count(n_classes) == 1:
-        return np.sort(order[:_POOLED_IMAGES])
+        # Classes take turns, so that a large one cannot fill the reference alone.
+        turns = pd.Series(classes[order]).groupby(classes[order]).cumcount()
+        return np.sort(order[np.argsort(turns, kind="stable")[:_POOLED_IMAGES]])
     drawn = [order[classes[order] == k][:_IMAGES_PER_CLASS] for k in range(n_classes)]
     return np.sort(np.concatenate(drawn))
 

@@ -14,7 +14,7 @@ from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.lads.importance import importance_from_shares, mean_or_zero
 from eclad_rapids.methods.base.engine import Located
 from eclad_rapids.methods.base.method import Extraction, Locator, Method
-from eclad_rapids.methods.evidence import worker
+from eclad_rapids.methods.evidence import locality, worker
 from eclad_rapids.methods.evidence.concepts import (
     Clusters,
     Concepts,
@@ -54,15 +54,18 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     # Another list of images gives another reference, so kept blocks are captured again.
     run.capture(worker.capture, redraw=worker.capture)
     with run.watch.stage("cluster"):
-        records = runner.over(plan.n_classes).each("cluster", "Clustering", worker.cluster_class)
-        by_class, warnings = _choose_clusters(records, plan)
+        classes = store.read("evidence_class")
+        strengths = locality.class_strengths(store.read("evidence_peak"), classes, plan.n_classes)
+        records = runner.over(plan.n_classes).each(
+            "cluster", "Clustering", worker.cluster_class, locality.are_faint(strengths)
+        )
+        by_class, warnings = _choose_clusters(records, strengths, plan)
         concepts = Concepts.of(by_class, plan.n_channels)
     with run.watch.stage("assign"):
         _declare_assigned(store, plan, len(concepts.classes))
         totals = runner.total("assign", "Locating the concepts", worker.assign, concepts)
-        sizes = np.bincount(store.read("evidence_class"), minlength=plan.n_classes)
+        sizes = np.bincount(classes, minlength=plan.n_classes)
         _write_results(run, concepts, mean_or_zero(totals["shares"], sizes[concepts.classes]))
-    store.put("local_share", np.array([float(record["local"]) for record in records]), "class")
 
     names = np.array(plan.class_names)
     if not sizes.all():
@@ -80,7 +83,7 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
 
 
 def _choose_clusters(
-    records: Sequence[Record], plan: Plan
+    records: Sequence[Record], strengths: np.ndarray, plan: Plan
 ) -> tuple[dict[int, Clusters], list[str]]:
     """Merge each class's clusters into its concepts. Also warn if their number is not as asked."""
     wanted = plan.settings.n_concepts
@@ -90,11 +93,13 @@ def _choose_clusters(
         if "means" in record
     }
     if not wanted:
-        by_class = {k: merge_alike(clusters) for k, clusters in by_class.items()}
+        by_class = {
+            k: merge_alike(clusters, records[k]["images"]) for k, clusters in by_class.items()
+        }
     limit = wanted or MAX_CONCEPTS
     by_class = merge_down_to(limit, by_class)
     warnings = []
-    if left_out := sorted(by_class, key=lambda k: -records[k]["local"])[limit:]:
+    if left_out := sorted(by_class, key=lambda k: -strengths[k])[limit:]:
         warnings.append(
             f"{len(by_class)} classes have local evidence, and the run may have only {limit} "
             f"concepts. So {some_of(plan.class_names[k] for k in left_out)} got none."

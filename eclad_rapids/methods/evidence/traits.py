@@ -35,6 +35,7 @@ TRAITS = Traits(
     overlapping=False,
     present_from=0,
     has_evidence_maps=True,
+    block_scale=3,  # It writes many small arrays, whose cost is by the block.
     captured=(
         "evidence",
         "evidence_peak",

@@ -70,11 +70,11 @@ def capture(worker: EvidenceWorker, block: int) -> Record:
     return worker.finish_capture(block, batch, predicted, worker.block_writes(block, arrays))
 
 
-def cluster_class(worker: EvidenceWorker, k: int) -> Record:
+def cluster_class(worker: EvidenceWorker, k: int, are_faint: np.ndarray) -> Record:
     """Cluster the regions of the images that the model gives class `k`.
 
-    The record has the share of their evidence that is `local`. If that is enough, it also has the
-    fields of `Clusters`, and the `backend` that made them.
+    The record has the fields of `Clusters`, the `backend` that made them, and the number of
+    `images`. It is empty if the class has no local evidence.
     """
     plan = worker.plan
     if k == 0:
@@ -83,36 +83,26 @@ def cluster_class(worker: EvidenceWorker, k: int) -> Record:
     images = np.flatnonzero(worker.evidence_classes == k)
     images = np.sort(rng.permutation(images)[:_IMAGES_TO_CLUSTER])
     if not len(images) or not (shares := worker.rows_of("regions/share", images)).any():
-        return {"local": 0.0}
+        return {}
     exists = shares > 0
     descriptors = worker.rows_of("regions/descriptor", images)[exists]
-    surprises = worker.rows_of("regions/surprise", images)[exists]
-    local = _local_share(worker, k, descriptors, shares[exists], surprises)
-    if local < locality.LOCAL_FROM:
-        return {"local": local}
+    if are_faint[k]:
+        surprises = worker.rows_of("regions/surprise", images)[exists]
+        if not locality.stand_out(shares[exists], surprises, _echoes(worker, k, descriptors)):
+            return {}
     points = directions(descriptors, plan.layers)
     clusters, backend = _clusters(worker, points, shares[exists] / shares.sum())
-    return {"local": local, "backend": backend, **clusters._asdict()}
+    return {"backend": backend, "images": len(images), **clusters._asdict()}
 
 
-def _local_share(
-    worker: EvidenceWorker,
-    k: int,
-    descriptors: np.ndarray,
-    shares: np.ndarray,
-    surprises: np.ndarray,
-) -> float:
-    """Return the share of class `k`'s evidence that stands out from the other classes' images."""
+def _echoes(worker: EvidenceWorker, k: int, descriptors: np.ndarray) -> np.ndarray:
+    """Say how strongly class `k`'s regions recur in the reference's images of other classes."""
     arrays, layer = worker.reference_arrays, worker.plan.coarsest_layer
-    is_other = arrays["classes"] != k
-    if not is_other.any():
-        return 1.0
     means = arrays[f"mean_{layer}"]
-    others = arrays["cells"][is_other]
+    others = arrays["cells"][arrays["classes"] != k]
     others -= means[k if len(means) > 1 else 0]
     part = layer_parts(descriptors, worker.plan.layers)[layer]
-    echo = locality.echoes(part, others.reshape(len(others), -1, part.shape[1]))
-    return locality.share_standing_out(shares, surprises, echo)
+    return locality.echoes(part, others.reshape(len(others), -1, part.shape[1]))
 
 
 def _clusters(

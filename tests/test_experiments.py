@@ -1,0 +1,201 @@
+"""Pasting concepts in and taking them out, and what is then said of them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+import eclad_rapids as eclad
+from eclad_rapids import InputError
+from eclad_rapids.audits import effects
+from eclad_rapids.audits.exchange import VARIANTS, variants
+from eclad_rapids.audits.pairs import Thumbnails, choose_partners
+from eclad_rapids.pipeline.traits import traits_of
+from eclad_rapids.runs import wording
+from eclad_rapids.runs.layout import is_halo
+from eclad_rapids.runs.summary import Summary
+from tests.helpers import eclad_json
+from tests.shapes import OPTIONS, colour_detector, true_masks, write_shapes
+
+RED = {"0 plain": (), "1 marked": ("red",)}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_shapes(tmp_path_factory.mktemp("shapes"), RED)
+
+
+def audited(run, model=None, **options):
+    model = colour_detector() if model is None else model
+    return eclad.audit(run, model=model, **{"seeds": 0, "device": "cpu", "workers": 0} | options)
+
+
+def concept_on(run, pixels):
+    return int(run.masks().compute().transpose(1, 0, 2, 3)[:, pixels].sum(axis=1).argmax())
+
+
+def test_the_real_cause_is_confirmed_and_the_rest_is_not(extract, data, device_name):
+    run = extract(colour_detector(), data, **OPTIONS | {"n_concepts": 3, "layers": ["1"]})
+    red = concept_on(run, true_masks(run, data))
+    assert set(run.concepts["outcome"]) == {"untested"}
+    table = audited(run, device=device_name).experiments
+    assert table.index[0] == red
+    assert table["outcome"].tolist() == ["confirmed", "without effect", "without effect"]
+    top = table.loc[red]
+    assert top[["paste_effect", "take_out_effect"]].tolist() == pytest.approx([1, 1], abs=0.01)
+    flips = ["paste_flips", "paste_sham_flips", "take_out_flips", "take_out_sham_flips"]
+    assert top[flips].tolist() == [1, 0, 1, 0]
+    assert run.concepts["evidence_for"].dropna().to_dict() == {red: "1 marked"}
+
+
+def test_an_evidence_run_gets_every_check_and_its_pictures(extract, data, open_page):
+    run = extract(colour_detector(), data, method="evidence", **OPTIONS)
+    result = audited(run, seeds=1, fail_above=0.1)
+    assert (result.verdict, result.failed) == ("The model looks where it should.", False)
+    assert result.concepts.loc[0, ["low", "high", "stability"]].tolist() == [1, 1, 1]
+    page = open_page(eclad.write_report(run))
+    assert "Confirmed evidence for “1 marked”" in page.inner_text("#ranking")
+    assert "Concepts by measured effect" in page.inner_text("main")
+    assert page.locator("#concept-0 .experiment img").count() == 6
+    is_red = (run.read("audit/pair_pixels")[0, ..., 0] > 200).sum(axis=(1, 2))
+    assert dict(zip(VARIANTS, is_red, strict=True)) == {
+        **dict.fromkeys(("carrier", "take_out_sham", "paste"), 64),
+        **dict.fromkeys(("take_out", "partner", "paste_sham"), 0),
+    }
+    document = eclad_json("audit", run.path, "--model", "tests/shapes.py:colour_detector")
+    assert document["experiments"][0]["outcome"] == "confirmed"
+
+
+def test_the_mask_check_of_an_evidence_run_can_fail(extract, data, tmp_path):
+    run = extract(colour_detector(), data, method="evidence", **OPTIONS)
+    elsewhere = write_shapes(tmp_path, RED, shape=(3, 3)).parent / "ground_truth"
+    assert audited(run, masks=elsewhere, margin=0, fail_above=0.5).failed
+
+
+@pytest.mark.parametrize("method", ["ace", "conceptshap"])
+@pytest.mark.slow
+def test_the_other_methods_concepts_are_tested_too(extract, data, method):
+    run = extract(colour_detector(), data, method=method, size=48, mean=0.5, std=0.25, n_concepts=3)
+    table = eclad.audit(run, model=colour_detector(), device="cpu").experiments
+    assert table.loc[concept_on(run, true_masks(run, data)), "outcome"] == "confirmed"
+    assert set(table.loc[table["outcome"] == "confirmed", "tested_class"]) == {"1 marked"}
+    assert "Experiments on the concepts" in eclad.write_report(run).read_text(encoding="utf-8")
+    with pytest.raises(InputError, match="no map of the evidence"):
+        audited(run, fail_above=0.5)
+
+
+def test_too_few_images_or_a_single_answer_is_inconclusive(extract, data):
+    run = extract(colour_detector(), data, method="evidence", **OPTIONS)
+    row = audited(run, max_per_class=3).experiments.loc[0]
+    assert (row["outcome"], row["pairs"], row["paste_flips"]) == ("inconclusive", 3, 1)
+    assert pd.isna(run.concepts.loc[0, "evidence_for"])
+    stubborn = colour_detector(bias=(1000, 0))
+    result = audited(extract(stubborn, data, **OPTIONS | {"n_concepts": 3}), stubborn)
+    assert result.experiments["reason"].str.startswith("No pair").all()
+    assert result.verdict == "There are reasons for doubt."
+
+
+def pairs_with(spread=0.2, **odds):
+    """Twenty pairs whose carriers have log-odds of 5 and partners of −5, unless a variant says."""
+    rng = np.random.default_rng(0)
+    columns = {"unit": np.arange(20)}
+    for name in VARIANTS:
+        usual = -5 if name.startswith("pa") else 5
+        values = odds.get(name, usual) + rng.normal(0, spread, 20)
+        columns |= {f"{name}_odds": values, f"{name}_wins": values > 0}
+    return pd.DataFrame(columns)
+
+
+@pytest.mark.parametrize(
+    ("odds", "outcome", "reason"),
+    [
+        ({"paste": 5, "take_out": -5}, "confirmed", ""),
+        ({"paste": 5}, "confirmed", ""),  # The carrier has a second cause.
+        ({"take_out": 1}, "confirmed", ""),  # Nothing flips, but the odds move.
+        ({}, "without effect", ""),
+        ({"paste_sham": -15}, "without effect", ""),
+        ({"paste": -2, "paste_sham": -2}, "without effect", ""),
+        ({"paste": 9, "paste_sham": 2}, "inconclusive", "A sham alone flips 100%"),
+        ({"paste": -4}, "inconclusive", "too small or too uneven"),
+    ],
+)
+def test_outcomes(odds, outcome, reason):
+    row = effects.judge(pairs_with(**odds))
+    assert (row["outcome"], reason in row["reason"]) == (outcome, True)
+
+
+def test_the_interval_is_students_and_counts_a_group_once():
+    pairs = pairs_with(paste=0, paste_sham=-4, spread=1)
+    gap = (pairs["carrier_odds"] - pairs["partner_odds"]).mean()
+    expected = stats.ttest_rel(pairs["paste_odds"], pairs["paste_sham_odds"]).confidence_interval()
+    row = effects.judge(pairs)
+    assert (row["paste_low"], row["paste_high"]) == pytest.approx(np.divide(expected, gap))
+    assert effects.judge(pairs.assign(unit=np.arange(20) % 4))["outcome"] == "inconclusive"
+
+
+def test_an_exchange_fades_out_and_leaves_what_must_stay():
+    images = torch.tensor([10.0, 100, 200]).view(1, 3, 1, 1, 1).expand(1, 3, 20, 20, 1)
+    masks = torch.zeros(1, 3, 20, 20, dtype=torch.bool)
+    masks[0, 0, 4:8, 4:8] = masks[0, 1, 14:18, 4:8] = masks[0, 2, :, :4] = True
+    made = dict(zip(VARIANTS, variants(images, masks)[0, ..., 0], strict=True))
+    assert made["take_out"][5, 3:12].tolist() == pytest.approx([10, *[100] * 5, 70, 40, 10])
+    assert [made[name][5, 5] for name in VARIANTS] == [10, 100, 10, 100, 10, 200]
+    assert [made[name][15, 5] for name in VARIANTS] == [10, 10, 100, 100, 100, 100]
+
+
+def test_a_partner_is_the_nearest_whose_evidence_is_clear_of_the_mask():
+    left, right = np.array([[True, False]]), np.array([[False, True]])
+    pixels = np.array([[0.0], [0.1], [1], [2], [3], [9]])
+    evidence = np.stack([left, left, left, right, right, right])
+    small = Thumbnails(pixels, evidence, {(0, 7): left, (1, 7): left})
+    carriers = pd.DataFrame({"concept": [7, 7], "carrier": [0, 1]})
+    pairs = choose_partners(carriers, small, np.array([1, 1, 0, 0, 0, 0]))
+    assert sorted(pairs["partner"]) == [3, 4]
+    assert pairs.set_index("partner")["donor"].to_dict() == {3: 2, 4: 3}
+
+
+@pytest.mark.parametrize(
+    ("presence", "support", "phrase"),
+    [
+        ((1, 0), (1, 0), "Strong evidence for “a” (untested)"),
+        ((0.04, 0), (1, 0), "In too few images to speak for a class, only 4 (untested)"),
+        ((1, 1), (1, 0.6), "Pushes both ways, towards “a” and “b” (untested)"),
+    ],
+)
+def test_a_class_is_withheld_with_its_reason(presence, support, phrase):
+    summary = Summary(
+        traits=traits_of("eclad"),
+        class_names=("a", "b"),
+        class_sizes=np.array([100, 100]),
+        importance=np.ones(1),
+        area=np.array([presence]) / 10,
+        presence=np.array([presence], float),
+        support=np.array([support], float),
+        columns={},
+    )
+    assert wording.headline(summary, 0) == phrase
+    assert (summary.evidence_for(0) is None) == ("evidence" not in phrase)
+
+
+def test_a_halo_surrounds_its_core_closely():
+    distance = np.hypot(*np.ogrid[-20:20, -20:20])
+    core, ring = distance < 4, (distance >= 4) & (distance < 8)
+    assert is_halo(ring, core)
+    assert not is_halo(core, ring)
+    assert not is_halo(np.roll(core, 9, axis=1), core)
+    assert not is_halo(~core, core)
+
+
+def test_a_run_names_its_halos_and_positions(extract, data):
+    options = OPTIONS | {"n_concepts": 4, "layers": ["3"]}
+    run = extract(colour_detector(), data, **options)
+    assert "halo" in set(run.concepts["caveat"])
+    assert run.concepts["evidence_for"].notna().tolist()[0]
+    top, layout = run.concepts.index[0], run._stored.summary.layout
+    assert not layout.marks_position(top)
+    with_hub = np.full_like(run.read("examples/labels"), run.concepts.index[-1])
+    with_hub[:, 20:30, 20:30] = top
+    layout._examples._regions = with_hub
+    assert run.concepts.loc[top, "caveat"] == "position"
+    assert pd.isna(run.concepts.loc[top, "evidence_for"])
