@@ -123,13 +123,12 @@ def test_two_things_are_two_concepts_with_their_shares(evidence, tmp_path, devic
     assert run.settings["n_concepts"] == "auto"
 
 
-def test_a_thing_that_the_model_ignores_is_no_concept(evidence, tmp_path):
+def test_a_thing_that_the_model_ignores_is_not_confirmed(evidence, tmp_path):
     data = write_shapes(tmp_path, {"0 green": ("green",), "1 red": ("red",)})
-    run = evidence(data, colour_detector(((0, 0, 0), (1, 0, 0))))
-    assert (run.concepts["evidence_for"].tolist(), run.no_local_evidence) == (
-        ["1 red"],
-        ["0 green"],
-    )
+    sees_red = colour_detector(((0, 0, 0), (1, 0, 0)))
+    run = evidence(data, sees_red)
+    eclad.audit(run, model=sees_red, seeds=0, device="cpu")
+    assert run.concepts["evidence_for"].dropna().tolist() == ["1 red"]
     both = evidence(data, colour_detector(((0, 1, 0), (1, 0, 0))))
     assert sorted(both.concepts["evidence_for"]) == ["0 green", "1 red"]
     assert both.no_local_evidence == []

@@ -65,7 +65,7 @@ class AuditWorker(RunWorker):
         """Read some of the job's images, and refuse those that have changed since the run."""
         batch = self.images.read_many(indices, self.device)
         differs = batch.digests != self._digests[list(indices)]
-        if changed := [self.images.names[indices[i]] for i in np.flatnonzero(differs)]:
+        if changed := [self.images.names[i] for i in np.compress(differs, indices)]:
             raise InputError(f"{some_of(changed)} changed since the run. Give its own --data.")
         return batch.pixels
 

@@ -25,7 +25,7 @@ def concept_colours(ranking: np.ndarray) -> np.ndarray:
     further = [
         colorsys.hsv_to_rgb(i * 0.618 % 1, 0.75, 0.6 + i % 3 * 0.17) for i in range(len(ranking))
     ]
-    palette = np.vstack([paired[boldest_first], paired[boldest_first + 1], further])
+    palette = np.vstack([paired[boldest_first], paired[boldest_first + 1], *further])
     return (palette[np.argsort(ranking)] * 255).round().astype(np.uint8)
 
 

@@ -31,9 +31,10 @@ def as_labels(regions: np.ndarray, ranking: np.ndarray) -> np.ndarray:
     if regions.ndim == 2:
         return regions
     dtype = np.dtype(label_dtype(len(ranking)))
-    ranked = regions[ranking]
-    labels = np.where(ranked.any(axis=0), ranking[ranked.argmax(axis=0)], no_concept(dtype))
-    return labels.astype(dtype)
+    labels = np.full(regions.shape[1:], no_concept(dtype), dtype)
+    for concept in ranking[::-1]:
+        labels[regions[concept] != 0] = concept
+    return labels
 
 
 def no_concept(dtype: np.dtype) -> int:

@@ -103,6 +103,9 @@ class Engine(BaseEngine):
         )
         found = {"outcomes": outcomes(forward), "evidence_class": forward.top_class}
         deviations = [layer.float() for layer in forward.activations]
+        coarsest = self.plan.coarsest_layer
+        usual = _of_classes(reference[coarsest][0], forward.top_class)
+        presence = maps.presence(deviations[coarsest], usual)
         surprises, pushes = self._compare(
             deviations, next(forward.gradients), reference, forward.top_class
         )
@@ -113,8 +116,8 @@ class Engine(BaseEngine):
         masks = regions.strongest_regions(outlined, evidence, self.device)
         found["evidence"] = (255 * evidence).round().to(torch.uint8)
         found["evidence_peak"] = maps.peaks(raw).flatten()
-        unusual = surprises[self.plan.coarsest_layer]
-        return found | self._measure_regions(masks, evidence, deviations, unusual)
+        measures = torch.stack([surprises[coarsest], presence], dim=-1)
+        return found | self._measure_regions(masks, evidence, deviations, measures)
 
     def _compare(
         self,
@@ -141,16 +144,19 @@ class Engine(BaseEngine):
         masks: torch.Tensor,
         evidence: torch.Tensor,
         deviations: Sequence[torch.Tensor],
-        unusual: torch.Tensor,
+        measures: torch.Tensor,
     ) -> dict[str, torch.Tensor]:
-        """Return the `regions/` arrays, for (image, region, y, x) masks."""
+        """Return the `regions/` arrays, for (image, region, y, x) masks.
+
+        `measures` holds the surprise and the presence of the coarsest layer's cells.
+        """
         weights = masks * evidence[:, None]
         totals = weights.sum(dim=(2, 3))
         weights /= totals.clamp(min=1e-30)[..., None, None]
         layers = zip(deviations, self._upsamplers, strict=True)
         descriptors = torch.cat([regions.weighted_means(weights, *layer) for layer in layers], 2)
         coarsest = self._upsamplers[self.plan.coarsest_layer]
-        surprises = regions.weighted_means(weights, unusual[..., None], coarsest)[..., 0]
+        surprises, presence = regions.weighted_means(weights, measures, coarsest).unbind(2)
         shares = totals / totals.sum(dim=1, keepdim=True).clamp(min=1e-30)
         numbers = torch.arange(1, masks.shape[1] + 1, dtype=torch.uint8, device=masks.device)
         missing = MAX_REGIONS - masks.shape[1]
@@ -158,6 +164,7 @@ class Engine(BaseEngine):
             "regions/map": (masks * numbers[:, None, None]).amax(dim=1),
             "regions/share": functional.pad(shares, (0, missing)),
             "regions/surprise": functional.pad(surprises, (0, missing)),
+            "regions/presence": functional.pad(presence, (0, missing)),
             "regions/descriptor": functional.pad(descriptors, (0, 0, 0, missing)),
         }
 

@@ -4,6 +4,9 @@ Every image has a peak in its evidence map, so having regions proves nothing. A 
 evidence if its peaks are *faint* beside the other classes', and few of its regions *stand out*. A
 region stands out if it is unusual for its place in the other classes' images, and those hold
 nothing like it in any place. Faintness alone would also condemn thin cracks beside glaring holes.
+
+Nor has a class local evidence if its regions only mark where another class has something, as the
+bare corner does in which other images carry a tag.
 """
 
 import numpy as np
@@ -16,6 +19,7 @@ _FAINT_AMONG_FEW, _FAINT_AMONG_MANY, _FEW_OTHERS = 0.5, 0.2, 3
 _LOCAL_FROM = 0.3  # the share of a faint class's evidence that must lie in regions that stand out
 _SURPRISING_FROM = 1.5
 _ECHO_UP_TO = 0.75
+_PRESENT_FROM = 0.5
 
 
 def class_strengths(peaks: np.ndarray, classes: np.ndarray, n_classes: int) -> np.ndarray:
@@ -30,6 +34,11 @@ def are_faint(strengths: np.ndarray) -> np.ndarray:
     others = max(1, np.isfinite(strengths).sum() - 1)
     share = _FAINT_AMONG_FEW if others <= _FEW_OTHERS else _FAINT_AMONG_MANY
     return strengths < share * (np.nansum(strengths) - strengths) / others
+
+
+def mark_absence(shares: np.ndarray, presence: np.ndarray) -> bool:
+    """Say whether the regions are, on the whole, unusual for what they lack."""
+    return bool(np.average(presence, weights=shares) < _PRESENT_FROM)
 
 
 def echoes(descriptors: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -19,6 +19,16 @@ def push(deviations: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
     return (deviations * gradients).clamp_(min=0).sum(dim=-1)
 
 
+def presence(activations: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
+    """Say for each cell whether it is unusual for what it holds (near 1) or lacks (near 0).
+
+    A cell that lacks something is far from its own place's `mean`, but like the average place.
+    """
+    from_average = (activations - mean.mean(dim=(1, 2), keepdim=True)).square().sum(dim=-1)
+    from_own_place = (activations - mean).square().sum(dim=-1)
+    return (from_average / from_own_place).nan_to_num(1).clamp(max=1)
+
+
 def evidence_map(
     surprises: Sequence[torch.Tensor],
     pushes: Sequence[torch.Tensor],

@@ -117,8 +117,8 @@ def _declare_captured(store: Store, plan: Plan) -> None:
     store.declare("evidence_peak", images, "float32", block)
     store.declare("evidence_class", images, "int64", block)
     store.declare("regions/map", pixels, "uint8", block)
-    store.declare("regions/share", regions, "float32", block)
-    store.declare("regions/surprise", regions, "float32", block)
+    for name in ("share", "surprise", "presence"):
+        store.declare(f"regions/{name}", regions, "float32", block)
     store.declare("regions/descriptor", regions | {"channel": plan.n_channels}, "float32", block)
 
 

@@ -44,6 +44,7 @@ TRAITS = Traits(
         "regions/share",
         "regions/descriptor",
         "regions/surprise",
+        "regions/presence",
     ),
     captured_bytes=_captured_bytes,
     stages={"reference": (), "cluster": (), "assign": ("labels", "pixel_count", "regions/concept")},

@@ -85,6 +85,8 @@ def cluster_class(worker: EvidenceWorker, k: int, are_faint: np.ndarray) -> Reco
     if not len(images) or not (shares := worker.rows_of("regions/share", images)).any():
         return {}
     exists = shares > 0
+    if locality.mark_absence(shares[exists], worker.rows_of("regions/presence", images)[exists]):
+        return {}
     descriptors = worker.rows_of("regions/descriptor", images)[exists]
     if are_faint[k]:
         surprises = worker.rows_of("regions/surprise", images)[exists]
