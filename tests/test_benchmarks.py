@@ -5,12 +5,16 @@ import logging
 import sys
 from itertools import product
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import references, suites, workload
+from benchmarks import quality, references, suites, workload
+from benchmarks.mask_scores import Truth
 from benchmarks.measuring import two_settings
 from eclad_rapids.images import device_decoding
+from tests.shapes import write_shapes
 
 pytestmark = [
     pytest.mark.slow,
@@ -43,6 +47,39 @@ def test_the_command_gives_a_table_and_json(tmp_path, monkeypatch, capsys):
     assert len(stages) == 6 and sum(stages) < speed["seconds"]
     assert len(profile["percent_in_steps"]) == 6 and min(profile["percent_in_steps"].values()) > 0
     assert profile["percent_in_operators"]["convolutions"] > 0
+
+
+def test_the_evidence_suite_counts_the_classes_that_have_concepts(tmp_path, monkeypatch):
+    monkeypatch.setattr(suites, "_MANY_CLASSES", 6)
+    results = suites.evidence(workload.Workload(tmp_path, "cpu", images=24, size=64), {})
+    many = results["6 classes"]
+    assert (many["accuracy"], many["classes_with_concepts"]) == (1, 6)
+    assert many["times_the_floor"] == pytest.approx(
+        many["ms_per_image"] / many["floor_ms_per_image"]
+    )
+
+
+def test_the_quality_benchmark_scores_every_method(tmp_path, monkeypatch, capsys):
+    data = write_shapes(tmp_path, {"flawed": ("red",), "sound": ()}, per_class=16)
+    train = quality.eclad.train
+    monkeypatch.setattr(quality.eclad, "train", lambda *a, **k: train(*a, **k, from_scratch=True))
+    monkeypatch.setattr(quality, "_SYNTHETIC_PER_CLASS", 8)
+    arguments = f"quality {data} AB --size 48 --epochs 12 --seeds 1 --out {tmp_path}/out"
+    monkeypatch.setattr(sys, "argv", arguments.split())
+    quality.main()
+    shapes, letters = (pd.read_csv(tmp_path / "out" / n / "report.csv") for n in ("images", "AB"))
+    assert shapes["method"].tolist() == ["evidence", "eclad", "focus", "LayerCAM"]
+    assert shapes["IoU"].between(0, 1).all() and shapes["IoU"].max() > 0.3
+    assert {"least near", "parts", "IC, px"} <= set(letters)
+    assert "medians of 1 models" in capsys.readouterr().out
+
+
+def test_mask_scores_worked_out_by_hand():
+    masks = np.array([[[1, 1, 0, 0]], [[1, 0, 0, 0]], [[0, 0, 0, 0]], [[0, 0, 0, 0]]], bool)
+    found = np.array([[[0, 1, 1, 0]], [[0, 0, 0, 1]], [[1, 0, 0, 0]], [[0, 0, 0, 0]]], bool)
+    scores = Truth(masks, pd.Series(["bad", "bad", "good", "good"])).scores(found)
+    expected = {"IoU": 1 / 6, "touched bad": 0.5, "area marked": 3 / 8, "sound marked": 0.5}
+    assert {name: scores[name] for name in expected} == pytest.approx(expected)
 
 
 def test_two_settings_agree_only_when_the_results_do(tmp_path):

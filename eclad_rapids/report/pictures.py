@@ -52,8 +52,8 @@ def highlighted(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 
 def outlined(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Draw a line around a mask."""
-    picture = pixels.copy()
+    """Draw a line around a mask, but not in its pinholes, where it would hide what is there."""
+    picture, mask = pixels.copy(), mask | ndimage.binary_closing(mask, np.ones((3, 3)))
     picture[ndimage.binary_dilation(mask) & ~mask] = _OUTLINE
     return picture
 

@@ -65,9 +65,11 @@ def details(summary: Summary, concept: int) -> str:
     names, presence = summary.class_names, summary.presence[concept]
     supported = summary.supported_class(concept)
     main = int(presence.argmax()) if supported is None else supported
-    text = f"It appears in {percent(presence[main])} of the “{names[main]}” images"
+    verb = "is part of the evidence" if summary.traits.has_evidence_maps else "appears"
+    text = f"It {verb} in {percent(presence[main])} of the “{names[main]}” images"
     others = np.arange(len(names)) != main
-    if others.any():
+    # The evidence method looks for a concept only where the model gives its class.
+    if others.any() and not summary.traits.has_evidence_maps:
         elsewhere = np.average(presence[others], weights=summary.class_sizes[others])
         text += f" and in {percent(elsewhere)} of the others"
     return f"{text}. {experiment_sentences(summary, concept)}".rstrip()
