@@ -16,6 +16,7 @@ _WIDTH, _MARGIN = 1000, 12
 _PICTURES = {
     "report.png": ("demo/demo.html", "#verdict", "#ranking"),
     "concept.png": ("demo/demo.html", ".concept", ".concept"),
+    "evidence.png": ("demo/evidence.html", ".concept", ".concept"),
     "shortcut.png": ("shortcut/tagged.html", "#shortcuts", "#shortcuts"),
 }
 

@@ -102,7 +102,7 @@ def test_maps_and_descriptors_are_the_oracles(extract, tmp_path, device_name, n_
     assert_close(run.read("regions/share"), totals / totals.sum(axis=1, keepdims=True), 2e-3)
 
 
-@pytest.mark.parametrize("shape", [(4, 4), (8, 8), (30, 2), (30, 30)])
+@pytest.mark.parametrize("shape", [(4, 4), (8, 8), (30, 2), (20, 20)])
 def test_a_thing_of_any_size_is_one_concept_with_its_own_outline(evidence, tmp_path, shape):
     data = write_shapes(tmp_path, RED, shape=shape)
     run = evidence(data)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from scipy import stats
 
 import eclad_rapids as eclad
@@ -16,7 +17,7 @@ from eclad_rapids.runs import wording
 from eclad_rapids.runs.layout import is_halo
 from eclad_rapids.runs.summary import Summary
 from tests.helpers import eclad_json
-from tests.shapes import OPTIONS, colour_detector, true_masks, write_shapes
+from tests.shapes import COLOURS, OPTIONS, colour_detector, true_masks, write_shapes
 
 RED = {"0 plain": (), "1 marked": ("red",)}
 
@@ -71,6 +72,44 @@ def test_the_mask_check_of_an_evidence_run_can_fail(extract, data, tmp_path):
     run = extract(colour_detector(), data, method="evidence", **OPTIONS)
     elsewhere = write_shapes(tmp_path, RED, shape=(3, 3)).parent / "ground_truth"
     assert audited(run, masks=elsewhere, margin=0, fail_above=0.5).failed
+
+
+def write_squares(root, squares):
+    """Give each class its squares, as (colour, top and left, side). The masks mark the middle."""
+    data = write_shapes(root, dict.fromkeys(squares, ()))
+    for file in data.rglob("*.png"):
+        pixels, mask = np.array(Image.open(file)), np.zeros((48, 48), bool)
+        pixels[:, :4], mask[12:36, 12:36] = 125, True
+        for colour, start, side in squares[file.parent.name]:
+            pixels[start : start + side, start : start + side] = COLOURS[colour]
+        Image.fromarray(pixels).save(file)
+        Image.fromarray(mask).save(root / "ground_truth" / file.relative_to(data))
+    return data
+
+
+def test_things_in_one_place_are_confirmed_only_if_they_count_themselves(extract, tmp_path):
+    data = write_squares(tmp_path, {"0 green": [("green", 18, 12)], "1 red": [("red", 18, 12)]})
+    for green, expected in ((1, {"0 green", "1 red"}), (0, {"1 red"})):
+        model = colour_detector(((0, green, 0), (1, 0, 0)), bias=(0.1, 0))
+        run = extract(model, data, **OPTIONS | {"n_concepts": 3, "layers": ["1"]})
+        table = audited(run, model).experiments
+        assert set(table.loc[table["outcome"] == "confirmed", "tested_class"]) == expected
+
+
+def test_a_small_shortcut_is_judged_beside_a_large_cause(extract, tmp_path):
+    data = write_squares(tmp_path, {"0 big": [("green", 14, 20)], "1 tag": [("red", 42, 6)]})
+    model = colour_detector(((0, 1, 0), (10, 0, 0)), bias=(0, 0))
+    result = audited(extract(model, data, method="evidence", **OPTIONS), model, fail_above=0.3)
+    assert result.failed
+    assert result.shortcuts["evidence_outside"].tolist() == pytest.approx([0, 1])
+
+
+def test_background_is_not_confirmed_when_nothing_marks_the_real_cause(extract, data, monkeypatch):
+    run = extract(colour_detector(), data, **OPTIONS | {"n_concepts": 3, "layers": ["1"]})
+    monkeypatch.setattr(Summary, "telling_concepts", lambda _: np.zeros((3, 2), bool))
+    row = audited(run).experiments.loc[run.concepts["area"].idxmax()]
+    assert row["paste_flips"] > 0.5
+    assert (row["outcome"], "as common in other" in row["reason"]) == ("inconclusive", True)
 
 
 @pytest.mark.parametrize("method", ["ace", "conceptshap"])
@@ -138,7 +177,9 @@ def test_an_exchange_fades_out_and_leaves_what_must_stay():
     images = torch.tensor([10.0, 100, 200]).view(1, 3, 1, 1, 1).expand(1, 3, 20, 20, 1)
     masks = torch.zeros(1, 3, 20, 20, dtype=torch.bool)
     masks[0, 0, 4:8, 4:8] = masks[0, 1, 14:18, 4:8] = masks[0, 2, :, :4] = True
-    made = dict(zip(VARIANTS, variants(images, masks)[0, ..., 0], strict=True))
+    made = dict(
+        zip(VARIANTS, variants(images, masks, torch.tensor([False]))[0, ..., 0], strict=True)
+    )
     assert made["take_out"][5, 3:12].tolist() == pytest.approx([10, *[100] * 5, 70, 40, 10])
     assert [made[name][5, 5] for name in VARIANTS] == [10, 100, 10, 100, 10, 200]
     assert [made[name][15, 5] for name in VARIANTS] == [10, 10, 100, 100, 100, 100]

@@ -193,5 +193,5 @@ def _check_shortcuts(
         found[: evidence_outside.N_PICTURES] = evidence_outside.ranked_keeping_top_maps(
             found[: evidence_outside.N_PICTURES] + part
         )
-    table = shortcuts.by_class(found, images).to_dict("records")
-    return table, shortcuts.pictures(found, images, positions)
+    table = shortcuts.by_class(found, images, has_noise=not run.traits.has_evidence_maps)
+    return table.to_dict("records"), shortcuts.pictures(found, images, positions)

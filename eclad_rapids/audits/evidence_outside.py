@@ -39,7 +39,10 @@ def _evidence_maps(worker: AuditWorker, block: int, labels: np.ndarray) -> Seque
     chosen = worker.in_block(block)
     if worker.run.traits.has_evidence_maps:
         maps = worker.stored("evidence", block, chosen) / 255
-        return list(maps * (labels < worker.run.n_concepts))
+        is_for_own_class = (
+            worker.stored("evidence_class", block, chosen) == worker.images.classes[chosen]
+        )
+        return list(maps * (labels < worker.run.n_concepts) * is_for_own_class[:, None, None])
     maps = worker.engine.margin_maps(worker.pixels(chosen), worker.images.groups(chosen))
     return [_above_noise(values) for values in maps]
 

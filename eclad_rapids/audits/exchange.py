@@ -32,8 +32,8 @@ def pair_masks(
     """Return a pair's three (y, x) masks: the concept, its shape moved at random, and what stays.
 
     What stays is the carrier's more important evidence, which a halo would otherwise grow into, and
-    the partner's `evidence`, unless that is most of what the mask covers. `pair` is a row of the
-    table of pairs, and `regions` its carrier's. `telling` is from `Summary.telling_concepts`.
+    the partner's `evidence`, unless the pair `is_contested`. `pair` is a row of the table of pairs,
+    and `regions` its carrier's. `telling` is from `Summary.telling_concepts`.
     """
     summary = run.summary
     (mask,) = masks_of(regions, [pair.concept])
@@ -42,24 +42,28 @@ def pair_masks(
     is_stronger = abs(summary.importance) > abs(summary.importance[pair.concept])
     stronger = np.flatnonzero(is_stronger & telling[:, summary.class_to_test(pair.concept)])
     stays = union_of(regions, stronger) & ~mask
-    evidence = resize_labels(evidence, mask.shape)
-    if evidence[mask].mean() < 0.5:
-        stays |= evidence
+    if not pair.is_contested:
+        stays |= resize_labels(evidence, mask.shape)
     return np.stack([mask, moved, stays])
 
 
-def variants(images: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+def variants(images: torch.Tensor, masks: torch.Tensor, is_contested: torch.Tensor) -> torch.Tensor:
     """Return each pair's `VARIANTS`, as (pair, variant, y, x, channel).
 
     `images` is (pair, 3, y, x, channel): the carrier, the partner and the donor. `masks` has each
     pair's `pair_masks`. A sham makes the same kind of seam as its experiment, but neither brings
     the concept nor takes it away.
+
+    In a contested pair, the partner's own evidence is in the concept's place. Its pixels from half
+    an image away then fill in, so that taking out brings no evidence and the sham covers it too.
     """
     carrier, partner, donor = images.float().unbind(1)
+    shifted = partner.roll([side // 2 for side in partner.shape[1:3]], (1, 2))
+    filler, donor = (shifted.where(is_contested[:, None, None, None], x) for x in (partner, donor))
     mask, moved, stays = masks.unbind(1)
     here = (feathered(mask) * ~stays)[..., None]
     elsewhere = (feathered(moved) * ~stays)[..., None] * (1 - here)
-    taken_out = [carrier, carrier.lerp(partner, here), carrier.lerp(partner, elsewhere)]
+    taken_out = [carrier, carrier.lerp(filler, here), carrier.lerp(filler, elsewhere)]
     pasted = [partner, partner.lerp(carrier, here), partner.lerp(donor, here)]
     return torch.stack(taken_out + pasted, dim=1)
 
@@ -85,18 +89,21 @@ def run_pairs(
     )
     needed, places = np.unique(pairs[["carrier", "partner", "donor"]], return_inverse=True)
     pixels = worker.pixels(needed.tolist())
-    arrays = (places.reshape(-1, 3), masks, pairs["output"].to_numpy(copy=True))
+    columns = (pairs[name].to_numpy(copy=True) for name in ("is_contested", "output"))
+    arrays = (places.reshape(-1, 3), masks, *columns)
 
     def run_batches() -> np.ndarray:
         images, results = worker.device.send(pixels), []
         for part in slices(len(pairs), worker.batching.batch_size):
-            place, mask, output = (torch.from_numpy(a[part]).to(images.device) for a in arrays)
-            logits = worker.engine.logits(variants(images[place], mask).flatten(0, 1))
+            place, mask, contested, output = (
+                torch.from_numpy(a[part]).to(images.device) for a in arrays
+            )
+            logits = worker.engine.logits(variants(images[place], mask, contested).flatten(0, 1))
             outputs = output.repeat_interleave(len(VARIANTS))
             results.append(torch.stack([log_odds(logits, outputs), logits.argmax(1) == outputs]))
         return torch.cat(results, dim=1).cpu().numpy()
 
     odds, wins = worker.batching.retrying(run_batches).reshape(2, len(pairs), len(VARIANTS))
-    columns = {f"{name}_odds": odds[:, i] for i, name in enumerate(VARIANTS)}
-    columns |= {f"{name}_wins": wins[:, i] > 0 for i, name in enumerate(VARIANTS)}
-    return pairs.assign(**columns)
+    results = {f"{name}_odds": odds[:, i] for i, name in enumerate(VARIANTS)}
+    results |= {f"{name}_wins": wins[:, i] > 0 for i, name in enumerate(VARIANTS)}
+    return pairs.assign(**results)

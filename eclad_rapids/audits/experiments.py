@@ -14,7 +14,7 @@ from eclad_rapids.execution.pools import Session
 from eclad_rapids.images.previews import preview
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.windows import resize_labels
-from eclad_rapids.runs.outcomes import COLUMNS, INCONCLUSIVE, OUTCOMES
+from eclad_rapids.runs.outcomes import COLUMNS, CONFIRMED, INCONCLUSIVE, OUTCOMES
 from eclad_rapids.runs.stored_run import StoredRun
 
 Arrays = dict[str, tuple[np.ndarray, tuple[str, ...]]]
@@ -24,6 +24,10 @@ _MAX_PICTURED = 20  # concepts
 _NO_PAIRS = (
     "No pair could be formed. That takes an image in which the model gives the concept's class, "
     "and two to which it gives one other class."
+)
+_EVERYWHERE = (
+    "Exchanging it has an effect, but it is as common in other classes. The effect may come from "
+    "whatever else lies in its place."
 )
 
 
@@ -67,11 +71,15 @@ def run_experiments(
 def _outcomes(run: StoredRun, by_concept: dict[int, pd.DataFrame]) -> pd.DataFrame:
     """Return the table that `read_outcomes` reads back."""
     rows: list[dict[str, Any]] = []
+    telling = run.summary.telling_concepts()
     for concept in range(run.n_concepts):
+        tested_class = run.summary.class_to_test(concept)
         row = {"outcome": INCONCLUSIVE, "pairs": 0, "reason": _NO_PAIRS}
         if concept in by_concept:
             row = effects.judge(by_concept[concept])
-        rows.append(row | {"tested_class": run.summary.class_to_test(concept)})
+        if row["outcome"] == CONFIRMED and not telling[concept, tested_class]:
+            row |= {"outcome": INCONCLUSIVE, "reason": _EVERYWHERE}
+        rows.append(row | {"tested_class": tested_class})
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
@@ -104,7 +112,8 @@ def _pictures(
             exchange.pair_masks(run, telling, pair, regions, small.evidence[pair.partner])
         )
     masks = resize_labels(np.stack(full_size), pixels.shape[2:4])
-    drawn = exchange.variants(torch.from_numpy(pixels), torch.from_numpy(masks)).round().byte()
+    arrays = (pixels, masks, pairs["is_contested"].to_numpy())
+    drawn = exchange.variants(*map(torch.tensor, arrays)).round().byte()
     odds = pairs[[f"{name}_odds" for name in exchange.VARIANTS]].to_numpy()
     return {
         "pair_concept": (pairs["concept"].to_numpy(), ("pair",)),

@@ -104,21 +104,22 @@ def choose_partners(
 
     All three are indices into the thumbnails and the `predicted` outputs. A partner whose evidence
     is clear of the mask is preferred. Within a concept none is used twice, so that its pairs are
-    independent.
+    independent. A pair `is_contested` if that evidence is most of what the mask covers.
     """
     distances = euclidean_distances(small.pixels)
     evidence = small.evidence.reshape(len(predicted), -1).astype(np.float32)
     is_same_class = predicted[:, None] == predicted
     np.fill_diagonal(is_same_class, False)
     donors = np.where(is_same_class, distances, np.inf).argmin(axis=1)
-    parts = [carriers.iloc[:0].assign(partner=0, donor=0)]
+    parts = [carriers.iloc[:0].assign(partner=0, donor=0, is_contested=False)]
     for concept, rows in carriers.groupby("concept"):
         own = rows["carrier"].to_numpy()
         others = np.flatnonzero((predicted != predicted[own[0]]) & is_same_class.any(axis=1))
         masks = np.stack([small.masks[carrier, concept].ravel() for carrier in own])
-        is_in_the_way = masks @ evidence[others].T > 0
-        costs = distances[np.ix_(own, others)] + is_in_the_way * (1 + distances.max())
+        covered = masks @ evidence[others].T / masks.sum(axis=1, keepdims=True)
+        costs = distances[np.ix_(own, others)] + (covered > 0) * (1 + distances.max())
         kept, matched = linear_sum_assignment(costs)
         partners = others[matched]
-        parts.append(rows.iloc[kept].assign(partner=partners, donor=donors[partners]))
+        chosen = {"partner": partners, "donor": donors[partners]}
+        parts.append(rows.iloc[kept].assign(**chosen, is_contested=covered[kept, matched] >= 0.5))
     return pd.concat(parts, ignore_index=True)

@@ -19,8 +19,11 @@ _MIN_STRENGTH = 0.25
 _MIN_CONCEPT_SHARE = 0.05
 
 
-def by_class(found: Sequence[Evidence], images: ImageSource) -> pd.DataFrame:
-    """Return the table that `Audit.shortcuts` describes, with `class` as a column."""
+def by_class(found: Sequence[Evidence], images: ImageSource, *, has_noise: bool) -> pd.DataFrame:
+    """Return the table that `Audit.shortcuts` describes, with `class` as a column.
+
+    `has_noise` is false if a class with no evidence of its own is known to have maps of zeros.
+    """
     if not found:
         raise InputError("No audited image has anything marked in its mask. Check --masks.")
     groups: dict[int, list[Evidence]] = {}
@@ -47,7 +50,8 @@ def by_class(found: Sequence[Evidence], images: ImageSource) -> pd.DataFrame:
     table["strength"] = mean_or_zero(table["strength"].to_numpy(), table["strength"].max())
     # A class that the model recognises by the absence of another's feature has no evidence of its
     # own, so its map is only noise.
-    return table.assign(judged=table["strength"] >= _MIN_STRENGTH)
+    strength = table["strength"]
+    return table.assign(judged=strength >= _MIN_STRENGTH if has_noise else strength > 0)
 
 
 def pictures(

@@ -113,7 +113,7 @@ class Summary:
             return None
         presence, support = self.presence[concept], self.support[concept]
         n_images = round(presence @ self.class_sizes)
-        if n_images < min(HANDFUL, self.class_sizes[claimed] / 2):
+        if n_images < np.clip(self.class_sizes[claimed] / 2, 2, HANDFUL):
             return Caveat("rare", n_images)
         rivals = np.where(np.arange(len(support)) == claimed, 0, support)
         if 0 < support[claimed] <= 2 * rivals.max():

@@ -83,8 +83,9 @@ def experiment_sentences(summary: Summary, concept: int) -> str:
     if row["outcome"] == UNTESTED or not row["pairs"]:
         return row["reason"]
     name = summary.class_names[row["tested_class"]]
+    pairs = "one pair" if row["pairs"] == 1 else f"{row['pairs']} pairs"
     return (
-        f"In {row['pairs']} pairs of images, pasting it in turns {percent(row['paste_flips'])} of "
+        f"In {pairs} of images, pasting it in turns {percent(row['paste_flips'])} of "
         f"the answers to “{name}”, against {percent(row['paste_sham_flips'])} for the sham. "
         f"Taking it out turns {percent(row['take_out_flips'])} away from “{name}”, against "
         f"{percent(row['take_out_sham_flips'])}. {row['reason']}"

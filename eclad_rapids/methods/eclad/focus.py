@@ -1,7 +1,7 @@
 """`--focus`: cluster directions, mostly by the fine layers, and mostly where the evidence is.
 
-The constants were chosen on half of the magnetic tile images. docs/audit.md has the results on the
-other half.
+The constants were chosen on half of the magnetic tile images. docs/evidence.md has the results on
+the other half.
 """
 
 from collections.abc import Sequence

@@ -19,7 +19,7 @@ _FAINT_AMONG_FEW, _FAINT_AMONG_MANY, _FEW_OTHERS = 0.5, 0.2, 3
 _LOCAL_FROM = 0.3  # the share of a faint class's evidence that must lie in regions that stand out
 _SURPRISING_FROM = 1.5
 _ECHO_UP_TO = 0.75
-_PRESENT_FROM = 0.5
+_PRESENT_FROM = 0.25  # Two equally strong things that share a place get 0.5 each.
 
 
 def class_strengths(peaks: np.ndarray, classes: np.ndarray, n_classes: int) -> np.ndarray:
