@@ -84,7 +84,12 @@ def test_the_example_runs_in_an_empty_folder(name, tmp_path, monkeypatch):
 def test_choices_are_literals_that_name_what_exists():
     hints = typing.get_type_hints(eclad.extract)
     assert typing.get_args(hints["method"]) == METHODS
-    assert [traits_of(method).title for method in METHODS] == ["ECLAD", "ACE", "ConceptSHAP"]
+    assert [traits_of(method).title for method in METHODS] == [
+        "ECLAD",
+        "the evidence method",
+        "ACE",
+        "ConceptSHAP",
+    ]
     assert typing.get_args(DatasetName) == tuple(SCENES)
 
 

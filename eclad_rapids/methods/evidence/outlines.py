@@ -14,7 +14,7 @@ from eclad_rapids.methods.evidence.maps import peaks, unit_peak
 
 _SMOOTHING, _SURROUNDINGS, _GRAIN = 3 / 16, 1 / 2, 1 / 16  # widths of Gaussian blurs
 _CORE_FROM, _TIGHT_FROM = 0.5, 0.6  # of a sharpened map's peak
-_THICK_FROM = 0.7  # the share of some pixel's surroundings that a large thing fills
+_THICK_FROM = 0.6  # the share of some pixel's surroundings that a large thing fills
 _BINS, _BINNED_DEVIATIONS = 12, 5  # per colour channel, and the range that they span
 _PRIOR = 0.005  # the share of all pixels below which a colour says little
 _ISODATA_STEPS = 8
@@ -60,10 +60,15 @@ class Outliner:
 
     def _wide(self, smooth: torch.Tensor, colours: torch.Tensor) -> torch.Tensor:
         """Split the whole image in two. The evidence on a large thing is uneven, so flatten it."""
-        flat = smooth ** (1 / 3)
-        by_colour = evidence_by_colour(colours, flat, torch.ones_like(flat))
-        sharpened = self._blur(flat * by_colour, _GRAIN)
-        return sharpened > _isodata_threshold(sharpened)
+        flat, everywhere = smooth ** (1 / 3), torch.ones_like(smooth)
+        first = self._split(flat * evidence_by_colour(colours, flat, everywhere)).float()
+        # That first guess says which colours are the thing's more clearly than the evidence does.
+        likeness = self._blur(first, _SMOOTHING) * evidence_by_colour(colours, first, everywhere)
+        return self._split(flat * likeness.sqrt())
+
+    def _split(self, maps: torch.Tensor) -> torch.Tensor:
+        maps = self._blur(maps, _GRAIN)
+        return maps > _isodata_threshold(maps)
 
 
 def _gaussian_steps(length: int, deviation: float) -> list[torch.Tensor]:
