@@ -8,6 +8,7 @@ from scipy import ndimage
 
 from eclad_rapids.audits.worker import AuditWorker
 from eclad_rapids.images.masks import MaskFiles
+from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.runs.ground_truth import MaskLegend
 
 N_PICTURES = 6  # how many images keep their evidence maps, for the report
@@ -42,7 +43,9 @@ def _evidence_maps(worker: AuditWorker, block: int, labels: np.ndarray) -> Seque
         is_for_own_class = (
             worker.stored("evidence_class", block, chosen) == worker.images.classes[chosen]
         )
-        return list(maps * (labels < worker.run.n_concepts) * is_for_own_class[:, None, None])
+        maps *= (labels < worker.run.n_concepts) & is_for_own_class[:, None, None]
+        # Each image counts equally, or a few with diffuse evidence would outweigh the rest.
+        return list(mean_or_zero(maps, maps.sum(axis=(1, 2), keepdims=True)))
     maps = worker.engine.margin_maps(worker.pixels(chosen), worker.images.groups(chosen))
     return [_above_noise(values) for values in maps]
 
