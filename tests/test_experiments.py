@@ -112,13 +112,17 @@ def test_background_is_not_confirmed_when_nothing_marks_the_real_cause(extract, 
     assert (row["outcome"], "as common in other" in row["reason"]) == ("inconclusive", True)
 
 
-@pytest.mark.parametrize("method", ["ace", "conceptshap"])
+# ConceptSHAP's mask around the square covers nine tenths of the images of both classes.
+@pytest.mark.parametrize(
+    ("method", "outcome"), [("ace", "confirmed"), ("conceptshap", "inconclusive")]
+)
 @pytest.mark.slow
-def test_the_other_methods_concepts_are_tested_too(extract, data, method):
+def test_the_other_methods_concepts_are_tested_too(extract, data, method, outcome):
     run = extract(colour_detector(), data, method=method, size=48, mean=0.5, std=0.25, n_concepts=3)
     table = eclad.audit(run, model=colour_detector(), device="cpu").experiments
-    assert table.loc[concept_on(run, true_masks(run, data)), "outcome"] == "confirmed"
-    assert set(table.loc[table["outcome"] == "confirmed", "tested_class"]) == {"1 marked"}
+    row = table.loc[concept_on(run, true_masks(run, data))]
+    assert (row["outcome"], row["paste_flips"]) == (outcome, 1)
+    assert "0 plain" not in set(table.loc[table["outcome"] == "confirmed", "tested_class"])
     assert "Experiments on the concepts" in eclad.write_report(run).read_text(encoding="utf-8")
     with pytest.raises(InputError, match="no map of the evidence"):
         audited(run, fail_above=0.5)
