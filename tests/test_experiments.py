@@ -106,7 +106,7 @@ def test_a_small_shortcut_is_judged_beside_a_large_cause(extract, tmp_path):
 
 def test_background_is_not_confirmed_when_nothing_marks_the_real_cause(extract, data, monkeypatch):
     run = extract(colour_detector(), data, **OPTIONS | {"n_concepts": 3, "layers": ["1"]})
-    monkeypatch.setattr(Summary, "telling_concepts", lambda _: np.zeros((3, 2), bool))
+    monkeypatch.setattr(Summary, "telling_concepts", np.zeros((3, 2), bool))
     row = audited(run).experiments.loc[run.concepts["area"].idxmax()]
     assert row["paste_flips"] > 0.5
     assert (row["outcome"], "as common in other" in row["reason"]) == ("inconclusive", True)

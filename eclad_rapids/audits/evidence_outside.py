@@ -39,10 +39,8 @@ def _evidence_maps(worker: AuditWorker, block: int, labels: np.ndarray) -> Seque
     """Return the evidence in a block's audited images: the run's own, or else from the model."""
     chosen = worker.in_block(block)
     if worker.run.traits.has_evidence_maps:
-        maps = worker.stored("evidence", block, chosen) / 255
-        is_for_own_class = (
-            worker.stored("evidence_class", block, chosen) == worker.images.classes[chosen]
-        )
+        maps = worker.stored("evidence", chosen) / 255
+        is_for_own_class = worker.stored("evidence_class", chosen) == worker.images.classes[chosen]
         maps *= (labels < worker.run.n_concepts) & is_for_own_class[:, None, None]
         # Each image counts equally, or a few with diffuse evidence would outweigh the rest.
         return list(mean_or_zero(maps, maps.sum(axis=(1, 2), keepdims=True)))
@@ -59,7 +57,7 @@ def locate_evidence(
     """
     plan, n_concepts = worker.plan, worker.run.n_concepts
     chosen = worker.in_block(block)
-    labels = worker.regions(block, chosen)
+    labels = worker.regions(chosen)
     maps = _evidence_maps(worker, block, labels)
     found = []
     for index, evidence, concepts in zip(chosen, maps, labels, strict=True):

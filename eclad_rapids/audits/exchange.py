@@ -26,21 +26,20 @@ def feathered(masks: torch.Tensor) -> torch.Tensor:
     return functional.avg_pool2d(grown, 3, 1, 1, count_include_pad=False)
 
 
-def pair_masks(
-    run: StoredRun, telling: np.ndarray, pair: Any, regions: np.ndarray, evidence: np.ndarray
-) -> np.ndarray:
+def pair_masks(run: StoredRun, pair: Any, regions: np.ndarray, evidence: np.ndarray) -> np.ndarray:
     """Return a pair's three (y, x) masks: the concept, its shape moved at random, and what stays.
 
     What stays is the carrier's more important evidence, which a halo would otherwise grow into, and
     the partner's `evidence`, unless the pair `is_contested`. `pair` is a row of the table of pairs,
-    and `regions` its carrier's. `telling` is from `Summary.telling_concepts`.
+    and `regions` its carrier's.
     """
     summary = run.summary
     (mask,) = masks_of(regions, [pair.concept])
     rng = random_generator(run.plan.settings.seed, Stream.SHAM_PLACES, pair.position, pair.concept)
     moved = np.roll(mask, rng.integers(mask.shape), (0, 1))
     is_stronger = abs(summary.importance) > abs(summary.importance[pair.concept])
-    stronger = np.flatnonzero(is_stronger & telling[:, summary.class_to_test(pair.concept)])
+    is_telling = summary.telling_concepts[:, summary.class_to_test(pair.concept)]
+    stronger = np.flatnonzero(is_stronger & is_telling)
     stays = union_of(regions, stronger) & ~mask
     if not pair.is_contested:
         stays |= resize_labels(evidence, mask.shape)
@@ -77,13 +76,11 @@ def run_pairs(
     the log-odds of its `output`, and `<variant>_wins`, whether that output is the highest.
     """
     pairs = pairs[pairs["carrier"].isin(worker.in_block(block))]
-    regions = worker.regions(block, pairs["carrier"].unique().tolist())
+    regions = worker.regions(pairs["carrier"].unique().tolist())
     rows, _ = pd.factorize(pairs["carrier"])
     masks = np.stack(
         [
-            pair_masks(
-                worker.run, worker.telling_concepts, pair, regions[row], evidence[pair.partner]
-            )
+            pair_masks(worker.run, pair, regions[row], evidence[pair.partner])
             for row, pair in zip(rows, pairs.itertuples(), strict=True)
         ]
     )

@@ -1,6 +1,7 @@
 """Testing every concept on the model: paste it in and take it out, each against a sham."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from eclad_rapids.execution.pools import Session
 from eclad_rapids.images.previews import preview
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.windows import resize_labels
-from eclad_rapids.runs.outcomes import COLUMNS, CONFIRMED, INCONCLUSIVE, OUTCOMES
+from eclad_rapids.runs.outcomes import COLUMNS, CONFIRMED, INCONCLUSIVE
 from eclad_rapids.runs.stored_run import StoredRun
 
 Arrays = dict[str, tuple[np.ndarray, tuple[str, ...]]]
@@ -62,8 +63,8 @@ def run_experiments(
     by_concept = dict(iter(pairs.groupby("concept")))
     table = _outcomes(run, by_concept)
     arrays: Arrays = {name: (_storable(table[name]), ("concept",)) for name in COLUMNS}
-    ranked = table.assign(rank=table["outcome"].map(OUTCOMES.index)).loc[list(by_concept)]
-    shown = ranked.sort_values(["rank", "effect"], ascending=[True, False]).index[:_MAX_PICTURED]
+    order = replace(run.summary, experiments=table).report_order.tolist()
+    shown = [concept for concept in order if concept in by_concept][:_MAX_PICTURED]
     typical = [_typical_pair(by_concept[concept]) for concept in shown]
     return arrays | (_pictures(run, images, positions, typical, small) if typical else {})
 
@@ -71,7 +72,7 @@ def run_experiments(
 def _outcomes(run: StoredRun, by_concept: dict[int, pd.DataFrame]) -> pd.DataFrame:
     """Return the table that `read_outcomes` reads back."""
     rows: list[dict[str, Any]] = []
-    telling = run.summary.telling_concepts()
+    telling = run.summary.telling_concepts
     for concept in range(run.n_concepts):
         tested_class = run.summary.class_to_test(concept)
         row = {"outcome": INCONCLUSIVE, "pairs": 0, "reason": _NO_PAIRS}
@@ -105,12 +106,10 @@ def _pictures(
     pairs = pd.concat(rows)
     trios = pairs[["carrier", "partner", "donor"]].to_numpy()
     pixels = np.array([[preview(images, index) for index in trio] for trio in trios.tolist()])
-    telling, full_size = run.summary.telling_concepts(), []
+    full_size = []
     for pair in pairs.itertuples():
         (regions,) = run.regions(slice(pair.position, pair.position + 1))
-        full_size.append(
-            exchange.pair_masks(run, telling, pair, regions, small.evidence[pair.partner])
-        )
+        full_size.append(exchange.pair_masks(run, pair, regions, small.evidence[pair.partner]))
     masks = resize_labels(np.stack(full_size), pixels.shape[2:4])
     arrays = (pixels, masks, pairs["is_contested"].to_numpy())
     drawn = exchange.variants(*map(torch.tensor, arrays)).round().byte()

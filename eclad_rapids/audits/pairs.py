@@ -81,10 +81,10 @@ def thumbnails(worker: AuditWorker, block: int, carriers: pd.DataFrame) -> Thumb
     """Make the thumbnails of the job's images in a block."""
     chosen = worker.in_block(block)
     planes = worker.pixels(chosen).permute(0, 3, 1, 2).float()
-    regions = dict(zip(chosen, worker.regions(block, chosen), strict=True))
-    classes = worker.plan.class_positions(worker.stored("predicted_class", block, chosen))
-    is_telling = worker.telling_concepts.T[classes] & (classes >= 0)[:, None]
-    is_telling &= worker.stored("pixel_count", block, chosen) > 0
+    regions = dict(zip(chosen, worker.regions(chosen), strict=True))
+    classes = worker.plan.class_positions(worker.stored("predicted_class", chosen))
+    is_telling = worker.run.summary.telling_concepts.T[classes] & (classes >= 0)[:, None]
+    is_telling &= worker.stored("pixel_count", chosen) > 0
     sizes = is_telling * abs(worker.run.summary.importance)
     is_main = is_telling & (sizes >= sizes.max(axis=1, keepdims=True, initial=0) / 2)
     evidence = list(map(union_of, regions.values(), map(np.flatnonzero, is_main)))

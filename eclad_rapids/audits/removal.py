@@ -48,7 +48,7 @@ def _remove_concepts(worker: AuditWorker, block: int, concepts: Sequence[int]) -
     """
     plan = worker.plan
     chosen = worker.in_block(block)
-    pixels, labels = worker.pixels(chosen), worker.regions(block, chosen)
+    pixels, labels = worker.pixels(chosen), worker.regions(chosen)
     results = np.full((len(chosen), len(concepts), 3), np.nan)
     for index, image, concept_map, result in zip(chosen, pixels, labels, results, strict=True):
         masks = masks_of(concept_map, concepts)

@@ -149,8 +149,8 @@ def _shared_pixels(run: StoredRun, positions: np.ndarray, other: Store) -> np.nd
     plan, n, m = run.plan, run.n_concepts, other.array("relative_importance").shape[0]
     shared = np.zeros((n + 1) * (m + 1), np.int64)
     for block in plan.blocks_holding(positions):
-        rows, part = plan.rows(block), plan.indices_in_block(block, positions)
-        ours = run.store.read("labels", rows)[positions[part] - rows.start].astype(np.int64)
+        part = plan.indices_in_block(block, positions)
+        ours = run.rows_of("labels", positions[part]).astype(np.int64)
         theirs = other.read("labels", slice(part.start, part.stop))
         cells = (m + 1) * ours.clip(max=n) + theirs.clip(max=m)
         shared += np.bincount(cells.ravel(), minlength=len(shared))

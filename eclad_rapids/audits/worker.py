@@ -53,10 +53,6 @@ class AuditWorker(RunWorker):
     def _digests(self) -> np.ndarray:
         return self.store.read("image_digest")[self.positions]
 
-    @cached_property
-    def telling_concepts(self) -> np.ndarray:
-        return self.run.summary.telling_concepts()
-
     def in_block(self, block: int) -> range:
         """Return the indices in the job of a block's images."""
         return self.plan.indices_in_block(block, self.positions)
@@ -69,10 +65,9 @@ class AuditWorker(RunWorker):
             raise InputError(f"{some_of(changed)} changed since the run. Give its own --data.")
         return batch.pixels
 
-    def stored(self, name: str, block: int, indices: Sequence[int]) -> np.ndarray:
+    def stored(self, name: str, indices: Sequence[int]) -> np.ndarray:
         """Read an array's rows for some of the job's images, all of which are in one block."""
-        rows = self.plan.rows(block)
-        return self.store.read(name, rows)[self.positions[list(indices)] - rows.start]
+        return self.run.rows_of(name, self.positions[list(indices)])
 
-    def regions(self, block: int, indices: Sequence[int]) -> np.ndarray:
-        return self.stored(self.run.traits.region_array, block, indices)
+    def regions(self, indices: Sequence[int]) -> np.ndarray:
+        return self.stored(self.run.traits.region_array, indices)

@@ -74,6 +74,18 @@ class StoredRun:
         """Return the labels or the masks of some images, whichever the method has."""
         return self.store.read(self.traits.region_array, rows)
 
+    def rows_of(self, name: str, images: np.ndarray) -> np.ndarray:
+        """Read an array's rows for the images at these positions, which ascend from block to block.
+
+        Only the blocks that hold them are read.
+        """
+        plan, parts = self.plan, []
+        for block in plan.blocks_holding(images):
+            rows = plan.rows(block)
+            here = images[images // plan.block_size == block]
+            parts.append(self.store.read(name, rows)[here - rows.start])
+        return np.concatenate(parts)
+
     def pixel_counts(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield runs of rows with their (image, concept) areas, a bounded number at a time."""
         plan = self.plan

@@ -88,8 +88,9 @@ class Summary:
         supported = self.supported_class(concept)
         return int(self.area[concept].argmax()) if supported is None else supported
 
+    @cached_property
     def telling_concepts(self) -> np.ndarray:
-        """Say which concepts may tell each class, as booleans of shape (concept, class).
+        """Which concepts may tell each class, as booleans of shape (concept, class).
 
         Those are the ones that support it, or that cover far more of its images than of the rest.
         """

@@ -4,7 +4,7 @@ import numpy as np
 
 from eclad_rapids._formatting import percent
 from eclad_rapids.errors import some_of
-from eclad_rapids.runs.outcomes import CONFIRMED, INCONCLUSIVE, UNTESTED, WITHOUT_EFFECT
+from eclad_rapids.runs.outcomes import CONFIRMED, INCONCLUSIVE, WITHOUT_EFFECT
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import Caveat, Summary
 
@@ -80,7 +80,7 @@ def experiment_sentences(summary: Summary, concept: int) -> str:
     if summary.experiments is None:
         return ""
     row = summary.experiments.loc[concept]
-    if row["outcome"] == UNTESTED or not row["pairs"]:
+    if not row["pairs"]:
         return row["reason"]
     name = summary.class_names[row["tested_class"]]
     pairs = "one pair" if row["pairs"] == 1 else f"{row['pairs']} pairs"

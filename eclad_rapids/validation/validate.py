@@ -137,9 +137,7 @@ def _measure_block(worker: RunWorker, block: int, white: int | None) -> Totals:
         return masks.files.read(index, plan.preprocessing.size, white)
 
     label_maps = np.stack(list(device.threads.map(read, chosen)))
-    rows = plan.rows(block)
-    regions = worker.run.regions(rows)
-    regions = regions[masks.positions[chosen] - rows.start]
+    regions = worker.run.rows_of(worker.run.traits.region_array, masks.positions[chosen])
     n_concepts = worker.run.n_concepts
 
     def measure_batches() -> Totals:

@@ -44,14 +44,6 @@ class EvidenceWorker(ExtractionWorker):
         """The class that each image's evidence is for. The capture stage must be over."""
         return self.store.read("evidence_class")
 
-    def rows_of(self, name: str, images: np.ndarray) -> np.ndarray:
-        """Read an array's rows for the images at these sorted positions."""
-        parts = []
-        for block in self.plan.blocks_holding(images):
-            rows, chosen = self.plan.rows(block), self.plan.indices_in_block(block, images)
-            parts.append(self.store.read(name, rows)[images[chosen] - rows.start])
-        return np.concatenate(parts)
-
 
 def measure_reference(worker: EvidenceWorker, _unit: int) -> Record:
     """Measure the usual activations on a bounded draw of the images."""
@@ -82,14 +74,16 @@ def cluster_class(worker: EvidenceWorker, k: int, are_faint: np.ndarray) -> Reco
     rng = random_generator(plan.settings.seed, Stream.CLUSTERED_IMAGES, k)
     images = np.flatnonzero(worker.evidence_classes == k)
     images = np.sort(rng.permutation(images)[:_IMAGES_TO_CLUSTER])
-    if not len(images) or not (shares := worker.rows_of("regions/share", images)).any():
+    if not len(images) or not (shares := worker.run.rows_of("regions/share", images)).any():
         return {}
     exists = shares > 0
-    if locality.mark_absence(shares[exists], worker.rows_of("regions/presence", images)[exists]):
+    if locality.mark_absence(
+        shares[exists], worker.run.rows_of("regions/presence", images)[exists]
+    ):
         return {}
-    descriptors = worker.rows_of("regions/descriptor", images)[exists]
+    descriptors = worker.run.rows_of("regions/descriptor", images)[exists]
     if are_faint[k]:
-        surprises = worker.rows_of("regions/surprise", images)[exists]
+        surprises = worker.run.rows_of("regions/surprise", images)[exists]
         if not locality.stand_out(shares[exists], surprises, _echoes(worker, k, descriptors)):
             return {}
     points = directions(descriptors, plan.layers)
