@@ -11,6 +11,7 @@ from eclad_rapids.errors import EcladError, InputError, RunError, StoreError
 
 if TYPE_CHECKING:
     from eclad_rapids.audits.audit import audit
+    from eclad_rapids.audits.check import check
     from eclad_rapids.audits.results import Audit, read_audit
     from eclad_rapids.methods.extract import extract
     from eclad_rapids.models.loading import load_model
@@ -41,6 +42,7 @@ _HOMES = {
     "TrainingResult": "training.train",
     "Validation": "validation.results",
     "audit": "audits.audit",
+    "check": "audits.check",
     "consistency": "scores.consistency",
     "extract": "methods.extract",
     "fairness": "scores.fairness",
@@ -73,6 +75,7 @@ __all__ = [
     "Validation",
     "__version__",
     "audit",
+    "check",
     "consistency",
     "extract",
     "fairness",

@@ -31,6 +31,8 @@ class Stream(IntEnum):
     CLUSTERED_IMAGES = 20
     TESTED_IMAGES = 21
     SHAM_PLACES = 22
+    ASPECT_PAIRS = 23
+    TWIN_HASHES = 24
 
 
 def random_generator(seed: int, stream: Stream, *positions: int) -> np.random.Generator:

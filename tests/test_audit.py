@@ -102,7 +102,8 @@ def test_a_known_model(extract, own_patches, open_page):
     assert max(row["removal"] for row in others) < 0.01
     assert (top["high"], top["stability"]) == (1, 1)
     page = open_page(eclad.write_report(run))
-    assert "looks where it should" in page.inner_text("main > h1 + #verdict")
+    assert result.verdict in page.inner_text("main > h1 + #verdict")
+    assert {c["outcome"] for c in result.checks if c["kind"] == "masks"} == {"none-found"}
     assert page.locator("#shortcuts img").count() == 12
     eclad.open_run(run.path).verify()
     assert [p.name for p in run.path.parent.glob(".seeds*")] == []

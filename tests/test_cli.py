@@ -136,13 +136,15 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.mark.slow
-def test_demo_finds_a_letter(tmp_path):
+def test_demo_finds_a_letter_and_catches_a_tag(tmp_path):
     document = eclad_json("demo", "--out", tmp_path)
     top = eclad_json("validate", document["store"])["concepts"][0]
     assert document["accuracy"] >= 0.98
     assert top["aligned_pixels"]
     assert document["concepts"][0]["area"] < 0.1
     assert Path(document["report"]).is_file()
+    assert document["check"]["outcome"] == "shortcut"
+    assert document["check"]["checks"][0]["kind"] in ("artefact", "frame")
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ from scipy import stats
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.audits import effects
-from eclad_rapids.audits.exchange import VARIANTS, variants
+from eclad_rapids.audits.effects import VARIANTS
+from eclad_rapids.audits.exchange import variants
 from eclad_rapids.audits.pairs import Thumbnails, choose_partners
 from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.runs import wording
@@ -53,7 +54,8 @@ def test_the_real_cause_is_confirmed_and_the_rest_is_not(extract, data, device_n
 def test_an_evidence_run_gets_every_check_and_its_pictures(extract, data, open_page):
     run = extract(colour_detector(), data, method="evidence", **OPTIONS)
     result = audited(run, seeds=1, fail_above=0.1)
-    assert (result.verdict, result.failed) == ("The model looks where it should.", False)
+    assert not result.failed
+    assert {c["outcome"] for c in result.checks if c["kind"] == "masks"} == {"none-found"}
     assert result.concepts.loc[0, ["low", "high", "stability"]].tolist() == [1, 1, 1]
     page = open_page(eclad.write_report(run))
     assert "Confirmed evidence for “1 marked”" in page.inner_text("#ranking")
@@ -136,7 +138,7 @@ def test_too_few_images_or_a_single_answer_is_inconclusive(extract, data):
     stubborn = colour_detector(bias=(1000, 0))
     result = audited(extract(stubborn, data, **OPTIONS | {"n_concepts": 3}), stubborn)
     assert result.experiments["reason"].str.startswith("No pair").all()
-    assert result.verdict == "There are reasons for doubt."
+    assert result.verdict.startswith("There are reasons for doubt: the model's accuracy")
 
 
 def pairs_with(spread=0.2, **odds):
@@ -193,7 +195,9 @@ def test_a_partner_is_the_nearest_whose_evidence_is_clear_of_the_mask():
     left, right = np.array([[True, False]]), np.array([[False, True]])
     pixels = np.array([[0.0], [0.1], [1], [2], [3], [9]])
     evidence = np.stack([left, left, left, right, right, right])
-    small = Thumbnails(pixels, evidence, {(0, 7): left, (1, 7): left})
+    small = Thumbnails(
+        dict(enumerate(pixels)), dict(enumerate(evidence)), {(0, 7): left, (1, 7): left}
+    )
     carriers = pd.DataFrame({"concept": [7, 7], "carrier": [0, 1]})
     pairs = choose_partners(carriers, small, np.array([1, 1, 0, 0, 0, 0]))
     assert sorted(pairs["partner"]) == [3, 4]

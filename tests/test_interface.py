@@ -155,7 +155,8 @@ def test_python_has_the_verdict_of_the_command(released):
     store = released / "eclad.zarr"
     document = eclad_json("audit", store, "--masks", released / "masks", "--seeds", 0, *flags)
     audit = eclad.read_audit(store)
-    assert audit.verdict == document["verdict"] == "The model looks where it should."
+    assert audit.verdict == document["verdict"]
+    assert audit.outcome == document["outcome"] != "shortcut"
     assert audit.findings == document["findings"] and len(audit.findings) > 2
 
 

@@ -84,6 +84,12 @@ def test_a_released_run_explains_its_own_image_as_it_did(folder, kind):
     assert (explanation.masks == run.masks()[-1].compute()).mean() > 0.999
 
 
+def test_a_released_audit_says_what_it_lacks(folder):
+    audit = eclad.read_audit(folder / "eclad.zarr")
+    assert (audit.outcome, audit.checks[0]["kind"], audit.twins) == ("doubt", "older-audit", None)
+    assert "eclad audit" in audit.next_step
+
+
 def test_a_released_run_takes_a_new_validation_and_audit(folder):
     store = folder / "eclad.zarr"
     zarr.open_group(store, mode="r+").attrs.update(validation=None, audit=None)

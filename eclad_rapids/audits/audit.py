@@ -1,35 +1,39 @@
 """`audit`: run every check, and keep the results in the store."""
 
 import copy
-import math
-from dataclasses import dataclass, replace
-from pathlib import Path
+import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from eclad_rapids._fallbacks import as_attribute, collecting_fallbacks
-from eclad_rapids._progress import log, track
-from eclad_rapids.audits import confounders, evidence_outside, shortcuts, uncertainty
+from eclad_rapids._progress import log
+from eclad_rapids._version import __version__
+from eclad_rapids.audits import confounders, leakage, scan, uncertainty
+from eclad_rapids.audits.artefacts import measure_artefacts
+from eclad_rapids.audits.expected_region import ExpectedRegion, expected_region
 from eclad_rapids.audits.experiments import run_experiments
-from eclad_rapids.audits.pairs import choose_carriers
+from eclad_rapids.audits.findings.concepts import roaming_concepts
+from eclad_rapids.audits.framing import change_framing
+from eclad_rapids.audits.mask_check import check_masks
+from eclad_rapids.audits.predictors import cross_validate_predictors
 from eclad_rapids.audits.removal import check_removal
 from eclad_rapids.audits.results import SECTION, Audit
-from eclad_rapids.audits.worker import AuditWorker
-from eclad_rapids.errors import InputError
+from eclad_rapids.audits.session import Arrays, AuditSession, Measured
+from eclad_rapids.audits.whole_image import exchange_aspects
+from eclad_rapids.audits.worker import AuditWorker, Shared
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pool_choice import open_pool
-from eclad_rapids.execution.pools import Pool, Session
-from eclad_rapids.images.masks import MaskFiles, mask_folder
+from eclad_rapids.execution.pools import Pool
 from eclad_rapids.images.selection import at_most_per_class
-from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.twins import merged_groups
 from eclad_rapids.options.checks import AuditOptions
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.inputs import Inputs
-from eclad_rapids.pipeline.original_inputs import images_of_run, inputs_of_run
-from eclad_rapids.runs.ground_truth import MaskLegend, find_masks, read_legend
+from eclad_rapids.pipeline.original_inputs import inputs_of_run
 from eclad_rapids.runs.run import Run, refresh_run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.claim import sole_writer
@@ -38,27 +42,18 @@ from eclad_rapids.store.group import Store
 _DEFAULT_IMAGES = 200
 
 
-@dataclass(frozen=True)
-class _Region:
-    """Says where the evidence should lie: within `margin` pixels of the important primitives."""
-
-    masks: MaskFiles
-    legend: MaskLegend
-    margin: float
-
-
 @takes_options(AuditOptions)
 def audit(options: AuditOptions) -> Audit:
-    """Check whether a run's model and concepts can be trusted.
+    """Look for shortcuts in a run's model and data, and test its concepts.
 
-    The model is run again on some of the images, to see where its evidence lies, and what each
-    concept does when it is pasted in or taken out. The audit is kept in the run's store, in place
-    of any earlier one.
+    The model is run again on a sample of the images, in which concepts and aspects such as the
+    lighting are exchanged between classes. All images are searched for twins. The audit is kept in
+    the run's store, in place of any earlier one.
 
     Returns
     -------
     Audit
-        The verdict, and the tables behind it.
+        The verdict, and the findings behind it.
 
     Examples
     --------
@@ -71,127 +66,130 @@ def audit(options: AuditOptions) -> Audit:
     >>> list(result.shortcuts.index)  # The masks were found beside the data.
     ['A', 'B']
     """
+    return complete_audit(options, reuse=False)
+
+
+def complete_audit(options: AuditOptions, *, reuse: bool) -> Audit:
+    """Audit a run. With `reuse`, keep its audit if that was made with the same options."""
     path = reopen_run(options.run).path
     with sole_writer(path.resolve()):
-        arrays, details = _run_checks(StoredRun.open(path), options)
-        Store.open_finished(path, writable=True).replace_section(SECTION, arrays, details)
+        run, store = StoredRun.open(path), Store.open_finished(path, writable=True)
+        per_class = options.max_per_class or max(2, _DEFAULT_IMAGES // run.plan.n_classes)
+        region = expected_region(run, options, per_class)
+        request = _request(options, region)
+        gates = {"fail_on": options.fail_on, "fail_above": options.fail_above}
+        earlier = run.attributes.get(SECTION) or {}
+        if reuse and earlier.get("request") == request:
+            log.info("%s already holds this audit", path)
+            store.update(**{SECTION: earlier | _as_json(gates)})
+        else:
+            found = _run_checks(run, options, per_class, region)
+            details = found.details | found.picture_details() | gates | {"request": request}
+            store.replace_section(SECTION, found.arrays | found.picture_arrays(), _as_json(details))
+        scan.discard_scan(run)
     refresh_run(options.run)
     return Audit(Run(path))
 
 
-def _run_checks(run: StoredRun, options: AuditOptions) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Run the checks. Return the arrays to store, with their dimensions, and the attributes."""
-    plan = run.plan
-    units = uncertainty.resampling_units(run, options.group)
-    limit = options.max_per_class or max(2, _DEFAULT_IMAGES // plan.n_classes)
-    positions = np.array(
-        at_most_per_class(run.store.read("image_class"), limit, plan.settings.seed)
-    )
-    region = _expected_region(run, options, positions)
-    inputs = inputs_of_run(run.store, plan, options, positions)
-    carriers, tested = choose_carriers(run, positions, only_audited=bool(options.max_per_class))
-    tested_inputs = replace(inputs, images=images_of_run(run.store, plan, options, tested))
-    n_images = len(np.union1d(positions, tested))
-    log.info("Running the model on %d of the %d images", n_images, plan.n_images)
-    with collecting_fallbacks() as fallbacks, open_pool(options) as pool:
-        with pool.session(_job("audit", run, inputs, positions, pool, options)) as session:
-            table, arrays = _check_shortcuts(session, run, positions, inputs.images, region)
-            columns, agreement = check_removal(session, run, positions)
-        with pool.session(_job("test", run, tested_inputs, tested, pool, options)) as session:
-            arrays |= run_experiments(session, run, tested_inputs.images, tested, carriers, units)
-        columns["stability"] = np.full(run.n_concepts, np.nan)
-        if run.traits.overlapping:
-            warn_if_given(options, "seeds", f"on a run of --method {plan.settings.method}")
-        elif options.seeds and run.n_concepts:
-            columns["stability"] = uncertainty.stability(
-                run, inputs, positions, options.seeds, pool, options.batch_size
-            )
-    columns["low"], columns["high"] = uncertainty.importance_intervals(run, units)
-    arrays |= {name: (values, ("concept",)) for name, values in columns.items()}
-    arrays["error_concept"] = (confounders.concepts_behind_errors(run), ("run_image",))
-    return arrays, {
-        "n_images": len(positions),
-        "masks": None if region is None else str(region.masks.folder),
-        "margin": None if region is None else float(region.margin),
-        "fail_above": None if options.fail_above is None else float(options.fail_above),
-        "shortcuts": table,
-        "agreement": agreement,
-        "has_experiments": True,
+def _request(options: AuditOptions, region: ExpectedRegion | None) -> dict[str, Any]:
+    """Return all that decides an audit's measurements, besides its run."""
+    return {
+        "version": __version__,
         "group": options.group,
         "seeds": int(options.seeds),
-        "confounders": confounders.confounders(run).to_dict("records"),
-        "fallbacks": as_attribute(fallbacks),
+        "max_per_class": options.max_per_class and int(options.max_per_class),
+        "masks": region and [str(region.masks.folder), region.margin, region.fingerprint()],
+        "ignore_masks": bool(options.ignore_masks),
     }
 
 
+def _as_json(details: dict[str, Any]) -> dict[str, Any]:
+    """Turn NumPy's numbers into Python's, and undefined ones into None."""
+    text = json.dumps(details, default=lambda number: number.item())
+    return json.loads(text, parse_constant=lambda _: None)
+
+
+def _run_checks(
+    run: StoredRun, options: AuditOptions, per_class: int, region: ExpectedRegion | None
+) -> Measured:
+    plan = run.plan
+    groups = uncertainty.resampling_units(run, options.group)
+    units = merged_groups(groups, run.store.read("image_digest"))  # A copy is no second opinion.
+    audited = np.array(at_most_per_class(run.classes(), per_class, plan.settings.seed))
+    inputs = inputs_of_run(run.store, plan, options, audited)
+    with collecting_fallbacks() as fallbacks, open_pool(options) as pool:
+        with pool.session(_job(run, inputs, region, pool, options)) as workers:
+            is_limited = options.max_per_class is not None
+            session = AuditSession(workers, run, inputs.images, audited, is_limited, units)
+            found = _check_data(session, inputs) | check_masks(session, region)
+            twin_groups, _ = found.arrays["twin_group"]
+            found |= _check_model(session, twin_groups) | _describe_concepts(session, groups)
+        stability = _stability(run, inputs, audited, pool, options)
+    details = {
+        "n_images": len(audited),
+        "group": options.group,
+        "seeds": options.seeds,
+        "fallbacks": as_attribute(fallbacks),
+    }
+    return found | Measured(details, {"stability": (stability, ("concept",))})
+
+
 def _job(
-    command: str,
-    run: StoredRun,
-    inputs: Inputs,
-    positions: np.ndarray,
-    pool: Pool,
-    options: AuditOptions,
+    run: StoredRun, inputs: Inputs, region: ExpectedRegion | None, pool: Pool, options: AuditOptions
 ) -> Job:
-    """Describe the work on the images of `inputs`, which are those at `positions` in the run."""
     return Job(
-        command=command,
+        command="audit",
         path=run.path,
         worker=AuditWorker,
-        # A worker modifies its module, and the later checks need the original.
+        # A worker modifies its module, and the check of stability needs the original.
         model=replace(inputs, module=copy.deepcopy(inputs.module)).model_for(pool),
         images=inputs.images,
-        extra=positions,
+        extra=Shared(scan.scan_journal(run), region),
         batch_size=options.batch_size or default_batch_size(pool.device, run.plan.n_pixels),
         precision=run.plan.settings.precision,
-        runs_concurrently=False,
     )
 
 
-def _expected_region(
-    run: StoredRun, options: AuditOptions, positions: np.ndarray
-) -> _Region | None:
-    """Find the masks, if an option asks for them or they lie beside the data."""
-    mask_options = (options.masks, options.important, options.margin, options.fail_above)
-    is_asked_for = options.unmasked or any(value is not None for value in mask_options)
-    if is_asked_for and not run.traits.locates_evidence:
-        raise InputError(
-            f"A run of --method {run.plan.settings.method} has no map of the evidence to compare "
-            "with masks. Drop the options about masks, or give a run of --method evidence or eclad."
-        )
-    if not (is_asked_for or (run.traits.locates_evidence and _has_masks_beside(run))):
-        warn_if_given(options, "mask_type", "without masks")
-        return None
-    files = find_masks(run, options.masks, options.unmasked, positions)
-    levels = (files.levels(index) for index in range(len(positions)))
-    legend = read_legend(files.folder, options.mask_type, options.important, levels)
-    default_margin = math.hypot(*run.plan.preprocessing.size) / 10
-    return _Region(files, legend, default_margin if options.margin is None else options.margin)
+def _check_data(session: AuditSession, inputs: Inputs) -> Measured:
+    """Run the checks that need no model: of twins, and of what predicts the class alone."""
+    scan.scan_images(session)
+    groups, are_too_alike = scan.find_twins(session)
+    twins, examples = session.on_worker(leakage.twin_figures, groups)
+    details = {
+        "twins": twins | {"are_too_alike": are_too_alike},
+        "training": session.on_worker(leakage.training_figures, groups, inputs.card.trained_on),
+        "predictors": session.workers.call(cross_validate_predictors, groups),
+    }
+    arrays: Arrays = {"twin_group": (groups, ("run_image",))}
+    return Measured(details, arrays, scan.twin_pictures(session, examples))
 
 
-def _has_masks_beside(run: StoredRun) -> bool:
-    root = run.attributes["data"]["root"]
-    return root is not None and Path(root).is_dir() and mask_folder(None, Path(root)) != Path(root)
+def _check_model(session: AuditSession, twin_groups: np.ndarray) -> Measured:
+    """Run the experiments on the concepts and on the whole image."""
+    tested, confirmed = run_experiments(session)
+    signs = measure_artefacts(session, confirmed, twin_groups)
+    found = tested | Measured({"artefacts": signs}) | check_removal(session)
+    return found | exchange_aspects(session, roaming_concepts(signs)) | change_framing(session)
 
 
-def _check_shortcuts(
-    session: Session,
-    run: StoredRun,
-    positions: np.ndarray,
-    images: ImageSource,
-    region: _Region | None,
-) -> tuple[list[Any] | None, dict[str, Any]]:
-    """Return the rows of `Audit.shortcuts`, and the arrays that picture the worst images."""
-    if region is None:
-        return None, {}
-    blocks = run.plan.blocks_holding(positions)
-    parts = session.map(
-        evidence_outside.locate_evidence, blocks, region.masks, region.legend, region.margin
-    )
-    found: list[evidence_outside.Evidence] = []
-    for part in track(parts, "Locating the evidence", len(blocks)):
-        # Only the first few still have maps, so only they are ranked against the new block.
-        found[: evidence_outside.N_PICTURES] = evidence_outside.ranked_keeping_top_maps(
-            found[: evidence_outside.N_PICTURES] + part
-        )
-    table = shortcuts.by_class(found, images, has_noise=not run.traits.has_evidence_maps)
-    return table.to_dict("records"), shortcuts.pictures(found, images, positions)
+def _describe_concepts(session: AuditSession, groups: np.ndarray) -> Measured:
+    """Measure what the store alone shows: intervals, confounders and the causes of errors."""
+    low, high = uncertainty.importance_intervals(session, groups)
+    arrays: Arrays = {
+        "low": (low, ("concept",)),
+        "high": (high, ("concept",)),
+        "error_concept": (session.on_worker(confounders.concepts_behind_errors), ("run_image",)),
+    }
+    table = session.on_worker(confounders.confounders)
+    return Measured({"confounders": table.to_dict("records")}, arrays)
+
+
+def _stability(
+    run: StoredRun, inputs: Inputs, audited: np.ndarray, pool: Pool, options: AuditOptions
+) -> np.ndarray:
+    if run.traits.overlapping:
+        warn_if_given(options, "seeds", f"on a run of --method {run.plan.settings.method}")
+    elif options.seeds and run.n_concepts:
+        sample = replace(inputs, images=inputs.images.subset(audited.tolist()))
+        return uncertainty.stability(run, sample, audited, options.seeds, pool, options.batch_size)
+    return np.full(run.n_concepts, np.nan)

@@ -1,7 +1,7 @@
-"""From the model's answers on a concept's pairs to its effects, their intervals and its outcome.
+"""From the model's answers on pairs of images to effects, their intervals and an outcome.
 
 An effect is a change in log-odds, as a share of the mean gap between carriers and partners. So 1
-means that the concept alone accounts for the difference between the two.
+means that what was exchanged alone accounts for the difference between the two.
 """
 
 import math
@@ -21,8 +21,11 @@ from eclad_rapids.runs.outcomes import (
 )
 from eclad_rapids.runs.summary import HANDFUL
 
+VARIANTS = ("carrier", "take_out", "take_out_sham", "partner", "paste", "paste_sham")
+"""The images that one pair gives."""
+
 SMALLEST_EFFECT = 0.1  # An effect below this counts as none.
-_MAX_SHAM_FLIPS = 0.25  # Beyond this, the seam itself decides the answer.
+MAX_SHAM_FLIPS = 0.25  # Beyond this, the seam itself decides the answer.
 
 
 class Interval(NamedTuple):
@@ -54,7 +57,7 @@ class Result(NamedTuple):
 
     @property
     def is_valid(self) -> bool:
-        return self.sham_flips <= _MAX_SHAM_FLIPS
+        return self.sham_flips <= MAX_SHAM_FLIPS
 
     @property
     def shows_effect(self) -> bool:
@@ -63,6 +66,16 @@ class Result(NamedTuple):
     @property
     def shows_none(self) -> bool:
         return self.raw.is_negligible or (self.is_valid and self.net.is_negligible)
+
+
+def with_answers(pairs: pd.DataFrame, odds: np.ndarray, top: np.ndarray) -> pd.DataFrame:
+    """Add the model's (pair, variant) log-odds and top outputs to a table of pairs.
+
+    Each row gains `<variant>_odds`, and `<variant>_wins`, which says that its `output` is the top.
+    """
+    columns = {f"{name}_odds": odds[:, i] for i, name in enumerate(VARIANTS)}
+    columns |= {f"{name}_wins": top[:, i] == pairs["output"] for i, name in enumerate(VARIANTS)}
+    return pairs.assign(**columns)
 
 
 def changes(pairs: pd.DataFrame, variant: str) -> tuple[pd.Series, pd.Series]:
@@ -82,21 +95,43 @@ def _result(pairs: pd.DataFrame, experiment: str) -> Result:
     return Result(raw, net, flips.mean(), sham_flips.mean())
 
 
-def judge(pairs: pd.DataFrame) -> dict[str, Any]:
-    """Return one concept's row of the table of outcomes, from its rows of `run_pairs`."""
-    results = {experiment: _result(pairs, experiment) for experiment in EXPERIMENTS}
-    outcome, reason = _outcome(list(results.values()), pairs["unit"].nunique())
-    effects = [result.net.mean for result in results.values() if result.is_valid]
-    row = {
-        "outcome": outcome,
-        "reason": reason,
-        "pairs": len(pairs),
-        "effect": max(effects, default=np.nan),
-    }
+def _results(pairs: pd.DataFrame) -> dict[str, Result]:
+    """Return what pasting and taking out showed, from a table of pairs `with_answers`."""
+    return {experiment: _result(pairs, experiment) for experiment in EXPERIMENTS}
+
+
+def figures_of(pairs: pd.DataFrame) -> dict[str, float]:
+    """Return the `MEASURES` of both experiments, under names such as `paste_flips`."""
+    return _figures(_results(pairs), len(pairs))
+
+
+def _figures(results: dict[str, Result], n_pairs: int) -> dict[str, float]:
+    figures: dict[str, float] = {"pairs": n_pairs}
     for experiment, result in results.items():
         values = (*result.net, result.flips, result.sham_flips)
-        row |= {f"{experiment}_{name}": value for name, value in zip(MEASURES, values, strict=True)}
-    return row
+        names = (f"{experiment}_{measure}" for measure in MEASURES)
+        figures |= dict(zip(names, map(float, values), strict=True))
+    return figures
+
+
+def typical_pair(pairs: pd.DataFrame) -> Any:
+    """Return the row whose effects are the median ones, as a named tuple."""
+    total = changes(pairs, "paste")[0] + changes(pairs, "take_out")[0]
+    middle = np.argsort(total.to_numpy(), kind="stable")[len(pairs) // 2]
+    return next(pairs.iloc[[middle]].itertuples())
+
+
+def odds_of(pair: Any) -> list[float]:
+    """Return a pair's log-odds, in the order of `VARIANTS`."""
+    return [getattr(pair, f"{name}_odds") for name in VARIANTS]
+
+
+def judge(pairs: pd.DataFrame) -> dict[str, Any]:
+    """Return one concept's row of the table of outcomes, from its pairs `with_answers`."""
+    results = _results(pairs)
+    outcome, reason = _outcome(list(results.values()), pairs["unit"].nunique())
+    effect = max((each.net.mean for each in results.values() if each.is_valid), default=np.nan)
+    return {"outcome": outcome, "reason": reason, "effect": effect} | _figures(results, len(pairs))
 
 
 def _outcome(results: list[Result], n_units: int) -> tuple[str, str]:

@@ -4,25 +4,27 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 from scipy import ndimage
 
 from eclad_rapids.audits.worker import AuditWorker
-from eclad_rapids.images.masks import MaskFiles
 from eclad_rapids.lads.importance import mean_or_zero
-from eclad_rapids.runs.ground_truth import MaskLegend
 
 N_PICTURES = 6  # how many images keep their evidence maps, for the report
+_THUMBNAIL = (48, 48)
 _DEVIATIONS = 3  # evidence starts this many median absolute deviations above the median
 
 
 class Evidence(NamedTuple):
     """Holds how much evidence one image has, and how much of it lies outside the masks."""
 
-    place: int  # the image's index in the job
+    position: int  # of the image, in the run
     total: float
     outside: np.ndarray  # per concept
     area_outside: np.ndarray  # per concept, as a share of the image
     share_outside: float  # of the image, whether or not a concept covers it
+    small_evidence: np.ndarray  # a flattened thumbnail of the map
+    small_allowed: np.ndarray  # the same of where it may lie
     maps: tuple[np.ndarray, np.ndarray] | None  # the evidence, and where it may lie
 
 
@@ -35,40 +37,45 @@ def _above_noise(values: np.ndarray) -> np.ndarray:
     return (above - _DEVIATIONS * np.median(abs(above))).clip(0)
 
 
-def _evidence_maps(worker: AuditWorker, block: int, labels: np.ndarray) -> Sequence[np.ndarray]:
-    """Return the evidence in a block's audited images: the run's own, or else from the model."""
-    chosen = worker.in_block(block)
-    if worker.run.traits.has_evidence_maps:
-        maps = worker.stored("evidence", chosen) / 255
-        is_for_own_class = worker.stored("evidence_class", chosen) == worker.images.classes[chosen]
-        maps *= (labels < worker.run.n_concepts) & is_for_own_class[:, None, None]
+def _evidence_maps(
+    worker: AuditWorker, chosen: np.ndarray, labels: np.ndarray
+) -> Sequence[np.ndarray]:
+    """Return the evidence in some images of a block: the run's own, or else from the model."""
+    run = worker.run
+    if run.traits.has_evidence_maps:
+        maps = run.rows_of("evidence", chosen) / 255
+        is_for_own_class = run.rows_of("evidence_class", chosen) == worker.images.classes[chosen]
+        maps *= (labels < run.n_concepts) & is_for_own_class[:, None, None]
         # Each image counts equally, or a few with diffuse evidence would outweigh the rest.
         return list(mean_or_zero(maps, maps.sum(axis=(1, 2), keepdims=True)))
-    maps = worker.engine.margin_maps(worker.pixels(chosen), worker.images.groups(chosen))
+    maps = worker.engine.margin_maps(worker.pixels(chosen), worker.images.groups(chosen.tolist()))
     return [_above_noise(values) for values in maps]
 
 
-def locate_evidence(
-    worker: AuditWorker, block: int, masks: MaskFiles, legend: MaskLegend, margin: float
-) -> list[Evidence]:
+def _thumbnail(values: np.ndarray) -> np.ndarray:
+    small = Image.fromarray(values.astype(np.float32)).resize(_THUMBNAIL, Image.Resampling.BOX)
+    return np.asarray(small).ravel()
+
+
+def locate_evidence(worker: AuditWorker, block: int) -> list[Evidence]:
     """Measure the evidence outside the masks in a block's audited images.
 
     An image whose mask marks no important primitive is left out.
     """
-    plan, n_concepts = worker.plan, worker.run.n_concepts
-    chosen = worker.in_block(block)
+    plan, n_concepts, region = worker.plan, worker.run.n_concepts, worker.region
+    chosen = worker.in_block(block, region.sample)
     labels = worker.regions(chosen)
-    maps = _evidence_maps(worker, block, labels)
+    maps = _evidence_maps(worker, chosen, labels)
     found = []
-    for index, evidence, concepts in zip(chosen, maps, labels, strict=True):
-        primitives = masks.read(index, plan.preprocessing.size, legend.white)
-        if (marked := np.isin(primitives, list(legend.important))).any():
-            allowed = ndimage.distance_transform_edt(~marked) <= margin
+    for position, evidence, concepts in zip(chosen.tolist(), maps, labels, strict=True):
+        if (marked := region.marked(position)).any():
+            allowed = ndimage.distance_transform_edt(~marked) <= region.margin
             is_outside = ~allowed & (concepts < n_concepts)
             outside = np.bincount(concepts[is_outside], evidence[is_outside], n_concepts)
             area = np.bincount(concepts[is_outside], minlength=n_concepts) / plan.n_pixels
-            total, share = evidence.sum(), (~allowed).mean()
-            found.append(Evidence(index, total, outside, area, share, (evidence, allowed)))
+            shares = (evidence.sum(), outside, area, (~allowed).mean())
+            small = (_thumbnail(evidence), _thumbnail(allowed))
+            found.append(Evidence(position, *shares, *small, (evidence, allowed)))
     return ranked_keeping_top_maps(found)
 
 

@@ -8,6 +8,7 @@ An exchange must not touch the partner's own evidence. If it did, pasting bare b
 "work" by covering that up.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ from eclad_rapids.runs.regions import masks_of, union_of
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
 
+ROLES = ["carrier", "partner", "donor"]
+
 _MIN_PAIRS, _MAX_PAIRS = 8, 24  # for one concept
 _ALL_PAIRS = 2400  # With many concepts, each gets fewer.
 _MAX_EXTRA_IMAGES = 500  # that may be partners or donors without being carriers
@@ -30,7 +33,7 @@ _SIDE = 32  # of a thumbnail
 
 
 def choose_carriers(
-    run: StoredRun, audited: np.ndarray, *, only_audited: bool
+    run: StoredRun, audited: np.ndarray, only_audited: bool
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """Draw each concept's carriers, from the `audited` images first.
 
@@ -58,43 +61,55 @@ def choose_carriers(
 
 
 class Thumbnails(NamedTuple):
-    """Holds small versions of the job's images and masks, by which partners are chosen."""
+    """Holds small versions of some images and masks, by which partners are chosen.
 
-    pixels: np.ndarray  # (image, value)
-    evidence: np.ndarray  # (image, y, x): the main concepts that may tell the image's own class
+    Images are known by their positions in the run.
+    """
+
+    pixels: dict[int, np.ndarray]  # (value,)
+    evidence: dict[int, np.ndarray]  # (y, x): the main concepts that may tell the image's own class
     masks: dict[tuple[int, int], np.ndarray]  # (y, x), by carrier and concept
 
     @classmethod
-    def joined(cls, parts: list["Thumbnails"]) -> "Thumbnails":
-        pixels, evidence, masks = zip(*parts, strict=True)
-        by_pair = {pair: mask for part in masks for pair, mask in part.items()}
-        return cls(np.concatenate(pixels), np.concatenate(evidence), by_pair)
+    def joined(cls, parts: Iterable["Thumbnails"]) -> "Thumbnails":
+        whole = cls({}, {}, {})
+        for part in parts:
+            whole.pixels.update(part.pixels)
+            whole.evidence.update(part.evidence)
+            whole.masks.update(part.masks)
+        return whole
 
 
-def _small_masks(masks: np.ndarray) -> np.ndarray:
+def small_masks(masks: np.ndarray) -> np.ndarray:
     """Shrink (mask, y, x) masks to thumbnails, with a margin of one cell."""
     cells = functional.adaptive_max_pool2d(torch.from_numpy(masks).float(), _SIDE)
     return functional.max_pool2d(cells, 3, 1, 1).numpy() > 0
 
 
-def thumbnails(worker: AuditWorker, block: int, carriers: pd.DataFrame) -> Thumbnails:
-    """Make the thumbnails of the job's images in a block."""
-    chosen = worker.in_block(block)
+def thumbnails(
+    worker: AuditWorker, block: int, positions: np.ndarray, carriers: pd.DataFrame
+) -> Thumbnails:
+    """Make the thumbnails of the images at `positions` that lie in a block."""
+    run, chosen = worker.run, worker.in_block(block, positions)
     planes = worker.pixels(chosen).permute(0, 3, 1, 2).float()
-    regions = dict(zip(chosen, worker.regions(chosen), strict=True))
-    classes = worker.plan.class_positions(worker.stored("predicted_class", chosen))
-    is_telling = worker.run.summary.telling_concepts.T[classes] & (classes >= 0)[:, None]
-    is_telling &= worker.stored("pixel_count", chosen) > 0
-    sizes = is_telling * abs(worker.run.summary.importance)
+    regions = dict(zip(chosen.tolist(), worker.regions(chosen), strict=True))
+    classes = worker.plan.class_positions(run.rows_of("predicted_class", chosen))
+    is_telling = run.summary.telling_concepts.T[classes] & (classes >= 0)[:, None]
+    is_telling &= run.rows_of("pixel_count", chosen) > 0
+    sizes = is_telling * abs(run.summary.importance)
     is_main = is_telling & (sizes >= sizes.max(axis=1, keepdims=True, initial=0) / 2)
     evidence = list(map(union_of, regions.values(), map(np.flatnonzero, is_main)))
     here = carriers[carriers["carrier"].isin(chosen)]
     masks = {
-        (carrier, concept): _small_masks(masks_of(regions[carrier], [concept]))[0]
+        (carrier, concept): small_masks(masks_of(regions[carrier], [concept]))[0]
         for carrier, concept in zip(here["carrier"], here["concept"], strict=True)
     }
     pixels = functional.adaptive_avg_pool2d(planes, _SIDE).flatten(1).numpy()
-    return Thumbnails(pixels, _small_masks(np.stack(evidence)), masks)
+    return Thumbnails(
+        dict(zip(regions, pixels, strict=True)),
+        dict(zip(regions, small_masks(np.stack(evidence)), strict=True)),
+        masks,
+    )
 
 
 def choose_partners(
@@ -102,24 +117,27 @@ def choose_partners(
 ) -> pd.DataFrame:
     """Add each row's `partner` and `donor`, and drop the rows for which there is none.
 
-    All three are indices into the thumbnails and the `predicted` outputs. A partner whose evidence
-    is clear of the mask is preferred. Within a concept none is used twice, so that its pairs are
-    independent. A pair `is_contested` if that evidence is most of what the mask covers.
+    `predicted` has the top output of each of the run's images. A partner whose evidence is clear of
+    the mask is preferred. Within a concept none is used twice, so that its pairs are independent.
+    A pair `is_contested` if that evidence is most of what the mask covers.
     """
-    distances = euclidean_distances(small.pixels)
-    evidence = small.evidence.reshape(len(predicted), -1).astype(np.float32)
-    is_same_class = predicted[:, None] == predicted
+    images = np.array(sorted(small.pixels))
+    outputs = predicted[images]
+    distances = euclidean_distances(np.stack([small.pixels[image] for image in images]))
+    evidence = np.array([small.evidence[image].ravel() for image in images], np.float32)
+    is_same_class = outputs[:, None] == outputs
     np.fill_diagonal(is_same_class, False)
     donors = np.where(is_same_class, distances, np.inf).argmin(axis=1)
     parts = [carriers.iloc[:0].assign(partner=0, donor=0, is_contested=False)]
     for concept, rows in carriers.groupby("concept"):
-        own = rows["carrier"].to_numpy()
-        others = np.flatnonzero((predicted != predicted[own[0]]) & is_same_class.any(axis=1))
-        masks = np.stack([small.masks[carrier, concept].ravel() for carrier in own])
+        own = np.searchsorted(images, rows["carrier"])
+        others = np.flatnonzero((outputs != outputs[own[0]]) & is_same_class.any(axis=1))
+        masks = np.stack([small.masks[carrier, concept].ravel() for carrier in rows["carrier"]])
         covered = masks @ evidence[others].T / masks.sum(axis=1, keepdims=True)
         costs = distances[np.ix_(own, others)] + (covered > 0) * (1 + distances.max())
         kept, matched = linear_sum_assignment(costs)
         partners = others[matched]
-        chosen = {"partner": partners, "donor": donors[partners]}
+        chosen = {"partner": images[partners], "donor": images[donors[partners]]}
         parts.append(rows.iloc[kept].assign(**chosen, is_contested=covered[kept, matched] >= 0.5))
-    return pd.concat(parts, ignore_index=True)
+    pairs = pd.concat(parts, ignore_index=True)
+    return pairs.assign(output=predicted[pairs["carrier"]])

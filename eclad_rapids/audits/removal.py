@@ -6,27 +6,23 @@ import numpy as np
 import torch
 from scipy import stats
 
-from eclad_rapids._progress import track
 from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.audits.session import Arrays, AuditSession, Measured
 from eclad_rapids.audits.worker import AuditWorker
-from eclad_rapids.execution.pools import Session
 from eclad_rapids.runs.regions import masks_of
-from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
 
 _CONCEPTS_TO_REMOVE = 10  # the most important ones
 
 
-def check_removal(
-    session: Session, run: StoredRun, positions: np.ndarray
-) -> tuple[dict[str, np.ndarray], float | None]:
+def check_removal(session: AuditSession) -> Measured:
     """Measure the effect of removing each top concept, and its rank correlation with RI."""
-    blocks = run.plan.blocks_holding(positions)
+    run, audited = session.run, session.audited
     concepts = run.summary.ranking[:_CONCEPTS_TO_REMOVE]
     if not len(concepts):
-        return {"removal": np.empty(0), "random_removal": np.empty(0)}, None
-    parts = session.map(_remove_concepts, blocks, concepts.tolist())
-    results = np.abs(np.concatenate(list(track(parts, "Removing concepts", len(blocks)))))
+        return _measured(np.empty(0), np.empty(0), None)
+    parts = session.by_block("Removing concepts", _remove_concepts, audited, audited, concepts)
+    results = np.abs(np.concatenate(parts))
     seen = ~np.isnan(results).all(axis=(0, 2))
     means = np.full((3, run.n_concepts), np.nan)
     means[:, concepts[seen]] = np.nanmean(results[:, seen], axis=0).T
@@ -36,10 +32,17 @@ def check_removal(
     effect = (removal / area)[concepts[seen]]
     is_defined = seen.sum() > 2 and np.ptp(importance) > 0 and np.ptp(effect) > 0
     agreement = float(stats.spearmanr(importance, effect).statistic) if is_defined else None
-    return {"removal": removal, "random_removal": random}, agreement
+    return _measured(removal, random, agreement)
 
 
-def _remove_concepts(worker: AuditWorker, block: int, concepts: Sequence[int]) -> np.ndarray:
+def _measured(removal: np.ndarray, random: np.ndarray, agreement: float | None) -> Measured:
+    arrays: Arrays = {"removal": (removal, ("concept",)), "random_removal": (random, ("concept",))}
+    return Measured({"agreement": agreement}, arrays)
+
+
+def _remove_concepts(
+    worker: AuditWorker, block: int, positions: np.ndarray, concepts: Sequence[int]
+) -> np.ndarray:
     """Measure what removing each concept does in a block's audited images.
 
     The result has shape (image, concept, 3), and is NaN where the concept is absent. It holds the
@@ -47,13 +50,13 @@ def _remove_concepts(worker: AuditWorker, block: int, concepts: Sequence[int]) -
     same for its shape moved at random, and its share of the image.
     """
     plan = worker.plan
-    chosen = worker.in_block(block)
+    chosen = worker.in_block(block, positions)
     pixels, labels = worker.pixels(chosen), worker.regions(chosen)
     results = np.full((len(chosen), len(concepts), 3), np.nan)
     for index, image, concept_map, result in zip(chosen, pixels, labels, results, strict=True):
         masks = masks_of(concept_map, concepts)
         present = is_present(masks.sum(axis=(1, 2)), plan)
-        rng = random_generator(plan.settings.seed, Stream.RANDOM_REMOVAL, worker.positions[index])
+        rng = random_generator(plan.settings.seed, Stream.RANDOM_REMOVAL, index)
         moved = [np.roll(mask, rng.integers(mask.shape), (0, 1)) for mask in masks[present]]
         regions = np.stack([np.zeros_like(masks[0]), *masks[present], *moved])
         colour = image.float().mean(dim=(0, 1))

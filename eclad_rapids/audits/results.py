@@ -1,13 +1,16 @@
 """An audit, read from its run's store."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from eclad_rapids._files import StrPath
-from eclad_rapids.audits import confounders
-from eclad_rapids.audits.verdict import classes_beyond, verdict
+from eclad_rapids.audits import confounders, leakage
+from eclad_rapids.audits.findings.finding import SHORTCUT
+from eclad_rapids.audits.findings.masks import classes_beyond
+from eclad_rapids.audits.verdict import Verdict, verdict_of
 from eclad_rapids.runs.run import Run, reopen_run
 
 SECTION = "audit"
@@ -42,7 +45,7 @@ def read_audit(run: Run | StrPath) -> "Audit | None":
 
 
 class Audit:
-    """Evidence on whether a run can be trusted. `audit` and `read_audit` return one.
+    """A verdict on a model, with its evidence. `check`, `audit` and `read_audit` return one.
 
     Parameters
     ----------
@@ -57,13 +60,14 @@ class Audit:
     >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
     >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
     >>> result = eclad.audit(run, model=model, seeds=0)
-    >>> result.verdict  # doctest: +ELLIPSIS
-    'The...'
+    >>> result.outcome  # This untrained model is no better than chance.
+    'doubt'
     >>> result.failed
     False
     """
 
     def __init__(self, run: Run) -> None:
+        self._public_run = run
         self._run = reopen_run(run)
         self._details: dict[str, Any] = self._run.attributes[SECTION]
         self._columns = {
@@ -74,15 +78,62 @@ class Audit:
     def __repr__(self) -> str:
         return f"<Audit of {self._run.path}: {self.verdict}>"
 
+    @cached_property
+    def _verdict(self) -> Verdict:
+        return verdict_of(self._run, self, self._details)
+
+    @property
+    def run(self) -> Run:
+        """The run that was audited."""
+        return self._public_run
+
+    @property
+    def outcome(self) -> str:
+        """The verdict in one word: "shortcut", "doubt" or "none-found"."""
+        return self._verdict.outcome
+
     @property
     def verdict(self) -> str:
-        """The audit's conclusion in one sentence, as the report begins with it."""
-        return verdict(self._run, self)[0].text
+        """The audit's conclusion and its cause, as the report begins with it."""
+        return self._verdict.headline
+
+    @property
+    def next_step(self) -> str:
+        """What to do about the verdict."""
+        return self._verdict.next_step
 
     @property
     def findings(self) -> list[str]:
-        """The findings behind the verdict, in plain sentences."""
-        return [finding.text for finding in verdict(self._run, self)[1]]
+        """The findings behind the verdict in plain sentences, the worst first."""
+        return [finding.text for finding in self._verdict.findings]
+
+    @property
+    def checks(self) -> list[dict[str, Any]]:
+        """A dict for each finding, with its `kind`, `outcome`, `concept`, `figures` and `text`.
+
+        Its outcome is one of the verdict's three, or else "note", "inconclusive" or "untested".
+        `concept` is None unless the finding is about one.
+        """
+        return [finding.as_check() for finding in self._verdict.findings]
+
+    @property
+    def accuracy(self) -> pd.DataFrame:
+        """A table of the number of `images` and their `accuracy`, for each `split` and `class`.
+
+        The split is a manifest's column of that name, and is missing if there is none.
+        """
+        return leakage.accuracy_table(self._run)
+
+    @property
+    def twins(self) -> pd.DataFrame | None:
+        """The `name`, `class` and `split` of each image that has a twin. None in an older audit.
+
+        Twins are exact or near copies, and share a number in `group`. An image is `exact` if
+        another has the very same content.
+        """
+        if "twins" not in self._details:
+            return None
+        return leakage.twin_table(self._run, self._run.store.read(f"{SECTION}/twin_group"))
 
     @property
     def shortcuts(self) -> pd.DataFrame | None:
@@ -97,9 +148,18 @@ class Audit:
 
     @property
     def failed(self) -> bool:
-        """Whether `fail_above` was given, and a judged class has more evidence outside."""
-        limit = self._details["fail_above"]
-        return limit is not None and not classes_beyond(self.shortcuts, limit).empty
+        """Whether the outcome reaches `fail_on`, or a judged class exceeds `fail_above`."""
+        return self._failure is not None
+
+    @property
+    def _failure(self) -> str | None:
+        """Say why the audit has failed, if it has."""
+        level, limit = self._details.get("fail_on"), self._details["fail_above"]
+        if level is not None and self.outcome in (SHORTCUT, level):
+            return f"The outcome reaches --fail-on {level}."
+        if limit is not None and not classes_beyond(self.shortcuts, limit).empty:
+            return f"A class has over {limit} of its evidence outside the masks."
+        return None
 
     @property
     def concepts(self) -> pd.DataFrame:

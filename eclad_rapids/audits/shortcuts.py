@@ -7,6 +7,7 @@ import pandas as pd
 from PIL import Image
 
 from eclad_rapids.audits.evidence_outside import Evidence
+from eclad_rapids.audits.session import Arrays
 from eclad_rapids.errors import InputError
 from eclad_rapids.images.previews import preview
 from eclad_rapids.images.sources import ImageSource
@@ -27,8 +28,8 @@ def by_class(found: Sequence[Evidence], images: ImageSource, *, has_noise: bool)
     if not found:
         raise InputError("No audited image has anything marked in its mask. Check --masks.")
     groups: dict[int, list[Evidence]] = {}
-    for image in sorted(found, key=lambda image: image.place):
-        groups.setdefault(images.classes[image.place], []).append(image)
+    for image in sorted(found, key=lambda image: image.position):
+        groups.setdefault(images.classes[image.position], []).append(image)
     rows = []
     for position, group in groups.items():
         total = np.sum([image.total for image in group])
@@ -54,18 +55,16 @@ def by_class(found: Sequence[Evidence], images: ImageSource, *, has_noise: bool)
     return table.assign(judged=strength >= _MIN_STRENGTH if has_noise else strength > 0)
 
 
-def pictures(
-    found: Sequence[Evidence], images: ImageSource, positions: np.ndarray
-) -> dict[str, tuple[np.ndarray, tuple[str, ...]]]:
+def pictures(found: Sequence[Evidence], images: ImageSource) -> Arrays:
     """Return the arrays to store, with their dimensions, for the images that kept their maps."""
-    shown = [(image.place, *image.maps) for image in found if image.maps is not None]
+    shown = [(image.position, *image.maps) for image in found if image.maps is not None]
     pixels = np.stack([preview(images, index) for index, _, _ in shown])
     size = pixels.shape[1:3]
     maps = (Image.fromarray(evidence.astype(np.float32)) for _, evidence, _ in shown)
     evidence = np.array([full.resize(size[::-1], Image.Resampling.BOX) for full in maps])
     allowed = resize_labels(np.stack([mask for _, _, mask in shown]), size)
     return {
-        "image": (positions[[index for index, _, _ in shown]], ("picture",)),
+        "image": (np.array([index for index, _, _ in shown]), ("picture",)),
         "pixels": (pixels, ("picture", "y", "x", "colour")),
         "evidence": (evidence, ("picture", "y", "x")),
         "allowed": (allowed.astype(np.uint8), ("picture", "y", "x")),

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,10 @@ import pandas as pd
 from eclad_rapids._files import scratch_folder
 from eclad_rapids._progress import quiet, track
 from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.audits.session import AuditSession
+from eclad_rapids.audits.worker import AuditWorker
 from eclad_rapids.errors import InputError
-from eclad_rapids.execution.pools import Pool
+from eclad_rapids.execution.pools import Pool, Task
 from eclad_rapids.lads import importance
 from eclad_rapids.methods.extract import complete_run
 from eclad_rapids.pipeline.inputs import Inputs
@@ -39,29 +42,40 @@ def resampling_units(run: StoredRun, column: str | None) -> np.ndarray:
     return units
 
 
-def importance_intervals(run: StoredRun, units: np.ndarray) -> np.ndarray:
+def importance_intervals(session: AuditSession, units: np.ndarray) -> np.ndarray:
     """Return the 95% interval of |RI|, of shape (2, concept).
 
     It is NaN for a method whose importance is no sum over the images.
     """
+    run = session.run
     if run.traits.has_sensitivities:
-        resampled = _resampled_sensitivities(run, units)
+        totals = zip(*_summed(session, _sensitivity_totals, units), strict=True)
+        resampled = np.array([_relative_importance(*drawn) for drawn in totals])
     elif run.traits.has_evidence_maps and run.n_concepts:
-        resampled = _resampled_shares(run, units)
+        held, images = _summed(session, _share_totals, units)
+        resampled = importance.importance_from_shares(importance.mean_or_zero(held, images))
     else:
         return np.full((2, run.n_concepts), np.nan)
     return np.quantile(np.abs(resampled), [0.025, 0.975], axis=0)
 
 
-def _bootstrap_weights(run: StoredRun, units: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """Yield each block's rows, with their (resample, image) weights.
+def _summed(session: AuditSession, task: Task, units: np.ndarray) -> np.ndarray:
+    """Add up a task's totals over all blocks. They can be large, so a task takes many blocks."""
+    n_tasks = min(session.workers.window, session.run.plan.n_blocks)
+    parts = session.workers.map(task, range(n_tasks), n_tasks, units)
+    return reduce(np.add, track(parts, "Resampling", n_tasks))
+
+
+def _bootstrap_weights(
+    run: StoredRun, first: int, step: int, units: np.ndarray
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield the rows of every `step`th block, with their (resample, image) weights.
 
     The Poisson bootstrap draws each unit's weight on its own, so the store can be read block by
     block.
     """
     plan = run.plan
-    for block in track(range(plan.n_blocks), "Resampling", plan.n_blocks):
-        rows = plan.rows(block)
+    for rows in map(plan.rows, range(first, plan.n_blocks, step)):
         draws = (
             random_generator(plan.settings.seed, Stream.IMPORTANCE_BOOTSTRAP, unit)
             for unit in units[rows]
@@ -69,23 +83,26 @@ def _bootstrap_weights(run: StoredRun, units: np.ndarray) -> Iterator[tuple[slic
         yield rows, np.column_stack([rng.poisson(size=_RESAMPLES) for rng in draws]).astype(float)
 
 
-def _resampled_shares(run: StoredRun, units: np.ndarray) -> np.ndarray:
-    """Return the evidence method's importances, as (resample, concept)."""
-    store, concept_classes = run.store, run.store.read("concept_class")
-    held, images = np.zeros((2, _RESAMPLES, run.n_concepts))
-    for rows, weights in _bootstrap_weights(run, units):
+def _share_totals(worker: AuditWorker, first: int, step: int, units: np.ndarray) -> np.ndarray:
+    """Return each concept's evidence and its class's images, as (2, resample, concept)."""
+    run, store = worker.run, worker.store
+    concept_classes = store.read("concept_class")
+    held, images = totals = np.zeros((2, _RESAMPLES, run.n_concepts))
+    for rows, weights in _bootstrap_weights(run, first, step, units):
         concepts, shares = store.read("regions/concept", rows), store.read("regions/share", rows)
         image, region = np.nonzero(concepts != NO_CONCEPT)
         np.add.at(held.T, concepts[image, region], (weights[:, image] * shares[image, region]).T)
         images += weights @ (store.read("evidence_class", rows)[:, None] == concept_classes)
-    return importance.importance_from_shares(importance.mean_or_zero(held, images))
+    return totals
 
 
-def _resampled_sensitivities(run: StoredRun, units: np.ndarray) -> np.ndarray:
-    """Return ECLAD's RI, as (resample, concept)."""
-    store, groups = run.store, run.groups()
-    pixels, own, everywhere = np.zeros((3, _RESAMPLES, run.n_concepts, run.plan.n_classes))
-    for rows, weights in _bootstrap_weights(run, units):
+def _sensitivity_totals(
+    worker: AuditWorker, first: int, step: int, units: np.ndarray
+) -> np.ndarray:
+    """Return what `_relative_importance` takes, as (3, resample, concept, class)."""
+    run, store, groups = worker.run, worker.store, worker.run.groups()
+    pixels, own, everywhere = totals = np.zeros((3, _RESAMPLES, run.n_concepts, run.plan.n_classes))
+    for rows, weights in _bootstrap_weights(run, first, step, units):
         sums, counts = store.read("sensitivity_sum", rows), store.read("pixel_count", rows)
         everywhere += np.tensordot(weights, sums, 1)
         in_block = groups[rows].toarray() > 0
@@ -93,16 +110,16 @@ def _resampled_sensitivities(run: StoredRun, units: np.ndarray) -> np.ndarray:
             members = in_block[:, k]
             pixels[..., k] += weights[:, members] @ counts[members]
             own[..., k] += weights[:, members] @ sums[members, :, k]
-    resampled = []
-    for drawn_pixels, drawn_own, drawn_everywhere in zip(pixels, own, everywhere, strict=True):
-        drawn = importance.ClassTotals(
-            pixels=drawn_pixels,
-            own=drawn_own,
-            rivals=drawn_own * np.nan,  # CS does not read these.
-            elsewhere=drawn_everywhere - drawn_own,
-        )
-        resampled.append(importance.relative_importance(importance.contrastive_sensitivity(drawn)))
-    return np.array(resampled)
+    return totals
+
+
+def _relative_importance(pixels: np.ndarray, own: np.ndarray, everywhere: np.ndarray) -> np.ndarray:
+    """Return ECLAD's RI from one resample's (concept, class) totals."""
+    rivals = own * np.nan  # CS does not read these.
+    drawn = importance.ClassTotals(
+        pixels=pixels, own=own, rivals=rivals, elsewhere=everywhere - own
+    )
+    return importance.relative_importance(importance.contrastive_sensitivity(drawn))
 
 
 def stability(

@@ -1,17 +1,25 @@
-"""The worker that runs a finished run's model again, on some of the run's images."""
+"""The worker that runs a finished run's model again, on images as they are or edited."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from eclad_rapids.audits.expected_region import ExpectedRegion
 from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.execution.job import Job
+from eclad_rapids.execution.journal import Journal
 from eclad_rapids.methods.base.worker import RunWorker
 from eclad_rapids.methods.eclad.engine import Engine
+
+SCAN_STAGE = "scan"
+
+Edit = Callable[..., torch.Tensor]
+"""Makes (row, variant, y, x, channel) images from (row, role, y, x, channel) ones."""
 
 
 class AuditEngine(Engine):
@@ -38,36 +46,73 @@ def log_odds(logits: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
     return logits.gather(1, own)[:, 0] - logits.scatter(1, own, -torch.inf).logsumexp(dim=1)
 
 
-class AuditWorker(RunWorker):
-    """Runs the model on some of a run's images.
+class Shared(NamedTuple):
+    """Holds what an audit's job sends to each worker, as its `extra`."""
 
-    Those are the job's images, and its `extra` holds their sorted positions in the run.
-    """
+    scan: Journal
+    region: ExpectedRegion | None
+
+
+class AuditWorker(RunWorker):
+    """Runs a finished run's model on its images, which tasks name by their positions in the run."""
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
-        self.positions: np.ndarray = job.extra
+        self.shared: Shared = job.extra
         self.engine = AuditEngine(self.load_model(), self.plan, self.batching)
+
+    @property
+    def region(self) -> ExpectedRegion:
+        assert self.shared.region is not None
+        return self.shared.region
+
+    @cached_property
+    def scanned(self) -> dict[str, np.ndarray]:
+        """What the finished scan has recorded about every image."""
+        names = (f"{SCAN_STAGE}/{block}" for block in range(self.plan.n_blocks))
+        records = list(map(self.shared.scan.load, names))
+        return {name: np.concatenate([record[name] for record in records]) for name in records[0]}
 
     @cached_property
     def _digests(self) -> np.ndarray:
-        return self.store.read("image_digest")[self.positions]
+        return self.store.read("image_digest")
 
-    def in_block(self, block: int) -> range:
-        """Return the indices in the job of a block's images."""
-        return self.plan.indices_in_block(block, self.positions)
+    def in_block(self, block: int, positions: np.ndarray) -> np.ndarray:
+        """Return those of some sorted positions that lie in a block."""
+        return positions[self.plan.indices_in_block(block, positions)]
 
-    def pixels(self, indices: Sequence[int]) -> torch.Tensor:
-        """Read some of the job's images, and refuse those that have changed since the run."""
-        batch = self.images.read_many(indices, self.device)
-        differs = batch.digests != self._digests[list(indices)]
-        if changed := [self.images.names[i] for i in np.compress(differs, indices)]:
+    def pixels(self, positions: np.ndarray) -> torch.Tensor:
+        """Read some images, and refuse those that have changed since the run."""
+        batch = self.images.read_many(positions.tolist(), self.device)
+        differs = batch.digests != self._digests[positions]
+        if changed := [self.images.names[i] for i in positions[differs]]:
             raise InputError(f"{some_of(changed)} changed since the run. Give its own --data.")
         return batch.pixels
 
-    def stored(self, name: str, indices: Sequence[int]) -> np.ndarray:
-        """Read an array's rows for some of the job's images, all of which are in one block."""
-        return self.run.rows_of(name, self.positions[list(indices)])
+    def regions(self, positions: np.ndarray) -> np.ndarray:
+        """Read the labels or masks of the images at some sorted positions."""
+        return self.run.rows_of(self.run.traits.region_array, positions)
 
-    def regions(self, indices: Sequence[int]) -> np.ndarray:
-        return self.stored(self.run.traits.region_array, indices)
+    def answers(
+        self, positions: np.ndarray, outputs: np.ndarray, edit: Edit, *arrays: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Run the model on edited images, and return its (row, variant) log-odds and top outputs.
+
+        Each row of `positions` names the images that one edit needs, and the log-odds are those of
+        the row's entry in `outputs`. `edit` gets some rows' images, and their part of `arrays`.
+        """
+        needed, places = np.unique(positions, return_inverse=True)
+        pixels, inputs = self.pixels(needed), (places.reshape(positions.shape), outputs, *arrays)
+
+        def run_batches() -> np.ndarray:
+            images, results = self.device.send(pixels), []
+            for part in slices(len(positions), self.batching.batch_size):
+                place, output, *rest = (torch.tensor(a[part]).to(images.device) for a in inputs)
+                edited = edit(images[place].float(), *rest)
+                logits = self.engine.logits(edited.flatten(0, 1))
+                odds = log_odds(logits, output.repeat_interleave(edited.shape[1]))
+                results.append(torch.stack([odds, logits.argmax(dim=1)]).view(2, len(place), -1))
+            return torch.cat(results, dim=1).cpu().numpy()
+
+        odds, top = self.batching.retrying(run_batches)
+        return odds, top.astype(int)

@@ -8,6 +8,7 @@ import typer
 from eclad_rapids._version import __version__
 from eclad_rapids.cli import (
     audit,
+    check,
     consistency,
     demo,
     doctor,
@@ -34,6 +35,7 @@ app = typer.Typer(
 
 for _function in (
     demo.demo,
+    check.check,
     extract.extract,
     explain.explain,
     report.report,

@@ -1,15 +1,19 @@
 """`eclad demo`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import eclad_rapids as eclad
+from eclad_rapids.cli.audit_output import describe_audit
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, with_flags
 from eclad_rapids.cli.output import describe_run
 from eclad_rapids.options.shared import DeviceOptions
+
+_CLEAN: dict[str, Any] = {"size": 128, "epochs": 12}
+_TAGGED: dict[str, Any] = {"size": 96, "epochs": 4, "turns": False}  # A shortcut is quick to learn.
 
 
 @with_flags(DeviceOptions)
@@ -17,15 +21,33 @@ def demo(
     arguments: Arguments,
     out: Annotated[Path, Option(help="The folder to write to.")] = Path("stores/demo"),
 ) -> Outcome:
-    """Draw a small dataset, train a model on it, and report its concepts. Needs no download."""
+    """Train two small models, show one's concepts, and catch the other's shortcut. No download."""
+    from eclad_rapids.synthetic.tags import copy_with_tag
+
     device = arguments["device"]
-    data = eclad.synthesize("AB", out / "data", per_class=80, size=128)
-    weights = out / "weights.safetensors"
-    if not weights.exists():
-        eclad.train(
-            "resnet18", data, out=weights, from_scratch=True, size=128, epochs=12, device=device
-        )
+    data = eclad.synthesize("AB", out / "data", per_class=80, size=_CLEAN["size"])
+    weights = _trained(data, out / "weights.safetensors", device=device, **_CLEAN)
     run = eclad.extract(
         None, data, weights=weights, out=out / "demo.zarr", device=device, workers=0
     )
-    return describe_run(run, eclad.write_report(run))
+    concepts = describe_run(run, eclad.write_report(run))
+
+    tagged = copy_with_tag(data, "A", out / "tagged")
+    weights = _trained(tagged, out / "tagged.safetensors", device=device, **_TAGGED)
+    result = eclad.check(
+        None, tagged, weights=weights, out=out / "tagged.zarr", device=device, workers=0
+    )
+    checked = describe_audit(result, eclad.write_report(result.run), only_alarms=True)
+    text = (
+        f"The concepts of a model that tells the letters A and B apart:\n{concepts.text}\n\n"
+        "`eclad check` on a second model, for which every A had a tag in its corner:\n"
+        f"{checked.text}"
+    )
+    return Outcome(concepts.document | {"check": checked.document}, text)
+
+
+def _trained(data: Path, weights: Path, **options: Any) -> Path:
+    """Train a model, unless an earlier call has."""
+    if not weights.exists():
+        eclad.train("resnet18", data, out=weights, from_scratch=True, **options)
+    return weights

@@ -46,6 +46,8 @@ def match_masks(
     classes: Sequence[str],
     images_here: Collection[str],
     unmasked: Collection[str],
+    *,
+    some_suffice: bool = False,
 ) -> list[str | None]:
     """Return the name of each image's mask.
 
@@ -53,6 +55,7 @@ def match_masks(
     that, it is the file whose path differs only in words such as "masks" and "images".
     None stands for an empty mask, in the `unmasked` classes and in MVTec's "good".
     `images_here` are files in `folder` that are images, and so not masks.
+    With `some_suffice`, any image may lack a mask as long as one has one.
     """
     by_stem, by_key = defaultdict(list), defaultdict(list)
     for file in sorted(files_below(folder)):
@@ -72,7 +75,7 @@ def match_masks(
         if not (found or class_name in unmasked or (is_mvtec and class_name == _MVTEC_GOOD)):
             missing.append(name)
         matched.append(found[0] if found else None)
-    if missing:
+    if missing and not (some_suffice and any(matched)):
         raise InputError(
             f"There is no mask for {some_of(missing, 3)}. Expected "
             f"{folder / _stem(missing[0])}.png or {_MVTEC_SUFFIX}.png. Add it, give the right "

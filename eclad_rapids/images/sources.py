@@ -109,6 +109,10 @@ class ImageSource(ABC):
                 "the old content back and run the same command again."
             )
 
+    def file_format(self, index: int) -> str:
+        """Return how an image was saved, such as "JPEG RGB", or "" if it comes from no file."""
+        return ""
+
     def stamp(self, index: int) -> int:
         """Return a number that is quick to get and changes if the image does, or `NO_STAMP`."""
         return NO_STAMP
@@ -162,6 +166,12 @@ class ImageFiles(ImageSource):
 
     def picture(self, index: int) -> Image.Image:
         return read_picture(self.root / self.names[index])
+
+    def file_format(self, index: int) -> str:
+        path = self.root / self.names[index]
+        with reading(path), path.open("rb") as file:
+            header = open_header(file)
+            return f"{header.format} {header.mode}"
 
     def stamp(self, index: int) -> int:
         path = self.root / self.names[index]

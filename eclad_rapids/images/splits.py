@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+import pandas as pd
+
 from eclad_rapids.errors import InputError, some_of
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
@@ -20,6 +22,18 @@ def _split_words(name: str) -> set[str]:
     """Return the words in a folder's name that suggest a split, such as "train" in "TrainSet"."""
     words = (word.lower().removesuffix("set") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))
     return _SPLIT_WORDS.intersection(words)
+
+
+def is_training_split(name: str) -> bool:
+    return any(word.startswith("train") for word in _split_words(name))
+
+
+def split_column(columns: pd.DataFrame) -> pd.Series | None:
+    """Return a manifest's column `split`, if it has one. "Train" and "train" are one split."""
+    for title, cells in columns.items():
+        if str(title).lower() == "split":
+            return cells.groupby(cells.str.normalize("NFKC").str.casefold()).transform("first")
+    return None
 
 
 def _subfolders(names: Sequence[str]) -> dict[str, set[str]]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -28,15 +28,17 @@ class ModelCard:
     class_names: tuple[str, ...] | None = None
     weights: str | None = None
     warnings: tuple[str, ...] = ()  # about what had to be assumed in order to load it
+    trained_on: tuple[int, ...] | None = None  # the digests of the training images, if known
 
 
 def write_weights(path: Path, module: nn.Module, card: ModelCard) -> None:
-    """Write a safetensors file with the model's name, preprocessing and classes as metadata."""
+    """Write a safetensors file with what its card says about the model as metadata."""
     state = {
         key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
         for key, value in module.state_dict().items()
     }
-    fields = {name: asdict(card)[name] for name in ("name", "preprocessing", "class_names")}
+    kept = ("name", "preprocessing", "class_names", "trained_on")
+    fields = {name: value for name, value in asdict(card).items() if name in kept}
     with replacing(path) as partial:
         partial.write_bytes(save(state, metadata={_CARD_KEY: json.dumps(fields)}))
 
@@ -71,7 +73,9 @@ def _read_safetensors(path: Path) -> tuple[StateDict, ModelCard | None]:
         return state, None
     fields = json.loads(text)
     preprocessing = Preprocessing.from_json(fields["preprocessing"])
-    return state, ModelCard(fields["name"], preprocessing, tuple(fields["class_names"]))
+    card = ModelCard(fields["name"], preprocessing, tuple(fields["class_names"]))
+    digests = fields.get("trained_on")
+    return state, card if digests is None else replace(card, trained_on=tuple(digests))
 
 
 def require_finite_weights(module: nn.Module) -> None:

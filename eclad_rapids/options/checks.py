@@ -1,11 +1,15 @@
-"""The options of `validate` and `audit`."""
+"""The options of `validate`, `audit` and `check`."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from eclad_rapids._files import StrPath
 from eclad_rapids.options import shared
+from eclad_rapids.options.choices import MethodName
 from eclad_rapids.options.declaration import Option
+from eclad_rapids.options.extraction import ExtractOptions
+
+CHECK_SUFFIX = "-check"  # of the default store's name
 
 
 @dataclass(frozen=True)
@@ -35,19 +39,30 @@ class ValidateOptions(shared.MaskOptions, shared.WorkerOptions):
     ] = None
 
 
-@dataclass(frozen=True)
-class AuditOptions(shared.MaskOptions, shared.WorkerOptions):
-    """The arguments of `audit`."""
+_Masks = Annotated[
+    StrPath | None,
+    Option(
+        "A folder of masks that mark where the evidence should be, for some or all images. "
+        "Default: components or ground_truth beside the data, if there is one."
+    ),
+]
+_Seeds = Annotated[
+    int, Option("How many extractions with other seeds to compare the concepts with.", low=0)
+]
 
-    run: shared.FinishedRun
-    masks: Annotated[
-        StrPath | None,
+
+@dataclass(frozen=True, kw_only=True)
+class AuditChoices(shared.MaskOptions):
+    """The options that `audit` and `check` share."""
+
+    fail_on: Annotated[
+        Literal["shortcut", "doubt"] | None,
         Option(
-            "A folder of masks that mark where the evidence should be. Default: components or "
-            "ground_truth beside the data, if there is one."
+            "Exit with 1 if the verdict is this or worse.",
+            python_help="Set `Audit.failed` if the verdict is this or worse.",
         ),
     ] = None
-    _: KW_ONLY
+    ignore_masks: Annotated[bool, Option("Use no masks, even if some lie beside the data.")] = False
     margin: Annotated[
         float | None,
         Option(
@@ -71,9 +86,16 @@ class AuditOptions(shared.MaskOptions, shared.WorkerOptions):
         str | None,
         Option("A manifest's column, such as lot or patient, whose images are resampled together."),
     ] = None
-    seeds: Annotated[
-        int, Option("How many extractions with other seeds to compare the concepts with.", low=0)
-    ] = 3
+
+
+@dataclass(frozen=True)
+class AuditOptions(AuditChoices, shared.WorkerOptions):
+    """The arguments of `audit`."""
+
+    run: shared.FinishedRun
+    masks: _Masks = None
+    _: KW_ONLY
+    seeds: _Seeds = 3
     max_per_class: Annotated[
         int | None,
         Option("Run the model on this many images per class. Default: about 200 in all.", low=1),
@@ -83,3 +105,15 @@ class AuditOptions(shared.MaskOptions, shared.WorkerOptions):
     data: shared.DataOfRun = None
     transform: shared.TransformOfRun = None
     batch_size: shared.BatchSize = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(AuditChoices, ExtractOptions):
+    """The arguments of `check`."""
+
+    masks: _Masks = None
+    out: Annotated[
+        StrPath | None, Option("The store to write. Default: stores/<DATA>-check.zarr.")
+    ] = None
+    method: Annotated[MethodName, Option("The method of finding concepts.")] = "evidence"
+    seeds: _Seeds = 0

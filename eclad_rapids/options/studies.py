@@ -59,6 +59,10 @@ class TrainOptions(shared.PreprocessingOptions, shared.DeviceOptions):
     held_out: Annotated[
         float, Option("The share of each class that is kept for testing.", low=0, high=0.9)
     ] = 0.15
+    group: Annotated[
+        str | None,
+        Option("A manifest's column, such as lot or patient, whose images are held out together."),
+    ] = None
     pattern: shared.Pattern = None
     batch_size: Annotated[int, Option("Images per step.", low=2)] = 24
     seed: shared.Seed = 0

@@ -74,23 +74,22 @@ def transform_of_run(
     return own
 
 
-def inputs_of_run(store: Store, plan: Plan, options: AuditOptions, positions: np.ndarray) -> Inputs:
-    """Open a run's model again, along with the run's images at `positions`."""
-    images = images_of_run(store, plan, options, positions)
+def inputs_of_run(store: Store, plan: Plan, options: AuditOptions, sample: np.ndarray) -> Inputs:
+    """Open a run's model and images again. Only the files of the `sample` are looked for now."""
+    images = _images_of_run(store, plan, options, sample)
     given = ModelSource(options.model, options.weights)
     module, card, traced = model_of_run(store, plan, given)
     return Inputs(source_of_run(store, given), module, card, traced, images, plan.class_outputs)
 
 
-def images_of_run(
-    store: Store, plan: Plan, options: AuditOptions, positions: np.ndarray
+def _images_of_run(
+    store: Store, plan: Plan, options: AuditOptions, sample: np.ndarray
 ) -> ImageSource:
-    """Open the run's images at `positions` again."""
     data = options.data
     root = store.attributes["data"]["root"]
     used = plan.preprocessing
-    names = store.read("image_name")[positions].tolist()
-    classes = plan.class_positions(store.read("image_class")[positions])
+    names = store.read("image_name").tolist()
+    classes = plan.class_positions(store.read("image_class"))
     own = transform_of_run(used, options.transform, is_preprocessed=used.transform == FROM_DATASET)
     if root is None:
         if data is None or is_path(data):
@@ -106,7 +105,7 @@ def images_of_run(
         raise InputError("The run was made from files. As `data`, give their folder or manifest.")
     if is_manifest(folder):
         folder = find_files(folder, None).root
-    if missing := [name for name in names if not (folder / name).is_file()]:
+    if missing := [names[i] for i in sample if not (folder / names[i]).is_file()]:
         raise InputError(
             f"{folder} lacks {some_of(missing, 3)}. Give the run's images with --data."
         )

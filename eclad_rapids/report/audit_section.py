@@ -29,6 +29,7 @@ def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
     errors["predicted"] = errors["predicted"].map(run.plan.output_name)
     strongest = audit.confounders.drop_duplicates("column").head(_MAX_COLUMNS)
     return run.attributes[SECTION] | {
+        "splits": _split_rows(audit),
         "shortcuts": shortcut_rows,
         "pictures": [] if shortcuts is None else _evidence_pictures(run),
         "concepts": audit.concepts.reset_index().to_dict("records")[:_MAX_ROWS],
@@ -44,6 +45,12 @@ def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
     }
 
 
+def _split_rows(audit: Audit) -> list[dict[str, Any]]:
+    """Return the accuracy by split and class, or of too many such rows the least accurate."""
+    table = audit.accuracy.dropna(subset="split")
+    return table.nsmallest(_MAX_ROWS, "accuracy").sort_index().to_dict("records")
+
+
 def pair_pictures(run: StoredRun) -> dict[int, dict[str, Any]]:
     """Draw the images of one pair for each concept that the audit has kept them for."""
     experiments = run.summary.experiments
@@ -54,10 +61,15 @@ def pair_pictures(run: StoredRun) -> dict[int, dict[str, Any]]:
     found = {}
     for concept, pixels, mask, odds in zip(*arrays, strict=True):
         drawn = [pictures.outlined(pixels[0], mask > 0), *pixels[1:]]
+        name = run.plan.class_names[experiments.at[concept, "tested_class"]]
         found[int(concept)] = {
-            "class": run.plan.class_names[experiments.at[concept, "tested_class"]],
             "pictures": [
-                {"caption": caption, "src": pictures.jpeg_uri(picture), "probability": probability}
+                {
+                    "caption": caption,
+                    "src": pictures.jpeg_uri(picture),
+                    "probability": probability,
+                    "about": name,
+                }
                 for caption, picture, probability in zip(_CAPTIONS, drawn, expit(odds), strict=True)
             ],
         }

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from eclad_rapids.audits.results import read_audit
-from eclad_rapids.audits.verdict import verdict
 from eclad_rapids.report import charts, pictures
 from eclad_rapids.report.audit_section import audit_values, pair_pictures
 from eclad_rapids.report.pages import as_text
 from eclad_rapids.report.tiles import Tiles
+from eclad_rapids.report.verdict_section import verdict_values
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.validation.results import Correctness, Validation, read_validation
@@ -47,10 +47,9 @@ class _Page:
             accuracy = accuracy.nsmallest(_MAX_ACCURACY_ROWS, "mean")
         audit = read_audit(run.path)
         order = self._summary.report_order[:_MAX_RANKED].tolist()
-        headline, findings = verdict(run, audit)
+        concepts = [self._concept(concept) for concept in order]
         return {
-            "headline": headline,
-            "findings": findings,
+            "verdict": verdict_values(run, audit, self._pairs),
             "audit": None if audit is None else audit_values(run, audit),
             "name": run.path.name.removesuffix(".zarr"),
             "model": Path(run.attributes["model"]["name"]).name,
@@ -61,7 +60,8 @@ class _Page:
             "n_concepts": run.n_concepts,
             "accuracy": run.accuracy,
             "class_accuracy": list(accuracy.itertuples(name=None)),
-            "concepts": [self._concept(concept) for concept in order],
+            "concepts": concepts,
+            "pictured_concepts": {each["number"] for each in concepts if each["has_examples"]},
             "is_tested": self._summary.experiments is not None,
             "maps": self._tiles.whole_images(self._colours),
             "validation": self._validation(),

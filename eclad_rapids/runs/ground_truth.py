@@ -27,7 +27,12 @@ class MaskLegend(NamedTuple):
 
 
 def find_masks(
-    run: StoredRun, masks: StrPath | None, unmasked: Collection[str], images: np.ndarray
+    run: StoredRun,
+    masks: StrPath | None,
+    unmasked: Collection[str],
+    images: np.ndarray,
+    *,
+    some_suffice: bool = False,
 ) -> MaskFiles:
     """Find the mask files of the images at these positions in the run."""
     unmasked = [unmasked] if isinstance(unmasked, str) else unmasked
@@ -42,9 +47,8 @@ def find_masks(
     folder = mask_folder(given_folder, data_folder)
     chosen = table.iloc[images]
     images_here = set(table["name"]) if _holds_the_images(folder, run, table["name"]) else set()
-    files = match_masks(
-        folder, chosen["name"].tolist(), chosen["class"].tolist(), images_here, unmasked
-    )
+    names, classes = chosen["name"].tolist(), chosen["class"].tolist()
+    files = match_masks(folder, names, classes, images_here, unmasked, some_suffice=some_suffice)
     sizes, windows = (run.store.read(name)[images] for name in ("image_size", "image_window"))
     if np.isnan(windows).any():
         raise InputError(f"{WHY_UNKNOWN} Transform the masks yourself, and use `validate_masks`.")

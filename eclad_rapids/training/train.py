@@ -3,7 +3,7 @@
 import copy
 import math
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,11 @@ from torch import nn
 
 from eclad_rapids._files import make_folder
 from eclad_rapids._progress import log, track
-from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import Device, choose_torch_device, slices
 from eclad_rapids.errors import InputError, RunError, some_of
 from eclad_rapids.images.manifests import find_files, refuse_fractional_labels
 from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.sources import Batch, ImageSource
 from eclad_rapids.images.tensors import normalise
 from eclad_rapids.models.architectures import build_model, library_of
 from eclad_rapids.models.loading import card_of, preprocessing_of
@@ -33,6 +32,7 @@ from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import TrainOptions
 from eclad_rapids.pipeline.unused_preprocessing import warn_of_unused_preprocessing
 from eclad_rapids.training.recipes import RECIPES, Recipe
+from eclad_rapids.training.split import column_groups, split_images, with_twins_joined
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,8 @@ def train(options: TrainOptions) -> TrainingResult:
     """Train a classifier, and write a weights file that describes itself.
 
     The file names the architecture, the classes and the preprocessing, so `extract` needs nothing
-    else. All images are held in memory.
+    else. It also records the training images, so that an audit can tell them from new ones. Twins,
+    which are exact or near copies, are held out together. All images are held in memory.
 
     Returns
     -------
@@ -100,6 +101,8 @@ def train(options: TrainOptions) -> TrainingResult:
     model, data, seed = options.model, options.data, options.seed
     if options.recipe == "paper":
         warn_if_given(options, "turns", "with --recipe paper")
+    if not options.held_out:
+        warn_if_given(options, "group", "with --held-out 0")
     if library_of(model) is None:
         warn_if_given(options, "from_scratch", "on a model that your own function builds")
     device = torch.device(choose_torch_device(options.device))
@@ -110,6 +113,7 @@ def train(options: TrainOptions) -> TrainingResult:
     n_classes = len(images.class_names)
     if n_classes < 2:
         raise InputError(f"{data} has one class, and a classifier needs two or more.")
+    groups = column_groups(images, options.group)
     make_folder(out.parent)
     sizes = zip(images.class_names, np.bincount(images.classes), strict=True)
     log.info("Images per class: %s", some_of((f"{name} {size}" for name, size in sizes), 50))
@@ -132,8 +136,13 @@ def train(options: TrainOptions) -> TrainingResult:
         }
         images = images.prepared_by(preprocessing, None)
         warn_of_unused_preprocessing(options, images)
-        trainer = _Trainer(module.to(device), locations, images, options.batch_size, device)
-        kept, held = _split(images.classes, options.held_out, seed)
+        batch = _read_all(images)
+        if options.held_out:
+            groups = with_twins_joined(groups, batch)
+        kept, held = split_images(images.classes, groups, options.held_out, seed)
+        trainer = _Trainer(
+            module.to(device), locations, images, batch.pixels, options.batch_size, device
+        )
         recipe = RECIPES[options.recipe](
             module, trainer.steps(len(kept)), options.epochs, options.turns
         )
@@ -146,7 +155,9 @@ def train(options: TrainOptions) -> TrainingResult:
             held_out_accuracy=trainer.evaluate(held)[1] if len(held) else None,
             held_out_images=len(held),
         )
-    write_weights(out, module, ModelCard(card_of(module).name, preprocessing, images.class_names))
+    card = ModelCard(card_of(module).name, preprocessing, images.class_names)
+    trained_on = tuple(batch.digests[kept.numpy()].tolist())
+    write_weights(out, module, replace(card, trained_on=trained_on))
     return result
 
 
@@ -168,17 +179,15 @@ def _check_out(out: Path, overwrite: bool) -> None:
         raise InputError(f"{out} exists. Choose another --out, or add --overwrite to replace it.")
 
 
-def _split(classes: np.ndarray, share: float, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the positions of the training images, and those of the held-out images.
-
-    The same share of each class is held out, but at least one of its images is kept for training.
-    """
-    rng = random_generator(seed, Stream.TRAINING_SPLIT)
-    held = np.zeros(len(classes), bool)
-    for position in range(classes.max() + 1):
-        members = rng.permutation(np.flatnonzero(classes == position))
-        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
-    return torch.from_numpy(np.flatnonzero(~held)), torch.from_numpy(np.flatnonzero(held))
+def _read_all(images: ImageSource) -> Batch:
+    with closing(Device()) as host:
+        needed = 2 * len(images) * images.read(0).pixels.nbytes
+        if needed > host.free_bytes():
+            raise InputError(
+                f"Training holds all images in memory, which takes {decimal(needed)}. Lower "
+                "--size, or train with your own code and give its weights to `eclad extract`."
+            )
+        return images.read_many(range(len(images)), host)
 
 
 class _Trainer:
@@ -189,6 +198,7 @@ class _Trainer:
         module: nn.Module,
         locations: dict[bool, LogitLocation],
         images: ImageSource,
+        pixels: torch.Tensor,
         batch_size: int,
         device: torch.device,
     ) -> None:
@@ -199,14 +209,7 @@ class _Trainer:
         self._batch_size = batch_size
         self._device = device
         self._classes = torch.from_numpy(images.classes)
-        with closing(Device()) as host:
-            needed = 2 * len(images) * images.read(0).pixels.nbytes
-            if needed > host.free_bytes():
-                raise InputError(
-                    f"Training holds all images in memory, which takes {decimal(needed)}. Lower "
-                    "--size, or train with your own code and give its weights to `eclad extract`."
-                )
-            self._pixels = images.read_many(range(len(images)), host).pixels
+        self._pixels = pixels
 
     def steps(self, n_images: int) -> int:
         """Return the number of batches in an epoch of that many images."""

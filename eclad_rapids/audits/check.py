@@ -1,0 +1,57 @@
+"""`check`: from a model and images to a verdict, in one call."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from eclad_rapids.audits.audit import complete_audit
+from eclad_rapids.audits.expected_region import asks_for_masks
+from eclad_rapids.audits.results import Audit
+from eclad_rapids.images.masks import mask_folder
+from eclad_rapids.methods.extract import extract
+from eclad_rapids.options.checks import CHECK_SUFFIX, AuditOptions, CheckOptions
+from eclad_rapids.options.extraction import ExtractOptions
+from eclad_rapids.options.signatures import takes_options
+from eclad_rapids.pipeline.output import store_path
+
+
+@takes_options(CheckOptions)
+def check(options: CheckOptions) -> Audit:
+    """Look for shortcuts in a model: find its concepts, and audit them and the data.
+
+    It needs no masks. Calling it again with the same arguments resumes, or returns the stored
+    result. Pass the result's `run` to `write_report` for the page with pictures.
+
+    Returns
+    -------
+    Audit
+        The verdict, and the findings behind it.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> result = eclad.check(model, data, size=48, out="check.zarr", overwrite=True)
+    >>> result.outcome in ("shortcut", "doubt", "none-found")
+    True
+    >>> eclad.write_report(result.run).name
+    'check.html'
+    """
+    # These mistakes show without the run, so they need not wait for the extraction.
+    if asks_for_masks(options) and options.masks is not None:
+        mask_folder(Path(options.masks), None)
+    out = store_path(options.out, options.data, CHECK_SUFFIX)
+    run = extract(**_arguments_for(ExtractOptions, options, out=out))
+    # `max_per_class` has already limited the run, and the audit takes its usual sample of that.
+    arguments = _arguments_for(AuditOptions, options, run=run, max_per_class=None)
+    if (root := run.attributes["data"]["root"]) is not None and Path(root).is_dir():
+        arguments["data"] = None  # The store lists the files, which spares listing them again.
+    return complete_audit(AuditOptions(**arguments), reuse=not options.overwrite)
+
+
+def _arguments_for(options_class: Any, options: CheckOptions, **changed: Any) -> dict[str, Any]:
+    """Return the options that another command takes too, with some `changed`."""
+    names = (field.name for field in fields(options_class) if field.name not in changed)
+    return {name: getattr(options, name) for name in names} | changed

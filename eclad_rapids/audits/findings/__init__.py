@@ -1,0 +1,1 @@
+"""The rules that turn an audit's measurements into findings. Nothing here runs the model."""

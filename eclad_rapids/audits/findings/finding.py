@@ -1,0 +1,46 @@
+"""One statement of a verdict."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from eclad_rapids.errors import some_of
+
+SHORTCUT, DOUBT, NONE_FOUND, NOTE, INCONCLUSIVE, UNTESTED = OUTCOMES = (
+    "shortcut",
+    "doubt",
+    "none-found",
+    "note",
+    "inconclusive",
+    "untested",
+)
+"""The outcomes of a finding, in the order of a report. A verdict has one of the first three."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Holds what one check found, in a sentence or two and in figures."""
+
+    kind: str
+    outcome: str
+    text: str
+    figures: Mapping[str, Any] = field(default_factory=dict)
+    concept: int | None = None
+    cause: str = ""  # for the headline, if the outcome is a shortcut or a doubt
+    next_step: str = ""
+    weight: float = 0  # Of findings with one outcome, the heaviest gives the headline.
+    topic: str | None = None  # of its pictures, if that is not its kind
+
+    def as_check(self) -> dict[str, Any]:
+        """Return the entry that `Audit.checks` describes."""
+        names = ("kind", "outcome", "concept", "figures", "text")
+        return {name: getattr(self, name) for name in names}
+
+
+def quoted(names: Iterable[str]) -> str:
+    return some_of(f"“{name}”" for name in names)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a phrase such as "1 image" or "1,200 images"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,108 @@
+"""Why accuracy may flatter a model: twins, splits that share them, and images seen in training."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids.images.splits import is_training_split, split_column
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.store.columns import read_columns
+
+_EXAMPLES = 3  # pairs of twins, for each finding
+
+
+def image_table(run: StoredRun) -> pd.DataFrame:
+    """Return each image's `name`, `class`, whether it is `correct`, and its `split` or None."""
+    table = run.images()[["name", "class", "correct"]]
+    return table.assign(split=split_column(read_columns(run.store)))
+
+
+def accuracy_table(run: StoredRun) -> pd.DataFrame:
+    """Return the table that `Audit.accuracy` describes."""
+    groups = image_table(run).groupby(["split", "class"], dropna=False)["correct"]
+    return groups.agg(images="size", accuracy="mean").reset_index()
+
+
+def twin_table(run: StoredRun, groups: np.ndarray) -> pd.DataFrame:
+    """Return the table that `Audit.twins` describes."""
+    return _twins_among(run, image_table(run).assign(group=groups))
+
+
+def _twins_among(run: StoredRun, images: pd.DataFrame) -> pd.DataFrame:
+    is_exact = pd.Series(run.store.read("image_digest")).duplicated(keep=False)
+    table = images.drop(columns="correct").assign(exact=is_exact)
+    return table[table.duplicated("group", keep=False)].sort_values("group", kind="stable")
+
+
+def _examples(twins: pd.DataFrame, column: str) -> list[int]:
+    """Return the positions of a few pairs of twins that differ in a column."""
+    distinct = twins.drop_duplicates(["group", column])
+    pairs = distinct[distinct.duplicated("group", keep=False)].groupby("group").head(2)
+    return pairs.index[: 2 * _EXAMPLES].tolist()
+
+
+def twin_figures(run: StoredRun, groups: np.ndarray) -> tuple[dict[str, Any], dict[str, list[int]]]:
+    """Count the twins. Also return the positions of some examples, by the kind of finding."""
+    images = image_table(run).assign(group=groups)
+    twins = _twins_among(run, images)
+    is_mixed = twins.groupby("group")["class"].transform("nunique") > 1
+    figures = {
+        "images": len(groups),
+        "with_twin": len(twins),
+        "exact": int(twins["exact"].sum()),
+        "with_other_label": int(is_mixed.sum()),
+        "splits": _shared_between_splits(images),
+    }
+    examples = {
+        "twins": _examples(twins, "name"),
+        "twin-labels": _examples(twins, "class"),
+        "twin-splits": _examples(twins, "split"),
+    }
+    return figures, examples
+
+
+def _shared_between_splits(images: pd.DataFrame) -> list[dict[str, Any]] | None:
+    """Count each split's images with a twin in another. Return None with under two splits."""
+    images = images[images["split"].fillna("") != ""]
+    if images["split"].nunique() < 2:
+        return None
+    is_shared = images.groupby("group")["split"].transform("nunique") > 1
+    rows = []
+    for split, members in images.groupby("split"):
+        shared = is_shared[members.index]
+        elsewhere = images["group"].isin(members["group"]) & (images["split"] != split)
+        rows.append(
+            {
+                "split": split,
+                "images": len(members),
+                "with_twin": int(shared.sum()),
+                "twins_in": sorted(set(images.loc[elsewhere, "split"])),
+                "accuracy_without": None
+                if shared.all()
+                else float(members["correct"][~shared].mean()),
+            }
+        )
+    # Twins harm the splits that test the model, so those come first.
+    return sorted(
+        rows, key=lambda row: (is_training_split(row["split"]), -row["with_twin"] / row["images"])
+    )
+
+
+def training_figures(
+    run: StoredRun, groups: np.ndarray, trained_on: tuple[int, ...] | None
+) -> dict[str, Any] | None:
+    """Count the images that the model was trained on, or return None if its weights do not say.
+
+    `trained_on` holds digests of files, so the items of a Dataset cannot be looked up in it.
+    """
+    if trained_on is None or run.attributes["data"]["root"] is None:
+        return None
+    is_listed = np.isin(run.store.read("image_digest"), np.array(trained_on, np.uint64))
+    is_new = ~np.isin(groups, groups[is_listed])
+    is_correct = run.store.read("predicted_class") == run.store.read("image_class")
+    return {
+        "seen": int((~is_new).sum()),
+        "new": int(is_new.sum()),
+        "accuracy_on_new": float(is_correct[is_new].mean()) if is_new.any() else None,
+    }

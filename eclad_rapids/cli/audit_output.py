@@ -1,0 +1,66 @@
+"""An audit as text and as JSON, for `check` and `audit`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from eclad_rapids._terminal import printable
+from eclad_rapids.cli.command import Outcome
+from eclad_rapids.cli.output import records, rounded_table
+
+if TYPE_CHECKING:
+    from eclad_rapids.audits.results import Audit
+
+_SHOWN = [
+    *("concept", "outcome", "tested_class", "pairs", "effect"),
+    *("paste_flips", "paste_sham_flips", "take_out_flips", "take_out_sham_flips"),
+]
+
+
+def describe_audit(
+    result: "Audit", report: Path | None, *, with_tables: bool = False, only_alarms: bool = False
+) -> Outcome:
+    """Describe a new audit. The verdict comes last, where a terminal leaves it in view."""
+    twins = result.twins  # This reads a row for every image.
+    assert result.experiments is not None and twins is not None
+    shortcuts = None if result.shortcuts is None else result.shortcuts.reset_index()
+    experiments, concepts = result.experiments.reset_index(), result.concepts.reset_index()
+    document = {
+        "outcome": result.outcome,
+        "verdict": result.verdict,
+        "next_step": result.next_step,
+        "findings": result.findings,
+        "checks": result.checks,
+        "failed": result.failed,
+        "accuracy": records(result.accuracy),
+        "twins": records(twins),
+        "shortcuts": None if shortcuts is None else records(shortcuts),
+        "agreement": result.agreement,
+        "concepts": records(concepts),
+        "experiments": records(experiments),
+        "errors": records(result.errors),
+        "confounders": records(result.confounders),
+        "store": str(result.run.path),
+        "report": report and str(report),
+    }
+    tables = (shortcuts, experiments[_SHOWN], concepts) if with_tables else ()
+    parts = [rounded_table(table) for table in tables if table is not None and len(table)]
+    checks = [c for c in result.checks if not only_alarms or c["outcome"] in ("shortcut", "doubt")]
+    parts += filter(None, [_findings(checks), _conclusion(result, report)])
+    return Outcome(document, "\n\n".join(parts), failed=result.failed)
+
+
+def _findings(checks: list[dict[str, Any]]) -> str:
+    width = max((len(check["outcome"]) for check in checks), default=0)
+    return "\n".join(f"{check['outcome']:<{width}}  {printable(check['text'])}" for check in checks)
+
+
+def _conclusion(result: "Audit", report: Path | None) -> str:
+    lines = {
+        "Outcome": result.outcome,
+        "Verdict": result.verdict,
+        "Next": result.next_step,
+        "Failed": result._failure,
+        "Store": result.run.path,
+        "Report": report,
+    }
+    return "\n".join(f"{name + ':':<9}{printable(str(v))}" for name, v in lines.items() if v)
