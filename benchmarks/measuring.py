@@ -110,6 +110,30 @@ def validation_and_extraction(load: Workload, options: dict[str, Any]) -> dict[s
     return both(load)
 
 
+def check_and_extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
+    """Time a default extraction, and then `check` with its report, after a warm-up."""
+
+    def both(load: Workload) -> dict[str, Any]:
+        extracting, _ = timed_extract(load, options)
+        model, data, out = load.network(), load.folder(), load.scratch / "check.zarr"
+        shutil.rmtree(out, ignore_errors=True)
+        chosen = {"out": out, "size": load.size, "device": load.device, "workers": 0}
+        checking = seconds(
+            lambda: eclad.write_report(eclad.check(model, data, **chosen).run), load.device
+        )
+        run = eclad.open_run(out)
+        return {
+            "concepts": len(run.concepts),
+            "seconds_extracting": extracting,
+            "seconds_checking": checking,
+            "of_which_finding_concepts": sum(run.attributes["seconds"].values()),
+            "checking_over_extracting": checking / extracting,
+        }
+
+    both(warm_up(load))
+    return both(load)
+
+
 def two_settings(
     load: Workload, options: dict[str, Any], option: str, default: str, other: str
 ) -> dict[str, Any]:

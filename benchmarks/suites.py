@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks.badges import BadgeWorkload
 from benchmarks.measuring import (
+    check_and_extraction,
     distance_transforms,
     extraction,
     isolated,
@@ -166,6 +167,16 @@ def evidence(load: Workload, options: dict[str, Any]) -> Results:
     return results | {"memory_ratio_for_four_times_the_images": larger["peak_memory_gb"] / memory}
 
 
+def check(load: Workload, options: dict[str, Any]) -> Results:
+    """Compare the time of `check` with a default `extract`'s, also on ten times the images."""
+    case = BadgeWorkload(**asdict(load))
+    isolated(BadgeWorkload.prepare, case)
+    cases = (case, replace(case, images=10 * case.images))
+    return {
+        f"{each.images} images": isolated(check_and_extraction, each, options) for each in cases
+    }
+
+
 def validation(load: Workload, options: dict[str, Any]) -> Results:
     """Compare the time of validating with that of extracting, on the same images."""
     return isolated(validation_and_extraction, load, options)
@@ -181,6 +192,7 @@ SUITES = {  # each with its default number of images
     "classes": (classes, 200),
     "scale": (scale, 400),
     "evidence": (evidence, 1000),
+    "check": (check, 400),
     "validation": (validation, 100),
     "distances": (distances, 100),
 }

@@ -10,9 +10,10 @@ import pandas as pd
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import quality, references, suites, workload
+from benchmarks import cues, quality, references, suites, verdicts, workload
 from benchmarks.mask_scores import Truth
 from benchmarks.measuring import two_settings
+from benchmarks.planted import Trial
 from eclad_rapids.images import device_decoding
 from tests.shapes import write_shapes
 
@@ -72,6 +73,41 @@ def test_the_quality_benchmark_scores_every_method(tmp_path, monkeypatch, capsys
     assert shapes["IoU"].between(0, 1).all() and shapes["IoU"].max() > 0.3
     assert {"least near", "parts", "IC, px"} <= set(letters)
     assert "medians of 1 models" in capsys.readouterr().out
+
+
+def test_the_check_suite_gives_a_ratio_for_both_sizes(tmp_path):
+    results = suites.check(workload.Workload(tmp_path, "cpu", images=6, size=48), {})
+    assert list(results) == ["6 images", "60 images"]
+    large = results["60 images"]
+    ratio = large["seconds_checking"] / large["seconds_extracting"]
+    assert large["checking_over_extracting"] == ratio
+
+
+@pytest.mark.parametrize("half", cues.HALVES)
+def test_a_cue_is_the_only_difference_between_two_versions(tmp_path, half):
+    source = write_shapes(tmp_path, {"any": ("red",)}, per_class=3)
+    for kind, cue in cues.HALVES[half].items():
+        trial = Trial(source, kind, cue, 0.7, "stain", "flawed", 48, tmp_path)
+        plain, cued = trial.versions("check", "flawed", 0)
+        assert (plain != cued).any()
+        if "concept" in cue.causes:
+            assert (plain == cued).mean() > 0.7
+
+
+def test_the_verdict_benchmark_tells_a_reliant_model_from_a_control(tmp_path, monkeypatch):
+    source, train = write_shapes(tmp_path, {"any": ()}, per_class=9), quality.eclad.train
+    small = {"from_scratch": True}
+    monkeypatch.setattr(
+        quality.eclad, "train", lambda _, *a, **k: train("resnet10t", *a, **k, **small)
+    )
+    cue = cues.HALVES["settings"]["tint"]
+    trials = (
+        Trial(source, "tint", cue, 1, "stain", cued, 48, tmp_path) for cued in ("sound", None)
+    )
+    results = pd.DataFrame(map(verdicts.judge, trials))
+    assert (results["reliance"] >= 0.5).tolist() == results["is_right"].tolist() == [True, False]
+    assert "right cause: 1 of 1" in verdicts.summary(results)
+    assert "Misses" in verdicts.summary(results.assign(is_right=False))
 
 
 def test_mask_scores_worked_out_by_hand():

@@ -1,0 +1,128 @@
+"""Measure how often `eclad check` catches a planted shortcut, and how often it accuses a control.
+
+Each FOLDER holds real images of any kind. For each kind of shortcut and each strength, a small
+model is trained on crops of them. Each kind also has a control, in which it says nothing about the
+class. The verdict's rules were fixed on the kinds of the `settings` half.
+"""
+
+import argparse
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+import eclad_rapids as eclad
+from benchmarks.cues import FLAWS, HALVES
+from benchmarks.planted import CLASSES, Trial
+
+_RELIES_FROM = 0.5  # the share of a class's answers that the cue alone changes
+_CONTROL_STRENGTH = 0.7
+
+
+def trials(args: argparse.Namespace) -> Iterator[Trial]:
+    """Yield every model to train. The flaw and the class with the cue take turns."""
+    flaws = list(FLAWS)
+    for source in args.folders:
+        for turn, (kind, cue) in enumerate(HALVES[args.half].items()):
+            shared = {
+                "source": source,
+                "kind": kind,
+                "cue": cue,
+                "size": args.size,
+                "out": args.out,
+            }
+            for step, strength in enumerate(args.strengths, start=turn):
+                flaw, cued_class = flaws[step % 2], CLASSES[step // 2 % 2]
+                yield Trial(strength=strength, flaw=flaw, cued_class=cued_class, **shared)
+            yield Trial(strength=_CONTROL_STRENGTH, flaw=flaws[turn % 2], cued_class=None, **shared)
+
+
+def _lies_on_cue(trial: Trial, run: eclad.Run, concept: int) -> bool:
+    """Say whether a concept touches the cue in most of the images that hold it."""
+    masks, touches = run.masks()[:, concept].compute(), []
+    for name, mask in zip(run.images["name"], masks, strict=True):
+        if mask.any():
+            label, file = name.split("/")
+            plain, cued = trial.versions("check", label, int(Path(file).stem))
+            touches.append(label == trial.cued_class and (plain != cued)[mask].any())
+    return bool(np.mean(touches) > 0.5)
+
+
+def judge(trial: Trial) -> dict[str, Any]:
+    """Train a model, check it on new images, and compare the verdict with the truth."""
+    store = trial.folder / "check.zarr"
+    result = eclad.check(
+        None, trial.images("check"), weights=trial.weights(), out=store, overwrite=True, workers=0
+    )
+    eclad.write_report(result.run)
+    first = result.checks[0]
+    cause = "concept" if first["kind"] == "artefact" else first["kind"]
+    is_right = result.outcome == "shortcut" and cause in trial.cue.causes
+    if is_right and cause == "concept":
+        is_right = _lies_on_cue(trial, result.run, first["concept"])
+    return {
+        "model": trial.name,
+        "kind": trial.kind,
+        "is_control": trial.cued_class is None,
+        "accuracy": result.run.accuracy,
+        "reliance": trial.reliance(),
+        "outcome": result.outcome,
+        "cause": "" if result.outcome == "none-found" else cause,
+        "is_right": is_right,
+    }
+
+
+def summary(results: pd.DataFrame) -> str:
+    """Return both rates, and the models for which the verdict is wrong."""
+    controls, cued = results[results["is_control"]], results[~results["is_control"]]
+    reliant = cued[cued["reliance"] >= _RELIES_FROM]
+    groups = {
+        "Rely on their cue": reliant,
+        "Have a cue, and rely on it less": cued.drop(reliant.index),
+        "Controls": controls,
+    }
+    lines = [
+        f"{title}: {len(group)} models, {group['outcome'].value_counts().to_dict()}"
+        for title, group in groups.items()
+    ]
+    lines.append(f"Caught with the right cause: {reliant['is_right'].sum()} of {len(reliant)}")
+    wrong = pd.concat([reliant[~reliant["is_right"]], controls[controls["outcome"] == "shortcut"]])
+    if len(wrong):
+        shown = wrong[["model", "accuracy", "reliance", "outcome", "cause"]]
+        lines += ["", "Misses and false alarms:", shown.round(2).to_string(index=False)]
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.verdicts", description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
+    parser.add_argument("--half", choices=HALVES, default="report")
+    parser.add_argument("--strengths", nargs="+", type=float, default=[0.4, 0.7, 1.0])
+    parser.add_argument("--size", type=int, default=80)
+    parser.add_argument(
+        "--out", type=Path, default=Path("stores/verdicts"), help="keeps the models"
+    )
+    parser.add_argument("--processes", type=int, default=2, help="each with one thread")
+    args = parser.parse_args()
+    rows = []
+    with ProcessPoolExecutor(
+        args.processes, get_context("spawn"), torch.set_num_threads, (1,)
+    ) as pool:
+        for row in pool.map(judge, trials(args)):
+            rows.append(row)
+            print(
+                f"{row['model']}: reliance {row['reliance']:.2f}, {row['outcome']} {row['cause']}",
+                flush=True,
+            )
+    results = pd.DataFrame(rows)
+    results.to_csv(args.out / f"{args.half}.csv", index=False)
+    print(f"\n{summary(results)}")
+
+
+if __name__ == "__main__":
+    main()
