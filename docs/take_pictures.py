@@ -1,6 +1,6 @@
 """Take the manual's pictures of reports, which are all of synthetic data.
 
-Run the commands in tutorial.md and `python -m benchmarks.shortcut` first. This needs chromium.
+Run the commands in tutorial.md first. This needs chromium.
 """
 
 import io
@@ -14,10 +14,10 @@ DOCS, STORES = Path(__file__).parent, Path("stores")
 _WIDTH, _MARGIN = 1000, 12
 # For each picture: the report, and the first and the last element that it shows.
 _PICTURES = {
-    "report.png": ("demo/demo.html", "#verdict", "#ranking"),
+    "report.png": ("demo/demo.html", "#ranking", "#ranking"),
     "concept.png": ("demo/demo.html", ".concept", ".concept"),
     "evidence.png": ("demo/evidence.html", ".concept", ".concept"),
-    "shortcut.png": ("shortcut/tagged.html", "#shortcuts", "#shortcuts"),
+    "verdict.png": ("demo/tagged.html", "#verdict h3", ".finding"),
 }
 
 
