@@ -179,6 +179,16 @@ def test_the_interval_is_students_and_counts_a_group_once():
     assert effects.judge(pairs.assign(unit=np.arange(20) % 4))["outcome"] == "inconclusive"
 
 
+def test_the_pictured_pair_is_typical_in_its_shams_too():
+    effect = np.linspace(1, 5, 20)
+    # The few pairs whose sham flips the answer are those with a middling effect.
+    sham = np.where(np.isin(np.arange(20), [9, 10, 11]), -3, 5)
+    pairs = pairs_with(paste=effect, take_out=-effect, take_out_sham=sham, spread=0)
+    pair = effects.typical_pair(pairs)
+    assert pair.take_out_sham_wins
+    assert pair.Index == 8
+
+
 def test_an_exchange_fades_out_and_leaves_what_must_stay():
     images = torch.tensor([10.0, 100, 200]).view(1, 3, 1, 1, 1).expand(1, 3, 20, 20, 1)
     masks = torch.zeros(1, 3, 20, 20, dtype=torch.bool)

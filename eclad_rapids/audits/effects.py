@@ -115,10 +115,11 @@ def _figures(results: dict[str, Result], n_pairs: int) -> dict[str, float]:
 
 
 def typical_pair(pairs: pd.DataFrame) -> Any:
-    """Return the row whose effects are the median ones, as a named tuple."""
-    total = changes(pairs, "paste")[0] + changes(pairs, "take_out")[0]
-    middle = np.argsort(total.to_numpy(), kind="stable")[len(pairs) // 2]
-    return next(pairs.iloc[[middle]].itertuples())
+    """Return the row nearest to the median effects of all edits and shams, as a named tuple."""
+    edits = [name for name in VARIANTS if name not in ("carrier", "partner")]
+    effects = np.column_stack([changes(pairs, name)[0] for name in edits])
+    distances = np.linalg.norm(effects - np.median(effects, axis=0), axis=1)
+    return next(pairs.iloc[[distances.argmin()]].itertuples())
 
 
 def odds_of(pair: Any) -> list[float]:
