@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -73,9 +73,9 @@ def _read_safetensors(path: Path) -> tuple[StateDict, ModelCard | None]:
         return state, None
     fields = json.loads(text)
     preprocessing = Preprocessing.from_json(fields["preprocessing"])
-    card = ModelCard(fields["name"], preprocessing, tuple(fields["class_names"]))
-    digests = fields.get("trained_on")
-    return state, card if digests is None else replace(card, trained_on=tuple(digests))
+    class_names, digests = tuple(fields["class_names"]), fields.get("trained_on")
+    trained_on = None if digests is None else tuple(digests)
+    return state, ModelCard(fields["name"], preprocessing, class_names, trained_on=trained_on)
 
 
 def require_finite_weights(module: nn.Module) -> None:

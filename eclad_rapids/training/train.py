@@ -3,7 +3,7 @@
 import copy
 import math
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -155,9 +155,9 @@ def train(options: TrainOptions) -> TrainingResult:
             held_out_accuracy=trainer.evaluate(held)[1] if len(held) else None,
             held_out_images=len(held),
         )
-    card = ModelCard(card_of(module).name, preprocessing, images.class_names)
     trained_on = tuple(batch.digests[kept.numpy()].tolist())
-    write_weights(out, module, replace(card, trained_on=trained_on))
+    card = ModelCard(card_of(module).name, preprocessing, images.class_names, trained_on=trained_on)
+    write_weights(out, module, card)
     return result
 
 
