@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from eclad_rapids.report.store_page import write_report
     from eclad_rapids.results import open_result
     from eclad_rapids.runs.explanation import Explanation
-    from eclad_rapids.runs.run import Run, open_run
+    from eclad_rapids.runs.review_command import review
+    from eclad_rapids.runs.run import Run, find, open_run
     from eclad_rapids.scores.consistency import consistency
     from eclad_rapids.scores.fairness import fairness
     from eclad_rapids.scores.results import Consistency, Fairness
@@ -46,11 +47,13 @@ _HOMES = {
     "consistency": "scores.consistency",
     "extract": "methods.extract",
     "fairness": "scores.fairness",
+    "find": "runs.run",
     "load_model": "models.loading",
     "open_result": "results",
     "open_run": "runs.run",
     "read_audit": "audits.results",
     "read_validation": "validation.results",
+    "review": "runs.review_command",
     "run_study": "study.grid",
     "synthesize": "synthetic.synthesize",
     "train": "training.train",
@@ -79,11 +82,13 @@ __all__ = [
     "consistency",
     "extract",
     "fairness",
+    "find",
     "load_model",
     "open_result",
     "open_run",
     "read_audit",
     "read_validation",
+    "review",
     "run_study",
     "synthesize",
     "train",

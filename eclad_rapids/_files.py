@@ -120,13 +120,14 @@ def to_csv(table: "pd.DataFrame") -> str:
     return safe.to_csv(index=False, lineterminator="\n")
 
 
+def without_formula_guard(cell: str) -> str:
+    """Take off the apostrophe that `to_csv` puts before what would look like a formula."""
+    return cell[1:] if cell.startswith("'") and cell.startswith(_FORMULA_STARTS, 1) else cell
+
+
 def read_csv(path: Path, text_columns: Iterable[str]) -> "pd.DataFrame":
     """Read back a file that holds the text of `to_csv`. Only an empty cell counts as missing."""
     import pandas as pd
-
-    def as_written(cell: object) -> object:
-        is_quoted = isinstance(cell, str) and cell[0] == "'" and cell.startswith(_FORMULA_STARTS, 1)
-        return str(cell)[1:] if is_quoted else cell
 
     table = pd.read_csv(
         path,
@@ -134,4 +135,4 @@ def read_csv(path: Path, text_columns: Iterable[str]) -> "pd.DataFrame":
         keep_default_na=False,
         na_values=[""],
     )
-    return table.map(as_written)
+    return table.map(lambda cell: without_formula_guard(cell) if isinstance(cell, str) else cell)

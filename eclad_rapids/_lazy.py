@@ -6,10 +6,11 @@ A module is imported only if such an annotation is evaluated, as `typing.get_typ
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Image", "distributed", "np", "torch"]
+__all__ = ["Image", "distributed", "mpl_figure", "np", "torch"]
 
 if TYPE_CHECKING:
     import distributed
+    import matplotlib.figure as mpl_figure
     import numpy as np
     import torch
     from PIL import Image
@@ -25,3 +26,4 @@ else:
             return getattr(import_module(self._name), attribute)
 
     distributed, np, torch, Image = map(_LazyModule, ("distributed", "numpy", "torch", "PIL.Image"))
+    mpl_figure = _LazyModule("matplotlib.figure")

@@ -33,6 +33,7 @@ class Stream(IntEnum):
     SHAM_PLACES = 22
     ASPECT_PAIRS = 23
     TWIN_HASHES = 24
+    REPORT_CASES = 25
 
 
 def random_generator(seed: int, stream: Stream, *positions: int) -> np.random.Generator:

@@ -46,9 +46,8 @@ def concepts_behind_errors(run: StoredRun) -> np.ndarray:
 
 def _areas(run: StoredRun) -> pd.DataFrame:
     """Return the share of each image (rows) that each concept (columns) covers."""
-    return pd.DataFrame(run.store.read("pixel_count") / run.plan.n_pixels).rename_axis(
-        columns="concept"
-    )
+    counts = np.concatenate([counts for _, counts in run.pixel_counts()])
+    return pd.DataFrame(counts / run.plan.n_pixels).rename_axis(columns="concept")
 
 
 def _grouped(column: pd.Series) -> pd.Series:

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.images.splits import is_training_split, split_column
+from eclad_rapids.images.splits import is_training_split
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.store.columns import read_columns
 
 _EXAMPLES = 3  # pairs of twins, for each finding
 
@@ -15,7 +14,7 @@ _EXAMPLES = 3  # pairs of twins, for each finding
 def image_table(run: StoredRun) -> pd.DataFrame:
     """Return each image's `name`, `class`, whether it is `correct`, and its `split` or None."""
     table = run.images()[["name", "class", "correct"]]
-    return table.assign(split=split_column(read_columns(run.store)))
+    return table.assign(split=run.splits())
 
 
 def accuracy_table(run: StoredRun) -> pd.DataFrame:

@@ -1,17 +1,18 @@
 """An audit, read from its run's store."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from eclad_rapids._files import StrPath
+from eclad_rapids._lazy import mpl_figure
 from eclad_rapids.audits import confounders, leakage
 from eclad_rapids.audits.findings.finding import SHORTCUT
 from eclad_rapids.audits.findings.masks import classes_beyond
 from eclad_rapids.audits.verdict import Verdict, verdict_of
 from eclad_rapids.runs.run import Run, reopen_run
+from eclad_rapids.runs.stored_run import StoredRun
 
 SECTION = "audit"
 CONCEPT_COLUMNS = ("low", "high", "stability", "removal", "random_removal")
@@ -68,19 +69,51 @@ class Audit:
 
     def __init__(self, run: Run) -> None:
         self._public_run = run
-        self._run = reopen_run(run)
-        self._details: dict[str, Any] = self._run.attributes[SECTION]
-        self._columns = {
-            name: self._run.store.read(f"{SECTION}/{name}") for name in CONCEPT_COLUMNS
-        }
-        self._error_concepts = self._run.store.read(f"{SECTION}/error_concept")
+        self._open(run)
+
+    def _open(self, run: Run) -> None:
+        self._opened = reopen_run(run)
+        self._last_seen = run._stored
+        self._known_verdict: Verdict | None = None
+        store = self._opened.store
+        self._details: dict[str, Any] = store.attributes[SECTION]
+        self._columns = {name: store.read(f"{SECTION}/{name}") for name in CONCEPT_COLUMNS}
+        self._error_concepts = store.read(f"{SECTION}/error_concept")
 
     def __repr__(self) -> str:
         return f"<Audit of {self._run.path}: {self.verdict}>"
 
-    @cached_property
+    def _repr_html_(self) -> str:
+        from eclad_rapids.report.notebook import audit_html
+
+        return audit_html(self)
+
+    def plot(self) -> "mpl_figure.Figure":
+        """Draw the effects of the concepts and of the whole image's aspects, with their intervals.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            With a row for each of the first ten concepts, and for each aspect.
+        """
+        from eclad_rapids.report.notebook import audit_figure
+
+        return audit_figure(self)
+
+    @property
+    def _run(self) -> StoredRun:
+        """The run as this audit opened it, or again after `review(audit.run, ...)`."""
+        latest = self._public_run._stored
+        if latest is not self._last_seen and latest.review != self._opened.review:
+            self._open(self._public_run)
+        return self._opened
+
+    @property
     def _verdict(self) -> Verdict:
-        return verdict_of(self._run, self, self._details)
+        run = self._run
+        if self._known_verdict is None:
+            self._known_verdict = verdict_of(run, self, self._details)
+        return self._known_verdict
 
     @property
     def run(self) -> Run:
@@ -112,7 +145,8 @@ class Audit:
         """A dict for each finding, with its `kind`, `outcome`, `concept`, `figures` and `text`.
 
         Its outcome is one of the verdict's three, or else "note", "inconclusive" or "untested".
-        `concept` is None unless the finding is about one.
+        `concept` is None unless the finding is about one. `judgement` and `by` are None unless a
+        review has judged it.
         """
         return [finding.as_check() for finding in self._verdict.findings]
 
@@ -144,7 +178,11 @@ class Audit:
         of its evidence is faint beside another's.
         """
         rows = self._details["shortcuts"]
-        return None if rows is None else pd.DataFrame(rows).set_index("class")
+        if rows is None:
+            return None
+        table, whole = pd.DataFrame(rows).set_index("class"), self._run.review.whole
+        wholes = [list(dict.fromkeys(map(whole, concepts))) for concepts in table["concepts"]]
+        return table.assign(concepts=wholes)
 
     @property
     def failed(self) -> bool:
@@ -169,13 +207,17 @@ class Audit:
         under other seeds. `removal` is the mean size of the change in the true class's log-odds
         when the concept is filled in, and `random_removal` the same for its shape moved elsewhere.
         `errors` counts the misclassified images that it is behind. NaN means not measured.
+
+        Concepts that a review has merged keep their rows here and in the other tables of
+        measurements, since each was measured alone. A review adds `name` and `merged_into`.
         """
         importance = self._run.summary.importance
         errors = np.bincount(
             self._error_concepts[self._error_concepts >= 0], minlength=len(importance)
         )
         table = pd.DataFrame({"importance": importance, **self._columns, "errors": errors})
-        return table.rename_axis("concept").iloc[self._run.summary.ranking]
+        table = table.rename_axis("concept").iloc[self._run.summary.ranking]
+        return self._run.review.with_names(table)
 
     @property
     def experiments(self) -> pd.DataFrame | None:
@@ -196,7 +238,8 @@ class Audit:
         names = np.array(summary.class_names, object)[
             summary.experiments["tested_class"].to_numpy(int)
         ]
-        return summary.experiments.assign(tested_class=names).iloc[summary.report_order]
+        table = summary.experiments.assign(tested_class=names).iloc[summary.report_order]
+        return self._run.review.with_names(table)
 
     @property
     def agreement(self) -> float | None:
@@ -205,10 +248,18 @@ class Audit:
 
     @property
     def errors(self) -> pd.DataFrame:
-        """The misclassified rows of `Run.images`, with the `concept` behind each, or −1."""
+        """The misclassified rows of `Run.images`, with the `concept` behind each, or −1.
+
+        A review adds `concept_name`.
+        """
         images = self._run.images().rename(columns={"concept": "concept_manifest"})
         images = images.assign(concept=self._error_concepts)
-        return images[~images["correct"]].drop(columns="correct")
+        errors = images[~images["correct"]].drop(columns="correct")
+        if not (review := self._run.review):
+            return errors
+        concepts = list(map(review.whole, errors["concept"].tolist()))
+        errors = errors.rename(columns={"concept_name": "concept_name_manifest"})
+        return errors.assign(concept=concepts, concept_name=review.names(concepts))
 
     @property
     def confounders(self) -> pd.DataFrame:
@@ -218,7 +269,8 @@ class Audit:
         beyond the class, and whether that is `significant`.
         """
         titles = ["column", "concept", "explained", "significant"]
-        return pd.DataFrame(self._details["confounders"], columns=titles)
+        table = pd.DataFrame(self._details["confounders"], columns=titles)
+        return self._run.review.with_names(table)
 
     def area_by(self, column: str) -> pd.DataFrame:
         """Return each concept's mean area for each value of a manifest's column.
@@ -233,4 +285,4 @@ class Audit:
         pandas.DataFrame
             With a row for each value, and a column for each concept.
         """
-        return confounders.area_by(self._run, column)
+        return confounders.area_by(self._run.merged, column)

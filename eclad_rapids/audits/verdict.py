@@ -14,6 +14,8 @@ from eclad_rapids.audits.findings.finding import (
     UNTESTED,
     Finding,
 )
+from eclad_rapids.audits.findings.review import with_review
+from eclad_rapids.errors import some_of
 from eclad_rapids.runs.stored_run import StoredRun
 
 if TYPE_CHECKING:
@@ -54,12 +56,13 @@ def verdict_without_audit(run: StoredRun) -> Verdict:
     if run.n_concepts:
         headline += " No audit has tested the concepts yet."
     next_step = "Run `eclad audit` on this store to look for shortcuts."
-    return Verdict(UNTESTED, headline, next_step, [accuracy, *concepts.opening_findings(run)])
+    findings = with_review(run, [accuracy, *concepts.opening_findings(run)])
+    return Verdict(UNTESTED, headline, next_step, findings)
 
 
 def verdict_of(run: StoredRun, audit: "Audit", details: dict[str, Any]) -> Verdict:
     """Conclude from an audit, whose attribute in the store is `details`."""
-    findings = _findings(run, audit, details)
+    findings = with_review(run, _findings(run, audit, details))
     findings.sort(key=lambda finding: (OUTCOMES.index(finding.outcome), -_weight(finding)))
     first = findings[0]
     if first.outcome == SHORTCUT:
@@ -69,6 +72,8 @@ def verdict_of(run: StoredRun, audit: "Audit", details: dict[str, Any]) -> Verdi
     else:
         n_open = sum(finding.outcome == INCONCLUSIVE for finding in findings)
         caveat = f", but {n_open} of them proved inconclusive" if n_open else ""
+        if names := dict.fromkeys(each.by for each in findings if each.is_set_aside):
+            caveat = f" apart from what {some_of(names)} marked as expected{caveat}"
         return Verdict(
             NONE_FOUND,
             f"These tests found no shortcut{caveat}. They cannot rule out one of another kind.",

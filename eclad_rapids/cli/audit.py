@@ -15,4 +15,5 @@ def audit(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     if not no_report:
         check_report_path(run)
     result = eclad.audit(**arguments)
-    return describe_audit(result, None if no_report else eclad.write_report(run), with_tables=True)
+    report = None if no_report else eclad.write_report(run, data=arguments["data"])
+    return describe_audit(result, report, with_tables=True)

@@ -42,10 +42,11 @@ def describe_audit(
         "store": str(result.run.path),
         "report": report and str(report),
     }
-    tables = (shortcuts, experiments[_SHOWN], concepts) if with_tables else ()
+    shown = experiments.filter([*_SHOWN, "name", "merged_into"])
+    tables = (shortcuts, shown, concepts) if with_tables else ()
     parts = [rounded_table(table) for table in tables if table is not None and len(table)]
     checks = [c for c in result.checks if not only_alarms or c["outcome"] in ("shortcut", "doubt")]
-    parts += filter(None, [_findings(checks), _conclusion(result, report)])
+    parts += filter(None, [_findings(checks), conclusion_text(result, report)])
     return Outcome(document, "\n\n".join(parts), failed=result.failed)
 
 
@@ -54,7 +55,7 @@ def _findings(checks: list[dict[str, Any]]) -> str:
     return "\n".join(f"{check['outcome']:<{width}}  {printable(check['text'])}" for check in checks)
 
 
-def _conclusion(result: "Audit", report: Path | None) -> str:
+def conclusion_text(result: "Audit", report: Path | None) -> str:
     lines = {
         "Outcome": result.outcome,
         "Verdict": result.verdict,

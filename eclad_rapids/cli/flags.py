@@ -76,6 +76,8 @@ def _parameter(declared: Declared) -> Parameter:
         typer_info = typer.Option(flag(declared.name), help=text)
     else:
         typer_info = typer.Option(help=text, metavar=metavar)
+        if declared.name.endswith("_"):  # The flag is a keyword in Python, such as --from.
+            typer_info = typer.Option(flag(declared.name), help=text, metavar=metavar)
     annotation: Any = Annotated[kind, typer_info]
     return Parameter(declared.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 

@@ -11,6 +11,7 @@ from eclad_rapids.cli.command import Outcome
 if TYPE_CHECKING:
     import pandas as pd
 
+    from eclad_rapids.runs.review import Review
     from eclad_rapids.runs.run import Run
     from eclad_rapids.scores.results import Consistency, Fairness, ScoreResult
     from eclad_rapids.study.results import StudyResult
@@ -28,15 +29,20 @@ def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
+def concept_cell(review: "Review", concept: int) -> str:
+    """Return a concept's number, with its name if it has one, for a column of concepts."""
+    return review.label(concept).removeprefix("concept ")
+
+
 def describe_run(result: "Run", report: Path | None = None) -> Outcome:
     from eclad_rapids.runs.run import reopen_run
     from eclad_rapids.runs.wording import headline, no_local_evidence
 
-    run = reopen_run(result)
-    concepts, attributes = result.concepts, run.attributes
+    run = reopen_run(result).merged
+    concepts, attributes = run.summary.table(), run.attributes
     rows = [
         (
-            n,
+            concept_cell(run.review, n),
             f"{row.importance:z5.2f}",
             percent(row.area),
             headline(run.summary, n),
@@ -97,6 +103,8 @@ def describe_study(result: "StudyResult") -> Outcome:
 def rounded_table(frame: "pd.DataFrame") -> str:
     """Lay a table out as text, with its floats to two decimals."""
     shown = frame.map(lambda cell: f"{cell:z.2f}" if isinstance(cell, float) else cell)
+    for title in frame.columns.intersection(["name", "merged_into"]):  # from a review
+        shown[title] = frame[title].astype("string").fillna("")
     return table([shown.columns, *shown.itertuples(index=False)])
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import eclad_rapids as eclad
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, NoReport, with_flags
-from eclad_rapids.cli.output import check_report_path, records, table
+from eclad_rapids.cli.output import check_report_path, concept_cell, records, table
 from eclad_rapids.options.checks import ValidateOptions
 
 
@@ -22,7 +22,7 @@ def validate(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     report = None if no_report else str(eclad.write_report(run))
     concepts = [
         (
-            n,
+            concept_cell(result._review, n),
             figure(c.importance),
             c.primitive_pixels,
             figure(c.dst_pixels),

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from eclad_rapids._files import without_formula_guard
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.folders import find_class_folders, find_images, image_files
@@ -152,7 +153,7 @@ def _read_table(path: Path, needed: Sequence[str]) -> pd.DataFrame:
                     f"column, or put quotes around text that holds {separator!r}."
                 )
             if title:
-                record[title] = cell
+                record[title] = without_formula_guard(cell)
         if empty := [title for title in needed if not record[title]]:
             raise InputError(f"Line {line} of {path} has no {empty[0]}. Fill it in, or remove it.")
         records[line] = record

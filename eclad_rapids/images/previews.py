@@ -41,11 +41,16 @@ def preview(images: ImageSource, index: int) -> np.ndarray:
         levels = _from_original(images.picture(index), decoded.window, levels)
     elif isinstance(images, DatasetImages) and images.preprocessing.transform == FROM_DATASET:
         levels = _from_tensor(images, levels)
+    return preview_of_levels(levels)
+
+
+def preview_of_levels(levels: np.ndarray) -> np.ndarray:
+    """Return the (y, x, channel) pixels of a model's input as a small (y, x, 3) uint8 picture."""
     if levels.dtype != np.uint8:
         low, high = min(0.0, float(levels.min())), max(255.0, float(levels.max()))
         levels = ((levels - low) * (255 / (high - low))).round().astype(np.uint8)
     colour = Image.fromarray(np.broadcast_to(levels, (*levels.shape[:2], 3)))
-    size = preview_size(images.preprocessing.size)
+    size = preview_size(levels.shape[:2])
     return np.asarray(colour.resize(size[::-1], Image.Resampling.BILINEAR))
 
 

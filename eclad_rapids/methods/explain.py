@@ -19,6 +19,7 @@ from eclad_rapids.images.decoding import read_picture
 from eclad_rapids.images.folders import list_images
 from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.model_input import Prepared, prepare
+from eclad_rapids.images.previews import preview_of_levels
 from eclad_rapids.images.sources import stack_pixels
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods.base.engine import Located
@@ -28,8 +29,8 @@ from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.extraction import ExplainOptions
 from eclad_rapids.pipeline import budget
 from eclad_rapids.pipeline.original_inputs import model_of_run, transform_of_run
-from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.runs.explanation import Explanation
+from eclad_rapids.runs.regions import merge_regions, merge_totals
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import ranking_of
 
@@ -106,16 +107,36 @@ def explain_images(
                 located = locate(
                     stack_pixels([image.pixels for image in images], device), options.novel_beyond
                 )
-                for i, (name, _) in enumerate(named[rows]):
-                    yield _explanation(plan, located, i, name, images[i], ranking)
+                located = _merged(located, run)
+                for i, item in enumerate(named[rows]):
+                    yield _explanation(run, located, i, item, images[i], ranking)
 
         yield from track(results(), "Explaining", len(named))
 
 
+def _merged(located: Located, run: StoredRun) -> Located:
+    """Apply the review's merges to a located batch."""
+    if not (merges := run.review.merges):
+        return located
+    regions = merge_regions(located.regions, merges)
+    if run.traits.overlapping:
+        counts = np.count_nonzero(regions, axis=(2, 3))
+    else:
+        counts = merge_totals(located.counts, merges)
+    sums = None if located.sums is None else merge_totals(located.sums, merges)
+    return Located(located.predicted, regions, counts, sums)
+
+
 def _explanation(
-    plan: Plan, located: Located, i: int, name: str, image: Prepared, ranking: np.ndarray
+    run: StoredRun,
+    located: Located,
+    i: int,
+    item: tuple[str, Any],
+    image: Prepared,
+    ranking: np.ndarray,
 ) -> Explanation:
     """Build the explanation of the `i`th image of a located batch."""
+    plan, (name, source) = run.plan, item
     counts, output = located.counts[i], int(located.predicted[i, 0])
     concepts = pd.RangeIndex(len(counts), name="concept")
     importance = None
@@ -124,6 +145,8 @@ def _explanation(
         importance = pd.DataFrame(means, concepts, pd.Index(plan.class_names, name="class"))
     area = pd.Series(counts / plan.n_pixels, concepts, name="area")
     regions = located.regions[i].copy()
+    # That spares the memory of a picture for each of many images.
+    can_read_again = isinstance(source, Path) and image.window.is_known
     return Explanation(
         name=name,
         predicted=plan.output_name(output),
@@ -134,4 +157,7 @@ def _explanation(
         _window=image.window,
         _ranking=ranking,
         _marks_novelty=plan.traits.marks_novelty,
+        _review=run.review,
+        _picture=source if can_read_again else preview_of_levels(image.pixels),
+        _preprocessing=plan.preprocessing,
     )

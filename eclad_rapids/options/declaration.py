@@ -49,7 +49,7 @@ class Declared:
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removesuffix("_").replace("_", "-")
 
 
 def declarations(options_class: Any) -> dict[str, Declared]:

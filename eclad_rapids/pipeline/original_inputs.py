@@ -1,6 +1,8 @@
 """Opening the model, the transform and the images that a finished run was made with."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -8,8 +10,10 @@ from torch import nn
 from eclad_rapids._files import is_path
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.datasets import DatasetImages
+from eclad_rapids.images.decoding import flatten, for_display
 from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
+from eclad_rapids.images.previews import preview
 from eclad_rapids.images.sources import ImageFiles, ImageSource
 from eclad_rapids.images.transforms import Transform, UserTransform, is_same_transform
 from eclad_rapids.models.architectures import library_of
@@ -82,6 +86,46 @@ def inputs_of_run(store: Store, plan: Plan, options: AuditOptions, sample: np.nd
     return Inputs(source_of_run(store, given), module, card, traced, images, plan.class_outputs)
 
 
+def given_images(
+    store: Store, plan: Plan, data: Any
+) -> Path | Callable[[int], tuple[np.ndarray, bool]]:
+    """Return the folder of a run's manifest, or a function that reads an image of its Dataset.
+
+    The function gives (y, x, 3) uint8 pixels, and whether they are the whole image and not only
+    the model's input.
+    """
+    if store.attributes["data"]["root"] is not None:
+        return _folder_of(data)
+    if is_path(data):
+        raise InputError("The run was made from a Dataset. In Python, pass that as `data`.")
+    used, digests = plan.preprocessing, store.read("image_digest")
+    if used.transform not in (None, FROM_DATASET):
+        raise InputError(
+            "The run's images went through your own transform, so the report cannot tell whether "
+            "this Dataset is the same. Leave `data` out, or extract from the images' files."
+        )
+    names, classes = store.read("image_name").tolist(), store.read("image_class")
+    if len(data) <= max(map(int, names)):
+        raise InputError(f"This Dataset has only {len(data)} items. Pass the run's.")
+    images = DatasetImages(names, plan.class_names, plan.class_positions(classes), used, data)
+
+    def read(index: int) -> tuple[np.ndarray, bool]:
+        if images.digest(index) != digests[index]:
+            raise InputError(f"Item {names[index]} has changed since the run. Pass the same data.")
+        if (picture := images.picture(index)) is None:
+            return preview(images, index), False
+        return for_display(flatten(picture), used), True
+
+    return read
+
+
+def _folder_of(data: Any) -> Path:
+    """Return the folder that the names in a folder of images or in a manifest start at."""
+    if not is_path(data):
+        raise InputError("The run was made from files. As `data`, give their folder or manifest.")
+    return find_files(Path(data), None).root if is_manifest(Path(data)) else Path(data)
+
+
 def _images_of_run(
     store: Store, plan: Plan, options: AuditOptions, sample: np.ndarray
 ) -> ImageSource:
@@ -97,14 +141,7 @@ def _images_of_run(
                 "The run was made from a Dataset. In Python, pass it as audit(run, data=...)."
             )
         return DatasetImages(names, plan.class_names, classes, used, data, transform=own)
-    if data is None:
-        folder = Path(root)
-    elif is_path(data):
-        folder = Path(data)
-    else:
-        raise InputError("The run was made from files. As `data`, give their folder or manifest.")
-    if is_manifest(folder):
-        folder = find_files(folder, None).root
+    folder = _folder_of(root if data is None else data)
     if missing := [names[i] for i in sample if not (folder / names[i]).is_file()]:
         raise InputError(
             f"{folder} lacks {some_of(missing, 3)}. Give the run's images with --data."

@@ -4,6 +4,7 @@ from typing import Any
 
 from scipy.special import expit
 
+from eclad_rapids._formatting import percent
 from eclad_rapids.audits.results import SECTION, Audit
 from eclad_rapids.report import pictures
 from eclad_rapids.runs.stored_run import StoredRun
@@ -21,12 +22,11 @@ _CAPTIONS = (  # along the store's `variant` axis
 
 def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
     """Return the values for the template of the audit's section."""
-    shortcuts, errors, tested = audit.shortcuts, audit.errors, audit.experiments
+    shortcuts, tested = audit.shortcuts, audit.experiments
     shortcut_rows = None
     if shortcuts is not None:
         shortcuts = shortcuts.sort_values(["judged", "evidence_outside"], ascending=False)
         shortcut_rows = shortcuts.reset_index().to_dict("records")[:_MAX_ROWS]
-    errors["predicted"] = errors["predicted"].map(run.plan.output_name)
     strongest = audit.confounders.drop_duplicates("column").head(_MAX_COLUMNS)
     return run.attributes[SECTION] | {
         "splits": _split_rows(audit),
@@ -36,8 +36,6 @@ def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
         "experiments": []
         if tested is None
         else tested.reset_index().to_dict("records")[:_MAX_ROWS],
-        "n_errors": len(errors),
-        "errors": errors.head(_MAX_ROWS).to_dict("records"),
         "confounders": [
             row | {"areas": audit.area_by(row["column"]).iloc[:_MAX_ROWS, :_MAX_CONCEPTS]}
             for row in strongest.to_dict("records")
@@ -67,7 +65,8 @@ def pair_pictures(run: StoredRun) -> dict[int, dict[str, Any]]:
                 {
                     "caption": caption,
                     "src": pictures.jpeg_uri(picture),
-                    "probability": probability,
+                    "probability": float(probability),
+                    "chance": percent(probability),
                     "about": name,
                 }
                 for caption, picture, probability in zip(_CAPTIONS, drawn, expit(odds), strict=True)

@@ -28,19 +28,30 @@ SCORE_TITLES = {
 }
 
 
+class _ShownFigure(Figure):
+    """A figure that a notebook shows even if pyplot has never been imported."""
+
+    def _repr_png_(self) -> bytes:
+        return _png(self)
+
+
 @contextmanager
-def _figure(width: float, height: float, fonts: ChartFonts) -> Iterator[Figure]:
+def new_figure(width: float, height: float, fonts: ChartFonts) -> Iterator[Figure]:
     with matplotlib.rc_context(_STYLE | fonts.style):
-        yield Figure(figsize=(width, height), layout="constrained")
+        yield _ShownFigure(figsize=(width, height), layout="constrained")
 
 
-def _png_uri(figure: Figure) -> str:
+def _png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=100)
-    return data_uri(buffer.getvalue(), "image/png")
+    return buffer.getvalue()
 
 
-def _scatter(axes: Axes, validation: Validation, suffix: str) -> None:
+def png_uri(figure: Figure) -> str:
+    return data_uri(_png(figure), "image/png")
+
+
+def _scatter(axes: Axes, validation: Validation, suffix: str, fonts: ChartFonts) -> None:
     """Plot each concept's |importance| against its DST.
 
     `suffix` picks the form of DST: "_pixels", or "" for the paper's sum.
@@ -61,7 +72,8 @@ def _scatter(axes: Axes, validation: Validation, suffix: str) -> None:
         )
     for concept in concepts.index[:_MAX_NUMBERED]:
         place = (distances[concept], importances[concept])
-        axes.annotate(str(concept), place, (4, 3), textcoords="offset points", fontsize=8)
+        label = fonts.legible(f"{concept} {validation._review.name(concept) or ''}".strip())
+        axes.annotate(label, place, (4, 3), textcoords="offset points", fontsize=8)
     axes.axvline(scores.threshold, color="grey", linestyle="--", linewidth=1)
     axes.set_xlim(left=0)
     axes.set_ylim(-0.05, 1.1 * (importances.max() or 1))
@@ -69,24 +81,24 @@ def _scatter(axes: Axes, validation: Validation, suffix: str) -> None:
     axes.set_ylabel("Size of the importance")
 
 
-def association_chart(validation: Validation, *, both_forms: bool = True) -> str:
-    """Draw importance against the distance to the nearest primitive, as a data URI.
+def association_figure(validation: Validation, *, both_forms: bool = True) -> Figure:
+    """Draw importance against the distance to the nearest primitive.
 
     This is the paper's Figure 6. Without `both_forms`, only DST in pixels is drawn.
     """
     suffixes = ("_pixels", "") if both_forms else ("_pixels",)
-    fonts = ChartFonts(validation.primitives["name"])
-    with _figure(11 if both_forms else 4.6, 3.9, fonts) as figure:
+    fonts = ChartFonts([*validation.primitives["name"], *validation.concepts.get("name", ())])
+    with new_figure(11 if both_forms else 4.6, 3.9, fonts) as figure:
         panels = figure.subplots(1, len(suffixes), squeeze=False)[0]
         for axes, suffix in zip(panels, suffixes, strict=True):
-            _scatter(axes, validation, suffix)
+            _scatter(axes, validation, suffix, fonts)
         handles, labels = panels[0].get_legend_handles_labels()
         labels = list(map(fonts.legible, labels))
         columns = 5 if both_forms else 2
         figure.legend(
             handles[:20], labels[:20], loc="outside upper center", ncols=columns, frameon=False
         )
-        return _png_uri(figure)
+        return figure
 
 
 def box_chart(cells: pd.DataFrame) -> str:
@@ -97,7 +109,7 @@ def box_chart(cells: pd.DataFrame) -> str:
     groups = list(cells.groupby("label", sort=False))
     methods = list(dict.fromkeys(cells["method"]))
     fonts = ChartFonts(cells["label"])
-    with _figure(11, 1.1 + 0.36 * len(groups), fonts) as figure:
+    with new_figure(11, 1.1 + 0.36 * len(groups), fonts) as figure:
         panels = figure.subplots(1, len(SCORE_TITLES), sharey=True)
         for axes, (column, title) in zip(panels, SCORE_TITLES.items(), strict=True):
             for row, (_, group) in enumerate(groups):
@@ -134,4 +146,4 @@ def box_chart(cells: pd.DataFrame) -> str:
                 axes.ticklabel_format(axis="x", scilimits=(-3, 4))
         panels[0].set_yticks(range(len(groups)), [fonts.legible(label) for label, _ in groups])
         panels[0].set_ylim(len(groups) - 0.5, -0.5)
-        return _png_uri(figure)
+        return png_uri(figure)

@@ -15,28 +15,19 @@ from PIL import Image
 from eclad_rapids._files import make_folder, refuse_url, replacing, to_csv
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.images.decoding import for_display, read_flattened
+from eclad_rapids.images.decoding import digest, for_display, read_flattened
 from eclad_rapids.report import pictures
 from eclad_rapids.report.explanation_progress import Progress
 from eclad_rapids.report.fonts import ChartFonts
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.explanation import Explanation
+from eclad_rapids.runs.mask_export import file_stems
 from eclad_rapids.runs.stored_run import StoredRun
 
 _TABLE, _LEGEND = "importance.csv", "legend.png"
 _MAX_LEGEND_ROWS = 50
 
 _Files = Sequence[tuple[str, Path]]  # each image's name and path
-
-
-def _stems(names: Sequence[str]) -> dict[str, str]:
-    """Return the stem of each image's result files.
-
-    Images whose names differ only in their suffix keep the suffix.
-    """
-    stems = {name: Path(name).with_suffix("").as_posix() for name in names}
-    uses = Counter(stems.values())
-    return {name: stem if uses[stem] == 1 else name for name, stem in stems.items()}
 
 
 def _targets(out: Path, stem: str) -> dict[str, Path]:
@@ -77,9 +68,13 @@ def write_explanations(
 ) -> list[dict[str, Any]]:
     """Write each result as it comes, and return an index of the files.
 
-    A call with the same run and `novel_beyond` as an interrupted one resumes where that stopped.
+    A call resumes an interrupted one that had the same run, review and `novel_beyond`.
     """
-    progress = Progress(out, f"{run.store.identity} {novel_beyond}")
+    identity = f"{run.store.identity} {novel_beyond}"
+    if run.review:
+        labels = [run.review.label(concept) for concept in sorted(run.review.concepts)]
+        identity += f" {digest(repr(labels).encode())}"
+    progress = Progress(out, identity)
     begun = progress.begun()
     if begun:
         # If `out` is inside the images' folder, `files` also lists the earlier attempt's pictures.
@@ -89,7 +84,7 @@ def write_explanations(
             for name, path in files
             if name in begun or not path.resolve().is_relative_to(out_folder)
         ]
-    stems = _stems([name for name, _ in files])
+    stems = file_stems([name for name, _ in files])
     _check_folder(out, files, stems, begun, overwrite=overwrite)
     todo = [(name, path) for name, path in files if not progress.is_done(stems[name], path)]
     if len(todo) < len(files):
@@ -137,7 +132,8 @@ def _write_pictures(
     by_path = {targets[kind]: p for kind, p in _pictures(explanation, pixels, colours).items()}
     if run.traits.overlapping:  # A label map cannot show concepts that overlap.
         for concept, mask in enumerate(explanation.masks):
-            by_path[targets["masks"] / f"{concept}.png"] = Image.fromarray(mask)
+            if concept not in run.review.merges:
+                by_path[targets["masks"] / f"{concept}.png"] = Image.fromarray(mask)
     for path, picture in by_path.items():
         make_folder(path.parent)
         picture.save(path, compress_level=1)
@@ -167,18 +163,20 @@ def _rows(explanation: Explanation) -> pd.DataFrame:
     if rows.empty:  # No pixel has a concept. It still gets a row.
         rows = rows.reindex([0])
     rows["novel_area"] = explanation.novel_area
+    if explanation._review:
+        rows["concept_name"] = rows["concept"].map(explanation.names)
     rows.insert(0, "predicted", explanation.predicted)
     rows.insert(0, "image", explanation.name)
     return rows
 
 
 def _write_legend(run: StoredRun, colours: np.ndarray, path: Path) -> None:
-    summary = run.summary
+    summary = run.merged.summary
     shown = summary.report_order[:_MAX_LEGEND_ROWS]
     figure = Figure(figsize=(0.1, 0.1))
     handles = [Patch(color=colours[concept] / 255) for concept in shown]
     titles = [
-        f"Concept {concept} ({summary.importance[concept]:+.2f}): "
+        f"{run.review.title(concept)} ({summary.importance[concept]:+.2f}): "
         + wording.headline(summary, concept)
         for concept in shown
     ]

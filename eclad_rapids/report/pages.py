@@ -1,6 +1,9 @@
 """Rendering a template into one offline HTML file."""
 
+import base64
+import hashlib
 from collections.abc import Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,17 @@ from eclad_rapids._version import __version__
 from eclad_rapids.errors import InputError
 
 _SIGNATURE = b'<meta name="generator" content="eclad-rapids'
+_SCRIPTS = (
+    "page",
+    "draft",
+    "pictures",
+    "viewer",
+    "controls",
+    "concepts",
+    "cases",
+    "review",
+    "main",
+)
 
 
 def as_text(facts: Mapping[str, Any]) -> dict[str, str]:
@@ -43,7 +57,15 @@ def check_page_path(path: Path, *, overwrite: bool = False) -> None:
                 )
 
 
-def write_page(path: Path, template: str, **values: Any) -> None:
+def script_values() -> dict[str, str]:
+    """Return the report's scripts as one, and the hash by which the page allows no other."""
+    folder = resources.files("eclad_rapids.report") / "scripts"
+    script = "\n".join((folder / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return {"script": script, "script_hash": digest}
+
+
+def render(template: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("eclad_rapids.report"),
         autoescape=True,
@@ -52,6 +74,10 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         lstrip_blocks=True,
     )
     environment.filters.update(percent=percent, figure=figure)
-    page = environment.get_template(template).render(version=__version__, **values)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return environment.get_template(template).render(version=__version__, **values)
+
+
+def write_page(path: Path, page: str) -> None:
     with replacing(path) as partial:
         partial.write_text(page, encoding="utf-8")

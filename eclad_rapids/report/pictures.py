@@ -9,11 +9,9 @@ from matplotlib import colormaps
 from PIL import Image
 from scipy import ndimage
 
-from eclad_rapids.runs.examples import dimmed
 from eclad_rapids.runs.regions import no_concept
 
 _OVERLAY_OPACITY = 0.45
-_ATTENUATION = 0.5  # λ in Eq. 3
 _OUTLINE, _GLOW, _HATCH = (255, 230, 0), (255, 0, 0), (255, 0, 255)
 
 
@@ -44,11 +42,6 @@ def overlay(pixels: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.n
     in_concept = (labels != no_concept(labels.dtype))[..., None]
     painted = np.where(in_concept, colours.take(labels, axis=0, mode="clip"), np.asarray(grey))
     return np.asarray(Image.blend(grey, Image.fromarray(painted), _OVERLAY_OPACITY))
-
-
-def highlighted(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Dim the image outside a mask (Eq. 3), and outline the mask so that dark regions show."""
-    return outlined(dimmed(pixels, mask, _ATTENUATION), mask)
 
 
 def outlined(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:

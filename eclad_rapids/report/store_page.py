@@ -1,16 +1,20 @@
 """`write_report`, for any kind of store."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from eclad_rapids._files import StrPath
-from eclad_rapids.errors import InputError
-from eclad_rapids.report.pages import check_page_path, default_report_path, write_page
-from eclad_rapids.report.run_page import run_values
+from eclad_rapids._lazy import torch
+from eclad_rapids._progress import log
+from eclad_rapids.errors import InputError, require_range
+from eclad_rapids.options.reviews import DEFAULT_CASES
+from eclad_rapids.report.pages import check_page_path, default_report_path, render, write_page
+from eclad_rapids.report.run_page import run_page
 from eclad_rapids.report.score_pages import consistency_values, fairness_values
 from eclad_rapids.runs.run import Run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.scores.results import Consistency, Fairness, ScoreResult, store_of
-from eclad_rapids.store.group import Store
+from eclad_rapids.store.group import CONCEPTS, Store
 
 
 def write_report(
@@ -18,8 +22,13 @@ def write_report(
     out: StrPath | None = None,
     *,
     overwrite: bool = False,
+    cases: int | None = None,
+    data: "StrPath | torch.utils.data.Dataset | Sequence[tuple[object, int]] | None" = None,
 ) -> Path:
     """Write a result's report, as one HTML file that needs no network.
+
+    A run's report shows its original images, if they are still there. Otherwise it shows the small
+    examples in the store, and says so.
 
     Parameters
     ----------
@@ -29,6 +38,11 @@ def write_report(
         The file to write. Default: beside the store, with the suffix .html.
     overwrite : bool, default=False
         Replace a file at `out` even if it is no report. An earlier report is always replaced.
+    cases : int, default=None
+        How many errors, unsure answers and random images a run's page holds, besides its examples.
+        Default: 200, in under 15 MB. Each further one adds up to 50 kB.
+    data : str or PathLike or Dataset, default=None
+        The run's images. Needed only if they have moved, or came from a Dataset.
 
     Returns
     -------
@@ -45,17 +59,21 @@ def write_report(
     >>> eclad.write_report(run).name
     'run.html'
     """
+    require_range("--cases", cases, 0)
     store = _store_of(run)
     path = default_report_path(store.path) if out is None else Path(out)
     if store.path.resolve() in path.resolve().parents:
         raise InputError(f"{path} lies inside the store. Write the report beside it.")
     check_page_path(path, overwrite=overwrite)
+    if store.kind != CONCEPTS and (cases is not None or data is not None):
+        log.warning("--cases and --data have no effect on the report of a score.")
     if store.kind == Consistency.kind:
-        write_page(path, "consistency.html", **consistency_values(Consistency(store.path)))
+        page = render("consistency.html", **consistency_values(Consistency(store.path)))
     elif store.kind == Fairness.kind:
-        write_page(path, "fairness.html", **fairness_values(Fairness(store.path)))
+        page = render("fairness.html", **fairness_values(Fairness(store.path)))
     else:
-        write_page(path, "run.html", **run_values(StoredRun.open(store.path)))
+        page = run_page(StoredRun.open(store.path), DEFAULT_CASES if cases is None else cases, data)
+    write_page(path, page)
     return path
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 
 from eclad_rapids.pipeline.traits import traits_of
-from eclad_rapids.report import charts
-from eclad_rapids.report.pages import write_page
-from eclad_rapids.report.tiles import Tiles
+from eclad_rapids.report import charts, pictures
+from eclad_rapids.report.pages import render, write_page
+from eclad_rapids.report.tiles import typical_tiles
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.wording import headline
 from eclad_rapids.validation.results import read_validation
@@ -46,20 +46,24 @@ def _labelled(table: pd.DataFrame) -> pd.DataFrame:
 
 def _side_by_side(cell: Any, folder: Path) -> dict[str, Any]:
     """Return one cell's chart and top concepts, to be shown beside those of other cells."""
-    run = StoredRun.open(folder / cell.store)
+    run = StoredRun.open(folder / cell.store).merged
     validation = read_validation(run.path)
-    tiles = Tiles(run)
-    chart = None if validation is None else charts.association_chart(validation, both_forms=False)
+    chart = None
+    if validation is not None:
+        chart = charts.png_uri(charts.association_figure(validation, both_forms=False))
     return {
         "label": cell.label,
         "seconds": cell.seconds,
         "chart": chart,
         "concepts": [
             {
-                "number": concept,
+                "title": run.review.title(concept),
                 "importance": run.summary.importance[concept],
                 "headline": headline(run.summary, concept),
-                "tiles": tiles.commonest(concept, _TILES_SHOWN),
+                "tiles": [
+                    {"name": name, "src": pictures.jpeg_uri(pictures.outlined(pixels, mask))}
+                    for _, name, pixels, mask in typical_tiles(run, concept, _TILES_SHOWN)
+                ],
             }
             for concept in run.summary.ranking[:_CONCEPTS_SHOWN].tolist()
         ],
@@ -85,8 +89,7 @@ def write_study_report(cells: pd.DataFrame, folder: Path, name: str, path: Path)
                 ],
             }
         )
-    write_page(
-        path,
+    page = render(
         "study.html",
         name=name,
         n_cells=len(cells),
@@ -94,3 +97,4 @@ def write_study_report(cells: pd.DataFrame, folder: Path, name: str, path: Path)
         datasets=datasets,
         first=cells.iloc[0],
     )
+    write_page(path, page)

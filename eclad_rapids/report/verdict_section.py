@@ -12,6 +12,7 @@ from eclad_rapids.audits.findings.finding import (
     UNTESTED,
     Finding,
 )
+from eclad_rapids.audits.findings.review import subject_of
 from eclad_rapids.audits.results import SECTION, Audit
 from eclad_rapids.audits.verdict import verdict_of, verdict_without_audit
 from eclad_rapids.report import pictures
@@ -22,33 +23,49 @@ _LISTS = {
     "What was tested, with nothing found": (NONE_FOUND,),
     "What was not or could not be tested": (INCONCLUSIVE, UNTESTED),
 }
-_MAX_ALARMS = 12  # that get pictures
+_MAX_PICTURED = 24
 
 
 def verdict_values(run: StoredRun, audit: Audit | None, pairs: dict[int, Any]) -> dict[str, Any]:
     """Return the values for the verdict's template. `pairs` is from `pair_pictures`."""
     if audit is None:
-        verdict = verdict_without_audit(run)
-        return verdict._asdict() | {"alarms": [], "lists": {"": verdict.findings}, "pictured": []}
-    verdict = verdict_of(run, audit, run.attributes[SECTION])
-    figures = _figures_by_topic(run)
+        verdict, figures = verdict_without_audit(run), {}
+    else:
+        verdict, figures = verdict_of(run, audit, run.attributes[SECTION]), _figures_by_topic(run)
 
     def shown(finding: Finding) -> list[dict[str, Any]]:
-        if finding.concept in pairs and finding.kind == "artefact":
-            return pairs[finding.concept]["pictures"]
-        return figures.get(finding.topic or finding.kind, [])
+        if finding.concept is None or finding.kind not in ("artefact", "review"):
+            return figures.get(finding.topic or finding.kind, [])
+        is_whole = finding.kind == "review"
+        part = run.merged.summary.measured_as(finding.concept) if is_whole else finding.concept
+        return pairs.get(part, {}).get("pictures", [])
 
     # The cautions have boxes of their own on the page.
     findings = [finding for finding in verdict.findings if finding.kind != "cautions"]
-    alarms = [finding for finding in findings if finding.outcome in (SHORTCUT, DOUBT)]
-    return verdict._asdict() | {
-        "alarms": [(each, shown(each) if i < _MAX_ALARMS else []) for i, each in enumerate(alarms)],
-        "lists": {
-            title: [finding for finding in findings if finding.outcome in outcomes]
-            for title, outcomes in _LISTS.items()
-        },
-        "pictured": [(each, shown(each)) for each in findings[len(alarms) :] if shown(each)],
-    }
+    opening: list[dict[str, Any]] = []
+    lists: dict[str, list[dict[str, Any]]] = {title: [] for title in _LISTS}
+    n_pictured = 0
+    for finding in findings:
+        row: dict[str, Any] = {"finding": finding, "subject": subject_of(finding), "pictures": []}
+        if n_pictured < _MAX_PICTURED and shown(finding):
+            row["pictures"], n_pictured = shown(finding), n_pictured + 1
+        is_alarm = finding.outcome in (SHORTCUT, DOUBT)
+        if is_alarm or finding.judgement or finding.kind == "top-concept":
+            opening.append(row)
+        else:
+            next(lists[t] for t, kinds in _LISTS.items() if finding.outcome in kinds).append(row)
+    return verdict._asdict() | {"opening": _with_pictures_early(opening), "lists": lists}
+
+
+def _with_pictures_early(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Put the top concept second if the first finding has no pictures, and show it only once."""
+    top = [row for row in rows if row["finding"].kind == "top-concept"]
+    others = [row for row in rows if row["finding"].kind != "top-concept"]
+    if top and any(row["subject"] == top[0]["finding"].concept for row in others):
+        return others
+    if others and not others[0]["pictures"]:
+        return [others[0], *top, *others[1:]]
+    return others + top
 
 
 def _figures_by_topic(run: StoredRun) -> dict[str, list[dict[str, Any]]]:

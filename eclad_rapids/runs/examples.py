@@ -1,14 +1,15 @@
 """A bounded set of example images, kept in the store so that a report needs nothing else."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
-from eclad_rapids.runs.regions import as_masks, masks_of
+from eclad_rapids.runs.regions import as_masks, masks_of, merge_regions
 from eclad_rapids.store.group import Store
 
 WHOLE_IMAGE = -1  # in `examples/concept`, for an image that shows all concepts at once
+HARD_CASE = -2  # there, for an image that the model gets wrong or is unsure of
 
 
 def dimmed(pixels: np.ndarray, mask: np.ndarray, attenuation: float) -> np.ndarray:
@@ -19,10 +20,13 @@ def dimmed(pixels: np.ndarray, mask: np.ndarray, attenuation: float) -> np.ndarr
 class Examples:
     """Reads the example images that `write_examples` put in a run's store."""
 
-    def __init__(self, store: Store, region_array: str, n_concepts: int) -> None:
+    def __init__(
+        self, store: Store, region_array: str, n_concepts: int, merges: Mapping[int, int]
+    ) -> None:
         self._store = store
         self._region_array = region_array
         self._n_concepts = n_concepts
+        self._merges = merges
 
     @cached_property
     def _pixels(self) -> np.ndarray:
@@ -30,12 +34,22 @@ class Examples:
 
     @cached_property
     def _regions(self) -> np.ndarray:
-        return self._store.read(f"examples/{self._region_array}")
+        return merge_regions(self._store.read(f"examples/{self._region_array}"), self._merges)
 
     @cached_property
     def _rows(self) -> list[tuple[int, int, int]]:
         names = ("concept", "image", "picture_index")
-        return list(zip(*(self._store.read(f"examples/{name}") for name in names), strict=True))
+        concepts, *others = (self._store.read(f"examples/{name}").tolist() for name in names)
+        wholes = [self._merges.get(concept, concept) for concept in concepts]
+        return list(dict.fromkeys(zip(wholes, *others, strict=True)))
+
+    def images_of(self, concept: int) -> list[int]:
+        """Return the positions in the run of a concept's examples."""
+        return [image for shown, image, _ in self._rows if shown == concept]
+
+    def previews(self) -> dict[int, np.ndarray]:
+        """Return the pixels of every example, by its position in the run."""
+        return {image: self._pixels[picture] for _, image, picture in self._rows}
 
     def small_masks(
         self, shown: Collection[int], concepts: Sequence[int], side: int

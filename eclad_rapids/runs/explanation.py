@@ -1,13 +1,17 @@
 """The result of `Run.explain` for one image."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.errors import InputError
+from eclad_rapids._lazy import mpl_figure
+from eclad_rapids.errors import InputError, require_range
+from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.windows import WHY_UNKNOWN, Size, Window, labels_in_image
 from eclad_rapids.runs.regions import as_labels, as_masks, no_concept
+from eclad_rapids.runs.review import Review
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,38 @@ class Explanation:
     _window: Window = field(repr=False)
     _ranking: np.ndarray = field(repr=False)
     _marks_novelty: bool = field(default=True, repr=False)
+    _review: Review = field(default_factory=Review, repr=False)
+    _picture: Path | np.ndarray | None = field(default=None, repr=False)  # or the window's pixels
+    _preprocessing: Preprocessing = field(default_factory=Preprocessing, repr=False)
+
+    def _repr_html_(self) -> str:
+        from eclad_rapids.report.notebook import explanation_html
+
+        return explanation_html(self)
+
+    def plot(self, top: int = 5) -> "mpl_figure.Figure":
+        """Draw the image, with its concepts outlined.
+
+        Parameters
+        ----------
+        top : int, default=5
+            How many of the concepts in the image to outline, the most important first.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            With the image as it is, and outlined beside it.
+        """
+        from eclad_rapids.report.notebook import explanation_figure
+
+        require_range("top", top, 1)
+        return explanation_figure(self, top)
+
+    @property
+    def names(self) -> dict[int, str]:
+        """The names that a review has given to concepts, by their numbers."""
+        concepts = self._review.concepts.items()
+        return {n: each.name for n, each in concepts if each.name and each.merged_into is None}
 
     @property
     def masks(self) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Where a run's concepts are: one label per pixel, or one mask per concept if they can overlap."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -24,6 +24,27 @@ def masks_of(regions: np.ndarray, concepts: Sequence[int]) -> np.ndarray:
 def union_of(regions: np.ndarray, concepts: np.ndarray) -> np.ndarray:
     """Return the (y, x) mask of the pixels that any of some concepts cover in one image."""
     return np.isin(regions, concepts) if regions.ndim == 2 else regions[concepts].any(axis=0)
+
+
+def merge_regions(regions: np.ndarray, merges: Mapping[int, int]) -> np.ndarray:
+    """Give each part's pixels to the concept that it is merged into, in rows of labels or masks."""
+    merged = regions.copy() if merges else regions
+    for part, whole in merges.items():
+        if regions.ndim == 3:
+            merged[regions == part] = whole
+        else:
+            merged[:, whole] |= regions[:, part]
+            merged[:, part] = 0
+    return merged
+
+
+def merge_totals(totals: np.ndarray, merges: Mapping[int, int]) -> np.ndarray:
+    """Add each part's (image, concept, ...) totals to those of the concept it is merged into."""
+    merged = totals.copy()
+    for part, whole in merges.items():
+        merged[:, whole] += totals[:, part]
+        merged[:, part] = 0
+    return merged
 
 
 def as_labels(regions: np.ndarray, ranking: np.ndarray) -> np.ndarray:

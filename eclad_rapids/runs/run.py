@@ -1,6 +1,7 @@
 """A finished run, read from its store."""
 
 import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,15 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids._files import StrPath
+from eclad_rapids._lazy import mpl_figure
 from eclad_rapids.errors import InputError, require_range, some_of
 from eclad_rapids.options.extraction import ExplainOptions
-from eclad_rapids.options.signatures import method_takes_options
+from eclad_rapids.options.reviews import FindInRunOptions, FindOptions
+from eclad_rapids.options.signatures import method_takes_options, takes_options
 from eclad_rapids.runs.examples import dimmed
 from eclad_rapids.runs.explanation import Explanation
+from eclad_rapids.runs.find import find_images
+from eclad_rapids.runs.regions import merge_regions
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store import dense
 
@@ -49,8 +54,30 @@ def open_run(path: StrPath) -> "Run":
     return Run(path)
 
 
+@takes_options(FindInRunOptions)
+def find(options: FindInRunOptions) -> pd.DataFrame:
+    """List a run's images by concept, class, error or confidence, as `Run.find` does.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The table that `Run.find` describes.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> len(eclad.find("run.zarr", class_="A", out="images.csv", overwrite=True))
+    4
+    """
+    return find_images(reopen_run(options.run), options)
+
+
 def reopen_run(run: "Run | StrPath") -> StoredRun:
-    """Open a run's store again, so that it has any validation or audit that was added meanwhile."""
+    """Open a run's store again, so that it has any validation, audit or review added meanwhile."""
     if isinstance(run, Run):
         run._stored.store.require_same_run()
         return StoredRun.open(run.path)
@@ -91,10 +118,34 @@ class Run:
 
     def __repr__(self) -> str:
         plan = self._stored.plan
+        n_concepts = self._stored.n_concepts - len(self._stored.review.merges)
         return (
-            f"<Run {self.path}: {self._stored.n_concepts} concepts, {plan.n_images} images, "
+            f"<Run {self.path}: {n_concepts} concepts, {plan.n_images} images, "
             f"{plan.n_classes} classes>"
         )
+
+    def _repr_html_(self) -> str:
+        from eclad_rapids.report.notebook import run_html
+
+        return run_html(self._stored)
+
+    def plot(self, top: int = 5) -> "mpl_figure.Figure":
+        """Draw the first concepts, each outlined in some typical images.
+
+        Parameters
+        ----------
+        top : int, default=5
+            How many concepts to draw, by measured effect or else by importance.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            With a row for each concept.
+        """
+        from eclad_rapids.report.notebook import run_figure
+
+        require_range("top", top, 1)
+        return run_figure(self._stored, top)
 
     @property
     def path(self) -> Path:
@@ -146,8 +197,21 @@ class Run:
         Last come `outcome`, which is "untested" until an audit makes it "confirmed", "without
         effect" or "inconclusive", and `caveat`, which is "rare", "both ways", "position", "halo" or
         missing. Only a confirmed or untested concept with no caveat has an `evidence_for`.
+
+        A review fills in `name`, `judgement`, and `merged`, which lists the concepts that were
+        merged into this one. Those have no rows. The area and the presence are then the union's,
+        and the other figures are the strongest part's.
         """
-        return self._stored.summary.table()
+        return self._stored.merged.summary.table()
+
+    @property
+    def review(self) -> pd.DataFrame:
+        """A table of what `review` has stored, with a row for each `subject`.
+
+        A row is `about` a "concept", a "finding", an "image" or the "run". It may have a `name`, a
+        concept that it is `merged_into`, a `judgement` with whom it is `by`, and a `note`.
+        """
+        return self._stored.review.table()
 
     @property
     def no_local_evidence(self) -> list[str]:
@@ -170,8 +234,35 @@ class Run:
         """The share of images whose class is the highest of all the model's outputs."""
         return self._stored.accuracy
 
+    @method_takes_options(FindOptions)
+    def find(self, options: FindOptions) -> pd.DataFrame:
+        """List images by concept, class, error or confidence, and save them or their masks.
+
+        It needs neither the model nor the images. Masks are saved at each image's own size.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The rows of `images` that pass every filter. Errors come first, from the most confident
+            down, and then the other images from the least confident up. With a concept, the order
+            is by its `area`, and that column is added with `concept` and `concept_name`.
+
+        Examples
+        --------
+        >>> import timm
+        >>> import eclad_rapids as eclad
+        >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+        >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+        >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+        >>> run.find(concept=0)["area"].is_monotonic_decreasing
+        True
+        >>> bool(run.find(wrong=True)["correct"].any())
+        False
+        """
+        return find_images(self._stored, options)
+
     def read(self, name: str) -> np.ndarray:
-        """Read one of the store's arrays, and test its checksums.
+        """Read one of the store's arrays, and test its checksums. No review changes them.
 
         Parameters
         ----------
@@ -203,7 +294,7 @@ class Run:
         """
         if self._stored.traits.overlapping:
             raise self._method_has_no("labels")
-        return dense.lazy(self._stored.store, "labels")
+        return self._regions()
 
     def masks(self) -> da.Array:
         """Return where each concept is.
@@ -211,11 +302,18 @@ class Run:
         Returns
         -------
         dask.array.Array
-            Booleans of shape (image, concept, y, x), read when they are needed.
+            Booleans of shape (image, concept, y, x), read when they are needed. A concept that
+            has been merged into another has given that one its pixels.
         """
-        regions = dense.lazy(self._stored.store, self._stored.traits.region_array)
+        regions = self._regions()
         concepts = np.arange(self._stored.n_concepts)[:, None, None]
         return regions[:, None] == concepts if regions.ndim == 3 else regions != 0
+
+    def _regions(self) -> da.Array:
+        regions = dense.lazy(self._stored.store, self._stored.traits.region_array)
+        if merges := self._stored.review.merges:
+            return regions.map_blocks(partial(merge_regions, merges=merges), meta=regions._meta)
+        return regions
 
     def evidence(self) -> da.Array:
         """Return each image's evidence map, for the class that the model gives it.
@@ -297,10 +395,10 @@ class Run:
         """
         require_range("concept", concept, 0, self._stored.n_concepts - 1)
         require_range("attenuation", attenuation, 0, 1)
-        names = self.read("image_name")
+        names, concept = self.read("image_name"), self._stored.review.whole(concept)
         return {
             str(names[image]): dimmed(pixels, masks[concept], attenuation)
-            for image, pixels, masks in self._stored.examples().of(concept)
+            for image, pixels, masks in self._stored.merged.examples().of(concept)
         }
 
     @method_takes_options(ExplainOptions)

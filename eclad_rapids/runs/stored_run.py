@@ -12,10 +12,13 @@ from scipy import sparse
 
 from eclad_rapids._files import StrPath
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.images.splits import split_column
 from eclad_rapids.pipeline.settings import settings_in_use
 from eclad_rapids.runs.examples import Examples
 from eclad_rapids.runs.layout import Layout
 from eclad_rapids.runs.outcomes import read_outcomes
+from eclad_rapids.runs.regions import merge_regions, merge_totals
+from eclad_rapids.runs.review import Review
 from eclad_rapids.runs.schema import read_plan
 from eclad_rapids.runs.summary import Summary, is_present
 from eclad_rapids.store.columns import read_columns
@@ -25,7 +28,10 @@ _COUNTS_AT_ONCE = 2**22
 
 
 class StoredRun:
-    """Reads a run's plan, concepts and images from its store."""
+    """Reads a run's plan, concepts and images from its store.
+
+    It gives the concepts as they were found and tested. `merged` gives them as users see them.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -45,6 +51,21 @@ class StoredRun:
     def attributes(self) -> dict[str, Any]:
         return self.store.attributes
 
+    @cached_property
+    def review(self) -> Review:
+        return Review.of(self.store)
+
+    @cached_property
+    def merged(self) -> "StoredRun":
+        """The run with the review's merges applied."""
+        return _MergedRun(self) if self.review.merges else self
+
+    @property
+    def image_root(self) -> Path | None:
+        """The folder that the images' names start at, or None if they came from a Dataset."""
+        root = self.attributes["data"]["root"]
+        return None if root is None else Path(root)
+
     @property
     def settings(self) -> dict[str, Any]:
         """The options that decided the result."""
@@ -58,11 +79,29 @@ class StoredRun:
 
     @property
     def accuracy(self) -> float:
-        return float((self.store.read("predicted_class") == self.store.read("image_class")).mean())
+        return float((~self.is_wrong()).mean())
 
     def classes(self) -> np.ndarray:
         """Return each image's position along the `class` axis."""
         return self.plan.class_positions(self.store.read("image_class"))
+
+    def confidence(self) -> np.ndarray:
+        """Return each prediction's probability, which is NaN in runs of the first release."""
+        if "confidence" in self.store or "confidence" in self.attributes.get("arrays", ()):
+            return self.store.read("confidence")
+        return np.full(self.plan.n_images, np.nan)
+
+    def splits(self) -> pd.Series | None:
+        """Return each image's split, if the manifest has that column."""
+        return split_column(read_columns(self.store))
+
+    def is_wrong(self) -> np.ndarray:
+        return self.store.read("predicted_class") != self.store.read("image_class")
+
+    def hardest_first(self) -> np.ndarray:
+        """Order the images: errors from the most confident down, then the others from the least."""
+        is_wrong, confidence = self.is_wrong(), np.nan_to_num(self.confidence())
+        return np.lexsort((np.where(is_wrong, -confidence, confidence), ~is_wrong))
 
     def groups(self) -> sparse.csr_array:
         """Return a sparse (image, class) matrix with a one at each image's class."""
@@ -73,6 +112,14 @@ class StoredRun:
     def regions(self, rows: slice) -> np.ndarray:
         """Return the labels or the masks of some images, whichever the method has."""
         return self.store.read(self.traits.region_array, rows)
+
+    def regions_of(self, images: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the images at some ascending positions with their regions, a block at a time."""
+        for block in self.plan.blocks_holding(images):
+            rows = self.plan.rows(block)
+            regions = self.regions(rows)
+            for image in images[self.plan.indices_in_block(block, images)].tolist():
+                yield image, regions[image - rows.start]
 
     def rows_of(self, name: str, images: np.ndarray) -> np.ndarray:
         """Read an array's rows for the images at these positions, which ascend from block to block.
@@ -102,9 +149,11 @@ class StoredRun:
     @cached_property
     def summary(self) -> Summary:
         """All that is known about the concepts of a finished run."""
-        layout = Layout(self.examples(), self.classes())
         return replace(
-            self.measure_concepts(), layout=layout, experiments=read_outcomes(self.store)
+            self.measure_concepts(),
+            layout=Layout(self.examples(), self.classes()),
+            experiments=read_outcomes(self.store),
+            review=self.review,
         )
 
     def measure_concepts(self) -> Summary:
@@ -129,7 +178,7 @@ class StoredRun:
         )
 
     def examples(self) -> Examples:
-        return Examples(self.store, self.traits.region_array, self.n_concepts)
+        return Examples(self.store, self.traits.region_array, self.n_concepts, {})
 
     def images(self) -> pd.DataFrame:
         """Return the table that `Run.images` describes."""
@@ -142,10 +191,9 @@ class StoredRun:
             "correct": predicted == read("image_class"),
         }
         manifest = read_columns(self.store).rename(columns={n: f"{n}_manifest" for n in columns})
-        has_confidence = "confidence" in self.attributes["arrays"]
         added = {
             "predicted_name": [self.plan.output_name(output) for output in predicted.tolist()],
-            "confidence": read("confidence") if has_confidence else np.nan,
+            "confidence": self.confidence(),
         }
         added = {f"{name}_model" if name in manifest else name: added[name] for name in added}
         return pd.DataFrame(columns | dict(manifest.items()) | added).rename_axis("image")
@@ -158,3 +206,59 @@ class StoredRun:
                 f"{option} takes a manifest's column, and the run has no {title!r}. {hint}."
             )
         return table[title]
+
+
+class _MergedRun(StoredRun):
+    """A run in which merged concepts are one. Their parts keep their numbers, and have no pixels.
+
+    Areas are those of the union. No importance or experiment was measured on the union, so those
+    are the strongest part's.
+    """
+
+    def __init__(self, found: StoredRun) -> None:
+        super().__init__(found.store)
+        self._found = found
+        self._merges = found.review.merges
+
+    @cached_property
+    def merged(self) -> StoredRun:
+        return self
+
+    def regions(self, rows: slice) -> np.ndarray:
+        return merge_regions(super().regions(rows), self._merges)
+
+    def pixel_counts(self) -> Iterator[tuple[slice, np.ndarray]]:
+        if self.traits.overlapping:
+            yield slice(0, self.plan.n_images), self._overlapping_counts
+        else:
+            for rows, counts in super().pixel_counts():
+                yield rows, merge_totals(counts, self._merges)
+
+    @cached_property
+    def _overlapping_counts(self) -> np.ndarray:
+        """Each (image, concept) area, from the masks, since overlapping areas do not add up."""
+        blocks = (self.regions(self.plan.rows(block)) for block in range(self.plan.n_blocks))
+        return np.concatenate([np.count_nonzero(masks, axis=(2, 3)) for masks in blocks])
+
+    def examples(self) -> Examples:
+        return Examples(self.store, self.traits.region_array, self.n_concepts, self._merges)
+
+    @cached_property
+    def summary(self) -> Summary:
+        found = self._found.summary
+        strongest = np.arange(self.n_concepts)
+        for concept in found.report_order[::-1].tolist():
+            strongest[self.review.whole(concept)] = concept
+        experiments = found.experiments
+        if experiments is not None:
+            experiments = experiments.iloc[strongest].set_axis(experiments.index)
+        return replace(
+            self.measure_concepts(),
+            importance=found.importance[strongest],
+            support=found.support[strongest],
+            columns={title: values[strongest] for title, values in found.columns.items()},
+            layout=Layout(self.examples(), self.classes()),
+            experiments=experiments,
+            review=self.review,
+            strongest_part=strongest,
+        )

@@ -1,6 +1,6 @@
 """What the stored numbers say about each concept."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.traits import Traits
 from eclad_rapids.runs.layout import Layout
 from eclad_rapids.runs.outcomes import CONFIRMED, OUTCOMES, UNTESTED
+from eclad_rapids.runs.review import Review
 
 MATTERS_FROM = 0.1  # the |RI| below which an untested concept is not called evidence for anything
 HANDFUL = 5  # Fewer images than this are too few to judge by.
@@ -49,10 +50,16 @@ class Summary:
     columns: dict[str, np.ndarray]  # the method's own
     experiments: pd.DataFrame | None = None  # from `read_outcomes`
     layout: Layout | None = None  # None while the examples are being chosen
+    review: Review = field(default_factory=Review)
+    strongest_part: np.ndarray | None = None  # of each concept, if merges have been applied
 
     @cached_property
     def ranking(self) -> np.ndarray:
-        return ranking_of(self.importance)
+        """The concepts by importance, without those that have been merged away."""
+        ranking = ranking_of(self.importance)
+        if self.strongest_part is None:
+            return ranking
+        return ranking[~np.isin(ranking, list(self.review.merges))]
 
     @cached_property
     def report_order(self) -> np.ndarray:
@@ -62,6 +69,10 @@ class Summary:
         table = self.experiments.iloc[self.ranking]
         keys = (-table["effect"].astype(float).fillna(0), table["outcome"].map(OUTCOMES.index))
         return self.ranking[np.lexsort(keys)]
+
+    def measured_as(self, concept: int) -> int:
+        """Return the concept whose importance and experiments a concept has: its strongest part."""
+        return concept if self.strongest_part is None else int(self.strongest_part[concept])
 
     def outcome(self, concept: int) -> str:
         return UNTESTED if self.experiments is None else self.experiments.at[concept, "outcome"]
@@ -102,7 +113,7 @@ class Summary:
                 is_telling[concept, supported] = True
         return is_telling
 
-    def _claimed_class(self, concept: int) -> int | None:
+    def claimed_class(self, concept: int) -> int | None:
         """Return the class that an experiment has confirmed, or else the supported one."""
         if self.experiments is not None and self.outcome(concept) == CONFIRMED:
             return int(self.experiments.at[concept, "tested_class"])
@@ -110,7 +121,7 @@ class Summary:
 
     def caveat(self, concept: int) -> Caveat | None:
         """Return the reason for withholding the class that a concept is claimed for, if any."""
-        if (claimed := self._claimed_class(concept)) is None:
+        if (claimed := self.claimed_class(concept)) is None:
             return None
         presence, support = self.presence[concept], self.support[concept]
         n_images = round(presence @ self.class_sizes)
@@ -133,7 +144,7 @@ class Summary:
         """Return the class that a concept speaks for, if it is confirmed or still untested."""
         if self.outcome(concept) not in (CONFIRMED, UNTESTED) or self.caveat(concept):
             return None
-        return self._claimed_class(concept)
+        return self.claimed_class(concept)
 
     def classes_to_show(self, concept: int) -> np.ndarray:
         """Order the classes: the one that a concept seems to be for or against, then by area."""
@@ -168,4 +179,10 @@ class Summary:
         caveats = [self.caveat(concept) for concept in concepts]
         columns["outcome"] = np.array([self.outcome(concept) for concept in concepts], object)
         columns["caveat"] = np.array([caveat and caveat.kind for caveat in caveats], object)
+        columns["name"] = self.review.names(list(concepts))
+        columns["merged"] = pd.Series(
+            [tuple(self.review.parts(each)) for each in concepts], dtype=object
+        )
+        judgements = [self.review.entry(concept).judgement or None for concept in concepts]
+        columns["judgement"] = np.array(judgements, object)
         return pd.DataFrame(columns).rename_axis("concept").iloc[self.ranking]

@@ -56,7 +56,7 @@ def _caveat_phrase(summary: Summary, concept: int, caveat: Caveat) -> str:
         first = names[summary.class_to_test(concept)]
         return f"Pushes both ways, towards “{first}” and “{names[caveat.detail]}”"
     if caveat.kind == "halo":
-        return f"Only a halo around concept {caveat.detail}"
+        return f"Only a halo around {summary.review.label(caveat.detail)}"
     return "Only marks a position, the same in every class"
 
 
@@ -72,7 +72,21 @@ def details(summary: Summary, concept: int) -> str:
     if others.any() and not summary.traits.has_evidence_maps:
         elsewhere = np.average(presence[others], weights=summary.class_sizes[others])
         text += f" and in {percent(elsewhere)} of the others"
-    return f"{text}. {experiment_sentences(summary, concept)}".rstrip()
+    sentences = (
+        f"{text}.",
+        _merge_sentence(summary, concept),
+        experiment_sentences(summary, concept),
+    )
+    return " ".join(filter(None, sentences))
+
+
+def _merge_sentence(summary: Summary, concept: int) -> str:
+    if summary.strongest_part is None or not (parts := summary.review.parts(concept)):
+        return ""
+    return (
+        f"It unites concepts {some_of([concept, *parts], 10)}. Its importance and any experiments "
+        f"are those of concept {summary.measured_as(concept)} alone, the strongest of them."
+    )
 
 
 def experiment_sentences(summary: Summary, concept: int) -> str:

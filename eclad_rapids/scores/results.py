@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids._files import StrPath
+from eclad_rapids._lazy import mpl_figure
 from eclad_rapids.errors import require_range
 from eclad_rapids.store import dense
 from eclad_rapids.store.group import Store
@@ -113,6 +114,23 @@ class Consistency(ScoreResult):
 
     kind = "consistency"
 
+    def _repr_html_(self) -> str:
+        from eclad_rapids.report.notebook import consistency_html
+
+        return consistency_html(self)
+
+    def plot(self) -> "mpl_figure.Figure":
+        """Draw how well each pair of methods agrees, for the first model.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            The table `matrix`, in shades of blue.
+        """
+        from eclad_rapids.report.notebook import consistency_figure
+
+        return consistency_figure(self)
+
     @property
     def models(self) -> pd.DataFrame:
         """A table with one row for each of the weights that were compared.
@@ -187,6 +205,23 @@ class Fairness(ScoreResult):
         require_range("fail_beyond", fail_beyond, 0, 0.499)
         super().__init__(path)
         self._fail_beyond = fail_beyond
+
+    def _repr_html_(self) -> str:
+        from eclad_rapids.report.notebook import fairness_html
+
+        return fairness_html(self)
+
+    def plot(self) -> "mpl_figure.Figure":
+        """Draw each pair's score with its interval, where 0.5 is no lean.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            With a row for each of up to 30 pairs, the strongest lean first.
+        """
+        from eclad_rapids.report.notebook import fairness_figure
+
+        return fairness_figure(self)
 
     @property
     def failed(self) -> bool:

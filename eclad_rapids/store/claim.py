@@ -1,5 +1,6 @@
 """Claiming the store at `--out`: start, resume, replace or refuse, with one writer at a time."""
 
+import json
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -7,20 +8,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
-
-from eclad_rapids._files import flush_folder, is_disk_full, make_folder
+from eclad_rapids._files import flush_folder, is_disk_full, make_folder, replacing
 from eclad_rapids._progress import log
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, RunError, StoreError, some_of
 from eclad_rapids.store.group import (
     FORMAT_VERSION,
     JOURNAL_FOLDER,
+    REVIEW,
     Store,
     has_store_files,
+    identity_of,
     read_attributes,
 )
-from eclad_rapids.store.locks import acquire_lock
+from eclad_rapids.store.locks import hidden_sibling, locked
 
 _OWN_FILE = re.compile(
     rf"{JOURNAL_FOLDER}/.*\.npz|.*/c(/\d+)+"
@@ -32,34 +33,21 @@ _OWN_FILE = re.compile(
 def sole_writer(out: Path) -> Iterator[None]:
     """Lock a store, and turn a full disk or a lack of memory into a message."""
     make_folder(out.parent)
-    try:
-        lock = acquire_lock(_hidden_sibling(out, "lock"))
-    except Timeout as error:
-        raise StoreError(
-            f"Another process is writing {out}. Wait for it to end, or choose another --out."
-        ) from error
-    except OSError as error:
-        if is_disk_full(error):
-            raise
-        raise InputError(
-            f"Cannot write in {out.parent}: {error.strerror}. Choose another --out."
-        ) from error
-    try:
-        yield
-    except OSError as error:
-        if not is_disk_full(error):
-            raise
-        raise RunError(
-            f"The disk is full while writing {out} ({error.strerror}). Free some space and run "
-            "the same command again to resume."
-        ) from error
-    except OUT_OF_MEMORY as error:
-        raise RunError(
-            f"Out of memory while working on {out}. Free the device or lower --cache-size, and "
-            "run the same command again to resume."
-        ) from error
-    finally:
-        lock.release()
+    with locked(out):
+        try:
+            yield
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            raise RunError(
+                f"The disk is full while writing {out} ({error.strerror}). Free some space and run "
+                "the same command again to resume."
+            ) from error
+        except OUT_OF_MEMORY as error:
+            raise RunError(
+                f"Out of memory while working on {out}. Free the device or lower --cache-size, and "
+                "run the same command again to resume."
+            ) from error
 
 
 @contextmanager
@@ -76,7 +64,7 @@ def claim(
     another is built beside it, so the old one is lost only once the new one is whole.
     """
     out = out.resolve()
-    replacement, discarded = _hidden_sibling(out, "replacement"), _hidden_sibling(out, "discarded")
+    replacement, discarded = hidden_sibling(out, "replacement"), hidden_sibling(out, "discarded")
 
     def differences(store: Store) -> list[str]:
         if (version := store.attributes["format_version"]) != FORMAT_VERSION:
@@ -121,6 +109,7 @@ def claim(
         with _keeping_finished_work(store):
             yield store
         if target != out:
+            _keep_review(out, Store(target, writable=True))
             out.rename(discarded)
             target.rename(out)
             flush_folder(out.parent)
@@ -145,8 +134,18 @@ def _keeping_finished_work(store: Store) -> Iterator[None]:
         raise
 
 
-def _hidden_sibling(out: Path, role: str) -> Path:
-    return out.with_name(f".{out.name}.{role}")
+def _keep_review(out: Path, replacement: Store) -> None:
+    """Save the review of a run that is being replaced, since no command could make it again."""
+    old = read_attributes(out) or {}
+    if not (history := old.get(REVIEW)):
+        return
+    if identity_of(old) == replacement.identity:
+        replacement.update(**{REVIEW: history})
+        return
+    path = out.with_name(f"{out.name.removesuffix('.zarr')}-review-{identity_of(old)[:8]}.json")
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(history[-1], indent=2, ensure_ascii=False), encoding="utf-8")
+    log.warning("The new run differs from the old one, whose review is now in %s.", path)
 
 
 def _holds_run(path: Path) -> bool:

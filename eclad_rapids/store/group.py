@@ -25,12 +25,16 @@ FORMAT = "eclad-rapids"
 FORMAT_VERSION = 1
 CONCEPTS = "concepts"  # the kind of store that extraction writes
 JOURNAL_FOLDER = "unfinished"
+REVIEW = "review"  # the attribute that lists each state of a run's review, the latest last
 
 Index = int | slice
 
 _HEADER = {"format_version", "kind", "complete"}
 # These may differ between two stores with the same results, or are added to a finished store.
-_INCIDENTAL = {"seconds", "hardware", "versions", "fallbacks", "arrays", "validation", "audit"}
+_INCIDENTAL = {
+    *("seconds", "hardware", "versions", "fallbacks"),
+    *("arrays", "validation", "audit", REVIEW),
+}
 
 
 def read_attributes(path: Path) -> dict[str, Any] | None:

@@ -1,12 +1,14 @@
 """A validation's tables, with representation (Eq. 10) and importance correctness (Eq. 11)."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
 from eclad_rapids._files import StrPath
+from eclad_rapids._lazy import mpl_figure
+from eclad_rapids.runs.review import Review
 from eclad_rapids.runs.run import Run, reopen_run
 from eclad_rapids.runs.summary import ranking_of
 
@@ -125,6 +127,24 @@ class Validation:
     ari: pd.DataFrame = field(repr=False)
     summed: Correctness
     per_pixel: Correctness
+    _review: Review = field(default_factory=Review, repr=False)
+
+    def _repr_html_(self) -> str:
+        from eclad_rapids.report.notebook import validation_html
+
+        return validation_html(self)
+
+    def plot(self) -> "mpl_figure.Figure":
+        """Draw each concept's importance against its distance to the nearest primitive.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            With a panel for each form of the distance.
+        """
+        from eclad_rapids.report.charts import association_figure
+
+        return association_figure(self)
 
     @property
     def concepts(self) -> pd.DataFrame:
@@ -132,6 +152,7 @@ class Validation:
 
         `primitive`, `dst` and `aligned` follow the paper's DST. `primitive_pixels`, `dst_pixels`
         and `aligned_pixels` follow DST in pixels, as do the `jaccard`, `nmi` and `ari` beside them.
+        A review adds `name` and `merged_into`.
         """
         important = self.primitives["important"].to_numpy()
         columns = {"importance": self.importances}
@@ -146,7 +167,7 @@ class Validation:
         for name in MEASURES[2:]:
             columns[name] = getattr(self, name).to_numpy()[nearest, np.arange(len(nearest))]
         ranking = ranking_of(self.importances / (np.abs(self.importances).max() or 1))
-        return pd.DataFrame(columns).rename_axis("concept").iloc[ranking]
+        return self._review.with_names(pd.DataFrame(columns).rename_axis("concept").iloc[ranking])
 
 
 def validation_from_means(
@@ -201,6 +222,6 @@ def read_validation(run: Run | StrPath) -> Validation | None:
     primitives = pd.DataFrame(details["primitives"]).set_index("primitive")
     means = {name: stored.store.read(f"{SECTION}/{name}") for name in MEASURES}
     thresholds = (details["summed"]["threshold"], details["per_pixel"]["threshold"])
-    return validation_from_means(
-        primitives, means, stored.store.read("relative_importance"), thresholds
-    )
+    importances = stored.store.read("relative_importance")
+    found = validation_from_means(primitives, means, importances, thresholds)
+    return replace(found, _review=stored.review)

@@ -1,7 +1,7 @@
 """Validating a run against masks in files, and keeping the result in its store."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +97,7 @@ def validate(options: ValidateOptions) -> Validation:
             totals, run.store.read("relative_importance"), important, names, thresholds
         )
         _write(Store.open_finished(run.path, writable=True), result, details)
-    return result
+    return replace(result, _review=run.review)
 
 
 def _write(store: Store, result: Validation, details: dict[str, Any]) -> None:

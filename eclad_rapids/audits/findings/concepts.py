@@ -11,6 +11,7 @@ from eclad_rapids.audits.findings.finding import DOUBT, NONE_FOUND, NOTE, SHORTC
 from eclad_rapids.audits.findings.whole_image import MIN_FLIPS
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.outcomes import CONFIRMED, EXPERIMENTS, OUTCOMES
+from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
 
 _MAX_AREA = 0.25  # A larger concept overlaps itself and the frame wherever it lies.
@@ -66,6 +67,7 @@ def artefact_findings(run: StoredRun, rows: list[dict[str, Any]]) -> Iterator[Fi
 
 def _artefact_finding(run: StoredRun, row: dict[str, Any]) -> Finding:
     concept, signs, summary = row["concept"], signs_of(row), run.summary
+    label = run.review.label(concept)
     assert summary.experiments is not None
     tested = summary.experiments.loc[concept]
     *others, last = (_PHRASES[sign] for sign in signs)
@@ -82,15 +84,13 @@ def _artefact_finding(run: StoredRun, row: dict[str, Any]) -> Finding:
     return Finding(
         "artefact",
         outcome,
-        f"The model uses concept {concept}, which {description}. {remark} "
+        f"The model uses {label}, which {description}. {remark} "
         f"{wording.experiment_sentences(summary, concept)}",
         figures | {"signs": signs, "effect": float(tested["effect"])},
         concept,
-        cause=f"concept {concept}, which {description}"
-        if is_shortcut
-        else f"concept {concept} {description}",
+        cause=f"{label}, which {description}" if is_shortcut else f"{label} {description}",
         next_step=(
-            f"Look at the pictures of concept {concept}, and decide whether it should tell the "
+            f"Look at the pictures of {label}, and decide whether it should tell the "
             "class. If not, remove it from the images or put it into all classes alike. Then train "
             "and check again."
         ),
@@ -100,12 +100,12 @@ def _artefact_finding(run: StoredRun, row: dict[str, Any]) -> Finding:
 
 def opening_findings(run: StoredRun) -> Iterator[Finding]:
     """Yield what the run says without an audit: the top concept, and the classes that have none."""
-    summary = run.summary
+    summary = run.merged.summary
     for top in summary.report_order[:1].tolist():
         meaning = wording.headline(summary, top)
         area = float(np.average(summary.area[top], weights=summary.class_sizes))
         text = (
-            f"Concept {top} ranks first, and covers {percent(area)} of the images: "
+            f"{run.review.title(top)} ranks first, and covers {percent(area)} of the images: "
             f"{meaning[0].lower()}{meaning[1:]}. {wording.experiment_sentences(summary, top)}"
         )
         yield Finding("top-concept", NOTE, text.rstrip(), {"area": area}, top)
@@ -139,7 +139,8 @@ def stability_findings(run: StoredRun, concepts: pd.DataFrame) -> Iterator[Findi
         if np.isnan(row["low"]):
             return
         low, high, overlap = row["low"], row["high"], row["stability"]
-        text = f"The size of concept {top}'s importance is between {low:.2f} and {high:.2f}."
+        label = run.review.label(top)
+        text = f"The size of the importance of {label} is between {low:.2f} and {high:.2f}."
         if not np.isnan(overlap):
             text += f" With other seeds, the closest concept overlaps it by {percent(overlap)}."
         if low < _STABLE_FROM * abs(row["importance"]) or overlap < _STABLE_FROM:
@@ -149,7 +150,10 @@ def stability_findings(run: StoredRun, concepts: pd.DataFrame) -> Iterator[Findi
 
 
 def confounder_findings(run: StoredRun, rows: list[dict[str, Any]]) -> Iterator[Finding]:
-    """Yield a finding for the strongest confounder of an important concept, if there is one."""
+    """Yield a finding for the strongest confounder of an important concept, if there is one.
+
+    One that a review sets aside must not hide the next, so that one follows.
+    """
     for row in rows:
         concept, column = row["concept"], row["column"]
         size = min(row["explained"], abs(run.summary.importance[concept]))
@@ -158,10 +162,11 @@ def confounder_findings(run: StoredRun, rows: list[dict[str, Any]]) -> Iterator[
                 "confounder",
                 DOUBT,
                 f"Within a class, “{column}” explains {percent(row['explained'])} of the "
-                f"variation in the area of concept {concept}.",
+                f"variation in the area of {run.review.label(concept)}.",
                 {"column": column, "explained": row["explained"]},
                 concept,
-                cause=f"concept {concept} follows the column “{column}”",
+                cause=f"{run.review.label(concept)} follows the column “{column}”",
                 next_step=f"Compare the accuracy between the values of “{column}”.",
             )
-            return
+            if run.review.entry(concept).judgement != EXPECTED:
+                return

@@ -30,10 +30,13 @@ class Finding:
     next_step: str = ""
     weight: float = 0  # Of findings with one outcome, the heaviest gives the headline.
     topic: str | None = None  # of its pictures, if that is not its kind
+    judgement: str | None = None  # from a review
+    by: str | None = None  # who made it
+    is_set_aside: bool = False  # whether it would be a shortcut or a doubt without the review
 
     def as_check(self) -> dict[str, Any]:
         """Return the entry that `Audit.checks` describes."""
-        names = ("kind", "outcome", "concept", "figures", "text")
+        names = ("kind", "outcome", "concept", "figures", "text", "judgement", "by")
         return {name: getattr(self, name) for name in names}
 
 

@@ -18,6 +18,7 @@ from eclad_rapids.audits.findings.finding import (
     Finding,
     quoted,
 )
+from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import HANDFUL
 
@@ -50,8 +51,11 @@ def mask_findings(
         yield Finding("masks", UNTESTED, text)
         return
     limit = _OUTSIDE_FROM if details["fail_above"] is None else details["fail_above"]
-    for row in classes_beyond(table, limit).head(1).to_dict("records"):
-        yield _outside_finding(row)
+    for row in classes_beyond(table, limit).to_dict("records"):
+        yield _outside_finding(run, row)
+        # Only the strongest class is reported, unless a review may set that one aside.
+        if not any(run.review.entry(each).judgement == EXPECTED for each in row["concepts"]):
+            break
     if (n_masks := details.get("n_masks", run.plan.n_images)) < run.plan.n_images:
         text = f"{n_masks:,} of the {run.plan.n_images:,} images have a mask."
         yield Finding("masks", NOTE, text, {"masks": n_masks})
@@ -74,16 +78,16 @@ def mask_findings(
             yield found
 
 
-def _outside_finding(row: dict[str, Any]) -> Finding:
+def _outside_finding(run: StoredRun, row: dict[str, Any]) -> Finding:
     concept = next(iter(row["concepts"]), None)
-    densest = "" if concept is None else f", most densely in concept {concept}"
+    densest = "" if concept is None else f", most densely in {run.review.label(concept)}"
     is_enough = row["images"] >= HANDFUL
     return Finding(
         "outside-masks",
         SHORTCUT if is_enough else DOUBT,
         f"{percent(row['evidence_outside'])} of the evidence for “{row['class']}” lies outside the "
         f"marked regions{densest}.",
-        {name: row[name] for name in ("class", "images", "evidence_outside", "area_outside")},
+        {name: value for name, value in row.items() if name not in ("strength", "judged")},
         concept,
         cause=_CAUSE if is_enough else "in a few images the evidence lies outside the masks",
         next_step=_NEXT_STEP,

@@ -11,7 +11,7 @@ from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.images.previews import preview, preview_size
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.windows import resize_labels
-from eclad_rapids.runs.examples import WHOLE_IMAGE
+from eclad_rapids.runs.examples import HARD_CASE, WHOLE_IMAGE
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
 
@@ -20,6 +20,7 @@ _MAX_CONCEPTS = 50
 _MAX_CLASSES = 6  # per concept
 _MAX_PER_CLASS = 4
 _WHOLE_IMAGES = 12
+_MAX_ERRORS, _MAX_UNSURE = 24, 8
 
 
 def _typical_examples(run: StoredRun, classes: np.ndarray) -> list[tuple[int, int]]:
@@ -51,11 +52,18 @@ def _whole_image_examples(classes: np.ndarray, seed: int) -> list[tuple[int, int
     return [(int(image), WHOLE_IMAGE) for image in sorted(itertools.islice(turns, _WHOLE_IMAGES))]
 
 
+def _hard_examples(run: StoredRun) -> list[tuple[int, int]]:
+    """Choose the surest errors and the least sure other answers, as (image, `HARD_CASE`) pairs."""
+    order, n_errors = run.hardest_first().tolist(), int(run.is_wrong().sum())
+    chosen = order[: min(n_errors, _MAX_ERRORS)] + order[n_errors : n_errors + _MAX_UNSURE]
+    return [(image, HARD_CASE) for image in chosen]
+
+
 def write_examples(run: StoredRun, images: ImageSource) -> None:
     """Choose the example images, and store their previews and regions under `examples/`."""
     store, plan, region_array = run.store, run.plan, run.traits.region_array
     pairs = _typical_examples(run, images.classes)
-    pairs += _whole_image_examples(images.classes, plan.settings.seed)
+    pairs += _whole_image_examples(images.classes, plan.settings.seed) + _hard_examples(run)
     image_of, concept_of = np.array(pairs).T
     size = preview_size(plan.preprocessing.size)
 

@@ -1,0 +1,106 @@
+"""Turning a case into the page's data, within a number of bytes: picture, outlines and evidence."""
+
+import io
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from contourpy import contour_generator
+from matplotlib import colormaps
+from PIL import Image
+from scipy import ndimage
+
+from eclad_rapids.report.case_pictures import CasePicture
+from eclad_rapids.report.pictures import data_uri
+from eclad_rapids.runs.regions import masks_of
+
+_QUALITIES = (92, 75)  # of the JPEG: the first if the whole picture fits with it
+_SMALLEST_SIDE = 32
+_OUTLINE_SHARE = 0.4  # of a case's bytes
+_EVIDENCE_SIDE, _EVIDENCE_LEVELS = 128, 32
+
+
+def draw_case(
+    case: CasePicture,
+    regions: np.ndarray,
+    concepts: Sequence[int],
+    evidence: np.ndarray | None,
+    room: int,
+) -> dict[str, Any]:
+    """Return what the page needs to draw a case. If room is short, some outlines are left out."""
+    outlines: list[dict[str, Any]] = []
+    used = 0
+    for concept in concepts:
+        (mask,) = masks_of(regions, [concept])
+        outline = {"concept": concept, "path": outline_path(mask), "label": _label_place(mask)}
+        if used + len(str(outline)) <= _OUTLINE_SHARE * room:
+            outlines.append(outline)
+            used += len(str(outline))
+    heat = None if evidence is None else _evidence_uri(evidence, room)
+    source, size = _fitted_uri(case.picture, room - used - len(heat or ""))
+    return {
+        "src": source,
+        "size": size,
+        "window": [round(edge, 4) for edge in case.window],
+        "isPreview": case.is_preview,
+        "outlines": outlines,
+        "evidence": heat,
+    }
+
+
+def outline_path(mask: np.ndarray) -> str:
+    """Return a mask's outlines as an SVG path, in which one pixel is two units wide."""
+    path = ""
+    lines: Any = contour_generator(z=np.pad(mask, 1).astype(float)).lines(0.5)
+    for line in lines:
+        points = (2 * line - 1).round().astype(int)
+        steps = np.diff(points, axis=0)
+        is_corner = np.r_[True, (steps[1:] != steps[:-1]).any(axis=1)]
+        corners = points[:-1][is_corner]
+        moves = " ".join(map(str, np.diff(corners, axis=0).ravel().tolist()))
+        path += f"M{corners[0, 0]} {corners[0, 1]}l{moves.replace(' -', '-')}z"
+    return path
+
+
+def _label_place(mask: np.ndarray) -> list[float]:
+    """Return the top of a mask's largest piece, as shares of the height and the width."""
+    pieces, _ = ndimage.label(mask)
+    largest = np.bincount(pieces[mask]).argmax()
+    y, x = np.nonzero(pieces == largest)
+    return [round(float(y[0]) / mask.shape[0], 3), round(float(x[0]) / mask.shape[1], 3)]
+
+
+def _fitted_uri(picture: Image.Image, room: int) -> tuple[str, tuple[int, int]]:
+    """Encode a picture, shrunk if need be. Return it with its width and height."""
+    best, lower = _QUALITIES
+    source, small = _jpeg_uri(picture, best), picture
+    if len(source) > room:
+        source = _jpeg_uri(picture, lower)
+    while len(source) > room and max(small.size) > _SMALLEST_SIDE:
+        side = max(small.size) * 0.95 * math.sqrt(max(0, room) / len(source))
+        small = picture.copy()
+        small.thumbnail((max(side, _SMALLEST_SIDE),) * 2, Image.Resampling.LANCZOS)
+        source = _jpeg_uri(small, lower)
+    return source, small.size
+
+
+def _jpeg_uri(picture: Image.Image, quality: int) -> str:
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=quality, optimize=True)
+    return data_uri(buffer.getvalue(), "image/jpeg")
+
+
+def _evidence_uri(evidence: np.ndarray, room: int) -> str:
+    """Draw a uint8 evidence map as a PNG: clear where there is none, and yellow at the peak."""
+    small = Image.fromarray(evidence)
+    side = min(_EVIDENCE_SIDE, math.sqrt(room) / 2)
+    small.thumbnail((side, side), Image.Resampling.BOX)
+    picture = Image.fromarray(np.asarray(small) // (256 // _EVIDENCE_LEVELS))
+    amounts = np.linspace(0, 1, _EVIDENCE_LEVELS)
+    colours = colormaps["autumn"](amounts, bytes=True)
+    colours[:, 3] = 200 * np.minimum(1, 1.6 * amounts)
+    picture.putpalette(colours.tobytes(), "RGBA")
+    buffer = io.BytesIO()
+    picture.save(buffer, "PNG")
+    return data_uri(buffer.getvalue(), "image/png")

@@ -1,0 +1,178 @@
+"""The data from which a report's scripts build its concepts, its cases and its review."""
+
+import os
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids._formatting import percent
+from eclad_rapids.audits.results import SECTION
+from eclad_rapids.report import pictures
+from eclad_rapids.report.case_choice import UNSURE_BELOW, choose_cases, class_examples
+from eclad_rapids.report.case_drawing import draw_case
+from eclad_rapids.report.case_pictures import CasePictures
+from eclad_rapids.runs import wording
+from eclad_rapids.runs.examples import WHOLE_IMAGE
+from eclad_rapids.runs.review_draft import MAX_NAME_LENGTH
+from eclad_rapids.runs.review_file import review_document
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.summary import is_present
+
+# These bound the page's size, however many classes and concepts there are.
+_MAX_CONCEPTS, _MAX_CLASSES_PER_CONCEPT, _MAX_CONCEPTS_PER_CASE = 3000, 4, 30
+_DRAWING_OVERHEAD = 200  # bytes for the keys and numbers of one case's drawing
+_THREADS = min(8, os.cpu_count() or 1)
+
+
+class PageData:
+    """Builds the page's data. `content` lacks the cases' pictures until `draw_cases` is called."""
+
+    def __init__(self, run: StoredRun, pairs: dict[int, Any], count: int, data: Any) -> None:
+        self._run, self._pairs = run.merged, pairs
+        self._summary = self._run.summary
+        self._examples, self._image_classes = self._run.examples(), run.classes()
+        self._order = self._summary.report_order[:_MAX_CONCEPTS].tolist()
+        self.pictures = CasePictures(run, data)
+
+        is_available = self.pictures.is_available()
+        self._concepts_of_class = self._group_concepts(run)
+        of_classes = class_examples(self._run, self._concepts_of_class, is_available)
+        concepts = [self._concept(concept) for concept in self._order]
+        self._shown_for = {
+            image: concept["number"] for concept in concepts[::-1] for image in concept["examples"]
+        }
+        examples = {*self._shown_for, *self._examples.images_of(WHOLE_IMAGE)}.union(*of_classes)
+        chosen = choose_cases(self._run, examples, count, is_available)
+        self._cases = self._describe_cases(np.array(chosen))
+        file = f"{run.path.name.removesuffix('.zarr')}-review.json"
+        self.content = {
+            "review": review_document(run, run.review),
+            "file": file,
+            "command": shlex.join(["eclad", "review", str(run.path), "--from", file]),
+            "maxNameLength": MAX_NAME_LENGTH,
+            "grid": list(run.plan.preprocessing.size),
+            "colours": list(
+                map(pictures.hex_colour, pictures.concept_colours(run.summary.ranking))
+            ),
+            "concepts": concepts,
+            "classes": self._classes(of_classes),
+            "cases": self._cases,
+        }
+
+    def _group_concepts(self, found: StoredRun) -> list[list[int]]:
+        """List for each class the concepts that seem to speak for it, or have a part that does."""
+        groups: list[dict[int, None]] = [{} for _ in self._summary.class_names]
+        for concept in self._order:
+            for part in (concept, *found.review.parts(concept)):
+                if (position := found.summary.claimed_class(part)) is not None:
+                    groups[position][concept] = None
+        return list(map(list, groups))
+
+    def _concept(self, concept: int) -> dict[str, Any]:
+        summary = self._summary
+        shown = summary.classes_to_show(concept)[:_MAX_CLASSES_PER_CONCEPT].tolist()
+        place = {position: i for i, position in enumerate(shown)}
+        examples = self._examples.images_of(concept)
+        examples.sort(key=lambda image: place.get(self._image_classes[image], len(place)))
+        areas = (
+            f"{percent(summary.area[concept, k])} of “{summary.class_names[k]}”" for k in shown
+        )
+        return {
+            "number": concept,
+            "headline": wording.headline(summary, concept),
+            "details": f"Importance {summary.importance[concept]:z.2f}. "
+            + wording.details(summary, concept),
+            "areas": ", ".join(areas),
+            "matters": bool(summary.matters(concept)),
+            "examples": examples,
+            "pair": self._pairs.get(summary.measured_as(concept), {}).get("pictures"),
+        }
+
+    def _classes(self, examples: list[list[int]]) -> list[dict[str, Any]]:
+        """Describe the classes. Those of the first concepts come first."""
+        run, names = self._run, self._summary.class_names
+        sizes = self._summary.class_sizes
+        errors = np.bincount(run.classes(), run.is_wrong(), len(names))
+        without_evidence = set(run.no_local_evidence)
+        rank = {concept: place for place, concept in enumerate(self._order)}
+        rows = [
+            {
+                "name": name,
+                "images": int(sizes[k]),
+                "accuracy": percent(1 - errors[k] / sizes[k]),
+                "concepts": self._concepts_of_class[k],
+                "examples": examples[k],
+                "hasNoEvidence": name in without_evidence,
+            }
+            for k, name in enumerate(names)
+        ]
+        return sorted(rows, key=lambda row: rank[row["concepts"][0]] if row["concepts"] else np.inf)
+
+    def _describe_cases(self, images: np.ndarray) -> list[dict[str, Any]]:
+        run, store = self._run, self._run.store
+        names, predicted = store.read("image_name"), store.read("predicted_class")
+        classes, confidence, is_wrong = run.classes(), run.confidence(), run.is_wrong()
+        sizes, splits, concepts = store.read("image_size"), run.splits(), self._concepts_in(images)
+        behind = np.full(len(names), -1)
+        if run.attributes.get(SECTION):
+            behind = store.read(f"{SECTION}/error_concept")
+        explained = store.read("evidence_class") if run.traits.has_evidence_maps else None
+        outcomes = np.select([is_wrong, confidence < UNSURE_BELOW], ["wrong", "unsure"], "right")
+        return [
+            {
+                "id": i,
+                "name": str(names[i]),
+                "label": run.plan.class_names[classes[i]],
+                "predicted": run.plan.output_name(int(predicted[i])),
+                "confidence": None if np.isnan(confidence[i]) else percent(confidence[i]),
+                "outcome": str(outcomes[i]),
+                "split": None if splits is None else splits.iloc[i] or "(empty)",
+                "ownSize": sizes[i][::-1].tolist(),
+                "concepts": concepts[i],
+                "behind": None if behind[i] < 0 else run.review.whole(int(behind[i])),
+                "evidenceFor": None if explained is None else run.plan.class_names[explained[i]],
+            }
+            for i in images.tolist()
+        ]
+
+    def _concepts_in(self, images: np.ndarray) -> dict[int, list[int]]:
+        """List the concepts in each image: the one that it is an example of, then by rank."""
+        order, found = np.array(self._order, int), {}
+        for rows, counts in self._run.pixel_counts():
+            for image in images[(rows.start <= images) & (images < rows.stop)].tolist():
+                own = counts[image - rows.start]
+                present = order[is_present(own[order], self._run.plan)].tolist()
+                shown = self._shown_for.get(image)
+                first = [] if shown is None or not own[shown] else [shown]
+                found[image] = list(dict.fromkeys(first + present))[:_MAX_CONCEPTS_PER_CASE]
+        return found
+
+    def draw_cases(self, room: int) -> None:
+        """Add the cases' pictures, in about `room` bytes. Drop the cases that have none."""
+        run, by_image = self._run, {case["id"]: case for case in self._cases}
+        each = room // len(by_image) - _DRAWING_OVERHEAD
+        images = np.array(sorted(by_image))
+
+        def draw_block(block: int) -> None:
+            here, rows = images[run.plan.indices_in_block(block, images)], run.plan.rows(block)
+            maps = run.store.read("evidence", rows) if run.traits.has_evidence_maps else None
+            for image, regions in run.regions_of(here):
+                if (picture := self.pictures.picture(image)) is not None:
+                    evidence = None if maps is None else maps[image - rows.start]
+                    case = by_image[image]
+                    case |= draw_case(picture, regions, case["concepts"], evidence, each)
+
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(draw_block, run.plan.blocks_holding(images)))
+        self._cases[:] = [case for case in self._cases if "src" in case]
+        self.pictures.warn()
+
+    def census(self) -> dict[str, tuple[int, int]]:
+        """Count all images, the wrong ones and the unsure ones: in the page, and in the run."""
+        is_wrong = self._run.is_wrong()
+        is_unsure = ~is_wrong & (self._run.confidence() < UNSURE_BELOW)
+        images = [case["id"] for case in self._cases]
+        kinds = {"all": np.ones_like(is_wrong), "wrong": is_wrong, "unsure": is_unsure}
+        return {kind: (int(is_so[images].sum()), int(is_so.sum())) for kind, is_so in kinds.items()}

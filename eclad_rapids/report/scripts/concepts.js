@@ -1,0 +1,140 @@
+// The concepts by class, with a search for classes and concepts, and the examples in the verdict.
+
+const CLASSES_AT_ONCE = 5;
+const CONCEPTS_AT_ONCE = 6;
+const TILES_PER_SIDE = 4;
+
+/** List a concept's typical cases: some of one class, if one is given, and then some of others. */
+function examplesOf(concept, group) {
+  const own = [concept, ...partsOf(concept)].flatMap((each) => conceptByNumber.get(each)?.examples ?? []);
+  const groups = group ? [group] : data.classes.filter((each) => each.concepts.includes(concept));
+  const ofClass = casesOf(groups.flatMap((each) => each.examples));
+  const items = unique([...casesOf(own), ...ofClass.filter((item) => conceptsIn(item).includes(concept))]);
+  const label = group?.name ?? items[0]?.label;
+  const inside = items.filter((item) => item.label === label);
+  const outside = items.filter((item) => item.label !== label).slice(0, TILES_PER_SIDE);
+  return [...inside.slice(0, 2 * TILES_PER_SIDE - outside.length), ...outside];
+}
+
+function experimentRow(pictures) {
+  const figures = pictures.map(({ src, caption, about, chance }) =>
+    make("figure", {},
+      make("button", { type: "button", className: "enlarge" }, make("img", { src, alt: caption })),
+      make("figcaption", {}, caption, make("br"), `“${about}”: `, make("strong", {}, chance)),
+    ),
+  );
+  return make("div", { className: "experiment" }, ...figures);
+}
+
+function conceptCard(number, group) {
+  const concept = conceptByNumber.get(number);
+  const examples = examplesOf(number, group);
+  const parts = partsOf(number);
+  const isMergePending = changedFields().some(
+    (field) => field[2] === "merged_into" && [valueOf(field), storedValue(field)].includes(number),
+  );
+  return make("section", { className: "card concept", "data-concept": number, tabIndex: -1 },
+    make("h4", {}, swatch(number), liveTitle(number), `: ${concept.headline}`),
+    make("p", {}, concept.details),
+    concept.areas && note(`On average it covers this much of an image: ${concept.areas}.`),
+    isMergePending && note("The figures will follow your merge once the review is in the store."),
+    examples.length ? tiles(examples, number) : note("This page has no typical example of it."),
+    make("p", { className: "actions" },
+      button("See its cases", () => showCasesWith({ concept: String(number) })),
+      ...parts.map(separateButton),
+    ),
+    concept.pair && make("details", {},
+      make("summary", {}, "A typical pair from the experiments, with the model's probabilities"),
+      experimentRow(concept.pair),
+    ),
+    ...reviewControls("concepts", String(number), nameControl(number), mergeControl(number, group?.concepts ?? [])),
+  );
+}
+
+function conceptCards(numbers, group) {
+  const wholes = unique(numbers.map(wholeOf)).filter((each) => conceptByNumber.has(each));
+  return showPaged(make("div"), wholes, CONCEPTS_AT_ONCE, (each) => conceptCard(each, group));
+}
+
+function classSection(group) {
+  const isPictured = group.concepts.some((concept) =>
+    examplesOf(wholeOf(concept), group).some((item) => item.label === group.name),
+  );
+  const remark = group.hasNoEvidence
+    ? "No region sets these images apart. The model probably goes by what they lack, or by the whole image."
+    : "No concept speaks for this class.";
+  const examples = casesOf(group.examples);
+  return make("section", { className: "class" },
+    make("h3", {}, `Class “${group.name}” `,
+      make("span", { className: "note" }, `${counted(group.images, "image")}, ${group.accuracy} right`),
+    ),
+    !isPictured && make("div", { className: "card" },
+      !group.concepts.length && make("p", {}, remark),
+      examples.length ? tiles(examples) : note("This page has no picture of this class."),
+    ),
+    conceptCards(group.concepts, group),
+  );
+}
+
+function looseSection(title, numbers) {
+  if (!numbers.length) return "";
+  return make("section", { className: "class" }, make("h3", {}, title), conceptCards(numbers));
+}
+
+function showConcepts() {
+  const query = searchable(byId("class-search").value);
+  const isExact = (group) => searchable(group.name) === query;
+  const groups = data.classes
+    .filter((group) => searchable(group.name).includes(query))
+    .sort((a, b) => isExact(b) - isExact(a));
+  showPaged(byId("class-list"), groups, CLASSES_AT_ONCE, classSection);
+
+  const numbers = [...conceptByNumber.keys()];
+  if (query) {
+    const found = numbers.filter(
+      (n) => [`${n}`, `concept ${n}`].includes(query) || searchable(nameOf(n)).includes(query),
+    );
+    byId("other-concepts").replaceChildren(looseSection("Concepts that match", found));
+    byId("class-count").textContent =
+      `Found ${counted(groups.length, "class", "classes")} and ${counted(found.length, "concept")}.`;
+  } else {
+    const placed = new Set(data.classes.flatMap((group) => group.concepts).map(wholeOf));
+    const others = numbers.filter((each) => !placed.has(wholeOf(each)));
+    byId("other-concepts").replaceChildren(looseSection("Concepts that speak for no class", others));
+    byId("class-count").textContent = "";
+  }
+}
+
+/** Bring a concept's card into view, by a search if it is not among those shown. */
+function goToConcept(concept) {
+  const card = () => document.querySelector(`.concept[data-concept="${wholeOf(concept)}"]`);
+  if (!card()) {
+    byId("class-search").value = `concept ${wholeOf(concept)}`;
+    showConcepts();
+  }
+  card()?.focus();
+}
+
+/** Fill in the verdict's places for a concept's examples, and for the controls of a finding. */
+function showVerdictParts() {
+  for (const place of document.querySelectorAll("[data-examples]")) {
+    const concept = wholeOf(Number(place.dataset.examples));
+    place.replaceChildren(tiles(examplesOf(concept).slice(0, 6), concept));
+  }
+  for (const place of document.querySelectorAll("[data-subject]")) {
+    const { subject } = place.dataset;
+    const isConcept = /^\d+$/.test(subject);
+    const key = isConcept ? String(wholeOf(Number(subject))) : subject;
+    place.replaceChildren(...reviewControls(isConcept ? "concepts" : "findings", key));
+  }
+}
+
+function setUpConcepts() {
+  byId("class-search").oninput = showConcepts;
+  for (const link of document.querySelectorAll("[data-go-to]")) {
+    link.onclick = (event) => {
+      event.preventDefault();
+      goToConcept(Number(link.dataset.goTo));
+    };
+  }
+}

@@ -1,0 +1,101 @@
+// A case's picture with its outlines, large or as a tile. The pixels themselves are never changed.
+
+const OUTCOME_WORDS = { wrong: "✗ Wrong", unsure: "? Unsure", right: "✓ Right" };
+const OUTLINES_AT_FIRST = 3;
+
+function colourOf(concept) {
+  return data.colours[wholeOf(concept)];
+}
+
+function swatch(concept) {
+  const element = make("span", { className: "swatch" });
+  element.style.background = colourOf(concept);
+  return element;
+}
+
+/** Return an element that says a concept's title, and follows when it is renamed. */
+function liveTitle(concept) {
+  return make("span", { "data-title": concept }, titleOf(concept));
+}
+
+function shortTitleOf(concept) {
+  return `${wholeOf(concept)} ${nameOf(concept)}`.trim();
+}
+
+function conceptsIn(item) {
+  return unique(item.concepts.map(wholeOf));
+}
+
+/** Choose what to outline if the reader has asked for no concept. */
+function mainConceptsIn(item) {
+  const matter = item.concepts.filter((concept) => conceptByNumber.get(concept).matters);
+  return unique(matter.map(wholeOf)).slice(0, OUTLINES_AT_FIRST);
+}
+
+function svgElement(tag, attributes) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  return element;
+}
+
+/** Draw over the part of a picture that the model saw. A label tells outlines apart without colour. */
+function overlay(item, concepts, withEvidence) {
+  const [top, left, bottom, right] = item.window.map((edge) => 100 * edge);
+  const layer = make("span", { className: "overlay", "aria-hidden": "true" });
+  layer.style.inset = `${top}% ${100 - right}% ${100 - bottom}% ${left}%`;
+  layer.classList.toggle("cropped", isCropped(item));
+  if (withEvidence) layer.append(make("img", { className: "evidence", src: item.evidence, alt: "" }));
+  const viewBox = `0 0 ${2 * data.grid[1]} ${2 * data.grid[0]}`;
+  const lines = svgElement("svg", { viewBox, preserveAspectRatio: "none" });
+  layer.append(lines);
+  for (const { concept, path, label } of item.outlines) {
+    if (!concepts.includes(wholeOf(concept))) continue;
+    lines.append(svgElement("path", { d: path, class: "edge" }));
+    lines.append(svgElement("path", { d: path, class: "outline", stroke: colourOf(concept) }));
+    const tag = make("span", { className: "tag", "data-short-title": concept }, shortTitleOf(concept));
+    // Near an edge of the picture, the label turns inwards.
+    const [y, x] = label;
+    tag.style.cssText = `top: ${100 * y}%; left: ${100 * x}%; border-color: ${colourOf(concept)};`;
+    tag.style.translate = `${-100 * x}% ${y < 0.12 ? "0" : "calc(-100% - 3px)"}`;
+    layer.append(tag);
+  }
+  return layer;
+}
+
+function isCropped(item) {
+  const [top, left, bottom, right] = item.window;
+  return Math.max(top, left, 1 - bottom, 1 - right) > 0.005;
+}
+
+function picture(item, layer) {
+  const image = make("img", { src: item.src, alt: item.name, draggable: false });
+  const element = make("span", { className: "picture" }, image, layer);
+  element.style.setProperty("--ratio", item.size[0] / item.size[1]);
+  return element;
+}
+
+function answerOf(item) {
+  return `“${item.predicted}”` + (item.confidence ? `, ${item.confidence}` : "");
+}
+
+/** Make a button that opens a case in the viewer, from where one steps through `items`. */
+function tile(item, items, concept) {
+  const concepts = concept === undefined ? mainConceptsIn(item) : [wholeOf(concept)];
+  const element = button("", () => openViewer(items, items.indexOf(item), concept));
+  element.className = `tile ${item.outcome}`;
+  element.title = item.name;
+  element.append(
+    make("span", { className: "frame" }, picture(item, overlay(item, concepts, false))),
+    make("strong", {}, item.label),
+    make("span", { className: "answer" }, `${OUTCOME_WORDS[item.outcome]}: ${answerOf(item)}`),
+  );
+  return element;
+}
+
+function tiles(items, concept) {
+  return make("div", { className: "tile-grid" }, ...items.map((item) => tile(item, items, concept)));
+}
+
+function casesOf(ids) {
+  return unique(ids).map((id) => caseById.get(id)).filter(Boolean);
+}

@@ -1,0 +1,122 @@
+"""Finding a run's images by concept, class, error and confidence, from the store alone."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids._files import replacing, to_csv
+from eclad_rapids._progress import log
+from eclad_rapids.errors import InputError, did_you_mean, some_of
+from eclad_rapids.options.reviews import FindOptions
+from eclad_rapids.runs import mask_export
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.summary import is_present
+
+
+def find_images(run: StoredRun, options: FindOptions) -> pd.DataFrame:
+    """Return the table that `Run.find` describes, and write the files that `options` asks for."""
+    run, concept = run.merged, None
+    if options.concept is not None:
+        concept = run.review.whole(run.review.number_of(options.concept, run.n_concepts))
+    elif options.save_masks is not None:
+        raise InputError("A PNG file holds the mask of one concept. Add --concept.")
+    table = _ranked_table(run, options, concept)[: options.limit]
+    images = table.index.to_numpy()
+    pngs = {}
+    if options.save_masks is not None:
+        pngs = mask_export.png_paths(run, images, Path(options.save_masks))
+    files = [Path(path) for path in (options.out, options.save_coco) if path is not None]
+    _check_paths(run, [*files, *pngs.values()], overwrite=options.overwrite)
+    if pngs or options.save_coco is not None:
+        mask_export.require_known_windows(run, images)
+
+    if options.save_masks is not None and concept is not None:
+        mask_export.write_pngs(run, concept, pngs)
+    if options.save_coco is not None:
+        concepts = sorted(run.summary.ranking.tolist()) if concept is None else [concept]
+        mask_export.write_coco(run, concepts, images, Path(options.save_coco))
+    if options.out is not None:
+        with replacing(Path(options.out)) as partial:
+            partial.write_text(to_csv(_as_manifest(run, table)), encoding="utf-8")
+    return table
+
+
+def _ranked_table(run: StoredRun, options: FindOptions, concept: int | None) -> pd.DataFrame:
+    order, is_wanted = run.hardest_first(), _is_wanted(run, options)
+    table = run.images()
+    if concept is not None:
+        counts = np.concatenate([part[:, concept] for _, part in run.pixel_counts()])
+        is_wanted &= is_present(counts, run.plan)
+        order = order[np.argsort(-counts[order].astype(float), kind="stable")]
+        added = {
+            "concept": concept,
+            "concept_name": run.review.name(concept),
+            "area": counts / run.plan.n_pixels,
+        }
+        table = table.rename(columns={name: f"{name}_manifest" for name in added}).assign(**added)
+    return table.iloc[order[is_wanted[order]]]
+
+
+def _is_wanted(run: StoredRun, options: FindOptions) -> np.ndarray:
+    """Say for each image whether it passes the filters other than the concept."""
+    plan, predicted = run.plan, run.store.read("predicted_class")
+    is_wanted = np.ones(plan.n_images, bool)
+    if options.class_ is not None:
+        is_wanted &= run.classes() == _position("--class", options.class_, list(plan.class_names))
+    if options.predicted is not None:
+        outputs = sorted({*plan.class_outputs, *predicted.tolist()})
+        names = [plan.output_name(output) for output in outputs]
+        is_wanted &= predicted == outputs[_position("--predicted", options.predicted, names)]
+    if options.split is not None:
+        if (splits := run.splits()) is None:
+            raise InputError("The run has no splits. Extract from a manifest with a column split.")
+        _position("--split", options.split, list(splits.unique()))
+        is_wanted &= (splits == options.split).to_numpy()
+    if options.wrong:
+        is_wanted &= predicted != run.store.read("image_class")
+    low, high = options.min_confidence, options.max_confidence
+    if low is not None or high is not None:
+        if np.isnan(confidence := run.confidence()).all():
+            raise InputError("The first release stored no confidence. Extract again to get it.")
+        low, high = low or 0, 1 if high is None else high
+        if low > high:
+            raise InputError(f"--min-confidence {low} is above --max-confidence {high}. Swap them.")
+        is_wanted &= (low <= confidence) & (confidence <= high)
+    return is_wanted
+
+
+def _position(option: str, name: str, known: list[str]) -> int:
+    if str(name) not in known:
+        hint = did_you_mean(str(name), known) or f" It has {some_of(known, 10)}."
+        raise InputError(f"{option} is {name!r}, which the run does not have.{hint}")
+    return known.index(str(name))
+
+
+def _check_paths(run: StoredRun, paths: list[Path], *, overwrite: bool) -> None:
+    """Refuse, before anything is written, to write over the store, the images or other files."""
+    store, resolved = run.path.resolve(), [path.resolve() for path in paths]
+    if inside := [path for path in resolved if path.is_relative_to(store)]:
+        raise InputError(f"{inside[0]} lies inside the store. Write beside it.")
+    if len(set(resolved)) < len(resolved):
+        raise InputError("Two of the results would go into one file. Give each a path of its own.")
+    existing = [path for path in resolved if path.exists()]
+    if folders := [path for path in existing if path.is_dir()]:
+        raise InputError(f"{folders[0]} is a folder. Give the name of a file.")
+    if existing and run.image_root is not None:
+        images = {(run.image_root / name).resolve() for name in run.store.read("image_name")}
+        if own := [path for path in existing if path in images]:
+            raise InputError(f"{own[0]} is one of the run's images. Write into another folder.")
+    if existing and not overwrite:
+        raise InputError(
+            f"{some_of(existing, 2)} would be replaced. Choose another path, or add --overwrite."
+        )
+
+
+def _as_manifest(run: StoredRun, table: pd.DataFrame) -> pd.DataFrame:
+    """Give the table the columns `path` and `label`, so that other commands can read it."""
+    if run.image_root is None:
+        log.warning("The run's images came from a Dataset, so the table has indices and no paths.")
+        return table
+    paths = [str(run.image_root / name) for name in table["name"]]
+    return table.assign(name=paths).rename(columns={"name": "path", "class": "label"})

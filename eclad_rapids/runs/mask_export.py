@@ -1,0 +1,113 @@
+"""Writing concepts' masks at their images' own size, as PNG files or as COCO JSON."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from eclad_rapids._files import replacing
+from eclad_rapids._progress import track
+from eclad_rapids._version import __version__
+from eclad_rapids.errors import InputError, StoreError
+from eclad_rapids.images.windows import WHY_UNKNOWN, Window, labels_in_image
+from eclad_rapids.runs.regions import masks_of
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.summary import is_present
+
+
+def file_stems(names: Sequence[str]) -> dict[str, str]:
+    """Return the stem of each image's result files.
+
+    Images whose names differ only in their suffix keep the suffix.
+    """
+    stems = {name: Path(name).with_suffix("").as_posix() for name in names}
+    uses = Counter(stems.values())
+    return {name: stem if uses[stem] == 1 else name for name, stem in stems.items()}
+
+
+def png_paths(run: StoredRun, images: np.ndarray, folder: Path) -> dict[int, Path]:
+    """Return where each image's mask goes. The folder mirrors that of the images."""
+    names = run.store.read("image_name").tolist()
+    stems = file_stems(names)
+    paths = {image: Path(f"{stems[names[image]]}.png") for image in images.tolist()}
+    if outside := [path for path in paths.values() if path.is_absolute() or ".." in path.parts]:
+        raise StoreError(f"{run.path} is damaged: it names the image {outside[0]}. Extract again.")
+    return {image: folder / path for image, path in paths.items()}
+
+
+def require_known_windows(run: StoredRun, images: np.ndarray) -> None:
+    if np.isnan(run.store.read("image_window")[images]).any():
+        raise InputError(f"{WHY_UNKNOWN} `run.masks()` has them at the size of the model's input.")
+
+
+def _own_size_masks(
+    run: StoredRun, concepts: Sequence[int], images: Iterable[int]
+) -> Iterator[tuple[int, int, np.ndarray]]:
+    """Yield the image, the concept and its mask, wherever one of the concepts is present."""
+    sizes, windows = run.store.read("image_size"), run.store.read("image_window")
+    positions = np.array(sorted(images), int)
+    for image, regions in track(run.regions_of(positions), "Writing masks", len(positions)):
+        found = np.intersect1d(regions, concepts).tolist() if regions.ndim == 2 else concepts
+        for concept, mask in zip(found, masks_of(regions, found), strict=True):
+            if is_present(mask.sum(), run.plan):
+                window, size = Window(*windows[image]), tuple(sizes[image])
+                yield image, concept, labels_in_image(mask, window, size, False)
+
+
+def write_pngs(run: StoredRun, concept: int, paths: Mapping[int, Path]) -> None:
+    """Write a concept's mask for each image in `paths`, as 255 on 0."""
+    title = PngInfo()
+    title.add_itxt("Title", run.review.title(concept))
+    for image, _, mask in _own_size_masks(run, [concept], paths):
+        with replacing(paths[image], flush=False) as partial:
+            Image.fromarray(mask.astype(np.uint8) * 255).save(partial, "PNG", pnginfo=title)
+
+
+def write_coco(run: StoredRun, concepts: Sequence[int], images: np.ndarray, path: Path) -> None:
+    """Write one annotation for each image and concept. Ids count from 1, as COCO's tools expect."""
+    names, sizes = run.store.read("image_name").tolist(), run.store.read("image_size").tolist()
+    header = {
+        "info": {"description": f"Concepts of {run.path.name}, by eclad-rapids {__version__}"},
+        "categories": [
+            {"id": concept + 1, "name": _category(run, concept, concepts), "concept": concept}
+            for concept in concepts
+        ],
+        "images": [
+            {"id": i + 1, "file_name": names[i], "height": sizes[i][0], "width": sizes[i][1]}
+            for i in images.tolist()
+        ],
+    }
+    found = (each for each in _own_size_masks(run, concepts, images.tolist()) if each[2].any())
+    # The annotations of a large run would not fit into memory, so each is written as it comes.
+    with replacing(path) as partial, partial.open("w", encoding="ascii") as file:
+        file.write(json.dumps(header).removesuffix("}") + ', "annotations": [')
+        for number, (image, concept, mask) in enumerate(found, start=1):
+            ids = {"id": number, "image_id": image + 1, "category_id": concept + 1}
+            file.write(("\n" if number == 1 else ",\n") + json.dumps(ids | _annotation(mask)))
+        file.write("\n]}\n")
+
+
+def _category(run: StoredRun, concept: int, concepts: Sequence[int]) -> str:
+    """Return a concept's name. Other tools go by that, so a shared one gets the number too."""
+    name = run.review.name(concept)
+    namesakes = [n for n, entry in run.review.concepts.items() if entry.name == name]
+    is_unique = len(set(namesakes).intersection(concepts)) == 1
+    return name if name and is_unique else run.review.label(concept)
+
+
+def _annotation(mask: np.ndarray) -> dict[str, Any]:
+    """Describe a mask by the lengths of its runs, down each column and starting with background."""
+    flat = mask.ravel(order="F")
+    ends = np.flatnonzero(np.diff(flat, prepend=False, append=not flat[-1]))
+    y, x = (np.flatnonzero(mask.any(axis=axis)).tolist() for axis in (1, 0))
+    return {
+        "segmentation": {"size": list(mask.shape), "counts": np.diff(ends, prepend=0).tolist()},
+        "area": int(mask.sum()),
+        "bbox": [x[0], y[0], x[-1] - x[0] + 1, y[-1] - y[0] + 1],
+        "iscrowd": 0,
+    }

@@ -1,0 +1,158 @@
+"""A person's review of a run: names, merges, judgements and notes."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids.errors import InputError, did_you_mean, some_of
+from eclad_rapids.store.group import REVIEW, Store
+
+EXPECTED, UNEXPECTED = JUDGEMENTS = ("expected", "unexpected")
+
+FINDINGS = (
+    *("frame", "lighting", "histogram", "colour", "texture", "pattern", "padding", "zoom"),
+    *("size", "aspect", "format", "brightness", "masks"),
+)
+"""The kinds of finding that a review can judge, besides those about one concept."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Holds what a review says about one concept, finding or image."""
+
+    name: str = ""
+    merged_into: int | None = None
+    judgement: str = ""
+    by: str = ""  # who made the judgement
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Review:
+    """Holds a whole review. A concept that is merged into another is a *part* of that one.
+
+    A part has no parts itself, and no judgement of its own.
+    """
+
+    concepts: Mapping[int, Entry] = field(default_factory=dict)
+    findings: Mapping[str, Entry] = field(default_factory=dict)
+    images: Mapping[str, Entry] = field(default_factory=dict)
+    note: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.concepts or self.findings or self.images or self.note)
+
+    @classmethod
+    def of(cls, store: Store) -> "Review":
+        """Read the latest review in a store, which is empty if there is none."""
+        if not (history := store.attributes.get(REVIEW)):
+            return cls()
+        with store.parsing_attributes():
+            latest = history[-1]
+            return cls(
+                {int(key): Entry(**entry) for key, entry in latest["concepts"].items()},
+                {key: Entry(**entry) for key, entry in latest["findings"].items()},
+                {key: Entry(**entry) for key, entry in latest["images"].items()},
+                latest["note"],
+            )
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the review as a store and a review file hold it, without the empty fields."""
+        groups: dict[str, Mapping[Any, Entry]] = {
+            "concepts": self.concepts,
+            "findings": self.findings,
+            "images": self.images,
+        }
+        return {"note": self.note} | {
+            title: {str(key): _filled_fields(entry) for key, entry in entries.items()}
+            for title, entries in groups.items()
+        }
+
+    @property
+    def merges(self) -> dict[int, int]:
+        """For each part, the concept that it is merged into."""
+        entries = self.concepts.items()
+        return {part: each.merged_into for part, each in entries if each.merged_into is not None}
+
+    def whole(self, concept: int) -> int:
+        """Return the concept that a concept is merged into, or else that concept itself."""
+        merged_into = self.concepts.get(concept, Entry()).merged_into
+        return concept if merged_into is None else merged_into
+
+    def parts(self, concept: int) -> list[int]:
+        """Return the concepts that are merged into a concept."""
+        return sorted(part for part, whole in self.merges.items() if whole == concept)
+
+    def entry(self, subject: int | str) -> Entry:
+        """Return what holds for a concept's number or a finding's kind."""
+        if isinstance(subject, str):
+            return self.findings.get(subject, Entry())
+        return self.concepts.get(self.whole(subject), Entry())
+
+    def name(self, concept: int) -> str | None:
+        return self.entry(concept).name or None
+
+    def label(self, concept: int) -> str:
+        """Return what a sentence calls a concept, such as `concept 3 (“tag”)`."""
+        name, whole = self.name(concept), self.whole(concept)
+        remarks = [] if whole == concept else [f"part of concept {whole}"]
+        if name:
+            remarks.append(f"“{name}”")
+        return f"concept {concept} ({', '.join(remarks)})" if remarks else f"concept {concept}"
+
+    def title(self, concept: int) -> str:
+        """Return the label with a capital."""
+        return f"C{self.label(concept)[1:]}"
+
+    def number_of(self, concept: int | str, n_concepts: int) -> int:
+        """Return the number of a concept that the user gave by its number or by its name."""
+        text = str(concept).strip()
+        if text.isdecimal() and int(text) < n_concepts:
+            return int(text)
+        names = {n: each.name for n, each in self.concepts.items() if each.merged_into is None}
+        named = [number for number, name in names.items() if name and name == text]
+        if len(named) > 1:
+            raise InputError(f"Concepts {some_of(named)} are all named {text!r}. Give the number.")
+        if not named:
+            known = f"Its concepts are 0 to {n_concepts - 1}" if n_concepts else "It has none"
+            hint = did_you_mean(text, filter(None, names.values()))
+            raise InputError(f"The run has no concept {text!r}. {known}.{hint}")
+        return named[0]
+
+    def with_names(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Add `name` and `merged_into` to a table of measurements, if there is a review.
+
+        The concepts' numbers are the table's column `concept`, or else its index.
+        """
+        if not self:
+            return table
+        concepts = table.get("concept", table.index).tolist()
+        merged_into = pd.array([self.merges.get(concept) for concept in concepts], "Int64")
+        return table.assign(name=self.names(concepts), merged_into=merged_into)
+
+    def names(self, concepts: list[int]) -> np.ndarray:
+        """Return a column of the concepts' names, with None where there is none."""
+        return np.array([self.name(concept) for concept in concepts], object)
+
+    def table(self) -> pd.DataFrame:
+        """Return the table that `Run.review` describes."""
+        groups: dict[str, Mapping[Any, Entry]] = {
+            "concept": dict(sorted(self.concepts.items())),
+            "finding": self.findings,
+            "image": self.images,
+            "run": {None: Entry(note=self.note)} if self.note else {},
+        }
+        rows = [
+            {"about": about, "subject": subject} | _filled_fields(entry)
+            for about, entries in groups.items()
+            for subject, entry in entries.items()
+        ]
+        titles = ["about", "subject", *asdict(Entry())]
+        return pd.DataFrame([[row.get(t) for t in titles] for row in rows], None, titles, object)
+
+
+def _filled_fields(entry: Entry) -> dict[str, Any]:
+    return {name: value for name, value in asdict(entry).items() if value not in ("", None)}

@@ -1,0 +1,164 @@
+"""`review`: keep a person's names, merges, judgements and notes in a run's store."""
+
+import getpass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from eclad_rapids._progress import log
+from eclad_rapids.errors import InputError, did_you_mean
+from eclad_rapids.options.declaration import flag
+from eclad_rapids.options.reviews import ReviewOptions
+from eclad_rapids.options.signatures import takes_options
+from eclad_rapids.runs.review import EXPECTED, FINDINGS, UNEXPECTED, Review
+from eclad_rapids.runs.review_draft import Draft, checked_name
+from eclad_rapids.runs.review_file import ReviewFile, read_review_file, review_document
+from eclad_rapids.runs.run import Run, refresh_run, reopen_run
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.store.group import REVIEW, Store
+from eclad_rapids.store.locks import locked
+
+_CHANGES = ("from_", "clear", "merge", "name", "expected", "unexpected", "note")
+_WHOLE_RUN = "run"  # the subject of a note on no concept or finding
+
+
+@takes_options(ReviewOptions)
+def review(options: ReviewOptions) -> Run:
+    """Name and merge a run's concepts, and say which of them and of its findings are expected.
+
+    The review is kept in the store beside the results, which stay as they are. Each call adds to
+    it, and can be undone. A confirmed concept that is unexpected makes the verdict "shortcut", and
+    what is expected stops counting against the model.
+
+    Returns
+    -------
+    Run
+        The run, whose tables and masks now follow the review.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> run = eclad.review(run, merge=[0, 2], name={0: "letter"}, expected=[0], reviewer="QA")
+    >>> run.concepts.loc[0, ["name", "merged", "judgement"]].tolist()
+    ['letter', (2,), 'expected']
+    >>> len(eclad.review(run, undo=True).concepts)
+    3
+    """
+    path = reopen_run(options.run).path
+    changes = [flag(name) for name in _CHANGES if getattr(options, name) is not None]
+    if options.undo and changes:
+        raise InputError(f"--undo cannot go with {changes[0]}. Give them one after the other.")
+    if options.undo or changes:
+        with locked(path.resolve(), can_move=False):
+            store = Store.open_finished(path, writable=True)
+            history = store.attributes.get(REVIEW, [])
+            if options.undo and not history:
+                raise InputError(f"{path} has no review, so there is nothing to undo.")
+            if options.undo:
+                store.update(**{REVIEW: history[:-1]})
+            elif step := _next_step(StoredRun(store), options):
+                store.update(**{REVIEW: [*history, step]})
+    refresh_run(options.run)
+    return options.run if isinstance(options.run, Run) else Run(path)
+
+
+def _next_step(run: StoredRun, options: ReviewOptions) -> dict[str, Any] | None:
+    """Return the whole review after these changes, or None if they change nothing."""
+    draft = Draft(run.review)
+    file = None if options.from_ is None else read_review_file(Path(options.from_), run)
+    reviewer = checked_name(options.reviewer or (file.reviewer if file else ""))
+    if file is not None:
+        _apply_file(draft, file, reviewer)
+    reviewer = reviewer or _login_name()
+    _apply_flags(draft, options, reviewer, run.n_concepts)
+    if draft.review == run.review:
+        log.info("The store already holds this review")
+        return None
+    draft.warn_of_overruled(reviewer)
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    return review_document(run, draft.review) | {"reviewer": reviewer, "time": time}
+
+
+def _login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError) as error:
+        raise InputError("This account has no name. Say who decides, with --reviewer.") from error
+
+
+def _apply_file(draft: Draft, file: ReviewFile, reviewer: str) -> None:
+    for group, key, fields in file.entries:
+        if fields.get("judgement") and not fields.get("by", "").strip():
+            if not reviewer:
+                raise InputError("The review does not say who made it. Give --reviewer NAME.")
+            fields = fields | {"by": reviewer}
+        elif not fields.get("judgement"):
+            fields = {name: value for name, value in fields.items() if name != "by"}
+        draft.set_fields(group, key, **fields)
+    if file.note is not None:
+        draft.set_note(file.note)
+    draft.settle_merges()
+
+
+def _apply_flags(draft: Draft, options: ReviewOptions, reviewer: str, n_concepts: int) -> None:
+    def subjects(given: Any) -> list[int | str]:
+        return [_subject(each, draft.review, n_concepts) for each in _as_list(given)]
+
+    for subject in subjects(options.clear):
+        draft.clear(subject)
+    for group in _merge_groups(options.merge):
+        concepts = [draft.review.number_of(each, n_concepts) for each in group]
+        if len(set(concepts)) < 2:
+            raise InputError(f"--merge takes two or more concepts, such as 3,5, not {group}.")
+        draft.merge(concepts)
+    for concept, name in (options.name or {}).items():
+        draft.update(draft.review.number_of(concept, n_concepts), name=name)
+    judged: dict[int | str, str] = {}
+    for judgement, given in ((EXPECTED, options.expected), (UNEXPECTED, options.unexpected)):
+        for subject in subjects(given):
+            whole = subject if isinstance(subject, str) else draft.review.whole(subject)
+            if judged.setdefault(whole, judgement) != judgement:
+                what = whole if isinstance(whole, str) else draft.review.label(whole)
+                raise InputError(f"Both --expected and --unexpected name {what}. Keep one.")
+            draft.update(whole, judgement=judgement, by=reviewer)
+    for key, text in (options.note or {}).items():
+        if key == _WHOLE_RUN:
+            draft.set_note(text)
+        else:
+            draft.update(subjects(key)[0], note=text)
+
+
+def _as_list(given: Any) -> list[Any]:
+    """Return the items of an argument, which may also be a single one or None."""
+    if given is None:
+        return []
+    return [given] if _is_single(given) else list(given)
+
+
+def _is_single(given: Any) -> bool:
+    return isinstance(given, str) or not hasattr(given, "__iter__")
+
+
+def _merge_groups(given: Any) -> list[list[Any]]:
+    """Return the groups of concepts to merge, from one group or from several."""
+    items = _as_list(given)
+    return [items] if items and all(map(_is_single, items)) else list(map(_as_list, items))
+
+
+def _subject(given: Any, review: Review, n_concepts: int) -> int | str:
+    """Return the finding's kind or the concept's number that the user means."""
+    if given in FINDINGS:
+        if any(entry.name == given for entry in review.concepts.values()):
+            log.warning(
+                "%r means the finding. For the concept of that name, give its number.", given
+            )
+        return str(given)
+    try:
+        return review.number_of(given, n_concepts)
+    except InputError as error:
+        hint = did_you_mean(str(given), FINDINGS) or f" The findings are {', '.join(FINDINGS)}."
+        raise InputError(f"{error}{hint}") from None

@@ -1,0 +1,130 @@
+"""Changing a review, one decision at a time."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from eclad_rapids._progress import log
+from eclad_rapids.errors import InputError
+from eclad_rapids.runs.review import Entry, Review
+
+MAX_NAME_LENGTH = 80
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Draft:
+    """A review while it is being changed. A subject is a concept's number or a finding's kind."""
+
+    def __init__(self, review: Review) -> None:
+        self._before = review
+        self._note = review.note
+        self._groups: dict[str, dict[Any, Entry]] = {
+            "concepts": dict(review.concepts),
+            "findings": dict(review.findings),
+            "images": dict(review.images),
+        }
+
+    @property
+    def review(self) -> Review:
+        concepts, findings, images = (
+            {key: entry for key, entry in entries.items() if entry != Entry()}
+            for entries in self._groups.values()
+        )
+        return Review(concepts, findings, images, self._note)
+
+    def set_note(self, text: str) -> None:
+        """Set the note on the run as a whole."""
+        self._note = checked_text(text)
+
+    def set_fields(self, group: str, key: int | str, **fields: Any) -> None:
+        """Set fields of one entry. After a change to a merge, call `settle_merges`."""
+        for name in fields.keys() & {"name", "by"}:
+            fields[name] = checked_name(fields[name])
+        if "note" in fields:
+            fields["note"] = checked_text(fields["note"])
+        if fields.get("name", "").isdecimal():
+            raise InputError(
+                f"The name {fields['name']} could be taken for a concept's number. Add a word."
+            )
+        entry = replace(self._groups[group].get(key, Entry()), **fields)
+        self._groups[group][key] = entry if entry.judgement else replace(entry, by="")
+
+    def update(self, subject: int | str, **fields: Any) -> None:
+        """Set fields of a finding, or of the whole concept that a concept belongs to."""
+        if isinstance(subject, str):
+            self.set_fields("findings", subject, **fields)
+        else:
+            self.set_fields("concepts", self.review.whole(subject), **fields)
+
+    def clear(self, subject: int | str) -> None:
+        """Forget all about a subject. A concept leaves its merge, or gives up its parts."""
+        self._groups["findings" if isinstance(subject, str) else "concepts"].pop(subject, None)
+        for part, whole in self.review.merges.items():
+            if whole == subject:
+                self.set_fields("concepts", part, merged_into=None)
+
+    def merge(self, concepts: list[int]) -> None:
+        """Merge concepts, with any that they are merged with, into the first of them."""
+        first, *others = dict.fromkeys(map(self.review.whole, concepts))
+        for concept in others:
+            self.set_fields("concepts", concept, merged_into=first)
+        self.settle_merges()
+
+    def settle_merges(self) -> None:
+        """Point each part at its whole, and hand its name and its judgement on to that."""
+        merges = self.review.merges
+        for part in merges:
+            passed = [part]
+            while (whole := merges.get(passed[-1])) is not None:
+                if whole in passed:
+                    raise InputError(
+                        f"Concept {whole} would be merged into itself. Separate it first, with "
+                        f"--clear {whole}."
+                    )
+                passed.append(whole)
+            self._hand_on(part, passed[-1])
+
+    def _hand_on(self, part: int, whole: int) -> None:
+        own, other = (self._groups["concepts"].get(key, Entry()) for key in (part, whole))
+        if own.judgement and other.judgement and own.judgement != other.judgement:
+            raise InputError(
+                f"Concept {part} is {own.judgement} and concept {whole} is {other.judgement}, so "
+                "they cannot be one concept. Give both the same judgement first."
+            )
+        if own.judgement and not other.judgement:
+            self.set_fields("concepts", whole, judgement=own.judgement, by=own.by)
+        if not other.name and self._before.whole(part) != whole:
+            self.set_fields("concepts", whole, name=own.name)
+        self.set_fields("concepts", part, merged_into=whole, judgement="")
+
+    def warn_of_overruled(self, reviewer: str) -> None:
+        """Say which judgements of other people the draft replaces."""
+        before, after = self._before, self.review
+        subjects: list[int | str] = [*before.concepts, *before.findings]
+        for subject in subjects:
+            old, new = before.entry(subject), after.entry(subject)
+            if old.judgement not in ("", new.judgement) and old.by != reviewer:
+                log.warning(
+                    "%s had marked %s as %s, and this replaces that. --undo brings it back.",
+                    old.by,
+                    subject if isinstance(subject, str) else before.label(subject),
+                    old.judgement,
+                )
+
+
+def checked_text(text: str) -> str:
+    """Trim a text, and refuse one that no file could hold."""
+    if not isinstance(text, str) or _LONE_SURROGATE.search(text):
+        raise InputError(f"{text!r} is not text in UTF-8. Type it again.")
+    return text.strip()
+
+
+def checked_name(text: str) -> str:
+    """Put a name on one line, and refuse one that is too long for a table."""
+    name = " ".join(checked_text(text).split())
+    if len(name) > MAX_NAME_LENGTH:
+        raise InputError(
+            f"The name {name[:30]!r}... has over {MAX_NAME_LENGTH} characters. Shorten it, and put "
+            "the rest into a note."
+        )
+    return name
