@@ -18,6 +18,8 @@ from eclad_rapids.runs.regions import masks_of
 _QUALITIES = (92, 75)  # of the JPEG: the first if the whole picture fits with it
 _SMALLEST_SIDE = 32
 _OUTLINE_SHARE = 0.4  # of a case's bytes
+_LABEL_HEIGHT = 0.12  # at most, as a share of a tile's height
+_LARGE_FROM = 0.05  # the area from which an outline shows which of its sides is the inside
 _EVIDENCE_SIDE, _EVIDENCE_LEVELS = 128, 32
 
 
@@ -34,6 +36,7 @@ def draw_case(
     for concept in concepts:
         (mask,) = masks_of(regions, [concept])
         outline = {"concept": concept, "path": outline_path(mask), "label": _label_place(mask)}
+        outline["isLarge"] = bool(mask.mean() >= _LARGE_FROM)
         if used + len(str(outline)) <= _OUTLINE_SHARE * room:
             outlines.append(outline)
             used += len(str(outline))
@@ -63,12 +66,17 @@ def outline_path(mask: np.ndarray) -> str:
     return path
 
 
-def _label_place(mask: np.ndarray) -> list[float]:
-    """Return the top of a mask's largest piece, as shares of the height and the width."""
+def _label_place(mask: np.ndarray) -> tuple[float, float, bool]:
+    """Place a label just above a mask's largest piece, or else just below it, or else inside it.
+
+    Return y and x as shares of the sides, and whether the label hangs down from there.
+    """
     pieces, _ = ndimage.label(mask)
-    largest = np.bincount(pieces[mask]).argmax()
-    y, x = np.nonzero(pieces == largest)
-    return [round(float(y[0]) / mask.shape[0], 3), round(float(x[0]) / mask.shape[1], 3)]
+    rows, columns = np.nonzero(pieces == np.bincount(pieces[mask]).argmax())
+    top, bottom = rows[0] / len(mask), (rows[-1] + 1) / len(mask)
+    goes_below = top < _LABEL_HEIGHT and bottom < 1 - _LABEL_HEIGHT
+    y, x = (bottom, columns[-1]) if goes_below else (top, columns[0])
+    return round(float(y), 3), round(float(x / mask.shape[1]), 3), bool(top < _LABEL_HEIGHT)
 
 
 def _fitted_uri(picture: Image.Image, room: int) -> tuple[str, tuple[int, int]]:

@@ -2,18 +2,19 @@
 
 const CLASSES_AT_ONCE = 5;
 const CONCEPTS_AT_ONCE = 6;
-const TILES_PER_SIDE = 4;
+const OWN_TILES = 4; // for each part of a concept
+const OTHER_TILES = 2;
 
 /** List a concept's typical cases: some of one class, if one is given, and then some of others. */
 function examplesOf(concept, group) {
-  const own = [concept, ...partsOf(concept)].flatMap((each) => conceptByNumber.get(each)?.examples ?? []);
+  const parts = [concept, ...partsOf(concept)];
+  const own = parts.flatMap((each) => conceptByNumber.get(each)?.examples ?? []);
   const groups = group ? [group] : data.classes.filter((each) => each.concepts.includes(concept));
   const ofClass = casesOf(groups.flatMap((each) => each.examples));
   const items = unique([...casesOf(own), ...ofClass.filter((item) => conceptsIn(item).includes(concept))]);
   const label = group?.name ?? items[0]?.label;
-  const inside = items.filter((item) => item.label === label);
-  const outside = items.filter((item) => item.label !== label).slice(0, TILES_PER_SIDE);
-  return [...inside.slice(0, 2 * TILES_PER_SIDE - outside.length), ...outside];
+  const inside = items.filter((item) => item.label === label).slice(0, OWN_TILES * parts.length);
+  return [...inside, ...items.filter((item) => item.label !== label).slice(0, OTHER_TILES)];
 }
 
 function experimentRow(pictures) {

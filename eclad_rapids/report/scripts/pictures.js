@@ -2,6 +2,7 @@
 
 const OUTCOME_WORDS = { wrong: "✗ Wrong", unsure: "? Unsure", right: "✓ Right" };
 const OUTLINES_AT_FIRST = 3;
+let clipPaths = 0;
 
 function colourOf(concept) {
   return data.colours[wholeOf(concept)];
@@ -48,18 +49,36 @@ function overlay(item, concepts, withEvidence) {
   const viewBox = `0 0 ${2 * data.grid[1]} ${2 * data.grid[0]}`;
   const lines = svgElement("svg", { viewBox, preserveAspectRatio: "none" });
   layer.append(lines);
-  for (const { concept, path, label } of item.outlines) {
-    if (!concepts.includes(wholeOf(concept))) continue;
-    lines.append(svgElement("path", { d: path, class: "edge" }));
-    lines.append(svgElement("path", { d: path, class: "outline", stroke: colourOf(concept) }));
-    const tag = make("span", { className: "tag", "data-short-title": concept }, shortTitleOf(concept));
-    // Near an edge of the picture, the label turns inwards.
-    const [y, x] = label;
-    tag.style.cssText = `top: ${100 * y}%; left: ${100 * x}%; border-color: ${colourOf(concept)};`;
-    tag.style.translate = `${-100 * x}% ${y < 0.12 ? "0" : "calc(-100% - 3px)"}`;
-    layer.append(tag);
+  for (const outline of item.outlines.filter((each) => concepts.includes(wholeOf(each.concept)))) {
+    lines.append(...outlineShapes(outline));
+    layer.append(outlineLabel(outline));
   }
   return layer;
+}
+
+/** Draw a line outside a region, where it hides no thin crack. A large one gets a band inside too. */
+function outlineShapes({ concept, path, isLarge }) {
+  const stroke = (kind, clip) =>
+    svgElement("path", { d: path, class: kind, stroke: colourOf(concept), "clip-path": `url(#${clip.id})` });
+  const outside = clipPath(`M-99 -99H99999V99999H-99z${path}`);
+  const shapes = [outside, stroke("edge", outside), stroke("outline", outside)];
+  if (!isLarge) return shapes;
+  const inside = clipPath(path);
+  return [inside, stroke("band", inside), ...shapes];
+}
+
+function clipPath(path) {
+  const clip = svgElement("clipPath", { id: `clip-${clipPaths++}` });
+  clip.append(svgElement("path", { d: path, "clip-rule": "evenodd" }));
+  return clip;
+}
+
+function outlineLabel({ concept, label: [y, x, hangsDown] }) {
+  const tag = make("span", { className: "tag", "data-short-title": concept }, shortTitleOf(concept));
+  tag.style.cssText = `top: ${100 * y}%; left: ${100 * x}%; border-color: ${colourOf(concept)};`;
+  // Shifted by its own share, the label stays inside the picture at either edge.
+  tag.style.translate = `${-100 * x}% ${hangsDown ? "4px" : "calc(-100% - 4px)"}`;
+  return tag;
 }
 
 function isCropped(item) {
@@ -75,7 +94,8 @@ function picture(item, layer) {
 }
 
 function answerOf(item) {
-  return `“${item.predicted}”` + (item.confidence ? `, ${item.confidence}` : "");
+  const answer = OUTCOME_WORDS[item.outcome] + (item.outcome === "wrong" ? `: said “${item.predicted}”` : "");
+  return item.confidence ? `${answer}, ${item.confidence}` : answer;
 }
 
 /** Make a button that opens a case in the viewer, from where one steps through `items`. */
@@ -87,13 +107,15 @@ function tile(item, items, concept) {
   element.append(
     make("span", { className: "frame" }, picture(item, overlay(item, concepts, false))),
     make("strong", {}, item.label),
-    make("span", { className: "answer" }, `${OUTCOME_WORDS[item.outcome]}: ${answerOf(item)}`),
+    make("span", { className: "answer" }, answerOf(item)),
   );
   return element;
 }
 
 function tiles(items, concept) {
-  return make("div", { className: "tile-grid" }, ...items.map((item) => tile(item, items, concept)));
+  const grid = make("div", { className: "tile-grid" }, ...items.map((item) => tile(item, items, concept)));
+  grid.style.setProperty("--columns", [5, 6].includes(items.length) ? items.length : 4);
+  return grid;
 }
 
 function casesOf(ids) {
