@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python=3.12
   - array-api-compat>=1.12
+  - contourpy>=1.3
   - dask-core>=2025.1
   - distributed>=2025.1
   - filelock>=4.2

@@ -12,6 +12,7 @@ import eclad_rapids as eclad
 from eclad_rapids.backend.device import open_device
 from eclad_rapids.backend.precision import float32_precision
 from tests.helpers import SIZE, red_detector, tiny_net, write_patches
+from tests.scenes import OPTIONS, Reader, write_scenes
 from tests.simulated_gpu import REAL_AND_SIMULATED, simulate
 
 settings.register_profile(
@@ -135,6 +136,22 @@ def red_run(tmp_path_factory, patches):
     return eclad.extract(red_detector(), patches, out=out, **options)
 
 
+@pytest.fixture(scope="session")
+def checked_scenes(tmp_path_factory):
+    """Stores of two checked models: one goes by a flaw, and one by a sticker. Copy them to use."""
+    root = tmp_path_factory.mktemp("checked")
+    data = write_scenes(root, "sticker")
+    for name, what in (("flaw", "red"), ("sticker", "blue")):
+        eclad.check(Reader(what), data, out=root / f"{name}.zarr", **OPTIONS)
+    return root
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    """Copy a store, so that a test can change it."""
+    return lambda store: eclad.open_run(shutil.copytree(store, tmp_path / store.name))
+
+
 @pytest.fixture
 def open_page(request):
     """Load an HTML file, and check that it is offline, quiet and has no broken picture."""
@@ -143,17 +160,22 @@ def open_page(request):
         skip_or_fail(request.config, "browser", "needs chromium on the PATH")
     from playwright.sync_api import sync_playwright
 
+    script_errors = []
+
     def load(path):
         page, events = browser.new_page(), []
+        page.set_default_timeout(10_000)
         page.on("request", lambda request: events.append(request.url))
+        page.on("pageerror", lambda error: script_errors.append(error))
         page.on("console", lambda message: events.append(message.text))
         page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
         page.goto(path.as_uri())
         assert events == [path.as_uri()]
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        page.evaluate("Promise.all([...document.images].map(image => image.decode()))")
         return page
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
         yield load
         browser.close()
+    assert script_errors == []

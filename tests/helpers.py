@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -200,6 +201,11 @@ def eclad_json(*arguments):
     result = eclad_cli(*arguments, "--json")
     assert result.exit_code == 0, result.stderr
     return json.loads(result.stdout)
+
+
+def page_data(report):
+    """Return the JSON from which a report's scripts build the page."""
+    return json.loads(re.search(r'id="data">(.*?)</script>', report.read_text(), re.DOTALL)[1])
 
 
 def snapshot(folder):

@@ -66,7 +66,7 @@ def test_a_local_cue_is_named_with_its_signs(tmp_path, cue, signs, open_page):
     )
     assert f"concept {first['concept']}" in result.verdict
     page = open_page(eclad.write_report(result.run))
-    assert page.inner_text("#verdict h3") == result.verdict
+    assert page.inner_text("#verdict h2") == result.verdict
     assert page.locator(".finding.shortcut").first.locator("img").count() == 6
 
 

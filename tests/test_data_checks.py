@@ -109,7 +109,7 @@ def test_twins_across_splits_and_labels(tmp_path, open_page):
     assert (accuracy[ODD, "flawed"], accuracy["train", "flawed"]) == (0.75, 1)
     assert "partly accuracy on training images" in found["training"]["text"]
     page = open_page(eclad.write_report(result.run))
-    assert ODD in page.inner_text("#splits") and ODD in page.inner_text("#verdict h3 ~ .finding")
+    assert ODD in page.inner_text("#splits") and ODD in page.inner_text("#verdict h2 ~ .finding")
 
 
 def test_what_predicts_the_class_alone_is_a_doubt_and_no_shortcut(tmp_path):

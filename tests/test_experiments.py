@@ -60,7 +60,7 @@ def test_an_evidence_run_gets_every_check_and_its_pictures(extract, data, open_p
     page = open_page(eclad.write_report(run))
     assert "Confirmed evidence for “1 marked”" in page.inner_text("#ranking")
     assert "Concepts by measured effect" in page.inner_text("main")
-    assert page.locator("#concept-0 .experiment img").count() == 6
+    assert page.locator('.concept[data-concept="0"] .experiment img').count() == 6
     is_red = (run.read("audit/pair_pixels")[0, ..., 0] > 200).sum(axis=(1, 2))
     assert dict(zip(VARIANTS, is_red, strict=True)) == {
         **dict.fromkeys(("carrier", "take_out_sham", "paste"), 64),

@@ -63,6 +63,8 @@ def _parameter(declared: Declared) -> Parameter:
     kind = _command_type(declared)
     default = declared.default
     metavar = "|".join(declared.choices) or None
+    if kind == list[str] | None:
+        metavar = "TEXT"
     text = option.help
     if _parser(declared) is not None:
         default = None

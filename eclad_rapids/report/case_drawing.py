@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from eclad_rapids.report.case_pictures import CasePicture
 from eclad_rapids.report.pictures import data_uri
 from eclad_rapids.runs.regions import masks_of
 
-_QUALITIES = (92, 75)  # of the JPEG: the first if the whole picture fits with it
+_FINE_JPEG = {"quality": 92, "subsampling": "4:4:4"}  # if the whole picture fits like this
+_SMALL_JPEG = {"quality": 75}
 _SMALLEST_SIDE = 32
 _OUTLINE_SHARE = 0.4  # of a case's bytes
 _LABEL_HEIGHT = 0.12  # at most, as a share of a tile's height
@@ -81,21 +82,20 @@ def _label_place(mask: np.ndarray) -> tuple[float, float, bool]:
 
 def _fitted_uri(picture: Image.Image, room: int) -> tuple[str, tuple[int, int]]:
     """Encode a picture, shrunk if need be. Return it with its width and height."""
-    best, lower = _QUALITIES
-    source, small = _jpeg_uri(picture, best), picture
+    source, small = _jpeg_uri(picture, _FINE_JPEG), picture
     if len(source) > room:
-        source = _jpeg_uri(picture, lower)
+        source = _jpeg_uri(picture, _SMALL_JPEG)
     while len(source) > room and max(small.size) > _SMALLEST_SIDE:
         side = max(small.size) * 0.95 * math.sqrt(max(0, room) / len(source))
         small = picture.copy()
         small.thumbnail((max(side, _SMALLEST_SIDE),) * 2, Image.Resampling.LANCZOS)
-        source = _jpeg_uri(small, lower)
+        source = _jpeg_uri(small, _SMALL_JPEG)
     return source, small.size
 
 
-def _jpeg_uri(picture: Image.Image, quality: int) -> str:
+def _jpeg_uri(picture: Image.Image, settings: Mapping[str, Any]) -> str:
     buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", quality=quality, optimize=True)
+    picture.save(buffer, "JPEG", **settings)
     return data_uri(buffer.getvalue(), "image/jpeg")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ def run_figure(run: StoredRun, top: int) -> Figure:
             return figure
         panels = figure.subfigures(len(rows), squeeze=False)[:, 0]
         for panel, row, title in zip(panels, rows, titles, strict=True):
-            panel.suptitle(fonts.legible(title), x=0.01, ha="left", fontsize=10)
+            panel.suptitle(fill(fonts.legible(title), 100), x=0.01, ha="left", fontsize=10)
             places = panel.subplots(1, _TILES)
             for axes in places:
                 axes.set_axis_off()
@@ -102,7 +103,8 @@ def _outline(
         for (start, stop), cells, pixels in sides
     )
     lines = axes.contour(x, y, np.pad(mask, 1), [0.5], colors=[colour], linestyles=[style])
-    lines.set_path_effects([withStroke(linewidth=2.6, foreground="white")])
+    lines.set_linewidth(1)
+    lines.set_path_effects([withStroke(linewidth=2, foreground="white")])
 
 
 def _concepts_in(explanation: Explanation) -> list[int]:
@@ -182,7 +184,7 @@ def audit_figure(audit: Audit) -> Figure:
             places = np.arange(len(rows)) + shift
             (points,) = axes.plot(effect, places, marker, label=label)
             axes.hlines(places, low, high, color=points.get_color())
-        axes.set_xlabel("Effect beyond the sham's, with its 95% interval (1 decides the answer)")
+        axes.set_xlabel("Effect beyond the sham's, and 95% interval")
         figure.legend(loc="outside upper right", ncols=2, frameon=False)
         return figure
 
@@ -190,7 +192,7 @@ def audit_figure(audit: Audit) -> Figure:
 def _rows_axes(figure: Figure, titles: list[str], fonts: ChartFonts, *, neutral: float) -> Axes:
     """Make axes with a titled row for each thing, and a line at the value that means nothing."""
     axes = figure.subplots()
-    axes.set_yticks(range(len(titles)), list(map(fonts.legible, titles)))
+    axes.set_yticks(range(len(titles)), [fill(fonts.legible(title), 48) for title in titles])
     axes.set_ylim(max(1, len(titles)) - 0.5, -0.5)
     axes.axvline(neutral, color="grey", linestyle="--", linewidth=1)
     return axes

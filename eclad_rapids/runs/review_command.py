@@ -113,7 +113,8 @@ def _apply_flags(draft: Draft, options: ReviewOptions, reviewer: str, n_concepts
     for group in _merge_groups(options.merge):
         concepts = [draft.review.number_of(each, n_concepts) for each in group]
         if len(set(concepts)) < 2:
-            raise InputError(f"--merge takes two or more concepts, such as 3,5, not {group}.")
+            given = ",".join(map(str, group))
+            raise InputError(f"--merge takes two or more concepts, such as 3,5, not {given!r}.")
         draft.merge(concepts)
     for concept, name in (options.name or {}).items():
         draft.update(draft.review.number_of(concept, n_concepts), name=name)
