@@ -14,11 +14,17 @@ DOCS, STORES = Path(__file__).parent, Path("stores")
 _WIDTH, _MARGIN = 1000, 12
 # For each picture: the report, and the first and the last element that it shows.
 _PICTURES = {
-    "report.png": ("demo/demo.html", "#ranking", "#ranking"),
+    "ranking.png": ("demo/demo.html", "#ranking", "#ranking"),
     "concept.png": ("demo/demo.html", ".concept", ".concept"),
     "evidence.png": ("demo/evidence.html", ".concept", ".concept"),
-    "verdict.png": ("demo/tagged.html", "#verdict h3", ".finding"),
+    "verdict.png": ("demo/tagged.html", "#verdict h2", ".finding"),
+    "report.png": ("demo/tagged.html", "nav", ".finding >> nth=1"),
 }
+
+
+def _save(screenshot: bytes, name: str) -> None:
+    picture = Image.open(io.BytesIO(screenshot))
+    picture.quantize(method=Image.Quantize.FASTOCTREE).save(DOCS / name, optimize=True)
 
 
 def main() -> None:
@@ -27,11 +33,18 @@ def main() -> None:
         page = browser.new_page(viewport={"width": _WIDTH, "height": 800})
         for name, (report, first, last) in _PICTURES.items():
             page.goto((STORES / report).resolve().as_uri())
+            if name == "evidence.png":
+                page.locator(".concept summary").first.click()
+                page.evaluate("scrollTo(0, 0)")
             top, bottom = (page.locator(each).first.bounding_box() for each in (first, last))
-            height = bottom["y"] + bottom["height"] - top["y"] + 2 * _MARGIN
-            clip = {"x": 0, "y": top["y"] - _MARGIN, "width": _WIDTH, "height": height}
-            picture = Image.open(io.BytesIO(page.screenshot(clip=clip, full_page=True)))
-            picture.quantize(method=Image.Quantize.FASTOCTREE).save(DOCS / name, optimize=True)
+            start, end = max(0, top["y"] - _MARGIN), bottom["y"] + bottom["height"] + _MARGIN
+            clip = {"x": 0, "y": start, "width": _WIDTH, "height": end - start}
+            _save(page.screenshot(clip=clip, full_page=True), name)
+        page.goto((STORES / "demo/evidence.html").resolve().as_uri())
+        page.set_viewport_size({"width": _WIDTH, "height": 480})
+        page.locator(".concept .tile").first.click()
+        page.keyboard.type("eb")
+        _save(page.screenshot(), "viewer.png")
         browser.close()
 
 
