@@ -17,8 +17,7 @@ _PICTURES = {
     "ranking.png": ("demo/demo.html", "#ranking", "#ranking"),
     "concept.png": ("demo/demo.html", ".concept", ".concept"),
     "evidence.png": ("demo/evidence.html", ".concept", ".concept"),
-    "verdict.png": ("demo/tagged.html", "#verdict h2", ".finding"),
-    "report.png": ("demo/tagged.html", "nav", ".finding >> nth=1"),
+    "report.png": ("demo/tagged.html", "nav", ".finding"),
 }
 
 

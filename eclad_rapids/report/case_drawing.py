@@ -100,13 +100,13 @@ def _jpeg_uri(picture: Image.Image, settings: Mapping[str, Any]) -> str:
 
 
 def _evidence_uri(evidence: np.ndarray, room: int) -> str:
-    """Draw a uint8 evidence map as a PNG: clear where there is none, and yellow at the peak."""
+    """Draw a uint8 evidence map as a PNG: clear where there is none, and magenta at the peak."""
     small = Image.fromarray(evidence)
     side = min(_EVIDENCE_SIDE, math.sqrt(room) / 2)
     small.thumbnail((side, side), Image.Resampling.BOX)
     picture = Image.fromarray(np.asarray(small) // (256 // _EVIDENCE_LEVELS))
     amounts = np.linspace(0, 1, _EVIDENCE_LEVELS)
-    colours = colormaps["autumn"](amounts, bytes=True)
+    colours = colormaps["cool"](amounts, bytes=True)  # Few scenes are cyan or magenta.
     colours[:, 3] = 200 * np.minimum(1, 1.6 * amounts)
     picture.putpalette(colours.tobytes(), "RGBA")
     buffer = io.BytesIO()

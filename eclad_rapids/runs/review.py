@@ -1,5 +1,6 @@
 """A person's review of a run: names, merges, judgements and notes."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -17,6 +18,11 @@ FINDINGS = (
     *("size", "aspect", "format", "brightness", "masks"),
 )
 """The kinds of finding that a review can judge, besides those about one concept."""
+
+
+def tidy_name(text: str) -> str:
+    """Put a name on one line, with its accents in one encoding, so that it can be typed again."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,7 @@ class Review:
 
     def number_of(self, concept: int | str, n_concepts: int) -> int:
         """Return the number of a concept that the user gave by its number or by its name."""
-        text = str(concept).strip()
+        text = tidy_name(str(concept))
         if text.isdecimal() and int(text) < n_concepts:
             return int(text)
         names = {n: each.name for n, each in self.concepts.items() if each.merged_into is None}

@@ -6,7 +6,7 @@ from typing import Any
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError
-from eclad_rapids.runs.review import Entry, Review
+from eclad_rapids.runs.review import Entry, Review, tidy_name
 
 MAX_NAME_LENGTH = 80
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -120,8 +120,8 @@ def checked_text(text: str) -> str:
 
 
 def checked_name(text: str) -> str:
-    """Put a name on one line, and refuse one that is too long for a table."""
-    name = " ".join(checked_text(text).split())
+    """Tidy a name, and refuse one that is too long for a table."""
+    name = tidy_name(checked_text(text))
     if len(name) > MAX_NAME_LENGTH:
         raise InputError(
             f"The name {name[:30]!r}... has over {MAX_NAME_LENGTH} characters. Shorten it, and put "

@@ -49,9 +49,9 @@ def read_review_file(path: Path, run: StoredRun) -> ReviewFile:
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise InputError(f"{path} is not a review. Give the file that the report saves.")
     if (version := document.get("version")) != _VERSION:
+        remedy = "Install a newer release" if isinstance(version, int) else "Make it that number"
         raise InputError(
-            f"{path} has version {version!r}, and this eclad-rapids reads version {_VERSION}. "
-            "Install a newer release."
+            f"{path} has version {version!r}, and this eclad-rapids reads {_VERSION}. {remedy}."
         )
     if document.get("run") != run.store.identity:
         raise InputError(

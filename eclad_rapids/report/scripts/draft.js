@@ -25,7 +25,7 @@ function valueOf(field) {
 function setValue(field, value) {
   const key = JSON.stringify(field);
   // The store trims texts, and puts a name on one line.
-  const tidy = String(field[2] === "name" ? value.replace(/\s+/g, " ") : value).trim();
+  const tidy = String(field[2] === "name" ? value.normalize().replace(/\s+/g, " ") : value).trim();
   if (tidy === String(storedValue(field))) changes.delete(key);
   else changes.set(key, value);
   try {

@@ -55,7 +55,7 @@ function describeCase(item) {
   byId("viewer-concepts").replaceChildren(...conceptsIn(item).map((each) => outlineSwitch(item, each)));
   byId("viewer-remark").textContent = [
     !item.concepts.length && "No concept was found in this image.",
-    item.evidence && `The evidence map is for “${item.evidenceFor}”, and is yellow where it is strongest.`,
+    item.evidence && `The evidence map is for “${item.evidenceFor}”, and goes from cyan to magenta where it is strongest.`,
     isCropped(item) && "The model saw only the part inside the dashed line.",
     item.isPreview && "This is the model's input, not the original.",
   ].filter(Boolean).join(" ");
