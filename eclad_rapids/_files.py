@@ -44,7 +44,7 @@ def make_folder(path: Path) -> None:
         if is_disk_full(error):
             raise
         raise InputError(
-            f"Cannot create the folder {path}: {error.strerror}. Choose another --out."
+            f"Cannot create the folder {path}: {error.strerror}. Choose another path."
         ) from error
 
 

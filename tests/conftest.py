@@ -163,7 +163,7 @@ def open_page(request):
     script_errors = []
 
     def load(path):
-        page, events = browser.new_page(), []
+        page, events = browser.new_context().new_page(), []
         page.set_default_timeout(10_000)
         page.on("request", lambda request: events.append(request.url))
         page.on("pageerror", lambda error: script_errors.append(error))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import sys
 from itertools import product
 
@@ -10,7 +11,7 @@ import pandas as pd
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import cues, quality, references, suites, verdicts, workload
+from benchmarks import cues, page, quality, references, suites, verdicts, workload
 from benchmarks.mask_scores import Truth
 from benchmarks.measuring import two_settings
 from benchmarks.planted import Trial
@@ -108,6 +109,14 @@ def test_the_verdict_benchmark_tells_a_reliant_model_from_a_control(tmp_path, mo
     assert (results["reliance"] >= 0.5).tolist() == results["is_right"].tolist() == [True, False]
     assert "right cause: 1 of 1" in verdicts.summary(results)
     assert "Misses" in verdicts.summary(results.assign(is_right=False))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium on the PATH")
+def test_the_page_benchmark_times_a_page_with_its_pictures(tmp_path):
+    found = page.measure(run := page.colour_run(tmp_path, 30, 10))
+    assert found["MB"] == run.path.with_suffix(".html").stat().st_size / 1e6
+    assert found["seconds to open"] > 0 and run.accuracy > 0.8
 
 
 def test_mask_scores_worked_out_by_hand():

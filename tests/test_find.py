@@ -14,6 +14,7 @@ from eclad_rapids import InputError
 from eclad_rapids.runs.mask_export import _annotation
 from tests import releases
 from tests.helpers import SIZE, eclad_cli, eclad_json, red_detector, snapshot, write_patches
+from tests.scenes import OPTIONS, Reader
 
 CLASSES = {"-ve": 0, "+ve": 1}
 
@@ -75,6 +76,12 @@ def test_the_table_is_a_manifest_that_extract_reads(run, extract, tmp_path):
     assert again.images[["name", "class"]].values.tolist() == (
         expected[["name", "class"]].values.tolist()
     )
+
+
+def test_a_check_of_that_manifest_does_not_take_the_answers_for_clues(checked_scenes, tmp_path):
+    eclad.find(checked_scenes / "flaw.zarr", out=tmp_path / "found.csv")
+    audit = eclad.check(Reader("red"), tmp_path / "found.csv", out=tmp_path / "a.zarr", **OPTIONS)
+    assert audit.outcome == "none-found"
 
 
 def test_masks_have_the_images_own_size_and_need_only_the_store(run, tmp_path):

@@ -207,13 +207,10 @@ def test_merging_and_separating_in_the_page(red_run, copy_of, open_page, tmp_pat
     run = copy_of(red_run.path)
     page, (first, second, _) = open_page(eclad.write_report(run)), run.concepts.index.tolist()
     card(page, second).get_by_label("Name").fill("square")
-    for concept, judgement in ((first, "Expected"), (second, "Unexpected")):
-        card(page, concept).get_by_label(judgement, exact=True).check()
+    card(page, second).get_by_label("Expected", exact=True).check()
     card(page, second).get_by_label("Merge into").select_option(str(first))
     card(page, second).get_by_role("button", name="Merge").click()
-    assert "same judgement" in card(page, second).inner_text()
-    card(page, second).get_by_label("Undecided").check()
-    card(page, second).get_by_role("button", name="Merge").click()
+    assert card(page, first).get_by_label("Undecided").is_checked()
     assert page.locator(".concept").count() == 2
     assert set(card(page, first).locator(".tag").all_inner_texts()) == {f"{first} square"}
 
@@ -224,13 +221,15 @@ def test_merging_and_separating_in_the_page(red_run, copy_of, open_page, tmp_pat
     assert "It unites concepts" in card(page, first).inner_text()
     assert page.locator("#ranking tbody tr").count() == 2
     page.get_by_text(f"Separate concept {second}").click()
+    assert card(page, first).get_by_label("Name").input_value() == ""
+    assert "Marked as expected by QA" in card(page, second).inner_text()
     assert len(eclad.review(run, from_=saved(page, tmp_path)).concepts) == 3
 
 
 def test_two_readers_of_one_page_do_not_undo_each_other(red_run, copy_of, open_page, tmp_path):
-    run = eclad.review(copy_of(red_run.path), name={0: "old"}, note={"run": "old"})
+    run = eclad.review(copy_of(red_run.path), name={0: "old", 2: "old"}, note={"run": "old"})
     page = open_page(eclad.write_report(run))
-    eclad.review(run, name={0: "new"}, note={"run": "new"})
+    eclad.review(run, name={0: "new"}, note={"run": "new"}, clear=[2])
     card(page, 1).get_by_label("Name").fill("mine")
     eclad.review(run, from_=saved(page, tmp_path))
     assert run.review[["name", "note"]].values.tolist() == [
@@ -238,6 +237,35 @@ def test_two_readers_of_one_page_do_not_undo_each_other(red_run, copy_of, open_p
         ["mine", None],
         [None, "new"],
     ]
+
+
+def test_a_saved_judgement_can_be_taken_back_or_overruled(red_run, copy_of, open_page, tmp_path):
+    run = copy_of(red_run.path)
+    page = open_page(eclad.write_report(run))
+    page.get_by_label("Your name").fill("first")
+    for concept in (0, 1):
+        card(page, concept).get_by_label("Expected", exact=True).check()
+    eclad.review(run, from_=saved(page, tmp_path))
+    card(page, 1).get_by_label("Undecided").check()  # in the page that knows nothing of that
+    eclad.review(run, from_=saved(page, tmp_path))
+    assert run.review[["subject", "by"]].values.tolist() == [[0, "first"]]
+
+    eclad.write_report(eclad.review(run, unexpected=[0], reviewer="second"))
+    page.reload()
+    assert page.inner_text("#decisions") == "Concept 0: Marked as unexpected by second."
+    assert page.inner_text("#pending") == ""
+
+
+def test_an_older_tab_cancels_nothing(red_run, copy_of, open_page):
+    run = copy_of(red_run.path)
+    old = open_page(eclad.write_report(run))
+    new = old.context.new_page()
+    new.goto(eclad.write_report(eclad.review(run, expected=[0])).as_uri())
+    card(new, 0).get_by_label("Undecided").check()
+    card(new, 1).get_by_label("Name").fill("square")
+    old.locator("#decisions", has_text="square").wait_for()
+    new.reload()
+    assert "2 changes" in new.inner_text("#pending")
 
 
 def test_a_saved_review_opens_only_in_its_own_runs_page(red_run, mixed, open_page, tmp_path):

@@ -93,7 +93,9 @@ def test_a_merged_concept_is_the_union_everywhere(released, kind):
         np.testing.assert_allclose(explained.importance.loc[weak], pooled, rtol=1e-5)
 
     pd.testing.assert_frame_equal(
-        eclad.review(run, clear=[weak, strong]).concepts, before, check_dtype=False
+        eclad.review(run, separate=[strong], clear=[weak, strong]).concepts,
+        before,
+        check_dtype=False,
     )
 
 
@@ -168,16 +170,25 @@ def test_an_expected_finding_stops_counting_and_no_other(tmp_path):
     assert audit.outcome != "shortcut"
 
 
-def test_a_merge_hands_on_the_judgement_and_a_part_stands_for_the_whole(run, caplog):
-    eclad.review(run, unexpected=[2], name={2: "tag"}, reviewer="first")
-    eclad.review(run, merge=[[1, 2], [0, 1]], reviewer="second")
-    assert run.concepts.loc[0, ["name", "merged", "judgement"]].tolist() == [
-        *("tag", (1, 2), "unexpected")
-    ]
-    assert run.review["by"].dropna().tolist() == ["first"] and "replaces" not in caplog.text
-    eclad.review(run, expected=[2], reviewer="second")
-    assert run.concepts.at[0, "judgement"] == "expected"
-    assert "first had marked concept 0 (“tag”) as unexpected" in caplog.text
+def test_a_union_is_expected_only_if_all_parts_are_and_separating_restores_them(run, caplog):
+    def judgements(**options):
+        return eclad.review(run, **options).concepts["judgement"].dropna().to_dict()
+
+    eclad.review(run, expected=[1], unexpected=[2], name={1: "tag"}, reviewer="first")
+    before = run.review
+    assert judgements(merge=[0, 1], reviewer="second") == {2: "unexpected"}
+    assert "first had marked concept 1 (“tag”) as expected" in caplog.text
+    assert judgements(merge=[1, 2]) == {0: "unexpected"}
+    assert run.concepts.loc[0, ["name", "merged"]].tolist() == ["tag", (1, 2)]
+    pd.testing.assert_frame_equal(eclad.review(run, separate=["tag"]).review, before)
+    assert judgements(merge=[[0, 1], [1, 2]], expected=[2]) == {0: "expected"}
+
+
+def test_two_files_that_merge_the_same_concepts_agree(run, tmp_path):
+    for part, whole in ((1, 2), (2, 1)):
+        concepts = {part: {"merged_into": whole}}
+        eclad.review(run, from_=review_file(run, tmp_path / "review.json", concepts=concepts))
+    assert run.concepts["merged"].to_dict() == {0: (), 2: (1,)}
 
 
 @pytest.mark.parametrize(
@@ -192,7 +203,6 @@ def test_a_merge_hands_on_the_judgement_and_a_part_stands_for_the_whole(run, cap
         ("--expected fram", "Did you mean frame"),
         ("--expected 2 --unexpected 2", "Both --expected and --unexpected"),
         ("--merge 1,1", "two or more"),
-        ("--merge 0,1", "cannot be one concept"),
         ("--undo --name 0=x", "cannot go with --name"),
         ("--from nowhere.json", "Cannot read nowhere.json"),
     ],
@@ -218,7 +228,6 @@ def test_a_bad_flag_changes_nothing(run, flags, message):
         ({"concepts": {"0": {"name": 5}}}, "must be text"),
         ({"concepts": {"0": {"judgement": "fine"}}}, "must be expected, unexpected or empty"),
         ({"concepts": {"0": {"judgement": "expected"}}}, "who made it"),
-        ({"concepts": {"0": {"merged_into": 1}, "1": {"merged_into": 0}}}, "into itself"),
         ({"findings": {"twins": {}}}, "no finding 'twins'"),
         ({"images": {"red/0.png": {"note": "x"}}}, "no image 'red/0.png'"),
     ],

@@ -9,7 +9,7 @@ from scipy import stats
 
 from eclad_rapids.runs.regions import NO_CONCEPT
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.store.columns import as_numbers, read_columns
+from eclad_rapids.store.columns import as_numbers, read_circumstances
 
 _MAX_VALUES = 30  # a numeric column with more distinct values is cut into quartiles
 _SIGNIFICANCE_LEVEL = 0.01  # for one column, over all concepts
@@ -79,7 +79,7 @@ def confounders(run: StoredRun) -> pd.DataFrame:
 
     before, dof_before = unexplained(classes)
     rows = []
-    for title, column in read_columns(run.store).items():
+    for title, column in read_circumstances(run.store).items():
         after, dof_after = unexplained(classes, _grouped(column))
         # Skip a column that identifies each image, or that only repeats the class.
         if 0 < dof_after < dof_before and len(before):

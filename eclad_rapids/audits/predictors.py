@@ -15,7 +15,7 @@ from sklearn.tree import DecisionTreeClassifier
 from eclad_rapids.audits.worker import AuditWorker
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.runs.summary import HANDFUL
-from eclad_rapids.store.columns import as_numbers, read_columns
+from eclad_rapids.store.columns import as_numbers, read_circumstances
 
 _MAX_IMAGES, _MAX_CLASSES = 4000, 400
 _LEAVES_PER_CLASS = 4
@@ -38,7 +38,7 @@ def cross_validate_predictors(worker: AuditWorker, twin_groups: np.ndarray) -> l
     limit = _MAX_IMAGES // len(judged)
     chosen = chosen[at_most_per_class(classes[chosen], limit, plan.settings.seed)]
     rows = []
-    columns = read_columns(worker.store).drop(columns="path", errors="ignore")
+    columns = read_circumstances(worker.store).drop(columns="path", errors="ignore")
     for name, column, values in _properties(worker, columns, chosen):
         found = best_told_class(classes[chosen], guesses(values, classes[chosen]))
         found["class"] = plan.class_names[found["class"]]

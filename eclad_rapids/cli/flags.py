@@ -15,6 +15,7 @@ from eclad_rapids._files import StrPath
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.errors import InputError
 from eclad_rapids.options.declaration import Declared, declarations, flag
+from eclad_rapids.options.reviews import DEFAULT_CASES
 
 Arguments = dict[str, Any]
 """The keyword arguments for a command's Python function."""
@@ -22,6 +23,16 @@ Arguments = dict[str, Any]
 StorePath = Annotated[Path, typer.Argument(help="A store that an earlier command wrote.")]
 NoReport = Annotated[bool, typer.Option("--no-report", help="Write no HTML report.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what --out holds.")]
+Cases = Annotated[
+    int | None,
+    typer.Option(
+        help="How many errors, unsure answers and random images the report holds, besides its "
+        f"examples. Default: {DEFAULT_CASES}, in under 15 MB. Each further one adds up to 50 kB."
+    ),
+]
+MovedData = Annotated[
+    Path | None, typer.Option(help="The run's images, for the report. Needed only if they moved.")
+]
 
 _CLASS_PAIR = re.compile(r"(.+?)=\s*(\d+)\s*(?:,|$)")  # A name may hold commas.
 

@@ -4,25 +4,31 @@ import re
 from typing import Any
 
 import eclad_rapids as eclad
+from eclad_rapids._progress import log
 from eclad_rapids.cli.audit_output import conclusion_text
 from eclad_rapids.cli.command import Outcome
-from eclad_rapids.cli.flags import Arguments, NoReport, with_flags
+from eclad_rapids.cli.flags import Arguments, Cases, MovedData, NoReport, with_flags
 from eclad_rapids.cli.output import check_report_path, records, table
-from eclad_rapids.errors import InputError
+from eclad_rapids.errors import InputError, require_range
 from eclad_rapids.options.reviews import ReviewOptions
 
 _NEXT_NAME = re.compile(r",(?=\s*\d+\s*=)")  # A name may hold commas.
 
 
 @with_flags(ReviewOptions)
-def review(arguments: Arguments, no_report: NoReport = False) -> Outcome:
+def review(
+    arguments: Arguments, no_report: NoReport = False, cases: Cases = None, data: MovedData = None
+) -> Outcome:
     """Name, merge and judge a run's concepts and findings. With no option, print the review."""
     is_change = any(value for name, value in arguments.items() if name not in ("run", "reviewer"))
     writes_report = is_change and not no_report
     if writes_report:
+        require_range("--cases", cases, 0)
         check_report_path(arguments["run"])
+    elif cases is not None or data is not None:
+        log.warning("--cases and --data have no effect if no report is written.")
     run = eclad.review(**arguments | _parsed_flags(arguments))
-    report = eclad.write_report(run) if writes_report else None
+    report = eclad.write_report(run, cases=cases, data=data) if writes_report else None
     audit, decisions = eclad.read_audit(run), run.review
     document = {
         "review": records(decisions),
@@ -52,7 +58,7 @@ def _parsed_flags(arguments: Arguments) -> dict[str, Any]:
         "note": _pairs("--note", texts("note")),
         "merge": [_items(text) for text in texts("merge")],
     }
-    for name in ("expected", "unexpected", "clear"):
+    for name in ("expected", "unexpected", "separate", "clear"):
         parsed[name] = [item for text in texts(name) for item in _items(text)]
     return {name: value or None for name, value in parsed.items()}
 

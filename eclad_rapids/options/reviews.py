@@ -40,6 +40,10 @@ class ReviewOptions:
             command_type=_REPEATED,
         ),
     ] = None
+    separate: Annotated[
+        _Subjects,
+        Option("Concepts to take out of their merges.", command_type=_REPEATED),
+    ] = None
     expected: Annotated[
         _Subjects,
         Option(
@@ -62,7 +66,7 @@ class ReviewOptions:
     clear: Annotated[
         _Subjects,
         Option(
-            "Concepts and findings whose name, merge, judgement and note are to be removed.",
+            "Concepts and findings whose name, judgement and note are to be removed.",
             command_type=_REPEATED,
         ),
     ] = None

@@ -19,6 +19,7 @@ from eclad_rapids.runs.review_draft import MAX_NAME_LENGTH
 from eclad_rapids.runs.review_file import review_document
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
+from eclad_rapids.store.group import REVIEW
 
 # These bound the page's size, however many classes and concepts there are.
 _MAX_CONCEPTS, _MAX_CLASSES_PER_CONCEPT, _MAX_CONCEPTS_PER_CASE = 3000, 4, 30
@@ -46,9 +47,11 @@ class PageData:
         examples = {*self._shown_for, *self._examples.images_of(WHOLE_IMAGE)}.union(*of_classes)
         chosen = choose_cases(self._run, examples, count, is_available)
         self._cases = self._describe_cases(np.array(chosen))
+        history = run.attributes.get(REVIEW, [])
         file = f"{run.path.name.removesuffix('.zarr')}-review.json"
         self.content = {
             "review": review_document(run, run.review),
+            "reviewStep": f"{len(history)} {history[-1]['time']}" if history else "",
             "file": file,
             "command": shlex.join(["eclad", "review", str(run.path), "--from", file]),
             "maxNameLength": MAX_NAME_LENGTH,
@@ -56,8 +59,8 @@ class PageData:
             "colours": list(
                 map(pictures.hex_colour, pictures.concept_colours(run.summary.ranking))
             ),
-            "concepts": concepts,
-            "classes": self._classes(of_classes),
+            "concepts": concepts + [self._part(run, part) for part in run.review.merges],
+            "classes": self._classes(run, of_classes),
             "cases": self._cases,
         }
 
@@ -90,25 +93,39 @@ class PageData:
             "pair": self._pairs.get(summary.measured_as(concept), {}).get("pictures"),
         }
 
-    def _classes(self, examples: list[list[int]]) -> list[dict[str, Any]]:
+    def _part(self, found: StoredRun, part: int) -> dict[str, Any]:
+        """Describe a merged part, for the card that it gets if the reader separates it."""
+        headline, details = (
+            wording.headline(found.summary, part),
+            wording.details(found.summary, part),
+        )
+        return {"number": part, "headline": headline, "details": details, "examples": []}
+
+    def _classes(self, found: StoredRun, examples: list[list[int]]) -> list[dict[str, Any]]:
         """Describe the classes. Those of the first concepts come first."""
         run, names = self._run, self._summary.class_names
         sizes = self._summary.class_sizes
         errors = np.bincount(run.classes(), run.is_wrong(), len(names))
         without_evidence = set(run.no_local_evidence)
+        parts: dict[int | None, list[int]] = {}
+        for part in run.review.merges:
+            parts.setdefault(found.summary.claimed_class(part), []).append(part)
         rank = {concept: place for place, concept in enumerate(self._order)}
         rows = [
             {
                 "name": name,
                 "images": int(sizes[k]),
                 "accuracy": percent(1 - errors[k] / sizes[k]),
-                "concepts": self._concepts_of_class[k],
+                "concepts": self._concepts_of_class[k] + parts.get(k, []),
                 "examples": examples[k],
                 "hasNoEvidence": name in without_evidence,
             }
             for k, name in enumerate(names)
         ]
-        return sorted(rows, key=lambda row: rank[row["concepts"][0]] if row["concepts"] else np.inf)
+        return sorted(
+            rows,
+            key=lambda row: min((rank.get(n, np.inf) for n in row["concepts"]), default=np.inf),
+        )
 
     def _describe_cases(self, images: np.ndarray) -> list[dict[str, Any]]:
         run, store = self._run, self._run.store

@@ -23,6 +23,7 @@ _SCRIPTS = (
     "controls",
     "concepts",
     "cases",
+    "review_file",
     "review",
     "main",
 )

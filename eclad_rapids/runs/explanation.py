@@ -81,8 +81,7 @@ class Explanation:
     @property
     def names(self) -> dict[int, str]:
         """The names that a review has given to concepts, by their numbers."""
-        concepts = self._review.concepts.items()
-        return {n: each.name for n, each in concepts if each.name and each.merged_into is None}
+        return self._review.named
 
     @property
     def masks(self) -> np.ndarray:

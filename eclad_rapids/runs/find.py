@@ -119,5 +119,7 @@ def _as_manifest(run: StoredRun, table: pd.DataFrame) -> pd.DataFrame:
         log.warning("The run's images came from a Dataset, so the table has indices and no paths.")
         return table
     paths = [str(run.image_root / name) for name in table["name"]]
+    if paths and not Path(paths[0]).exists():
+        log.warning("The table's paths lead to %s, where the images no longer are.", run.image_root)
     table = table.drop(columns="path", errors="ignore")  # as the run's own manifest spelt it
     return table.assign(name=paths).rename(columns={"name": "path", "class": "label"})

@@ -74,7 +74,7 @@ def write_coco(run: StoredRun, concepts: Sequence[int], images: np.ndarray, path
     header = {
         "info": {"description": f"Concepts of {run.path.name}, by eclad-rapids {__version__}"},
         "categories": [
-            {"id": concept + 1, "name": _category(run, concept, concepts), "concept": concept}
+            {"id": concept + 1, "name": _category(run, concept), "concept": concept}
             for concept in concepts
         ],
         "images": [
@@ -92,12 +92,12 @@ def write_coco(run: StoredRun, concepts: Sequence[int], images: np.ndarray, path
         file.write("\n]}\n")
 
 
-def _category(run: StoredRun, concept: int, concepts: Sequence[int]) -> str:
+def _category(run: StoredRun, concept: int) -> str:
     """Return a concept's name. Other tools go by that, so a shared one gets the number too."""
     name = run.review.name(concept)
-    namesakes = [n for n, entry in run.review.concepts.items() if entry.name == name]
-    is_unique = len(set(namesakes).intersection(concepts)) == 1
-    return name if name and is_unique else run.review.label(concept)
+    if name and list(run.review.named.values()).count(name) == 1:
+        return name
+    return run.review.label(concept)
 
 
 def _annotation(mask: np.ndarray) -> dict[str, Any]:

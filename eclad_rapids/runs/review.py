@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ class Entry:
 class Review:
     """Holds a whole review. A concept that is merged into another is a *part* of that one.
 
-    A part has no parts itself, and no judgement of its own.
+    A part has no parts itself. It keeps its own entry, and so has that again when it is separated.
     """
 
     concepts: Mapping[int, Entry] = field(default_factory=dict)
@@ -77,7 +78,7 @@ class Review:
             for title, entries in groups.items()
         }
 
-    @property
+    @cached_property
     def merges(self) -> dict[int, int]:
         """For each part, the concept that it is merged into."""
         entries = self.concepts.items()
@@ -92,11 +93,30 @@ class Review:
         """Return the concepts that are merged into a concept."""
         return sorted(part for part, whole in self.merges.items() if whole == concept)
 
+    def members(self, concept: int) -> list[int]:
+        """Return the whole concept that a concept belongs to, followed by its parts."""
+        return [self.whole(concept), *self.parts(self.whole(concept))]
+
     def entry(self, subject: int | str) -> Entry:
-        """Return what holds for a concept's number or a finding's kind."""
+        """Return what holds for a finding's kind, or for a concept with all that it is merged with.
+
+        Those are unexpected if one of them is, and expected only if all are, so that a merge alone
+        never clears an alarm.
+        """
         if isinstance(subject, str):
             return self.findings.get(subject, Entry())
-        return self.concepts.get(self.whole(subject), Entry())
+        entries = [self.concepts.get(concept, Entry()) for concept in self.members(subject)]
+        name = next((each.name for each in entries if each.name), "")
+        deciding = next((each for each in entries if each.judgement == UNEXPECTED), Entry())
+        if all(each.judgement == EXPECTED for each in entries):
+            deciding = entries[0]
+        return Entry(name, None, deciding.judgement, deciding.by, entries[0].note)
+
+    @property
+    def named(self) -> dict[int, str]:
+        """The name of each whole concept that has one."""
+        wholes = sorted(set(map(self.whole, self.concepts)))
+        return {whole: name for whole in wholes if (name := self.name(whole))}
 
     def name(self, concept: int) -> str | None:
         return self.entry(concept).name or None
@@ -118,13 +138,12 @@ class Review:
         text = tidy_name(str(concept))
         if text.isdecimal() and int(text) < n_concepts:
             return int(text)
-        names = {n: each.name for n, each in self.concepts.items() if each.merged_into is None}
-        named = [number for number, name in names.items() if name and name == text]
+        named = [number for number, name in self.named.items() if name == text]
         if len(named) > 1:
             raise InputError(f"Concepts {some_of(named)} are all named {text!r}. Give the number.")
         if not named:
             known = f"Its concepts are 0 to {n_concepts - 1}" if n_concepts else "It has none"
-            hint = did_you_mean(text, filter(None, names.values()))
+            hint = did_you_mean(text, self.named.values())
             raise InputError(f"The run has no concept {text!r}. {known}.{hint}")
         return named[0]
 

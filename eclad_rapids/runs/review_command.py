@@ -1,6 +1,7 @@
 """`review`: keep a person's names, merges, judgements and notes in a run's store."""
 
 import getpass
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import REVIEW, Store
 from eclad_rapids.store.locks import locked
 
-_CHANGES = ("from_", "clear", "merge", "name", "expected", "unexpected", "note")
+_CHANGES = ("from_", "separate", "clear", "merge", "name", "expected", "unexpected", "note")
 _WHOLE_RUN = "run"  # the subject of a note on no concept or finding
 
 
@@ -91,7 +92,11 @@ def _login_name() -> str:
 
 
 def _apply_file(draft: Draft, file: ReviewFile, reviewer: str) -> None:
+    merges: list[list[int]] = []
     for group, key, fields in file.entries:
+        if fields.get("merged_into") is not None:
+            merges.append([fields["merged_into"], int(key)])
+            fields = fields | {"merged_into": None}  # It first leaves any merge that it is in.
         if fields.get("judgement") and not fields.get("by", "").strip():
             if not reviewer:
                 raise InputError("The review does not say who made it. Give --reviewer NAME.")
@@ -101,22 +106,28 @@ def _apply_file(draft: Draft, file: ReviewFile, reviewer: str) -> None:
         draft.set_fields(group, key, **fields)
     if file.note is not None:
         draft.set_note(file.note)
-    draft.settle_merges()
+    for concepts in merges:
+        draft.merge(concepts)
 
 
 def _apply_flags(draft: Draft, options: ReviewOptions, reviewer: str, n_concepts: int) -> None:
     def subjects(given: Any) -> list[int | str]:
         return [_subject(each, draft.review, n_concepts) for each in _as_list(given)]
 
-    for subject in subjects(options.clear):
-        draft.clear(subject)
+    for concept in _as_list(options.separate):
+        draft.separate(draft.review.number_of(concept, n_concepts))
+    for key in _as_list(options.clear):
+        if key == _WHOLE_RUN:
+            draft.set_note("")
+        else:
+            draft.clear(subjects(key)[0])
     for group in _merge_groups(options.merge):
         concepts = [draft.review.number_of(each, n_concepts) for each in group]
         if len(set(concepts)) < 2:
-            given = ",".join(map(str, group))
-            raise InputError(f"--merge takes two or more concepts, such as 3,5, not {given!r}.")
+            typed = ",".join(map(str, group))
+            raise InputError(f"--merge takes two or more concepts, such as 3,5, not {typed!r}.")
         draft.merge(concepts)
-    for concept, name in (options.name or {}).items():
+    for concept, name in _items("name", options.name):
         draft.update(draft.review.number_of(concept, n_concepts), name=name)
     judged: dict[int | str, str] = {}
     for judgement, given in ((EXPECTED, options.expected), (UNEXPECTED, options.unexpected)):
@@ -126,11 +137,17 @@ def _apply_flags(draft: Draft, options: ReviewOptions, reviewer: str, n_concepts
                 what = whole if isinstance(whole, str) else draft.review.label(whole)
                 raise InputError(f"Both --expected and --unexpected name {what}. Keep one.")
             draft.update(whole, judgement=judgement, by=reviewer)
-    for key, text in (options.note or {}).items():
+    for key, text in _items("note", options.note):
         if key == _WHOLE_RUN:
             draft.set_note(text)
         else:
             draft.update(subjects(key)[0], note=text)
+
+
+def _items(argument: str, given: Any) -> list[tuple[Any, str]]:
+    if given is not None and not isinstance(given, Mapping):
+        raise InputError(f'{argument} takes a dict such as {{3: "tag"}}, not {given!r}.')
+    return list((given or {}).items())
 
 
 def _as_list(given: Any) -> list[Any]:
@@ -153,7 +170,7 @@ def _merge_groups(given: Any) -> list[list[Any]]:
 def _subject(given: Any, review: Review, n_concepts: int) -> int | str:
     """Return the finding's kind or the concept's number that the user means."""
     if given in FINDINGS:
-        if any(entry.name == given for entry in review.concepts.values()):
+        if given in review.named.values():
             log.warning(
                 "%r means the finding. For the concept of that name, give its number.", given
             )

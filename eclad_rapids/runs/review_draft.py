@@ -37,7 +37,7 @@ class Draft:
         self._note = checked_text(text)
 
     def set_fields(self, group: str, key: int | str, **fields: Any) -> None:
-        """Set fields of one entry. After a change to a merge, call `settle_merges`."""
+        """Set fields of one entry."""
         for name in fields.keys() & {"name", "by"}:
             fields[name] = checked_name(fields[name])
         if "note" in fields:
@@ -53,59 +53,42 @@ class Draft:
         """Set fields of a finding, or of the whole concept that a concept belongs to."""
         if isinstance(subject, str):
             self.set_fields("findings", subject, **fields)
-        else:
-            self.set_fields("concepts", self.review.whole(subject), **fields)
+            return
+        members = self.review.members(subject)
+        is_for_all = "judgement" in fields or fields.get("name") == ""
+        for concept in members if is_for_all else members[:1]:
+            self.set_fields("concepts", concept, **fields)
+
+    def separate(self, concept: int) -> None:
+        """Take a part out of its merge, or all parts out of the concept that they are in."""
+        for part in (concept, *self.review.parts(concept)):
+            self.set_fields("concepts", part, merged_into=None)
 
     def clear(self, subject: int | str) -> None:
-        """Forget all about a subject. A concept leaves its merge, or gives up its parts."""
-        self._groups["findings" if isinstance(subject, str) else "concepts"].pop(subject, None)
-        for part, whole in self.review.merges.items():
-            if whole == subject:
-                self.set_fields("concepts", part, merged_into=None)
+        """Forget the name, judgement and note of a finding, or of a concept with its parts."""
+        if isinstance(subject, str):
+            self._groups["findings"].pop(subject, None)
+        else:
+            for concept in self.review.members(subject):
+                self.set_fields("concepts", concept, name="", judgement="", note="")
 
     def merge(self, concepts: list[int]) -> None:
         """Merge concepts, with any that they are merged with, into the first of them."""
-        first, *others = dict.fromkeys(map(self.review.whole, concepts))
-        for concept in others:
-            self.set_fields("concepts", concept, merged_into=first)
-        self.settle_merges()
-
-    def settle_merges(self) -> None:
-        """Point each part at its whole, and hand its name and its judgement on to that."""
-        merges = self.review.merges
-        for part in merges:
-            passed = [part]
-            while (whole := merges.get(passed[-1])) is not None:
-                if whole in passed:
-                    raise InputError(
-                        f"Concept {whole} would be merged into itself. Separate it first, with "
-                        f"--clear {whole}."
-                    )
-                passed.append(whole)
-            self._hand_on(part, passed[-1])
-
-    def _hand_on(self, part: int, whole: int) -> None:
-        own, other = (self._groups["concepts"].get(key, Entry()) for key in (part, whole))
-        if own.judgement and other.judgement and own.judgement != other.judgement:
-            raise InputError(
-                f"Concept {part} is {own.judgement} and concept {whole} is {other.judgement}, so "
-                "they cannot be one concept. Give both the same judgement first."
-            )
-        if own.judgement and not other.judgement:
-            self.set_fields("concepts", whole, judgement=own.judgement, by=own.by)
-        if not other.name and self._before.whole(part) != whole:
-            self.set_fields("concepts", whole, name=own.name)
-        self.set_fields("concepts", part, merged_into=whole, judgement="")
+        review = self.review
+        first, *others = dict.fromkeys(map(review.whole, concepts))
+        for other in others:
+            for concept in review.members(other):
+                self.set_fields("concepts", concept, merged_into=first)
 
     def warn_of_overruled(self, reviewer: str) -> None:
-        """Say which judgements of other people the draft replaces."""
+        """Say which judgements of other people no longer hold."""
         before, after = self._before, self.review
         subjects: list[int | str] = [*before.concepts, *before.findings]
         for subject in subjects:
             old, new = before.entry(subject), after.entry(subject)
             if old.judgement not in ("", new.judgement) and old.by != reviewer:
                 log.warning(
-                    "%s had marked %s as %s, and this replaces that. --undo brings it back.",
+                    "%s had marked %s as %s, which no longer holds. --undo brings it back.",
                     old.by,
                     subject if isinstance(subject, str) else before.label(subject),
                     old.judgement,

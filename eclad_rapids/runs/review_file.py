@@ -2,13 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from eclad_rapids.errors import InputError, did_you_mean, first_line, some_of
-from eclad_rapids.runs.review import FINDINGS, JUDGEMENTS, Entry, Review
+from eclad_rapids.runs.review import FINDINGS, JUDGEMENTS, Review
 from eclad_rapids.runs.stored_run import StoredRun
 
 _FORMAT, _VERSION = "eclad-rapids-review", 1
@@ -17,7 +16,7 @@ _FIELDS = {
     "findings": ("judgement", "by", "note"),
     "images": ("note",),
 }
-_KEYS = ("format", "version", "run", "reviewer", "time", "shown", "note", *_FIELDS)
+_KEYS = ("format", "version", "run", "reviewer", "time", "note", *_FIELDS)
 
 _Change = tuple[str, int | str, dict[str, Any]]  # the group, the subject, and its fields
 
@@ -61,12 +60,8 @@ def read_review_file(path: Path, run: StoredRun) -> ReviewFile:
     try:
         _require_known(document, _KEYS, "key")
         reviewer = _text(document.get("reviewer"), "reviewer")
-        shown = _object(document.get("shown", {}), "shown")
         note = _text(document["note"], "note") if "note" in document else None
-        if run.review.note and note == shown.get("note"):
-            note = None
-        entries = _without_outdated(_entries(document, run), _entries(shown, run), run.review)
-        return ReviewFile(reviewer, note, list(entries))
+        return ReviewFile(reviewer, note, list(_entries(document, run)))
     except InputError as error:
         raise InputError(f"Cannot use {path}. {error}") from error
 
@@ -76,23 +71,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ValueError(f"the key {repeated[0]!r} is there twice")
     return dict(pairs)
-
-
-def _without_outdated(
-    entries: Iterable[_Change], shown: Iterable[_Change], review: Review
-) -> Iterator[_Change]:
-    """Leave out what a page only repeats from an earlier review, where the store has a value.
-
-    Two people can then work on copies of one page without undoing each other's changes.
-    """
-    before = {(group, key): fields for group, key, fields in shown}
-    for group, key, fields in entries:
-        stored = asdict(getattr(review, group).get(key, Entry()))
-        untouched = {
-            n for n, value in before.get((group, key), {}).items() if fields.get(n) == value
-        }
-        outdated = {name for name in untouched - {"by"} if stored[name] not in ("", None)}
-        yield group, key, {name: fields[name] for name in fields.keys() - outdated}
 
 
 def _entries(document: dict[str, Any], run: StoredRun) -> Iterator[_Change]:

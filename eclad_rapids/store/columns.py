@@ -8,6 +8,7 @@ import pandas as pd
 from eclad_rapids.store.group import Store
 
 _TITLES, _CELLS = "manifest/column", "manifest/cell"
+_ANSWERS = ("predicted", "correct", "predicted_name", "confidence")
 
 
 def write_columns(store: Store, table: pd.DataFrame) -> None:
@@ -22,6 +23,14 @@ def read_columns(store: Store) -> pd.DataFrame:
     if _CELLS not in store and _CELLS not in store.attributes.get("arrays", ()):
         return pd.DataFrame()
     return pd.DataFrame(store.read(_CELLS).tolist(), columns=store.read(_TITLES).tolist())
+
+
+def read_circumstances(store: Store) -> pd.DataFrame:
+    """Return a manifest's columns, less the model's own answers if `find` wrote the manifest."""
+    table = read_columns(store)
+    if set(_ANSWERS) <= set(table):
+        return table.drop(columns=[*_ANSWERS, "concept", "concept_name", "area"], errors="ignore")
+    return table
 
 
 def as_numbers(cells: pd.Series) -> pd.Series:

@@ -32,13 +32,13 @@ function conceptCard(number, group) {
   const examples = examplesOf(number, group);
   const parts = partsOf(number);
   const isMergePending = changedFields().some(
-    (field) => field[2] === "merged_into" && [valueOf(field), storedValue(field)].includes(number),
+    (field) => field[2] === "merged_into" && [Number(field[1]), valueOf(field), storedValue(field)].includes(number),
   );
   return make("section", { className: "card concept", "data-concept": number, tabIndex: -1 },
     make("h4", {}, swatch(number), liveTitle(number), `: ${concept.headline}`),
     make("p", {}, concept.details),
     concept.areas && note(`On average it covers this much of an image: ${concept.areas}.`),
-    isMergePending && note("The figures will follow your merge once the review is in the store."),
+    isMergePending && note("The figures and outlines will follow your change to the merge once it is in the store."),
     examples.length ? tiles(examples, number) : note("This page has no typical example of it."),
     make("p", { className: "actions" },
       button("See its cases", () => showCasesWith({ concept: String(number) })),
@@ -97,7 +97,7 @@ function showConcepts() {
     );
     byId("other-concepts").replaceChildren(looseSection("Concepts that match", found));
     byId("class-count").textContent =
-      `Found ${counted(groups.length, "class", "classes")} and ${counted(found.length, "concept")}.`;
+      `Found ${counted(groups.length, "class", "classes")} and ${counted(unique(found.map(wholeOf)).length, "concept")}.`;
   } else {
     const placed = new Set(data.classes.flatMap((group) => group.concepts).map(wholeOf));
     const others = numbers.filter((each) => !placed.has(wholeOf(each)));

@@ -7,8 +7,7 @@ let radioGroups = 0;
 function bind(input, field) {
   input.dataset.field = JSON.stringify(field);
   input.oninput = () => {
-    if (field[2] === "judgement") judge(field[0], field[1], input.value);
-    else setValue(field, input.value);
+    setShownValue(field, input.value);
     showReview();
   };
   showValue(input);
@@ -16,7 +15,7 @@ function bind(input, field) {
 }
 
 function showValue(input) {
-  const value = valueOf(JSON.parse(input.dataset.field));
+  const value = shownValue(JSON.parse(input.dataset.field));
   if (input.type === "radio") input.checked = input.value === value;
   else if (input !== document.activeElement) input.value = value;
 }
@@ -47,9 +46,12 @@ function decisionLine(group, subject) {
 }
 
 function decisionOn(group, subject) {
-  const [judgement, text] = ["judgement", "note"].map((name) => valueOf([group, subject, name]));
-  const who = judgeOf(group, subject) || "the reviewer";
-  return [judgement && `Marked as ${judgement} by ${who}.`, text && `Note: ${text}`].filter(Boolean).join(" ");
+  const deciding = decidingField([group, subject, "judgement"]);
+  const text = valueOf([group, subject, "note"]);
+  return [
+    deciding && `Marked as ${valueOf(deciding)} by ${judgeOf(deciding) || "the reviewer"}.`,
+    text && `Note: ${text}`,
+  ].filter(Boolean).join(" ");
 }
 
 /** Return the controls for a finding's kind, or for a concept. */
@@ -67,9 +69,12 @@ function mergeControl(concept, near) {
   const select = make("select", {}, make("option", { value: "" }, "Choose a concept"), ...options);
   const problem = make("span", { className: "problem", role: "status" });
   const confirm = button("Merge", () => {
-    const whole = Number(select.value);
-    problem.textContent = select.value === "" ? "Choose a concept first." : merge(concept, whole);
-    if (!problem.textContent) showMerges(whole);
+    if (select.value === "") {
+      problem.textContent = "Choose a concept first.";
+      return;
+    }
+    merge(concept, Number(select.value));
+    showMerges(concept);
   });
   return make("div", { className: "merge" }, make("label", {}, "Merge into", select), confirm, problem);
 }

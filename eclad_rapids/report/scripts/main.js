@@ -1,6 +1,6 @@
 // Starting the page.
 
-loadChanges();
+loadEdits();
 setUpViewer();
 setUpConcepts();
 setUpCases();

@@ -1,7 +1,8 @@
-// The review's own section: the list of decisions, and saving and opening the file.
+// The review's own section: the list of decisions and its buttons, and keeping the page up to date.
 
 function decisionRows() {
-  const concepts = subjectsIn("concepts").map(Number).sort((a, b) => a - b);
+  const numbers = subjectsIn("concepts").map(Number);
+  const concepts = unique([...numbers, ...numbers.map(wholeOf)]).sort((a, b) => a - b);
   const isNamedOrMerged = (n) => nameOf(n) || wholeOf(n) !== n;
   const rows = [
     ...concepts.map((n) => [titleOf(n), decisionOn("concepts", String(n)), isNamedOrMerged(n)]),
@@ -41,41 +42,6 @@ function showMerges(concept) {
   if (concept !== undefined) goToConcept(concept);
 }
 
-function tell(message) {
-  byId("review-message").textContent = message;
-  byId("review").scrollIntoView();
-}
-
-function saveReview() {
-  const review = reviewDocument();
-  const entries = [...Object.values(review.concepts), ...Object.values(review.findings)];
-  if (entries.some((entry) => entry.judgement && !entry.by)) {
-    tell("Enter your name first, so that the report can say who decided.");
-    byId("reviewer").focus();
-    return;
-  }
-  if (entries.some((entry) => /^\s*\d+\s*$/.test(entry.name ?? ""))) {
-    tell("A concept's name is only a number, which could be taken for another concept. Add a word.");
-    return;
-  }
-  const file = new Blob([JSON.stringify(review, null, 2) + "\n"], { type: "application/json" });
-  make("a", { href: URL.createObjectURL(file), download: data.file }).click();
-  tell(`Your browser is saving ${data.file}. Run the command below on it, or send it to someone who can.`);
-}
-
-async function openReview(file) {
-  const review = await file.text().then(JSON.parse).catch(() => null);
-  if (review?.format !== data.review.format || review.version !== data.review.version) {
-    tell(`${file.name} is not a review that this page can read. Choose a file that it has saved.`);
-  } else if (review.run !== data.review.run) {
-    tell(`${file.name} is a review of another run. Open it in that run's report.`);
-  } else {
-    adoptDocument(review);
-    showMerges();
-    tell(`Opened ${file.name}.`);
-  }
-}
-
 function setUpReview() {
   bind(byId("reviewer"), REVIEWER);
   bind(byId("run-note"), RUN_NOTE);
@@ -88,13 +54,13 @@ function setUpReview() {
   };
   byId("discard").onclick = () => {
     if (!confirm("Discard the changes that are not in the store? A saved file keeps them.")) return;
-    discardChanges();
+    for (const field of editedFields()) keepEdit(field, undefined);
     showMerges();
   };
   // The same report may be open in another tab.
   addEventListener("storage", ({ key }) => {
     if (!key?.startsWith(STORAGE_PREFIX)) return;
-    loadChanges();
+    loadEdits();
     showMerges();
   });
   addEventListener("beforeunload", (event) => {
