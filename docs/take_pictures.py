@@ -40,7 +40,7 @@ def main() -> None:
             clip = {"x": 0, "y": start, "width": _WIDTH, "height": end - start}
             _save(page.screenshot(clip=clip, full_page=True), name)
         page.goto((STORES / "demo/evidence.html").resolve().as_uri())
-        page.set_viewport_size({"width": _WIDTH, "height": 480})
+        page.set_viewport_size({"width": _WIDTH, "height": 510})
         page.locator(".concept .tile").first.click()
         page.keyboard.type("eb")
         _save(page.screenshot(), "viewer.png")
