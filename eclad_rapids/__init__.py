@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from eclad_rapids.report.store_page import write_report
     from eclad_rapids.results import open_result
     from eclad_rapids.runs.explanation import Explanation
+    from eclad_rapids.runs.find_command import find
     from eclad_rapids.runs.review_command import review
-    from eclad_rapids.runs.run import Run, find, open_run
+    from eclad_rapids.runs.run import Run, open_run
     from eclad_rapids.scores.consistency import consistency
     from eclad_rapids.scores.fairness import fairness
     from eclad_rapids.scores.results import Consistency, Fairness
@@ -47,7 +48,7 @@ _HOMES = {
     "consistency": "scores.consistency",
     "extract": "methods.extract",
     "fairness": "scores.fairness",
-    "find": "runs.run",
+    "find": "runs.find_command",
     "load_model": "models.loading",
     "open_result": "results",
     "open_run": "runs.run",

@@ -23,3 +23,8 @@ def figure(value: float | None) -> str:
     if abs(value) < 1000:
         return f"{value:z,.1f}"
     return f"{value:z,.0f}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a phrase such as "1 image" or "1,200 images"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

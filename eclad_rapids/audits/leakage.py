@@ -95,11 +95,11 @@ def training_figures(
 
     `trained_on` holds digests of files, so the items of a Dataset cannot be looked up in it.
     """
-    if trained_on is None or run.attributes["data"]["root"] is None:
+    if trained_on is None or run.image_root is None:
         return None
     is_listed = np.isin(run.store.read("image_digest"), np.array(trained_on, np.uint64))
     is_new = ~np.isin(groups, groups[is_listed])
-    is_correct = run.store.read("predicted_class") == run.store.read("image_class")
+    is_correct = ~run.is_wrong()
     return {
         "seen": int((~is_new).sum()),
         "new": int(is_new.sum()),

@@ -1,7 +1,7 @@
 """`eclad find`."""
 
 import eclad_rapids as eclad
-from eclad_rapids._formatting import percent
+from eclad_rapids._formatting import counted, percent
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, with_flags
 from eclad_rapids.cli.output import records, table
@@ -26,7 +26,7 @@ def find(arguments: Arguments) -> Outcome:
             shown["concept_name"].notna(), shown["concept"]
         )
 
-    lines = [f"{len(found):,} image{'' if len(found) == 1 else 's'}."]
+    lines = [f"{counted(len(found), 'image')}."]
     if len(shown) < len(found):
         lines[0] += f" These are the first {len(shown)}. --out and --json give them all."
     if len(shown):

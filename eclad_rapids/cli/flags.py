@@ -118,8 +118,8 @@ def _parser(declared: Declared) -> Callable[[str], Any] | None:
         Sequence[int]: partial(_numbers, name, int),
         Collection[int]: partial(_numbers, name, int),
         Sequence[float]: partial(_numbers, name, float),
-        Sequence[str]: _names,
-        Collection[str]: _names,
+        Sequence[str]: split_names,
+        Collection[str]: split_names,
         Mapping[str, int]: class_outputs,
     }
     return next((parsers[kind] for kind in declared.alternatives if kind in parsers), None)
@@ -141,7 +141,7 @@ def _numbers(option: str, kind: type, text: str) -> list[Any]:
         raise InputError(f"{option} takes {what} with commas between, not {text!r}.") from error
 
 
-def _names(text: str) -> list[str]:
+def split_names(text: str) -> list[str]:
     return [part.strip() for part in text.split(",")]
 
 

@@ -7,7 +7,7 @@ import eclad_rapids as eclad
 from eclad_rapids._progress import log
 from eclad_rapids.cli.audit_output import conclusion_text
 from eclad_rapids.cli.command import Outcome
-from eclad_rapids.cli.flags import Arguments, Cases, MovedData, NoReport, with_flags
+from eclad_rapids.cli.flags import Arguments, Cases, MovedData, NoReport, split_names, with_flags
 from eclad_rapids.cli.output import check_report_path, records, table
 from eclad_rapids.errors import InputError, require_range
 from eclad_rapids.options.reviews import ReviewOptions
@@ -56,15 +56,11 @@ def _parsed_flags(arguments: Arguments) -> dict[str, Any]:
     parsed: dict[str, Any] = {
         "name": _pairs("--name", names),
         "note": _pairs("--note", texts("note")),
-        "merge": [_items(text) for text in texts("merge")],
+        "merge": [split_names(text) for text in texts("merge")],
     }
     for name in ("expected", "unexpected", "separate", "clear"):
-        parsed[name] = [item for text in texts(name) for item in _items(text)]
+        parsed[name] = [item for text in texts(name) for item in split_names(text)]
     return {name: value or None for name, value in parsed.items()}
-
-
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",")]
 
 
 def _pairs(option: str, texts: list[str]) -> dict[str, str]:

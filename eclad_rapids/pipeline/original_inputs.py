@@ -86,16 +86,12 @@ def inputs_of_run(store: Store, plan: Plan, options: AuditOptions, sample: np.nd
     return Inputs(source_of_run(store, given), module, card, traced, images, plan.class_outputs)
 
 
-def given_images(
-    store: Store, plan: Plan, data: Any
-) -> Path | Callable[[int], tuple[np.ndarray, bool]]:
-    """Return the folder of a run's manifest, or a function that reads an image of its Dataset.
+def dataset_reader(store: Store, plan: Plan, data: Any) -> Callable[[int], tuple[np.ndarray, bool]]:
+    """Return a function that reads an image of the Dataset that a run was made from.
 
     The function gives (y, x, 3) uint8 pixels, and whether they are the whole image and not only
     the model's input.
     """
-    if store.attributes["data"]["root"] is not None:
-        return _folder_of(data)
     if is_path(data):
         raise InputError("The run was made from a Dataset. In Python, pass that as `data`.")
     used, digests = plan.preprocessing, store.read("image_digest")
@@ -119,7 +115,7 @@ def given_images(
     return read
 
 
-def _folder_of(data: Any) -> Path:
+def folder_of(data: Any) -> Path:
     """Return the folder that the names in a folder of images or in a manifest start at."""
     if not is_path(data):
         raise InputError("The run was made from files. As `data`, give their folder or manifest.")
@@ -141,7 +137,7 @@ def _images_of_run(
                 "The run was made from a Dataset. In Python, pass it as audit(run, data=...)."
             )
         return DatasetImages(names, plan.class_names, classes, used, data, transform=own)
-    folder = _folder_of(root if data is None else data)
+    folder = folder_of(root if data is None else data)
     if missing := [names[i] for i in sample if not (folder / names[i]).is_file()]:
         raise InputError(
             f"{folder} lacks {some_of(missing, 3)}. Give the run's images with --data."

@@ -49,7 +49,7 @@ def _split_rows(audit: Audit) -> list[dict[str, Any]]:
     return table.nsmallest(_MAX_ROWS, "accuracy").sort_index().to_dict("records")
 
 
-def pair_pictures(run: StoredRun) -> dict[int, dict[str, Any]]:
+def pair_pictures(run: StoredRun) -> dict[int, list[dict[str, Any]]]:
     """Draw the images of one pair for each concept that the audit has kept them for."""
     experiments = run.summary.experiments
     if experiments is None or f"{SECTION}/pair_concept" not in run.attributes["arrays"]:
@@ -60,18 +60,16 @@ def pair_pictures(run: StoredRun) -> dict[int, dict[str, Any]]:
     for concept, pixels, mask, odds in zip(*arrays, strict=True):
         drawn = [pictures.outlined(pixels[0], mask > 0), *pixels[1:]]
         name = run.plan.class_names[experiments.at[concept, "tested_class"]]
-        found[int(concept)] = {
-            "pictures": [
-                {
-                    "caption": caption,
-                    "src": pictures.jpeg_uri(picture),
-                    "probability": float(probability),
-                    "chance": percent(probability),
-                    "about": name,
-                }
-                for caption, picture, probability in zip(_CAPTIONS, drawn, expit(odds), strict=True)
-            ],
-        }
+        found[int(concept)] = [
+            {
+                "caption": caption,
+                "src": pictures.jpeg_uri(picture),
+                "probability": float(probability),
+                "chance": percent(probability),
+                "about": name,
+            }
+            for caption, picture, probability in zip(_CAPTIONS, drawn, expit(odds), strict=True)
+        ]
     return found
 
 

@@ -1,6 +1,6 @@
 """Choosing the bounded set of images, or cases, that a run's report holds."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,11 @@ from eclad_rapids.runs.summary import is_present
 UNSURE_BELOW = 0.8  # the confidence under which a right answer is called unsure
 _CLASS_EXAMPLES, _MAX_PER_CLASS = 1200, 4  # The first is for all classes together.
 _MAX_NOTED = 200
+
+
+def unsure_answers(run: StoredRun) -> np.ndarray:
+    """Say for each image whether the model is right, but with little confidence."""
+    return ~run.is_wrong() & (run.confidence() < UNSURE_BELOW)
 
 
 def class_examples(
@@ -57,10 +62,10 @@ def choose_cases(
     from every class and split in turn. Random images, and then any others, fill what is left.
     """
     hardest, is_wrong = run.hardest_first(), run.is_wrong()
-    is_unsure = ~is_wrong & (run.confidence() < UNSURE_BELOW)
+    is_unsure = unsure_answers(run)
     shuffled = random_generator(run.plan.settings.seed, Stream.REPORT_CASES).permutation(hardest)
     is_chosen = np.zeros(run.plan.n_images, bool)
-    is_chosen[[*examples, *_noted_images(run, run.review.images)]] = True
+    is_chosen[[*examples, *_noted_images(run)]] = True
     is_chosen &= is_available
     groups = pd.DataFrame({"class": run.classes(), "split": run.splits()}).fillna("")
 
@@ -78,6 +83,6 @@ def choose_cases(
     return hardest[is_chosen[hardest]].tolist()
 
 
-def _noted_images(run: StoredRun, notes: Mapping[str, object]) -> list[int]:
+def _noted_images(run: StoredRun) -> list[int]:
     names = pd.Index(run.store.read("image_name").tolist())
-    return np.flatnonzero(names.isin(list(notes)))[:_MAX_NOTED].tolist()
+    return np.flatnonzero(names.isin(list(run.review.images)))[:_MAX_NOTED].tolist()

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,10 @@ from PIL import Image
 from scipy import ndimage
 
 from eclad_rapids.report.case_pictures import CasePicture
-from eclad_rapids.report.pictures import data_uri
+from eclad_rapids.report.pictures import data_uri, jpeg_uri
 from eclad_rapids.runs.regions import masks_of
 
-_FINE_JPEG = {"quality": 92, "subsampling": "4:4:4"}  # if the whole picture fits like this
-_SMALL_JPEG = {"quality": 75}
+_FINE_QUALITY, _SMALL_QUALITY = 92, 75  # The first is for a picture that fits whole.
 _SMALLEST_SIDE = 32
 _OUTLINE_SHARE = 0.4  # of a case's bytes
 _LABEL_HEIGHT = 0.12  # at most, as a share of a tile's height
@@ -82,21 +81,15 @@ def _label_place(mask: np.ndarray) -> tuple[float, float, bool]:
 
 def _fitted_uri(picture: Image.Image, room: int) -> tuple[str, tuple[int, int]]:
     """Encode a picture, shrunk if need be. Return it with its width and height."""
-    source, small = _jpeg_uri(picture, _FINE_JPEG), picture
+    source, small = jpeg_uri(picture, _FINE_QUALITY, subsampling="4:4:4"), picture
     if len(source) > room:
-        source = _jpeg_uri(picture, _SMALL_JPEG)
+        source = jpeg_uri(picture, _SMALL_QUALITY)
     while len(source) > room and max(small.size) > _SMALLEST_SIDE:
         side = max(small.size) * 0.95 * math.sqrt(max(0, room) / len(source))
         small = picture.copy()
         small.thumbnail((max(side, _SMALLEST_SIDE),) * 2, Image.Resampling.LANCZOS)
-        source = _jpeg_uri(small, _SMALL_JPEG)
+        source = jpeg_uri(small, _SMALL_QUALITY)
     return source, small.size
-
-
-def _jpeg_uri(picture: Image.Image, settings: Mapping[str, Any]) -> str:
-    buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", **settings)
-    return data_uri(buffer.getvalue(), "image/jpeg")
 
 
 def _evidence_uri(evidence: np.ndarray, room: int) -> str:

@@ -18,6 +18,7 @@ from eclad_rapids.images.windows import Size, Window
 from eclad_rapids.runs.stored_run import StoredRun
 
 _MAX_SIDE = 1536
+_ONLY_EXAMPLES = "so the page has only the store's small examples"
 
 
 class CasePicture(NamedTuple):
@@ -43,6 +44,14 @@ def preview_picture(pixels: np.ndarray, window: Window) -> CasePicture:
         width, height = (sides * max(picture.size) / sides.max()).round().clip(1).astype(int)
         picture = picture.resize((width, height), Image.Resampling.BICUBIC)
     return CasePicture(picture, Window.whole((1, 1)), True)
+
+
+def _given_folder(data: Any) -> Path:
+    if is_path(data) and Path(data).is_dir():
+        return Path(data)
+    from eclad_rapids.pipeline.original_inputs import folder_of  # This imports PyTorch.
+
+    return folder_of(data)
 
 
 class CasePictures:
@@ -87,33 +96,33 @@ class CasePictures:
 
     def _reader(self, data: Any) -> Callable[[int], CasePicture] | None:
         """Return the function that reads an original, or None if they are out of reach."""
-        root, consequence = self._run.image_root, "so the page has only the store's small examples"
-        if root is None and data is None:
+        root = self._run.image_root
+        return self._dataset_reader(data) if root is None else self._file_reader(root, data)
+
+    def _dataset_reader(self, data: Any) -> Callable[[int], CasePicture] | None:
+        if data is None:
             self.remark = (
-                f"The images came from a Dataset, {consequence}. For more, pass it as "
+                f"The images came from a Dataset, {_ONLY_EXAMPLES}. For more, pass it as "
                 "write_report(run, data=...)."
             )
             return None
-        if np.isnan(self._windows).all() and root is not None:
+        from eclad_rapids.pipeline.original_inputs import dataset_reader
+
+        return partial(self._from_dataset, dataset_reader(self._run.store, self._run.plan, data))
+
+    def _file_reader(self, root: Path, data: Any) -> Callable[[int], CasePicture] | None:
+        if np.isnan(self._windows).all():
             self.remark = (
-                f"The run's transform hides which part of an image the model saw, {consequence}."
+                f"The run's transform hides which part of an image the model saw, {_ONLY_EXAMPLES}."
             )
             return None
-        if root is None or not (data is None or (is_path(data) and Path(data).is_dir())):
-            from eclad_rapids.pipeline.original_inputs import given_images
-
-            images = given_images(self._run.store, self._run.plan, data)
-            if not isinstance(images, Path):
-                return partial(self._from_dataset, images)
-            data = images
-        folder = root if data is None else Path(data)
-        assert folder is not None
+        folder = root if data is None else _given_folder(data)
         if any((folder / self._names[image]).is_file() for image in self._previews):
             return partial(self._from_file, folder)
         if data is not None:
             raise InputError(f"{folder} lacks {self._names[0]}. Give the run's images with --data.")
         self.remark = (
-            f"The images are no longer in {root}, {consequence}. For more, give their folder to "
+            f"The images are no longer in {root}, {_ONLY_EXAMPLES}. For more, give their folder to "
             "`eclad report --data`."
         )
         return None

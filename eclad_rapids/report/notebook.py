@@ -27,7 +27,6 @@ from eclad_rapids.runs import wording
 from eclad_rapids.runs.explanation import Explanation
 from eclad_rapids.runs.outcomes import EXPERIMENTS
 from eclad_rapids.runs.regions import masks_of
-from eclad_rapids.runs.run import reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.scores.results import Consistency, Fairness
 from eclad_rapids.validation.results import Validation
@@ -164,7 +163,7 @@ def audit_html(audit: Audit) -> str:
 
 
 def audit_figure(audit: Audit) -> Figure:
-    review, rows = reopen_run(audit.run).review, {}
+    review, rows = audit._run.review, {}
     if (experiments := audit.experiments) is not None:
         for concept, row in experiments.head(_MAX_ROWS).iterrows():
             rows[f"{review.title(concept)}: {row['outcome']}"] = row

@@ -10,7 +10,7 @@ import numpy as np
 from eclad_rapids._formatting import percent
 from eclad_rapids.audits.results import SECTION
 from eclad_rapids.report import pictures
-from eclad_rapids.report.case_choice import UNSURE_BELOW, choose_cases, class_examples
+from eclad_rapids.report.case_choice import choose_cases, class_examples, unsure_answers
 from eclad_rapids.report.case_drawing import draw_case
 from eclad_rapids.report.case_pictures import CasePictures
 from eclad_rapids.runs import wording
@@ -90,7 +90,7 @@ class PageData:
             "areas": ", ".join(areas),
             "matters": bool(summary.matters(concept)),
             "examples": examples,
-            "pair": self._pairs.get(summary.measured_as(concept), {}).get("pictures"),
+            "pair": self._pairs.get(summary.measured_as(concept)),
         }
 
     def _part(self, found: StoredRun, part: int) -> dict[str, Any]:
@@ -136,7 +136,7 @@ class PageData:
         if run.attributes.get(SECTION):
             behind = store.read(f"{SECTION}/error_concept")
         explained = store.read("evidence_class") if run.traits.has_evidence_maps else None
-        outcomes = np.select([is_wrong, confidence < UNSURE_BELOW], ["wrong", "unsure"], "right")
+        outcomes = np.select([is_wrong, unsure_answers(run)], ["wrong", "unsure"], "right")
         return [
             {
                 "id": i,
@@ -188,8 +188,7 @@ class PageData:
 
     def census(self) -> dict[str, tuple[int, int]]:
         """Count all images, the wrong ones and the unsure ones: in the page, and in the run."""
-        is_wrong = self._run.is_wrong()
-        is_unsure = ~is_wrong & (self._run.confidence() < UNSURE_BELOW)
+        is_wrong, is_unsure = self._run.is_wrong(), unsure_answers(self._run)
         images = [case["id"] for case in self._cases]
         kinds = {"all": np.ones_like(is_wrong), "wrong": is_wrong, "unsure": is_unsure}
         return {kind: (int(is_so[images].sum()), int(is_so.sum())) for kind, is_so in kinds.items()}

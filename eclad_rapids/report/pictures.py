@@ -70,7 +70,8 @@ def data_uri(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def jpeg_uri(pixels: np.ndarray) -> str:
+def jpeg_uri(pixels: np.ndarray | Image.Image, quality: int = 78, **settings: str) -> str:
     buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "JPEG", quality=78)
+    picture = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    picture.save(buffer, "JPEG", quality=quality, **settings)
     return data_uri(buffer.getvalue(), "image/jpeg")

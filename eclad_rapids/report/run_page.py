@@ -114,7 +114,7 @@ def _settings(run: StoredRun) -> dict[str, str]:
         "model": model["name"],
         "weights": model["weights"],
         "weights fingerprint": model["fingerprint"][:16],
-        "data": attributes["data"]["root"],
+        "data": run.image_root,
         "data fingerprint": attributes["data"]["fingerprint"][:16],
         **run.settings,
         **run.traits.facts(attributes),

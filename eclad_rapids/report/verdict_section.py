@@ -38,7 +38,7 @@ def verdict_values(run: StoredRun, audit: Audit | None, pairs: dict[int, Any]) -
             return figures.get(finding.topic or finding.kind, [])
         is_whole = finding.kind == "review"
         part = run.merged.summary.measured_as(finding.concept) if is_whole else finding.concept
-        return pairs.get(part, {}).get("pictures", [])
+        return pairs.get(part, [])
 
     # The cautions have boxes of their own on the page.
     findings = [finding for finding in verdict.findings if finding.kind != "cautions"]

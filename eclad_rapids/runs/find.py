@@ -74,7 +74,7 @@ def _is_wanted(run: StoredRun, options: FindOptions) -> np.ndarray:
         _position("--split", options.split, list(splits.unique()))
         is_wanted &= (splits == options.split).to_numpy()
     if options.wrong:
-        is_wanted &= predicted != run.store.read("image_class")
+        is_wanted &= run.is_wrong()
     low, high = options.min_confidence, options.max_confidence
     if low is not None or high is not None:
         if np.isnan(confidence := run.confidence()).all():

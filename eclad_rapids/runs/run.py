@@ -13,8 +13,8 @@ from eclad_rapids._files import StrPath
 from eclad_rapids._lazy import mpl_figure
 from eclad_rapids.errors import InputError, require_range, some_of
 from eclad_rapids.options.extraction import ExplainOptions
-from eclad_rapids.options.reviews import FindInRunOptions, FindOptions
-from eclad_rapids.options.signatures import method_takes_options, takes_options
+from eclad_rapids.options.reviews import FindOptions
+from eclad_rapids.options.signatures import method_takes_options
 from eclad_rapids.runs.examples import dimmed
 from eclad_rapids.runs.explanation import Explanation
 from eclad_rapids.runs.find import find_images
@@ -52,28 +52,6 @@ def open_run(path: StrPath) -> "Run":
     3
     """
     return Run(path)
-
-
-@takes_options(FindInRunOptions)
-def find(options: FindInRunOptions) -> pd.DataFrame:
-    """List a run's images by concept, class, error or confidence, as `Run.find` does.
-
-    Returns
-    -------
-    pandas.DataFrame
-        The table that `Run.find` describes.
-
-    Examples
-    --------
-    >>> import timm
-    >>> import eclad_rapids as eclad
-    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
-    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
-    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
-    >>> len(eclad.find("run.zarr", class_="A", out="images.csv", overwrite=True))
-    4
-    """
-    return find_images(reopen_run(options.run), options)
 
 
 def reopen_run(run: "Run | StrPath") -> StoredRun:

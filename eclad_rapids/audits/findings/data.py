@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from eclad_rapids._formatting import percent
+from eclad_rapids._formatting import counted, percent
 from eclad_rapids.audits.findings.finding import (
     DOUBT,
     INCONCLUSIVE,
@@ -13,7 +13,6 @@ from eclad_rapids.audits.findings.finding import (
     NOTE,
     UNTESTED,
     Finding,
-    counted,
     quoted,
 )
 from eclad_rapids.audits.leakage import accuracy_table

@@ -42,8 +42,3 @@ class Finding:
 
 def quoted(names: Iterable[str]) -> str:
     return some_of(f"“{name}”" for name in names)
-
-
-def counted(count: int, noun: str) -> str:
-    """Return a phrase such as "1 image" or "1,200 images"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
