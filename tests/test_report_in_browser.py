@@ -284,6 +284,18 @@ def test_a_saved_review_opens_only_in_its_own_runs_page(red_run, mixed, open_pag
         assert card(elsewhere, 0).get_by_label("Name").input_value() == name
 
 
+def test_opening_a_review_asks_before_it_replaces_a_change(red_run, open_page, tmp_path):
+    page = open_page(eclad.write_report(red_run, tmp_path / "page.html"))
+    name = card(page, 0).get_by_label("Name")
+    name.fill("saved")
+    file = saved(page, tmp_path)
+    name.fill("newer")
+    with page.expect_event("dialog") as asked:  # `open_page` answers no.
+        page.set_input_files("#review-file", file)
+    assert "replace 1 of your changes" in asked.value.message
+    assert name.input_value() == "newer"
+
+
 def test_it_fits_a_phone_and_prints_its_decisions(checked_scenes, open_page, tmp_path):
     page = open_page(eclad.write_report(checked_scenes / "sticker.zarr", tmp_path / "page.html"))
     page.set_viewport_size({"width": 360, "height": 700})
