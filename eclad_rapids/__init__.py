@@ -13,8 +13,13 @@ if TYPE_CHECKING:
     from eclad_rapids.audits.audit import audit
     from eclad_rapids.audits.check import check
     from eclad_rapids.audits.results import Audit, read_audit
+    from eclad_rapids.comparison.compare import compare
+    from eclad_rapids.comparison.results import Comparison
     from eclad_rapids.methods.extract import extract
     from eclad_rapids.models.loading import load_model
+    from eclad_rapids.repairs.counterfactuals import Counterfactuals
+    from eclad_rapids.repairs.repair import repair
+    from eclad_rapids.repairs.results import Repair
     from eclad_rapids.report.store_page import write_report
     from eclad_rapids.results import open_result
     from eclad_rapids.runs.explanation import Explanation
@@ -35,16 +40,20 @@ if TYPE_CHECKING:
 # Imported on first use, so that `eclad --help` does not wait for PyTorch.
 _HOMES = {
     "Audit": "audits.results",
+    "Comparison": "comparison.results",
     "Consistency": "scores.results",
     "Correctness": "validation.results",
+    "Counterfactuals": "repairs.counterfactuals",
     "Explanation": "runs.explanation",
     "Fairness": "scores.results",
+    "Repair": "repairs.results",
     "Run": "runs.run",
     "StudyResult": "study.results",
     "TrainingResult": "training.train",
     "Validation": "validation.results",
     "audit": "audits.audit",
     "check": "audits.check",
+    "compare": "comparison.compare",
     "consistency": "scores.consistency",
     "extract": "methods.extract",
     "fairness": "scores.fairness",
@@ -54,6 +63,7 @@ _HOMES = {
     "open_run": "runs.run",
     "read_audit": "audits.results",
     "read_validation": "validation.results",
+    "repair": "repairs.repair",
     "review": "runs.review_command",
     "run_study": "study.grid",
     "synthesize": "synthetic.synthesize",
@@ -65,12 +75,15 @@ _HOMES = {
 
 __all__ = [
     "Audit",
+    "Comparison",
     "Consistency",
     "Correctness",
+    "Counterfactuals",
     "EcladError",
     "Explanation",
     "Fairness",
     "InputError",
+    "Repair",
     "Run",
     "RunError",
     "StoreError",
@@ -80,6 +93,7 @@ __all__ = [
     "__version__",
     "audit",
     "check",
+    "compare",
     "consistency",
     "extract",
     "fairness",
@@ -89,6 +103,7 @@ __all__ = [
     "open_run",
     "read_audit",
     "read_validation",
+    "repair",
     "review",
     "run_study",
     "synthesize",

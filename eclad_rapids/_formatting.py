@@ -1,6 +1,10 @@
-"""Numbers as text, for pages, sentences and terminals."""
+"""Numbers as text, for pages, sentences and terminals, and tables as JSON."""
 
 import math
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def percent(share: float) -> str:
@@ -28,3 +32,8 @@ def figure(value: float | None) -> str:
 def counted(count: int, noun: str) -> str:
     """Return a phrase such as "1 image" or "1,200 images"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
+    """Return a table's rows for JSON, with None for what is undefined."""
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")

@@ -34,6 +34,11 @@ class Stream(IntEnum):
     ASPECT_PAIRS = 23
     TWIN_HASHES = 24
     REPORT_CASES = 25
+    REPAIR_DONORS = 26
+    REPAIR_STEPS = 27
+    REPAIR_PROOF = 28
+    REPAIR_CHECKED_IMAGES = 29
+    REPAIR_SIDE_EFFECTS = 30
 
 
 def random_generator(seed: int, stream: Stream, *positions: int) -> np.random.Generator:

@@ -161,3 +161,24 @@ def reads_red():
 
 def reads_blue():
     return Reader("blue")
+
+
+class Learner(nn.Module):
+    """Weighs several of the readers' measures in its last layer, and starts with only one."""
+
+    def __init__(self, what="blue", others=("red",)):
+        super().__init__()
+        self.measures = (what, *others)
+        self.seen, self.fine, self.coarse = nn.Identity(), nn.AvgPool2d(2), nn.AvgPool2d(4)
+        self.head = nn.Linear(len(self.measures), 2)
+        with torch.no_grad():
+            self.head.weight.zero_()[:, 0] = torch.tensor([4.0, -4.0])
+            self.head.bias.zero_()
+
+    def forward(self, x):
+        maps = [READERS[what][0](x) / READERS[what][1] for what in self.measures]
+        return self.head(self.coarse(self.fine(self.seen(torch.cat(maps, 1)))).mean((2, 3)) - 1)
+
+
+def learner():
+    return Learner()

@@ -34,6 +34,7 @@ from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.original_inputs import inputs_of_run
+from eclad_rapids.runs.review import as_list
 from eclad_rapids.runs.run import Run, refresh_run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.claim import sole_writer
@@ -129,9 +130,21 @@ def _run_checks(
         "n_images": len(audited),
         "group": options.group,
         "seeds": options.seeds,
+        "mask_options": region and _mask_options(options, region),
         "fallbacks": as_attribute(fallbacks),
     }
     return found | Measured(details, {"stability": (stability, ("concept",))})
+
+
+def _mask_options(options: AuditOptions, region: ExpectedRegion) -> dict[str, Any]:
+    """Return the options with which another audit would read the same masks."""
+    return {
+        "masks": str(region.masks.folder.absolute()),
+        "margin": region.margin,
+        "important": sorted(region.legend.important),
+        "mask_type": "labels" if region.legend.white is None else "binary",
+        "unmasked": as_list(options.unmasked),
+    }
 
 
 def _job(

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from eclad_rapids._formatting import records
 from eclad_rapids._terminal import printable
 from eclad_rapids.cli.command import Outcome
-from eclad_rapids.cli.output import records, rounded_table
+from eclad_rapids.cli.output import labelled_lines, rounded_table
 
 if TYPE_CHECKING:
     from eclad_rapids.audits.results import Audit
@@ -64,4 +65,4 @@ def conclusion_text(result: "Audit", report: Path | None) -> str:
         "Store": result.run.path,
         "Report": report,
     }
-    return "\n".join(f"{name + ':':<9}{printable(str(v))}" for name, v in lines.items() if v)
+    return labelled_lines(lines)

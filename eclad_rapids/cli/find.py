@@ -1,10 +1,10 @@
 """`eclad find`."""
 
 import eclad_rapids as eclad
-from eclad_rapids._formatting import counted, percent
+from eclad_rapids._formatting import counted, percent, records
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, with_flags
-from eclad_rapids.cli.output import records, table
+from eclad_rapids.cli.output import table
 from eclad_rapids.options.reviews import FindInRunOptions
 
 _PRINTED_ROWS = 20

@@ -1,10 +1,10 @@
 """Results as text and as JSON."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eclad_rapids._formatting import figure, percent
+from eclad_rapids._formatting import figure, percent, records
 from eclad_rapids._terminal import printable
 from eclad_rapids.cli.command import Outcome
 
@@ -24,9 +24,9 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
-    """Return a table's rows for JSON, with None for what is undefined."""
-    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+def labelled_lines(values: Mapping[str, object]) -> str:
+    """Give each value that is not empty a line, which starts with its label."""
+    return "\n".join(f"{name + ':':<9}{printable(str(v))}" for name, v in values.items() if v)
 
 
 def concept_cell(review: "Review", concept: int) -> str:

@@ -4,11 +4,12 @@ import re
 from typing import Any
 
 import eclad_rapids as eclad
+from eclad_rapids._formatting import records
 from eclad_rapids._progress import log
 from eclad_rapids.cli.audit_output import conclusion_text
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, Cases, MovedData, NoReport, split_names, with_flags
-from eclad_rapids.cli.output import check_report_path, records, table
+from eclad_rapids.cli.output import check_report_path, table
 from eclad_rapids.errors import InputError, require_range
 from eclad_rapids.options.reviews import ReviewOptions
 

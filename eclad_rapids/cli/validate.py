@@ -3,9 +3,10 @@
 from dataclasses import asdict
 
 import eclad_rapids as eclad
+from eclad_rapids._formatting import records
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, NoReport, with_flags
-from eclad_rapids.cli.output import check_report_path, concept_cell, records, table
+from eclad_rapids.cli.output import check_report_path, concept_cell, table
 from eclad_rapids.options.checks import ValidateOptions
 
 

@@ -33,9 +33,7 @@ def preview_size(size: Size) -> Size:
 
 def preview(images: ImageSource, index: int) -> np.ndarray:
     """Return the part of an image that the model gets, as (y, x, 3) uint8 that suits a page."""
-    decoded = images.read(index)
-    if images.digests is not None:
-        images.require_unchanged([index], np.array([decoded.digest], np.uint64), images.digests)
+    decoded = images.read_unchanged(index)
     levels = decoded.pixels
     if images.transform is not None:
         levels = _from_original(images.picture(index), decoded.window, levels)

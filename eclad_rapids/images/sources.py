@@ -109,6 +109,13 @@ class ImageSource(ABC):
                 "the old content back and run the same command again."
             )
 
+    def read_unchanged(self, index: int) -> Decoded:
+        """Read an image, and refuse it if it no longer has its entry in `digests`."""
+        decoded = self.read(index)
+        if self.digests is not None:
+            self.require_unchanged([index], np.array([decoded.digest], np.uint64), self.digests)
+        return decoded
+
     def file_format(self, index: int) -> str:
         """Return how an image was saved, such as "JPEG RGB", or "" if it comes from no file."""
         return ""

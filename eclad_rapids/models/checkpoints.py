@@ -22,7 +22,7 @@ _HOSTILE = re.compile(r"(builtins\.(eval|exec|open|compile|__import__)|(_?io|sub
 _SAVE_ALONE = "Save the weights alone, with torch.save(model.state_dict(), path)."
 
 
-class _Placeholder:
+class Placeholder:
     """Stands in for an object saved with the weights, such as a training script's arguments."""
 
     def __new__(cls, *_args: Any, **_kwargs: Any) -> Any:
@@ -47,7 +47,7 @@ def load_checkpoint(path: Path) -> Any:
         if zipfile.is_zipfile(path):
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         placeholders: list[Any] = [
-            (type(name.rpartition(".")[2], (_Placeholder,), {}), name)
+            (type(name.rpartition(".")[2], (Placeholder,), {}), name)
             for name in names
             if not _HOSTILE.fullmatch(name)
         ]

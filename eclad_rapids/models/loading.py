@@ -17,8 +17,8 @@ from eclad_rapids.models.state_keys import load_state, matched_state, misshapen_
 from eclad_rapids.models.weights import (
     CARD_ATTRIBUTE,
     ModelCard,
+    WeightsFile,
     fingerprint,
-    read_weights,
     require_finite_weights,
 )
 
@@ -67,9 +67,8 @@ def load_model(model: str | None = None, weights: StrPath | None = None) -> nn.M
 
 def _build_and_load(model: str | None, weights: StrPath | None, *, prefers_ema: bool) -> nn.Module:
     """Build the model, load any weights into it, and attach its `ModelCard`."""
-    state, card = None, None
-    if weights is not None:
-        state, card = read_weights(Path(weights), prefers_ema=prefers_ema)
+    file = None if weights is None else WeightsFile.read(Path(weights))
+    state, card = (file.state(prefers_ema=prefers_ema), file.card) if file else (None, None)
     if model is None:
         # A file may name a library's architecture, but never code to run.
         if card is None or library_of(card.name) is None:
@@ -85,9 +84,9 @@ def _build_and_load(model: str | None, weights: StrPath | None, *, prefers_ema: 
             module = build_model(model, state, pretrained=False)  # now that its head is known
         load_state(module, state, Path(weights), model)
     card = replace(card, name=card_of(module).name) if card else card_of(module)
-    if weights is not None:
-        path = str(Path(weights).resolve())
-        card = replace(card, weights=path, warnings=(*card.warnings, *warnings))
+    if weights is not None and file is not None:
+        path, warnings = str(Path(weights).resolve()), [*card.warnings, *warnings]
+        card = replace(card, weights=path, warnings=tuple(warnings), repairs=file.repairs)
     setattr(module, CARD_ATTRIBUTE, card)
     module.eval()  # A model's own `train` may return nothing.
     return module

@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,7 +19,9 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.checkpoints import StateDict, load_checkpoint, state_dict_in
 
 CARD_ATTRIBUTE = "_eclad_card"
-_CARD_KEY = "eclad_rapids"
+_CARD_KEY, _REPAIRS_KEY = "eclad_rapids", "eclad_repairs"
+# A PyTorch checkpoint has no metadata, and one more key would break `load_state_dict`.
+_METADATA_ATTRIBUTE = "eclad_metadata"
 
 
 @dataclass(frozen=True)
@@ -29,53 +34,95 @@ class ModelCard:
     weights: str | None = None
     warnings: tuple[str, ...] = ()  # about what had to be assumed in order to load it
     trained_on: tuple[int, ...] | None = None  # the digests of the training images, if known
+    repairs: tuple[dict[str, Any], ...] = ()  # what `repair` has done to the weights, in order
+
+
+def card_metadata(card: ModelCard) -> dict[str, str]:
+    """Return what a weights file records of a card."""
+    metadata = {_REPAIRS_KEY: json.dumps(card.repairs)} if card.repairs else {}
+    if card.preprocessing is not None and card.class_names is not None:
+        kept = ("name", "preprocessing", "class_names", "trained_on")
+        metadata[_CARD_KEY] = json.dumps({k: v for k, v in asdict(card).items() if k in kept})
+    return metadata
+
+
+def is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() == ".safetensors"
 
 
 def write_weights(path: Path, module: nn.Module, card: ModelCard) -> None:
-    """Write a safetensors file with what its card says about the model as metadata."""
-    state = {
-        key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for key, value in module.state_dict().items()
-    }
-    kept = ("name", "preprocessing", "class_names", "trained_on")
-    fields = {name: value for name, value in asdict(card).items() if name in kept}
+    """Write a module's weights, with what its card says about the model as metadata."""
+    write_checkpoint(path, module.state_dict(), card_metadata(card))
+
+
+def write_checkpoint(path: Path, checkpoint: Mapping[str, Any], metadata: dict[str, str]) -> None:
+    """Write tensors as safetensors, or tensors in plain containers as a PyTorch checkpoint."""
     with replacing(path) as partial:
-        partial.write_bytes(save(state, metadata={_CARD_KEY: json.dumps(fields)}))
+        if is_safetensors(path):
+            state = {
+                key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+                for key, value in checkpoint.items()
+            }
+            partial.write_bytes(save(state, metadata=metadata))
+        else:
+            described = OrderedDict(checkpoint)
+            attributes = getattr(checkpoint, "__dict__", {}) | {_METADATA_ATTRIBUTE: metadata}
+            vars(described).update(attributes)
+            with partial.open("wb") as file:
+                torch.save(described, file)
 
 
-def read_weights(path: Path, *, prefers_ema: bool = True) -> tuple[StateDict, ModelCard | None]:
-    """Read a file's state dict. `FILE:KEY` chooses one of several, by its key or its prefix."""
-    file, key = path, None
-    if not path.exists() and ":" in path.name:
-        name, _, key = path.name.rpartition(":")
-        file = path.with_name(name or path.name)
-    if not file.is_file():
-        problem = f"{file} is a folder" if file.is_dir() else f"There is no weights file {file}"
-        raise InputError(f"{problem}. Give the file's own path to --weights.")
-    if file.suffix.lower() == ".safetensors":
-        checkpoint, card = _read_safetensors(file)
-    else:
-        checkpoint, card = load_checkpoint(file), None
-    return state_dict_in(checkpoint, file, key, prefers_ema=prefers_ema), card
+class WeightsFile(NamedTuple):
+    """Holds all that a weights file contains."""
+
+    path: Path
+    key: str | None  # from `FILE:KEY`, which chooses one of several state dicts
+    checkpoint: Any
+    metadata: dict[str, str]
+
+    @classmethod
+    def read(cls, path: Path) -> "WeightsFile":
+        file, key = path, None
+        if not path.exists() and ":" in path.name:
+            name, _, key = path.name.rpartition(":")
+            file = path.with_name(name or path.name)
+        if not file.is_file():
+            problem = f"{file} is a folder" if file.is_dir() else f"There is no weights file {file}"
+            raise InputError(f"{problem}. Give the file's own path to --weights.")
+        if is_safetensors(file):
+            return cls(file, key, *_read_safetensors(file))
+        checkpoint = load_checkpoint(file)
+        return cls(file, key, checkpoint, getattr(checkpoint, _METADATA_ATTRIBUTE, {}))
+
+    def state(self, *, prefers_ema: bool = True) -> StateDict:
+        return state_dict_in(self.checkpoint, self.path, self.key, prefers_ema=prefers_ema)
+
+    @property
+    def card(self) -> ModelCard | None:
+        """What `train` has recorded, if it wrote these weights or their original."""
+        if _CARD_KEY not in self.metadata:
+            return None
+        fields = json.loads(self.metadata[_CARD_KEY])
+        preprocessing = Preprocessing.from_json(fields["preprocessing"])
+        class_names, digests = tuple(fields["class_names"]), fields.get("trained_on")
+        trained_on = None if digests is None else tuple(digests)
+        return ModelCard(fields["name"], preprocessing, class_names, trained_on=trained_on)
+
+    @property
+    def repairs(self) -> tuple[dict[str, Any], ...]:
+        return tuple(json.loads(self.metadata.get(_REPAIRS_KEY, "[]")))
 
 
-def _read_safetensors(path: Path) -> tuple[StateDict, ModelCard | None]:
+def _read_safetensors(path: Path) -> tuple[StateDict, dict[str, str]]:
     try:
         with safe_open(path, framework="pt") as file:
             state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            text = (file.metadata() or {}).get(_CARD_KEY)
+            return state, file.metadata() or {}
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"Cannot load {path} as plain weights: {first_line(error)}. It is damaged, or no "
             "safetensors file. Copy it again, or save it with torch.save(model.state_dict(), path)."
         ) from error
-    if text is None:
-        return state, None
-    fields = json.loads(text)
-    preprocessing = Preprocessing.from_json(fields["preprocessing"])
-    class_names, digests = tuple(fields["class_names"]), fields.get("trained_on")
-    trained_on = None if digests is None else tuple(digests)
-    return state, ModelCard(fields["name"], preprocessing, class_names, trained_on=trained_on)
 
 
 def require_finite_weights(module: nn.Module) -> None:

@@ -89,7 +89,7 @@ class AuditChoices(shared.MaskOptions):
 
 
 @dataclass(frozen=True)
-class AuditOptions(AuditChoices, shared.WorkerOptions):
+class AuditOptions(shared.OriginOptions, AuditChoices, shared.WorkerOptions):
     """The arguments of `audit`."""
 
     run: shared.FinishedRun
@@ -100,10 +100,6 @@ class AuditOptions(AuditChoices, shared.WorkerOptions):
         int | None,
         Option("Run the model on this many images per class. Default: about 200 in all.", low=1),
     ] = None
-    model: shared.ModelOfRun = None
-    weights: shared.WeightsOfRun = None
-    data: shared.DataOfRun = None
-    transform: shared.TransformOfRun = None
     batch_size: shared.BatchSize = None
 
 

@@ -148,6 +148,16 @@ class WorkerOptions(DeviceOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OriginOptions:
+    """Says where a finished run's model and images are, if its store cannot."""
+
+    model: ModelOfRun = None
+    weights: WeightsOfRun = None
+    data: DataOfRun = None
+    transform: TransformOfRun = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class PreprocessingOptions:
     """Says how a picture becomes the model's input."""
 

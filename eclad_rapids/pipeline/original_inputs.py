@@ -20,10 +20,11 @@ from eclad_rapids.models.architectures import library_of
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.models.tracing import Trace, trace
 from eclad_rapids.models.weights import ModelCard
-from eclad_rapids.options.checks import AuditOptions
+from eclad_rapids.options.shared import OriginOptions
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.provenance import ModelRecord
+from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import Store, is_from_first_release
 
 
@@ -78,9 +79,9 @@ def transform_of_run(
     return own
 
 
-def inputs_of_run(store: Store, plan: Plan, options: AuditOptions, sample: np.ndarray) -> Inputs:
-    """Open a run's model and images again. Only the files of the `sample` are looked for now."""
-    images = _images_of_run(store, plan, options, sample)
+def inputs_of_run(store: Store, plan: Plan, options: OriginOptions, sample: np.ndarray) -> Inputs:
+    """Open a run's model, and its `images_of_run`."""
+    images = images_of_run(store, plan, options, sample)
     given = ModelSource(options.model, options.weights)
     module, card, traced = model_of_run(store, plan, given)
     return Inputs(source_of_run(store, given), module, card, traced, images, plan.class_outputs)
@@ -122,9 +123,10 @@ def folder_of(data: Any) -> Path:
     return find_files(Path(data), None).root if is_manifest(Path(data)) else Path(data)
 
 
-def _images_of_run(
-    store: Store, plan: Plan, options: AuditOptions, sample: np.ndarray
+def images_of_run(
+    store: Store, plan: Plan, options: OriginOptions, sample: np.ndarray
 ) -> ImageSource:
+    """Open a run's images again. Only the files of the `sample` are looked for now."""
     data = options.data
     root = store.attributes["data"]["root"]
     used = plan.preprocessing
@@ -133,13 +135,14 @@ def _images_of_run(
     own = transform_of_run(used, options.transform, is_preprocessed=used.transform == FROM_DATASET)
     if root is None:
         if data is None or is_path(data):
-            raise InputError(
-                "The run was made from a Dataset. In Python, pass it as audit(run, data=...)."
-            )
+            raise InputError("The run was made from a Dataset. In Python, pass it as data=...")
         return DatasetImages(names, plan.class_names, classes, used, data, transform=own)
     folder = folder_of(root if data is None else data)
     if missing := [names[i] for i in sample if not (folder / names[i]).is_file()]:
         raise InputError(
             f"{folder} lacks {some_of(missing, 3)}. Give the run's images with --data."
         )
-    return ImageFiles(names, plan.class_names, classes, used, folder.resolve(), transform=own)
+    columns = None if (table := read_columns(store)).empty else table.set_axis(names)
+    return ImageFiles(
+        names, plan.class_names, classes, used, folder.resolve(), transform=own, columns=columns
+    )

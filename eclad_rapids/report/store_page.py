@@ -8,7 +8,9 @@ from eclad_rapids._lazy import torch
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, require_range
 from eclad_rapids.options.reviews import DEFAULT_CASES
+from eclad_rapids.repairs.results import Repair, page_of
 from eclad_rapids.report.pages import check_page_path, default_report_path, render, write_page
+from eclad_rapids.report.repair_page import repair_page
 from eclad_rapids.report.run_page import run_page
 from eclad_rapids.report.score_pages import consistency_values, fairness_values
 from eclad_rapids.runs.run import Run, reopen_run
@@ -18,7 +20,7 @@ from eclad_rapids.store.group import CONCEPTS, Store
 
 
 def write_report(
-    run: Run | Consistency | Fairness | StrPath,
+    run: Run | Consistency | Fairness | Repair | StrPath,
     out: StrPath | None = None,
     *,
     overwrite: bool = False,
@@ -32,10 +34,10 @@ def write_report(
 
     Parameters
     ----------
-    run : Run or Consistency or Fairness or str or PathLike
+    run : Run or Consistency or Fairness or Repair or str or PathLike
         A result, or the path of its store.
     out : str or PathLike, default=None
-        The file to write. Default: beside the store, with the suffix .html.
+        The file to write. Default: beside the store or the repaired weights, as an .html file.
     overwrite : bool, default=False
         Replace a file at `out` even if it is no report. An earlier report is always replaced.
     cases : int, default=None
@@ -60,6 +62,13 @@ def write_report(
     'run.html'
     """
     require_range("--cases", cases, 0)
+    if isinstance(run, Repair):
+        if cases is not None or data is not None:
+            log.warning("--cases and --data have no effect on the report of a repair.")
+        path = page_of(run.weights) if out is None else Path(out)
+        check_page_path(path, overwrite=overwrite)
+        write_page(path, repair_page(run))
+        return path
     store = _store_of(run)
     path = default_report_path(store.path) if out is None else Path(out)
     if store.path.resolve() in path.resolve().parents:

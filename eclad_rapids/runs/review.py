@@ -1,7 +1,7 @@
 """A person's review of a run: names, merges, judgements and notes."""
 
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, did_you_mean, some_of
 from eclad_rapids.store.group import REVIEW, Store
 
@@ -181,3 +182,29 @@ class Review:
 
 def _filled_fields(entry: Entry) -> dict[str, Any]:
     return {name: value for name, value in asdict(entry).items() if value not in ("", None)}
+
+
+def subject_named(given: Any, review: Review, n_concepts: int, kinds: Sequence[str]) -> int | str:
+    """Return the concept's number that the user means, or one of the `kinds` of finding."""
+    if given in kinds:
+        if given in review.named.values():
+            log.warning(
+                "%r means the finding. For the concept of that name, give its number.", given
+            )
+        return str(given)
+    try:
+        return review.number_of(given, n_concepts)
+    except InputError as error:
+        hint = did_you_mean(str(given), kinds) or f" The findings are {', '.join(kinds)}."
+        raise InputError(f"{error}{hint}") from None
+
+
+def as_list(given: Any) -> list[Any]:
+    """Return the items of an argument, which may also be a single one or None."""
+    if given is None:
+        return []
+    return [given] if is_single(given) else list(given)
+
+
+def is_single(given: Any) -> bool:
+    return isinstance(given, str) or not hasattr(given, "__iter__")

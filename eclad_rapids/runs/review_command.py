@@ -1,17 +1,26 @@
 """`review`: keep a person's names, merges, judgements and notes in a run's store."""
 
 import getpass
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from eclad_rapids._progress import log
-from eclad_rapids.errors import InputError, did_you_mean
+from eclad_rapids.errors import InputError
 from eclad_rapids.options.declaration import flag
 from eclad_rapids.options.reviews import ReviewOptions
 from eclad_rapids.options.signatures import takes_options
-from eclad_rapids.runs.review import EXPECTED, FINDINGS, UNEXPECTED, Review
+from eclad_rapids.runs.review import (
+    EXPECTED,
+    FINDINGS,
+    UNEXPECTED,
+    Review,
+    as_list,
+    is_single,
+    subject_named,
+)
 from eclad_rapids.runs.review_draft import Draft, checked_name
 from eclad_rapids.runs.review_file import ReviewFile, read_review_file, review_document
 from eclad_rapids.runs.run import Run, refresh_run, reopen_run
@@ -53,22 +62,40 @@ def review(options: ReviewOptions) -> Run:
     changes = [flag(name) for name in _CHANGES if getattr(options, name) is not None]
     if options.undo and changes:
         raise InputError(f"--undo cannot go with {changes[0]}. Give them one after the other.")
-    if options.undo or changes:
-        with locked(path.resolve(), can_move=False):
-            store = Store.open_finished(path, writable=True)
-            history = store.attributes.get(REVIEW, [])
-            if options.undo and not history:
-                raise InputError(f"{path} has no review, so there is nothing to undo.")
-            if options.undo:
-                store.update(**{REVIEW: history[:-1]})
-            elif step := _next_step(StoredRun(store), options):
-                store.update(**{REVIEW: [*history, step]})
+    if options.undo:
+        _undo(path)
+    elif changes and not change_review(path, partial(_draft, options=options)):
+        log.info("The store already holds this review")
     refresh_run(options.run)
     return options.run if isinstance(options.run, Run) else Run(path)
 
 
-def _next_step(run: StoredRun, options: ReviewOptions) -> dict[str, Any] | None:
-    """Return the whole review after these changes, or None if they change nothing."""
+def change_review(path: Path, change: Callable[[StoredRun], tuple[Review, str]]) -> bool:
+    """Add a step to a store's review, and say whether it has changed anything.
+
+    `change` is called while no one else can write. It returns the whole review, and who made it.
+    """
+    with locked(path.resolve(), can_move=False):
+        run = StoredRun(Store.open_finished(path, writable=True))
+        changed, reviewer = change(run)
+        if changed == run.review:
+            return False
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        step = review_document(run, changed) | {"reviewer": reviewer, "time": time}
+        run.store.update(**{REVIEW: [*run.attributes.get(REVIEW, []), step]})
+    return True
+
+
+def _undo(path: Path) -> None:
+    with locked(path.resolve(), can_move=False):
+        store = Store.open_finished(path, writable=True)
+        if not (history := store.attributes.get(REVIEW)):
+            raise InputError(f"{path} has no review, so there is nothing to undo.")
+        store.update(**{REVIEW: history[:-1]})
+
+
+def _draft(run: StoredRun, options: ReviewOptions) -> tuple[Review, str]:
+    """Return the whole review after the changes that the options ask for, and the reviewer."""
     draft = Draft(run.review)
     file = None if options.from_ is None else read_review_file(Path(options.from_), run)
     reviewer = checked_name(options.reviewer or (file.reviewer if file else ""))
@@ -76,12 +103,8 @@ def _next_step(run: StoredRun, options: ReviewOptions) -> dict[str, Any] | None:
         _apply_file(draft, file, reviewer)
     reviewer = reviewer or _login_name()
     _apply_flags(draft, options, reviewer, run.n_concepts)
-    if draft.review == run.review:
-        log.info("The store already holds this review")
-        return None
     draft.warn_of_overruled(reviewer)
-    time = datetime.now(UTC).isoformat(timespec="seconds")
-    return review_document(run, draft.review) | {"reviewer": reviewer, "time": time}
+    return draft.review, reviewer
 
 
 def _login_name() -> str:
@@ -112,11 +135,11 @@ def _apply_file(draft: Draft, file: ReviewFile, reviewer: str) -> None:
 
 def _apply_flags(draft: Draft, options: ReviewOptions, reviewer: str, n_concepts: int) -> None:
     def subjects(given: Any) -> list[int | str]:
-        return [_subject(each, draft.review, n_concepts) for each in _as_list(given)]
+        return [subject_named(each, draft.review, n_concepts, FINDINGS) for each in as_list(given)]
 
-    for concept in _as_list(options.separate):
+    for concept in as_list(options.separate):
         draft.separate(draft.review.number_of(concept, n_concepts))
-    for key in _as_list(options.clear):
+    for key in as_list(options.clear):
         if key == _WHOLE_RUN:
             draft.set_note("")
         else:
@@ -150,33 +173,7 @@ def _items(argument: str, given: Any) -> list[tuple[Any, str]]:
     return list((given or {}).items())
 
 
-def _as_list(given: Any) -> list[Any]:
-    """Return the items of an argument, which may also be a single one or None."""
-    if given is None:
-        return []
-    return [given] if _is_single(given) else list(given)
-
-
-def _is_single(given: Any) -> bool:
-    return isinstance(given, str) or not hasattr(given, "__iter__")
-
-
 def _merge_groups(given: Any) -> list[list[Any]]:
     """Return the groups of concepts to merge, from one group or from several."""
-    items = _as_list(given)
-    return [items] if items and all(map(_is_single, items)) else list(map(_as_list, items))
-
-
-def _subject(given: Any, review: Review, n_concepts: int) -> int | str:
-    """Return the finding's kind or the concept's number that the user means."""
-    if given in FINDINGS:
-        if given in review.named.values():
-            log.warning(
-                "%r means the finding. For the concept of that name, give its number.", given
-            )
-        return str(given)
-    try:
-        return review.number_of(given, n_concepts)
-    except InputError as error:
-        hint = did_you_mean(str(given), FINDINGS) or f" The findings are {', '.join(FINDINGS)}."
-        raise InputError(f"{error}{hint}") from None
+    items = as_list(given)
+    return [items] if items and all(map(is_single, items)) else list(map(as_list, items))

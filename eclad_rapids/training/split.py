@@ -8,22 +8,25 @@ from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images import twins
-from eclad_rapids.images.sources import Batch, ImageSource
+from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.splits import split_column
 
 
-def column_groups(images: ImageSource, column: str | None) -> np.ndarray:
-    """Give the images with one value in a manifest's column one number, or else each its own."""
-    table = images.manifest_columns()
-    splits = split_column(table)
+def warn_of_splits(images: ImageSource) -> None:
+    splits = split_column(images.manifest_columns())
     if splits is not None and splits.nunique() > 1:
         log.warning(
             "The manifest has the splits %s, and training draws on all of them. To keep a split "
             "out of training, give a manifest without its rows.",
             some_of(sorted(splits.unique())),
         )
+
+
+def column_groups(images: ImageSource, column: str | None) -> np.ndarray:
+    """Give the images with one value in a manifest's column one number, or else each its own."""
     if column is None:
         return np.arange(len(images))
+    table = images.manifest_columns()
     if column not in table:
         hint = f"It has {some_of(table, 20)}" if len(table) else "Train from a manifest CSV"
         raise InputError(f"--group takes a manifest's column, and there is no {column!r}. {hint}.")
@@ -32,11 +35,12 @@ def column_groups(images: ImageSource, column: str | None) -> np.ndarray:
     return pd.factorize(table[column])[0]
 
 
-def with_twins_joined(groups: np.ndarray, batch: Batch) -> np.ndarray:
+def with_twins_joined(
+    groups: np.ndarray, signatures: np.ndarray, digests: np.ndarray
+) -> np.ndarray:
     """Join the groups that share twins."""
-    signatures = twins.signatures(batch.pixels)
     near = [twins.near_copies(signatures, order) for order in range(twins.ORDERS)]
-    found, are_too_alike = twins.twin_groups(batch.digests, near)
+    found, are_too_alike = twins.twin_groups(digests, near)
     if are_too_alike:
         log.info("Most images look like one another, so only exact copies count as twins")
     if count := int((np.bincount(found)[found] > 1).sum()):
@@ -69,7 +73,7 @@ def split_images(
     if lacking := int(((counts == 0) & (wanted > 0)).sum()):
         log.warning(
             "No image is held out of %d of the classes, since their groups or twins are too large "
-            "to spare. Add other images, or raise --held-out.",
+            "to spare. Add other images, or hold more out.",
             lacking,
         )
     return torch.from_numpy(np.flatnonzero(~held)), torch.from_numpy(np.flatnonzero(held))

@@ -20,6 +20,7 @@ from eclad_rapids.images.manifests import find_files, refuse_fractional_labels
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.sources import Batch, ImageSource
 from eclad_rapids.images.tensors import normalise
+from eclad_rapids.images.twins import signatures
 from eclad_rapids.models.architectures import build_model, library_of
 from eclad_rapids.models.loading import card_of, preprocessing_of
 from eclad_rapids.models.logit_location import LogitLocation
@@ -32,7 +33,12 @@ from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import TrainOptions
 from eclad_rapids.pipeline.unused_preprocessing import warn_of_unused_preprocessing
 from eclad_rapids.training.recipes import RECIPES, Recipe
-from eclad_rapids.training.split import column_groups, split_images, with_twins_joined
+from eclad_rapids.training.split import (
+    column_groups,
+    split_images,
+    warn_of_splits,
+    with_twins_joined,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +119,7 @@ def train(options: TrainOptions) -> TrainingResult:
     n_classes = len(images.class_names)
     if n_classes < 2:
         raise InputError(f"{data} has one class, and a classifier needs two or more.")
+    warn_of_splits(images)
     groups = column_groups(images, options.group)
     make_folder(out.parent)
     sizes = zip(images.class_names, np.bincount(images.classes), strict=True)
@@ -138,7 +145,7 @@ def train(options: TrainOptions) -> TrainingResult:
         warn_of_unused_preprocessing(options, images)
         batch = _read_all(images)
         if options.held_out:
-            groups = with_twins_joined(groups, batch)
+            groups = with_twins_joined(groups, signatures(batch.pixels), batch.digests)
         kept, held = split_images(images.classes, groups, options.held_out, seed)
         trainer = _Trainer(
             module.to(device), locations, images, batch.pixels, options.batch_size, device

@@ -66,6 +66,7 @@ _ASPECTS = {
         "remove the marks, or put them into all classes alike",
     ),
 }
+ASPECT_KINDS = tuple(_ASPECTS)
 _CHANGES = {"padding": "Padding each edge with 5% of black", "zoom": "Zooming in by a tenth"}
 
 

@@ -1,0 +1,25 @@
+"""`eclad compare`."""
+
+import eclad_rapids as eclad
+from eclad_rapids.cli.command import Outcome
+from eclad_rapids.cli.flags import Arguments, with_flags
+from eclad_rapids.cli.output import labelled_lines, table
+from eclad_rapids.options.repairs import CompareOptions
+
+
+@with_flags(CompareOptions)
+def compare(arguments: Arguments) -> Outcome:
+    """Show which concepts, findings and answers differ between two runs on the same images."""
+    result = eclad.compare(**arguments)
+    document = result._document()
+    counts = result.concepts["status"].value_counts(sort=False)
+    conclusion = {
+        "Matches": ", ".join(f"{count} {status}" for status, count in counts.items()),
+        "Outcome": result.outcome,
+        "Verdict": result.verdict,
+        "Failed": result.failed and "The outcome reaches --fail-on worse.",
+        "Report": document["report"],
+    }
+    changes = table((each["change"], each["text"]) for each in result.changes)
+    text = "\n\n".join(filter(None, [changes, labelled_lines(conclusion)]))
+    return Outcome(document, text, failed=result.failed)

@@ -1,0 +1,77 @@
+"""`eclad repair`."""
+
+from pathlib import Path
+
+import eclad_rapids as eclad
+from eclad_rapids._formatting import percent, records
+from eclad_rapids._terminal import printable
+from eclad_rapids.cli.command import Outcome
+from eclad_rapids.cli.flags import Arguments, NoReport, split_names, with_flags
+from eclad_rapids.cli.output import check_report_path, labelled_lines, table
+from eclad_rapids.options.repairs import RepairOptions
+
+
+@with_flags(RepairOptions)
+def repair(arguments: Arguments, no_report: NoReport = False) -> Outcome:
+    """Teach a model to ignore a shortcut, and prove it on other images. Exit with 1 if it fails."""
+    from eclad_rapids.repairs.results import check_store_of, page_of
+    from eclad_rapids.report.pages import check_page_path
+    from eclad_rapids.report.repair_page import classes_to_show
+
+    out = Path(arguments["out"]).absolute()
+    if not no_report:
+        check_page_path(page_of(out))
+        check_report_path(check_store_of(out))
+    arguments["remove"] = [name for text in arguments["remove"] or () for name in split_names(text)]
+    result = eclad.repair(**arguments)
+    report, check_report = (
+        None if no_report else eclad.write_report(r) for r in (result, result.check.run)
+    )
+    document = {
+        "outcome": result.outcome,
+        "verdict": result.verdict,
+        "next_step": result.next_step,
+        "findings": result.findings,
+        "failed": result.failed,
+        "removed": result.removed,
+        "accuracy": records(result.accuracy),
+        "reliance": records(result.reliance),
+        "weights": str(result.weights),
+        "report": report and str(report),
+        "check": {
+            "outcome": result.check.outcome,
+            "verdict": result.check.verdict,
+            "checks": result.check.checks,
+            "store": str(result.check.run.path),
+            "report": check_report and str(check_report),
+        },
+    }
+    shown = result.accuracy[result.accuracy["class"].isin(classes_to_show(result))]
+    rows = [
+        (
+            f"{row['version']} {row['removed'] or ''}",
+            row["class"],
+            row["images"],
+            *(_with_interval(row, model) for model in ("before", "after")),
+        )
+        for row in records(shown)
+    ]
+    conclusion = {
+        "Outcome": result.outcome,
+        "Verdict": result.verdict,
+        "Next": result.next_step,
+        "Weights": result.weights,
+        "Check": result.check.run.path,
+        "Report": report,
+    }
+    parts = [
+        table([("images", "class", "count", "accuracy before", "accuracy after"), *rows]),
+        "\n".join(map(printable, result.findings)),
+        labelled_lines(conclusion),
+    ]
+    return Outcome(document, "\n\n".join(parts), failed=result.failed)
+
+
+def _with_interval(row: dict[str, float], model: str) -> str:
+    low, high = percent(row[f"{model}_low"]), percent(row[f"{model}_high"])
+    return f"{percent(row[model]):>5} ({low} to {high})"

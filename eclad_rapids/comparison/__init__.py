@@ -1,0 +1,1 @@
+"""Comparing two runs on the images that they share."""

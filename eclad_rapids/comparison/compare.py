@@ -1,0 +1,110 @@
+"""`compare`: what differs between two runs, as a page and as JSON."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from eclad_rapids._files import make_folder, replacing
+from eclad_rapids._progress import log
+from eclad_rapids.audits.results import read_audit
+from eclad_rapids.comparison.concepts import concept_changes
+from eclad_rapids.comparison.findings import finding_changes
+from eclad_rapids.comparison.overlap import measure_overlap, shared_images
+from eclad_rapids.comparison.predictions import accuracy_changes, changed_images, shared_predictions
+from eclad_rapids.comparison.results import DOCUMENT, Comparison
+from eclad_rapids.comparison.review_transfer import carry_review
+from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.options.repairs import CompareOptions
+from eclad_rapids.options.signatures import takes_options
+from eclad_rapids.runs.run import refresh_run, reopen_run
+from eclad_rapids.runs.stored_run import StoredRun
+
+_FEW_IMAGES = 20
+
+
+@takes_options(CompareOptions)
+def compare(options: CompareOptions) -> Comparison:
+    """Compare two runs on the images that they share, such as those of two checkpoints.
+
+    Concepts are matched by where they lie. It needs neither the models nor the images, and writes
+    a page and a JSON file.
+
+    Returns
+    -------
+    Comparison
+        The concepts, findings and predictions that differ.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> eclad.compare(run, run).outcome
+    'same'
+    """
+    from eclad_rapids.report.comparison_page import check_folder, write_comparison_page
+
+    first, second = reopen_run(options.run_a), reopen_run(options.run_b)
+    untested = [run.path for run in (first, second) if run.summary.experiments is None]
+    if untested and options.fail_on:
+        raise InputError(
+            f"--fail-on needs the findings of both runs. Run `eclad audit` on {untested[0]} first."
+        )
+    names = (run.path.name.removesuffix(".zarr") for run in (first, second))
+    folder = Path(options.out or Path("stores", "-vs-".join(names))).absolute()
+    check_folder(folder, (first, second))
+    predictions = shared_predictions(first, second, shared_images(first, second))
+    overlap = measure_overlap(first, second)
+    make_folder(folder)
+    carried = carry_review(first, second, overlap) if options.carry_review else []
+    if carried:
+        log.info("%s takes over the review of %s", second.path, some_of(carried))
+        refresh_run(options.run_b)
+        second = StoredRun.open(second.path)
+    concepts = concept_changes(first, second, overlap, tested=not untested)
+    audits = [None if untested else read_audit(run.path) for run in (first, second)]
+    result = Comparison(
+        folder=folder,
+        concepts=concepts,
+        findings=finding_changes(audits[0], audits[1], overlap, concepts),
+        accuracy=accuracy_changes(predictions),
+        images=changed_images(predictions),
+        carried=carried,
+        warnings=list(_warnings(first, second, untested, predictions)),
+        _runs=(first, second),
+        _is_tested=not untested,
+        _fail_on=options.fail_on,
+    )
+    for warning in result.warnings:
+        log.warning("%s", warning)
+    write_comparison_page(result)
+    with replacing(folder / DOCUMENT) as partial:
+        partial.write_text(json.dumps(result._document(), indent=2, allow_nan=False))
+    return result
+
+
+def _warnings(
+    first: StoredRun, second: StoredRun, untested: list[Path], predictions: pd.DataFrame
+) -> Iterator[str]:
+    if untested:
+        yield (
+            f"No experiments have tested the concepts of {some_of(dict.fromkeys(untested))}, so "
+            "only importances are compared, and no findings. Run `eclad audit` for those."
+        )
+    methods = [run.plan.settings.method for run in (first, second)]
+    if methods[0] != methods[1]:
+        yield (
+            f"The runs are of --method {' and '.join(methods)}, so a concept may differ although "
+            "the models do not."
+        )
+    if len(predictions) < _FEW_IMAGES:
+        yield f"The runs share only {len(predictions)} images, in which few changes can show."
+    if relabelled := int((predictions["class_a"] != predictions["class_b"]).sum()):
+        yield (
+            f"{relabelled:,} of the shared images have another class in each run. Each model is "
+            "judged by its own run's classes."
+        )

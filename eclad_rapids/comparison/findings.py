@@ -1,0 +1,90 @@
+"""Which of the audits' findings differ between two runs, and whether by more than a seed would."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from eclad_rapids.audits.findings.finding import DOUBT, SHORTCUT, UNTESTED, Finding
+from eclad_rapids.audits.results import Audit
+from eclad_rapids.comparison.concepts import SEED_NOISE, STRONGER, WEAKER
+from eclad_rapids.comparison.overlap import Overlap
+
+BETTER, WORSE = "better", "worse"
+
+_LEVELS = {SHORTCUT: 2, DOUBT: 1}  # Any other outcome has 0.
+_COLUMNS = ["kind", "concept_a", "concept_b", "outcome_a", "outcome_b", "change", "cause", "text"]
+_ABOUT_A_CONCEPT = ("artefact", "review")
+
+
+def finding_changes(
+    first: Audit | None, second: Audit | None, overlap: Overlap, concepts: pd.DataFrame
+) -> pd.DataFrame:
+    """Return the table that `Comparison.findings` describes. `concepts` is the one of concepts."""
+    rows: list[dict[str, Any]] = []
+    if first is not None and second is not None:
+        stronger = set(concepts.loc[concepts["change"] == STRONGER, "concept_b"])
+        weaker = set(concepts.loc[concepts["change"] == WEAKER, "concept_a"])
+        for alarm, other, is_clear in _raised(second, first, overlap.reversed, stronger):
+            rows.append(_row(other, alarm, alarm) | {"change": WORSE if is_clear else None})
+        for alarm, other, is_clear in _raised(first, second, overlap, weaker):
+            rows.append(_row(alarm, other, alarm) | {"change": BETTER if is_clear else None})
+    table = pd.DataFrame(rows, columns=_COLUMNS)
+    return table.astype({"concept_a": "Int64", "concept_b": "Int64"})
+
+
+def _level(finding: Finding | None) -> int:
+    return 0 if finding is None else _LEVELS.get(finding.outcome, 0)
+
+
+def _raised(
+    audit: Audit, other: Audit, overlap: Overlap, changed: set[int]
+) -> Iterator[tuple[Finding, Finding | None, bool]]:
+    """Yield each alarm that the other audit has only more mildly, with its counterpart there.
+
+    The third value says whether they differ by more than noise. `changed` has the audit's concepts
+    whose effects the other run clearly lacks.
+    """
+    for finding in filter(_level, audit._verdict.findings):
+        if finding.kind in _ABOUT_A_CONCEPT and finding.concept is not None:
+            members = audit._run.review.members(finding.concept)
+            places = {other._run.review.whole(c) for each in members for c in overlap.matches(each)}
+            counterparts = [
+                each
+                for each in other._verdict.findings
+                if each.kind in _ABOUT_A_CONCEPT and each.concept is not None
+                if other._run.review.whole(each.concept) in places
+            ]
+            counterpart = max(counterparts, key=_level, default=None)
+            # A seed can cost a concept its signs of an artefact, but hardly decides the verdict.
+            decides = finding.outcome == SHORTCUT and other.outcome != SHORTCUT
+            is_clear = bool(changed.intersection(members)) or (decides and not _level(counterpart))
+        else:
+            counterparts = [each for each in other._verdict.findings if each.kind == finding.kind]
+            counterpart = max(counterparts, key=_level, default=None)
+            is_clear = _differ_clearly(finding, counterpart)
+        if _level(finding) > _level(counterpart):
+            yield finding, counterpart, is_clear
+
+
+def _differ_clearly(finding: Finding, other: Finding | None) -> bool:
+    """Say whether two findings are further apart than the two sides of one threshold."""
+    if other is not None and other.outcome == UNTESTED:
+        return False
+    for name in ("effect", "flips", "evidence_outside"):
+        ours, theirs = finding.figures.get(name), other and other.figures.get(name)
+        if ours is not None and theirs is not None and ours - theirs > SEED_NOISE:
+            return True
+    return _level(finding) - _level(other) > 1
+
+
+def _row(old: Finding | None, new: Finding | None, worse: Finding) -> dict[str, Any]:
+    return {
+        "kind": worse.kind,
+        "concept_a": old and old.concept,
+        "concept_b": new and new.concept,
+        "outcome_a": old and old.outcome,
+        "outcome_b": new and new.outcome,
+        "cause": worse.cause,
+        "text": worse.text,
+    }

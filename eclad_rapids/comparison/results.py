@@ -1,0 +1,165 @@
+"""What `compare` returns, and the verdict on its tables."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from eclad_rapids._formatting import counted, figure, percent, records
+from eclad_rapids.comparison.concepts import GAINED, LOST, WEAKER
+from eclad_rapids.comparison.findings import BETTER, WORSE
+from eclad_rapids.runs.review import EXPECTED
+from eclad_rapids.runs.stored_run import StoredRun
+
+SAME, DIFFERENT, MIXED = "same", "different", "mixed"
+PAGE, DOCUMENT = "comparison.html", "comparison.json"
+
+_HEADLINES = {
+    SAME: "No concept, finding or accuracy differs by more than noise.",
+    DIFFERENT: "The runs differ, but neither is shown to be better.",
+    BETTER: "The later run is better.",
+    WORSE: "The later run is worse.",
+    MIXED: "The later run is worse in some ways, and better in others.",
+}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Comparison:
+    """What differs between two runs. Columns that end in `_a` and `_b` are of each run.
+
+    Attributes
+    ----------
+    folder : pathlib.Path
+        Where comparison.html and comparison.json are.
+    concepts : pandas.DataFrame
+        Each concept with its best match, their `overlap` as an IoU, and their effects. The
+        `change` is "weaker" or "stronger" if those differ by more than the `noise`. The `status` is
+        "lost" or "gained" if only one model uses that place, else "kept" or "unmatched". Unless
+        both runs are audited, the effects are the sizes of the importances.
+    findings : pandas.DataFrame
+        The shortcuts and doubts whose outcome differs. The `change` is "better" or "worse", and is
+        missing if it is within the noise.
+    accuracy : pandas.DataFrame
+        The accuracy on all shared images, and then on each `class`. `low` and `high` bound its
+        gain, and `change` is as for the findings.
+    images : pandas.DataFrame
+        The shared images whose prediction differs, with the new errors first.
+    carried : list of str
+        The concepts, findings and images of the later run that have just taken over a review.
+    warnings : list of str
+        What the comparison could not cover.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> eclad.compare(run, run).concepts["status"].tolist()
+    ['kept', 'kept', 'kept']
+    """
+
+    folder: Path
+    concepts: pd.DataFrame
+    findings: pd.DataFrame
+    accuracy: pd.DataFrame
+    images: pd.DataFrame
+    carried: list[str]
+    warnings: list[str]
+    _runs: tuple[StoredRun, StoredRun]
+    _is_tested: bool  # whether the effects are those of experiments
+    _fail_on: str | None
+
+    def __repr__(self) -> str:
+        return f"<Comparison in {self.folder}: {self.verdict}>"
+
+    @property
+    def changes(self) -> list[dict[str, str]]:
+        """A `text` for each difference beyond the noise, with its `change`, the worst first.
+
+        That is "worse", "better" or "different".
+        """
+        found = [*self._finding_changes(), *self._accuracy_changes(), *self._concept_changes()]
+        found.sort(key=lambda each: (WORSE, BETTER, DIFFERENT).index(each[0]))
+        return [{"change": change, "text": text} for change, text in dict.fromkeys(found)]
+
+    @property
+    def outcome(self) -> str:
+        """The verdict in one word: "same", "different", "better", "worse" or "mixed"."""
+        kinds = {each["change"] for each in self.changes}
+        if kinds >= {BETTER, WORSE}:
+            return MIXED
+        return next((kind for kind in (WORSE, BETTER, DIFFERENT) if kind in kinds), SAME)
+
+    @property
+    def verdict(self) -> str:
+        """The conclusion, in a sentence or two."""
+        shared = counted(self.accuracy.at[0, "images"], "shared image")
+        changed = f"The answer has changed for {len(self.images):,} of {shared}."
+        return f"{_HEADLINES[self.outcome]} {changed}"
+
+    @property
+    def failed(self) -> bool:
+        """Whether `fail_on` was given, and the outcome is "worse" or "mixed"."""
+        return self._fail_on is not None and self.outcome in (WORSE, MIXED)
+
+    def _finding_changes(self) -> Iterator[tuple[str, str]]:
+        for row in self.findings.dropna(subset="change").itertuples():
+            if row.change == WORSE:
+                yield WORSE, f"A new {row.outcome_b}: {row.cause}."
+            else:
+                rest = "now only a doubt" if row.outcome_b == "doubt" else "gone"
+                yield BETTER, f"A {row.outcome_a} is {rest}: {row.cause}."
+
+    def _accuracy_changes(self) -> Iterator[tuple[str, str]]:
+        for row in records(self.accuracy.dropna(subset="change")):
+            where = "all shared images" if row["class"] is None else f"“{row['class']}”"
+            old, new = percent(row["accuracy_a"]), percent(row["accuracy_b"])
+            yield row["change"], f"The accuracy on {where} went from {old} to {new}."
+
+    def _concept_changes(self) -> Iterator[tuple[str, str]]:
+        measure = "effect" if self._is_tested else "importance"
+        for row in records(self.concepts.dropna(subset="change")):
+            is_weaker = row["change"] == WEAKER
+            run, concept = (
+                (self._runs[0], row["concept_a"])
+                if is_weaker
+                else (self._runs[1], row["concept_b"])
+            )
+            label, old, new = (
+                run.review.label(concept),
+                figure(row["effect_a"]),
+                figure(row["effect_b"]),
+            )
+            if row["status"] == LOST:
+                is_missed = run.review.entry(concept).judgement == EXPECTED
+                text = f"Lost: {label} of the earlier run, whose {measure} was {old}."
+                yield (WORSE, f"{text} It was expected.") if is_missed else (DIFFERENT, text)
+            elif row["status"] == GAINED:
+                yield DIFFERENT, f"Gained: {label} of the later run, whose {measure} is {new}."
+            else:
+                which = "earlier" if is_weaker else "later"
+                yield (
+                    DIFFERENT,
+                    f"The {measure} of {label} of the {which} run went from {old} to {new}.",
+                )
+
+    def _document(self) -> dict[str, Any]:
+        """Return what comparison.json holds."""
+        tables = ("concepts", "findings", "accuracy", "images")
+        return {
+            "outcome": self.outcome,
+            "verdict": self.verdict,
+            "changes": self.changes,
+            "failed": self.failed,
+            "run_a": str(self._runs[0].path),
+            "run_b": str(self._runs[1].path),
+            "measure": "effect" if self._is_tested else "importance",
+            **{name: records(getattr(self, name)) for name in tables},
+            "carried": self.carried,
+            "warnings": self.warnings,
+            "report": str(self.folder / PAGE),
+        }

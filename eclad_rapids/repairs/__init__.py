@@ -1,0 +1,1 @@
+"""Teaching a model to ignore a shortcut, and testing whether that worked."""

@@ -1,0 +1,111 @@
+"""What the old and the new model answered in the proof, and the tables that sum it up."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids.audits.effects import Interval
+from eclad_rapids.audits.proportions import difference_interval, share_interval
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.repairs.causes import Cause
+
+MODELS = ("before", "after")
+BEFORE, AFTER = range(2)
+UNEDITED = 0  # the first version of each image
+ALL_TOGETHER = "all together"
+
+
+class Experiment(NamedTuple):
+    """Holds the causes that one experiment edits, and the two versions that it makes."""
+
+    label: str
+    causes: tuple[Cause, ...]
+    given: int
+    removed: int
+
+    @property
+    def cued_class(self) -> int:
+        return self.causes[0].cued_class
+
+    @property
+    def versions(self) -> dict[str, int]:
+        return {"with": self.given, "without": self.removed}
+
+
+def experiments_on(causes: Sequence[Cause]) -> list[Experiment]:
+    """Return an experiment for each cause. The last edits them all."""
+    groups: list[tuple[str, tuple[Cause, ...]]] = [(cause.label, (cause,)) for cause in causes]
+    if len(causes) > 1:
+        groups.append((ALL_TOGETHER, tuple(causes)))
+    return [Experiment(*group, 2 * i + 1, 2 * i + 2) for i, group in enumerate(groups)]
+
+
+class Example(NamedTuple):
+    """Holds every version of one image of the proof."""
+
+    row: int
+    name: str
+    pixels: np.ndarray  # (version, y, x, 3) uint8
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Holds both models' top output for each version of each image of the proof."""
+
+    plan: Plan
+    experiments: list[Experiment]
+    classes: np.ndarray  # (image,)
+    units: np.ndarray  # (image,)
+    top: np.ndarray  # (model, version, image)
+    examples: list[Example]
+
+    @cached_property
+    def is_right(self) -> np.ndarray:
+        return self.top == np.take(self.plan.class_outputs, self.classes)
+
+    def by_class(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield each class's name, and the rows of its images."""
+        for position, rows in pd.Series(self.classes).groupby(self.classes).indices.items():
+            yield self.plan.class_names[position], rows
+
+    def accuracy(self, model: int, version: int, rows: Any = slice(None)) -> Interval:
+        return share_interval(self.is_right[model, version, rows], self.units[rows])
+
+    def reliance(self, model: int, experiment: Experiment, rows: np.ndarray) -> Interval:
+        """Return by how much the accuracy differs with and without a cause, whichever way."""
+        given, removed = self.is_right[model, [experiment.given, experiment.removed]][:, rows]
+        better, worse = (given, removed) if given.sum() >= removed.sum() else (removed, given)
+        return difference_interval(better, worse, self.units[rows])
+
+    def accuracy_table(self) -> pd.DataFrame:
+        """Return the table that `Repair.accuracy` describes."""
+        versions: list[tuple[str | None, str, int]] = [(None, "unedited", UNEDITED)]
+        for experiment in self.experiments:
+            versions += [(experiment.label, *item) for item in experiment.versions.items()]
+        return pd.DataFrame(
+            {"removed": label, "class": name, "version": title, "images": len(rows)}
+            | _columns([self.accuracy(model, version, rows) for model in (BEFORE, AFTER)])
+            for label, title, version in versions
+            for name, rows in self.by_class()
+        )
+
+    def reliance_table(self) -> pd.DataFrame:
+        """Return the table that `Repair.reliance` describes."""
+        return pd.DataFrame(
+            {"removed": experiment.label, "class": name, "images": len(rows)}
+            | _columns([self.reliance(model, experiment, rows) for model in (BEFORE, AFTER)])
+            for experiment in self.experiments
+            for name, rows in self.by_class()
+        )
+
+
+def _columns(intervals: list[Interval]) -> dict[str, float]:
+    return {
+        model + suffix: value
+        for model, interval in zip(MODELS, intervals, strict=True)
+        for suffix, value in zip(("", "_low", "_high"), interval, strict=True)
+    }

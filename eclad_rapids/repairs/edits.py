@@ -1,0 +1,149 @@
+"""Making *counterfactuals*: images that keep their class, but are given a cause or are rid of it.
+
+The pixels come from *donors*, a bounded number of the run's images that stay in memory.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from eclad_rapids.audits import fixed_pattern
+from eclad_rapids.audits.aspects import ASPECTS, within_range_of
+from eclad_rapids.repairs.mask_growth import completed, grown, telltale_colours
+from eclad_rapids.repairs.masked_images import KEPT, Scenes
+
+_CONTESTED_FROM = 0.25  # the share of a mask that other evidence covers
+_MATCHED_SIDE = 96  # Larger images are thinned out to compare them.
+_FAINTEST = 1e-3  # in grey levels: any less is no pattern, and no difference
+
+Give = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Edit(ABC):
+    """Holds the donors for one cause: some that have it, and some that lack it."""
+
+    having: Scenes
+    lacking: Scenes
+
+    @abstractmethod
+    def apply(self, scenes: Scenes, is_given: np.ndarray, rng: np.random.Generator) -> torch.Tensor:
+        """Return float pixels that have the cause where `is_given`, and lack it elsewhere."""
+
+
+def _either(is_given: np.ndarray, having: Scenes, lacking: Scenes) -> Scenes:
+    flags = torch.from_numpy(is_given).to(having.pixels.device)[:, None, None, None]
+    return Scenes(*(own.where(flags, other) for own, other in zip(having, lacking, strict=True)))
+
+
+def _drawn(donors: Scenes, count: int, rng: np.random.Generator) -> Scenes:
+    drawn = donors.at(rng.integers(len(donors.pixels), size=count))
+    return Scenes(drawn.pixels.float(), drawn.masks)
+
+
+@dataclass(frozen=True)
+class ConceptEdit(Edit):
+    """Takes a concept out of every image, and pastes it back into some.
+
+    Both steps leave a seam in every image, so that no seam tells the class. An image without the
+    concept is filled in where a donor has it, and a paste without it brings other pixels instead.
+    """
+
+    mask: int  # the concept's position among the masks
+    is_telltale: torch.Tensor  # from `telltale_colours`
+
+    def apply(self, scenes: Scenes, is_given: np.ndarray, rng: np.random.Generator) -> torch.Tensor:
+        lenders, carriers = (_drawn(self.having, len(is_given), rng) for _ in range(2))
+        own = scenes.masks[:, self.mask]
+        place = own.where(own.any(dim=(1, 2), keepdim=True), lenders.masks[:, self.mask])
+        place = completed(place, scenes.pixels, self.is_telltale)
+        emptied = self._overwritten(scenes, place, carriers, np.zeros_like(is_given))
+        return self._overwritten(emptied, carriers.masks[:, self.mask], carriers, is_given).pixels
+
+    def _overwritten(
+        self, scenes: Scenes, places: torch.Tensor, carriers: Scenes, is_given: np.ndarray
+    ) -> Scenes:
+        """Blend a carrier into each image's place where `is_given`, and else a filler."""
+        weights = grown(places)
+        donors = _either(is_given, carriers, self._fillers(scenes.pixels, weights))
+        weights = weights * _clear(places, scenes) * _clear(places, donors)
+        return scenes._replace(pixels=scenes.pixels.float().lerp(donors.pixels, weights[..., None]))
+
+    def _fillers(self, pixels: torch.Tensor, weights: torch.Tensor) -> Scenes:
+        """Return the donor without the concept that fits each image best along the seam."""
+        step = max(1, max(weights.shape[1:]) // _MATCHED_SIDE)
+        seams = (weights * (1 - weights))[..., None].expand_as(pixels)
+        seams, own, theirs = (
+            each[:, ::step, ::step].double().flatten(1)  # TF32 would round the difference away.
+            for each in (seams, pixels, self.lacking.pixels)
+        )
+        errors = seams @ theirs.square().T - 2 * (seams * own) @ theirs.T
+        errors += (seams * own.square()).sum(dim=1, keepdim=True)
+        # A donor would be its own best fit, and would be left without a seam.
+        best = errors.masked_fill(errors < _FAINTEST, torch.inf).argmin(dim=1)
+        return Scenes(self.lacking.pixels[best].float(), self.lacking.masks[best])
+
+
+def concept_edit(mask: int, having: Scenes, lacking: Scenes) -> ConceptEdit:
+    """Return the edit of the concept at some position among the masks."""
+    is_telltale = telltale_colours(having.pixels, having.masks[:, mask], lacking.pixels)
+    masks = having.masks.clone()
+    masks[:, mask] = completed(masks[:, mask], having.pixels, is_telltale)
+    return ConceptEdit(having._replace(masks=masks), lacking, mask, is_telltale)
+
+
+def _clear(mask: torch.Tensor, scenes: Scenes) -> torch.Tensor:
+    """Return where an edit neither covers nor moves the images' other evidence.
+
+    Evidence that takes up much of the mask itself only marks the concept's place, as a corner
+    without a tag does. That must give way.
+    """
+    kept = scenes.masks[:, KEPT]
+    share = (mask & kept).sum(dim=(1, 2)) / mask.sum(dim=(1, 2))
+    return ~kept | (share >= _CONTESTED_FROM)[:, None, None]
+
+
+@dataclass(frozen=True)
+class AspectEdit(Edit):
+    """Gives every image an aspect of a donor: of the cued class, or of another."""
+
+    give: Give
+
+    def apply(self, scenes: Scenes, is_given: np.ndarray, rng: np.random.Generator) -> torch.Tensor:
+        drawn = (_drawn(each, len(is_given), rng) for each in (self.having, self.lacking))
+        pixels, donors = scenes.pixels.float(), _either(is_given, *drawn)
+        edited = self.give(pixels, donors.pixels)
+        return within_range_of(torch.stack([pixels, donors.pixels], dim=1), edited[:, None])[:, 0]
+
+
+def _give_pattern(
+    pattern: torch.Tensor, images: torch.Tensor, others: torch.Tensor
+) -> torch.Tensor:
+    """Give each image as much of a fixed pattern as the other has."""
+    amounts = ((others - images) * pattern).sum(dim=(1, 2, 3), keepdim=True)
+    return images + amounts * pattern
+
+
+def aspect_edit(aspect: str, having: Scenes, lacking: Scenes) -> AspectEdit:
+    """Return the edit of one of the audit's `ASPECTS`, or of the donors' fixed pattern."""
+    if aspect != "pattern":
+        return AspectEdit(having, lacking, ASPECTS[aspect])
+    sides = (donors.pixels.float().cpu().numpy() for donors in (having, lacking))
+    pattern = torch.from_numpy(fixed_pattern.difference(*sides)).to(having.pixels.device)
+    pattern /= pattern.norm().clamp(min=_FAINTEST)
+    return AspectEdit(having, lacking, partial(_give_pattern, pattern))
+
+
+def counterfactuals(
+    edits: Sequence[Edit], scenes: Scenes, rng: np.random.Generator, is_given: bool | None = None
+) -> torch.Tensor:
+    """Apply each edit in turn. By default, a coin decides for each image and cause."""
+    for edit in edits:
+        coins = rng.random(len(scenes.pixels)) < 0.5
+        flags = coins if is_given is None else np.full_like(coins, is_given)
+        scenes = scenes._replace(pixels=edit.apply(scenes, flags, rng))
+    return scenes.pixels.float()

@@ -1,0 +1,74 @@
+"""Checking a repaired model as the old one was checked, on a sample of the same images."""
+
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids._progress import log
+from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.audits.audit import complete_audit
+from eclad_rapids.audits.results import SECTION, Audit
+from eclad_rapids.comparison.overlap import measure_overlap
+from eclad_rapids.comparison.review_transfer import carry_review
+from eclad_rapids.execution.pool_choice import open_pool
+from eclad_rapids.methods.extract import complete_run
+from eclad_rapids.options.checks import AuditOptions
+from eclad_rapids.options.repairs import RepairOptions
+from eclad_rapids.options.shared import WorkerOptions
+from eclad_rapids.pipeline.inputs import Inputs
+from eclad_rapids.pipeline.output import Output
+from eclad_rapids.runs.run import Run
+from eclad_rapids.runs.stored_run import StoredRun
+
+_IMAGES, _MIN_PER_CLASS = 128, 12
+
+
+def sample_to_check(run: StoredRun, trained_on: np.ndarray) -> np.ndarray:
+    """Draw some of the run's images of each class. Those with other digests come first."""
+    rng = random_generator(run.plan.settings.seed, Stream.REPAIR_CHECKED_IMAGES)
+    is_trained_on = np.isin(run.store.read("image_digest"), trained_on)
+    order = np.lexsort((rng.random(run.plan.n_images), is_trained_on))
+    per_class = max(_MIN_PER_CLASS, _IMAGES // run.plan.n_classes)
+    return np.sort(pd.Series(order).groupby(run.classes()[order]).head(per_class).to_numpy())
+
+
+def check_again(
+    run: StoredRun, repaired: Inputs, sample: np.ndarray, out: Path, options: RepairOptions
+) -> Audit:
+    """Extract and audit with the run's own settings, and carry its review over."""
+    log.info("Checking the new model on %d of the run's images", len(sample))
+    images = replace(repaired.images, digests=None).subset(sample.tolist())
+    settings = run.plan.settings
+    if run.traits.uses_lads:  # Nothing here reads them again.
+        settings = replace(settings, descriptors="recompute")
+    plan = replace(run.plan, settings=replace(settings, jpeg_decoder="host"), n_images=len(sample))
+    model, weights = repaired.source.model, repaired.source.weights
+    with open_pool(options) as pool:
+        module, _ = repaired.source.load()  # A worker rearranges the module that it gets.
+        inputs = replace(repaired, module=module, images=images)
+        complete_run(Output(out, overwrite=True), plan, inputs, pool, None)
+    where = {field.name: getattr(options, field.name) for field in fields(WorkerOptions)}
+    origin: dict[str, Any] = {"model": model, "weights": weights, "transform": options.transform}
+    origin["data"] = options.data if run.image_root is None else None
+    complete_audit(AuditOptions(out, seeds=0, **where, **origin, **_as_audited(run)), reuse=False)
+    if run.review:
+        checked = StoredRun.open(out)
+        carry_review(run, checked, measure_overlap(run, checked))
+    return Audit(Run(out))
+
+
+def _as_audited(run: StoredRun) -> dict[str, Any]:
+    """Return the groups and the masks that the run's audit has used."""
+    if (details := run.attributes.get(SECTION)) is None:
+        return {}
+    masks = details.get("mask_options")
+    if details["masks"] is not None and not (masks and Path(masks["masks"]).is_dir()):
+        log.warning(
+            "The fresh check uses no masks, since the run's have moved or its audit is an older "
+            "one. Run `eclad audit --masks` on the fresh check's store to add them."
+        )
+        masks = None
+    return {"group": details["group"]} | (masks or {"ignore_masks": True})

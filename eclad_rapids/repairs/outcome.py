@@ -1,0 +1,223 @@
+"""Judging a repair by its proof and its fresh check, in plain words."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from eclad_rapids._formatting import percent
+from eclad_rapids.audits.effects import SMALLEST_EFFECT, Interval
+from eclad_rapids.audits.findings.finding import DOUBT, SHORTCUT
+from eclad_rapids.audits.findings.whole_image import MIN_FLIPS
+from eclad_rapids.audits.proportions import difference_interval, share_interval
+from eclad_rapids.audits.results import Audit
+from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Answers, Experiment
+
+NOTHING_ELSE, STILL_RELIES, HARMED, OTHER_SHORTCUT, INCONCLUSIVE, UNUSED, REPAIRED = OUTCOMES = (
+    "nothing-else",
+    "still-relies",
+    "harmed",
+    "other-shortcut",
+    "inconclusive",
+    "unused",
+    "repaired",
+)
+"""The outcomes, from the worst. Only the last two pass."""
+
+_CHANCE = 0.5  # of telling one class from the rest
+_LITTLE_LEFT = 1 / 3  # of the old model's lead over chance
+_TRAIN_MORE = "Repair again with more --steps, and without --last-layer if you gave it."
+
+
+class Conclusion(NamedTuple):
+    """Holds an outcome, the reason for it, and what to do next."""
+
+    outcome: str
+    verdict: str
+    next_step: str
+
+
+def conclude(answers: Answers, check: Audit) -> Conclusion:
+    """Return the worst conclusion that the measurements allow."""
+    found = [
+        *_what_is_left(answers),
+        *_remaining_reliance(answers),
+        *_harm(answers),
+        *_fresh_shortcut(answers, check),
+        _success(answers, check),
+    ]
+    return min(found, key=lambda each: OUTCOMES.index(each.outcome))
+
+
+def _points(interval: Interval) -> str:
+    mean, low, high = (f"{100 * value:z.0f}" for value in interval)
+    return f"{mean} points (from {low} to {high})"
+
+
+def _share(interval: Interval) -> str:
+    return f"{percent(interval.mean)} (from {percent(interval.low)} to {percent(interval.high)})"
+
+
+def _subject(experiment: Experiment) -> str:
+    *others, last = (cause.label for cause in experiment.causes)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _sides(answers: Answers, experiment: Experiment) -> list[np.ndarray]:
+    """Return the rows of the cued class, and those of all others."""
+    is_cued = answers.classes == experiment.cued_class
+    return [np.flatnonzero(is_cued), np.flatnonzero(~is_cued)]
+
+
+def _tells_cued_class(answers: Answers, model: int, experiment: Experiment) -> list[np.ndarray]:
+    """Say for both `_sides` and both edits whether a model is right about that class."""
+    top = answers.top[model, [experiment.given, experiment.removed]]
+    says_cued = top == answers.plan.class_outputs[experiment.cued_class]
+    cued, others = _sides(answers, experiment)
+    return [says_cued[:, cued], ~says_cued[:, others]]
+
+
+def accuracy_left(answers: Answers) -> Interval:
+    """Return how well the new model tells the cued class from the rest, once no cause does."""
+    experiment = answers.experiments[-1]
+    sides = zip(
+        _tells_cued_class(answers, AFTER, experiment), _sides(answers, experiment), strict=True
+    )
+    shares = [share_interval(hits.mean(axis=0), answers.units[rows]) for hits, rows in sides]
+    means, lows, highs = np.transpose(shares)
+    below, above = math.hypot(*(means - lows)) / 2, math.hypot(*(highs - means)) / 2
+    return Interval(means.mean(), means.mean() - below, means.mean() + above)
+
+
+def _what_is_left(answers: Answers) -> Iterator[Conclusion]:
+    experiment, left = answers.experiments[-1], accuracy_left(answers)
+    at_best = [hits.mean(axis=1).max() for hits in _tells_cued_class(answers, BEFORE, experiment)]
+    name = answers.plan.class_names[experiment.cued_class]
+    measured = (
+        f"With no help from {_subject(experiment)}, it tells “{name}” from the rest in "
+        f"{_share(left)} of the images, where chance is {percent(_CHANCE)}."
+    )
+    if left.mean - _CHANCE < _LITTLE_LEFT * (np.mean(at_best) - _CHANCE):
+        yield Conclusion(
+            NOTHING_ELSE,
+            f"The model has found little else to go on. {measured}",
+            f"{_TRAIN_MORE} If that changes nothing, these images cannot teach the classes, and "
+            "you need others.",
+        )
+    elif left.low <= _CHANCE:
+        yield Conclusion(
+            INCONCLUSIVE,
+            f"The proof cannot show that the model has anything else to go on. {measured}",
+            "Give more images with --test.",
+        )
+
+
+def _largest_reliance(answers: Answers, model: int, experiment: Experiment) -> tuple[str, Interval]:
+    """Return the class, or the pool of all but the cued one, with the surest reliance."""
+    groups = {f"“{name}”": rows for name, rows in answers.by_class()}
+    if len(groups) > 2:
+        groups["the other classes"] = _sides(answers, experiment)[1]
+    found = {name: answers.reliance(model, experiment, rows) for name, rows in groups.items()}
+    return max(found.items(), key=lambda item: (item[1].low, item[1].mean))
+
+
+def _remaining_reliance(answers: Answers) -> Iterator[Conclusion]:
+    for experiment in answers.experiments:
+        subject = _subject(experiment)
+        name, reliance = _largest_reliance(answers, AFTER, experiment)
+        pooled = (answers.reliance(AFTER, experiment, rows) for rows in _sides(answers, experiment))
+        widest = max(pooled, key=lambda each: each.high)
+        if reliance.low > SMALLEST_EFFECT:
+            yield Conclusion(
+                STILL_RELIES,
+                f"The model still relies on {subject}, which moves the accuracy on {name} by "
+                f"{_points(reliance)}.",
+                f"{_TRAIN_MORE} If the pictures show that an edit also moves a real cause, leave "
+                "that edit out with --remove.",
+            )
+        elif widest.high > MIN_FLIPS:
+            yield Conclusion(
+                INCONCLUSIVE,
+                f"The proof cannot rule out that the model still relies on {subject}, which moves "
+                f"the accuracy by {_points(widest)}.",
+                "Give more images with --test, or repair again with more --steps.",
+            )
+
+
+def _harm(answers: Answers) -> Iterator[Conclusion]:
+    """Yield a loss of accuracy beyond what the old model owed to the causes."""
+    experiment = answers.experiments[-1]
+    as_is, given, removed = answers.is_right[BEFORE, [UNEDITED, *experiment.versions.values()]]
+    unaided = as_is & given & removed
+    for name, rows in answers.by_class():
+        now = answers.is_right[AFTER, UNEDITED, rows]
+        loss = difference_interval(unaided[rows], now, answers.units[rows])
+        if loss.low > SMALLEST_EFFECT:
+            yield Conclusion(
+                HARMED,
+                f"The repair has lowered the accuracy on “{name}” by {_points(loss)}, beyond what "
+                f"the model owed to {_subject(experiment)}.",
+                "Repair again with a lower --learning-rate, or with more images in --train.",
+            )
+
+
+def _fresh_shortcut(answers: Answers, check: Audit) -> Iterator[Conclusion]:
+    causes = answers.experiments[-1].causes
+    shortcuts = [each for each in check._verdict.findings if each.outcome == SHORTCUT]
+    for finding in shortcuts:
+        verdict = f"A fresh check finds a shortcut in the new model: {finding.cause}."
+        if any(finding.kind == cause.subject for cause in causes):
+            yield Conclusion(STILL_RELIES, verdict, _TRAIN_MORE)
+        else:
+            next_step = (
+                "Look at the fresh check's report. If that is no real cause, repair again from "
+                "the fresh check's store, with --flagged."
+            )
+            yield Conclusion(OTHER_SHORTCUT, verdict, next_step)
+
+
+def _success(answers: Answers, check: Audit) -> Conclusion:
+    subject = _subject(answers.experiments[-1])
+    checked = "A fresh check finds no shortcut."
+    if doubts := [each.cause for each in check._verdict.findings if each.outcome == DOUBT]:
+        checked = f"A fresh check finds no shortcut, but has doubts: {'; '.join(doubts)}."
+    old = [_largest_reliance(answers, BEFORE, each)[1] for each in answers.experiments]
+    if not any(reliance.low > 0 for reliance in old):
+        return Conclusion(
+            UNUSED,
+            f"On these images, neither the old nor the new model relies on {subject}. {checked}",
+            "See in the pictures whether the edits catch the thing that you mean. If they do, the "
+            "old weights needed no repair.",
+        )
+    return Conclusion(
+        REPAIRED,
+        f"The model no longer relies on {subject}. {checked}",
+        "Compare the two runs, and test the new model on images from another source.",
+    )
+
+
+def finding_sentences(answers: Answers, check: Audit) -> Iterator[str]:
+    """Yield what the proof has measured, and what the fresh check is concerned about."""
+    before, after = (answers.accuracy(model, UNEDITED) for model in (BEFORE, AFTER))
+    yield (
+        f"On {len(answers.classes):,} unedited images that the repair never trained on, the "
+        f"accuracy was {_share(before)}, and is now {_share(after)}."
+    )
+    for experiment in answers.experiments:
+        (name, old), (new_name, new) = (
+            _largest_reliance(answers, model, experiment) for model in (BEFORE, AFTER)
+        )
+        yield (
+            f"Giving and removing {_subject(experiment)} moved the accuracy on {name} by "
+            f"{_points(old)}. The most now is {_points(new)}, on {new_name}."
+        )
+    last = answers.experiments[-1]
+    yield (
+        f"With no help from {_subject(last)}, the new model tells "
+        f"“{answers.plan.class_names[last.cued_class]}” from the rest in "
+        f"{_share(accuracy_left(answers))} of the images. Any other difference between the "
+        "classes' images, such as their source, counts towards that."
+    )
+    alarms = (each for each in check.checks if each["outcome"] in (SHORTCUT, DOUBT))
+    yield from (f"The fresh check ({each['outcome']}): {each['text']}" for each in alarms)

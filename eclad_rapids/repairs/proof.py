@@ -1,0 +1,93 @@
+"""Running the old and the new model on counterfactuals of images that the repair never saw."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from eclad_rapids._progress import track
+from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.backend.device import Device, slices
+from eclad_rapids.execution.batching import Batching, retry_on_out_of_memory
+from eclad_rapids.images.previews import preview_of_levels
+from eclad_rapids.methods.base.engine import network_for
+from eclad_rapids.pipeline.budget import default_batch_size
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.repairs.answers import Answers, Example, experiments_on
+from eclad_rapids.repairs.causes import Cause
+from eclad_rapids.repairs.edits import Edit, counterfactuals
+from eclad_rapids.repairs.masked_images import MaskedImages, Scenes
+
+_EDITED_AT_ONCE = 32  # This is fixed, so that every device draws the same donors.
+
+
+class Answerer:
+    """Runs a model on a device as its run did. It takes the module over."""
+
+    def __init__(self, module: nn.Module, plan: Plan, device: Device) -> None:
+        self.device = device
+        self.batching = Batching(device, default_batch_size(device.kind, plan.n_pixels))
+        with device.computing():
+            self._network = network_for(module, plan, device.torch)
+
+    @retry_on_out_of_memory
+    def top_outputs(self, versions: torch.Tensor) -> np.ndarray:
+        """Return the (version, image) answers for (version, image, y, x, channel) pixels."""
+        pixels = versions.flatten(0, 1)
+        parts = slices(len(pixels), self.batching.batch_size)
+        logits = [self._network.forward(pixels[p], differentiate=False).logits for p in parts]
+        return torch.cat(logits).argmax(dim=1).view(versions.shape[:2]).cpu().numpy()
+
+
+@dataclass(frozen=True)
+class Proof:
+    """Holds the images that the repair never saw, and an edit for each cause."""
+
+    plan: Plan
+    causes: Sequence[Cause]
+    edits: Sequence[Edit]
+    images: MaskedImages
+    seed: int
+
+    def answers_of(
+        self, modules: Sequence[nn.Module], units: np.ndarray, device: Device
+    ) -> Answers:
+        """Show the old and the new model every version of each image."""
+        images = self.images
+        answerers = [Answerer(copy.deepcopy(module), self.plan, device) for module in modules]
+        pictured = _rows_to_picture(images.classes, self.causes)
+        parts = slices(len(images), _EDITED_AT_ONCE)
+        read = images.read_ahead([images.positions[part] for part in parts], device)
+        outputs, examples = [], []
+        for part, scenes in track(zip(parts, read, strict=True), "Testing the repair", len(parts)):
+            with device.computing():
+                versions = self._versions(scenes.on(device), part.start)
+            outputs.append([answerer.top_outputs(versions) for answerer in answerers])
+            for row in pictured[(pictured >= part.start) & (pictured < part.stop)].tolist():
+                shown = map(preview_of_levels, versions[:, row - part.start].cpu().numpy())
+                name = images.source.names[images.positions[row]]
+                examples.append(Example(row, name, np.stack(list(shown))))
+        top = np.concatenate(outputs, axis=2)
+        return Answers(self.plan, experiments_on(self.causes), images.classes, units, top, examples)
+
+    def _versions(self, scenes: Scenes, first_row: int) -> torch.Tensor:
+        """Return some images as they are, and with and without the causes of each experiment.
+
+        Both edits of an image have their seams in the same places, so each is the other's control.
+        """
+        versions = [scenes.pixels.float()]
+        for experiment in experiments_on(self.causes):
+            edits = [self.edits[self.causes.index(cause)] for cause in experiment.causes]
+            for is_given in (True, False):
+                rng = random_generator(self.seed, Stream.REPAIR_PROOF, first_row)
+                versions.append(counterfactuals(edits, scenes, rng, is_given))
+        return torch.stack(versions)
+
+
+def _rows_to_picture(classes: np.ndarray, causes: Sequence[Cause]) -> np.ndarray:
+    """Return the first image of each cued class and of another, whatever the models make of it."""
+    sides = (classes == cause.cued_class for cause in causes)
+    return np.unique([(is_cued.argmax(), is_cued.argmin()) for is_cued in sides])

@@ -1,0 +1,159 @@
+"""`repair`: from a run and its shortcuts to new weights, and the proof that they work."""
+
+import copy
+import hashlib
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids._files import is_path
+from eclad_rapids._progress import log
+from eclad_rapids.backend.device import Device, choose_device, open_device
+from eclad_rapids.errors import some_of
+from eclad_rapids.options.declaration import warn_if_given
+from eclad_rapids.options.repairs import RepairOptions
+from eclad_rapids.options.signatures import takes_options
+from eclad_rapids.pipeline.inputs import Inputs
+from eclad_rapids.pipeline.original_inputs import inputs_of_run
+from eclad_rapids.repairs.causes import Cause, choose_causes
+from eclad_rapids.repairs.division import Part, divide_images
+from eclad_rapids.repairs.donors import edits_for
+from eclad_rapids.repairs.fine_tuning import Schedule, fine_tune, most_images, schedule_for
+from eclad_rapids.repairs.fresh_check import check_again, sample_to_check
+from eclad_rapids.repairs.masked_images import (
+    MaskedImages,
+    pinned,
+    with_located_masks,
+    with_stored_masks,
+)
+from eclad_rapids.repairs.new_weights import NewWeights
+from eclad_rapids.repairs.outcome import conclude, finding_sentences
+from eclad_rapids.repairs.proof import Proof
+from eclad_rapids.repairs.results import Repair, check_store_of
+from eclad_rapids.repairs.side_effects import without_side_effects
+from eclad_rapids.runs.run import reopen_run
+from eclad_rapids.runs.stored_run import StoredRun
+
+
+@takes_options(RepairOptions)
+def repair(options: RepairOptions) -> Repair:
+    """Teach a run's model to ignore some concepts or aspects, and test whether that worked.
+
+    A copy of the model is fine-tuned on images into which they are pasted, or out of which they are
+    taken, whatever the class. The proof uses other images, and a fresh check follows. The new
+    weights have the old ones' keys, and are written even if the repair has failed. If the call is
+    interrupted after the fine-tuning, calling again goes on with the proof.
+
+    Returns
+    -------
+    Repair
+        The outcome, and the figures behind it.
+
+    Examples
+    --------
+    >>> import timm
+    >>> import eclad_rapids as eclad
+    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
+    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
+    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
+    >>> result = eclad.repair(run, remove="frame", out="fixed.safetensors", model=model, steps=2)
+    >>> result.failed  # Two steps and two images prove nothing.
+    True
+    >>> fixed = eclad.load_model("resnet10t", result.weights)
+    """
+    run = reopen_run(options.run)
+    causes = choose_causes(run, options.remove, flagged=options.flagged)
+    if not (is_path(options.train) or is_path(options.test)):
+        warn_if_given(options, "pattern", "without a folder or a manifest in --train or --test")
+    old = inputs_of_run(run.store, run.plan, options, sample_to_check(run, np.arange(0)))
+    old = replace(old, images=pinned(old.images, run))
+    weights = NewWeights(Path(options.out).absolute(), old, run, overwrite=options.overwrite)
+    plan, seed, copy_of_old = run.plan, options.seed, partial(copy.deepcopy, old.module)
+    with closing(open_device(choose_device(options.device), plan.settings.precision)) as device:
+        division = divide_images(run, old.images, options, most_images(options), device)
+        train, test = (_with_masks(run, causes, old, part, device) for part in division)
+        edits = edits_for(plan, causes, [train], device, seed)
+        causes, edits, remarks = without_side_effects(plan, causes, edits, copy_of_old, device)
+        sample = sample_to_check(run, division.train.digests)
+        # The proof's donors are the run's, which are known to have the causes.
+        donors = [part for part in (test, train) if part.source is old.images]
+        donors = donors or [with_stored_masks(run, causes, old.images, sample)]
+        proof = Proof(plan, causes, edits_for(plan, causes, donors, device, seed), test, seed)
+
+        schedule = schedule_for(options, len(train))
+        record = _record(run, causes, schedule, division.train)
+        if weights.already_hold(record):
+            log.info("%s already holds this repair's weights", weights.path)
+        else:
+            labels = some_of((cause.label for cause in causes), 20)
+            log.info(
+                "Removing %s on %d images, with %d for the proof", labels, len(train), len(test)
+            )
+            module = copy_of_old()
+            fine_tune(module, run, train, edits, schedule, device)
+            weights.write(module, record, division.train.digests)
+        new = weights.load()
+        answers = proof.answers_of((old.module, new.module), division.test.units, device)
+    check = check_again(run, new, sample, check_store_of(weights.path), options)
+    conclusion = conclude(answers, check)
+    weights.write(new.module, record | {"outcome": conclusion.outcome}, division.train.digests)
+    origin = {"run": run.path, "old_weights": old.card.weights or old.card.name}
+    return Repair(
+        weights=weights.path,
+        removed=tuple(cause.subject for cause in causes),
+        **conclusion._asdict(),
+        findings=[*finding_sentences(answers, check), *remarks, *_flattery(old, division.test)],
+        accuracy=answers.accuracy_table(),
+        reliance=answers.reliance_table(),
+        check=check,
+        _answers=answers,
+        _settings=origin | record["training"],
+    )
+
+
+def _with_masks(
+    run: StoredRun, causes: Sequence[Cause], old: Inputs, part: Part, device: Device
+) -> MaskedImages:
+    if part.source is old.images:
+        return with_stored_masks(run, causes, part.source, part.positions)
+    load_model = partial(copy.deepcopy, old.module)
+    return with_located_masks(run, causes, part.source, part.positions, load_model, device)
+
+
+def _record(
+    run: StoredRun, causes: Sequence[Cause], schedule: Schedule, train: Part
+) -> dict[str, Any]:
+    """Return what the new weights say about this repair. It decides their values."""
+    images = train.digests.astype("<u8").tobytes() + train.source.classes[train.positions].tobytes()
+    removed = [
+        {
+            "concept" if cause.is_concept else "aspect": cause.subject,
+            "label": cause.label,
+            "class": run.plan.class_names[cause.cued_class],
+        }
+        for cause in causes
+    ]
+    return {
+        "removed": removed,
+        "run": run.store.identity,
+        "training": schedule._asdict() | {"images": len(train.positions)},
+        "images": hashlib.sha256(images).hexdigest(),
+        "outcome": None,
+    }
+
+
+def _flattery(old: Inputs, test: Part) -> list[str]:
+    """Say how many of the proof's images the old model was trained on, if its weights tell."""
+    if old.card.trained_on is None:
+        return []
+    seen = int(np.isin(test.digests, np.array(old.card.trained_on, np.uint64)).sum())
+    sentence = (
+        f"The old model was trained on {seen:,} of the proof's images, which may flatter both "
+        "models. Give new images with --test."
+    )
+    return [sentence] if seen else []

@@ -1,0 +1,74 @@
+"""The page of a comparison."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from eclad_rapids._formatting import records
+from eclad_rapids.comparison.concepts import GAINED, LOST, STRONGER
+from eclad_rapids.comparison.results import DOCUMENT, PAGE, Comparison
+from eclad_rapids.errors import InputError
+from eclad_rapids.report import pictures
+from eclad_rapids.report.case_pictures import CasePictures
+from eclad_rapids.report.pages import check_page_path, render, write_page
+from eclad_rapids.report.tiles import typical_tiles
+from eclad_rapids.runs.stored_run import StoredRun
+
+_MAX_ROWS, _MAX_PICTURED, _TILES = 100, 12, 6
+_MAX_IMAGES, _IMAGE_SIDE = 48, 320
+
+
+def check_folder(folder: Path, runs: Iterable[StoredRun]) -> None:
+    """Refuse a folder in which a comparison would replace anything but an earlier one."""
+    if any(folder.resolve().is_relative_to(run.path.resolve()) for run in runs):
+        raise InputError(f"{folder} lies inside a store. Choose another --out.")
+    check_page_path(folder / PAGE)
+    if (folder / DOCUMENT).exists() and not (folder / PAGE).exists():
+        raise InputError(f"{folder / DOCUMENT} exists without its page. Choose another --out.")
+
+
+def write_comparison_page(result: Comparison) -> None:
+    first, second = result._runs
+    concepts = records(result.concepts)
+    changed = [row for row in concepts if row["change"]]
+    accuracy = result.accuracy.assign(size=-abs(result.accuracy["low"] + result.accuracy["high"]))
+    accuracy.at[0, "size"] = -3  # The row of all images stays first.
+    page = render(
+        "comparison.html",
+        result=result,
+        first=first,
+        second=second,
+        measure="Effect" if result._is_tested else "Importance",
+        pictured=[_pictured(row, result) for row in changed[:_MAX_PICTURED]],
+        concepts=concepts[:_MAX_ROWS],
+        findings=records(result.findings),
+        accuracy=records(accuracy.sort_values("size", kind="stable")[:_MAX_ROWS]),
+        images=list(_changed_images(result)),
+    )
+    write_page(result.folder / PAGE, page)
+
+
+def _pictured(row: dict[str, Any], result: Comparison) -> dict[str, Any]:
+    """Outline a changed concept in its examples, from the run in which it is the stronger."""
+    is_later = row["change"] == STRONGER
+    run, concept = (
+        (result._runs[1], row["concept_b"]) if is_later else (result._runs[0], row["concept_a"])
+    )
+    word = row["status"] if row["status"] in (LOST, GAINED) else row["change"]
+    tiles = typical_tiles(run, concept, _TILES)
+    return {
+        "title": f"{word.capitalize()}: {run.review.label(concept)} of {run.path.name}",
+        "tiles": [(t.name, pictures.jpeg_uri(pictures.outlined(t.pixels, t.mask))) for t in tiles],
+    }
+
+
+def _changed_images(result: Comparison) -> Iterator[dict[str, Any]]:
+    """Yield the first images whose answer has changed, with a picture if either run has one."""
+    if result.images.empty:
+        return
+    readers = [CasePictures(run, None) for run in result._runs]
+    for row in records(result.images[:_MAX_IMAGES]):
+        found = readers[1].picture(row["image_b"]) or readers[0].picture(row["image_a"])
+        if found is not None:
+            found.picture.thumbnail((_IMAGE_SIDE, _IMAGE_SIDE))
+        yield row | {"src": found and pictures.jpeg_uri(found.picture)}

@@ -1,0 +1,86 @@
+"""The page with a repair's proof."""
+
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids._formatting import records
+from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Answers, Experiment
+from eclad_rapids.repairs.results import Repair
+from eclad_rapids.report.pages import as_text, default_report_path, render
+from eclad_rapids.report.pictures import jpeg_uri
+
+_MAX_CLASSES = 12
+
+
+def repair_page(result: Repair) -> str:
+    answers = result._answers
+    classes = classes_to_show(result)
+    accuracy, reliance = (t[t["class"].isin(classes)] for t in (result.accuracy, result.reliance))
+    experiments = [
+        {
+            "label": experiment.label,
+            "names": _version_names(answers, experiment),
+            "accuracy": records(accuracy[accuracy["removed"] == experiment.label]),
+            "reliance": records(reliance[reliance["removed"] == experiment.label]),
+            "examples": _examples(answers, experiment),
+        }
+        for experiment in answers.experiments
+    ]
+    return render(
+        "repair.html",
+        result=result,
+        classes=classes,
+        n_classes=answers.plan.n_classes,
+        unedited=records(accuracy[accuracy["removed"].isna()]),
+        experiments=experiments,
+        check_page=default_report_path(result.check.run.path),
+        settings=as_text({"new_weights": result.weights} | result._settings),
+    )
+
+
+def classes_to_show(result: Repair) -> list[str]:
+    """Return all classes, or of many the cued ones and those on which a cause has most effect."""
+    names = result._answers.plan.class_names
+    if len(names) <= _MAX_CLASSES:
+        return list(names)
+    cued = [names[experiment.cued_class] for experiment in result._answers.experiments]
+    ranked = result.reliance.sort_values(["after", "before"], ascending=False)["class"]
+    return list(dict.fromkeys([*cued, *ranked]))[:_MAX_CLASSES]
+
+
+def _version_names(answers: Answers, experiment: Experiment) -> dict[str, str]:
+    cause, *others = experiment.causes
+    if others:
+        return {"with": "With all of them", "without": "With none of them"}
+    if cause.is_concept:
+        return {"with": "Pasted in", "without": "Taken out"}
+    name = answers.plan.class_names[cause.cued_class]
+    return {"with": f"With {cause.label} of “{name}”", "without": "With that of another class"}
+
+
+def _examples(answers: Answers, experiment: Experiment) -> list[dict[str, Any]]:
+    """Return three versions each of an image of the cued class and of another class."""
+    names, plan = _version_names(answers, experiment), answers.plan
+    versions = {"Unedited": UNEDITED} | {names[k]: v for k, v in experiment.versions.items()}
+    is_cued = answers.classes == experiment.cued_class
+    shown = []
+    for row in (np.argmax(is_cued), np.argmin(is_cued)):
+        (example,) = (each for each in answers.examples if each.row == row)
+        for caption, version in versions.items():
+            shown.append(
+                {
+                    "src": jpeg_uri(example.pixels[version], 88),
+                    "name": example.name,
+                    "class": plan.class_names[answers.classes[row]],
+                    "caption": caption,
+                    "answers": [
+                        (
+                            plan.output_name(answers.top[m, version, row]),
+                            answers.is_right[m, version, row],
+                        )
+                        for m in (BEFORE, AFTER)
+                    ],
+                }
+            )
+    return shown
