@@ -74,12 +74,12 @@ CUES = {
 }
 
 
-def write_scenes(root, cue=None, per_class=24, *, central=False):
+def write_scenes(root, cue=None, per_class=24, *, central=False, seed=0):
     """Write "sound" and "flawed" images. The latter have a ragged red flaw, and the cue if any.
 
     The flaws' masks go into `masks`, which no command finds by itself.
     """
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     for name in ("flawed", "sound"):
         for index in range(per_class):
             ground = ndimage.gaussian_filter(rng.normal(size=(SIDE, SIDE)), 1.5)

@@ -1,6 +1,7 @@
 """`eclad info`."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -16,15 +17,18 @@ from eclad_rapids.cli.output import (
     describe_study,
     table,
 )
+from eclad_rapids.options.choices import WEIGHTS_SUFFIXES
 
 
 def info(
     run: StorePath,
     verify: Annotated[bool, Option("--verify", help="Also test every chunk's checksum.")] = False,
 ) -> Outcome:
-    """Print the results and settings that a store holds, or the table of a study."""
+    """Print the results and settings that a store holds, a study's table, or weights' repairs."""
     from eclad_rapids.store.group import Store
 
+    if run.suffix.lower() in WEIGHTS_SUFFIXES and run.is_file():
+        return _describe_repairs(run)
     result = eclad.open_result(run)
     if isinstance(result, eclad.StudyResult):
         for store in result.cells["store"].dropna():
@@ -44,3 +48,15 @@ def info(
         log.warning("%s", fallback["message"])
     seconds = {f"seconds in {stage}": time for stage, time in attributes["seconds"].items()}
     return Outcome(outcome.document, f"{outcome.text}\n\n{table((settings | seconds).items())}")
+
+
+def _describe_repairs(path: Path) -> Outcome:
+    from eclad_rapids.models.weights import WeightsFile
+
+    repairs = WeightsFile.read(path).repairs
+    rows = [
+        (", ".join(each["label"] for each in record["removed"]), record["outcome"] or "not tested")
+        for record in repairs
+    ]
+    text = table([("removed", "outcome"), *rows]) if rows else "These weights record no repair."
+    return Outcome({"weights": str(path.absolute()), "repairs": repairs}, text)

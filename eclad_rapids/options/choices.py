@@ -15,3 +15,4 @@ INTERPOLATIONS: tuple[str, ...] = get_args(Interpolation)
 
 MAX_CONCEPTS = 4096
 MAX_CLASSES = 32_768
+WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")  # that `repair` writes

@@ -36,9 +36,12 @@ def sample_to_check(run: StoredRun, trained_on: np.ndarray) -> np.ndarray:
 
 
 def check_again(
-    run: StoredRun, repaired: Inputs, sample: np.ndarray, out: Path, options: RepairOptions
+    run: StoredRun, repaired: Inputs, sample: np.ndarray, out: Output, options: RepairOptions
 ) -> Audit:
-    """Extract and audit with the run's own settings, and carry its review over."""
+    """Extract and audit with the run's own settings, and carry its review over.
+
+    Unless it is to be overwritten, an earlier check goes on or stays, with any review of its own.
+    """
     log.info("Checking the new model on %d of the run's images", len(sample))
     images = replace(repaired.images, digests=None).subset(sample.tolist())
     settings = run.plan.settings
@@ -49,15 +52,17 @@ def check_again(
     with open_pool(options) as pool:
         module, _ = repaired.source.load()  # A worker rearranges the module that it gets.
         inputs = replace(repaired, module=module, images=images)
-        complete_run(Output(out, overwrite=True), plan, inputs, pool, None)
+        complete_run(out, plan, inputs, pool, None)
     where = {field.name: getattr(options, field.name) for field in fields(WorkerOptions)}
     origin: dict[str, Any] = {"model": model, "weights": weights, "transform": options.transform}
     origin["data"] = options.data if run.image_root is None else None
-    complete_audit(AuditOptions(out, seeds=0, **where, **origin, **_as_audited(run)), reuse=False)
+    complete_audit(
+        AuditOptions(out.path, seeds=0, **where, **origin, **_as_audited(run)), reuse=True
+    )
     if run.review:
-        checked = StoredRun.open(out)
+        checked = StoredRun.open(out.path)
         carry_review(run, checked, measure_overlap(run, checked))
-    return Audit(Run(out))
+    return Audit(Run(out.path))
 
 
 def _as_audited(run: StoredRun) -> dict[str, Any]:

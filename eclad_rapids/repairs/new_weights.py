@@ -17,12 +17,11 @@ from eclad_rapids.models.state_keys import load_state, matched_state
 from eclad_rapids.models.tracing import trace
 from eclad_rapids.models.weights import CARD_ATTRIBUTE, WeightsFile
 from eclad_rapids.models.weights_layout import WeightsLayout
+from eclad_rapids.options.choices import WEIGHTS_SUFFIXES
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.repairs.results import check_store_of
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import read_attributes
-
-_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 
 
 class NewWeights:
@@ -32,9 +31,9 @@ class NewWeights:
         self.path = path
         self._old = old
         self._run = run
-        if path.suffix.lower() not in _SUFFIXES or path.is_dir():
+        if path.suffix.lower() not in WEIGHTS_SUFFIXES or path.is_dir():
             raise InputError(
-                f"--out must be a file that ends in {', '.join(_SUFFIXES)}, not {path}."
+                f"--out must be a file that ends in {', '.join(WEIGHTS_SUFFIXES)}, not {path}."
             )
         self._refuse_originals()
         self._earlier = None if overwrite else self._earlier_record()

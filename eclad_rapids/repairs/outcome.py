@@ -27,6 +27,7 @@ NOTHING_ELSE, STILL_RELIES, HARMED, OTHER_SHORTCUT, INCONCLUSIVE, UNUSED, REPAIR
 
 _CHANCE = 0.5  # of telling one class from the rest
 _LITTLE_LEFT = 1 / 3  # of the old model's lead over chance
+_SIGNS_OF_A_SOURCE = ("size", "aspect", "format")  # kinds of finding about the files
 _TRAIN_MORE = "Repair again with more --steps, and without --last-layer if you gave it."
 
 
@@ -171,17 +172,18 @@ def _fresh_shortcut(answers: Answers, check: Audit) -> Iterator[Conclusion]:
             yield Conclusion(STILL_RELIES, verdict, _TRAIN_MORE)
         else:
             next_step = (
-                "Look at the fresh check's report. If that is no real cause, repair again from "
-                "the fresh check's store, with --flagged."
+                "Look at the fresh check's report. If that is a real cause, mark it with `eclad "
+                "review --expected` in that store, and run this command again. If not, repair "
+                "from that store with --flagged."
             )
             yield Conclusion(OTHER_SHORTCUT, verdict, next_step)
 
 
 def _success(answers: Answers, check: Audit) -> Conclusion:
     subject = _subject(answers.experiments[-1])
-    checked = "A fresh check finds no shortcut."
-    if doubts := [each.cause for each in check._verdict.findings if each.outcome == DOUBT]:
-        checked = f"A fresh check finds no shortcut, but has doubts: {'; '.join(doubts)}."
+    doubts = [each for each in check._verdict.findings if each.outcome == DOUBT]
+    checked = "A fresh check finds no shortcut"
+    checked += f", but has doubts: {'; '.join(each.cause for each in doubts)}." if doubts else "."
     old = [_largest_reliance(answers, BEFORE, each)[1] for each in answers.experiments]
     if not any(reliance.low > 0 for reliance in old):
         return Conclusion(
@@ -190,11 +192,17 @@ def _success(answers: Answers, check: Audit) -> Conclusion:
             "See in the pictures whether the edits catch the thing that you mean. If they do, the "
             "old weights needed no repair.",
         )
-    return Conclusion(
-        REPAIRED,
-        f"The model no longer relies on {subject}. {checked}",
-        "Compare the two runs, and test the new model on images from another source.",
-    )
+    verdict = f"The model no longer relies on {subject}."
+    if any(each.kind in _SIGNS_OF_A_SOURCE for each in doubts):
+        return Conclusion(
+            REPAIRED,
+            f"{verdict} But the classes seem to come from different sources, and these images "
+            "cannot show whether it now goes by the subject or by other traces of the source.",
+            "Do not trust its accuracy until you have tested it on images in which all classes "
+            "come from one source.",
+        )
+    next_step = "Compare the two runs, and test the new model on images from another source."
+    return Conclusion(REPAIRED, f"{verdict} {checked}", next_step)
 
 
 def finding_sentences(answers: Answers, check: Audit) -> Iterator[str]:

@@ -20,6 +20,7 @@ from eclad_rapids.options.repairs import RepairOptions
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.original_inputs import inputs_of_run
+from eclad_rapids.pipeline.output import Output
 from eclad_rapids.repairs.causes import Cause, choose_causes
 from eclad_rapids.repairs.division import Part, divide_images
 from eclad_rapids.repairs.donors import edits_for
@@ -87,7 +88,7 @@ def repair(options: RepairOptions) -> Repair:
 
         schedule = schedule_for(options, len(train))
         record = _record(run, causes, schedule, division.train)
-        if weights.already_hold(record):
+        if is_trained := weights.already_hold(record):
             log.info("%s already holds this repair's weights", weights.path)
         else:
             labels = some_of((cause.label for cause in causes), 20)
@@ -99,7 +100,8 @@ def repair(options: RepairOptions) -> Repair:
             weights.write(module, record, division.train.digests)
         new = weights.load()
         answers = proof.answers_of((old.module, new.module), division.test.units, device)
-    check = check_again(run, new, sample, check_store_of(weights.path), options)
+    store = Output(check_store_of(weights.path), overwrite=not is_trained)
+    check = check_again(run, new, sample, store, options)
     conclusion = conclude(answers, check)
     weights.write(new.module, record | {"outcome": conclusion.outcome}, division.train.digests)
     origin = {"run": run.path, "old_weights": old.card.weights or old.card.name}

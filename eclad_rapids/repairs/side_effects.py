@@ -16,6 +16,7 @@ from torch import nn
 from eclad_rapids._formatting import percent
 from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.audits.effects import SMALLEST_EFFECT
 from eclad_rapids.backend.device import Device
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.repairs.causes import Cause
@@ -56,7 +57,7 @@ def without_side_effects(
         with device.computing():
             evened = [_evened_out(cause, kept[cause], others, given) for given in (True, False)]
             alone, *rest = (_sway(answerer(), edit) for edit in (kept[cause], *evened))
-        if (left := max(rest)) < alone / 2:
+        if (left := max(rest)) < max(alone / 2, SMALLEST_EFFECT):
             del kept[cause]
             remarks.append(
                 f"The audit flagged {cause.label} too, but that gets no edit of its own. "

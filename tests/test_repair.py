@@ -1,0 +1,338 @@
+"""`repair`: each outcome on a model that deserves it, and the images that the proof may use."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import eclad_rapids as eclad
+from eclad_rapids import InputError
+from eclad_rapids.audits.proportions import difference_interval, share_interval
+from eclad_rapids.images.sources import ImageFiles
+from eclad_rapids.models.weights import fingerprint
+from eclad_rapids.repairs import fine_tuning
+from tests import scenes
+from tests.helpers import eclad_cli, eclad_json, snapshot
+from tests.scenes import CUES, OPTIONS, Learner, write_scenes
+from tests.simulated_gpu import REAL_AND_SIMULATED
+
+MODEL = f"{scenes.__file__}:learner"
+QUICK = {"learning_rate": 0.2, "steps": 30, "device": "cpu", "workers": 0}
+
+
+@pytest.fixture(scope="module")
+def tagged(tmp_path_factory):
+    """A checked model that reads a tag, and could read the flaw. Tests must not change it."""
+    root = tmp_path_factory.mktemp("tagged")
+    save_file(Learner().state_dict(), root / "old.safetensors")
+    data = write_scenes(root, "tag", 70)
+    eclad.check(MODEL, data, weights=root / "old.safetensors", out=root / "run.zarr", **OPTIONS)
+    return root
+
+
+@pytest.fixture(scope="module")
+def repaired(tagged, tmp_path_factory):
+    out, before = tmp_path_factory.mktemp("fixed") / "fixed.safetensors", snapshot(tagged)
+    result = eclad.repair(tagged / "run.zarr", flagged=True, model=MODEL, out=out, **QUICK)
+    assert snapshot(tagged) == before
+    return result
+
+
+@pytest.fixture
+def repair(tagged, tmp_path):
+    def run(run=tagged / "run.zarr", **options):
+        defaults = QUICK | {"model": MODEL, "out": tmp_path / "fixed.safetensors"}
+        return eclad.repair(run, **defaults | options)
+
+    return run
+
+
+@pytest.fixture
+def without_training(monkeypatch):
+    """Make a repair leave the weights as they are, and note the images that it would train on."""
+    names = []
+
+    def note(_module, _run, images, *_rest):
+        names.extend(images.source.names[position] for position in images.positions)
+
+    monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", note)
+    return names
+
+
+def true_accuracy(weights, root, cue):
+    """Return the worst accuracy on new images with and without the real cue, in the user's code."""
+    model = Learner()
+    model.load_state_dict(load_file(weights))
+    shares = []
+    for label, folder in enumerate(sorted(write_scenes(root, None, 12).iterdir())):
+        images = np.array([Image.open(file) for file in sorted(folder.iterdir())], float)
+        for _ in range(2):
+            inputs = (torch.tensor(images).float().permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
+            shares.append(float((model(inputs).argmax(dim=1) == label).float().mean()))
+            for image in images:
+                CUES[cue](image, np.random.default_rng(0))
+    return min(shares)
+
+
+def test_the_repaired_model_ignores_the_real_tag(tagged, repaired, tmp_path):
+    assert true_accuracy(tagged / "old.safetensors", tmp_path, "tag") == 0
+    assert true_accuracy(repaired.weights, tmp_path, "tag") >= 0.9
+    assert (repaired.outcome, repaired.failed) == ("repaired", False)
+    assert repaired.check.outcome != "shortcut"
+    table = repaired.accuracy.set_index(["version", "class"])
+    assert table.loc[[("with", "sound"), ("without", "flawed")], "before"].tolist() == [0, 0]
+    assert (table["after"] >= 0.85).all() and (table["images"] == 14).all()
+    assert (table["after_low"] < table["after_high"]).all()
+    assert (repaired.reliance["before_low"] > 0.5).all()
+
+
+def test_a_frame_that_is_flagged_only_for_its_tag_is_not_exchanged(tagged, repaired):
+    audit = eclad.read_audit(tagged / "run.zarr")
+    assert "frame" in {each["kind"] for each in audit.checks if each["outcome"] == "shortcut"}
+    assert repaired.removed == (0,)
+    assert any("flagged the frame too" in text for text in repaired.findings)
+
+
+def test_the_weights_say_what_was_removed(repaired):
+    with safe_open(repaired.weights, "pt") as file:
+        (record,) = json.loads(file.metadata()["eclad_repairs"])
+    assert record["removed"] == [{"concept": 0, "label": "concept 0", "class": "flawed"}]
+    assert record["outcome"] == "repaired"
+    assert "concept 0" in eclad_cli("info", repaired.weights).stdout
+
+
+def test_the_page_shows_the_proof(repaired, open_page):
+    page = open_page(eclad.write_report(repaired))
+    assert repaired.verdict in page.inner_text("#verdict")
+    assert page.locator(".edited img").count() == 6
+    assert page.locator(".edited .wrong").count() == 2  # The old model's two mistakes.
+
+
+def test_the_proof_fails_if_nothing_was_learned(repair, without_training):
+    result = repair(remove=0)
+    assert result.failed and result.check.outcome == "shortcut"
+    assert result.reliance["after"].tolist() == result.reliance["before"].tolist() == [1, 1]
+
+
+def test_it_says_so_if_the_reliance_is_only_weaker(repair, monkeypatch):
+    def half_way(module, *_rest):
+        module.head.weight.copy_(torch.tensor([[4.0, 4.0], [-4.0, -4.0]]))
+        module.head.bias.copy_(torch.tensor([4.0, -4.0]))
+
+    monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", half_way)
+    result = repair(remove=0)
+    assert (result.outcome, result.failed) == ("still-relies", True)
+    assert "“sound”" in result.verdict
+
+
+def test_a_model_with_nothing_else_to_go_on_exits_with_one(checked_scenes, tmp_path):
+    flags = ["--model", f"{scenes.__file__}:reads_blue", "--steps", 5, "--device", "cpu", "--json"]
+    out = tmp_path / "fixed.safetensors"
+    result = eclad_cli("repair", checked_scenes / "sticker.zarr", "--flagged", "--out", out, *flags)
+    document = json.loads(result.stdout)
+    assert (result.exit_code, document["outcome"]) == (1, "nothing-else")
+    assert out.is_file() and (tmp_path / "fixed-repair.html").is_file()
+    assert result.stderr.count("At a rate of") == 3  # It has tried harder before it says so.
+
+
+def test_the_fresh_check_finds_the_shortcut_that_takes_over(tmp_path, monkeypatch):
+    monkeypatch.setitem(CUES, "both", lambda *args: (CUES["tag"](*args), CUES["cast"](*args)))
+    data, model = write_scenes(tmp_path, "both", 60), Learner("blue", ["cast"])
+    run = eclad.check(model, data, out=tmp_path / "run.zarr", **OPTIONS).run
+    options = QUICK | {"remove": 0, "model": model, "out": tmp_path / "fixed.pt"}
+    result = eclad.repair(run, **options)
+    assert (result.outcome, result.failed) == ("other-shortcut", True)
+    assert "colour" in result.verdict
+    assert fingerprint(model) == fingerprint(Learner("blue", ["cast"]))
+    eclad.review(run, expected="frame", reviewer="QA")
+    eclad.review(result.check.run, expected="colour", reviewer="QA")
+    assert eclad.repair(run, **options).outcome == "repaired"
+
+
+@pytest.mark.parametrize(
+    ("cue", "aspect"),
+    [
+        ("cast", "colour"),
+        pytest.param("noise", "texture", marks=pytest.mark.slow),
+        pytest.param("vignette", "lighting", marks=pytest.mark.slow),
+        pytest.param("watermark", "pattern", marks=pytest.mark.slow),
+    ],
+)
+def test_an_aspect_of_the_whole_image_is_removed(tmp_path, cue, aspect):
+    data, model = write_scenes(tmp_path, cue, 60), Learner(cue)
+    run = eclad.check(model, data, out=tmp_path / "run.zarr", **OPTIONS).run
+    result = eclad.repair(run, flagged=True, model=model, out=tmp_path / "fixed.pt", **QUICK)
+    assert (result.removed, result.outcome) == ((aspect,), "repaired")
+    assert result.reliance["before"].min() > 0.8
+
+
+def test_removing_what_is_not_used_is_called_so_and_harm_is_noticed(tmp_path, monkeypatch):
+    data, model = write_scenes(tmp_path, None, 100), Learner("red", ["blue"])
+    run = eclad.extract(model, data, method="evidence", out=tmp_path / "run.zarr", **OPTIONS)
+    options = {"remove": "lighting", "model": model, "device": "cpu", "workers": 0, "steps": 10}
+    result = eclad.repair(run, out=tmp_path / "a.pt", **options)
+    assert (result.outcome, result.failed) == ("unused", False)
+    assert (result.accuracy["after"] == 1).all()
+
+    def harm(module, *_rest):  # It now misses the smaller flaws.
+        module.head.bias.copy_(torch.tensor([-16.0, 16.0]))
+
+    monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", harm)
+    assert eclad.repair(run, out=tmp_path / "b.pt", **options).outcome == "harmed"
+
+
+def test_too_few_images_prove_nothing(repair, tmp_path):
+    result = repair(remove=0, test=write_scenes(tmp_path / "few", "tag", 3))
+    assert (result.outcome, result.failed) == ("inconclusive", True)
+
+
+def test_other_images_can_be_trained_and_tested_on(repair, tmp_path, caplog):
+    train, test = (write_scenes(tmp_path / n, "tag", 30, seed=s) for s, n in enumerate("ab", 1))
+    shutil.copy(train / "sound" / "000.png", test / "sound" / "copy.png")
+    result = repair(remove=0, train=train, test=test, last_layer=True)
+    assert result.outcome == "repaired"
+    assert "1 images are left out of the fine-tuning" in caplog.text
+    assert result.reliance["images"].tolist() == [30, 31]
+    with pytest.raises(InputError, match="Every image to train on is among those for the proof"):
+        repair(remove=0, train=train, test=train, overwrite=True)
+    (test / "sound").rename(test / "good")
+    with pytest.raises(InputError, match="have the classes good, which the run lacks"):
+        repair(remove=0, test=test, overwrite=True)
+
+
+def test_no_twin_or_group_of_a_tested_image_is_trained_on(tmp_path, without_training):
+    data = write_scenes(tmp_path, "tag", 20)
+    for file in sorted(data.glob("*/*.png")):
+        Image.open(file).resize((96, 96), Image.LANCZOS).save(file.with_suffix(".big.png"))
+    names = sorted(file.relative_to(data).as_posix() for file in data.glob("*/*.png"))
+    table = pd.DataFrame({"path": names, "label": [name.partition("/")[0] for name in names]})
+    # A twin is in another lot, so the two together chain four files.
+    table["lot"] = [f"{i // 4}-{i % 2}" for i in range(len(names))]
+    table.to_csv(data / "list.csv", index=False)
+    run = eclad.extract(Learner(), data / "list.csv", out=tmp_path / "run.zarr", **OPTIONS)
+    eclad.repair(run, remove="frame", model=Learner(), group="lot", out=tmp_path / "a.pt", **QUICK)
+    is_trained_on = np.isin(names, without_training).reshape(-1, 4)
+    assert (is_trained_on.all(axis=1) == is_trained_on.any(axis=1)).all()
+    assert is_trained_on.sum() == 64
+
+
+def test_a_manifests_splits_are_obeyed(tmp_path, without_training):
+    data = write_scenes(tmp_path, "tag", 12)
+    names = sorted(file.relative_to(data).as_posix() for file in data.glob("*/*.png"))
+    table = pd.DataFrame({"path": names, "label": [name.partition("/")[0] for name in names]})
+    table.assign(split=["Train", "test"] * 12).to_csv(data / "list.csv", index=False)
+    run = eclad.extract(Learner(), data / "list.csv", out=tmp_path / "run.zarr", **OPTIONS)
+    result = eclad.repair(run, remove="frame", model=Learner(), out=tmp_path / "a.pt", **QUICK)
+    assert without_training == names[::2]
+    assert result.reliance["images"].tolist() == [6, 6]
+
+
+def test_it_reads_only_as_many_images_as_it_can_use(repair, without_training, monkeypatch):
+    monkeypatch.setattr("eclad_rapids.repairs.division._MAX_HELD_OUT", 10)
+    sizes, read_many = [], ImageFiles.read_many
+    monkeypatch.setattr(
+        ImageFiles, "read_many", lambda s, i, d: (sizes.append(len(i)), read_many(s, i, d))[1]
+    )
+    repair(remove=0, steps=2)
+    assert 2 * 24 - 10 <= len(without_training) < 70
+    assert max(sizes) < 140
+
+
+def test_an_interrupted_repair_goes_on_and_other_files_stay(repair, tagged, tmp_path, monkeypatch):
+    def interrupt(*_arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("eclad_rapids.repairs.repair.check_again", interrupt)
+        repair(remove=0)
+    monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", interrupt)
+    assert repair(remove=0).outcome == "repaired"
+    with pytest.raises(InputError, match="add --overwrite"):
+        repair(remove=0, seed=1)
+    (tmp_path / "notes.pt").write_text("mine")
+    with pytest.raises(InputError, match="add --overwrite"):
+        repair(remove=0, out=tmp_path / "notes.pt")
+    with pytest.raises(InputError, match="holds the old weights"):
+        repair(remove=0, out=tagged / "old.safetensors", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Say what to remove"),
+        ({"remove": 99}, "has no concept '99'"),
+        ({"remove": "frme"}, "Did you mean frame"),
+        ({"remove": "padding"}, "No edit of the images can remove 'padding'"),
+        ({"remove": 0, "out": "fixed.onnx"}, "--out must be a file that ends in"),
+        ({"remove": 0, "group": "lot"}, "there is no 'lot'"),
+        ({"remove": 0, "model": None}, "Name it yourself with --model"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_writes_nothing(repair, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        repair(**options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_flagged_follows_the_review(checked_scenes, copy_of, red_run, tmp_path):
+    options = QUICK | {"flagged": True, "out": tmp_path / "a.pt", "steps": 1}
+    with pytest.raises(InputError, match="has no audit"):
+        eclad.repair(red_run, **options)
+    run, model = copy_of(checked_scenes / "flaw.zarr"), scenes.reads_red()
+    with pytest.raises(InputError, match="that a repair can remove is a shortcut"):
+        eclad.repair(run, model=model, **options)
+    eclad.review(run, name={0: "flaw"}, unexpected=["flaw", "lighting"], reviewer="QA")
+    assert eclad.repair(run, model=model, **options).removed == (0, "lighting")
+
+
+def test_a_shortage_of_memory_changes_no_step(repair, tmp_path, monkeypatch):
+    expected = load_file(repair(remove=0, steps=3, out=tmp_path / "a.safetensors").weights)
+    run_for_logits = fine_tuning.run_for_logits
+
+    def cramped(location, module, inputs):
+        if len(inputs) > 6:
+            raise torch.OutOfMemoryError
+        return run_for_logits(location, module, inputs)
+
+    monkeypatch.setattr(fine_tuning, "run_for_logits", cramped)
+    torch.testing.assert_close(load_file(repair(remove=0, steps=3).weights), expected)
+
+
+@pytest.mark.parametrize("where", REAL_AND_SIMULATED)
+def test_a_gpu_gives_the_cpus_repair(repair, repaired, where):
+    result = repair(flagged=True, device=where)
+    assert (result.outcome, result.removed) == ("repaired", (0,))
+    weights = map(load_file, (result.weights, repaired.weights))
+    torch.testing.assert_close(*weights, rtol=0.05, atol=0.05)
+
+
+def test_the_intervals_are_the_published_ones():
+    def images(*counts):
+        return np.repeat([True, False] * (len(counts) // 2), counts)
+
+    assert share_interval(images(81, 182), np.arange(263))[1:] == pytest.approx(
+        (0.2553, 0.3662), abs=1e-4
+    )  # Newcombe (1998), table 2
+    assert share_interval(images(8, 0), np.arange(8) // 2) == share_interval(
+        images(4, 0), np.arange(4)
+    )
+    rng = np.random.default_rng(0)
+    pairs = rng.random((1000, 2, 25)) < np.array([0.95, 0.8])[:, None]
+    found = np.array([difference_interval(*pair, np.arange(25)) for pair in pairs])
+    assert 0.93 < ((found[:, 1] <= 0.15) & (found[:, 2] >= 0.15)).mean() < 0.99
+
+
+def test_compare_names_the_lost_tag(tagged, repaired, copy_of, tmp_path):
+    before = eclad.review(copy_of(tagged / "run.zarr"), name={0: "tag"}, reviewer="QA")
+    runs = (before.path, copy_of(repaired.check.run.path).path)
+    document = eclad_json("compare", *runs, "--out", tmp_path / "out", "--fail-on", "worse")
+    assert document["outcome"] == "better"
+    assert [row["name"] for row in document["concepts"] if row["status"] == "lost"] == ["tag"]
+    backwards = eclad_cli("compare", *runs[::-1], "--out", tmp_path / "out", "--fail-on", "worse")
+    assert backwards.exit_code == 1 and "A new shortcut" in backwards.stdout
