@@ -8,7 +8,7 @@ import pandas as pd
 
 from eclad_rapids._files import make_folder, replacing
 from eclad_rapids._progress import log
-from eclad_rapids.audits.results import read_audit
+from eclad_rapids.audits.results import Audit
 from eclad_rapids.comparison.concepts import concept_changes
 from eclad_rapids.comparison.findings import finding_changes
 from eclad_rapids.comparison.overlap import measure_overlap, shared_images
@@ -18,7 +18,7 @@ from eclad_rapids.comparison.review_transfer import carry_review
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.options.repairs import CompareOptions
 from eclad_rapids.options.signatures import takes_options
-from eclad_rapids.runs.run import refresh_run, reopen_run
+from eclad_rapids.runs.run import Run, refresh_run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 
 _FEW_IMAGES = 20
@@ -65,12 +65,12 @@ def compare(options: CompareOptions) -> Comparison:
         log.info("%s takes over the review of %s", second.path, some_of(carried))
         refresh_run(options.run_b)
         second = StoredRun.open(second.path)
-    concepts = concept_changes(first, second, overlap, tested=not untested)
-    audits = [None if untested else read_audit(run.path) for run in (first, second)]
+    audits = [] if untested else [Audit(Run(run.path)) for run in (first, second)]
+    concepts = concept_changes(first, second, overlap, audits)
     result = Comparison(
         folder=folder,
         concepts=concepts,
-        findings=finding_changes(audits[0], audits[1], overlap, concepts),
+        findings=finding_changes(audits, overlap, concepts),
         accuracy=accuracy_changes(predictions),
         images=changed_images(predictions),
         carried=carried,

@@ -5,12 +5,14 @@ that of its best match alone, but with the most that all of the other run's conc
 its place.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.audits.results import SECTION
+from eclad_rapids.audits.findings.finding import SHORTCUT
+from eclad_rapids.audits.results import SECTION, Audit
 from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.runs.outcomes import CONFIRMED, EXPERIMENTS, INCONCLUSIVE
 from eclad_rapids.runs.stored_run import StoredRun
@@ -19,8 +21,10 @@ from eclad_rapids.runs.summary import HANDFUL
 LOST, GAINED, KEPT, UNMATCHED = STATUSES = ("lost", "gained", "kept", "unmatched")
 WEAKER, STRONGER = "weaker", "stronger"
 
-SEED_NOISE = 0.2  # of an effect, beyond its interval
-_IMPORTANCE_NOISE = 0.5
+# What another seed can move, beyond an effect's interval. A cue that fills the image has no
+# outline, so the seed decides much more of where the concepts of a model that reads it lie.
+_EFFECT_NOISE, _DIFFUSE_NOISE, _IMPORTANCE_NOISE = 0.1, 0.4, 0.5
+_DIFFUSE = ("lighting", "histogram", "colour", "texture")
 _COLUMNS = [
     *("status", "concept_a", "concept_b", "name", "class", "overlap"),
     *("effect_a", "effect_b", "noise", "change"),
@@ -37,13 +41,13 @@ class _Effects(NamedTuple):
     classes: np.ndarray  # their names
 
     @classmethod
-    def of(cls, run: StoredRun, *, tested: bool) -> "_Effects":
-        """Take the experiments' effects if `tested`, or else the sizes of the importances."""
+    def of(cls, run: StoredRun, noise: float | None) -> "_Effects":
+        """Take the experiments' effects, or without their `noise` the sizes of the importances."""
         summary, concepts = run.summary, range(run.n_concepts)
         classes = np.array(
             [summary.class_names[summary.class_to_test(c)] for c in concepts], object
         )
-        if not tested or (table := summary.experiments) is None:
+        if noise is None or (table := summary.experiments) is None:
             size = abs(summary.importance)
             is_used = np.array([summary.evidence_for(each) is not None for each in concepts], bool)
             return cls(size, size - _IMPORTANCE_NOISE, size, is_used, classes)
@@ -59,7 +63,7 @@ class _Effects(NamedTuple):
         is_unknown = np.isnan(high) | (np.isnan(value) & (table["outcome"] == INCONCLUSIVE))
         return cls(
             value,
-            low - SEED_NOISE - (1 - stability) * value,
+            low - noise - (1 - stability) * value,
             np.where(is_unknown, 1, high).clip(0),
             (table["outcome"] == CONFIRMED).to_numpy(),
             classes,
@@ -90,11 +94,21 @@ class _Side(NamedTuple):
         return self.stands_out(concept) and not is_used_there.any()
 
 
+def _effect_noise(audits: Sequence[Audit]) -> float | None:
+    def is_diffuse(audit: Audit) -> bool:
+        alarms = (c for c in audit._verdict.findings if c.outcome == SHORTCUT or c.is_set_aside)
+        return any(finding.kind in _DIFFUSE for finding in alarms)
+
+    if not audits:
+        return None
+    return _DIFFUSE_NOISE if all(map(is_diffuse, audits)) else _EFFECT_NOISE
+
+
 def concept_changes(
-    first: StoredRun, second: StoredRun, overlap: Overlap, *, tested: bool
+    first: StoredRun, second: StoredRun, overlap: Overlap, audits: Sequence[Audit]
 ) -> pd.DataFrame:
-    """Return the table that `Comparison.concepts` describes."""
-    a, b = (_Effects.of(run, tested=tested) for run in (first, second))
+    """Return the table that `Comparison.concepts` describes. `audits` has both, or none."""
+    a, b = (_Effects.of(run, _effect_noise(audits)) for run in (first, second))
     forwards, backwards = _Side(a, b, overlap), _Side(b, a, overlap.reversed)
 
     def best(side: _Side, concept: int) -> int | None:

@@ -1,28 +1,30 @@
 """Which of the audits' findings differ between two runs, and whether by more than a seed would."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
 
 from eclad_rapids.audits.findings.finding import DOUBT, SHORTCUT, UNTESTED, Finding
 from eclad_rapids.audits.results import Audit
-from eclad_rapids.comparison.concepts import SEED_NOISE, STRONGER, WEAKER
+from eclad_rapids.comparison.concepts import STRONGER, WEAKER
 from eclad_rapids.comparison.overlap import Overlap
 
 BETTER, WORSE = "better", "worse"
 
+_SEED_NOISE = 0.2  # in a finding's main figure
 _LEVELS = {SHORTCUT: 2, DOUBT: 1}  # Any other outcome has 0.
 _COLUMNS = ["kind", "concept_a", "concept_b", "outcome_a", "outcome_b", "change", "cause", "text"]
 _ABOUT_A_CONCEPT = ("artefact", "review")
 
 
 def finding_changes(
-    first: Audit | None, second: Audit | None, overlap: Overlap, concepts: pd.DataFrame
+    audits: Sequence[Audit], overlap: Overlap, concepts: pd.DataFrame
 ) -> pd.DataFrame:
     """Return the table that `Comparison.findings` describes. `concepts` is the one of concepts."""
     rows: list[dict[str, Any]] = []
-    if first is not None and second is not None:
+    if audits:
+        first, second = audits
         stronger = set(concepts.loc[concepts["change"] == STRONGER, "concept_b"])
         weaker = set(concepts.loc[concepts["change"] == WEAKER, "concept_a"])
         for alarm, other, is_clear in _raised(second, first, overlap.reversed, stronger):
@@ -73,7 +75,7 @@ def _differ_clearly(finding: Finding, other: Finding | None) -> bool:
         return False
     for name in ("effect", "flips", "evidence_outside"):
         ours, theirs = finding.figures.get(name), other and other.figures.get(name)
-        if ours is not None and theirs is not None and ours - theirs > SEED_NOISE:
+        if ours is not None and theirs is not None and ours - theirs > _SEED_NOISE:
             return True
     return _level(finding) - _level(other) > 1
 

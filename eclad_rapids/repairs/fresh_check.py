@@ -56,9 +56,8 @@ def check_again(
     where = {field.name: getattr(options, field.name) for field in fields(WorkerOptions)}
     origin: dict[str, Any] = {"model": model, "weights": weights, "transform": options.transform}
     origin["data"] = options.data if run.image_root is None else None
-    complete_audit(
-        AuditOptions(out.path, seeds=0, **where, **origin, **_as_audited(run)), reuse=True
-    )
+    arguments = where | origin | _as_audited(run)
+    complete_audit(AuditOptions(out.path, seeds=0, **arguments), reuse=True)
     if run.review:
         checked = StoredRun.open(out.path)
         carry_review(run, checked, measure_overlap(run, checked))
