@@ -16,7 +16,6 @@ def repair(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     """Teach a model to ignore a shortcut, and prove it on other images. Exit with 1 if it fails."""
     from eclad_rapids.repairs.results import check_store_of, page_of
     from eclad_rapids.report.pages import check_page_path
-    from eclad_rapids.report.repair_page import classes_to_show
 
     out = Path(arguments["out"]).absolute()
     if not no_report:
@@ -46,16 +45,6 @@ def repair(arguments: Arguments, no_report: NoReport = False) -> Outcome:
             "report": check_report and str(check_report),
         },
     }
-    shown = result.accuracy[result.accuracy["class"].isin(classes_to_show(result))]
-    rows = [
-        (
-            f"{row['version']} {row['removed'] or ''}",
-            row["class"],
-            row["images"],
-            *(_with_interval(row, model) for model in ("before", "after")),
-        )
-        for row in records(shown)
-    ]
     conclusion = {
         "Outcome": result.outcome,
         "Verdict": result.verdict,
@@ -65,11 +54,28 @@ def repair(arguments: Arguments, no_report: NoReport = False) -> Outcome:
         "Report": report,
     }
     parts = [
-        table([("images", "class", "count", "accuracy before", "accuracy after"), *rows]),
+        _accuracy_table(result),
         "\n".join(map(printable, result.findings)),
         labelled_lines(conclusion),
     ]
     return Outcome(document, "\n\n".join(parts), failed=result.failed)
+
+
+def _accuracy_table(result: "eclad.Repair") -> str:
+    from eclad_rapids.report.repair_page import classes_to_show
+
+    answers = result._answers
+    names = {each.label: answers.version_names(each) for each in answers.experiments}
+    rows = [
+        (
+            names.get(row["removed"], {}).get(row["version"], row["version"]),
+            row["class"],
+            row["images"],
+            *(_with_interval(row, model) for model in ("before", "after")),
+        )
+        for row in records(result.accuracy[result.accuracy["class"].isin(classes_to_show(result))])
+    ]
+    return table([("images", "class", "count", "accuracy before", "accuracy after"), *rows])
 
 
 def _with_interval(row: dict[str, float], model: str) -> str:

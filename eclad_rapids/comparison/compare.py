@@ -76,7 +76,7 @@ def compare(options: CompareOptions) -> Comparison:
         carried=carried,
         warnings=list(_warnings(first, second, untested, predictions)),
         _runs=(first, second),
-        _is_tested=not untested,
+        _outcomes=[audit.outcome for audit in audits],
         _fail_on=options.fail_on,
     )
     for warning in result.warnings:

@@ -16,6 +16,7 @@ from eclad_rapids.runs.stored_run import StoredRun
 SAME, DIFFERENT, MIXED = "same", "different", "mixed"
 PAGE, DOCUMENT = "comparison.html", "comparison.json"
 
+_MILDER = {"doubt": "now only a doubt", "inconclusive": "no longer shown, nor ruled out"}
 _HEADLINES = {
     SAME: "No concept, finding or accuracy differs by more than noise.",
     DIFFERENT: "The runs differ, but neither is shown to be better.",
@@ -70,11 +71,15 @@ class Comparison:
     carried: list[str]
     warnings: list[str]
     _runs: tuple[StoredRun, StoredRun]
-    _is_tested: bool  # whether the effects are those of experiments
+    _outcomes: list[str]  # of both audits, or of none
     _fail_on: str | None
 
     def __repr__(self) -> str:
         return f"<Comparison in {self.folder}: {self.verdict}>"
+
+    @property
+    def _measure(self) -> str:
+        return "effect" if self._outcomes else "importance"
 
     @property
     def changes(self) -> list[dict[str, str]]:
@@ -96,10 +101,16 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        """The conclusion, in a sentence or two."""
+        """The conclusion, in a few sentences."""
         shared = counted(self.accuracy.at[0, "images"], "shared image")
         changed = f"The answer has changed for {len(self.images):,} of {shared}."
-        return f"{_HEADLINES[self.outcome]} {changed}"
+        checked = ""
+        if self._outcomes:
+            old, new = self._outcomes
+            checked = f" The check's outcome went from “{old}” to “{new}”."
+            if old == new:
+                checked = f" The check's outcome is “{new}” for both."
+        return f"{_HEADLINES[self.outcome]}{checked} {changed}"
 
     @property
     def failed(self) -> bool:
@@ -111,7 +122,7 @@ class Comparison:
             if row.change == WORSE:
                 yield WORSE, f"A new {row.outcome_b}: {row.cause}."
             else:
-                rest = "now only a doubt" if row.outcome_b == "doubt" else "gone"
+                rest = _MILDER.get(row.outcome_b, "gone")
                 yield BETTER, f"A {row.outcome_a} is {rest}: {row.cause}."
 
     def _accuracy_changes(self) -> Iterator[tuple[str, str]]:
@@ -121,7 +132,7 @@ class Comparison:
             yield row["change"], f"The accuracy on {where} went from {old} to {new}."
 
     def _concept_changes(self) -> Iterator[tuple[str, str]]:
-        measure = "effect" if self._is_tested else "importance"
+        measure = self._measure
         for row in records(self.concepts.dropna(subset="change")):
             is_weaker = row["change"] == WEAKER
             run, concept = (
@@ -157,7 +168,7 @@ class Comparison:
             "failed": self.failed,
             "run_a": str(self._runs[0].path),
             "run_b": str(self._runs[1].path),
-            "measure": "effect" if self._is_tested else "importance",
+            "measure": self._measure,
             **{name: records(getattr(self, name)) for name in tables},
             "carried": self.carried,
             "warnings": self.warnings,

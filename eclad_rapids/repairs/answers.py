@@ -72,6 +72,16 @@ class Answers:
         for position, rows in pd.Series(self.classes).groupby(self.classes).indices.items():
             yield self.plan.class_names[position], rows
 
+    def version_names(self, experiment: Experiment) -> dict[str, str]:
+        """Return what a table calls the images with and without an experiment's causes."""
+        cause, *others = experiment.causes
+        if others:
+            return {"with": "with all of them", "without": "with none of them"}
+        if cause.is_concept:
+            return {"with": f"{cause.label} pasted in", "without": f"{cause.label} taken out"}
+        name = self.plan.class_names[cause.cued_class]
+        return {"with": f"{cause.label} of “{name}”", "without": f"{cause.label} of another class"}
+
     def accuracy(self, model: int, version: int, rows: Any = slice(None)) -> Interval:
         return share_interval(self.is_right[model, version, rows], self.units[rows])
 

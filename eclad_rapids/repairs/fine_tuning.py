@@ -41,7 +41,7 @@ class Schedule(NamedTuple):
 
     steps: int  # in one round
     batch_size: int
-    learning_rates: list[float]  # one for each round that may be needed
+    rates_to_try: list[float]  # one for each round
     last_layer: bool
     seed: int
 
@@ -57,7 +57,7 @@ def schedule_for(options: RepairOptions, n_images: int) -> Schedule:
     return Schedule(
         steps=int(options.steps or steps),
         batch_size=int(options.batch_size),
-        learning_rates=[float(options.learning_rate)] if options.learning_rate else rates,
+        rates_to_try=[float(options.learning_rate)] if options.learning_rate else rates,
         last_layer=bool(options.last_layer),
         seed=int(options.seed),
     )
@@ -78,7 +78,7 @@ def fine_tune(
     """
     with device.computing(), torch.inference_mode(False), torch.enable_grad():
         trainer = _Trainer(module.to(device.torch), run.plan, schedule, device)
-        for rate in schedule.learning_rates:
+        for rate in schedule.rates_to_try:
             accuracy = trainer.train_round(images, edits, rate)
             log.info("At a rate of %g, it ends with %s of the edits right", rate, percent(accuracy))
             if accuracy >= run.accuracy - _MAX_SHORTFALL:

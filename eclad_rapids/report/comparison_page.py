@@ -31,18 +31,18 @@ def write_comparison_page(result: Comparison) -> None:
     first, second = result._runs
     concepts = records(result.concepts)
     changed = [row for row in concepts if row["change"]]
-    accuracy = result.accuracy.assign(size=-abs(result.accuracy["low"] + result.accuracy["high"]))
-    accuracy.at[0, "size"] = -3  # The row of all images stays first.
+    overall, *by_class = records(result.accuracy)
+    by_class.sort(key=lambda row: -abs(row["accuracy_b"] - row["accuracy_a"]))
     page = render(
         "comparison.html",
         result=result,
         first=first,
         second=second,
-        measure="Effect" if result._is_tested else "Importance",
+        measure=result._measure.capitalize(),
         pictured=[_pictured(row, result) for row in changed[:_MAX_PICTURED]],
         concepts=concepts[:_MAX_ROWS],
         findings=records(result.findings),
-        accuracy=records(accuracy.sort_values("size", kind="stable")[:_MAX_ROWS]),
+        accuracy=[overall, *by_class[:_MAX_ROWS]],
         images=list(_changed_images(result)),
     )
     write_page(result.folder / PAGE, page)

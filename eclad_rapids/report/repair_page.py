@@ -7,7 +7,7 @@ import numpy as np
 from eclad_rapids._formatting import records
 from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Answers, Experiment
 from eclad_rapids.repairs.results import Repair
-from eclad_rapids.report.pages import as_text, default_report_path, render
+from eclad_rapids.report.pages import as_text, render
 from eclad_rapids.report.pictures import jpeg_uri
 
 _MAX_CLASSES = 12
@@ -20,7 +20,7 @@ def repair_page(result: Repair) -> str:
     experiments = [
         {
             "label": experiment.label,
-            "names": _version_names(answers, experiment),
+            "names": answers.version_names(experiment),
             "accuracy": records(accuracy[accuracy["removed"] == experiment.label]),
             "reliance": records(reliance[reliance["removed"] == experiment.label]),
             "examples": _examples(answers, experiment),
@@ -34,7 +34,6 @@ def repair_page(result: Repair) -> str:
         n_classes=answers.plan.n_classes,
         unedited=records(accuracy[accuracy["removed"].isna()]),
         experiments=experiments,
-        check_page=default_report_path(result.check.run.path),
         settings=as_text({"new_weights": result.weights} | result._settings),
     )
 
@@ -49,20 +48,10 @@ def classes_to_show(result: Repair) -> list[str]:
     return list(dict.fromkeys([*cued, *ranked]))[:_MAX_CLASSES]
 
 
-def _version_names(answers: Answers, experiment: Experiment) -> dict[str, str]:
-    cause, *others = experiment.causes
-    if others:
-        return {"with": "With all of them", "without": "With none of them"}
-    if cause.is_concept:
-        return {"with": "Pasted in", "without": "Taken out"}
-    name = answers.plan.class_names[cause.cued_class]
-    return {"with": f"With {cause.label} of “{name}”", "without": "With that of another class"}
-
-
 def _examples(answers: Answers, experiment: Experiment) -> list[dict[str, Any]]:
     """Return three versions each of an image of the cued class and of another class."""
-    names, plan = _version_names(answers, experiment), answers.plan
-    versions = {"Unedited": UNEDITED} | {names[k]: v for k, v in experiment.versions.items()}
+    names, plan = answers.version_names(experiment), answers.plan
+    versions = {"unedited": UNEDITED} | {names[k]: v for k, v in experiment.versions.items()}
     is_cued = answers.classes == experiment.cued_class
     shown = []
     for row in (np.argmax(is_cued), np.argmin(is_cued)):
