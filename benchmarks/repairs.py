@@ -94,7 +94,7 @@ def cued_row(data: CuedData) -> dict[str, Any]:
         return row | {
             "repair": row["before"],
             "last layer": row["before"],
-            "outcome": "not flagged",
+            "repair outcome": "not flagged",
         }
     for way, last_layer in (("last layer", True), ("repair", False)):
         start = time.process_time()
@@ -114,10 +114,10 @@ def cued_row(data: CuedData) -> dict[str, Any]:
 
 
 def clean_row(data: CuedData) -> dict[str, Any]:
-    """Remove the largest concept without effect from a model that has seen no cue."""
+    """Remove the least important unconfirmed concept from a model that has seen no cue."""
     check = _checked(data, "eclad", method="eclad", descriptors="recompute")
     concepts = check.run.concepts
-    concept = concepts.loc[concepts["outcome"] == "without effect", "area"].idxmax()
+    concept = concepts.loc[concepts["outcome"] != "confirmed", "importance"].abs().idxmin()
     result = _repaired(data, check.run, "unused", remove=concept)
     before, after = (
         data.group_accuracies(eclad.load_model(None, each)).mean()
@@ -125,6 +125,7 @@ def clean_row(data: CuedData) -> dict[str, Any]:
     )
     return {
         "seed": data.seed,
+        "importance": concepts.at[concept, "importance"],
         "area": concepts.at[concept, "area"],
         "before": before,
         "after": after,
@@ -161,7 +162,7 @@ def main() -> None:
     cued.to_csv(args.out / "repairs.csv", index=False)
     medians = cued.groupby("cue", sort=False)[_WAYS].median()
     medians.loc["all"] = cued[_WAYS].median()
-    print(f"\nRemoving a concept without effect:\n{clean.round(3).to_string(index=False)}")
+    print(f"\nRemoving an unused concept:\n{clean.round(3).to_string(index=False)}")
     print(f"\nEach model:\n{cued.round(2).to_string(index=False)}")
     print(f"\nThe worst group's median accuracy:\n{medians.round(2).to_string()}")
 

@@ -18,6 +18,8 @@ _PICTURES = {
     "concept.png": ("demo/demo.html", ".concept", ".concept"),
     "evidence.png": ("demo/evidence.html", ".concept", ".concept"),
     "report.png": ("demo/tagged.html", "nav", ".finding"),
+    "repair.png": ("demo/fixed-repair.html", ".edited", ".edited"),
+    "compare.png": ("demo/compared/comparison.html", "#verdict", ".changed + .changed"),
 }
 
 

@@ -68,6 +68,15 @@ def test_two_seeds_of_one_model_do_not_differ(sticker, reseeded, compare):
     assert 0 < result.concepts.at[0, "noise"] < 0.6
 
 
+def test_an_audit_that_could_not_test_clears_nothing(checked_scenes, sticker, tmp_path, compare):
+    options = OPTIONS | {"max_per_class": 4, "out": tmp_path / "few.zarr"}
+    few = eclad.check(Reader("blue"), checked_scenes / "images", **options).run
+    for runs in ((sticker, few), (few, sticker)):
+        result = compare(*runs)
+        assert result.outcome == "same" and len(result.findings) > 0
+        assert any("few.zarr cannot be compared" in text for text in result.warnings)
+
+
 def test_a_new_shortcut_is_worse_although_no_answer_changes(flaw, sticker, compare):
     result = compare(flaw, sticker, fail_on="worse")
     assert (result.outcome, result.failed, len(result.images)) == ("worse", True, 0)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,11 @@ from safetensors.torch import load_file, save_file
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.audits.proportions import difference_interval, share_interval
+from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.models.weights import fingerprint
 from eclad_rapids.repairs import fine_tuning
+from eclad_rapids.repairs.outcome import conclude
 from tests import scenes
 from tests.helpers import eclad_cli, eclad_json, snapshot
 from tests.scenes import CUES, OPTIONS, Learner, write_scenes
@@ -187,6 +190,36 @@ def test_removing_what_is_not_used_is_called_so_and_harm_is_noticed(tmp_path, mo
     assert eclad.repair(run, out=tmp_path / "b.pt", **options).outcome == "harmed"
 
 
+def test_a_class_that_had_only_its_tag_is_not_given_up_in_silence(tmp_path, monkeypatch):
+    monkeypatch.setitem(scenes.READERS, "green", (scenes._spot(1), 0.008))
+    data = write_scenes(tmp_path, "tag", 60)
+    (data / "green").mkdir()
+    for file in sorted(write_scenes(tmp_path / "more", None, 40, seed=1).glob("sound/*.png")):
+        picture = Image.open(file)
+        picture.paste((20, 230, 20), (42, 42, 47, 47))
+        picture.save(data / "green" / file.name)
+    model = Learner("blue", ["green", "red"])
+    model.head = torch.nn.Linear(3, 3).requires_grad_(False)
+    model.head.weight.copy_(torch.diag(torch.tensor([4.0, 4, 0])))
+    model.head.bias.zero_()
+    run = eclad.check(model, data, out=tmp_path / "run.zarr", **OPTIONS).run
+    result = eclad.repair(run, flagged=True, model=model, out=tmp_path / "fixed.pt", **QUICK)
+    assert result.outcome == "nothing-else" and "“green”" in result.verdict
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "outcome"),
+    [(40, 2, "repaired"), (8, 8, "still-relies"), (5, 3, "inconclusive"), (0, 0, "unused")],
+)
+def test_a_small_reliance_must_have_fallen(repaired, before, after, outcome):
+    classes = np.repeat([0, 1], 100)
+    top = np.tile(classes, (2, 3, 1))
+    top[0, 1, -before or 200 :] = top[1, 1, -after or 200 :] = 0  # The tag misleads that many.
+    answers = replace(repaired._answers, classes=classes, units=np.arange(200), top=top)
+    overlap = Overlap(np.zeros((1, 0)), (np.ones(1), np.ones(0)), (np.ones(1), np.ones(0)))
+    assert conclude(answers, repaired.check, overlap).outcome == outcome
+
+
 def test_too_few_images_prove_nothing(repair, tmp_path):
     result = repair(remove=0, test=write_scenes(tmp_path / "few", "tag", 3))
     assert (result.outcome, result.failed) == ("inconclusive", True)
@@ -248,9 +281,10 @@ def test_an_interrupted_repair_goes_on_and_other_files_stay(repair, tagged, tmp_
     def interrupt(*_arguments):
         raise KeyboardInterrupt
 
+    repair(remove=0, steps=1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("eclad_rapids.repairs.repair.check_again", interrupt)
-        repair(remove=0)
+        repair(remove=0, overwrite=True)
     monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", interrupt)
     assert repair(remove=0).outcome == "repaired"
     with pytest.raises(InputError, match="add --overwrite"):
@@ -259,7 +293,7 @@ def test_an_interrupted_repair_goes_on_and_other_files_stay(repair, tagged, tmp_
     with pytest.raises(InputError, match="add --overwrite"):
         repair(remove=0, out=tmp_path / "notes.pt")
     with pytest.raises(InputError, match="holds the old weights"):
-        repair(remove=0, out=tagged / "old.safetensors", overwrite=True)
+        repair(remove=0, model=Learner(), out=tagged / "old.safetensors", overwrite=True)
 
 
 @pytest.mark.parametrize(

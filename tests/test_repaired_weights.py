@@ -62,6 +62,14 @@ def test_a_training_checkpoint_keeps_its_form_and_both_copies_are_repaired(tmp_p
     assert "None for these objects: args" in caplog.text
 
 
+def test_a_copy_under_another_key_is_repaired_too(tmp_path):
+    torch.save(
+        {key: prefixed("", tiny_net()) for key in ("model", "state_dict")}, tmp_path / "a.pt"
+    )
+    rewritten(tmp_path / "a.pt", tmp_path / "b.pt")
+    assert all(map(is_new, torch.load(tmp_path / "b.pt", weights_only=True).values()))
+
+
 def test_another_model_in_the_file_stays_as_it_was(tmp_path):
     teacher = prefixed("teacher.", tiny_net(seed=1))
     save_file(prefixed("student.", tiny_net()) | teacher, tmp_path / "old.safetensors")

@@ -53,7 +53,8 @@ def info(
 def _describe_repairs(path: Path) -> Outcome:
     from eclad_rapids.models.weights import WeightsFile
 
-    repairs = WeightsFile.read(path).repairs
+    records = WeightsFile.read(path).repairs
+    repairs = [{key: each[key] for key in ("removed", "outcome", "training")} for each in records]
     rows = [
         (", ".join(each["label"] for each in record["removed"]), record["outcome"] or "not tested")
         for record in repairs

@@ -8,6 +8,7 @@ import pandas as pd
 
 from eclad_rapids._files import make_folder, replacing
 from eclad_rapids._progress import log
+from eclad_rapids.audits.findings.finding import DOUBT
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.comparison.concepts import concept_changes
 from eclad_rapids.comparison.findings import finding_changes
@@ -74,7 +75,7 @@ def compare(options: CompareOptions) -> Comparison:
         accuracy=accuracy_changes(predictions),
         images=changed_images(predictions),
         carried=carried,
-        warnings=list(_warnings(first, second, untested, predictions)),
+        warnings=[*_warnings(first, second, untested, predictions), *_audit_warnings(audits)],
         _runs=(first, second),
         _outcomes=[audit.outcome for audit in audits],
         _fail_on=options.fail_on,
@@ -108,3 +109,13 @@ def _warnings(
             f"{relabelled:,} of the shared images have another class in each run. Each model is "
             "judged by its own run's classes."
         )
+
+
+def _audit_warnings(audits: list[Audit]) -> Iterator[str]:
+    for audit in audits:
+        for check in audit.checks:
+            name = audit.run.path.name
+            if check["kind"] == "whole-image" and check["outcome"] == DOUBT:
+                yield f"Some findings of {name} cannot be compared. {check['text']}"
+            if check["kind"] == "training" and (seen := check["figures"].get("seen")):
+                yield f"The model of {name} is flattered by {seen:,} images it was trained on."

@@ -9,6 +9,7 @@ from eclad_rapids.audits.findings.finding import DOUBT, SHORTCUT, UNTESTED, Find
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.comparison.concepts import STRONGER, WEAKER
 from eclad_rapids.comparison.overlap import Overlap
+from eclad_rapids.runs.summary import HANDFUL
 
 BETTER, WORSE = "better", "worse"
 
@@ -60,21 +61,24 @@ def _raised(
             counterpart = max(counterparts, key=_level, default=None)
             # A seed can cost a concept its signs of an artefact, but hardly decides the verdict.
             decides = finding.outcome == SHORTCUT and other.outcome != SHORTCUT
+            decides = decides and overlap.images[0][members].max() >= HANDFUL
             is_clear = bool(changed.intersection(members)) or (decides and not _level(counterpart))
         else:
             counterparts = [each for each in other._verdict.findings if each.kind == finding.kind]
             counterpart = max(counterparts, key=_level, default=None)
-            is_clear = _differ_clearly(finding, counterpart)
+            # Only the finding about masks is left out by an audit that has made its test.
+            has_passed = finding.kind == "outside-masks" and other.shortcuts is not None
+            is_clear = _differ_clearly(finding, counterpart) if counterpart else has_passed
         if _level(finding) > _level(counterpart):
             yield finding, counterpart, is_clear
 
 
-def _differ_clearly(finding: Finding, other: Finding | None) -> bool:
+def _differ_clearly(finding: Finding, other: Finding) -> bool:
     """Say whether two findings are further apart than the two sides of one threshold."""
-    if other is not None and other.outcome == UNTESTED:
+    if other.outcome == UNTESTED:
         return False
     for name in ("effect", "flips", "evidence_outside"):
-        ours, theirs = finding.figures.get(name), other and other.figures.get(name)
+        ours, theirs = finding.figures.get(name), other.figures.get(name)
         if ours is not None and theirs is not None and ours - theirs > _SEED_NOISE:
             return True
     return _level(finding) - _level(other) > 1

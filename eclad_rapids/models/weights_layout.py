@@ -52,6 +52,13 @@ class WeightsLayout:
         is_flat = all(map(torch.is_tensor, file.checkpoint.values()))
         is_whole = state is saved and (is_flat or not is_safetensors(out))
         checkpoint = file.checkpoint if is_whole else state
+        if not is_flat and is_safetensors(out):
+            log.warning(
+                "%s will hold the state dict alone. To keep the rest of %s, end --out in %s.",
+                out,
+                file.path.name,
+                file.path.suffix,
+            )
         leaves = dict(_leaves(checkpoint))
         if objects := [path for path, value in leaves.items() if isinstance(value, Placeholder)]:
             log.warning("%s will hold None for these objects: %s.", out, some_of(objects))
@@ -77,9 +84,9 @@ class WeightsLayout:
 
 
 def _names_by_path(leaves: dict[str, Any], matched: StateDict) -> dict[str, str]:
-    """Find the loaded tensors in a checkpoint, and also their moving average or plain twin.
+    """Find the loaded tensors in a checkpoint, and also any copy, moving average or plain twin.
 
-    The user's own code may load either, and must not get the old weights.
+    The user's own code may load any of them, and must not get the old weights.
     """
     by_identity = {id(value): name for name, value in matched.items()}
     names = {path: by_identity[id(v)] for path, v in leaves.items() if id(v) in by_identity}
@@ -87,7 +94,11 @@ def _names_by_path(leaves: dict[str, Any], matched: StateDict) -> dict[str, str]
     prefix = "".join(f"{key}." for key in shared)
     inside = {path.removeprefix(prefix): name for path, name in names.items()}
     for other in prefixes_of(next(iter(inside), ""), leaves):
-        if is_ema(other) != is_ema(prefix):
+        pairs = ((leaves.get(other + key), matched[name]) for key, name in inside.items())
+        is_copy = all(
+            torch.is_tensor(theirs) and torch.equal(theirs, ours) for theirs, ours in pairs
+        )
+        if is_copy or is_ema(other) != is_ema(prefix):
             for key, name in inside.items():
                 if getattr(leaves.get(other + key), "shape", None) == matched[name].shape:
                     names[other + key] = name

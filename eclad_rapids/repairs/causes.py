@@ -22,6 +22,7 @@ class Cause(NamedTuple):
     cued_class: int  # the position of the class that it is a sign of
     is_named: bool  # whether a person has named it or called it unexpected
     exchanged: str | None = None  # for an aspect, which of the audit's edits gives it
+    parts: tuple[int, ...] = ()  # for a concept, itself and those merged into it
 
     @property
     def is_concept(self) -> bool:
@@ -60,9 +61,9 @@ def _flagged(run: StoredRun) -> list[int | str]:
     audit, review = read_audit(run.path), run.review
     judged: list[int | str] = [*map(review.whole, review.concepts), *review.findings]
     subjects = [each for each in judged if review.entry(each).judgement == UNEXPECTED]
-    if audit is None and not subjects:
+    if run.summary.experiments is None and not subjects:
         raise InputError(
-            f"{run.path} has no audit, so nothing is flagged. Run `eclad audit` on it first."
+            f"{run.path} has no audit with experiments, so nothing is flagged. Run `eclad audit`."
         )
     for check in audit.checks if audit else ():
         if check["outcome"] == SHORTCUT:
@@ -84,7 +85,8 @@ def _cause(run: StoredRun, subject: int | str, is_named: bool) -> Cause:
     if not isinstance(subject, str):
         if not run.merged.summary.area[subject].any():
             raise InputError(f"{run.review.title(subject)} is in none of the images. Leave it out.")
-        return Cause(subject, label, run.merged.summary.class_to_test(subject), is_named)
+        cued_class, parts = run.merged.summary.class_to_test(subject), run.review.members(subject)
+        return Cause(subject, label, cued_class, is_named, parts=tuple(parts))
     rows = (run.attributes.get(SECTION) or {}).get("aspects", [])
     if not (rows := [row for row in rows if row["aspect"] == subject]):
         return Cause(subject, label, 0, is_named, subject)

@@ -154,8 +154,14 @@ def _with_units(
             batch = source.read_many(positions[part].tolist(), device)
             digests.append(batch.digests)
             signatures.append(twins.signatures(batch.pixels))
-        table = source.manifest_columns().reindex(positions, columns=[column])
-        values.append(table[column].astype(object))
+        table = source.manifest_columns()
+        if column is not None and column not in table:
+            log.warning(
+                "The images of --test have no column %s, so their groups may be trained on. Give "
+                "it a manifest with that column.",
+                column,
+            )
+        values.append(table.reindex(positions, columns=[column])[column].astype(object))
     groups, _ = pd.factorize(pd.concat(values))
     groups = np.where(groups < 0, -1 - np.arange(len(groups)), groups)
     found = np.concatenate(digests)
@@ -170,7 +176,7 @@ def _without_twins_of(test: Part, train: Part) -> Part:
     if is_tested.all():
         raise InputError(
             "Every image to train on is among those for the proof, or is a twin of one or in its "
-            "group. Give the training images with --train, or drop --test to hold some out."
+            "group. Give other images with --train or --test."
         )
     if is_tested.any():
         log.warning(

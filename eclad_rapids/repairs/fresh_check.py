@@ -11,10 +11,11 @@ from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.audits.audit import complete_audit
 from eclad_rapids.audits.results import SECTION, Audit
-from eclad_rapids.comparison.overlap import measure_overlap
+from eclad_rapids.comparison.overlap import Overlap, measure_overlap
 from eclad_rapids.comparison.review_transfer import carry_review
 from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.methods.extract import complete_run
+from eclad_rapids.models.weights import fingerprint
 from eclad_rapids.options.checks import AuditOptions
 from eclad_rapids.options.repairs import RepairOptions
 from eclad_rapids.options.shared import WorkerOptions
@@ -22,6 +23,7 @@ from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.output import Output
 from eclad_rapids.runs.run import Run
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.store.group import read_attributes
 
 _IMAGES, _MIN_PER_CLASS = 128, 12
 
@@ -36,13 +38,15 @@ def sample_to_check(run: StoredRun, trained_on: np.ndarray) -> np.ndarray:
 
 
 def check_again(
-    run: StoredRun, repaired: Inputs, sample: np.ndarray, out: Output, options: RepairOptions
-) -> Audit:
+    run: StoredRun, repaired: Inputs, sample: np.ndarray, path: Path, options: RepairOptions
+) -> tuple[Audit, Overlap]:
     """Extract and audit with the run's own settings, and carry its review over.
 
-    Unless it is to be overwritten, an earlier check goes on or stays, with any review of its own.
+    An earlier check of the same weights goes on or stays, with any review of its own.
     """
     log.info("Checking the new model on %d of the run's images", len(sample))
+    earlier = (read_attributes(path) or {}).get("model", {}).get("fingerprint")
+    out = Output(path, overwrite=earlier != fingerprint(repaired.module))
     images = replace(repaired.images, digests=None).subset(sample.tolist())
     settings = run.plan.settings
     if run.traits.uses_lads:  # Nothing here reads them again.
@@ -57,11 +61,12 @@ def check_again(
     origin: dict[str, Any] = {"model": model, "weights": weights, "transform": options.transform}
     origin["data"] = options.data if run.image_root is None else None
     arguments = where | origin | _as_audited(run)
-    complete_audit(AuditOptions(out.path, seeds=0, **arguments), reuse=True)
-    if run.review:
-        checked = StoredRun.open(out.path)
-        carry_review(run, checked, measure_overlap(run, checked))
-    return Audit(Run(out.path))
+    if not run.traits.overlapping:  # Those methods take no seeds.
+        arguments["seeds"] = 0
+    complete_audit(AuditOptions(path, **arguments), reuse=True)
+    checked = StoredRun.open(path)
+    carry_review(run, checked, overlap := measure_overlap(run, checked))
+    return Audit(Run(path)), overlap
 
 
 def _as_audited(run: StoredRun) -> dict[str, Any]:

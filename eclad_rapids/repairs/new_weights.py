@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from eclad_rapids._files import make_folder
@@ -36,49 +35,53 @@ class NewWeights:
                 f"--out must be a file that ends in {', '.join(WEIGHTS_SUFFIXES)}, not {path}."
             )
         self._refuse_originals()
-        self._earlier = None if overwrite else self._earlier_record()
+        self._overwrite = overwrite
+        self._earlier = self._earlier_record()
+        if self._earlier is None:
+            self._allow_replacing(path, check_store_of(path))
         make_folder(path.parent)
         self._layout = WeightsLayout.of(old.source, old.module, path)
 
     def _refuse_originals(self) -> None:
-        old, store = self._old.card.weights, check_store_of(self.path)
-        if old is not None and str(self.path.resolve()) in (old, old.rpartition(":")[0]):
-            raise InputError(
-                f"{self.path} holds the old weights, which stay. Choose another --out."
-            )
+        own, store = str(self.path.resolve()), check_store_of(self.path)
+        for old in (self._old.card.weights, self._run.attributes["model"]["weights"]):
+            if old is not None and own in (old, old.rpartition(":")[0]):
+                raise InputError(f"{own} holds the old weights, which stay. Choose another --out.")
         if store.resolve() == self._run.path.resolve():
             raise InputError(f"The fresh check would replace {store}. Choose another --out.")
         if store.exists() and read_attributes(store) is None:
             raise InputError(f"{store} is in the way of the fresh check. Choose another --out.")
 
+    def _allow_replacing(self, *paths: Path) -> None:
+        for path in paths:
+            if path.exists() and not self._overwrite:
+                raise InputError(
+                    f"{path} exists. Choose another --out, or add --overwrite to replace it."
+                )
+
     def _earlier_record(self) -> dict[str, Any] | None:
-        """Return the record of this run's repair that the file holds. Refuse any other file."""
-        store = check_store_of(self.path)
-        if not self.path.exists():
-            if store.exists():
-                raise _exists(store)
-            return None
+        """Return the record of a repair of this run, if the file holds one."""
         try:
             records = WeightsFile.read(self.path).repairs
-        except InputError as error:
-            raise _exists(self.path) from error
-        if not records or records[-1]["run"] != self._run.store.identity:
-            raise _exists(self.path)
-        return records[-1]
+        except InputError:  # It is missing, or is no weights file.
+            return None
+        return records[-1] if records and records[-1]["run"] == self._run.store.identity else None
 
     def already_hold(self, record: dict[str, Any]) -> bool:
         """Say whether an earlier call has written these weights. Refuse to replace any others."""
-        if self._earlier is not None and self._earlier | {"outcome": None} != record:
-            raise _exists(self.path)
-        return self._earlier is not None
+        if self._earlier == record:  # It was interrupted before it had an outcome.
+            return True
+        if self._earlier and self._earlier | {"outcome": None} == record:
+            return not self._overwrite
+        self._allow_replacing(self.path)
+        return False
 
-    def write(self, module: nn.Module, record: dict[str, Any], digests: np.ndarray) -> None:
-        """Write a module's weights, the repair's record, and the digests of its training images."""
+    def write(self, module: nn.Module, record: dict[str, Any]) -> None:
+        """Write a module's weights, and the repair's record."""
         card = replace(self._old.card, repairs=(*self._old.card.repairs, record))
         if card.trained_on is not None and isinstance(self._old.images, ImageFiles):
-            card = replace(
-                card, trained_on=tuple(dict.fromkeys([*card.trained_on, *digests.tolist()]))
-            )
+            digests = dict.fromkeys([*card.trained_on, *record["trained_on"]])
+            card = replace(card, trained_on=tuple(digests))
         self._layout.write(module, card)
 
     def load(self) -> Inputs:
@@ -97,7 +100,3 @@ class NewWeights:
             module, card = source.load()
         traced = trace(module, plan.preprocessing, location=plan.logit_location)
         return replace(old, source=source, module=module, card=card, trace=traced)
-
-
-def _exists(path: Path) -> InputError:
-    return InputError(f"{path} exists. Choose another --out, or add --overwrite to replace it.")

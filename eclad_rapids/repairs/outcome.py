@@ -12,6 +12,7 @@ from eclad_rapids.audits.findings.finding import DOUBT, SHORTCUT
 from eclad_rapids.audits.findings.whole_image import MIN_FLIPS
 from eclad_rapids.audits.proportions import difference_interval, share_interval
 from eclad_rapids.audits.results import Audit
+from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Answers, Experiment
 
 NOTHING_ELSE, STILL_RELIES, HARMED, OTHER_SHORTCUT, INCONCLUSIVE, UNUSED, REPAIRED = OUTCOMES = (
@@ -28,6 +29,7 @@ NOTHING_ELSE, STILL_RELIES, HARMED, OTHER_SHORTCUT, INCONCLUSIVE, UNUSED, REPAIR
 _CHANCE = 0.5  # of telling one class from the rest
 _LITTLE_LEFT = 1 / 3  # of the old model's lead over chance
 _SIGNS_OF_A_SOURCE = ("size", "aspect", "format")  # kinds of finding about the files
+_MAX_CLASSES = 5  # that get a sentence of their own
 _TRAIN_MORE = "Repair again with more --steps, and without --last-layer if you gave it."
 
 
@@ -39,13 +41,16 @@ class Conclusion(NamedTuple):
     next_step: str
 
 
-def conclude(answers: Answers, check: Audit) -> Conclusion:
-    """Return the worst conclusion that the measurements allow."""
+def conclude(answers: Answers, check: Audit, overlap: Overlap) -> Conclusion:
+    """Return the worst conclusion that the measurements allow.
+
+    `overlap` is that of the old run's concepts with the fresh check's.
+    """
     found = [
         *_what_is_left(answers),
         *_remaining_reliance(answers),
         *_harm(answers),
-        *_fresh_shortcut(answers, check),
+        *_fresh_shortcut(answers, check, overlap),
         _success(answers, check),
     ]
     return min(found, key=lambda each: OUTCOMES.index(each.outcome))
@@ -65,60 +70,75 @@ def _subject(experiment: Experiment) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def _sides(answers: Answers, experiment: Experiment) -> list[np.ndarray]:
-    """Return the rows of the cued class, and those of all others."""
-    is_cued = answers.classes == experiment.cued_class
-    return [np.flatnonzero(is_cued), np.flatnonzero(~is_cued)]
+def _sides(answers: Answers, position: int) -> list[np.ndarray]:
+    """Return the rows of one class, and those of all others."""
+    return [
+        np.flatnonzero(answers.classes == position),
+        np.flatnonzero(answers.classes != position),
+    ]
 
 
-def _tells_cued_class(answers: Answers, model: int, experiment: Experiment) -> list[np.ndarray]:
-    """Say for both `_sides` and both edits whether a model is right about that class."""
-    top = answers.top[model, [experiment.given, experiment.removed]]
-    says_cued = top == answers.plan.class_outputs[experiment.cued_class]
-    cued, others = _sides(answers, experiment)
-    return [says_cued[:, cued], ~says_cued[:, others]]
+def _tells_class(answers: Answers, model: int, position: int) -> list[np.ndarray]:
+    """Say for both `_sides` whether a model is right about a class, as (version, image)."""
+    says_so = answers.top[model] == answers.plan.class_outputs[position]
+    own, others = _sides(answers, position)
+    return [says_so[:, own], ~says_so[:, others]]
 
 
-def accuracy_left(answers: Answers) -> Interval:
-    """Return how well the new model tells the cued class from the rest, once no cause does."""
-    experiment = answers.experiments[-1]
-    sides = zip(
-        _tells_cued_class(answers, AFTER, experiment), _sides(answers, experiment), strict=True
-    )
-    shares = [share_interval(hits.mean(axis=0), answers.units[rows]) for hits, rows in sides]
+def _accuracy_left(answers: Answers, position: int) -> Interval:
+    """Return how well the new model tells a class from the rest, once no cause does."""
+    versions = list(answers.experiments[-1].versions.values())
+    sides = zip(_tells_class(answers, AFTER, position), _sides(answers, position), strict=True)
+    shares = [share_interval(hits[versions].mean(axis=0), answers.units[at]) for hits, at in sides]
     means, lows, highs = np.transpose(shares)
     below, above = math.hypot(*(means - lows)) / 2, math.hypot(*(highs - means)) / 2
     return Interval(means.mean(), means.mean() - below, means.mean() + above)
 
 
-def _what_is_left(answers: Answers) -> Iterator[Conclusion]:
-    experiment, left = answers.experiments[-1], accuracy_left(answers)
-    at_best = [hits.mean(axis=1).max() for hits in _tells_cued_class(answers, BEFORE, experiment)]
-    name = answers.plan.class_names[experiment.cued_class]
-    measured = (
-        f"With no help from {_subject(experiment)}, it tells “{name}” from the rest in "
-        f"{_share(left)} of the images, where chance is {percent(_CHANCE)}."
+def _what_is_left_of(answers: Answers, position: int) -> str:
+    return (
+        f"With no help from {_subject(answers.experiments[-1])}, the new model tells "
+        f"“{answers.plan.class_names[position]}” from the rest in "
+        f"{_share(_accuracy_left(answers, position))} of the images, where chance is "
+        f"{percent(_CHANCE)}."
     )
-    if left.mean - _CHANCE < _LITTLE_LEFT * (np.mean(at_best) - _CHANCE):
-        yield Conclusion(
-            NOTHING_ELSE,
-            f"The model has found little else to go on. {measured}",
-            f"{_TRAIN_MORE} If that changes nothing, these images cannot teach the classes, and "
-            "you need others.",
-        )
-    elif left.low <= _CHANCE:
-        yield Conclusion(
-            INCONCLUSIVE,
-            f"The proof cannot show that the model has anything else to go on. {measured}",
-            "Give more images with --test.",
-        )
+
+
+def _classes_at_stake(answers: Answers) -> list[int]:
+    """Return the cued classes, and any other whose accuracy has surely fallen."""
+    positions = [experiment.cued_class for experiment in answers.experiments]
+    for position in range(answers.plan.n_classes):
+        rows = np.flatnonzero(answers.classes == position)
+        before, after = answers.is_right[:, UNEDITED, rows]
+        if difference_interval(before, after, answers.units[rows]).low > SMALLEST_EFFECT:
+            positions.append(position)
+    return list(dict.fromkeys(positions))
+
+
+def _what_is_left(answers: Answers) -> Iterator[Conclusion]:
+    for position in _classes_at_stake(answers):
+        left, measured = _accuracy_left(answers, position), _what_is_left_of(answers, position)
+        at_best = [hits.mean(axis=1).max() for hits in _tells_class(answers, BEFORE, position)]
+        if left.mean - _CHANCE < _LITTLE_LEFT * (np.mean(at_best) - _CHANCE):
+            yield Conclusion(
+                NOTHING_ELSE,
+                f"The model has found little else to go on. {measured}",
+                f"{_TRAIN_MORE} If that changes nothing, these images cannot teach the classes, "
+                "and you need others.",
+            )
+        elif left.low <= _CHANCE:
+            yield Conclusion(
+                INCONCLUSIVE,
+                f"The proof cannot show that the model has anything else to go on. {measured}",
+                "Give more images with --test.",
+            )
 
 
 def _largest_reliance(answers: Answers, model: int, experiment: Experiment) -> tuple[str, Interval]:
     """Return the class, or the pool of all but the cued one, with the surest reliance."""
     groups = {f"“{name}”": rows for name, rows in answers.by_class()}
     if len(groups) > 2:
-        groups["the other classes"] = _sides(answers, experiment)[1]
+        groups["the other classes"] = _sides(answers, experiment.cued_class)[1]
     found = {name: answers.reliance(model, experiment, rows) for name, rows in groups.items()}
     return max(found.items(), key=lambda item: (item[1].low, item[1].mean))
 
@@ -127,9 +147,12 @@ def _remaining_reliance(answers: Answers) -> Iterator[Conclusion]:
     for experiment in answers.experiments:
         subject = _subject(experiment)
         name, reliance = _largest_reliance(answers, AFTER, experiment)
-        pooled = (answers.reliance(AFTER, experiment, rows) for rows in _sides(answers, experiment))
+        sides = _sides(answers, experiment.cued_class)
+        pooled = [answers.reliance(AFTER, experiment, rows) for rows in sides]
         widest = max(pooled, key=lambda each: each.high)
-        if reliance.low > SMALLEST_EFFECT:
+        _, old = _largest_reliance(answers, BEFORE, experiment)
+        has_not_halved = old.low > 0 and reliance.mean > old.mean / 2
+        if reliance.low > 0 and (reliance.mean > SMALLEST_EFFECT or has_not_halved):
             yield Conclusion(
                 STILL_RELIES,
                 f"The model still relies on {subject}, which moves the accuracy on {name} by "
@@ -137,7 +160,7 @@ def _remaining_reliance(answers: Answers) -> Iterator[Conclusion]:
                 f"{_TRAIN_MORE} If the pictures show that an edit also moves a real cause, leave "
                 "that edit out with --remove.",
             )
-        elif widest.high > MIN_FLIPS:
+        elif widest.high > MIN_FLIPS or has_not_halved:
             yield Conclusion(
                 INCONCLUSIVE,
                 f"The proof cannot rule out that the model still relies on {subject}, which moves "
@@ -163,18 +186,21 @@ def _harm(answers: Answers) -> Iterator[Conclusion]:
             )
 
 
-def _fresh_shortcut(answers: Answers, check: Audit) -> Iterator[Conclusion]:
+def _fresh_shortcut(answers: Answers, check: Audit, overlap: Overlap) -> Iterator[Conclusion]:
     causes = answers.experiments[-1].causes
+    survivors = {
+        match for cause in causes for part in cause.parts for match in overlap.matches(part)
+    }
     shortcuts = [each for each in check._verdict.findings if each.outcome == SHORTCUT]
     for finding in shortcuts:
         verdict = f"A fresh check finds a shortcut in the new model: {finding.cause}."
-        if any(finding.kind == cause.subject for cause in causes):
+        if finding.concept in survivors or finding.kind in (cause.subject for cause in causes):
             yield Conclusion(STILL_RELIES, verdict, _TRAIN_MORE)
         else:
             next_step = (
                 "Look at the fresh check's report. If that is a real cause, mark it with `eclad "
-                "review --expected` in that store, and run this command again. If not, repair "
-                "from that store with --flagged."
+                "review --expected` in that store, and run this command again. If not, check "
+                "the new weights on all the images, and repair that run."
             )
             yield Conclusion(OTHER_SHORTCUT, verdict, next_step)
 
@@ -220,12 +246,8 @@ def finding_sentences(answers: Answers, check: Audit) -> Iterator[str]:
             f"Giving and removing {_subject(experiment)} moved the accuracy on {name} by "
             f"{_points(old)}. The most now is {_points(new)}, on {new_name}."
         )
-    last = answers.experiments[-1]
-    yield (
-        f"With no help from {_subject(last)}, the new model tells "
-        f"“{answers.plan.class_names[last.cued_class]}” from the rest in "
-        f"{_share(accuracy_left(answers))} of the images. Any other difference between the "
-        "classes' images, such as their source, counts towards that."
-    )
+    for position in _classes_at_stake(answers)[:_MAX_CLASSES]:
+        yield _what_is_left_of(answers, position)
+    yield "Any other difference between the classes' images, such as their source, helps it there."
     alarms = (each for each in check.checks if each["outcome"] in (SHORTCUT, DOUBT))
     yield from (f"The fresh check ({each['outcome']}): {each['text']}" for each in alarms)

@@ -20,7 +20,6 @@ from eclad_rapids.options.repairs import RepairOptions
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.original_inputs import inputs_of_run
-from eclad_rapids.pipeline.output import Output
 from eclad_rapids.repairs.causes import Cause, choose_causes
 from eclad_rapids.repairs.division import Part, divide_images
 from eclad_rapids.repairs.donors import edits_for
@@ -88,7 +87,7 @@ def repair(options: RepairOptions) -> Repair:
 
         schedule = schedule_for(options, len(train))
         record = _record(run, causes, schedule, division.train)
-        if is_trained := weights.already_hold(record):
+        if weights.already_hold(record):
             log.info("%s already holds this repair's weights", weights.path)
         else:
             labels = some_of((cause.label for cause in causes), 20)
@@ -97,13 +96,12 @@ def repair(options: RepairOptions) -> Repair:
             )
             module = copy_of_old()
             fine_tune(module, run, train, edits, schedule, device)
-            weights.write(module, record, division.train.digests)
+            weights.write(module, record)
         new = weights.load()
         answers = proof.answers_of((old.module, new.module), division.test.units, device)
-    store = Output(check_store_of(weights.path), overwrite=not is_trained)
-    check = check_again(run, new, sample, store, options)
-    conclusion = conclude(answers, check)
-    weights.write(new.module, record | {"outcome": conclusion.outcome}, division.train.digests)
+    check, overlap = check_again(run, new, sample, check_store_of(weights.path), options)
+    conclusion = conclude(answers, check, overlap)
+    weights.write(new.module, record | {"outcome": conclusion.outcome})
     origin = {"run": run.path, "old_weights": old.card.weights or old.card.name}
     return Repair(
         weights=weights.path,
@@ -131,7 +129,6 @@ def _record(
     run: StoredRun, causes: Sequence[Cause], schedule: Schedule, train: Part
 ) -> dict[str, Any]:
     """Return what the new weights say about this repair. It decides their values."""
-    images = train.digests.astype("<u8").tobytes() + train.source.classes[train.positions].tobytes()
     removed = [
         {
             "concept" if cause.is_concept else "aspect": cause.subject,
@@ -144,16 +141,17 @@ def _record(
         "removed": removed,
         "run": run.store.identity,
         "training": schedule._asdict() | {"images": len(train.positions)},
-        "images": hashlib.sha256(images).hexdigest(),
+        "trained_on": train.digests.tolist(),
+        "labels": hashlib.sha256(train.source.classes[train.positions].tobytes()).hexdigest(),
         "outcome": None,
     }
 
 
 def _flattery(old: Inputs, test: Part) -> list[str]:
     """Say how many of the proof's images the old model was trained on, if its weights tell."""
-    if old.card.trained_on is None:
-        return []
-    seen = int(np.isin(test.digests, np.array(old.card.trained_on, np.uint64)).sum())
+    repaired_on = (digest for record in old.card.repairs for digest in record["trained_on"])
+    digests = np.array([*(old.card.trained_on or ()), *repaired_on], np.uint64)
+    seen = int(np.isin(test.digests, digests).sum())
     sentence = (
         f"The old model was trained on {seen:,} of the proof's images, which may flatter both "
         "models. Give new images with --test."

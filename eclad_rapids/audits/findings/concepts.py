@@ -91,8 +91,8 @@ def _artefact_finding(run: StoredRun, row: dict[str, Any]) -> Finding:
         cause=f"{label}, which {description}" if is_shortcut else f"{label} {description}",
         next_step=(
             f"Look at the pictures of {label}, and decide whether it should tell the "
-            "class. If not, remove it from the images or put it into all classes alike. Then train "
-            "and check again."
+            f"class. If not, run `eclad repair --remove {concept}` on this store. Or remove it "
+            "from the data, and retrain."
         ),
         weight=_CONCEPT_BONUS * float(tested["effect"]),
     )

@@ -10,9 +10,7 @@ from eclad_rapids.runs.review import EXPECTED, FINDINGS, UNEXPECTED, Entry, Revi
 from eclad_rapids.runs.stored_run import StoredRun
 
 _WEIGHT = 10  # What a person has rejected, and an experiment has shown, gives the headline.
-_NEXT_STEP = (
-    "Remove {} from the images or put it into all classes alike. Then train and check again."
-)
+_NEXT_STEP = "Run `eclad repair --flagged` on this store, or remove {} from the data and retrain."
 
 
 def subject_of(finding: Finding) -> int | str | None:

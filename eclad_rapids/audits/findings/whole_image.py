@@ -156,7 +156,7 @@ def _aspect_finding(row: dict[str, Any], wording: _Wording) -> Finding:
         cause=wording.name if outcome == SHORTCUT else f"the model responds to {wording.name}",
         next_step=(
             f"Look at the pictures, and decide whether the {aspect} should tell the class. If not, "
-            f"{wording.remedy}. Then train and check again."
+            f"run `eclad repair --remove {aspect}` on this store. Or {wording.remedy}, and retrain."
         ),
         weight=weight * _DISCOUNTS.get(aspect, 1),
     )
