@@ -3,6 +3,8 @@
 SOURCE holds the folders `train` and `test`, each with two class folders. A cue is planted in 90%
 of the first class, and a model is trained, checked and repaired. A *group* is the test images of
 one class, all with the cue or all without. Only the scoring and P-ClArC know where the cue is.
+If the check does not flag the first-ranked concept of a model with a local cue, that is removed as
+well, as it would be after a review.
 """
 
 import argparse
@@ -30,7 +32,16 @@ from eclad_rapids.repairs.masked_images import with_stored_masks
 from eclad_rapids.runs.stored_run import StoredRun
 
 _CUES = ["timestamp", "stamp", "ruler", "vignette", "haze"]
-_WAYS = ["before", "repair", "last layer", "further training", "P-ClArC", "clean model"]
+_LOCAL = ("tag", "watermark", "sticker", "border", "timestamp", "stamp", "ruler")
+_WAYS = [
+    "before",
+    "repair",
+    "flagged alone",
+    "last layer",
+    "further training",
+    "P-ClArC",
+    "clean model",
+]
 _HERE: dict[str, Any] = {"device": "cpu", "workers": 0}
 
 
@@ -73,36 +84,43 @@ def _best_projection(data: CuedData, model: torch.nn.Module) -> float:
     return max(data.group_accuracies(projected(model, n, cued, plain)).min() for n in layers)
 
 
+def _worst_group(data: CuedData, weights: Path) -> float:
+    return data.group_accuracies(eclad.load_model(None, weights)).min()
+
+
+def _reviewers_choice(data: CuedData, check: eclad.Audit) -> list[int]:
+    """Return the first-ranked concept of a model with a local cue, unless the check flags it."""
+    top = int(check.experiments.index[0])
+    flagged = [each["concept"] for each in check.checks if each["outcome"] == "shortcut"]
+    return [top] if data.cue in _LOCAL and top not in flagged else []
+
+
 def cued_row(data: CuedData) -> dict[str, Any]:
     """Return the worst group's accuracy for each way, and what the repair and `compare` say."""
-
-    def worst(weights: Path) -> float:
-        return data.group_accuracies(eclad.load_model(None, weights)).min()
-
     check = _checked(data, "check")
     clean = CuedData(data.source, CLEAN, data.seed, data.size, data.out)
-    row = {
+    row: dict[str, Any] = {
         "cue": data.cue,
         "seed": data.seed,
-        "before": worst(data.weights()),
+        "before": _worst_group(data, data.weights()),
         "further training": data.group_accuracies(_trained_further(check.run)).min(),
         "P-ClArC": _best_projection(data, eclad.load_model(None, data.weights())),
-        "clean model": worst(clean.weights()),
+        "clean model": _worst_group(data, clean.weights()),
         "seed changes": _changes_between_seeds(data, check),
     }
-    if check.outcome != "shortcut":
-        return row | {
-            "repair": row["before"],
-            "last layer": row["before"],
-            "repair outcome": "not flagged",
-        }
+    named, is_flagged = _reviewers_choice(data, check), check.outcome == "shortcut"
+    if not (named or is_flagged):
+        return row | dict.fromkeys(["repair", "flagged alone", "last layer"], row["before"])
     for way, last_layer in (("last layer", True), ("repair", False)):
+        options = {"flagged": is_flagged, "remove": named, "last_layer": last_layer}
         start = time.process_time()
-        result = _repaired(
-            data, check.run, way.replace(" ", "-"), flagged=True, last_layer=last_layer
-        )
+        result = _repaired(data, check.run, way.replace(" ", "-"), **options)
         row[f"{way} cost"] = (time.process_time() - start) / clean.training_seconds()
-        row |= {way: worst(result.weights), f"{way} outcome": result.outcome}
+        row |= {way: _worst_group(data, result.weights), f"{way} outcome": result.outcome}
+    row["flagged alone"] = row["before" if named else "repair"]
+    if named and is_flagged:
+        alone = _repaired(data, check.run, "flagged", flagged=True)
+        row["flagged alone"] = _worst_group(data, alone.weights)
     compared = eclad.compare(check.run, result.check.run, out=data.folder / "compared")
     lost = set(compared.concepts.loc[compared.concepts["status"] == "lost", "concept_a"])
     concepts = {each for each in result.removed if isinstance(each, int)}

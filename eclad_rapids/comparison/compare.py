@@ -118,4 +118,4 @@ def _audit_warnings(audits: list[Audit]) -> Iterator[str]:
             if check["kind"] == "whole-image" and check["outcome"] == DOUBT:
                 yield f"Some findings of {name} cannot be compared. {check['text']}"
             if check["kind"] == "training" and (seen := check["figures"].get("seen")):
-                yield f"The model of {name} is flattered by {seen:,} images it was trained on."
+                yield f"The accuracy in {name} is partly on training images: {seen:,} of them."

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from eclad_rapids.audits.effects import MAX_SHAM_FLIPS
 from eclad_rapids.audits.findings.finding import SHORTCUT
 from eclad_rapids.audits.results import SECTION, Audit
 from eclad_rapids.comparison.overlap import Overlap
@@ -21,9 +22,10 @@ from eclad_rapids.runs.summary import HANDFUL
 LOST, GAINED, KEPT, UNMATCHED = STATUSES = ("lost", "gained", "kept", "unmatched")
 WEAKER, STRONGER = "weaker", "stronger"
 
-# What another seed can move, beyond an effect's interval. A cue that fills the image has no
-# outline, so the seed decides much more of where the concepts of a model that reads it lie.
+# What another seed can move, beyond an effect's interval. Diffuse evidence has no outline, so the
+# seed decides much more of a wide concept, and of any concept of a model that reads a diffuse cue.
 _EFFECT_NOISE, _DIFFUSE_NOISE, _IMPORTANCE_NOISE = 0.1, 0.4, 0.5
+_WIDE_FROM = 0.25  # of the images that hold it
 _DIFFUSE = ("lighting", "histogram", "colour", "texture")
 _COLUMNS = [
     *("status", "concept_a", "concept_b", "name", "class", "overlap"),
@@ -38,6 +40,7 @@ class _Effects(NamedTuple):
     low: np.ndarray  # the least that another seed could give
     high: np.ndarray
     is_used: np.ndarray
+    is_spoiled: np.ndarray  # whether a sham left its effect unknown
     classes: np.ndarray  # their names
 
     @classmethod
@@ -50,7 +53,9 @@ class _Effects(NamedTuple):
         if noise is None or (table := summary.experiments) is None:
             size = abs(summary.importance)
             is_used = np.array([summary.evidence_for(each) is not None for each in concepts], bool)
-            return cls(size, size - _IMPORTANCE_NOISE, size, is_used, classes)
+            return cls(
+                size, size - _IMPORTANCE_NOISE, size, is_used, np.zeros_like(is_used), classes
+            )
         value = table["effect"].to_numpy(float)
         means, lows, highs = (
             table[[f"{name}_{part}" for name in EXPERIMENTS]].to_numpy(float)
@@ -59,13 +64,16 @@ class _Effects(NamedTuple):
         low = np.where(means == value[:, None], lows, -np.inf).max(axis=1)
         # The audit's other seeds, if it had any, show how much of a concept they find again.
         stability = np.nan_to_num(run.store.read(f"{SECTION}/stability"), nan=1)
+        is_wide = summary.area.sum(axis=1) > _WIDE_FROM * summary.presence.sum(axis=1)
         high = highs.max(axis=1)
+        shams = table[[f"{name}_sham_flips" for name in EXPERIMENTS]].max(axis=1)
         is_unknown = np.isnan(high) | (np.isnan(value) & (table["outcome"] == INCONCLUSIVE))
         return cls(
             value,
-            low - noise - (1 - stability) * value,
+            low - np.where(is_wide, _DIFFUSE_NOISE, noise) - (1 - stability) * value,
             np.where(is_unknown, 1, high).clip(0),
             (table["outcome"] == CONFIRMED).to_numpy(),
+            ((table["outcome"] == INCONCLUSIVE) & (shams > MAX_SHAM_FLIPS)).to_numpy(),
             classes,
         )
 
@@ -79,9 +87,11 @@ class _Side(NamedTuple):
 
     def margin(self, concept: int) -> float:
         """Return how far a concept's least effect exceeds the most that the other run has there."""
-        counts = np.minimum(1, 2 * self.overlap.inside[concept])
+        most = np.minimum(1, 2 * self.overlap.inside[concept]) * self.other.high
+        covered = self.overlap.shared[concept] / max(1, self.overlap.areas[0][concept])
+        most = np.maximum(most, covered * self.other.is_spoiled)
         is_alike = self.other.classes == self.own.classes[concept]
-        return float(self.own.low[concept] - (counts * self.other.high)[is_alike].sum())
+        return float(self.own.low[concept] - most[is_alike].sum())
 
     def stands_out(self, concept: int) -> bool:
         """Say whether a concept has an effect that the other run clearly lacks in its place."""

@@ -59,10 +59,10 @@ def _raised(
                 if other._run.review.whole(each.concept) in places
             ]
             counterpart = max(counterparts, key=_level, default=None)
-            # A seed can cost a concept its signs of an artefact, but hardly decides the verdict.
+            # An effect too small to stand out still counts if it is new and decides the verdict.
+            is_new = not places and overlap.images[0][members].max() >= HANDFUL
             decides = finding.outcome == SHORTCUT and other.outcome != SHORTCUT
-            decides = decides and overlap.images[0][members].max() >= HANDFUL
-            is_clear = bool(changed.intersection(members)) or (decides and not _level(counterpart))
+            is_clear = bool(changed.intersection(members)) or (is_new and decides)
         else:
             counterparts = [each for each in other._verdict.findings if each.kind == finding.kind]
             counterpart = max(counterparts, key=_level, default=None)
