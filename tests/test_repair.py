@@ -325,6 +325,18 @@ def test_flagged_follows_the_review(checked_scenes, copy_of, red_run, tmp_path):
     assert eclad.repair(run, model=model, **options).removed == (0, "lighting")
 
 
+def test_a_round_that_does_no_better_is_undone(repair, monkeypatch):
+    accuracies = iter([0.6, 0.7, 0.5])
+
+    def train_round(trainer, _images, _edits, rate):
+        trainer._module.head.bias.data += rate
+        return next(accuracies)
+
+    monkeypatch.setattr(fine_tuning._Trainer, "train_round", train_round)
+    weights = load_file(repair(remove=0, learning_rate=None).weights)
+    assert weights["head.bias"].tolist() == pytest.approx([0.0015 + 0.005] * 2)
+
+
 def test_a_shortage_of_memory_changes_no_step(repair, tmp_path, monkeypatch):
     expected = load_file(repair(remove=0, steps=3, out=tmp_path / "a.safetensors").weights)
     run_for_logits = fine_tuning.run_for_logits

@@ -1,5 +1,6 @@
 """Fine-tuning a model on counterfactuals that are made a batch at a time."""
 
+import copy
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -78,11 +79,16 @@ def fine_tune(
     """
     with device.computing(), torch.inference_mode(False), torch.enable_grad():
         trainer = _Trainer(module.to(device.torch), run.plan, schedule, device)
+        best_accuracy, best_state = -1.0, {}
         for rate in schedule.rates_to_try:
             accuracy = trainer.train_round(images, edits, rate)
             log.info("At a rate of %g, it ends with %s of the edits right", rate, percent(accuracy))
             if accuracy >= run.accuracy - _MAX_SHORTFALL:
                 break
+            if accuracy > best_accuracy:
+                best_accuracy, best_state = accuracy, copy.deepcopy(module.state_dict())
+            else:  # A high rate can wreck what the model knew.
+                module.load_state_dict(best_state)
         module.zero_grad()
         module.requires_grad_(False).cpu()
 
