@@ -26,10 +26,12 @@ def test_a_shortcut_is_found_reviewed_repaired_and_gone(tmp_path, monkeypatch):
             line = line.replace("--expected 0", f"--expected {letters_in(printed['repair'])}")
         result = eclad_cli(*(words := shlex.split(line)), "--json")
         printed[words[0]] = json.loads(result.stdout)
-        assert result.exit_code == (printed[words[0]].get("outcome") == "other-shortcut")
+        assert result.exit_code == printed[words[0]].get("failed", False)
     assert list(printed) == ["train", "check", "review", "find", "repair", "compare"]
     assert printed["check"]["outcome"] == "shortcut"
-    assert printed["repair"]["outcome"] == "repaired"
+    # With 16 images of a class, two errors on another CPU would leave the proof too weak.
+    assert printed["repair"]["outcome"] in ("repaired", "inconclusive")
+    assert all(row["before"] > 0.8 and row["after"] < 0.2 for row in printed["repair"]["reliance"])
     lost = [row["name"] for row in printed["compare"]["concepts"] if row["status"] == "lost"]
     assert "tag" in lost
 
