@@ -4,18 +4,24 @@ import json
 import logging
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
+import eclad_rapids as eclad
 from benchmarks import __main__ as command
-from benchmarks import cues, page, quality, references, suites, verdicts, workload
+from benchmarks import cues, page, quality, references, repairs, suites, verdicts, workload
 from benchmarks.mask_scores import Truth
 from benchmarks.measuring import two_settings
+from benchmarks.p_clarc import projected
 from benchmarks.planted import Trial
 from eclad_rapids.images import device_decoding
+from tests.scenes import write_scenes
 from tests.shapes import write_shapes
 
 pytestmark = [
@@ -149,3 +155,26 @@ def test_the_floor_stops_at_the_first_tap_and_skips_the_weights(tmp_path):
     backward, forward = two - one, 2 * one - two
     assert forward == pytest.approx(2 * 1.814e9, rel=0.01)  # ResNet-18's multiply-adds
     assert backward == pytest.approx(2 * 1.233e9, rel=0.01)  # those of its last three stages
+
+
+@pytest.mark.slow
+def test_the_repair_benchmark_scores_every_way(tmp_path, monkeypatch, capsys):
+    for seed, part in enumerate(("train", "test")):
+        write_scenes(tmp_path, None, 12, seed=seed).rename(tmp_path / part)
+    monkeypatch.setattr(eclad, "train", partial(eclad.train, from_scratch=True, epochs=12))
+    monkeypatch.setattr("eclad_rapids.repairs.fine_tuning._MIN_STEPS", 1)
+    monkeypatch.setattr(repairs, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    flags = ["--cues", "sticker", "--seeds", "0", "--size", "48", "--out", str(tmp_path / "out")]
+    monkeypatch.setattr(sys, "argv", ["repairs", str(tmp_path), *flags])
+    repairs.main()
+    (row,) = pd.read_csv(tmp_path / "out" / "repairs.csv").to_dict("records")
+    assert all(0 <= row[way] <= 1 for way in repairs._WAYS) and row["repair cost"] > 0
+    assert "The worst group's median accuracy" in capsys.readouterr().out
+
+
+def test_p_clarc_removes_the_cue_and_nothing_else():
+    plain = torch.rand(4, 3, 2, 2, generator=torch.Generator().manual_seed(0))
+    cued = plain + torch.tensor([5.0, 0, 0])[:, None, None]
+    corrected = projected(torch.nn.Sequential(torch.nn.Identity()), "0", cued, plain)
+    torch.testing.assert_close(corrected(cued), corrected(plain))
+    torch.testing.assert_close(corrected(cued)[:, 1:], plain[:, 1:])

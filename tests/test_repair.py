@@ -217,7 +217,11 @@ def test_a_small_reliance_must_have_fallen(repaired, before, after, outcome):
     top[0, 1, -before or 200 :] = top[1, 1, -after or 200 :] = 0  # The tag misleads that many.
     answers = replace(repaired._answers, classes=classes, units=np.arange(200), top=top)
     overlap = Overlap(np.zeros((1, 0)), (np.ones(1), np.ones(0)), (np.ones(1), np.ones(0)))
-    assert conclude(answers, repaired.check, overlap).outcome == outcome
+    conclusion = conclude(answers, repaired.check, overlap)
+    assert conclusion.outcome == outcome and "has fallen" not in conclusion.verdict
+    top[1, 0, :8] = 1  # The new model misses some unedited images.
+    fallen = conclude(replace(answers, top=top), repaired.check, overlap).verdict
+    assert ("from 100% to 92%" in fallen) == (outcome in ("repaired", "unused"))
 
 
 def test_too_few_images_prove_nothing(repair, tmp_path):

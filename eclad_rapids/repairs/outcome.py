@@ -205,6 +205,17 @@ def _fresh_shortcut(answers: Answers, check: Audit, overlap: Overlap) -> Iterato
             yield Conclusion(OTHER_SHORTCUT, verdict, next_step)
 
 
+def _price(answers: Answers) -> str:
+    """Name the class whose accuracy has fallen most surely, after a space, if any has."""
+    losses = {
+        name: (difference_interval(*answers.is_right[:, UNEDITED, rows], answers.units[rows]), rows)
+        for name, rows in answers.by_class()
+    }
+    name, (loss, rows) = max(losses.items(), key=lambda item: item[1][0].low)
+    old, new = (percent(share) for share in answers.is_right[:, UNEDITED, rows].mean(axis=1))
+    return f" Its accuracy on “{name}” has fallen from {old} to {new}." if loss.low > 0 else ""
+
+
 def _success(answers: Answers, check: Audit) -> Conclusion:
     subject = _subject(answers.experiments[-1])
     doubts = [each for each in check._verdict.findings if each.outcome == DOUBT]
@@ -214,11 +225,12 @@ def _success(answers: Answers, check: Audit) -> Conclusion:
     if not any(reliance.low > 0 for reliance in old):
         return Conclusion(
             UNUSED,
-            f"On these images, neither the old nor the new model relies on {subject}. {checked}",
+            f"On these images, neither the old nor the new model relies on {subject}."
+            f"{_price(answers)} {checked}",
             "See in the pictures whether the edits catch the thing that you mean. If they do, the "
             "old weights needed no repair.",
         )
-    verdict = f"The model no longer relies on {subject}."
+    verdict = f"The model no longer relies on {subject}.{_price(answers)}"
     if any(each.kind in _SIGNS_OF_A_SOURCE for each in doubts):
         return Conclusion(
             REPAIRED,
