@@ -3,8 +3,8 @@
 SOURCE holds the folders `train` and `test`, each with two class folders. A cue is planted in 90%
 of the first class, and a model is trained, checked and repaired. A *group* is the test images of
 one class, all with the cue or all without. Only the scoring and P-ClArC know where the cue is.
-If the check does not flag the first-ranked concept of a model with a local cue, that is removed as
-well, as it would be after a review.
+If the check does not flag the most important concept of a model with a local cue, that is removed
+as well, as it would be after a review.
 """
 
 import argparse
@@ -89,8 +89,8 @@ def _worst_group(data: CuedData, weights: Path) -> float:
 
 
 def _reviewers_choice(data: CuedData, check: eclad.Audit) -> list[int]:
-    """Return the first-ranked concept of a model with a local cue, unless the check flags it."""
-    top = int(check.experiments.index[0])
+    """Return the most important concept of a model with a local cue, unless it is flagged."""
+    top = int(check.run.concepts.index[0])
     flagged = [each["concept"] for each in check.checks if each["outcome"] == "shortcut"]
     return [top] if data.cue in _LOCAL and top not in flagged else []
 
