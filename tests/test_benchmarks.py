@@ -161,7 +161,7 @@ def test_the_floor_stops_at_the_first_tap_and_skips_the_weights(tmp_path):
 def test_the_repair_benchmark_scores_every_way(tmp_path, monkeypatch, capsys):
     for seed, part in enumerate(("train", "test")):
         write_scenes(tmp_path, None, 12, seed=seed).rename(tmp_path / part)
-    monkeypatch.setattr(eclad, "train", partial(eclad.train, from_scratch=True, epochs=12))
+    monkeypatch.setattr(eclad, "train", partial(eclad.train, from_scratch=True, epochs=60))
     monkeypatch.setattr("eclad_rapids.repairs.fine_tuning._MIN_STEPS", 1)
     monkeypatch.setattr(repairs, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     flags = ["--cues", "sticker", "--seeds", "0", "--size", "48", "--out", str(tmp_path / "out")]

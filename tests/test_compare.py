@@ -35,12 +35,12 @@ def reseeded(checked_scenes, tmp_path_factory):
     return eclad.check(Reader("blue"), checked_scenes / "images", seed=1, out=out, **OPTIONS).run
 
 
-@pytest.mark.parametrize("method", ["eclad", pytest.param("ace", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["eclad", pytest.param("conceptshap", marks=pytest.mark.slow)])
 def test_the_overlap_is_that_of_the_dense_masks(extract, own_patches, method):
     first = extract(red_detector(), layers=["1", "2"])
     (own_patches / "red" / "000.png").unlink()
     (own_patches / "red" / "001.png").rename(own_patches / "red" / "zzz.png")
-    second = extract(data=own_patches, method=method, n_concepts=5)
+    second = extract(red_detector(), own_patches, layers=["2"], method=method, n_concepts=5)
     names = second.images["name"].str.replace("zzz", "001")
     ours = first.masks().compute()[first.images.reset_index().set_index("name")["image"][names]]
     theirs = second.masks().compute()

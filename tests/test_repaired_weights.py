@@ -118,12 +118,11 @@ def test_a_file_from_train_still_describes_itself(tmp_path, patches):
     assert len(cards[1].repairs) == 2
 
 
-@pytest.mark.parametrize("method", ["eclad", pytest.param("conceptshap", marks=pytest.mark.slow)])
-def test_a_module_with_one_sigmoid_is_repaired_on_a_datasets_tensors(tmp_path, extract, method):
+def test_a_module_with_one_sigmoid_is_repaired_on_a_datasets_tensors(tmp_path, extract):
     images = torch.rand(24, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0))
     data = TensorDataset(images, torch.arange(24) % 2)
     model = Wrapped(lambda net, x: {"p": net(x).sigmoid()}, tiny_net(1)).double()
-    run = extract(model, data, method=method)
+    run = extract(model, data)
     concept = int(run.concepts["area"].idxmax())
     options = QUICK | {"remove": concept, "model": model, "data": data}
     result = eclad.repair(run, out=tmp_path / "new.safetensors", **options)
