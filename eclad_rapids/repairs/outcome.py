@@ -207,13 +207,13 @@ def _fresh_shortcut(answers: Answers, check: Audit, overlap: Overlap) -> Iterato
 
 def _price(answers: Answers) -> str:
     """Name the class whose accuracy has fallen most surely, after a space, if any has."""
-    losses = {
-        name: (difference_interval(*answers.is_right[:, UNEDITED, rows], answers.units[rows]), rows)
-        for name, rows in answers.by_class()
-    }
-    name, (loss, rows) = max(losses.items(), key=lambda item: item[1][0].low)
-    old, new = (percent(share) for share in answers.is_right[:, UNEDITED, rows].mean(axis=1))
-    return f" Its accuracy on “{name}” has fallen from {old} to {new}." if loss.low > 0 else ""
+    falls = []
+    for name, rows in answers.by_class():
+        old, new = answers.is_right[:, UNEDITED, rows]
+        least = difference_interval(old, new, answers.units[rows]).low
+        falls.append((least, name, percent(old.mean()), percent(new.mean())))
+    least, name, before, after = max(falls)
+    return f" Its accuracy on “{name}” has fallen from {before} to {after}." if least > 0 else ""
 
 
 def _success(answers: Answers, check: Audit) -> Conclusion:
