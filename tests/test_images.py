@@ -112,7 +112,7 @@ def test_sixteen_bit_colour_refuses_a_range_that_it_would_ignore(tmp_path):
     tifffile.imwrite(tmp_path / "deep.tif", np.dstack([GREY.astype(np.uint16) * 257] * 3))
     np.testing.assert_array_equal(read(tmp_path / "deep.tif")[..., 0], GREY)
     with pytest.raises(InputError, match="--intensity-range cannot apply"):
-        read_picture(tmp_path / "deep.tif", keep_depth=True)
+        read_picture(tmp_path / "deep.tif", (0, 4095))
 
 
 def test_twelve_bit_data_is_noticed(extract, own_patches):

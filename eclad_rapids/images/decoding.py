@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from eclad_rapids.errors import InputError, first_line
+from eclad_rapids.images.dicom import DicomHeader, is_dicom
 from eclad_rapids.images.preprocessing import Preprocessing
 
 MAX_IMAGE_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "AVIF")
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B")  # Pillow's modes for grey of over 8 bits
+
+IntensityRange = tuple[float, float] | None
 
 
 def digest(content: bytes) -> int:
@@ -37,9 +40,9 @@ def reading(name: object) -> Iterator[None]:
         ) from error
 
 
-def open_header(file: BinaryIO) -> ImageFile.ImageFile:
+def open_header(file: BinaryIO) -> Image.Image:
     """Open a picture without decoding its pixels, and refuse one that is too large."""
-    picture = Image.open(file, formats=_FORMATS)
+    picture = DicomHeader(file) if is_dicom(file) else Image.open(file, formats=_FORMATS)
     if picture.width * picture.height > MAX_IMAGE_PIXELS:
         raise ValueError(
             f"at {picture.width} × {picture.height} it is over the limit of "
@@ -50,24 +53,28 @@ def open_header(file: BinaryIO) -> ImageFile.ImageFile:
 
 def has_image_header(path: Path) -> bool:
     with suppress(InputError), reading(path), path.open("rb") as file:
-        return open_header(file) is not None
+        return is_dicom(file) or open_header(file) is not None
     return False
 
 
-def decode(content: bytes, *, keep_depth: bool = False) -> Image.Image:
+def decode(content: bytes, intensity_range: IntensityRange = None) -> Image.Image:
     """Decode one upright picture, in the mode in which it was saved."""
-    return decode_pixels(open_header(io.BytesIO(content)), keep_depth=keep_depth)
+    return decode_pixels(open_header(io.BytesIO(content)), intensity_range)
 
 
-def decode_pixels(picture: ImageFile.ImageFile, *, keep_depth: bool) -> Image.Image:
+def decode_pixels(picture: Image.Image, intensity_range: IntensityRange) -> Image.Image:
     """Decode a picture from `open_header`, and turn it upright.
 
-    With `keep_depth`, refuse 16-bit colour, which Pillow would reduce to 8 bits.
+    An `intensity_range` is a DICOM file's window. It rules out 16-bit colour, which Pillow would
+    reduce to 8 bits.
     """
     # A camera's MPO holds the photograph first, and then its previews.
     if picture.format != "MPO" and getattr(picture, "n_frames", 1) > 1:
         raise ValueError("it has several pages or frames, and each needs a file of its own")
-    if keep_depth and picture.mode not in _DEEP_MODES and re.search(";16[BLN]", str(picture.tile)):
+    if isinstance(picture, DicomHeader):
+        return picture.rendered(intensity_range)
+    has_16_bits = re.search(";16[BLN]", str(getattr(picture, "tile", "")))
+    if intensity_range and has_16_bits and picture.mode not in _DEEP_MODES:
         raise ValueError("16-bit colour is read at 8 bits, so --intensity-range cannot apply")
     ImageOps.exif_transpose(picture, in_place=True)
     if picture.format == "PPM" and picture.mode == "I":
@@ -78,7 +85,8 @@ def decode_pixels(picture: ImageFile.ImageFile, *, keep_depth: bool) -> Image.Im
 def decoding_bytes(header: Image.Image) -> int:
     """Estimate the memory that decoding and preparing a picture takes at its peak."""
     # Pillow holds 4 bytes a pixel. Rotating adds one copy; flattening or rescaling adds three.
-    copies = 4 if header.has_transparency_data or header.mode in _DEEP_MODES else 2
+    is_rescaled = header.mode in _DEEP_MODES or isinstance(header, DicomHeader)
+    copies = 4 if is_rescaled or header.has_transparency_data else 2
     return 4 * copies * header.width * header.height
 
 
@@ -92,16 +100,16 @@ def flatten(picture: Image.Image, *, over_white: bool = True) -> Image.Image:
     return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")
 
 
-def read_picture(path: Path, *, keep_depth: bool = False) -> Image.Image:
+def read_picture(path: Path, intensity_range: IntensityRange = None) -> Image.Image:
     """Decode a file, in the mode in which it was saved."""
     with reading(path):
-        return decode(path.read_bytes(), keep_depth=keep_depth)
+        return decode(path.read_bytes(), intensity_range)
 
 
-def read_flattened(path: Path) -> Image.Image:
+def read_flattened(path: Path, intensity_range: IntensityRange = None) -> Image.Image:
     """Decode a file to RGB or grey, with any transparency over white."""
     with reading(path):
-        return flatten(decode(path.read_bytes()))
+        return flatten(decode(path.read_bytes(), intensity_range))
 
 
 def for_display(picture: Image.Image, preprocessing: Preprocessing) -> np.ndarray:

@@ -25,10 +25,13 @@ _READABLE = {
     "pnm",
     "jp2",
     "avif",
+    "dcm",
+    "dicom",
+    "ima",
 }
 # These count as images, so that reading one gives an error that names it and none is just skipped.
-_UNREADABLE = {"dcm", "dicom", "heic", "heif", "nii", "svs", "exr", "dng", "cr2", "nef", "jxl"}
-_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
+_UNREADABLE = {"heic", "heif", "nii", "svs", "exr", "dng", "cr2", "nef", "jxl"}
+_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "dicomdir"}
 
 
 def is_clutter(name: str) -> bool:
@@ -39,6 +42,12 @@ def is_clutter(name: str) -> bool:
 def is_image_name(name: str) -> bool:
     suffix = name.rpartition(".")[2].lower()
     return suffix in _READABLE or suffix in _UNREADABLE
+
+
+def lacks_suffix(name: str) -> bool:
+    """Say whether a name has no suffix, or ends in a number as a DICOM identifier does."""
+    suffix = Path(name).suffix[1:]
+    return not suffix or suffix.isdecimal()
 
 
 def matches(path: str, pattern: str | None) -> bool:

@@ -13,6 +13,7 @@ from eclad_rapids.images.file_names import (
     files_below,
     is_clutter,
     is_image_name,
+    lacks_suffix,
     matches,
     report_pattern,
 )
@@ -32,7 +33,7 @@ def _images_among(folder: Path, files: Sequence[str], pattern: str | None) -> li
     names = [
         name
         for name in files
-        if is_image_name(name) or (not Path(name).suffix and has_image_header(folder / name))
+        if is_image_name(name) or (lacks_suffix(name) and has_image_header(folder / name))
     ]
     if len(names) < len(files):
         others = sorted(set(files) - set(names))

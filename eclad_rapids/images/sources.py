@@ -164,15 +164,14 @@ class ImageFiles(ImageSource):
             content = path.read_bytes()
             header = open_header(io.BytesIO(content))
             size = decoding_bytes(header)
-        keep_depth = self.preprocessing.intensity_range is not None
         with room_to_decode(size):
             with reading(path):
-                picture = decode_pixels(header, keep_depth=keep_depth)
+                picture = decode_pixels(header, self.preprocessing.intensity_range)
             prepared = prepare(picture, self.preprocessing, self.transform, path)
         return Decoded(*prepared, digest(content))
 
     def picture(self, index: int) -> Image.Image:
-        return read_picture(self.root / self.names[index])
+        return read_picture(self.root / self.names[index], self.preprocessing.intensity_range)
 
     def file_format(self, index: int) -> str:
         path = self.root / self.names[index]

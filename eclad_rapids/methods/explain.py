@@ -98,7 +98,7 @@ def explain_images(
         def read(item: tuple[str, Any]) -> Prepared:
             name, image = item
             if isinstance(image, Path):
-                image = read_picture(image, keep_depth=bool(plan.preprocessing.intensity_range))
+                image = read_picture(image, plan.preprocessing.intensity_range)
             return prepare(image, plan.preprocessing, transform, name)
 
         def results() -> Iterator[Explanation]:

@@ -178,7 +178,10 @@ class PreprocessingOptions:
     ] = None
     intensity_range: Annotated[
         Sequence[float] | None,
-        Option("The values of black and of white in images of over 8 bits. Default: 0,65535."),
+        Option(
+            "The values of black and of white in images of over 8 bits. Default: 0,65535, or a "
+            "DICOM file's own window."
+        ),
     ] = None
     crop: Annotated[
         float | None,

@@ -139,8 +139,9 @@ class CasePictures:
             header = decoding.open_header(io.BytesIO(content))
             header.draft(None, (_MAX_SIDE, _MAX_SIDE))  # A large JPEG then decodes much faster.
             with room_to_decode(decoding.decoding_bytes(header)):
-                picture = decoding.flatten(decoding.decode_pixels(header, keep_depth=False))
-                pixels = decoding.for_display(picture, self._run.plan.preprocessing)
+                used = self._run.plan.preprocessing
+                picture = decoding.flatten(decoding.decode_pixels(header, used.intensity_range))
+                pixels = decoding.for_display(picture, used)
                 return whole_picture(pixels, window, self._sizes[image])
 
     def _from_dataset(

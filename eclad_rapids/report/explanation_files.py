@@ -95,7 +95,8 @@ def write_explanations(
         if position == 0:  # Only now are the model and the options known to be good.
             progress.begin(list(stems))
         name, path = todo[position]
-        pixels = for_display(read_flattened(path), run.plan.preprocessing)
+        used = run.plan.preprocessing
+        pixels = for_display(read_flattened(path, used.intensity_range), used)
         written = _write_pictures(run, explanation, pixels, colours, _targets(out, stems[name]))
         header, _, rows = to_csv(_rows(explanation)).partition("\n")
         result: dict[str, Any] = {

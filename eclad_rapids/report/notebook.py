@@ -126,7 +126,8 @@ def explanation_figure(explanation: Explanation, top: int) -> Figure:
     concepts, source = _concepts_in(explanation)[:top], explanation._picture
     window = explanation._window
     if isinstance(source, Path):
-        pixels = for_display(read_flattened(source), explanation._preprocessing)
+        used = explanation._preprocessing
+        pixels = for_display(read_flattened(source, used.intensity_range), used)
         case = whole_picture(pixels, window, explanation._size)
     else:
         blank = np.full((*explanation._regions.shape[-2:], 3), 128, np.uint8)

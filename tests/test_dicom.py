@@ -1,0 +1,134 @@
+"""DICOM files, against pydicom's own rendering and against values worked out by hand."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pydicom
+import pytest
+from PIL import Image
+from pydicom import uid
+from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
+
+import eclad_rapids as eclad
+from eclad_rapids import InputError
+from eclad_rapids.images.decoding import read_picture
+from tests.helpers import assert_same_result, page_data
+
+SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
+PATIENT = {"PatientName": "Secret^Name", "PatientID": "SECRET-4711", "InstitutionName": "Secret"}
+RAMP = np.arange(0, 4096, 256, dtype=np.uint16).reshape(4, 4)
+
+
+def write_scan(path, pixels=RAMP, photometric="MONOCHROME2", bits=12, **fields):
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID, dataset.SOPInstanceUID = uid.SecondaryCaptureImageStorage, "1.2.3"
+    dataset.set_pixel_data(pixels, photometric, bits, generate_instance_uid=False)
+    dataset.update(PATIENT | fields)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return path
+
+
+def levels(path, window=None):
+    return np.asarray(read_picture(path, window)).astype(float)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("CT_small", "MR_small", "MR_small_bigendian", "MR_small_implicit", "MR_small_RLE"),
+        *("MR_small_jp2klossless", "MR_small_jpeg_ls_lossless", "JPGExtended", "693_J2KI"),
+        *("image_dfl", "examples_overlay", "examples_palette", "SC_rgb_jpeg_gdcm"),
+        *("SC_rgb_rle_16bit", "SC_ybr_full_422_uncompressed"),
+    ],
+)
+def test_a_sample_looks_as_pydicom_renders_it(name):
+    dataset = pydicom.dcmread(path := SAMPLES / f"{name}.dcm")
+    theirs = dataset.pixel_array
+    if dataset.PhotometricInterpretation == "MONOCHROME2":
+        theirs = apply_voi_lut(apply_modality_lut(theirs, dataset), dataset)
+    elif dataset.PhotometricInterpretation == "PALETTE COLOR":
+        theirs = apply_color_lut(theirs, dataset)
+    ours, theirs = levels(path).ravel(), theirs.ravel().astype(float)
+    line = np.polyfit(theirs, ours, 1)  # pydicom leaves the scale to the viewer.
+    assert line[0] > 0 and np.ptp(ours) > 150
+    assert abs(np.polyval(line, theirs) - ours).max() < 1
+
+
+@pytest.mark.parametrize("photometric", ["MONOCHROME2", "MONOCHROME1"])
+@pytest.mark.parametrize("given", [None, (1000, 3000)])
+def test_values_are_rescaled_windowed_and_inverted(tmp_path, photometric, given):
+    fields = {
+        "RescaleSlope": 2,
+        "RescaleIntercept": -1000,
+        "WindowCenter": 500,
+        "WindowWidth": 2000,
+    }
+    path = write_scan(tmp_path / "a.dcm", photometric=photometric, **fields)
+    low, high = given or (-500, 1500)
+    expected = 255 * ((2.0 * RAMP - 1000 - low) / (high - low)).clip(0, 1)
+    expected = 255 - expected if photometric == "MONOCHROME1" else expected
+    np.testing.assert_allclose(levels(path, given), expected, atol=0.7)
+
+
+def test_a_table_or_an_enhanced_file_can_hold_the_window(tmp_path):
+    table, window, group = (pydicom.Dataset() for _ in range(3))
+    table.LUTDescriptor = [1024, 0, 16]
+    table.add_new("LUTData", "US", list(range(0, 65536, 64)))
+    window.WindowCenter, window.WindowWidth = 512, 1024
+    group.FrameVOILUTSequence = [window]
+    for fields in ({"VOILUTSequence": [table]}, {"SharedFunctionalGroupsSequence": [group]}):
+        found = levels(write_scan(tmp_path / "a.dcm", **fields))
+        np.testing.assert_allclose(found, (RAMP / 1024 * 255).clip(0, 255), atol=0.7)
+
+
+def test_a_file_with_no_preamble_is_read(tmp_path):
+    dataset = pydicom.dcmread(path := write_scan(tmp_path / "a.dcm"))
+    dataset.preamble, dataset.file_meta = None, pydicom.dataset.FileMetaDataset()
+    dataset.save_as(tmp_path / "old", implicit_vr=True, little_endian=True)
+    np.testing.assert_array_equal(levels(tmp_path / "old"), levels(path))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("SC_rgb_rle_2frame", "several pages or frames"),
+        ("rtplan", "no pixels"),
+        ("MR_truncated", "less than expected"),
+    ],
+)
+def test_what_is_no_single_picture_is_refused_by_name(name, cause):
+    with pytest.raises(InputError, match=f"{name}.dcm: .*{cause}"):
+        read_picture(SAMPLES / f"{name}.dcm")
+
+
+@pytest.fixture
+def scans(tmp_path, patches):
+    """The patches in grey, as PNG files and as DICOM files with all kinds of name."""
+    for number, path in enumerate(sorted(patches.rglob("*.png"))):
+        grey = Image.open(path).convert("L")
+        (tmp_path / "png" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        grey.save(tmp_path / "png" / path.parent.name / path.name)
+        name = path.stem + (".dcm", "", ".840.1", ".IMA")[number % 4]
+        stored = 255 - np.asarray(grey).astype(np.uint16)
+        fields = {"photometric": "MONOCHROME1", "WindowCenter": 128, "WindowWidth": 256}
+        write_scan(tmp_path / "dicom" / path.parent.name / name, stored, **fields)
+    (tmp_path / "dicom" / "red" / "DICOMDIR").write_bytes(bytes(128) + b"DICM")
+    return tmp_path / "dicom"
+
+
+def test_scans_give_the_result_of_the_same_pictures_and_no_patient_field(extract, scans):
+    run = extract(data=scans)
+    assert_same_result(run, extract(data=scans.with_name("png")), agreement=1, gap=1e-6)
+    report = eclad.write_report(run)
+    assert len(page_data(report)["cases"]) == 12
+    texts = [report.read_text(), json.dumps(run.attributes)]
+    texts += [str(run.read(name).tolist()) for name in run.attributes["arrays"] if "name" in name]
+    assert not any("secret^" in text.lower() or "SECRET-" in text for text in texts)
+
+
+def test_without_pydicom_a_scan_with_no_suffix_is_not_skipped(extract, scans, monkeypatch):
+    monkeypatch.setattr("eclad_rapids.images.dicom.find_spec", lambda _name: None)
+    with pytest.raises(InputError, match=r"001: it is DICOM, which needs .*\[dicom\]"):
+        extract(data=scans, pattern="001*")
