@@ -1,6 +1,7 @@
 """Numbers as text, for pages, sentences and terminals, and tables as JSON."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,9 +30,22 @@ def figure(value: float | None) -> str:
     return f"{value:z,.0f}"
 
 
+def quantity(value: float) -> str:
+    """Format a measurement of any size, with at least three significant digits."""
+    if math.isnan(value):
+        return "–"
+    return f"{value:z,.0f}" if abs(value) >= 100 else f"{value:z.3g}"
+
+
 def counted(count: int, noun: str) -> str:
     """Return a phrase such as "1 image" or "1,200 images"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(phrases: Sequence[str]) -> str:
+    """Join phrases as in "a, b and c"."""
+    *others, last = phrases
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:

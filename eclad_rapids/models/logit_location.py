@@ -6,6 +6,9 @@ from typing import Any
 
 Key = str | int
 
+CLASSES, ROWS, MAP, DETECTIONS = "classes", "rows", "map", "detections"
+"""The forms of an output. Among `CLASSES` a single logit stands for two, and in `ROWS` for one."""
+
 
 @dataclass(frozen=True)
 class LogitLocation:
@@ -17,13 +20,22 @@ class LogitLocation:
     # The softmax or sigmoid call that takes the logits, counted from the end. Without one, the
     # ending is undone by its inverse function.
     call: int | None = None
+    form: str = CLASSES
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "LogitLocation":
         part = fields.get("part")
-        return cls(None if part is None else tuple(part), fields.get("ending"), fields.get("call"))
+        keys, form = None if part is None else tuple(part), fields.get("form", CLASSES)
+        return cls(keys, fields.get("ending"), fields.get("call"), form)
 
     def warnings(self) -> list[str]:
+        if self.form == DETECTIONS:
+            return []
+        if self.form == MAP and self.ending is not None:
+            return [
+                "The model gives probabilities, so they are turned back into logits. Where they "
+                "saturate at 0 or 1, a pixel adds nothing. Return the logits instead."
+            ]
         if self.ending is not None and self.call is None:
             return [
                 f"The model gives probabilities that no single {self.ending.removesuffix('s')} "

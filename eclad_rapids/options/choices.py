@@ -7,12 +7,17 @@ MethodName = Literal["eclad", "evidence", "ace", "conceptshap"]
 
 DatasetName = Literal["AB", "ABplus", "BigSmall", "CO", "colorGB", "isA"]
 DeviceName = Literal["auto", "cpu", "cuda"]
+TaskName = Literal[
+    "classification", "multilabel", "regression", "segmentation", "detection", "embedding"
+]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 
 METHODS: tuple[str, ...] = get_args(MethodName)
 DEVICES: tuple[str, ...] = get_args(DeviceName)
+TASKS: tuple[str, ...] = get_args(TaskName)
 INTERPOLATIONS: tuple[str, ...] = get_args(Interpolation)
 
+DEFAULT_MIN_CONFIDENCE = 0.5
 MAX_CONCEPTS = 4096
 MAX_CLASSES = 32_768
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")  # that `repair` writes

@@ -10,8 +10,11 @@ import pandas as pd
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.layers import Centres, Layer
 from eclad_rapids.models.logit_location import LogitLocation
+from eclad_rapids.models.tasks import Task
 from eclad_rapids.pipeline.settings import Settings
 from eclad_rapids.pipeline.traits import Traits, traits_of
+
+_MAX_SLOTS = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +28,11 @@ class Plan:
     class_outputs: tuple[int, ...]
     n_images: int
     dtype: str
-    scoring: str  # backward or forward
+    scoring: str  # backward, forward, or none if the model has no answers to score
     block_size: int
     centres: tuple[Centres, ...] | None = None  # each layer's, if it is upsampled from them
     logit_location: LogitLocation = field(default_factory=LogitLocation)
+    task: Task = field(default_factory=Task)
 
     @property
     def traits(self) -> Traits:
@@ -66,6 +70,16 @@ class Plan:
     @property
     def n_classes(self) -> int:
         return len(self.class_names)
+
+    @property
+    def n_targets(self) -> int:
+        """How many scores are differentiated. A regressor's two directions share one."""
+        return len(self.task.targets or self.class_names)
+
+    @property
+    def n_slots(self) -> int:
+        """For how many of an image's classes the evidence method looks for evidence, at most."""
+        return 1 if self.task.is_exclusive else min(self.n_targets, _MAX_SLOTS)
 
     @property
     def n_channels(self) -> int:

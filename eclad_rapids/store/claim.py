@@ -67,7 +67,7 @@ def claim(
     replacement, discarded = hidden_sibling(out, "replacement"), hidden_sibling(out, "discarded")
 
     def differences(store: Store) -> list[str]:
-        if (version := store.attributes["format_version"]) != FORMAT_VERSION:
+        if (version := store.attributes["format_version"]) > FORMAT_VERSION:
             return [f"it has format version {version}"]
         if store.kind != attributes["kind"]:
             return [f"it holds {store.kind}"]

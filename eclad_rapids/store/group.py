@@ -22,7 +22,7 @@ from eclad_rapids.errors import EcladError, StoreError, first_line
 from eclad_rapids.store.plain_chunks import map_plain_chunk, read_plain_chunk, write_plain_chunk
 
 FORMAT = "eclad-rapids"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest. A store gets the oldest version that can describe it.
 CONCEPTS = "concepts"  # the kind of store that extraction writes
 JOURNAL_FOLDER = "unfinished"
 REVIEW = "review"  # the attribute that lists each state of a run's review, the latest last
@@ -135,7 +135,7 @@ class Store:
 
     @classmethod
     def create(cls, path: Path, attributes: Mapping[str, Any]) -> "Store":
-        header = {"format": FORMAT, "format_version": FORMAT_VERSION, "complete": False}
+        header = {"format": FORMAT, "format_version": 1, "complete": False}
         zarr.create_group(path, attributes=header | dict(attributes), zarr_format=3)
         flush_to_disk(path / "zarr.json")
         flush_folder(path.parent)
