@@ -12,7 +12,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 from eclad_rapids.cli import app
-from eclad_rapids.options.shared import DataOptions
+from eclad_rapids.options.shared import DataOptions, TaskOptions
 from eclad_rapids.pipeline.inputs import open_inputs, select_images
 from eclad_rapids.pipeline.output import Output
 from tests import oracle
@@ -132,7 +132,9 @@ def write_study(folder, text=STUDY):
 def opened_inputs(model, data, **options):
     """What `extract` has before it plans a run."""
     options, output = DataOptions(**options), Output(Path("unused"))
-    inputs = open_inputs(model, None, data, options, output, use_listed_labels=True)
+    inputs = open_inputs(
+        model, None, data, options, output, asked=TaskOptions(), use_listed_labels=True
+    )
     return select_images(inputs, options)
 
 

@@ -32,14 +32,14 @@ def sensitivities(lads, gradients):
 
 
 def contrastive_sensitivity(labels, sensitivity_by_class, classes, n_concepts):
-    """Eq. 5 and 6: (concept, class)."""
+    """Eq. 5 and 6: (concept, class). `classes` has each image's, or is boolean (image, class)."""
 
     def mean(values):
         return values.double().mean().item() if values.numel() else 0.0
 
     result = torch.zeros(n_concepts, len(sensitivity_by_class), dtype=torch.float64)
     for k, sensitivity in enumerate(sensitivity_by_class):
-        in_class = (classes == k)[:, None, None]
+        in_class = (classes == k if classes.ndim == 1 else classes[:, k])[:, None, None]
         for j in range(n_concepts):
             mask = labels == j
             result[j, k] = mean(sensitivity[mask & in_class]) - mean(sensitivity[mask & ~in_class])

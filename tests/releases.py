@@ -24,6 +24,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 RUNS = {
     "eclad": {"n_concepts": 3, "layers": ["1", "2"], "descriptors": "recompute"},
     "focus": {"n_concepts": 3, "layers": ["1", "2"], "descriptors": "recompute", "focus": True},
+    "evidence": {"method": "evidence", "layers": ["1", "2"]},
     "ace": {"n_concepts": 5, "method": "ace"},
     "conceptshap": {"n_concepts": 3, "method": "conceptshap"},
 }
@@ -61,19 +62,17 @@ def validate_and_audit(run, folder):
     eclad.audit(run, folder / "masks", model=red_detector(), **options, **_ON_THE_CPU)
 
 
-def _as_json(value):
+def as_json(value):
     if isinstance(value, pd.DataFrame):
-        return {
-            str(name): _as_json(column.tolist()) for name, column in value.reset_index().items()
-        }
+        return {str(name): as_json(column.tolist()) for name, column in value.reset_index().items()}
     if isinstance(value, dict):
-        return {name: _as_json(item) for name, item in value.items()}
+        return {name: as_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
+        return [as_json(item) for item in value]
     if dataclasses.is_dataclass(value):
         return dataclasses.asdict(value)
     if isinstance(value, np.ndarray):
-        return _as_json(value.tolist())
+        return as_json(value.tolist())
     return None if pd.isna(value) else value
 
 
@@ -87,9 +86,9 @@ def readings(kind, path):
         result = eclad.Consistency(path)
         found = _properties(result, "models score baseline matrix images warnings")
         found["map totals"] = result.maps().astype(float).sum(axis=(2, 3)).compute()
-        return _as_json(found)
+        return as_json(found)
     if kind == "fairness":
-        return _as_json(_properties(eclad.Fairness(path), "pairs layers images warnings"))
+        return as_json(_properties(eclad.Fairness(path), "pairs layers images warnings"))
     run = eclad.open_run(path)
     found = _properties(run, "concepts images accuracy settings class_names layers warnings")
     found["areas"] = run.masks().sum(axis=(2, 3)).compute()
@@ -99,7 +98,7 @@ def readings(kind, path):
     if (audit := eclad.read_audit(run)) is not None:
         found["audit"] = _properties(audit, "shortcuts concepts errors confounders failed")
         found["audit"]["area by lot"] = audit.area_by("lot")
-    return _as_json(found)
+    return as_json(found)
 
 
 def _parameters(function):

@@ -227,7 +227,7 @@ def test_a_bilinear_store_is_taken_over_by_the_command_that_began_it(
 def test_hugging_face_pickles_and_bare_backbones_are_refused(tmp_path):
     model = hugging_face_vit()
     model.vit.save_pretrained(tmp_path / "backbone")
-    with pytest.raises(InputError, match="not a trained classifier"):
+    with pytest.raises(InputError, match="not a trained model"):
         eclad.load_model(str(tmp_path / "backbone"))
     model.config.save_pretrained(tmp_path / "pickled")
     torch.save(model.state_dict(), tmp_path / "pickled" / "pytorch_model.bin")

@@ -128,7 +128,9 @@ def test_intervals_match_a_plain_bootstrap_and_widen_for_copies(extract, tmp_pat
     arrays.append(np.eye(2, dtype=bool)[run.read("image_class")])
     resampled = [
         importance.relative_importance(
-            importance.contrastive_sensitivity(importance.class_totals(*(a[rows] for a in arrays)))
+            importance.contrastive_sensitivity(
+                importance.class_totals(*(a[rows] for a in arrays)), arrays[1][rows].sum(axis=0)
+            )
         )
         for rows in np.random.default_rng(0).integers(96, size=(1000, 96))
     ]

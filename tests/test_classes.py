@@ -13,7 +13,7 @@ from eclad_rapids import InputError
 from eclad_rapids.cli.flags import class_outputs
 from eclad_rapids.pipeline.accuracy import accuracy_warnings
 from eclad_rapids.pipeline.traits import traits_of
-from eclad_rapids.runs.summary import Summary
+from eclad_rapids.runs.summary import Overall, Summary
 from tests.helpers import opened_inputs, tiny_net
 
 
@@ -48,7 +48,7 @@ def test_a_datasets_own_mapping_is_believed(data, n_outputs, expected):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (dataset([0, 0.7]), "label 0.7, and only a whole number"),
+        (dataset([0, 0.7]), "The labels are measurements"),
         (dataset([0], classes=["a", "b"]) + dataset([0], classes=["b"]), "b is 1 in one and 0 in"),
         (dataset([0, -1], classes=["a", "b"]), "labels -1, which its classes"),
         (dataset([0, 1, 2], classes=["a", "b", "c"]), "2 outputs, but.*3 classes.*ordinal"),
@@ -62,7 +62,7 @@ def test_labels_that_are_no_outputs_are_refused(data, message):
 def test_measurements_in_a_manifest_are_no_classes_until_they_are_mapped(patches, tmp_path):
     path = tmp_path / "m.csv"
     path.write_text(f"path;label\n{patches}/red/000.png;0,5\n{patches}/red/001.png;1")
-    with pytest.raises(InputError, match="0,5 are not whole numbers"):
+    with pytest.raises(InputError, match="The labels are measurements"):
         opened(path, 2)
     assert opened(path, 2, class_map={"0,5": 1, "1": 0}).class_outputs == (1, 0)
 
@@ -114,6 +114,7 @@ def test_the_class_that_a_concept_is_for_is_shown_first():
         traits=traits_of("eclad"),
         class_names=("a", "b", "c"),
         class_sizes=np.ones(3),
+        overall=Overall(3, area.mean(axis=1), area.mean(axis=1)),
         importance=np.ones(2),
         area=area,
         presence=area,

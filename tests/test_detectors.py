@@ -63,8 +63,3 @@ def test_images_with_no_detection_are_counted_and_listed(model, patches, tmp_pat
     model.roi_heads.score_thresh = 0.99
     with pytest.raises(InputError, match="detects nothing in any of the 12 images"):
         eclad.consistency(model, patches, out=tmp_path / "none", **options)
-
-
-def test_extraction_says_that_it_needs_a_classifier(model, extract):
-    with pytest.raises(InputError, match="For a detector there are"):
-        extract(model)

@@ -13,6 +13,7 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.images.decoding import read_picture
+from eclad_rapids.images.masks import match_masks
 from tests.helpers import assert_same_result, page_data
 
 SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
@@ -81,6 +82,23 @@ def test_a_table_or_an_enhanced_file_can_hold_the_window(tmp_path):
     for fields in ({"VOILUTSequence": [table]}, {"SharedFunctionalGroupsSequence": [group]}):
         found = levels(write_scan(tmp_path / "a.dcm", **fields))
         np.testing.assert_allclose(found, (RAMP / 1024 * 255).clip(0, 255), atol=0.7)
+
+
+def test_padding_and_empty_fields_do_not_spoil_the_picture(tmp_path):
+    padded = RAMP + 60000
+    padded[0, 0] = 0
+    empty = dict.fromkeys(["RescaleSlope", "RescaleIntercept", "WindowCenter", "WindowWidth"])
+    found = levels(write_scan(tmp_path / "a.dcm", padded, bits=16, PixelPaddingValue=0, **empty))
+    np.testing.assert_allclose(found.ravel(), [0, *np.linspace(0, 255, 15)], atol=0.51)
+    with pytest.raises(InputError, match="width of 0; give --intensity-range"):
+        levels(write_scan(tmp_path / "a.dcm", WindowCenter=1, WindowWidth=0))
+
+
+def test_an_identifier_keeps_its_last_number_for_its_mask(tmp_path):
+    names = ["1.2.840.17", "1.2.840.18"]
+    for name in names:
+        Image.new("L", (4, 4)).save(tmp_path / f"{name}.png")
+    assert match_masks(tmp_path, names, "aa", (), ()) == [f"{name}.png" for name in names]
 
 
 def test_a_file_with_no_preamble_is_read(tmp_path):

@@ -16,7 +16,7 @@ from eclad_rapids.audits.pairs import Thumbnails, choose_partners
 from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.layout import is_halo
-from eclad_rapids.runs.summary import Summary
+from eclad_rapids.runs.summary import Overall, Summary
 from tests.helpers import eclad_json
 from tests.shapes import COLOURS, OPTIONS, colour_detector, true_masks, write_shapes
 
@@ -206,10 +206,10 @@ def test_a_partner_is_the_nearest_whose_evidence_is_clear_of_the_mask():
     pixels = np.array([[0.0], [0.1], [1], [2], [3], [9]])
     evidence = np.stack([left, left, left, right, right, right])
     small = Thumbnails(
-        dict(enumerate(pixels)), dict(enumerate(evidence)), {(0, 7): left, (1, 7): left}
+        dict(enumerate(pixels)), dict(enumerate(evidence)), {(0, 7): left, (1, 7): left}, {}
     )
-    carriers = pd.DataFrame({"concept": [7, 7], "carrier": [0, 1]})
-    pairs = choose_partners(carriers, small, np.array([1, 1, 0, 0, 0, 0]))
+    carriers = pd.DataFrame({"concept": [7, 7], "carrier": [0, 1], "output": 1})
+    pairs = choose_partners(carriers, small, lambda _output: np.array([1, 1, 0, 0, 0, 0]))
     assert sorted(pairs["partner"]) == [3, 4]
     assert pairs.set_index("partner")["donor"].to_dict() == {3: 2, 4: 3}
 
@@ -227,6 +227,7 @@ def test_a_class_is_withheld_with_its_reason(presence, support, phrase):
         traits=traits_of("eclad"),
         class_names=("a", "b"),
         class_sizes=np.array([100, 100]),
+        overall=Overall(200, np.mean([presence], axis=1) / 10, np.mean([presence], axis=1)),
         importance=np.ones(1),
         area=np.array([presence]) / 10,
         presence=np.array([presence], float),

@@ -109,7 +109,7 @@ def test_sensitivities_cs_and_ri(device, case):
     totals = importance.class_totals(
         np.concatenate(sums, axis=2), counts, classes[:, None] == np.arange(len(sums))
     )
-    contrastive = importance.contrastive_sensitivity(totals)
+    contrastive = importance.contrastive_sensitivity(totals, counts.sum(axis=0))
     wanted = oracle.contrastive_sensitivity(
         case.labels, expected, torch.from_numpy(classes), len(case.centroids)
     )
@@ -169,7 +169,7 @@ def test_importance_worked_out_by_hand():
     sums = np.array([[[8, -4], [0, 0], [0, 0]], [[1, 1], [-9, 6], [0, 0]]])
     counts = np.array([[4, 0, 0], [1, 3, 0]])
     contrastive = importance.contrastive_sensitivity(
-        importance.class_totals(sums, counts, np.eye(2, dtype=bool))
+        importance.class_totals(sums, counts, np.eye(2, dtype=bool)), counts.sum(axis=0)
     )
     assert contrastive.tolist() == [[2 - 1, 1 + 1], [0 + 3, 2 - 0], [0, 0]]
     assert importance.relative_importance(contrastive).tolist() == [2 / 3, 1, 0]

@@ -9,7 +9,8 @@ import pytest
 import zarr
 
 import eclad_rapids as eclad
-from tests import releases
+from tests import format_2, releases
+from tests.counted_things import Squares
 from tests.helpers import eclad_json, red_detector, snapshot
 from tests.releases import FIXTURES, KINDS, RUNS
 
@@ -26,6 +27,9 @@ RENAMED_DEFAULTS = {
 def folder(request, tmp_path):
     """A release's stores, the inputs that they were made from, and what it read from them."""
     shutil.unpack_archive(FIXTURES / f"{request.param}.tar.xz", tmp_path, filter="data")
+    kind = request.node.callspec.params.get("kind")
+    if kind is not None and not (tmp_path / f"{kind}.zarr").exists():
+        pytest.skip(f"{request.param} had no such store")
     return tmp_path
 
 
@@ -84,6 +88,23 @@ def test_a_released_run_explains_its_own_image_as_it_did(folder, kind):
     assert (explanation.masks == run.masks()[-1].compute()).mean() > 0.999
 
 
+@pytest.mark.parametrize("name", format_2.RUNS)
+def test_a_store_of_format_2_opens_whole(tmp_path, name):
+    shutil.unpack_archive(format_2.ARCHIVE, tmp_path, filter="data")
+    run = eclad.open_run(tmp_path / f"{name}.zarr")
+    run.verify()
+    then = flattened(json.loads((tmp_path / "readings.json").read_text())[name])
+    now = flattened(format_2.readings(run.path))
+    assert {key: now[key] for key in then} == pytest.approx(then)
+    model, last = Squares(format_2.RUNS[name][0]), run.images["name"].iloc[-1]
+    image = tmp_path / ("folders" if name == "embedding" else "images") / last
+    np.testing.assert_array_equal(
+        run.explain(model, image, device="cpu")[0].labels, run.labels()[-1]
+    )
+    assert "<table" in eclad.write_report(run).read_text()
+
+
+@pytest.mark.parametrize("folder", ["release-1"], indirect=True)
 def test_a_released_audit_says_what_it_lacks(folder):
     audit = eclad.read_audit(folder / "eclad.zarr")
     assert (audit.outcome, audit.checks[0]["kind"], audit.twins) == ("doubt", "older-audit", None)

@@ -17,6 +17,7 @@ from eclad_rapids import InputError
 from eclad_rapids.audits.proportions import difference_interval, share_interval
 from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.images.sources import ImageFiles
+from eclad_rapids.models import heads
 from eclad_rapids.models.weights import fingerprint
 from eclad_rapids.repairs import fine_tuning
 from eclad_rapids.repairs.outcome import conclude
@@ -343,14 +344,14 @@ def test_a_round_that_does_no_better_is_undone(repair, monkeypatch):
 
 def test_a_shortage_of_memory_changes_no_step(repair, tmp_path, monkeypatch):
     expected = load_file(repair(remove=0, steps=3, out=tmp_path / "a.safetensors").weights)
-    run_for_logits = fine_tuning.run_for_logits
+    run_for_logits = heads.run_for_logits
 
     def cramped(location, module, inputs):
-        if len(inputs) > 6:
+        if len(inputs) > 6 and torch.is_grad_enabled():
             raise torch.OutOfMemoryError
         return run_for_logits(location, module, inputs)
 
-    monkeypatch.setattr(fine_tuning, "run_for_logits", cramped)
+    monkeypatch.setattr(heads, "run_for_logits", cramped)
     torch.testing.assert_close(load_file(repair(remove=0, steps=3).weights), expected)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import ndimage, signal
 
+from eclad_rapids.audits.found_regions import share_outside
 from eclad_rapids.audits.frame import frame_mask
 from eclad_rapids.audits.pairs import small_masks
 from eclad_rapids.audits.session import AuditSession
@@ -38,7 +39,10 @@ def _measure(worker: AuditWorker, concept: int, pairs: dict[int, pd.DataFrame]) 
     def likeness_to(images: np.ndarray) -> float:
         return float(np.median(list(worker.device.threads.map(likeness, own, masks, images))))
 
-    return {
+    context = {}
+    if worker.plan.task.is_spatial:
+        context["outside_found"] = share_outside(worker, concept, carriers, masks)
+    return context | {
         "concept": concept,
         "images": len(masks),
         "area": float(np.median(masks.mean(axis=(1, 2)))),

@@ -16,6 +16,7 @@ from eclad_rapids.audits.frame import frame_mask
 from eclad_rapids.audits.session import AuditSession
 from eclad_rapids.audits.worker import AuditWorker
 from eclad_rapids.images.selection import at_most_per_class
+from eclad_rapids.runs.answers import UNCLEAR
 from eclad_rapids.runs.regions import union_of
 from eclad_rapids.runs.summary import HANDFUL
 
@@ -44,7 +45,8 @@ def choose_pairs(session: AuditSession, roaming: Sequence[int]) -> AspectPairs:
     """
     plan = session.run.plan
     rng = random_generator(plan.settings.seed, Stream.ASPECT_PAIRS)
-    drawn = rng.permutation(plan.class_outputs).tolist()
+    step = 2 if plan.task.targets else 1  # The pairs of a regressor's "higher" test "lower" too.
+    drawn = rng.permutation(plan.class_outputs[::step]).tolist()
     outputs = sorted(drawn[:_MAX_CLASSES])
     count = min(_MAX_PAIRS, _MIN_PAIRS * _MAX_CLASSES // len(outputs))
     candidates = _candidates(session, outputs, _CANDIDATES_PER_PAIR * count)
@@ -57,7 +59,7 @@ def choose_pairs(session: AuditSession, roaming: Sequence[int]) -> AspectPairs:
     )
     ranked, by_output = ranked[np.argsort(repeats.to_numpy(), kind="stable")], {}
     for output in outputs:
-        pairs = _pairs_for(output, ranked, session.predicted, count)
+        pairs = _pairs_for(output, ranked, session.run.answers.sides(output), count)
         if len(np.unique(session.units[pairs["carrier"]])) >= HANDFUL:
             shares = np.maximum(*(in_frame.loc[pairs[role]].to_numpy() for role in ROLES[:2]))
             has_roaming, has_marked = (shares > _CLEAR_UP_TO).T
@@ -67,7 +69,8 @@ def choose_pairs(session: AuditSession, roaming: Sequence[int]) -> AspectPairs:
                 has_marked_frame=has_marked,
             )
     too_few = [plan.output_name(output) for output in outputs if output not in by_output]
-    if by_output and plan.n_classes == 2 and np.isin(session.predicted, outputs).all():
+    is_either = plan.task.is_exclusive and np.isin(session.predicted, outputs).all()
+    if by_output and plan.n_classes == 2 and is_either:
         first = min(by_output)  # One class's pairs test both.
         return AspectPairs({first: by_output[first]}, ranked, [], [])
     not_drawn = [plan.output_name(output) for output in sorted(drawn[_MAX_CLASSES:])]
@@ -79,6 +82,13 @@ def _candidates(session: AuditSession, outputs: Sequence[int], per_class: int) -
     if session.only_audited:
         return session.audited
     seed = session.run.plan.settings.seed
+    if not session.run.plan.task.is_exclusive:
+        sides = map(session.run.answers.sides, outputs)
+        return np.unique(
+            np.concatenate(
+                [session.audited, *(at_most_per_class(s, per_class, seed) for s in sides)]
+            )
+        )
     drawn = np.array(at_most_per_class(session.predicted, per_class, seed))
     return np.union1d(session.audited, drawn[np.isin(session.predicted[drawn], outputs)])
 
@@ -91,14 +101,18 @@ def _in_frame(
     region, shares = worker.shared.region, []
     for position, regions in zip(here, worker.regions(here), strict=True):
         marked = np.zeros_like(frame) if region is None else region.marked(position)
+        if worker.plan.task.is_spatial:  # It would find even a sliver that moved with the frame.
+            found = frame & (worker.run.found_classes(np.array([position]))[0] >= 0)
+            marked = found if found.any() else marked
         masks = (union_of(regions, np.array(concepts, int)), marked)
         shares.append([mask[frame].sum() / max(1, mask.sum()) for mask in masks])
     return np.array(shares)
 
 
-def _pairs_for(output: int, ranked: np.ndarray, predicted: np.ndarray, count: int) -> pd.DataFrame:
+def _pairs_for(output: int, ranked: np.ndarray, sides: np.ndarray, count: int) -> pd.DataFrame:
     """Pair the first of the `ranked` images that get an output with the first that do not."""
-    table = pd.DataFrame({"image": ranked, "output": predicted[ranked]})
+    table = pd.DataFrame({"image": ranked, "output": sides[ranked]})
+    table = table[table["output"] != UNCLEAR]
     table = table[table.duplicated("output", keep=False)]  # An image needs a donor.
     by_output = table.groupby("output")["image"]
     # Each image's donor is the one before it, which is at least as good a choice.

@@ -18,7 +18,7 @@ from eclad_rapids.audits.findings.concepts import roaming_concepts
 from eclad_rapids.audits.framing import change_framing
 from eclad_rapids.audits.mask_check import check_masks
 from eclad_rapids.audits.predictors import cross_validate_predictors
-from eclad_rapids.audits.removal import check_removal
+from eclad_rapids.audits.removal import check_removal, removal_not_measured
 from eclad_rapids.audits.results import SECTION, Audit
 from eclad_rapids.audits.session import Arrays, AuditSession, Measured
 from eclad_rapids.audits.whole_image import exchange_aspects
@@ -75,7 +75,8 @@ def complete_audit(options: AuditOptions, *, reuse: bool) -> Audit:
     path = reopen_run(options.run).path
     with sole_writer(path.resolve()):
         run, store = StoredRun.open(path), Store.open_finished(path, writable=True)
-        per_class = options.max_per_class or max(2, _DEFAULT_IMAGES // run.plan.n_classes)
+        n_groups = len(np.unique(run.classes()))
+        per_class = options.max_per_class or max(2, _DEFAULT_IMAGES // n_groups)
         region = expected_region(run, options, per_class)
         request = _request(options, region)
         gates = {"fail_on": options.fail_on, "fail_above": options.fail_above}
@@ -118,10 +119,12 @@ def _run_checks(
     units = merged_groups(groups, run.store.read("image_digest"))  # A copy is no second opinion.
     audited = np.array(at_most_per_class(run.classes(), per_class, plan.settings.seed))
     inputs = inputs_of_run(run.store, plan, options, audited)
+    # Without labels, the experiments go by the classes that the model has given.
+    grouped = replace(inputs, images=replace(inputs.images, classes=run.classes()))
     with collecting_fallbacks() as fallbacks, open_pool(options) as pool:
-        with pool.session(_job(run, inputs, region, pool, options)) as workers:
+        with pool.session(_job(run, grouped, region, pool, options)) as workers:
             is_limited = options.max_per_class is not None
-            session = AuditSession(workers, run, inputs.images, audited, is_limited, units)
+            session = AuditSession(workers, run, grouped.images, audited, is_limited, units)
             found = _check_data(session, inputs) | check_masks(session, region)
             twin_groups, _ = found.arrays["twin_group"]
             found |= _check_model(session, twin_groups) | _describe_concepts(session, groups)
@@ -179,6 +182,8 @@ def _check_data(session: AuditSession, inputs: Inputs) -> Measured:
 
 def _check_model(session: AuditSession, twin_groups: np.ndarray) -> Measured:
     """Run the experiments on the concepts and on the whole image."""
+    if not session.run.plan.task.has_answers:
+        return removal_not_measured(session.run.n_concepts)
     tested, confirmed = run_experiments(session)
     signs = measure_artefacts(session, confirmed, twin_groups)
     found = tested | Measured({"artefacts": signs}) | check_removal(session)

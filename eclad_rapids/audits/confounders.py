@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from eclad_rapids.runs.regions import NO_CONCEPT
+from eclad_rapids.runs.answers import SeveralAnswers
+from eclad_rapids.runs.regions import NO_CONCEPT, region_classes
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.columns import as_numbers, read_circumstances
 
@@ -23,10 +24,12 @@ def concepts_behind_errors(run: StoredRun) -> np.ndarray:
     evidence method it is that of the strongest region. Other methods name none.
     """
     plan, store = run.plan, run.store
+    if isinstance(run.answers, SeveralAnswers):
+        return _concepts_behind_classes(run, run.answers.mistaken_classes())
     true = run.classes()
     predicted = plan.class_positions(store.read("predicted_class"))
     behind = np.full(plan.n_images, NO_CONCEPT)
-    wrong = np.flatnonzero(predicted != true)
+    wrong = np.flatnonzero(run.is_wrong())
     if run.traits.has_evidence_maps:
         behind[wrong] = store.read("regions/concept", slice(None), 0)[wrong]
     if not run.traits.has_sensitivities:
@@ -41,6 +44,24 @@ def concepts_behind_errors(run: StoredRun) -> np.ndarray:
             else:
                 push = -own[:, true[image]]
             behind[image] = push.argmax() if push.max() > 0 else NO_CONCEPT
+    return behind
+
+
+def _concepts_behind_classes(run: StoredRun, mistaken: np.ndarray) -> np.ndarray:
+    """Return the concept that does most for the class that each image is wrongly given."""
+    behind, wrong = np.full(run.plan.n_images, NO_CONCEPT), np.flatnonzero(mistaken >= 0)
+    for _, positions in pd.Series(wrong).groupby(wrong // run.plan.block_size):
+        images = positions.to_numpy()
+        rows = np.arange(len(images))
+        if run.traits.has_evidence_maps:
+            concepts = run.rows_of("regions/concept", images)
+            classes = region_classes(run.rows_of("evidence_class", images), concepts.shape[1])
+            is_for_it = classes == mistaken[images, None]
+            found, counts = concepts[rows, is_for_it.argmax(axis=1)], is_for_it.any(axis=1)
+        else:
+            pushes = run.rows_of("sensitivity_sum", images)[rows, :, mistaken[images]]
+            found, counts = pushes.argmax(axis=1), pushes.max(axis=1) > 0
+        behind[images] = np.where(counts, found, NO_CONCEPT)
     return behind
 
 
@@ -69,7 +90,9 @@ def area_by(run: StoredRun, column: str) -> pd.DataFrame:
 def confounders(run: StoredRun) -> pd.DataFrame:
     """Measure how much of the variance in each concept's area a column explains beyond class."""
     areas = _areas(run)
-    classes = pd.Series(run.store.read("image_class"))
+    classes = pd.Series(run.classes())
+    if not run.plan.task.is_exclusive:  # Each combination of classes counts as one.
+        classes = pd.Series(np.unique(run.groups().toarray() > 0, axis=0, return_inverse=True)[1])
 
     def unexplained(*keys: pd.Series) -> tuple[np.ndarray, int]:
         """Return each concept's sum of squares within the groups, and the degrees of freedom."""

@@ -44,8 +44,8 @@ def _evidence_maps(
     run = worker.run
     if run.traits.has_evidence_maps:
         maps = run.rows_of("evidence", chosen) / 255
-        is_for_own_class = run.rows_of("evidence_class", chosen) == worker.images.classes[chosen]
-        maps *= (labels < run.n_concepts) & is_for_own_class[:, None, None]
+        classes = np.append(run.store.read("concept_class"), -1)[labels.clip(max=run.n_concepts)]
+        maps *= classes == worker.images.classes[chosen, None, None]
         # Each image counts equally, or a few with diffuse evidence would outweigh the rest.
         return list(mean_or_zero(maps, maps.sum(axis=(1, 2), keepdims=True)))
     maps = worker.engine.margin_maps(worker.pixels(chosen), worker.images.groups(chosen.tolist()))
@@ -60,7 +60,7 @@ def _thumbnail(values: np.ndarray) -> np.ndarray:
 def locate_evidence(worker: AuditWorker, block: int) -> list[Evidence]:
     """Measure the evidence outside the masks in a block's audited images.
 
-    An image whose mask marks no important primitive is left out.
+    An image whose mask marks no important primitive is left out, and so is one with no class.
     """
     plan, n_concepts, region = worker.plan, worker.run.n_concepts, worker.region
     chosen = worker.in_block(block, region.sample)
@@ -68,7 +68,7 @@ def locate_evidence(worker: AuditWorker, block: int) -> list[Evidence]:
     maps = _evidence_maps(worker, chosen, labels)
     found = []
     for position, evidence, concepts in zip(chosen.tolist(), maps, labels, strict=True):
-        if (marked := region.marked(position)).any():
+        if worker.images.classes[position] >= 0 and (marked := region.marked(position)).any():
             allowed = ndimage.distance_transform_edt(~marked) <= region.margin
             is_outside = ~allowed & (concepts < n_concepts)
             outside = np.bincount(concepts[is_outside], evidence[is_outside], n_concepts)

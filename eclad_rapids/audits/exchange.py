@@ -74,7 +74,8 @@ def variants(images: torch.Tensor, masks: torch.Tensor, is_contested: torch.Tens
 def exchange(worker: AuditWorker, pairs: pd.DataFrame, masks: np.ndarray) -> pd.DataFrame:
     """Run the model on the variants of some pairs, and return those `with_answers`."""
     arrays = (masks, pairs["is_contested"].to_numpy())
-    answers = worker.answers(pairs[ROLES].to_numpy(), pairs["output"].to_numpy(), variants, *arrays)
+    roles, outputs = pairs[ROLES].to_numpy(), pairs["output"].to_numpy()
+    answers = worker.answers(roles, outputs, variants, *arrays, in_place=True)
     return with_answers(pairs, *answers)
 
 

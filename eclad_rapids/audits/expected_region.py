@@ -3,7 +3,6 @@
 import hashlib
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -64,7 +63,12 @@ def expected_region(run: StoredRun, options: AuditOptions, per_class: int) -> Ex
             f"A run of --method {plan.settings.method} has no map of the evidence to compare "
             "with masks. Drop the options about masks, or give a run of --method evidence or eclad."
         )
-    may_look = run.traits.locates_evidence and not options.ignore_masks
+    if is_asked_for and not plan.task.has_answers:
+        raise InputError(
+            f"A run of {plan.task.title} has no answers whose evidence could lie in a mask. Drop "
+            "the options about masks, or put the images into a folder for each class."
+        )
+    may_look = run.traits.locates_evidence and plan.task.has_answers and not options.ignore_masks
     if is_asked_for:
         return _read_masks(run, options, per_class)
     if not (may_look and _has_masks_beside(run)):
@@ -85,8 +89,9 @@ def _read_masks(run: StoredRun, options: AuditOptions, per_class: int) -> Expect
         raise InputError(f"No image has a mask in {files.folder}. Check --masks and --unmasked.")
     log.info("%d of the %d images have a mask in %s", len(with_mask), plan.n_images, files.folder)
     sample = with_mask[at_most_per_class(run.classes()[with_mask], per_class, plan.settings.seed)]
+    levels, is_spatial = map(files.levels, sample), plan.task.is_spatial
     legend = read_legend(
-        files.folder, options.mask_type, options.important, map(files.levels, sample)
+        files.folder, options.mask_type, options.important, levels, all_matter=is_spatial
     )
     size = plan.preprocessing.size
     margin = math.hypot(*size) / 10 if options.margin is None else options.margin
@@ -94,5 +99,5 @@ def _read_masks(run: StoredRun, options: AuditOptions, per_class: int) -> Expect
 
 
 def _has_masks_beside(run: StoredRun) -> bool:
-    root = run.attributes["data"]["root"]
-    return root is not None and Path(root).is_dir() and mask_folder(None, Path(root)) != Path(root)
+    root = run.image_root
+    return root is not None and root.is_dir() and mask_folder(None, root) != root

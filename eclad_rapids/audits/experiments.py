@@ -25,6 +25,10 @@ _NO_PAIRS = (
     "No pair could be formed. That takes an image in which the model gives the concept's class, "
     "and two to which it gives one other class."
 )
+_NO_PAIRS_WITHOUT = (
+    "No pair could be formed. That takes an image in which the model gives the concept's class, "
+    "and two that lack it."
+)
 _EVERYWHERE = (
     "Exchanging it has an effect, but it is as common in other classes. The effect may come from "
     "whatever else lies in its place."
@@ -37,7 +41,7 @@ def run_experiments(session: AuditSession) -> tuple[Measured, dict[int, pd.DataF
     carriers, used = session.on_worker(choose_carriers, session.audited, session.only_audited)
     carriers = carriers.assign(unit=session.units[carriers["carrier"]])
     small = Thumbnails.joined(session.by_block("Pairing images", thumbnails, used, used, carriers))
-    pairs = choose_partners(carriers, small, session.predicted)
+    pairs = choose_partners(carriers, small, run.answers.sides)
     if len(pairs):
         task, arguments = exchange.exchange_concepts, (pairs, small.evidence)
         pairs = pd.concat(
@@ -57,10 +61,11 @@ def run_experiments(session: AuditSession) -> tuple[Measured, dict[int, pd.DataF
 def _outcomes(run: StoredRun, by_concept: dict[int, pd.DataFrame]) -> pd.DataFrame:
     """Return the table that `read_outcomes` reads back."""
     rows: list[dict[str, Any]] = []
+    no_pairs = _NO_PAIRS if run.plan.task.is_exclusive else _NO_PAIRS_WITHOUT
     telling = run.summary.telling_concepts
     for concept in range(run.n_concepts):
         tested_class = run.summary.class_to_test(concept)
-        row = {"outcome": INCONCLUSIVE, "pairs": 0, "reason": _NO_PAIRS}
+        row = {"outcome": INCONCLUSIVE, "pairs": 0, "reason": no_pairs}
         if concept in by_concept:
             row = effects.judge(by_concept[concept])
         if row["outcome"] == CONFIRMED and not telling[concept, tested_class]:

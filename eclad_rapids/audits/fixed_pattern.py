@@ -19,6 +19,7 @@ from eclad_rapids.audits.worker import AuditWorker
 from eclad_rapids.images.previews import preview
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.windows import resize_labels
+from eclad_rapids.runs.answers import UNCLEAR
 
 _DETAIL = 1 / 24  # the width of the blur whose residue is the detail, as a share of the side
 _MAX_IMAGES = 48  # in one set
@@ -54,8 +55,9 @@ def exchange_pattern(
     worker: AuditWorker, output: int, pairs: dict[int, pd.DataFrame], candidates: np.ndarray
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """Return one class's pairs `with_answers`, and the patterns that `variants` takes."""
-    is_own = worker.store.read("predicted_class")[candidates] == output
-    sides = [candidates[is_own], candidates[~is_own]]
+    answers_given = worker.run.answers.sides(output)[candidates]
+    is_own = answers_given == output
+    sides = [candidates[is_own], candidates[~is_own & (answers_given != UNCLEAR)]]
     size = min(_MAX_IMAGES, *(len(side) // 2 for side in sides))
     own, other, own_again, other_again = (
         worker.pixels(side[start:][:size]).float().numpy() for start in (0, size) for side in sides

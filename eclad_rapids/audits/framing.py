@@ -7,6 +7,7 @@ from torch.nn import functional
 from eclad_rapids.audits.session import AuditSession, Measured, pictures_with_odds
 from eclad_rapids.audits.worker import AuditWorker
 from eclad_rapids.images.previews import preview
+from eclad_rapids.runs.answers import LACKS
 
 _MARGIN = 0.05  # what padding adds to each edge and zooming cuts from it, as a share of the side
 _MAX_IMAGES = 64
@@ -35,7 +36,10 @@ def variants(images: torch.Tensor) -> torch.Tensor:
 def change_framing(session: AuditSession) -> Measured:
     """Count the flips under padding and under zoom, and draw the image that each affects most."""
     # The images are ordered by class, so even steps take some of each.
-    chosen = session.audited[:: -(-len(session.audited) // _MAX_IMAGES)]
+    answered = session.audited[session.predicted[session.audited] != LACKS]
+    if not len(answered):
+        return Measured({"framing": []})
+    chosen = answered[:: -(-len(answered) // _MAX_IMAGES)]
     outputs = session.predicted[chosen]
     parts = session.by_block("Padding and zooming", _run_images, chosen, chosen, outputs)
     odds, top = (np.concatenate(values) for values in zip(*parts, strict=True))

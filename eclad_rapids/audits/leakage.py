@@ -13,12 +13,14 @@ _EXAMPLES = 3  # pairs of twins, for each finding
 
 def image_table(run: StoredRun) -> pd.DataFrame:
     """Return each image's `name`, `class`, whether it is `correct`, and its `split` or None."""
-    table = run.images()[["name", "class", "correct"]]
-    return table.assign(split=run.splits())
+    names, labels = run.store.read("image_name").tolist(), run.answers.label_texts()
+    table = pd.DataFrame({"name": names, "class": labels, "correct": ~run.is_wrong()})
+    return table.rename_axis("image").assign(split=run.splits())
 
 
 def accuracy_table(run: StoredRun) -> pd.DataFrame:
     """Return the table that `Audit.accuracy` describes."""
+    run.require_accuracy()
     groups = image_table(run).groupby(["split", "class"], dropna=False)["correct"]
     return groups.agg(images="size", accuracy="mean").reset_index()
 
@@ -45,14 +47,20 @@ def twin_figures(run: StoredRun, groups: np.ndarray) -> tuple[dict[str, Any], di
     """Count the twins. Also return the positions of some examples, by the kind of finding."""
     images = image_table(run).assign(group=groups)
     twins = _twins_among(run, images)
+    if run.plan.task.targets:  # Measurements differ a little anyway, so only their sides count.
+        sides = np.unique(run.groups().toarray(), axis=0, return_inverse=True)[1]
+        twins["class"] = sides[twins.index] * run.plan.task.is_labelled
     is_mixed = twins.groupby("group")["class"].transform("nunique") > 1
-    figures = {
+    figures: dict[str, Any] = {
         "images": len(groups),
         "with_twin": len(twins),
         "exact": int(twins["exact"].sum()),
         "with_other_label": int(is_mixed.sum()),
         "splits": _shared_between_splits(images),
     }
+    if not run.plan.task.has_accuracy:
+        for row in figures["splits"] or ():
+            del row["accuracy_without"]
     examples = {
         "twins": _examples(twins, "name"),
         "twin-labels": _examples(twins, "class"),
@@ -95,7 +103,7 @@ def training_figures(
 
     `trained_on` holds digests of files, so the items of a Dataset cannot be looked up in it.
     """
-    if trained_on is None or run.image_root is None:
+    if trained_on is None or run.image_root is None or not run.plan.task.has_accuracy:
         return None
     is_listed = np.isin(run.store.read("image_digest"), np.array(trained_on, np.uint64))
     is_new = ~np.isin(groups, groups[is_listed])

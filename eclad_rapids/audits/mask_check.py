@@ -9,6 +9,7 @@ import pandas as pd
 from eclad_rapids.audits import effects, evidence_outside, shortcuts
 from eclad_rapids.audits.evidence_outside import N_PICTURES, Evidence
 from eclad_rapids.audits.expected_region import ExpectedRegion
+from eclad_rapids.audits.found_regions import overlap_with_masks
 from eclad_rapids.audits.mask_removal import removal_pictures, take_out_marked
 from eclad_rapids.audits.session import AuditSession, Measured, Picture
 from eclad_rapids.runs.summary import HANDFUL
@@ -34,13 +35,15 @@ def check_masks(session: AuditSession, region: ExpectedRegion | None) -> Measure
             if len(rows) < _MAX_PICTURED:
                 pictures += removal_pictures(session, region, f"masks/{len(rows)}", own, small)
         rows.append(row)
-    details = {
+    details: dict[str, Any] = {
         "masks": str(region.masks.folder),
         "margin": region.margin,
         "n_masks": region.n_masks,
         "shortcuts": table.to_dict("records"),
         "mask_tests": rows,
     }
+    if run.plan.task.is_spatial:
+        details["found_in_masks"] = overlap_with_masks(session, region.sample)
     return Measured(details, shortcuts.pictures(found, session.images), pictures)
 
 

@@ -26,13 +26,15 @@ def take_out_marked(
     Return the pairs `with_answers`, in which `concept` is the class, and their thumbnails.
     """
     run = session.run
-    is_right = session.predicted[marked] == run.store.read("image_class")[marked]
-    carriers = pd.DataFrame({"concept": run.classes()[marked], "carrier": marked})[is_right]
+    classes = run.classes()[marked]
+    is_right = run.answers.clearly_given()[marked, classes] > 0
+    outputs = np.take(run.plan.class_outputs, classes)
+    carriers = pd.DataFrame({"concept": classes, "carrier": marked, "output": outputs})[is_right]
     carriers = carriers.sample(frac=1, random_state=0).groupby("concept").head(_MAX_PAIRS)
     carriers = carriers.assign(unit=session.units[carriers["carrier"]])
     used = np.union1d(session.audited, carriers["carrier"])
     small = Thumbnails.joined(session.by_block("Pairing images", _thumbnails, used, used, carriers))
-    pairs = choose_partners(carriers, small, session.predicted)
+    pairs = choose_partners(carriers, small, run.answers.sides)
     if len(pairs):
         arguments = (pairs["carrier"], pairs, small.evidence)
         pairs = pd.concat(session.by_block("Taking out the marked regions", _run_pairs, *arguments))

@@ -1,7 +1,7 @@
 """Whether something that should not matter, such as an image's size, predicts its class alone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.runs.summary import HANDFUL
 from eclad_rapids.store.columns import as_numbers, read_circumstances
 
-_MAX_IMAGES, _MAX_CLASSES = 4000, 400
+_MAX_IMAGES, _MAX_CLASSES, _MAX_LABELS = 4000, 400, 20
 _LEAVES_PER_CLASS = 4
 _MAX_CATEGORIES = 30  # A column with more different numbers than this is taken as a quantity.
 
@@ -27,7 +27,25 @@ def cross_validate_predictors(worker: AuditWorker, twin_groups: np.ndarray) -> l
 
     A row is about the class that the property tells best.
     """
-    plan, classes = worker.plan, worker.run.classes()
+    plan = worker.plan
+    if not plan.task.is_labelled:
+        return []
+    if plan.task.is_exclusive:
+        return _rows_for(worker, twin_groups, worker.run.classes(), plan.class_names)
+    groups, step = worker.run.groups().tocsc(), plan.n_classes // plan.n_targets
+    largest = step * np.argsort(-groups.sum(axis=0)[::step], kind="stable")[:_MAX_LABELS]
+    best: dict[Any, list[dict[str, Any]]] = {}
+    for k in largest.tolist():  # Each label is a problem with two classes.
+        lacks = (groups[:, [k]].toarray()[:, 0] == 0).astype(int)
+        for row in _rows_for(worker, twin_groups, lacks, (plan.class_names[k], "")):
+            row["p_value"] = min(1.0, row["p_value"] * len(largest))
+            best.setdefault((row["property"], row["column"]), []).append(row)
+    return [min(rows, key=lambda row: row["p_value"]) for rows in best.values()]
+
+
+def _rows_for(
+    worker: AuditWorker, twin_groups: np.ndarray, classes: np.ndarray, names: Sequence[str]
+) -> list[dict[str, Any]]:
     # One image stands for its twins, which would otherwise predict each other.
     _, chosen = np.unique(np.column_stack([twin_groups, classes]), axis=0, return_index=True)
     sizes = np.bincount(classes[chosen])
@@ -36,12 +54,14 @@ def cross_validate_predictors(worker: AuditWorker, twin_groups: np.ndarray) -> l
         return []
     chosen = np.sort(chosen[np.isin(classes[chosen], judged)])
     limit = _MAX_IMAGES // len(judged)
-    chosen = chosen[at_most_per_class(classes[chosen], limit, plan.settings.seed)]
+    chosen = chosen[at_most_per_class(classes[chosen], limit, worker.plan.settings.seed)]
     rows = []
     columns = read_circumstances(worker.store).drop(columns="path", errors="ignore")
     for name, column, values in _properties(worker, columns, chosen):
         found = best_told_class(classes[chosen], guesses(values, classes[chosen]))
-        found["class"] = plan.class_names[found["class"]]
+        if not worker.plan.task.has_accuracy:
+            del found["balanced_accuracy"]
+        found["class"] = names[found["class"]]
         found["is_bookkeeping"] = column is not None and _is_bookkeeping(columns[column], classes)
         rows.append({"property": name, "column": column, "images": len(chosen)} | found)
     return rows

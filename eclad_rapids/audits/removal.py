@@ -20,7 +20,7 @@ def check_removal(session: AuditSession) -> Measured:
     run, audited = session.run, session.audited
     concepts = run.summary.ranking[:_CONCEPTS_TO_REMOVE]
     if not len(concepts):
-        return _measured(np.empty(0), np.empty(0), None)
+        return removal_not_measured(0)
     parts = session.by_block("Removing concepts", _remove_concepts, audited, audited, concepts)
     results = np.abs(np.concatenate(parts))
     seen = ~np.isnan(results).all(axis=(0, 2))
@@ -35,6 +35,10 @@ def check_removal(session: AuditSession) -> Measured:
     return _measured(removal, random, agreement)
 
 
+def removal_not_measured(n_concepts: int) -> Measured:
+    return _measured(np.full(n_concepts, np.nan), np.full(n_concepts, np.nan), None)
+
+
 def _measured(removal: np.ndarray, random: np.ndarray, agreement: float | None) -> Measured:
     arrays: Arrays = {"removal": (removal, ("concept",)), "random_removal": (random, ("concept",))}
     return Measured({"agreement": agreement}, arrays)
@@ -47,21 +51,35 @@ def _remove_concepts(
 
     The result has shape (image, concept, 3), and is NaN where the concept is absent. It holds the
     fall in the true class's log-odds when the concept is filled with the image's mean colour, the
-    same for its shape moved at random, and its share of the image.
+    same for its shape moved at random, and its share of the image. Where an image can have several
+    classes, the log-odds are those of the concept's class, in the images that are given it.
     """
     plan = worker.plan
+    tested = np.array([worker.run.summary.class_to_test(concept) for concept in concepts])
     chosen = worker.in_block(block, positions)
     pixels, labels = worker.pixels(chosen), worker.regions(chosen)
     results = np.full((len(chosen), len(concepts), 3), np.nan)
     for index, image, concept_map, result in zip(chosen, pixels, labels, results, strict=True):
         masks = masks_of(concept_map, concepts)
         present = is_present(masks.sum(axis=(1, 2)), plan)
+        if not plan.task.is_exclusive:
+            present &= worker.given[[index]].toarray()[0, tested] > 0
+        elif (own := worker.images.classes[index]) < 0:
+            continue
+        if not present.any():
+            continue
         rng = random_generator(plan.settings.seed, Stream.RANDOM_REMOVAL, index)
         moved = [np.roll(mask, rng.integers(mask.shape), (0, 1)) for mask in masks[present]]
         regions = np.stack([np.zeros_like(masks[0]), *masks[present], *moved])
         colour = image.float().mean(dim=(0, 1))
         filled = torch.where(torch.from_numpy(regions)[..., None], colour, image)
-        odds = worker.engine.log_odds(filled, plan.class_outputs[worker.images.classes[index]])
-        result[present, :2] = (odds[0] - odds[1:]).reshape(2, -1).T
+        if plan.task.is_exclusive:
+            (odds,) = worker.engine.odds(filled[None], np.take(plan.class_outputs, [own]))
+            result[present, :2] = (odds[0] - odds[1:]).reshape(2, -1).T
+        else:
+            rows = [(0, 1 + i, 1 + len(moved) + i) for i in range(len(moved))]
+            outputs = np.take(plan.class_outputs, tested[present])
+            odds = worker.engine.odds(filled[torch.tensor(rows)], outputs)
+            result[present, :2] = odds[:, :1] - odds[:, 1:]
         result[present, 2] = masks[present].mean(axis=(1, 2))
     return results

@@ -154,7 +154,9 @@ class Audit:
     def accuracy(self) -> pd.DataFrame:
         """A table of the number of `images` and their `accuracy`, for each `split` and `class`.
 
-        The split is a manifest's column of that name, and is missing if there is none.
+        The split is a manifest's column of that name, and is missing if there is none. Only a
+        classifier's run on labelled images has this. Any other raises InputError, and has
+        `run.performance`.
         """
         return leakage.accuracy_table(self._run)
 
@@ -221,7 +223,7 @@ class Audit:
 
     @property
     def experiments(self) -> pd.DataFrame | None:
-        """One row per concept, by its `outcome` and then its `effect`. None in an older audit.
+        """One row per concept, by its `outcome` and then its `effect`, or None if none was run.
 
         The outcome is "confirmed", "without effect" or "inconclusive", and `reason` explains the
         last. The concept was tested for `tested_class`, on that many `pairs` of images.
@@ -250,11 +252,12 @@ class Audit:
     def errors(self) -> pd.DataFrame:
         """The misclassified rows of `Run.images`, with the `concept` behind each, or −1.
 
-        A review adds `concept_name`.
+        A regressor's are those that are off by over half of the labels' standard deviation. A
+        review adds `concept_name`.
         """
         images = self._run.images().rename(columns={"concept": "concept_manifest"})
         images = images.assign(concept=self._error_concepts)
-        errors = images[~images["correct"]].drop(columns="correct")
+        errors = images[self._run.is_wrong()].drop(columns="correct", errors="ignore")
         if not (review := self._run.review):
             return errors
         concepts = list(map(review.whole, errors["concept"].tolist()))

@@ -59,6 +59,8 @@ class Measured:
         return {"figures": [{name: getattr(p, name) for name in names} for p in self.pictures]}
 
     def picture_arrays(self) -> Arrays:
+        if not self.pictures:
+            return {}
         pixels = np.stack([picture.pixels for picture in self.pictures])
         return {"figure_pixels": (pixels, ("figure", "y", "x", "colour"))}
 
@@ -80,8 +82,8 @@ class AuditSession:
 
     @cached_property
     def predicted(self) -> np.ndarray:
-        """The model's top output for each image."""
-        return self.run.store.read("predicted_class")
+        """The model's top output for each image, or one of those that it gives, or `LACKS`."""
+        return self.run.answers.main_outputs()
 
     def map(self, description: str, task: Task, parts: Sequence[int], *args: Any) -> list[Any]:
         """Return `task(worker, part, *args)` for each part, and show the progress."""

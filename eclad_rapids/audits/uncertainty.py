@@ -48,6 +48,8 @@ def importance_intervals(session: AuditSession, units: np.ndarray) -> np.ndarray
     It is NaN for a method whose importance is no sum over the images.
     """
     run = session.run
+    if not run.plan.task.has_answers:
+        return np.full((2, run.n_concepts), np.nan)
     if run.traits.has_sensitivities:
         totals = zip(*_summed(session, _sensitivity_totals, units), strict=True)
         resampled = np.array([_relative_importance(*drawn) for drawn in totals])
@@ -92,19 +94,22 @@ def _share_totals(worker: AuditWorker, first: int, step: int, units: np.ndarray)
         concepts, shares = store.read("regions/concept", rows), store.read("regions/share", rows)
         image, region = np.nonzero(concepts != NO_CONCEPT)
         np.add.at(held.T, concepts[image, region], (weights[:, image] * shares[image, region]).T)
-        images += weights @ (store.read("evidence_class", rows)[:, None] == concept_classes)
+        classes = store.read("evidence_class", rows).reshape(len(shares), -1, 1)
+        images += weights @ (classes == concept_classes).any(axis=1)
     return totals
 
 
 def _sensitivity_totals(
     worker: AuditWorker, first: int, step: int, units: np.ndarray
 ) -> np.ndarray:
-    """Return what `_relative_importance` takes, as (3, resample, concept, class)."""
-    run, store, groups = worker.run, worker.store, worker.run.groups()
-    pixels, own, everywhere = totals = np.zeros((3, _RESAMPLES, run.n_concepts, run.plan.n_classes))
+    """Return what `_relative_importance` takes, as (4, resample, concept, class)."""
+    run, store, groups = worker.run, worker.store, worker.run.answers.compared_groups()
+    shape = (4, _RESAMPLES, run.n_concepts, run.plan.n_classes)
+    pixels, own, everywhere, all_pixels = totals = np.zeros(shape)
     for rows, weights in _bootstrap_weights(run, first, step, units):
         sums, counts = store.read("sensitivity_sum", rows), store.read("pixel_count", rows)
         everywhere += np.tensordot(weights, sums, 1)
+        all_pixels[..., 0] += weights @ counts
         in_block = groups[rows].toarray() > 0
         for k in np.flatnonzero(in_block.any(axis=0)):
             members = in_block[:, k]
@@ -113,13 +118,17 @@ def _sensitivity_totals(
     return totals
 
 
-def _relative_importance(pixels: np.ndarray, own: np.ndarray, everywhere: np.ndarray) -> np.ndarray:
+def _relative_importance(
+    pixels: np.ndarray, own: np.ndarray, everywhere: np.ndarray, all_pixels: np.ndarray
+) -> np.ndarray:
     """Return ECLAD's RI from one resample's (concept, class) totals."""
     rivals = own * np.nan  # CS does not read these.
     drawn = importance.ClassTotals(
         pixels=pixels, own=own, rivals=rivals, elsewhere=everywhere - own
     )
-    return importance.relative_importance(importance.contrastive_sensitivity(drawn))
+    return importance.relative_importance(
+        importance.contrastive_sensitivity(drawn, all_pixels[:, 0])
+    )
 
 
 def stability(

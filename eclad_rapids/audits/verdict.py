@@ -2,13 +2,11 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from eclad_rapids._formatting import percent
 from eclad_rapids.audits.findings import concepts, data, masks, whole_image
 from eclad_rapids.audits.findings.finding import (
     DOUBT,
     INCONCLUSIVE,
     NONE_FOUND,
-    NOTE,
     OUTCOMES,
     SHORTCUT,
     UNTESTED,
@@ -25,8 +23,16 @@ _BEYOND_REACH = Finding(
     "scope",
     UNTESTED,
     "No test covers a shortcut that looks like a natural thing in a varying place, such as a "
-    "background object, or one that these images do not show. Nor does any test cover accuracy on "
+    "background object, or one that these images do not show. Nor does any test cover "
     "images from another source.",
+)
+_NO_ANSWERS = Finding(
+    "concepts",
+    DOUBT,
+    "Experiments do not apply to an embedding without labels, which gives no answer that an edit "
+    "could change. Only the data was checked.",
+    cause="without labels, no experiment can show what an embedding goes by",
+    next_step="Put the images into a folder for each class, and check again.",
 )
 _OLDER_AUDIT = Finding(
     "older-audit",
@@ -47,16 +53,13 @@ class Verdict(NamedTuple):
 
 
 def verdict_without_audit(run: StoredRun) -> Verdict:
-    accuracy = Finding(
-        "accuracy", NOTE, f"The model is right on {percent(run.accuracy)} of these images."
-    )
     headline = "Check that the top concepts lie where they should."
     if run.attributes["warnings"]:
         headline = "Read the cautions below first."
     if run.n_concepts:
         headline += " No audit has tested the concepts yet."
     next_step = "Run `eclad audit` on this store to look for shortcuts."
-    findings = with_review(run, [accuracy, *concepts.opening_findings(run)])
+    findings = with_review(run, [data.performance_finding(run), *concepts.opening_findings(run)])
     return Verdict(UNTESTED, headline, next_step, findings)
 
 
@@ -91,13 +94,15 @@ def _weight(finding: Finding) -> float:
 def _findings(run: StoredRun, audit: "Audit", details: dict[str, Any]) -> list[Finding]:
     found = [*data.accuracy_findings(run, details.get("training")), *concepts.opening_findings(run)]
     if "aspects" in details:
-        found += whole_image.aspect_findings(details)
+        found += whole_image.aspect_findings(run.plan.task, details)
         found += concepts.artefact_findings(run, details["artefacts"])
         is_explained = any(finding.outcome == SHORTCUT for finding in found)
         found.append(concepts.experiments_finding(run, is_explained=is_explained))
         found += whole_image.framing_findings(details)
-        found += data.predictor_findings(details["predictors"])
+        found += data.predictor_findings(run.plan.task, details["predictors"])
         found += data.twin_findings(details["twins"])
+    elif not run.plan.task.has_answers:
+        found += [_NO_ANSWERS, *data.twin_findings(details["twins"])]
     else:
         found.append(_OLDER_AUDIT)
     found += masks.mask_findings(run, details, audit.shortcuts)

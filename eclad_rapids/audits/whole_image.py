@@ -99,7 +99,8 @@ def _run_pairs(worker: AuditWorker, task: int, pairs: pd.DataFrame) -> pd.DataFr
 def _figures(session: AuditSession, pairs: pd.DataFrame) -> dict[str, Any]:
     figures = effects.figures_of(pairs.reset_index(drop=True))
     if (aspect := pairs["aspect"].iloc[0]) == "frame":
-        figures["is_marked"] = bool(pairs["has_marked_frame"].mean() > 0.5)
+        allowed = 0 if session.run.plan.task.is_spatial else 0.5
+        figures["is_marked"] = bool(pairs["has_marked_frame"].mean() > allowed)
         figures["clear_frames"] = float(pairs["has_clear_frames"].mean())
     return {
         "aspect": pairs["kind"].iloc[0],
@@ -113,7 +114,7 @@ def _pictures(
     session: AuditSession, pairs: pd.DataFrame, draw: Callable[[Any], np.ndarray]
 ) -> list[Picture]:
     pair = effects.typical_pair(pairs)
-    captions = (
+    captions: tuple[str, ...] = (
         "An image",
         f"With another class's {pair.aspect}",
         "Sham: with its own class's",
@@ -121,5 +122,10 @@ def _pictures(
         f"With the first class's {pair.aspect}",
         "Sham: with its own class's",
     )
+    if not session.run.plan.task.is_exclusive:
+        sham = "Sham: with a like image's"
+        other = "An image with the opposite answer"
+        given = (f"With the other's {pair.aspect}", f"With the first one's {pair.aspect}")
+        captions = ("An image", given[0], sham, other, given[1], sham)
     name = session.run.plan.output_name(pair.output)
     return pictures_with_odds(pair.kind, name, captions, draw(pair), effects.odds_of(pair))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from eclad_rapids.audits.expected_region import ExpectedRegion
 from eclad_rapids.backend.device import slices
@@ -15,6 +16,8 @@ from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Journal
 from eclad_rapids.methods.base.worker import RunWorker
 from eclad_rapids.methods.eclad.engine import Engine
+from eclad_rapids.models.spatial_heads import SpatialHead
+from eclad_rapids.runs.answers import LACKS
 
 SCAN_STAGE = "scan"
 
@@ -25,25 +28,37 @@ Edit = Callable[..., torch.Tensor]
 class AuditEngine(Engine):
     """Extends ECLAD's engine with the forward passes that experiments need."""
 
-    def logits(self, pixels: torch.Tensor) -> torch.Tensor:
-        """Return the (image, output) logits, on the device. The caller holds the device."""
-        batches = slices(len(pixels), self.batching.batch_size)
-        return torch.cat(
-            [self.network.forward(pixels[b], differentiate=False).logits for b in batches]
-        )
+    def answers(
+        self, variants: torch.Tensor, outputs: torch.Tensor, *, in_place: bool
+    ) -> torch.Tensor:
+        """Return the odds of each row's output, and the top outputs, as (2, row, variant).
+
+        `variants` is (row, variant, y, x, channel). Where an image can have several classes, the
+        top output is the row's own or `LACKS`. With `in_place`, a segmenter or a detector is asked
+        only about the place in which it finds the class in the row's first variant. The caller
+        holds the device.
+        """
+        head, shape = self.network.head, variants.shape[:2]
+        pixels, asked = variants.flatten(0, 1), outputs.repeat_interleave(shape[1])
+        read = head.odds_map if in_place and isinstance(head, SpatialHead) else head.odds
+        found, tops = [], []
+        for batch in slices(len(pixels), self.batching.batch_size):
+            logits = self.network.forward(pixels[batch], differentiate=False).logits
+            found.append(read(logits, asked[batch]))
+            if head.task.is_exclusive:
+                tops.append(logits.argmax(dim=1))
+        odds = torch.cat(found).unflatten(0, shape)
+        if odds.ndim > 2:
+            place = odds[:, :1] > 0
+            odds = odds.where(place, 0).sum(dim=(2, 3)) / place.sum(dim=(2, 3)).clamp(min=1)
+        top = torch.cat(tops).view(shape) if tops else outputs[:, None].where(odds > 0, LACKS)
+        return torch.stack([odds, top])
 
     @retry_on_out_of_memory
-    def log_odds(self, pixels: torch.Tensor, output: int) -> np.ndarray:
-        """Return the log-odds of one output against all others, for each image."""
-        logits = self.logits(pixels)
-        outputs = torch.full((len(logits),), output, device=logits.device)
-        return log_odds(logits, outputs).cpu().numpy()
-
-
-def log_odds(logits: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
-    """Return the log-odds of each row's output against all others, which do not saturate."""
-    own = outputs[:, None]
-    return logits.gather(1, own)[:, 0] - logits.scatter(1, own, -torch.inf).logsumexp(dim=1)
+    def odds(self, variants: torch.Tensor, outputs: np.ndarray) -> np.ndarray:
+        """Return the (row, variant) odds of the `answers` in place, for variants on the host."""
+        asked = torch.as_tensor(outputs, device=self.device.torch)
+        return self.answers(variants, asked, in_place=True)[0].cpu().numpy()
 
 
 class Shared(NamedTuple):
@@ -77,6 +92,11 @@ class AuditWorker(RunWorker):
     def _digests(self) -> np.ndarray:
         return self.store.read("image_digest")
 
+    @cached_property
+    def given(self) -> sparse.csr_array:
+        """The classes that the model gives each image."""
+        return self.run.answers.given()
+
     def in_block(self, block: int, positions: np.ndarray) -> np.ndarray:
         """Return those of some sorted positions that lie in a block."""
         return positions[self.plan.indices_in_block(block, positions)]
@@ -94,12 +114,18 @@ class AuditWorker(RunWorker):
         return self.run.rows_of(self.run.traits.region_array, positions)
 
     def answers(
-        self, positions: np.ndarray, outputs: np.ndarray, edit: Edit, *arrays: np.ndarray
+        self,
+        positions: np.ndarray,
+        outputs: np.ndarray,
+        edit: Edit,
+        *arrays: np.ndarray,
+        in_place: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Run the model on edited images, and return its (row, variant) log-odds and top outputs.
 
         Each row of `positions` names the images that one edit needs, and the log-odds are those of
         the row's entry in `outputs`. `edit` gets some rows' images, and their part of `arrays`.
+        `in_place` is as for `AuditEngine.answers`.
         """
         needed, places = np.unique(positions, return_inverse=True)
         pixels, inputs = self.pixels(needed), (places.reshape(positions.shape), outputs, *arrays)
@@ -109,9 +135,7 @@ class AuditWorker(RunWorker):
             for part in slices(len(positions), self.batching.batch_size):
                 place, output, *rest = (torch.tensor(a[part]).to(images.device) for a in inputs)
                 edited = edit(images[place].float(), *rest)
-                logits = self.engine.logits(edited.flatten(0, 1))
-                odds = log_odds(logits, output.repeat_interleave(edited.shape[1]))
-                results.append(torch.stack([odds, logits.argmax(dim=1)]).view(2, len(place), -1))
+                results.append(self.engine.answers(edited, output, in_place=in_place))
             return torch.cat(results, dim=1).cpu().numpy()
 
         odds, top = self.batching.retrying(run_batches)

@@ -22,17 +22,18 @@ def describe_audit(
 ) -> Outcome:
     """Describe a new audit. The verdict comes last, where a terminal leaves it in view."""
     twins = result.twins  # This reads a row for every image.
-    assert result.experiments is not None and twins is not None
+    assert twins is not None
     shortcuts = None if result.shortcuts is None else result.shortcuts.reset_index()
-    experiments, concepts = result.experiments.reset_index(), result.concepts.reset_index()
-    document = {
+    concepts = result.concepts.reset_index()
+    experiments = concepts[:0] if result.experiments is None else result.experiments.reset_index()
+    document: dict[str, Any] = {
         "outcome": result.outcome,
         "verdict": result.verdict,
         "next_step": result.next_step,
         "findings": result.findings,
         "checks": result.checks,
         "failed": result.failed,
-        "accuracy": records(result.accuracy),
+        "performance": records(result.run.performance.reset_index()),
         "twins": records(twins),
         "shortcuts": None if shortcuts is None else records(shortcuts),
         "agreement": result.agreement,
@@ -43,6 +44,8 @@ def describe_audit(
         "store": str(result.run.path),
         "report": report and str(report),
     }
+    if result._run.plan.task.has_accuracy:
+        document["accuracy"] = records(result.accuracy)
     shown = experiments.filter([*_SHOWN, "name", "merged_into"])
     tables = (shortcuts, shown, concepts) if with_tables else ()
     parts = [rounded_table(table) for table in tables if table is not None and len(table)]

@@ -8,12 +8,12 @@ from eclad_rapids.cli.output import table
 from eclad_rapids.options.extraction import ExtractOptions
 
 
-@with_flags(ExtractOptions, "model", "weights", "size")
+@with_flags(ExtractOptions, "model", "weights", "size", "task")
 def layers(arguments: Arguments) -> Outcome:
     """List the layers that --layers takes, and mark those used by default."""
     from eclad_rapids.models import loading
     from eclad_rapids.models.architectures import build_model
-    from eclad_rapids.models.behaviour import aligned_layers, checked_trace
+    from eclad_rapids.models.behaviour import aligned_layers, checked_trace, layers_to_choose_from
     from eclad_rapids.models.layer_choice import choose_layers
 
     model, weights = arguments["model"], arguments["weights"]
@@ -23,8 +23,8 @@ def layers(arguments: Arguments) -> Outcome:
     else:
         module = loading.load_model(model, weights)
     preprocessing = loading.preprocessing_of(module).overridden(arguments["size"])
-    found = aligned_layers(checked_trace(module, preprocessing))
-    chosen = choose_layers(module, found)
+    traced = checked_trace(module, preprocessing, task=arguments["task"])
+    found, chosen = aligned_layers(traced), choose_layers(module, layers_to_choose_from(traced))
     rows = [
         (
             layer.name,

@@ -35,6 +35,7 @@ def concept_cell(review: "Review", concept: int) -> str:
 
 
 def describe_run(result: "Run", report: Path | None = None) -> Outcome:
+    from eclad_rapids.runs.performance import performance_sentence
     from eclad_rapids.runs.run import reopen_run
     from eclad_rapids.runs.wording import headline, no_local_evidence
 
@@ -43,21 +44,27 @@ def describe_run(result: "Run", report: Path | None = None) -> Outcome:
     rows = [
         (
             concept_cell(run.review, n),
-            f"{row.importance:z5.2f}",
+            f"{figure(row.importance):>5}",
             percent(row.area),
             headline(run.summary, n),
         )
         for n, row in concepts.loc[run.summary.report_order].iterrows()
     ]
+    task, images = run.plan.task, f"{attributes['n_images']:,} images"
+    if task.has_accuracy:
+        opening = f"{percent(run.accuracy)} accuracy on {images} in {run.plan.n_classes} classes"
+    else:
+        opening = f"{task.name} on {images}. {performance_sentence(run.plan, run.answers)}"
     lines = [
-        f"{attributes['model']['name']}: {percent(run.accuracy)} accuracy on "
-        f"{attributes['n_images']:,} images in {len(run.plan.class_names)} classes",
+        printable(f"{attributes['model']['name']}: {opening}"),
         "",
         table([("concept", "importance", "area", ""), *rows]) if rows else "No concepts.",
     ]
     if note := no_local_evidence(run):
         lines += ["", note]
-    document = {"accuracy": run.accuracy, "concepts": records(concepts.reset_index())}
+    document: dict[str, Any] = {"accuracy": run.accuracy} if task.has_accuracy else {}
+    document["performance"] = records(result.performance.reset_index())
+    document["concepts"] = records(concepts.reset_index())
     return _outcome(result, report, document, "\n".join(lines))
 
 

@@ -33,7 +33,7 @@ def repair(arguments: Arguments, no_report: NoReport = False) -> Outcome:
         "findings": result.findings,
         "failed": result.failed,
         "removed": result.removed,
-        "accuracy": records(result.accuracy),
+        "sides" if result._answers.plan.task.targets else "accuracy": records(result.accuracy),
         "reliance": records(result.reliance),
         "weights": str(result.weights),
         "report": report and str(report),
@@ -75,7 +75,8 @@ def _accuracy_table(result: "eclad.Repair") -> str:
         )
         for row in records(result.accuracy[result.accuracy["class"].isin(classes_to_show(result))])
     ]
-    return table([("images", "class", "count", "accuracy before", "accuracy after"), *rows])
+    measure = "right side" if answers.plan.task.targets else answers.measure
+    return table([("images", "class", "count", f"{measure} before", f"{measure} after"), *rows])
 
 
 def _with_interval(row: dict[str, float], model: str) -> str:

@@ -11,6 +11,7 @@ from eclad_rapids._progress import log
 from eclad_rapids.audits.findings.finding import DOUBT
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.comparison.concepts import concept_changes
+from eclad_rapids.comparison.errors import error_changes
 from eclad_rapids.comparison.findings import finding_changes
 from eclad_rapids.comparison.overlap import measure_overlap, shared_images
 from eclad_rapids.comparison.predictions import accuracy_changes, changed_images, shared_predictions
@@ -50,6 +51,9 @@ def compare(options: CompareOptions) -> Comparison:
     from eclad_rapids.report.comparison_page import check_folder, write_comparison_page
 
     first, second = reopen_run(options.run_a), reopen_run(options.run_b)
+    _require_same_task(first, second)
+    if options.fail_on and not first.plan.task.has_answers:
+        raise InputError(f"--fail-on does not apply to runs of {first.plan.task.title}. Drop it.")
     untested = [run.path for run in (first, second) if run.summary.experiments is None]
     if untested and options.fail_on:
         raise InputError(
@@ -58,7 +62,8 @@ def compare(options: CompareOptions) -> Comparison:
     names = (run.path.name.removesuffix(".zarr") for run in (first, second))
     folder = Path(options.out or Path("stores", "-vs-".join(names))).absolute()
     check_folder(folder, (first, second))
-    predictions = shared_predictions(first, second, shared_images(first, second))
+    positions = shared_images(first, second)
+    predictions = shared_predictions(first, second, positions)
     overlap = measure_overlap(first, second)
     make_folder(folder)
     carried = carry_review(first, second, overlap) if options.carry_review else []
@@ -72,12 +77,14 @@ def compare(options: CompareOptions) -> Comparison:
         folder=folder,
         concepts=concepts,
         findings=finding_changes(audits, overlap, concepts),
-        accuracy=accuracy_changes(predictions),
-        images=changed_images(predictions),
+        accuracy=accuracy_changes(first.plan.task, predictions),
+        errors=error_changes(first, second, positions),
+        images=changed_images(first, second, predictions),
         carried=carried,
         warnings=[*_warnings(first, second, untested, predictions), *_audit_warnings(audits)],
         _runs=(first, second),
         _outcomes=[audit.outcome for audit in audits],
+        _n_shared=len(predictions),
         _fail_on=options.fail_on,
     )
     for warning in result.warnings:
@@ -88,10 +95,26 @@ def compare(options: CompareOptions) -> Comparison:
     return result
 
 
+def _require_same_task(first: StoredRun, second: StoredRun) -> None:
+    old, new = first.plan.task, second.plan.task
+    if old.title != new.title:
+        raise InputError(
+            f"{first.path} is a run of {old.title}, and {second.path} one of {new.title}. Give "
+            "two runs of the same task."
+        )
+    if old.targets != new.targets:
+        raise InputError(
+            f"One run has the outputs {some_of(old.targets)}, and the other "
+            f"{some_of(new.targets)}. Make both with the same --targets."
+        )
+
+
 def _warnings(
     first: StoredRun, second: StoredRun, untested: list[Path], predictions: pd.DataFrame
 ) -> Iterator[str]:
-    if untested:
+    if not first.plan.task.has_answers:
+        yield "Without labels, an embedding's concepts can only be compared by where they lie."
+    elif untested:
         yield (
             f"No experiments have tested the concepts of {some_of(dict.fromkeys(untested))}, so "
             "only importances are compared, and no findings. Run `eclad audit` for those."
@@ -104,7 +127,8 @@ def _warnings(
         )
     if len(predictions) < _FEW_IMAGES:
         yield f"The runs share only {len(predictions)} images, in which few changes can show."
-    if relabelled := int((predictions["class_a"] != predictions["class_b"]).sum()):
+    labels = [predictions[f"class_{side}"].str.split("|").map(frozenset) for side in "ab"]
+    if relabelled := int((labels[0] != labels[1]).sum()):
         yield (
             f"{relabelled:,} of the shared images have another class in each run. Each model is "
             "judged by its own run's classes."

@@ -7,9 +7,11 @@ from scipy import stats
 from eclad_rapids.audits.proportions import difference_interval
 from eclad_rapids.comparison.findings import BETTER, WORSE
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.models.tasks import FAR_OFF, Task
+from eclad_rapids.runs.answers import Measurements
 from eclad_rapids.runs.stored_run import StoredRun
 
-_SIGNIFICANCE_LEVEL = 0.05  # for all rows of the table together
+SIGNIFICANCE_LEVEL = 0.05  # for all rows of the table together
 
 
 def shared_predictions(
@@ -18,16 +20,15 @@ def shared_predictions(
     """Return both runs' label, answer and confidence for the images at their `positions`."""
     columns = {"name": first.store.read("image_name")[positions[0]].tolist()}
     for suffix, run, rows in zip("ab", (first, second), positions, strict=True):
-        outputs = run.store.read("predicted_class")[rows].tolist()
         columns |= {
-            f"class_{suffix}": np.array(run.plan.class_names, object)[run.classes()[rows]],
-            f"predicted_{suffix}": list(map(run.plan.output_name, outputs)),
+            f"class_{suffix}": run.answers.label_texts(rows),
+            f"predicted_{suffix}": run.answers.answer_texts(rows),
             f"confidence_{suffix}": run.confidence()[rows].astype(float),
             f"correct_{suffix}": ~run.is_wrong()[rows],
             f"image_{suffix}": rows,
         }
     table = pd.DataFrame(columns)
-    if not set(table["class_a"]) & set(table["class_b"]):
+    if first.plan.task.has_one_label and not set(table["class_a"]) & set(table["class_b"]):
         raise InputError(
             f"The shared images have the classes {some_of(table['class_a'].unique())} in one run, "
             f"and {some_of(table['class_b'].unique())} in the other. Name them alike."
@@ -35,25 +36,39 @@ def shared_predictions(
     return table
 
 
-def changed_images(predictions: pd.DataFrame) -> pd.DataFrame:
+def changed_images(first: StoredRun, second: StoredRun, predictions: pd.DataFrame) -> pd.DataFrame:
     """Return the table that `Comparison.images` describes."""
-    changed = predictions[predictions["predicted_a"] != predictions["predicted_b"]]
+    differs = predictions["predicted_a"] != predictions["predicted_b"]
+    if isinstance(first.answers, Measurements) and isinstance(second.answers, Measurements):
+        old, new = (
+            first.answers.values[predictions["image_a"]],
+            second.answers.values[predictions["image_b"]],
+        )
+        differs = (abs(new - old) > FAR_OFF * np.array(first.plan.task.spreads)).any(axis=1)
+    elif not first.plan.task.is_exclusive:  # The runs may list their classes in another order.
+        names = [predictions[f"predicted_{side}"].str.split("|").map(frozenset) for side in "ab"]
+        differs = names[0] != names[1]
+    changed = predictions[differs]
     order = np.lexsort((-changed["confidence_b"].fillna(0), changed["correct_b"]))
     return changed.iloc[order].reset_index(drop=True)
 
 
-def accuracy_changes(predictions: pd.DataFrame) -> pd.DataFrame:
+def chance_of_flips(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the p-value of McNemar's exact test, for two flags of the same images."""
+    gains, losses = int((first & ~second).sum()), int((second & ~first).sum())
+    return float(2 * stats.binom.cdf(min(gains, losses), gains + losses, 0.5))
+
+
+def accuracy_changes(task: Task, predictions: pd.DataFrame) -> pd.DataFrame:
     """Return the table that `Comparison.accuracy` describes."""
-    groups = [(None, predictions), *predictions.groupby("class_a")]
+    groups = [(None, predictions), *predictions.groupby("class_a")] if task.has_accuracy else []
     rows = []
     for name, images in groups:
         old, new = images["correct_a"].to_numpy(), images["correct_b"].to_numpy()
         gain = difference_interval(new, old, np.arange(len(images)))
-        fixed, broken = int((new & ~old).sum()), int((old & ~new).sum())
-        # McNemar's exact test. With many classes, some would otherwise differ by chance.
-        chance = 2 * stats.binom.cdf(min(fixed, broken), fixed + broken, 0.5)
-        level = _SIGNIFICANCE_LEVEL / 2 / (1 if name is None else len(groups) - 1)
-        change = BETTER if fixed > broken else WORSE
+        # With many classes, some would otherwise differ by chance.
+        level = SIGNIFICANCE_LEVEL / 2 / (1 if name is None else len(groups) - 1)
+        change = BETTER if gain.mean > 0 else WORSE
         rows.append(
             {
                 "class": name,
@@ -62,7 +77,9 @@ def accuracy_changes(predictions: pd.DataFrame) -> pd.DataFrame:
                 "accuracy_b": new.mean(),
                 "low": gain.low,
                 "high": gain.high,
-                "change": change if chance < level else None,
+                "change": change if chance_of_flips(new, old) < level else None,
             }
         )
-    return pd.DataFrame(rows)
+    return pd.DataFrame(
+        rows, columns=["class", "images", "accuracy_a", "accuracy_b", "low", "high", "change"]
+    )

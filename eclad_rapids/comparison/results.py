@@ -1,14 +1,15 @@
 """What `compare` returns, and the verdict on its tables."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from eclad_rapids._formatting import counted, figure, percent, records
+from eclad_rapids._formatting import counted, figure, percent, quantity, records
 from eclad_rapids.comparison.concepts import GAINED, LOST, WEAKER
+from eclad_rapids.comparison.errors import MEAN_ERROR
 from eclad_rapids.comparison.findings import BETTER, WORSE
 from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
@@ -18,7 +19,7 @@ PAGE, DOCUMENT = "comparison.html", "comparison.json"
 
 _MILDER = {"doubt": "now only a doubt", "inconclusive": "no longer shown, nor ruled out"}
 _HEADLINES = {
-    SAME: "No concept, finding or accuracy differs by more than noise.",
+    SAME: "No concept, finding or measure differs by more than noise.",
     DIFFERENT: "The runs differ, but neither is shown to be better.",
     BETTER: "The later run is better.",
     WORSE: "The later run is worse.",
@@ -44,9 +45,13 @@ class Comparison:
         missing if it is within the noise.
     accuracy : pandas.DataFrame
         The accuracy on all shared images, and then on each `class`. `low` and `high` bound its
-        gain, and `change` is as for the findings.
+        gain, and `change` is as for the findings. It is empty unless the runs are of classifiers.
+    errors : pandas.DataFrame
+        For the other tasks with labels, each `target`'s `error_a` and `error_b`. Their `measure` is
+        the mean absolute error or the share of wrong answers. `low` and `high` bound the rise.
     images : pandas.DataFrame
-        The shared images whose prediction differs, with the new errors first.
+        The shared images whose prediction differs, with the new errors first. A regressor's must
+        differ by over half a standard deviation.
     carried : list of str
         The concepts, findings and images of the later run that have just taken over a review.
     warnings : list of str
@@ -67,12 +72,14 @@ class Comparison:
     concepts: pd.DataFrame
     findings: pd.DataFrame
     accuracy: pd.DataFrame
+    errors: pd.DataFrame = field(default_factory=pd.DataFrame)
     images: pd.DataFrame
     carried: list[str]
     warnings: list[str]
     _runs: tuple[StoredRun, StoredRun]
     _outcomes: list[str]  # of both audits, or of none
     _fail_on: str | None
+    _n_shared: int
 
     def __repr__(self) -> str:
         return f"<Comparison in {self.folder}: {self.verdict}>"
@@ -87,7 +94,12 @@ class Comparison:
 
         That is "worse", "better" or "different".
         """
-        found = [*self._finding_changes(), *self._accuracy_changes(), *self._concept_changes()]
+        found = [
+            *self._finding_changes(),
+            *self._accuracy_changes(),
+            *self._error_changes(),
+            *self._concept_changes(),
+        ]
         found.sort(key=lambda each: (WORSE, BETTER, DIFFERENT).index(each[0]))
         return [{"change": change, "text": text} for change, text in dict.fromkeys(found)]
 
@@ -102,7 +114,7 @@ class Comparison:
     @property
     def verdict(self) -> str:
         """The conclusion, in a few sentences."""
-        shared = counted(self.accuracy.at[0, "images"], "shared image")
+        shared = counted(self._n_shared, "shared image")
         changed = f"The answer has changed for {len(self.images):,} of {shared}."
         checked = ""
         if self._outcomes:
@@ -130,6 +142,15 @@ class Comparison:
             where = "all shared images" if row["class"] is None else f"“{row['class']}”"
             old, new = percent(row["accuracy_a"]), percent(row["accuracy_b"])
             yield row["change"], f"The accuracy on {where} went from {old} to {new}."
+
+    def _error_changes(self) -> Iterator[tuple[str, str]]:
+        for row in records(self.errors.dropna(subset="change")):
+            shown = quantity if row["measure"] == MEAN_ERROR else percent
+            old, new = shown(row["error_a"]), shown(row["error_b"])
+            yield (
+                row["change"],
+                f"The {row['measure']} for “{row['target']}” went from {old} to {new}.",
+            )
 
     def _concept_changes(self) -> Iterator[tuple[str, str]]:
         measure = self._measure
@@ -160,7 +181,8 @@ class Comparison:
 
     def _document(self) -> dict[str, Any]:
         """Return what comparison.json holds."""
-        tables = ("concepts", "findings", "accuracy", "images")
+        measures = "accuracy" if self._runs[0].plan.task.has_accuracy else "errors"
+        tables = ("concepts", "findings", measures, "images")
         return {
             "outcome": self.outcome,
             "verdict": self.verdict,

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
+from eclad_rapids._formatting import counted
 from eclad_rapids._progress import track
 from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.images.decoding import digest
@@ -20,6 +21,10 @@ from eclad_rapids.images.transforms import UserTransform
 
 # Datasets are seldom thread-safe: one that keeps a file open would mix up its items.
 _ONE_READER = threading.Lock()
+_NO_PAIR = (
+    "Item {} of the dataset is not a pair of an image and a label, or an image alone. Wrap the "
+    "dataset so that it returns those."
+)
 
 
 class ListedLabelError(InputError):
@@ -36,7 +41,7 @@ class StoredLabelsDifferError(ListedLabelError):
 
 @dataclass(frozen=True)
 class DatasetImages(ImageSource):
-    """The images of a Dataset of (image, label) pairs. Each is named by its index there."""
+    """The images of a Dataset, with or without labels. Each is named by its index there."""
 
     dataset: Any
     listed_labels: np.ndarray | None = None  # by the dataset's own index, and yet to be checked
@@ -45,7 +50,7 @@ class DatasetImages(ImageSource):
         name = self.names[index]
         with _ONE_READER:
             image, label = _item(self.dataset, int(name))
-        if self.listed_labels is not None and label != self.listed_labels[int(name)]:
+        if self.listed_labels is not None and not _is_label(label, self.listed_labels[int(name)]):
             raise ListedLabelError(f"Item {name} has another label than the dataset lists for it.")
         prepared = prepare(image, self.preprocessing, self.transform, f"item {name}")
         return Decoded(*prepared, digest(prepared.pixels.tobytes()))
@@ -55,28 +60,57 @@ class DatasetImages(ImageSource):
             return as_picture(_item(self.dataset, int(self.names[index]))[0])
 
 
-def _item(dataset: Any, index: int) -> tuple[Any, int]:
-    """Return an item's image and its label, which must be a whole number."""
+def _item(dataset: Any, index: int) -> tuple[Any, Any]:
+    """Return an item's image, and its label or None."""
     try:
         item = dataset[index]
     except OSError as error:
         raise InputError(
             f"Cannot read item {index} of the dataset: {first_line(error)}. Repair or remove it."
         ) from error
+    except (TypeError, KeyError) as error:
+        raise InputError(_NO_PAIR.format(index)) from error
+    if isinstance(item, Mapping):
+        raise InputError(_NO_PAIR.format(index))
+    image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+    return image, label
+
+
+def _numbers_in(label: Any) -> np.ndarray | None:
+    """Return a label that is a number or a row of them as a row, and None for any other."""
+    if label is None or isinstance(label, Mapping | Image.Image):
+        return None
     try:
-        image, label = item[0], float(item[1].item() if hasattr(item[1], "item") else item[1])
-    except (TypeError, ValueError, KeyError, IndexError, RuntimeError) as error:
-        raise InputError(
-            f"Item {index} of the dataset is not a pair of an image and an integer label. "
-            "Wrap the dataset so that it returns such pairs."
-        ) from error
-    if not label.is_integer():
-        raise InputError(
-            f"Item {index} of the dataset has the label {label:g}, and only a whole number can be "
-            "a class. Regression targets and soft labels cannot be explained. Give each image "
-            "its class."
-        )
-    return image, int(label)
+        values = np.array(label.tolist() if hasattr(label, "tolist") else label, float)
+    except (TypeError, ValueError):
+        return None
+    return values.ravel() if values.size and values.squeeze().ndim < 2 else None
+
+
+def _is_label(label: Any, number: int) -> bool:
+    return np.array_equal(_numbers_in(label), [number])  # type: ignore[arg-type]
+
+
+def _read_labels(dataset: Any, width: int) -> np.ndarray:
+    """Read every item's label, as (item, number)."""
+    labels = np.empty((len(dataset), width))
+    for index in track(range(len(dataset)), "Reading labels", len(dataset)):
+        numbers = _numbers_in(_item(dataset, index)[1])
+        if numbers is None or len(numbers) != width or not np.isfinite(numbers).all():
+            raise InputError(
+                f"Item {index} of the dataset does not have a label of {counted(width, 'number')}, "
+                "all finite, as the first has. Correct it, or leave it out."
+            )
+        labels[index] = numbers
+    return labels
+
+
+def _label_names(dataset: Any, width: int) -> tuple[str, ...]:
+    """Name the numbers of a label as the dataset's `classes` do, or else by their outputs."""
+    named = _named_labels(dataset) or {}
+    if sorted(named.values()) == list(range(width)):
+        return tuple(sorted(named, key=named.__getitem__))
+    return ("output",) if width == 1 else tuple(f"output {k}" for k in range(width))
 
 
 def innermost(dataset: Any) -> Any:
@@ -163,7 +197,7 @@ def _spot_checked_labels(dataset: Any) -> np.ndarray | None:
     if labels is None:
         return None
     firsts = np.unique(labels, return_index=True)[1].tolist()
-    return labels if all(_item(dataset, i)[1] == labels[i] for i in firsts) else None
+    return labels if all(_is_label(_item(dataset, i)[1], labels[i]) for i in firsts) else None
 
 
 def open_dataset(
@@ -174,13 +208,17 @@ def open_dataset(
     knows_normalisation: bool,
     use_listed_labels: bool,
 ) -> DatasetImages:
-    """Check a Dataset, find its labels, and return its images ordered by class."""
+    """Check a Dataset, find its labels, and return its images.
+
+    Whole numbers are classes, by which the images are ordered. Other numbers become the `labels`.
+    Items with no label, or with one such as a mask or boxes, are in a class with an empty name.
+    """
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise InputError(
             "The data must be a folder, or a Dataset that has a length and at least one item. "
             f"This {type(dataset).__name__} is neither. For a DataLoader, pass its .dataset."
         )
-    first, _ = _item(dataset, 0)
+    first, first_label = _item(dataset, 0)
     if (picture := as_picture(first)) is None:
         if transform is not None:
             raise InputError("The dataset already gives float tensors. Leave `transform` out.")
@@ -198,11 +236,19 @@ def open_dataset(
             "The dataset gives another image each time item 0 is read. "
             "Use the evaluation transform, without random augmentation."
         )
+    indices, nowhere = [str(i) for i in range(len(dataset))], np.zeros(len(dataset), int)
+    unlabelled = DatasetImages(indices, ("",), nowhere, preprocessing, dataset, transform=transform)
+    if (numbers := _numbers_in(first_label)) is None:
+        if isinstance(first_label, str):
+            raise InputError(f"The dataset's label {first_label!r} is text. Give a number for it.")
+        return unlabelled
     listed = _spot_checked_labels(dataset) if use_listed_labels else None
     labels = listed
     if labels is None:
-        indices = track(range(len(dataset)), "Reading labels", len(dataset))
-        labels = np.array([_item(dataset, index)[1] for index in indices])
+        rows = _read_labels(dataset, len(numbers))
+        if len(numbers) > 1 or (rows % 1).any():
+            return replace(unlabelled, labels=rows, label_names=_label_names(dataset, len(numbers)))
+        labels = rows[:, 0].astype(int)
     order = np.argsort(labels, kind="stable")
     present, classes = np.unique(labels[order], return_inverse=True)
     known = _named_labels(dataset)

@@ -51,9 +51,15 @@ def open_header(file: BinaryIO) -> Image.Image:
     return picture
 
 
+def has_dicom_header(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return is_dicom(file)
+    return False
+
+
 def has_image_header(path: Path) -> bool:
     with suppress(InputError), reading(path), path.open("rb") as file:
-        return is_dicom(file) or open_header(file) is not None
+        return open_header(file) is not None
     return False
 
 

@@ -18,6 +18,13 @@ _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")  # of an old file, which
 _PIXEL_FIELDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _FRAME_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
 _GREY_SETTINGS = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
+_OPTIONAL_FIELDS = (
+    "RescaleSlope",
+    "RescaleIntercept",
+    "WindowCenter",
+    "WindowWidth",
+    "VOILUTFunction",
+)
 _FAR = 1e30  # beyond either end of any window
 
 
@@ -85,18 +92,27 @@ def _grey(stored: np.ndarray, dataset: Any, window: tuple[float, float] | None) 
     for group in (dataset[name][0] for name in _FRAME_GROUPS if dataset.get(name)):
         for settings in (group[name][0] for name in _GREY_SETTINGS if group.get(name)):
             dataset.update(settings)  # The "enhanced" kinds of file keep them there.
+    for name in [name for name in _OPTIONAL_FIELDS if name in dataset and dataset[name].is_empty]:
+        del dataset[name]
     values = apply_modality_lut(stored, dataset)
     if window is not None:
         low, high = window
     elif dataset.get("VOILUTSequence"):
         low, high = 0, 2 ** dataset.VOILUTSequence[0].LUTDescriptor[2] - 1
         values = apply_voi(values.round().astype(np.int64), dataset)
-    elif None not in (dataset.get("WindowCenter"), dataset.get("WindowWidth")):
+    elif "WindowCenter" in dataset and "WindowWidth" in dataset:
+        if (width := np.ravel(dataset.WindowWidth)[0]) < 1 and "VOILUTFunction" not in dataset:
+            raise ValueError(
+                f"its window has a width of {width:g}; give --intensity-range LOW,HIGH"
+            )
         with np.errstate(over="ignore"):  # in a sigmoid window
             low, high = apply_windowing(np.array([-_FAR, _FAR]), dataset)
             values = apply_windowing(values, dataset)
     else:
-        low, high = float(values.min()), float(values.max())
+        padding = dataset.get("PixelPaddingValue")
+        is_picture = stored != (np.nan if padding is None else padding)
+        shown = values[is_picture] if is_picture.any() else values
+        low, high = float(shown.min()), float(shown.max())
     shares = ((values.astype(np.float32) - low) / (high - low or 1)).clip(0, 1)
     return 1 - shares if dataset.PhotometricInterpretation == "MONOCHROME1" else shares
 

@@ -44,10 +44,10 @@ def is_image_name(name: str) -> bool:
     return suffix in _READABLE or suffix in _UNREADABLE
 
 
-def lacks_suffix(name: str) -> bool:
-    """Say whether a name has no suffix, or ends in a number as a DICOM identifier does."""
-    suffix = Path(name).suffix[1:]
-    return not suffix or suffix.isdecimal()
+def without_suffix(name: str) -> str:
+    """Return a name without its suffix. The last number of a DICOM identifier is none."""
+    stem, _, suffix = name.rpartition(".")
+    return stem if stem and not (suffix.isdecimal() or "/" in suffix) else name
 
 
 def matches(path: str, pattern: str | None) -> bool:

@@ -8,12 +8,11 @@ import numpy as np
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.images.decoding import has_image_header
+from eclad_rapids.images.decoding import has_dicom_header, has_image_header
 from eclad_rapids.images.file_names import (
     files_below,
     is_clutter,
     is_image_name,
-    lacks_suffix,
     matches,
     report_pattern,
 )
@@ -23,6 +22,10 @@ from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.images.splits import refuse_splits, splits_warning, top_folder
 
 
+class UnlabelledError(InputError):
+    """Some or all of the images have no label, which only some commands and tasks can accept."""
+
+
 def list_images(folder: Path, pattern: str | None = None) -> list[str]:
     """Return the sorted relative paths of the images below a folder, without any masks."""
     return _without_masks(folder, _images_among(folder, sorted(files_below(folder)), pattern))
@@ -30,17 +33,20 @@ def list_images(folder: Path, pattern: str | None = None) -> list[str]:
 
 def _images_among(folder: Path, files: Sequence[str], pattern: str | None) -> list[str]:
     """Keep the files that are images and match `pattern`, and log what is left out."""
-    names = [
-        name
-        for name in files
-        if is_image_name(name) or (lacks_suffix(name) and has_image_header(folder / name))
-    ]
+    names = [name for name in files if is_image_name(name) or _is_unnamed_image(folder / name)]
     if len(names) < len(files):
         others = sorted(set(files) - set(names))
         log.info("Not images, and so left out of %s: %s", folder, some_of(others, 3))
     chosen = [name for name in names if matches(name, pattern)]
     report_pattern(pattern, len(chosen), len(names))
     return chosen
+
+
+def _is_unnamed_image(path: Path) -> bool:
+    """Say whether a file without a suffix is an image. A DICOM identifier ends in a number."""
+    if path.suffix[1:].isdecimal():
+        return has_dicom_header(path)
+    return not path.suffix and (has_dicom_header(path) or has_image_header(path))
 
 
 def _without_masks(folder: Path, names: list[str]) -> list[str]:
@@ -83,9 +89,9 @@ def find_class_folders(root: Path, pattern: str | None = None, kind: str = "clas
         if entry.is_dir() and not is_clutter(entry.name) and not _links_to_ancestor(entry)
     ]
     if not folders:
-        raise InputError(
-            f"{root} holds {'images but ' if loose else ''}no {kind} folders. {advice}"
-        )
+        if loose:
+            raise UnlabelledError(f"{root} holds images but no {kind} folders. {advice}")
+        raise InputError(f"{root} holds no {kind} folders. {advice}")
     refuse_splits(root, folders, [name for name in files if is_image_name(name)])
     if empty := sorted(set(folders) - set(map(top_folder, with_masks))):
         inside = [name for name in files if top_folder(name) == empty[0]]

@@ -13,12 +13,18 @@ from pathlib import Path
 import pandas as pd
 
 from eclad_rapids._files import without_formula_guard
+from eclad_rapids._formatting import listed
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.images.folders import find_class_folders, find_images, image_files
+from eclad_rapids.images.folders import (
+    UnlabelledError,
+    find_class_folders,
+    find_images,
+    image_files,
+)
+from eclad_rapids.images.labels import label_numbers
 from eclad_rapids.images.listed_files import listed_files
-from eclad_rapids.images.sources import ImageFiles, ImageSource
-from eclad_rapids.store.columns import as_numbers
+from eclad_rapids.images.sources import ImageFiles
 
 _SEPARATORS = ",;\t"
 # The titles that each column may have, from the surest to the least sure.
@@ -30,11 +36,13 @@ _TITLES = {
         {"image", "img"},
         {"imageid", "idcode"},
         {"id"},
+        {"imageindex"},
     ),
     "label": (
         {"label"},
         {"class", "classname", "labels", "category", "target", "diagnosis"},
         {"classid"},
+        {"findinglabels"},
     ),
 }
 _EXCEL_HINT = re.compile(r"\Asep=.$", re.MULTILINE)
@@ -47,17 +55,34 @@ def is_manifest(path: Path) -> bool:
 
 
 def find_files(
-    path: Path, pattern: str | None, *, labelled: bool = True, kind: str = "class"
+    path: Path,
+    pattern: str | None,
+    *,
+    labelled: bool = True,
+    kind: str = "class",
+    targets: Sequence[str] = (),
 ) -> ImageFiles:
-    """Find the images of a manifest or of a folder. `kind` is what messages call a label."""
+    """Find the images of a manifest or of a folder. `kind` is what messages call a label.
+
+    `targets` names the manifest's columns that hold the labels.
+    """
     if is_manifest(path):
-        return _read_manifest(path, pattern, labelled)
+        return _read_manifest(path, pattern, labelled, targets)
+    if targets:
+        raise InputError(
+            f"--targets names a manifest's columns, and {path} is no CSV file. Drop it."
+        )
     return find_class_folders(path, pattern, kind) if labelled else find_images(path, pattern)
 
 
-def _read_manifest(path: Path, pattern: str | None, labelled: bool) -> ImageFiles:
+def _read_manifest(
+    path: Path, pattern: str | None, labelled: bool, targets: Sequence[str]
+) -> ImageFiles:
     """Read the images' files and labels, and keep the other columns as text."""
-    table = _read_table(path, ("path", "label") if labelled else ("path",))
+    table = _read_table(path, targets)
+    has_columns = len(targets) > 1
+    if labelled and not has_columns:
+        _require_labels(path, table)
     table["path"] = table["path"].str.replace("\\", "/")
     files = listed_files(path, table, pattern) if len(table) else table["path"]
     if files.empty:
@@ -66,7 +91,10 @@ def _read_manifest(path: Path, pattern: str | None, labelled: bool) -> ImageFile
     table = table.loc[files.index]
     if repeated := [f"{table['path'][n]} (line {n})" for n in files.index[files.duplicated()]]:
         raise InputError(f"{path} lists {some_of(repeated, 3)} again. List each image once.")
-    labels = table.pop("label").tolist() if "label" in table else [""] * len(table)
+    values = _target_numbers(path, table[list(targets)]) if has_columns else None
+    labels = (
+        table.pop("label").tolist() if "label" in table and not has_columns else [""] * len(table)
+    )
     numbers = [_WHOLE_NUMBER.fullmatch(label) for label in labels]
     words = {label for label, number in zip(labels, numbers, strict=True) if not number}
     if words and any(numbers) and {word.lower() for word in words} <= _MISSING:
@@ -80,18 +108,33 @@ def _read_manifest(path: Path, pattern: str | None, labelled: bool) -> ImageFile
     root = Path(os.path.commonpath({file.parent for file in files}))
     table.index = pd.Index([file.relative_to(root).as_posix() for file in files])
     found = image_files(root, table.index, labels, numbered=are_numbers)
-    return replace(found, columns=table)
+    if values is None:
+        return replace(found, columns=table)
+    values = values.set_axis(table.index).loc[list(found.names)]
+    others = table.drop(columns=list(targets))
+    return replace(found, columns=others, labels=values.to_numpy(float), label_names=tuple(targets))
 
 
-def refuse_fractional_labels(images: ImageSource) -> None:
-    """Refuse a manifest whose labels are measurements."""
-    numbers = as_numbers(pd.Series(images.class_names))
-    fractions = [name for name, n in zip(images.class_names, numbers, strict=True) if n % 1 > 0]
-    if images.columns is not None and fractions and numbers.notna().all():
-        raise InputError(
-            f"The manifest's labels {some_of(fractions)} are not whole numbers, so they are no "
-            "classes, and regression is not supported. If they are grades, give each a name."
+def _require_labels(path: Path, table: pd.DataFrame) -> None:
+    if "label" not in table:
+        raise UnlabelledError(
+            f"{path} must start with a header that names path and label, and has only "
+            f"{some_of(table, 10)}. Rename the column of labels, or name it with --targets."
         )
+    if len(empty := table.index[table["label"] == ""]):
+        raise UnlabelledError(f"Line {empty[0]} of {path} has no label. Fill it in, or remove it.")
+
+
+def _target_numbers(path: Path, cells: pd.DataFrame) -> pd.DataFrame:
+    """Read the columns of `--targets` as numbers."""
+    numbers = cells.apply(label_numbers)
+    for title, column in numbers.items():
+        if len(lines := column.index[column.isna()]):
+            raise InputError(
+                f"In line {lines[0]} of {path}, {title} is {cells.at[lines[0], title]!r}, and each "
+                "column of --targets needs a number. Fill it in, or remove that row."
+            )
+    return numbers
 
 
 def _read_text(path: Path) -> str:
@@ -104,11 +147,19 @@ def _read_text(path: Path) -> str:
         raise InputError(f'{path} is not in UTF-8. Save it as "CSV UTF-8".') from error
 
 
-def _with_default_titles(titles: Sequence[str]) -> list[str]:
-    """Call the column of files `path` and that of classes `label`, where there is no doubt."""
+def _with_default_titles(titles: Sequence[str], targets: Sequence[str]) -> list[str]:
+    """Call the column of files `path` and that of classes `label`, where there is no doubt.
+
+    Several `targets` keep the user's spelling, and a single one is the column of classes.
+    """
     plain = [re.sub(r"[ _-]", "", title.lower()) for title in titles]
-    renamed = list(titles)
+    named = {target.lower(): target for target in targets}
+    if len(targets) == 1:
+        named = {"label": "label_manifest", targets[0].lower(): "label"}
+    renamed = [named.get(title.lower(), title) for title in titles]
     for default, tiers in _TITLES.items():
+        if targets and default == "label":
+            continue
         hits = ([i for i, title in enumerate(plain) if title in tier] for tier in tiers)
         places = next(filter(None, hits), [])
         if len({plain[place] for place in places}) == 1:
@@ -117,26 +168,31 @@ def _with_default_titles(titles: Sequence[str]) -> list[str]:
     return renamed
 
 
-def _read_table(path: Path, needed: Sequence[str]) -> pd.DataFrame:
+def _read_table(path: Path, targets: Sequence[str]) -> pd.DataFrame:
     """Read the rows, indexed by line number.
 
-    The separator is the first with which the header has the `needed` columns.
+    The separator is the first with which the header has a path and the `targets`.
     """
-    text = _read_text(path)
+    text, needed = _read_text(path), ["path", *targets]
+    if len({name.lower() for name in needed}) < len(needed):
+        raise InputError(f"--targets must name each column of labels once, not {some_of(targets)}.")
     first_line = next((line for line in text.splitlines() if line.strip(f" {_SEPARATORS}")), "")
     for separator in _SEPARATORS:
         titles = next(csv.reader([first_line], delimiter=separator, skipinitialspace=True), [])
-        if set(needed) <= set(_with_default_titles([title.strip() for title in titles])):
+        titles = [title.strip() for title in titles]
+        has_targets = {name.lower() for name in targets} <= {title.lower() for title in titles}
+        if has_targets and "path" in _with_default_titles(titles, targets):
             break
     else:
+        wanted = needed if targets else ["path", "label"]
         raise InputError(
-            f"{path} must start with a header that names {' and '.join(needed)}, with commas, "
+            f"{path} must start with a header that names {listed(wanted)}, with commas, "
             f"semicolons or tabs between the columns. It starts with {first_line[:80]!r}."
         )
     (_, header), *rows = _parse_rows(path, text, separator)
-    titles = _with_default_titles(header)
+    titles = _with_default_titles(header, targets)
     for before, title in zip(header, titles, strict=True):
-        if before.lower() != title.lower():
+        if before.lower() != title.lower() and title in _TITLES:
             log.info("Taking the column %r of %s for the %s", before, path, title)
     if repeated := [title for title, count in Counter(titles).items() if title and count > 1]:
         raise InputError(f"{path} has the column {some_of(repeated)} twice. Rename one.")
@@ -154,8 +210,8 @@ def _read_table(path: Path, needed: Sequence[str]) -> pd.DataFrame:
                 )
             if title:
                 record[title] = without_formula_guard(cell)
-        if empty := [title for title in needed if not record[title]]:
-            raise InputError(f"Line {line} of {path} has no {empty[0]}. Fill it in, or remove it.")
+        if not record["path"]:
+            raise InputError(f"Line {line} of {path} has no path. Fill it in, or remove it.")
         records[line] = record
     columns = list(filter(None, titles))
     return pd.DataFrame(records.values(), index=list(records), columns=columns, dtype=str)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.decoding import decode, reading
-from eclad_rapids.images.file_names import files_below, is_image_name
+from eclad_rapids.images.file_names import files_below, is_image_name, without_suffix
 from eclad_rapids.images.shipped_masks import is_named_as_mask, pairing_key
 from eclad_rapids.images.windows import Window, coverage_in_window, labels_in_window
 
@@ -36,10 +36,6 @@ def mask_folder(given: Path | None, data_root: Path | None) -> Path:
     return next((folder for folder in siblings if folder.is_dir()), data_root)
 
 
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] or name
-
-
 def match_masks(
     folder: Path,
     names: Sequence[str],
@@ -60,7 +56,7 @@ def match_masks(
     by_stem, by_key = defaultdict(list), defaultdict(list)
     for file in sorted(files_below(folder)):
         if is_image_name(file) and file not in images_here:
-            by_stem[_stem(file)].append(file)
+            by_stem[without_suffix(file)].append(file)
             if is_named_as_mask(file):
                 by_key[pairing_key(file)].append(file)
     is_mvtec = any(stem.endswith(_MVTEC_SUFFIX) for stem in by_stem)
@@ -68,7 +64,8 @@ def match_masks(
     matched: list[str | None] = []
     missing = []
     for name, class_name in zip(names, classes, strict=True):
-        found = by_stem.get(_stem(name), []) + by_stem.get(_stem(name) + _MVTEC_SUFFIX, [])
+        stem = without_suffix(name)
+        found = by_stem.get(stem, []) + by_stem.get(stem + _MVTEC_SUFFIX, [])
         found = found or by_key.get(pairing_key(name), [])
         if len(found) > 1:
             raise InputError(f"{name} has several masks in {folder}: {some_of(found)}. Keep one.")
@@ -78,8 +75,8 @@ def match_masks(
     if missing and not (some_suffice and any(matched)):
         raise InputError(
             f"There is no mask for {some_of(missing, 3)}. Expected "
-            f"{folder / _stem(missing[0])}.png or {_MVTEC_SUFFIX}.png. Add it, give the right "
-            "--masks, or name the classes that have no masks with --unmasked."
+            f"{folder / without_suffix(missing[0])}.png or {_MVTEC_SUFFIX}.png. Add it, give the "
+            "right --masks, or name the classes that have no masks with --unmasked."
         )
     return matched
 

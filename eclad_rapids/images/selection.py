@@ -84,8 +84,11 @@ def with_digests(
     skipped = [images.names[index] for index in np.flatnonzero(~readable).tolist()]
     if skipped:
         log.warning("Skipping %d unreadable images: %s", len(skipped), some_of(skipped))
-    lost = np.setdiff1d(images.classes, images.classes[readable])
-    if empty := [images.class_names[k] or "the folder" for k in lost]:
+    empty = [] if readable.any() else ["the folder"]
+    if images.labels is None and images.class_names:  # A label, unlike a class, may have no image.
+        lost = np.setdiff1d(images.classes, images.classes[readable])
+        empty = [images.class_names[k] or "the folder" for k in lost]
+    if empty:
         raise InputError(
             f"No image of {some_of(empty)} can be read. Run without --skip-unreadable to see why."
         )

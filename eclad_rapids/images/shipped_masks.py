@@ -9,6 +9,7 @@ import numpy as np
 
 from eclad_rapids.errors import InputError
 from eclad_rapids.images.decoding import read_picture
+from eclad_rapids.images.file_names import without_suffix
 from eclad_rapids.images.splits import top_folder
 
 _MASK_WORDS = (
@@ -27,13 +28,9 @@ _SAMPLES = 3  # how many files are opened of each group of similar names
 _MIN_PIXEL_SHARE = 0.9  # of a mask's pixels that equal their neighbour, or are black or white
 
 
-def _without_suffix(name: str) -> str:
-    return name.rpartition(".")[0] or name
-
-
 def _separate_words(name: str) -> str:
     """Drop a path's suffix, and set apart words that are run together, as in `x1Mask.png`."""
-    return _WORD_BOUNDARY.sub("_", _without_suffix(name)).lower()
+    return _WORD_BOUNDARY.sub("_", without_suffix(name)).lower()
 
 
 def _stem(name: str) -> str:
@@ -63,13 +60,13 @@ def masks_among(root: Path, names: Sequence[str]) -> set[str]:
 
 def possible_masks(names: Sequence[str]) -> list[str]:
     """List the files whose paths equal another's but for the suffix or a word such as "mask"."""
-    stems = Counter(_without_suffix(name) for name in names)
+    stems = Counter(without_suffix(name) for name in names)
     named = set(filter(is_named_as_mask, names))
     keys = {pairing_key(name) for name in names if name not in named} if named else set()
     return [
         name
         for name in names
-        if stems[_without_suffix(name)] > 1 or (name in named and pairing_key(name) in keys)
+        if stems[without_suffix(name)] > 1 or (name in named and pairing_key(name) in keys)
     ]
 
 
@@ -100,7 +97,7 @@ def _masks_by_suffix(root: Path, names: Sequence[str]) -> set[str]:
     """Find the masks whose names differ from an image's in the suffix alone."""
     by_stem = defaultdict(list)
     for name in names:
-        by_stem[_without_suffix(name)].append(name)
+        by_stem[without_suffix(name)].append(name)
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for stem, twins in by_stem.items():
         if len(twins) > 1:

@@ -62,11 +62,11 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageSource(ABC):
-    """A run's images, ordered by class and then by name."""
+    """A run's images, ordered by name, and first by class if each has exactly one."""
 
     names: Sequence[str]
     class_names: tuple[str, ...]
-    classes: np.ndarray  # each image's position in `class_names`
+    classes: np.ndarray  # each image's position in `class_names`; see also `main_classes`
     preprocessing: Preprocessing
     _: KW_ONLY
     transform: UserTransform | None = None
@@ -75,9 +75,15 @@ class ImageSource(ABC):
     layout_warning: str | None = None  # a warning that the class folders may be a dataset's splits
     digests: np.ndarray | None = None  # if set, an image with another digest is refused
     columns: pd.DataFrame | None = None  # a manifest's, by the images' names
+    labels: np.ndarray | None = None  # (image, target), if an image has more than one class
+    label_names: tuple[str, ...] = ()  # of those targets, as the data calls them
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.labels is not None or any(self.class_names)
 
     def groups(self, images: slice | Sequence[int]) -> np.ndarray:
         """Say which groups some images belong to, as a boolean (image, target) matrix."""
@@ -130,7 +136,8 @@ class ImageSource(ABC):
 
     def subset(self, indices: Sequence[int]) -> Self:
         names = [self.names[index] for index in indices]
-        return replace(self, names=names, classes=self.classes[list(indices)])
+        labels = None if self.labels is None else self.labels[list(indices)]
+        return replace(self, names=names, classes=self.classes[list(indices)], labels=labels)
 
     def prepared_by(self, preprocessing: Preprocessing, transform: UserTransform | None) -> Self:
         return replace(self, preprocessing=preprocessing, transform=transform)

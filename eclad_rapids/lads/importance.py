@@ -33,9 +33,12 @@ def mean_or_zero(total: np.ndarray, count: np.ndarray) -> np.ndarray:
     return np.divide(total, count, out=np.zeros(np.shape(total)), where=count > 0)
 
 
-def contrastive_sensitivity(totals: ClassTotals) -> np.ndarray:
-    """Return CS (Eq. 6), (concept, class). Means are over pixels, and a mean over none is 0."""
-    pixels_elsewhere = totals.pixels.sum(axis=1, keepdims=True) - totals.pixels
+def contrastive_sensitivity(totals: ClassTotals, all_pixels: np.ndarray) -> np.ndarray:
+    """Return CS (Eq. 6), (concept, class). Means are over pixels, and a mean over none is 0.
+
+    `all_pixels` counts each concept's pixels in all images, of which each may have several classes.
+    """
+    pixels_elsewhere = all_pixels[:, None] - totals.pixels
     inside = mean_or_zero(totals.own, totals.pixels)
     return inside - mean_or_zero(totals.elsewhere, pixels_elsewhere)
 

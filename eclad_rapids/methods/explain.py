@@ -29,6 +29,7 @@ from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.extraction import ExplainOptions
 from eclad_rapids.pipeline import budget
 from eclad_rapids.pipeline.original_inputs import model_of_run, transform_of_run
+from eclad_rapids.runs.answers import answer_text
 from eclad_rapids.runs.explanation import Explanation
 from eclad_rapids.runs.regions import merge_regions, merge_totals
 from eclad_rapids.runs.stored_run import StoredRun
@@ -87,7 +88,11 @@ def explain_images(
         plan.preprocessing, options.transform, is_preprocessed=is_preprocessed
     )
     module, *_ = model_of_run(store, plan, ModelSource(options.model, options.weights))
-    ranking = ranking_of(store.read("relative_importance"))
+    ranking = (
+        ranking_of(store.read("relative_importance"))
+        if plan.task.has_answers
+        else run.summary.ranking
+    )
     device_kind = choose_device(options.device)
     batch_size = options.batch_size or budget.default_batch_size(device_kind, plan.n_pixels)
     with closing(open_device(device_kind, plan.settings.precision)) as device:
@@ -137,7 +142,7 @@ def _explanation(
 ) -> Explanation:
     """Build the explanation of the `i`th image of a located batch."""
     plan, (name, source) = run.plan, item
-    counts, output = located.counts[i], int(located.predicted[i, 0])
+    counts = located.counts[i]
     concepts = pd.RangeIndex(len(counts), name="concept")
     importance = None
     if located.sums is not None:
@@ -149,7 +154,7 @@ def _explanation(
     can_read_again = isinstance(source, Path) and image.window.is_known
     return Explanation(
         name=name,
-        predicted=plan.output_name(output),
+        predicted=answer_text(plan, located.predicted[i]),
         area=area,
         importance=importance,
         _regions=regions,

@@ -1,11 +1,11 @@
 """`extract`: from a model and images to a finished store."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from eclad_rapids._fallbacks import Fallback, collecting_fallbacks
@@ -21,6 +21,8 @@ from eclad_rapids.images.device_decoding import require_device_decoding
 from eclad_rapids.images.sources import ImageFiles, ImageSource
 from eclad_rapids.methods.base.examples import write_examples
 from eclad_rapids.methods.base.method import Extraction, method_named
+from eclad_rapids.methods.base.worker import declare_answers
+from eclad_rapids.methods.survey import surveyed
 from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.options.extraction import ExtractOptions
@@ -33,20 +35,26 @@ from eclad_rapids.pipeline.output import Output, complete_store, log_warnings, s
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.precision import report_missing_tf32, with_precision_of
 from eclad_rapids.pipeline.provenance import data_fingerprint
-from eclad_rapids.pipeline.resume import has_intact_chunks, listing_of, prepare_to_resume
+from eclad_rapids.pipeline.resume import (
+    has_intact_chunks,
+    label_arrays,
+    listing_of,
+    prepare_to_resume,
+)
 from eclad_rapids.pipeline.run_warnings import run_warnings
-from eclad_rapids.pipeline.settings import Settings, settings_for
+from eclad_rapids.pipeline.settings import Settings, require_task, settings_for
 from eclad_rapids.pipeline.traits import traits_of
+from eclad_rapids.runs.performance import coverage_of_answers, performance_warnings
 from eclad_rapids.runs.run import Run
-from eclad_rapids.runs.schema import plan_attributes, read_plan
+from eclad_rapids.runs.schema import CLASS_MEANS, plan_attributes, read_plan
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.columns import write_columns
-from eclad_rapids.store.group import CONCEPTS, Store, is_from_first_release
+from eclad_rapids.store.group import CONCEPTS, Store
 
 
 @takes_options(ExtractOptions)
 def extract(options: ExtractOptions) -> Run:
-    """Find the concepts that a classifier uses, locate them and score their importance.
+    """Find the concepts that a model uses, locate them and score their importance.
 
     The result is written to a store as the work goes on. If the call is interrupted, calling again
     with the same arguments resumes it.
@@ -83,13 +91,18 @@ def extract(options: ExtractOptions) -> Run:
             options.data,
             options,
             output,
+            asked=options,
             use_listed_labels=use_listed_labels,
         )
+        require_task(settings, inputs.task)
         inputs = select_images(inputs, options)
-        plan = _plan(inputs, settings, layer_names(options.layers))
-        with open_pool(options) as pool:
+        with ExitStack() as stack:
+            # Workers start only once they are needed, so that a mistake in the plan shows first.
+            pool = cache(lambda: stack.enter_context(open_pool(options)))
+            inputs = surveyed(inputs, output, pool, options.seed, options.batch_size)
+            plan = _plan(inputs, settings, layer_names(options.layers))
             complete_run(
-                output, plan, inputs, pool, options.batch_size, options.cache_size, fallbacks
+                output, plan, inputs, pool(), options.batch_size, options.cache_size, fallbacks
             )
 
     with collecting_fallbacks() as fallbacks:
@@ -129,6 +142,8 @@ def complete_run(
         return run_changes(store, read_plan(store), plan, model, inputs.images, precision)
 
     def fill(store: Store) -> dict[str, Any]:
+        if plan.task.class_means is not None and read_plan(store).task.class_means is None:
+            store.put(CLASS_MEANS, plan.task.class_means, "class", "feature")
         # A resumed run keeps its own plan, and so its blocks, whatever hardware it finds.
         stored = prepare_to_resume(store, read_plan(store), inputs.images)
         budget.check_fit(stored, pool, store, inputs.images, cache_size)
@@ -170,6 +185,7 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
         scoring=scoring,
         block_size=1,
         logit_location=inputs.trace.logit_location,
+        task=inputs.task,
         centres=receptive_centres(inputs.module, preprocessing, layers) if is_centred else None,
     )
 
@@ -178,10 +194,9 @@ def _lay_out(store: Store, plan: Plan, images: ImageSource) -> None:
     """Write the list of images, and declare the arrays that the capture stage fills."""
     along_images, block = {"image": plan.n_images}, [plan.block_size]
     store.put_text("image_name", images.names, "image")
-    store.put("image_class", np.take(plan.class_outputs, images.classes), "image")
-    store.declare("predicted_class", along_images, "int64", block)
-    if not is_from_first_release(store.attributes):
-        store.declare("confidence", along_images, "float32", block)
+    for name, labels in label_arrays(plan, images).items():
+        store.put(name, labels, *("image", "target")[: labels.ndim])
+    declare_answers(store, plan)
     store.declare("image_digest", along_images, "uint64", block)
     store.declare("image_size", along_images | {"axis": 2}, "int64", block)
     store.declare("image_window", along_images | {"edge": 4}, float, block)
@@ -198,11 +213,13 @@ def _run_stages(store: Store, plan: Plan, inputs: Inputs, pool: Pool, job: Job) 
         extraction = Extraction(plan, store, pool, runner, watch)
         details = method_named(plan.settings.method).find_concepts(extraction)
     with watch.stage("examples"):
-        write_examples(StoredRun(store), images)
+        write_examples(run := StoredRun(store), images)
     data = {
         "root": str(images.root) if isinstance(images, ImageFiles) else None,
         "fingerprint": data_fingerprint(store),
         "skipped": list(inputs.skipped),
     }
-    warnings = run_warnings(store, plan, inputs) + details.pop("warnings", [])
+    warnings = performance_warnings(plan, run.answers, inputs.trace.n_outputs)
+    warnings += coverage_of_answers(plan, run.answers)
+    warnings += run_warnings(store, plan, inputs) + details.pop("warnings", [])
     return details | {"data": data, "warnings": warnings}

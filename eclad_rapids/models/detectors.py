@@ -1,16 +1,17 @@
-"""torchvision's Faster R-CNN, seen as a classifier of boxes."""
+"""torchvision's detectors, and its Faster R-CNN as a classifier of boxes for the two scores."""
 
 from typing import Any
 
 import torch
 from torch import nn
 from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.heads import Head, Prediction
 
 
-class DetectorHead(Head):
+class BoxClassifierHead(Head):
     """Scores one fixed box in each image, and predicts the most probable detection."""
 
     def logits(
@@ -22,18 +23,30 @@ class DetectorHead(Head):
         return Prediction(*best_detections(model, inputs, output))
 
 
-def is_detector(module: nn.Module) -> bool:
+def is_faster_rcnn(module: nn.Module) -> bool:
     return isinstance(module, FasterRCNN)
 
 
-def detector_preprocessing(detector: Any, image_size: tuple[int, int]) -> Preprocessing:
+def is_torchvision_detector(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "transform", None), GeneralizedRCNNTransform)
+
+
+def detector_preprocessing(
+    detector: Any, image_size: tuple[int, int], *, unpadded: bool
+) -> Preprocessing:
     """Return a preprocessing that only resizes, since a detector normalises its own input.
 
-    The size is the one to which the detector would resize an image of `image_size`.
+    The size is the one to which the detector would resize an image of `image_size`. If it is to
+    stay `unpadded`, so that the layers' cells lie on the image, each side is rounded down.
     """
     transform = detector.transform
     zoom = min(transform.min_size[-1] / min(image_size), transform.max_size / max(image_size))
     height, width = (round(side * zoom) for side in image_size)
+    if transform.fixed_size is not None:
+        width, height = transform.fixed_size
+    elif unpadded:
+        step = transform.size_divisible
+        height, width = (max(step, side // step * step) for side in (height, width))
     return Preprocessing((height, width), (0.0,) * 3, (1.0,) * 3)
 
 

@@ -1,4 +1,4 @@
-"""Image classifiers of the transformers library, which is optional. No remote code is run."""
+"""Image models of the transformers library, which is optional. No remote code is run."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,8 +8,11 @@ from torch import nn
 
 from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.models.checkpoints import StateDict, prefixes_of, under
+from eclad_rapids.models.tasks import MULTILABEL, REGRESSION
 
 _NO_REMOTE_CODE = {"trust_remote_code": False}
+_OTHER_KINDS = ("ForObjectDetection", "ForSemanticSegmentation")
+_PROBLEMS = {"multi_label_classification": MULTILABEL, "regression": REGRESSION}
 
 
 def is_name(name: str) -> bool:
@@ -23,19 +26,22 @@ def is_model(module: nn.Module) -> bool:
 
 
 def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int | None) -> nn.Module:
-    """Build a classifier with as many outputs as the head in `state`, or else `n_classes`."""
+    """Build a model with as many outputs as the head in `state`, or else `n_classes`."""
     if find_spec("transformers") is None:
         raise InputError(f"{name} is a Hugging Face model. Run `pip install transformers` for it.")
-    from transformers import AutoConfig, AutoModelForImageClassification
+    from transformers import AutoConfig
 
-    if heads := [v for k, v in (state or {}).items() if "classifier" in k and v.ndim == 2]:
-        n_classes = len(heads[-1])
+    heads = [v for k, v in (state or {}).items() if "classifier" in k and v.ndim in (2, 4)]
+    has_no_object = any("class_labels_classifier" in key for key in state or ())  # as DETR has
     try:
         config = AutoConfig.from_pretrained(name, **_NO_REMOTE_CODE)
+        builder = _builder(config, is_classifier=bool(heads or n_classes), is_new=bool(n_classes))
+        if heads:
+            n_classes = len(heads[-1]) - has_no_object
         config.num_labels = n_classes or config.num_labels
         if not pretrained:
-            return AutoModelForImageClassification.from_config(config, **_NO_REMOTE_CODE)
-        module, loading = AutoModelForImageClassification.from_pretrained(
+            return builder.from_config(config, **_NO_REMOTE_CODE)
+        module, loading = builder.from_pretrained(
             name,
             config=config,
             use_safetensors=True,
@@ -46,15 +52,33 @@ def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int |
         )
     except Exception as error:  # The hub's client has many error types of its own.
         raise InputError(
-            f"Cannot load {name} as a Hugging Face image classifier: {first_line(error)}. Check "
+            f"Cannot load {name} as a Hugging Face image model: {first_line(error)}. Check "
             "the name and the connection. It needs safetensors weights, and no code of its own."
         ) from error
     if loading["missing_keys"] and n_classes is None:
         raise InputError(
             f"{name} has no weights for {some_of(sorted(loading['missing_keys']), 3)}, so it is "
-            "not a trained classifier. Train it first, for example with `eclad train`."
+            "not a trained model. Train it first, for example with `eclad train`."
         )
     return module
+
+
+def _builder(config: Any, *, is_classifier: bool, is_new: bool) -> Any:
+    """Return the library's class that builds a model of the kind that was saved."""
+    import transformers
+
+    saved = (config.architectures or [""])[0]
+    for kind in _OTHER_KINDS:
+        if saved.endswith(kind) and not is_new:
+            return getattr(transformers, f"AutoModel{kind}")
+    if saved.endswith("Model") and not is_classifier:
+        return transformers.AutoModel
+    return transformers.AutoModelForImageClassification
+
+
+def declared_task(module: Any) -> str | None:
+    """Return the task that a model's configuration names, if it is not classification."""
+    return _PROBLEMS.get(getattr(module.config, "problem_type", None) or "")
 
 
 def with_current_keys(module: Any, state: StateDict) -> StateDict:

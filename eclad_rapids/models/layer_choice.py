@@ -1,5 +1,6 @@
 """Which of a network's layers to tap."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,6 +29,7 @@ PRESETS = {
     "vgg16": ("features.9", "features.16", "features.23", "features.30"),
 }
 _AUTOMATIC_LAYERS = 4
+_AFTER_ENCODER = re.compile(r"\b(fpn|extra|neck|decoder|decode_head)\b")
 
 
 def choose_layers(
@@ -57,6 +59,25 @@ def choose_fine_layers(
     chosen = _automatic_layers(module, layers, max_stages=_AUTOMATIC_LAYERS + 1)
     resolutions = {layer.shape[:2] for layer in chosen}
     return chosen[:-1] if len(resolutions) >= _AUTOMATIC_LAYERS else chosen
+
+
+def encoder_layers(layers: Sequence[Layer]) -> tuple[Layer, ...]:
+    """Return the layers of a backbone or an encoder, or else those down to the coarsest map.
+
+    What follows them mostly repeats the model's answer, and so shows little of its reasons.
+    """
+    # A backbone that returns all its stages shows up last, with the first stage's map.
+    layers = [
+        layer
+        for before, layer in zip((*layers[:1], *layers), layers, strict=False)
+        if not (before.module.startswith(f"{layer.module}.") and before.height < layer.height)
+    ]
+    layers = [each for each in layers if not _AFTER_ENCODER.search(each.module)] or layers
+    for part in ("backbone", "encoder"):
+        if inside := tuple(layer for layer in layers if part in layer.module.split(".")):
+            return inside
+    cells = [layer.height * layer.width for layer in layers]
+    return tuple(layers[: len(cells) - cells[::-1].index(min(cells))]) if layers else ()
 
 
 def choose_one_layer(

@@ -10,8 +10,10 @@ from torch import nn
 
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.models import graph
-from eclad_rapids.models.logit_location import Key, LogitLocation
+from eclad_rapids.models.logit_location import CLASSES, ROWS, Key, LogitLocation
 from eclad_rapids.models.logits import Squashing, as_rows, is_rows, part_of
+from eclad_rapids.models.spatial_outputs import locate_detections, locate_map, task_of_output
+from eclad_rapids.models.tasks import DETECTION, EMBEDDING, MULTILABEL, REGRESSION, SEGMENTATION
 
 _Parts = dict[tuple[Key, ...], torch.Tensor]
 
@@ -27,6 +29,8 @@ class FoundLogits(NamedTuple):
     location: LogitLocation
     rivals: tuple[str, ...] = ()  # other parts of the output that could be the logits too
     ends_like_features: bool = False  # in an activation or a normalisation, not a linear layer
+    task: str | None = None  # the one that was asked for, or else that the output shows
+    is_single: bool = False  # whether there is one number for each image
 
 
 def find_logits(
@@ -36,9 +40,27 @@ def find_logits(
     last_linear: torch.Tensor | None,
     batch: int,
     n_classes: int | None,
+    task: str | None,
 ) -> FoundLogits:
-    """Find the logits, or refuse an output that does not determine them."""
+    """Find what a task explains, or refuse an output that does not determine it.
+
+    With no `task`, the output may show that the model is a detector, a segmenter or an embedding.
+    """
     parts = {keys: value for keys, value in _parts(output) if is_rows(value, batch)}
+    shown = task_of_output(output)
+    if shown == DETECTION or (shown and not parts):
+        if task not in (None, shown):
+            raise InputError(
+                f"The model's output is that of {shown}, not of {task}. `eclad extract` and "
+                f"`eclad check` explain it with --task {shown}."
+            )
+        task = shown
+    if task == DETECTION:
+        return FoundLogits(locate_detections(module, output), task=task)
+    if task == SEGMENTATION:
+        return FoundLogits(locate_map(output), task=task)
+    if task == EMBEDDING:
+        parts = {keys: part for keys, part in parts.items() if _is_named_as_features(keys)} or parts
     if not parts:
         as_rows(part_of(output, None), batch)  # Its error says what was returned instead.
     (keys, scores), *rivals = _likely_logits(parts, batch, n_classes).items()
@@ -49,15 +71,25 @@ def find_logits(
             f"The model's output has several parts that could be its logits: {names}. "
             "Wrap it in a module that returns the one to explain."
         )
+    rows, part = scores.reshape(batch, -1), None if is_default else keys
+    others = tuple(_part_name(keys) for keys, _ in rivals)
     ending, call = _exact_ending(scores, calls, batch)
-    if ending is None:
-        _refuse_embedding(module, keys, scores.reshape(batch, -1))
-        ending = _inexact_ending(scores.reshape(batch, -1), last_linear)
+    if ending is None and task not in (REGRESSION, EMBEDDING):
+        if sign := _sign_of_embedding(module, keys, rows):
+            if task is not None:
+                raise embedding_error(rows.shape[1], sign)
+            task = EMBEDDING
+        else:
+            ending = _inexact_ending(rows, last_linear)
+    if task in (REGRESSION, EMBEDDING):  # Their outputs are explained as they are.
+        return FoundLogits(LogitLocation(part, form=ROWS), others, task=task)
     steps = graph.after_last_weights(scores)
     return FoundLogits(
-        LogitLocation(None if is_default else keys, ending, call),
-        tuple(_part_name(keys) for keys, _ in rivals),
+        LogitLocation(part, ending, call, ROWS if task == MULTILABEL else CLASSES),
+        others,
         ending is None and any(_FEATURE_STEPS.search(step.name()) for step in steps),
+        task,
+        is_single=rows.shape[1] == 1,
     )
 
 
@@ -172,30 +204,30 @@ def _inexact_ending(scores: torch.Tensor, last_linear: torch.Tensor | None) -> s
     if is_squashed and not is_log and scores.isfinite().all():
         raise InputError(
             "The model rescales or adds up the results of a sigmoid or a softmax, so its output "
-            "is neither logits nor probabilities. Wrap it in a module that returns its logits."
+            "is neither logits nor probabilities. Wrap it in a module that returns its logits, or "
+            "add --task regression if it is a measurement."
         )
     return None
 
 
-def _refuse_embedding(module: nn.Module, keys: tuple[Key, ...], rows: torch.Tensor) -> None:
-    has_unit_length = torch.allclose(rows.norm(dim=1), rows.new_ones(()), atol=1e-4)
+def _is_named_as_features(keys: tuple[Key, ...]) -> bool:
+    return bool(keys and _FEATURE_KEYS.fullmatch(str(keys[-1])))
+
+
+def _sign_of_embedding(module: nn.Module, keys: tuple[Key, ...], rows: torch.Tensor) -> str | None:
+    """Say what shows that an output is an embedding, if anything does."""
     if getattr(module, "num_classes", None) == 0 and not graph.applies_weights_last(rows):
-        sign = "its num_classes is 0"
-    elif keys and _FEATURE_KEYS.fullmatch(str(keys[-1])):
-        sign = f"it is named {keys[-1]!r}"
-    elif (
-        has_unit_length
-        and rows.shape[1] >= _MIN_UNIT_EMBEDDING_WIDTH
-        and (rows.abs().amax(1) < 0.99).all()
-    ):
-        sign = "it has a length of 1"
-    else:
-        return
-    raise embedding_error(rows.shape[1], sign)
+        return "its num_classes is 0"
+    if _is_named_as_features(keys):
+        return f"it is named {keys[-1]!r}"
+    has_unit_length = torch.allclose(rows.norm(dim=1), rows.new_ones(()), atol=1e-4)
+    is_spread = rows.shape[1] >= _MIN_UNIT_EMBEDDING_WIDTH and (rows.abs().amax(1) < 0.99).all()
+    return "it has a length of 1" if has_unit_length and is_spread else None
 
 
 def embedding_error(width: int, sign: str) -> InputError:
     return InputError(
         f"The model returns an embedding of {width} features, not class scores: {sign}. Give the "
-        "model together with its classifier, or train one with `eclad train`."
+        "model together with its classifier, train one with `eclad train`, or explain it with "
+        "--task embedding."
     )

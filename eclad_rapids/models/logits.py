@@ -8,7 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from eclad_rapids.errors import InputError
 from eclad_rapids.models.grids import main_tensor
-from eclad_rapids.models.logit_location import Key, LogitLocation
+from eclad_rapids.models.logit_location import CLASSES, DETECTIONS, MAP, Key, LogitLocation
+from eclad_rapids.models.spatial_outputs import is_map, main_map, read_detections
 
 _SQUASHING_FUNCTIONS = {"softmax", "log_softmax", "sigmoid", "log_sigmoid", "expit"}
 
@@ -51,15 +52,23 @@ def run_for_logits(
 def read_logits(
     location: LogitLocation, output: Any, calls: list[Squashing], batch: int
 ) -> torch.Tensor:
-    """Take the logits from a pass. A single logit z becomes −z/2 and z/2, which keeps the odds."""
+    """Take the logits from a pass. A single logit z becomes −z/2 and z/2, which keeps the odds.
+
+    A map or a list of detections is summed up in a row, by which a trial run knows the model.
+    """
+    if location.form == MAP:
+        return main_map(output).mean(dim=(2, 3))
+    if location.form == DETECTIONS:
+        return read_detections(location, output, (1, 1))[..., 5].amax(dim=1, keepdim=True).sigmoid()
     if location.call is not None:
         logits = as_rows(calls[location.call].before, batch)
     else:
-        logits = _undo_ending(location.ending, as_rows(part_of(output, location.part), batch))
-    return torch.cat([-logits, logits], dim=1) / 2 if logits.shape[1] == 1 else logits
+        logits = undo_ending(location.ending, as_rows(part_of(output, location.part), batch))
+    is_one_for_two = logits.shape[1] == 1 and location.form == CLASSES
+    return torch.cat([-logits, logits], dim=1) / 2 if is_one_for_two else logits
 
 
-def _undo_ending(ending: str | None, scores: torch.Tensor) -> torch.Tensor:
+def undo_ending(ending: str | None, scores: torch.Tensor) -> torch.Tensor:
     """Turn probabilities back into logits. Other scores are returned as they are."""
     limits = torch.finfo(scores.dtype)
     if ending == "softmax":
@@ -95,8 +104,13 @@ def as_rows(value: Any, batch: int) -> torch.Tensor:
         is_tensor = isinstance(value, torch.Tensor)
         kind = type(value).__name__
         found = f"shape {tuple(value.shape)} of {value.dtype}" if is_tensor else f"a {kind}"
+        hint = (
+            " If those are class scores for each pixel, add --task segmentation."
+            if is_map(value)
+            else ""
+        )
         raise InputError(
             f"For {batch} images the model returned {found}, not one row of class scores per "
-            "image. Wrap it in a module that returns its logits."
+            f"image. Wrap it in a module that returns its logits.{hint}"
         )
     return value.reshape(batch, -1)

@@ -21,7 +21,7 @@ from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.tensors import normalise
 from eclad_rapids.models.folding import fold_batch_norms
 from eclad_rapids.models.grids import main_tensor, with_grid
-from eclad_rapids.models.heads import Head
+from eclad_rapids.models.heads import NO_CLASS, Head
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.tape import Tape
@@ -36,10 +36,9 @@ class ForwardPass:
     """Holds one batch's activations and logits, and yields its gradients on demand."""
 
     activations: list[torch.Tensor]  # per layer, (image, y, x, channel)
-    logits: torch.Tensor  # (image, output), for all of the model's outputs
-    confidence: torch.Tensor  # (image,), the probability of the top output
-    top_class: torch.Tensor  # (image,), the position of the head's target with the highest score
-    gradients: Iterator[list[torch.Tensor]]  # per class, shaped like the activations
+    logits: torch.Tensor  # as the head gives them; for a classifier (image, output)
+    given: torch.Tensor | None  # (image, slot): the classes that `of_answers` has differentiated
+    gradients: Iterator[list[torch.Tensor]]  # per target, shaped like the activations
 
 
 class Network:
@@ -57,7 +56,7 @@ class Network:
         device: torch.device,
         precision: str = "fp32",
     ) -> None:
-        self._head = head
+        self.head = head
         self.layers = layers
         self.dtype = input_dtype(module)
         self._preprocessing = preprocessing
@@ -76,14 +75,14 @@ class Network:
         *,
         differentiate: bool,
         groups: np.ndarray | None = None,
-        of_prediction: bool = False,
+        of_answers: int = 0,
         as_margin: bool = False,
     ) -> ForwardPass:
         """Run (image, y, x, channel) pixels. Each class's backward pass runs when it is read.
 
-        With boolean (image, target) `groups` there is a single pass, for each image's own target.
-        With `of_prediction` there is one too, for each image's highest target.
-        `as_margin` subtracts the mean of the other classes' scores from each score.
+        With boolean (image, class) `groups` there is a single pass, for each image's own classes.
+        With `of_answers` there is one for each image's surest class, one for its next, and so on,
+        up to that many. `as_margin` takes the head's margins in place of its scores.
         """
         activations: dict[int, torch.Tensor] = {}
         added_zeros: dict[int, torch.Tensor] = {}
@@ -100,23 +99,21 @@ class Network:
 
         with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
             logits = self._run(pixels, tap)
-            scores = self._head.scores(logits)
-            top_class = scores.argmax(dim=1)
-            if as_margin and (rivals := scores.shape[1] - 1):
-                scores = scores - (scores.sum(dim=1, keepdim=True) - scores) / rivals
+            given = self.head.given_classes(logits.detach(), of_answers) if of_answers else None
+            is_by_class = groups is not None or given is not None
+            scores = self.head.class_scores(logits) if is_by_class else self.head.scores(logits)
+            if as_margin:
+                scores = self.head.margins(scores)
             if groups is not None:
                 is_member = torch.as_tensor(groups, device=scores.device)
                 scores = scores.where(is_member, 0).sum(dim=1, keepdim=True)
-            elif of_prediction:
-                scores = scores.gather(1, top_class[:, None])
+            elif given is not None:
+                scores = scores.gather(1, given.clamp(min=0)).where(given != NO_CLASS, 0)
         positions = range(len(self.layers))
         gradients = (
             self._backward(scores, [added_zeros[i] for i in positions]) if added_zeros else iter(())
         )
-        logits = logits.detach()
-        confidence = self._head.probabilities(logits).amax(dim=1)
-        layers = [activations[i] for i in positions]
-        return ForwardPass(layers, logits, confidence, top_class, gradients)
+        return ForwardPass([activations[i] for i in positions], logits.detach(), given, gradients)
 
     def _backward(
         self, scores: torch.Tensor, added_zeros: list[torch.Tensor]
@@ -127,7 +124,10 @@ class Network:
             seed[:, position] = 1
             more = position + 1 < scores.shape[1]
             gradients: Sequence[torch.Tensor | None] = [None] * len(added_zeros)
-            if scores.requires_grad:
+            if self.head.task.is_spatial and not scores[:, position].any():
+                # Nothing of this class is found in the batch, which spares the pass.
+                gradients = [torch.zeros_like(zeros) for zeros in added_zeros]
+            elif scores.requires_grad:
                 with _refusing_checkpointing():
                     gradients = torch.autograd.grad(
                         scores, added_zeros, seed, retain_graph=more, allow_unused=True
@@ -163,7 +163,7 @@ class Network:
             # Its first use warns of a deprecation inside torch, which users cannot act on.
             warnings.catch_warnings(action="ignore", category=FutureWarning),
         ):
-            derivatives = forward_ad.unpack_dual(self._head.scores(self._run(pixels, tap))).tangent
+            derivatives = forward_ad.unpack_dual(self.head.scores(self._run(pixels, tap))).tangent
         if derivatives is None:
             raise NotImplementedError("no tangent reaches the output")
         return derivatives
@@ -194,13 +194,13 @@ class Network:
             return with_grid(layer, output, seen[0])
 
         def whole_model(grid: torch.Tensor) -> torch.Tensor:
-            return self._head.scores(
+            return self.head.scores(
                 self._run(pixels, lambda _, output: with_grid(layer, output, grid))
             )
 
         with torch.inference_mode(False), torch.no_grad():
             with tape:
-                scores = self._head.scores(self._run(pixels, watch))
+                scores = self.head.scores(self._run(pixels, watch))
             tape.stop(scores)
             if self._can_replay is None:
                 self._can_replay = tape.is_connected and _functions_agree(
@@ -224,7 +224,7 @@ class Network:
         )
         with self._tapped(tap), torch.autocast(inputs.device.type, torch.bfloat16, self._is_bf16):
             inputs = inputs.contiguous(memory_format=self._memory_format)
-            return self._head.logits(self._module, inputs).to(self.dtype)
+            return self.head.logits(self._module, inputs).to(self.dtype)
 
     @contextmanager
     def _tapped(self, tap: _Tap) -> Iterator[None]:

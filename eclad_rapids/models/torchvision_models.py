@@ -1,4 +1,4 @@
-"""torchvision's classifiers and Faster R-CNNs, by name."""
+"""torchvision's classifiers, segmenters and detectors, by name."""
 
 import math
 from typing import Any
@@ -15,32 +15,46 @@ from eclad_rapids.models.weights import ModelCard
 PREFIX = "torchvision/"
 # Where each family keeps its last layer.
 _HEADS = ("fc.", "classifier.", "head.", "heads.", "roi_heads.box_predictor.cls_score.")
+# The bias that a one-stage detector has for each class and anchor, and the number of anchors.
+_ANCHORED = {
+    "retinanet": ("head.classification_head.cls_logits.bias", 9),
+    "fcos": ("head.classification_head.cls_logits.bias", 1),
+    "ssd300": ("head.classification_head.module_list.0.bias", 4),
+    "ssdlite320": ("head.classification_head.module_list.0.1.bias", 6),
+}
 _INCEPTIONS = ("googlenet", "inception_v3")
 
 
 def names() -> list[str]:
-    return models.list_models(models) + models.list_models(models.detection, include="fasterrcnn*")
+    return models.list_models(models) + _spatial_names()
+
+
+def _spatial_names() -> list[str]:
+    return models.list_models(models.detection) + models.list_models(models.segmentation)
 
 
 def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int | None) -> nn.Module:
     """Build a model with as many outputs as the head in `state`, or else `n_classes`."""
     if name not in names():
-        raise InputError(
-            f"torchvision has no classifier or Faster R-CNN {name!r}.{did_you_mean(name, names())}"
-        )
+        raise InputError(f"torchvision has no image model {name!r}.{did_you_mean(name, names())}")
     if pretrained:
         module = _pretrained(name)
         return module if n_classes is None else _with_new_head(module, name, n_classes)
     state = without_wrapper_prefixes(state or {})
-    if biases := sorted(k for k in state if k.startswith(_HEADS) and k.endswith(".bias")):
+    key, anchors = _ANCHORED.get(name.partition("_")[0], ("", 1))
+    if key in state:
+        n_classes = len(state[key]) // anchors
+    elif biases := sorted(k for k in state if k.startswith(_HEADS) and k.endswith(".bias")):
         n_classes = len(state[biases[-1]])
     return _untrained(name, n_classes, state)
 
 
 def _untrained(name: str, n_classes: int | None, state: StateDict) -> nn.Module:
     options: dict[str, Any] = {"num_classes": n_classes} if n_classes else {}
-    if name.startswith("fasterrcnn"):
+    if name in _spatial_names():
         options["weights_backbone"] = None
+    if any(key.startswith("aux_classifier.") for key in state):
+        options["aux_loss"] = True
     if "encoder.pos_embedding" in state and "conv_proj.weight" in state:
         cells = math.isqrt(state["encoder.pos_embedding"].shape[1])
         options["image_size"] = cells * state["conv_proj.weight"].shape[-1]
@@ -76,6 +90,9 @@ def card(name: str, module: nn.Module, *, has_own_weights: bool) -> ModelCard:
     default = _preprocessing(bare)
     if default is not None:
         default = default.overridden(getattr(module, "image_size", None))
+    if bare in _spatial_names() and not has_own_weights:
+        categories = models.get_model_weights(bare)["DEFAULT"].meta["categories"]
+        return ModelCard(name, default, tuple(categories))
     if bare not in _INCEPTIONS or not has_own_weights:
         return ModelCard(name, default)
     warning = (
@@ -87,7 +104,7 @@ def card(name: str, module: nn.Module, *, has_own_weights: bool) -> ModelCard:
 
 
 def _preprocessing(name: str) -> Preprocessing | None:
-    """Return the default weights' preprocessing, or None for a detector, which has no crop."""
+    """Return the default weights' preprocessing, or None for a model that takes any size."""
     preset = models.get_model_weights(name)["DEFAULT"].transforms()
     if not hasattr(preset, "crop_size"):
         return None

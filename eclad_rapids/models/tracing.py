@@ -22,6 +22,7 @@ from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.logit_location import LogitLocation
 from eclad_rapids.models.logit_search import FoundLogits, find_logits
 from eclad_rapids.models.logits import SquashingRecorder, read_logits
+from eclad_rapids.models.tasks import CLASSIFICATION
 from eclad_rapids.models.wiring import Tapped, Wiring, read_wiring
 
 _PROBE_BATCH = 2
@@ -137,11 +138,12 @@ def trace(
     *,
     n_classes: int | None = None,
     location: LogitLocation | None = None,
+    task: str | None = CLASSIFICATION,
 ) -> Trace:
     """Find a module's layers, logits and wiring in a trial run, through `forward` if given.
 
     `n_classes` helps to tell the logits from other outputs. A `location` that is known already is
-    not looked for, and neither is the wiring.
+    not looked for, and neither is the wiring. `task` is as for `find_logits`.
     """
     forward = forward or module
     inputs = probe_input(module, preprocessing)
@@ -152,7 +154,9 @@ def trace(
         calls = watcher.squashing.calls
         layers = watcher.named_layers()
         if location is None:
-            found = find_logits(module, output, calls, watcher.last_linear, _PROBE_BATCH, n_classes)
+            found = find_logits(
+                module, output, calls, watcher.last_linear, _PROBE_BATCH, n_classes, task
+            )
         else:
             found = FoundLogits(location)
         logits = read_logits(found.location, output, calls, _PROBE_BATCH)

@@ -59,7 +59,7 @@ class MethodOptions(shared.SampleOptions):
 
 
 @dataclass(frozen=True)
-class ExtractOptions(MethodOptions, shared.DataOptions, shared.WorkerOptions):
+class ExtractOptions(MethodOptions, shared.TaskOptions, shared.DataOptions, shared.WorkerOptions):
     """The arguments of `extract`."""
 
     model: shared.Model

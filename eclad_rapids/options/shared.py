@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import eclad_rapids
 from eclad_rapids._files import StrPath
 from eclad_rapids._lazy import Image, distributed, np, torch
-from eclad_rapids.options.choices import DeviceName, Interpolation
+from eclad_rapids.options.choices import DEFAULT_MIN_CONFIDENCE, DeviceName, Interpolation, TaskName
 from eclad_rapids.options.declaration import Option, declarations
 
 Model = Annotated[
@@ -28,9 +28,10 @@ Weights = Annotated[StrPath | None, Option("A .safetensors file or a PyTorch che
 Data = Annotated[
     "StrPath | torch.utils.data.Dataset | Sequence[tuple[object, int]]",
     Option(
-        "A folder with one subfolder of images per class, or a manifest CSV.",
-        python_help="A folder with one subfolder of images per class, a manifest CSV, or a "
-        "Dataset of (image, label) pairs.",
+        "A folder with one subfolder of images per class, a folder of unlabelled images, or a "
+        "manifest CSV.",
+        python_help="A folder with one subfolder of images per class, a folder of unlabelled "
+        "images, a manifest CSV, or a Dataset of images or of (image, label) pairs.",
         is_argument=True,
         command_type=Path,
     ),
@@ -236,6 +237,33 @@ class DataOptions(SampleOptions, PreprocessingOptions):
     def sets_colours(self) -> bool:
         """Whether the user has said how pixel values become the model's input."""
         return self.transform is not None or (self.mean is not None and self.std is not None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions:
+    """Says what kind of answer the model gives, and where the labels are."""
+
+    task: Annotated[
+        TaskName | None,
+        Option("What the model does. Default: inferred, if the model and labels leave no doubt."),
+    ] = None
+    targets: Annotated[
+        Sequence[str] | str | None,
+        Option("The manifest's columns that hold the labels, in the order of the model's outputs."),
+    ] = None
+    min_confidence: Annotated[
+        float,
+        Option(
+            "The probability from which a detection counts, or a multi-label model gives a label.",
+            low=0.01,
+            high=0.99,
+        ),
+    ] = DEFAULT_MIN_CONFIDENCE
+
+    @property
+    def target_columns(self) -> tuple[str, ...]:
+        names = self.targets.split(",") if isinstance(self.targets, str) else self.targets
+        return tuple(name.strip() for name in names or ())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,7 +65,7 @@ def _stored_bytes(plan: Plan) -> int:
     if plan.stores_lads:
         total += plan.activation_bytes
     if plan.stores_gradients:
-        total += plan.n_classes * plan.activation_bytes
+        total += plan.n_targets * plan.activation_bytes
     return total
 
 
@@ -85,7 +85,7 @@ def cached_bytes(plan: Plan, device: str) -> int:
     They are its activations, its labels, and the sensitivities and pixels that scoring may need.
     """
     has_maps = plan.traits.has_sensitivities and plan.scoring == "backward"
-    maps = plan.n_classes * plan.map_bytes if has_maps else 0
+    maps = plan.n_targets * plan.map_bytes if has_maps else 0
     pixels = 0 if reads_gradients(plan, device) else plan.n_pixels * plan.preprocessing.channels
     return plan.activation_bytes + plan.mask_bytes + maps + pixels
 
@@ -121,7 +121,7 @@ def disk_bytes(plan: Plan) -> int:
     results = plan.mask_bytes // 4 + n_concepts * (8 + 4 * plan.n_classes)
     results += plan.traits.captured_bytes(plan)
     if plan.stores_gradients:
-        results += plan.n_classes * plan.map_bytes  # sensitivity maps, kept until the run finishes
+        results += plan.n_targets * plan.map_bytes  # sensitivity maps, kept until the run finishes
     records = plan.n_blocks * n_concepts * 8 * max(plan.n_channels, 4 * plan.n_classes)
     return plan.n_images * (_stored_bytes(plan) + results) + records + _sample_bytes(plan)
 
@@ -135,7 +135,7 @@ def file_count(plan: Plan) -> int:
     if plan.stores_lads:
         per_block += 4 * len(plan.layers)
     if plan.stores_gradients:
-        per_block += len(plan.layers) * (1 + 4 * plan.n_classes) + 1
+        per_block += len(plan.layers) * (1 + 4 * plan.n_targets) + 1
     fixed = _FIXED_FILES + _FILES_PER_LAYER * len(plan.layers)
     return plan.n_blocks * per_block + plan.n_classes * plan.traits.files_per_class + fixed
 

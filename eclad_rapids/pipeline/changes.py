@@ -15,7 +15,7 @@ from eclad_rapids.images.transforms import is_same_transform
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.precision import can_resume_with
 from eclad_rapids.pipeline.provenance import ModelRecord, differences
-from eclad_rapids.pipeline.resume import CAPTURE_STAGE, blocks_in_common, listing_of
+from eclad_rapids.pipeline.resume import CAPTURE_STAGE, blocks_in_common, label_arrays, listing_of
 from eclad_rapids.pipeline.settings import settings_in_use
 from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import Store
@@ -29,6 +29,8 @@ def run_changes(
     `old` is the store's plan. `precision` is the one that was asked for, which `plan` may have
     resolved.
     """
+    if old.task.title != plan.task.title:
+        return [f"it was made with {old.task.title}, now {plan.task.title}"]
     if can_resume_with(precision, old.settings.precision):
         plan = replace(plan, settings=replace(plan.settings, precision=old.settings.precision))
     if is_same_transform(old.preprocessing.transform, plan.preprocessing.transform):
@@ -37,7 +39,8 @@ def run_changes(
 
     def options(plan: Plan) -> dict[str, Any]:
         layers = ",".join(layer.name for layer in plan.layers)
-        return settings_in_use(plan.settings) | asdict(plan.preprocessing) | {"layers": layers}
+        others = {"layers": layers, "min_confidence": plan.task.min_confidence}
+        return settings_in_use(plan.settings) | asdict(plan.preprocessing) | others
 
     before, now = options(old), options(plan)
     in_both = [name for name in now if name in before]  # The options in use can differ.
@@ -79,8 +82,8 @@ def _changed_images(store: Store, old: Plan, images: ImageSource) -> list[str]:
 def _changed_list(store: Store, old: Plan, images: ImageSource) -> list[str]:
     """Describe how the images' names or labels differ from the run's."""
     old_names = store.read("image_name").tolist()
-    classes = np.take(old.class_outputs, images.classes)
-    same_labels = np.array_equal(store.read("image_class"), classes)
+    labels = label_arrays(old, images)
+    same_labels = all(np.array_equal(store.read(name), labels[name]) for name in labels)
     is_listed = isinstance(images, DatasetImages) and images.listed_labels is not None
     if is_listed and not (same_labels and old_names == list(images.names)):
         raise StoredLabelsDifferError("The labels that the dataset lists are not the run's.")

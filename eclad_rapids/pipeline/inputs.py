@@ -1,10 +1,11 @@
 """Turning a user's model and data into checked inputs, before anything is written."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from torch import nn
 
 from eclad_rapids._files import StrPath, is_path
@@ -12,7 +13,8 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.pools import InProcess, Pool
 from eclad_rapids.images.datasets import open_dataset
-from eclad_rapids.images.manifests import find_files, refuse_fractional_labels
+from eclad_rapids.images.folders import UnlabelledError
+from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.selection import (
     first_readable_picture,
@@ -20,19 +22,31 @@ from eclad_rapids.images.selection import (
     transparent_example,
     with_digests,
 )
-from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.sources import ImageFiles, ImageSource
 from eclad_rapids.images.transforms import UserTransform
 from eclad_rapids.models import hugging_face, image_processors
 from eclad_rapids.models.behaviour import checked_trace, output_warnings
-from eclad_rapids.models.classes import IMAGENET_CLASSES, match_outputs
-from eclad_rapids.models.detectors import detector_preprocessing, is_detector
+from eclad_rapids.models.classes import IMAGENET_CLASSES
+from eclad_rapids.models.detectors import detector_preprocessing, is_torchvision_detector
 from eclad_rapids.models.loading import ModelSource, SharedModel, preprocessing_of
+from eclad_rapids.models.tasks import (
+    SPATIAL,
+    Task,
+)
 from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard
-from eclad_rapids.options.choices import MAX_CLASSES
-from eclad_rapids.options.shared import DataOptions
+from eclad_rapids.options.shared import DataOptions, TaskOptions
+from eclad_rapids.pipeline.label_tables import with_means_of
 from eclad_rapids.pipeline.output import Output
 from eclad_rapids.pipeline.provenance import ModelRecord
+from eclad_rapids.pipeline.task_choice import (
+    count_classes,
+    described_task,
+    task_and_trace,
+    warnings_of_lists,
+    without_folder_labels,
+)
+from eclad_rapids.pipeline.task_classes import classes_of
 from eclad_rapids.pipeline.unused_preprocessing import warn_of_unused_preprocessing
 
 
@@ -48,6 +62,7 @@ class Inputs:
     class_outputs: tuple[int, ...] = ()  # the model's output for each class, if labels are used
     warnings: Sequence[str] = ()  # about the model and what it is fed
     skipped: Sequence[str] = ()  # the names of unreadable images
+    task: Task = field(default_factory=Task)
 
     def model_record(self) -> ModelRecord:
         return ModelRecord.of(self.module, self.card, self.trace)
@@ -64,22 +79,20 @@ def open_inputs(
     options: DataOptions,
     output: Output,
     *,
-    labelled: bool = True,
+    asked: TaskOptions | None = None,
     use_listed_labels: bool = False,
 ) -> Inputs:
     """Load the model, list all the images, and give the model a trial run.
 
-    If the data is `labelled`, each of its classes is matched to one of the model's outputs.
+    With `asked`, the task is settled and its classes are matched to the model's outputs. Without,
+    the model is taken for a classifier and no labels are needed.
     """
     # List the files first, so that a mistyped path fails before a model is downloaded.
-    files = find_files(Path(data), options.pattern, labelled=labelled) if is_path(data) else None
+    files, unlabelled = _list_files(Path(data), options, asked) if is_path(data) else (None, "")
+    if files is None and asked is not None and asked.targets:
+        raise InputError("`targets` names a manifest's columns, and has no meaning for a Dataset.")
     source = ModelSource(model, weights, prefers_ema=not output.keeps_plain_weights)
     module, card = source.load()
-    if labelled and is_detector(module):
-        raise InputError(
-            "Concepts are extracted from classifiers. For a detector there are "
-            "`eclad consistency` and `eclad fairness`."
-        )
 
     def images_for(default: Preprocessing) -> ImageSource:
         used, transform = _preprocessing(default, options, output)
@@ -91,18 +104,38 @@ def open_inputs(
         return files.prepared_by(used, transform)
 
     default = preprocessing_of(module, sets_colours=options.sets_colours)
-    if is_detector(module):  # The first image sets the proportions.
-        default = detector_preprocessing(module, images_for(Preprocessing((4, 4))).read(0).size)
+    if is_torchvision_detector(module):  # The first image sets the proportions.
+        size = images_for(Preprocessing((4, 4))).read(0).size
+        default = detector_preprocessing(module, size, unpadded=asked is not None)
     images = images_for(default)
     warn_of_unused_preprocessing(options, images)
-    class_map = _class_map(images, card, options) if labelled else None
-    n_classes = len(images.dataset_labels or images.class_names)
-    trace = checked_trace(
-        module, images.preprocessing, None if labelled and options.class_map else n_classes
-    )
+    if asked is None:
+        trace = checked_trace(module, images.preprocessing, count_classes(images))
+        warnings = _model_warnings(module, card, trace, images, options)
+        return Inputs(source, module, card, trace, images, (), warnings)
+    if files is None and not images.is_labelled:
+        unlabelled = "The Dataset's items have no labels that are numbers."
+    name, trace = task_and_trace(module, card, images, options, asked, unlabelled)
+    images = without_folder_labels(images) if name in SPATIAL else images
+    task = described_task(name, images, options, asked, unlabelled)
     warnings = _model_warnings(module, card, trace, images, options)
-    outputs = _class_outputs(images, card, trace, class_map) if labelled else ()
-    return Inputs(source, module, card, trace, images, outputs, warnings)
+    task, images, outputs = classes_of(task, images, card, trace, options, asked)
+    if task.has_accuracy and asked.task is None and not options.class_map:
+        warnings += warnings_of_lists(images, card)
+    return Inputs(source, module, card, trace, images, outputs, warnings, task=task)
+
+
+def _list_files(
+    path: Path, options: DataOptions, asked: TaskOptions | None
+) -> tuple[ImageFiles, str]:
+    """Find the images and any labels. Also say why some or all have no label, if that is so."""
+    targets, reason = () if asked is None else asked.target_columns, ""
+    if asked is not None and (asked.task not in SPATIAL or is_manifest(path)):
+        try:
+            return find_files(path, options.pattern, targets=targets), ""
+        except UnlabelledError as error:
+            reason = str(error)
+    return find_files(path, options.pattern, labelled=False, targets=targets), reason
 
 
 def select_images(inputs: Inputs, options: DataOptions, *, pin: bool = False) -> Inputs:
@@ -117,8 +150,12 @@ def select_images(inputs: Inputs, options: DataOptions, *, pin: bool = False) ->
     elif options.skip_unreadable:
         images, skipped = with_digests(images, skip_unreadable=True)
         images = replace(images, digests=None)  # The run records them as it reads each block.
+    if skipped and images.labels is not None and inputs.task.targets:
+        labels = pd.DataFrame(images.labels, columns=inputs.task.targets)
+        inputs = replace(inputs, task=with_means_of(inputs.task, labels))
     used = images.preprocessing
-    classes = f" in {len(inputs.class_outputs)} classes" if inputs.class_outputs else ""
+    has_classes = inputs.class_outputs and inputs.task.has_one_label
+    classes = f" in {len(inputs.class_outputs)} classes" if has_classes else ""
     log.info(
         "%d images%s, at %d × %d with mean %s and std %s",
         len(images),
@@ -169,37 +206,11 @@ def _dataset_images(
     )
 
 
-def _class_map(images: ImageSource, card: ModelCard, options: DataOptions) -> dict[str, int] | None:
-    """Return the user's class map, or the one that numbered labels imply."""
-    class_map = options.outputs_by_class
-    if class_map is None and not set(images.class_names) <= set(card.class_names or ()):
-        refuse_fractional_labels(images)
-        if images.numbered:
-            class_map = {label: int(label) for label in images.class_names}
-    if len(images.class_names) > MAX_CLASSES:
-        raise InputError(f"The limit is {MAX_CLASSES:,} classes. Run on a part of them.")
-    return class_map
-
-
-def _class_outputs(
-    images: ImageSource, card: ModelCard, trace: Trace, class_map: dict[str, int] | None
-) -> tuple[int, ...]:
-    """Return the model's output for each class."""
-    try:
-        return match_outputs(
-            images.class_names, trace.n_outputs, card.class_names, class_map, images.dataset_labels
-        )
-    except InputError as error:
-        if images.layout_warning is None:
-            raise
-        raise InputError(f"{images.layout_warning} {error}") from None
-
-
 def _model_warnings(
     module: nn.Module, card: ModelCard, traced: Trace, images: ImageSource, options: DataOptions
 ) -> list[str]:
     """Say what had to be assumed about the model's output and its input."""
-    default_widths = (len(images.class_names), len(images.dataset_labels or ()), IMAGENET_CLASSES)
+    default_widths = (len(images.class_names), count_classes(images), IMAGENET_CLASSES)
     is_explained = bool(options.class_map or card.class_names) or traced.n_outputs in default_widths
     found = [*card.warnings, *output_warnings(traced, is_width_explained=is_explained)]
     is_trained_here = card.preprocessing is not None and card.class_names is not None

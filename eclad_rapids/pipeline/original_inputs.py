@@ -11,6 +11,7 @@ from eclad_rapids._files import is_path
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.datasets import DatasetImages
 from eclad_rapids.images.decoding import flatten, for_display
+from eclad_rapids.images.groups import main_classes
 from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
 from eclad_rapids.images.previews import preview
@@ -84,7 +85,18 @@ def inputs_of_run(store: Store, plan: Plan, options: OriginOptions, sample: np.n
     images = images_of_run(store, plan, options, sample)
     given = ModelSource(options.model, options.weights)
     module, card, traced = model_of_run(store, plan, given)
-    return Inputs(source_of_run(store, given), module, card, traced, images, plan.class_outputs)
+    source = source_of_run(store, given)
+    return Inputs(source, module, card, traced, images, plan.class_outputs, task=plan.task)
+
+
+def _labels_of_run(store: Store, plan: Plan) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the `classes` and the `labels` of a run's images."""
+    if plan.task.has_one_label:
+        return plan.class_positions(store.read("image_class")), None
+    if not plan.task.is_labelled:
+        return np.zeros(plan.n_images, int), None
+    labels = store.read("image_label")
+    return main_classes(plan.task.label_odds(labels) > 0), labels
 
 
 def dataset_reader(store: Store, plan: Plan, data: Any) -> Callable[[int], tuple[np.ndarray, bool]]:
@@ -101,10 +113,10 @@ def dataset_reader(store: Store, plan: Plan, data: Any) -> Callable[[int], tuple
             "The run's images went through your own transform, so the report cannot tell whether "
             "this Dataset is the same. Leave `data` out, or extract from the images' files."
         )
-    names, classes = store.read("image_name").tolist(), store.read("image_class")
+    names = store.read("image_name").tolist()
     if len(data) <= max(map(int, names)):
         raise InputError(f"This Dataset has only {len(data)} items. Pass the run's.")
-    images = DatasetImages(names, plan.class_names, plan.class_positions(classes), used, data)
+    images = DatasetImages(names, plan.class_names, _labels_of_run(store, plan)[0], used, data)
 
     def read(index: int) -> tuple[np.ndarray, bool]:
         if images.digest(index) != digests[index]:
@@ -131,12 +143,14 @@ def images_of_run(
     root = store.attributes["data"]["root"]
     used = plan.preprocessing
     names = store.read("image_name").tolist()
-    classes = plan.class_positions(store.read("image_class"))
+    classes, labels = _labels_of_run(store, plan)
     own = transform_of_run(used, options.transform, is_preprocessed=used.transform == FROM_DATASET)
     if root is None:
         if data is None or is_path(data):
             raise InputError("The run was made from a Dataset. In Python, pass it as data=...")
-        return DatasetImages(names, plan.class_names, classes, used, data, transform=own)
+        return DatasetImages(
+            names, plan.class_names, classes, used, data, transform=own, labels=labels
+        )
     folder = folder_of(root if data is None else data)
     if missing := [names[i] for i in sample if not (folder / names[i]).is_file()]:
         raise InputError(
@@ -144,5 +158,12 @@ def images_of_run(
         )
     columns = None if (table := read_columns(store)).empty else table.set_axis(names)
     return ImageFiles(
-        names, plan.class_names, classes, used, folder.resolve(), transform=own, columns=columns
+        names,
+        plan.class_names,
+        classes,
+        used,
+        folder.resolve(),
+        transform=own,
+        columns=columns,
+        labels=labels,
     )

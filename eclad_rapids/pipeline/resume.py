@@ -17,13 +17,24 @@ CAPTURE_STAGE = "capture"
 SENSITIVITY_STAGE = "sensitivities"  # maps that the capture sets aside for scoring
 REDRAW_STAGE = "redraw"  # random draws for blocks that were captured with another list of images
 
-_CAPTURED_ARRAYS = ("predicted_class", "confidence", "image_digest", "image_size", "image_window")
+_CAPTURED_ARRAYS = (
+    *("predicted_class", "confidence", "class_odds", "found_class"),
+    *("image_digest", "image_size", "image_window"),
+)
 
 
 def listing_of(images: ImageSource) -> str:
-    """Return a fingerprint of the images' names and classes."""
-    text = json.dumps([list(images.names), images.classes.tolist()])
+    """Return a fingerprint of the images' names and labels."""
+    labels = images.classes if images.labels is None else images.labels
+    text = json.dumps([list(images.names), labels.tolist()])
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def label_arrays(plan: Plan, images: ImageSource) -> dict[str, np.ndarray]:
+    """Return the array in which a store keeps the images' labels, by name, if they have any."""
+    if plan.task.has_one_label:
+        return {"image_class": np.take(plan.class_outputs, images.classes)}
+    return {} if images.labels is None else {"image_label": images.labels}
 
 
 def blocks_in_common(store: Store, old: Plan, images: ImageSource) -> int | None:
@@ -35,9 +46,10 @@ def blocks_in_common(store: Store, old: Plan, images: ImageSource) -> int | None
     if not any(name.startswith(f"{CAPTURE_STAGE}/") for name in journal.names()):
         return 0
     shared = min(old.n_images, len(images))
-    names, classes = (store.read(name)[:shared] for name in ("image_name", "image_class"))
+    names = store.read("image_name")[:shared]
     differs = names != np.array(images.names[:shared], names.dtype)
-    differs |= classes != np.take(old.class_outputs, images.classes[:shared])
+    for name, labels in label_arrays(old, images).items():
+        differs |= (store.read(name)[:shared] != labels[:shared]).reshape(shared, -1).any(axis=1)
     first_difference = int(np.append(differs, True).argmax())  # `shared` if there is none
     block = first_difference // old.block_size
     is_unread = block < old.n_blocks and f"{CAPTURE_STAGE}/{block}" not in journal

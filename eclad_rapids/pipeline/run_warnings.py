@@ -2,7 +2,6 @@
 
 from eclad_rapids.images.selection import skipped_warnings
 from eclad_rapids.models.behaviour import coverage_warnings
-from eclad_rapids.pipeline.accuracy import accuracy_warnings
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.store.group import Store
@@ -11,15 +10,8 @@ _TWELVE_BIT_WHITE = 16  # the level, out of 255, of 12-bit white that is read as
 
 
 def run_warnings(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
-    """Collect the warnings about a run whose results are in the store."""
-    found = accuracy_warnings(
-        inputs.images.classes,
-        store.read("predicted_class"),
-        plan.class_names,
-        plan.class_outputs,
-        inputs.trace.n_outputs,
-    )
-    found += inputs.warnings
+    """Collect the warnings about a run's inputs and concepts, once those are in the store."""
+    found = list(inputs.warnings)
     found += coverage_warnings(inputs.trace, plan.layers)
     importance = store.read("relative_importance")
     if not len(importance):
@@ -27,7 +19,7 @@ def run_warnings(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
             "No concept was found. The model may be untrained, or may go by something that is "
             "spread over the whole image, which --method eclad can show."
         )
-    elif not importance.any():
+    elif not importance.any() and plan.task.has_answers:
         found.append("No concept has any effect on the output. Check the model and --layers.")
     if store.read("examples/pixels").max() <= _TWELVE_BIT_WHITE:
         found.append(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from eclad_rapids.errors import InputError
+from eclad_rapids.models.tasks import CLASSIFICATION, REGRESSION, Task
 from eclad_rapids.options.choices import METHODS
 from eclad_rapids.options.declaration import declarations, flag, warn_if_given
 from eclad_rapids.options.extraction import ExtractOptions, MethodOptions
@@ -39,6 +40,21 @@ def settings_in_use(settings: Settings) -> dict[str, Any]:
     values = {"method": settings.method, "n_concepts": settings.n_concepts} | asdict(settings)
     values["n_concepts"] = settings.n_concepts or "auto"
     return {name: value for name, value in values.items() if name not in unused}
+
+
+def require_task(settings: Settings, task: Task) -> None:
+    """Refuse a method or an option that does not apply to a task."""
+    if not (task.has_accuracy or traits_of(settings.method).takes_any_task):
+        raise InputError(
+            f"--method {settings.method} needs a classifier and labelled images, and does not "
+            f"apply to {task.title}. Choose --method eclad or evidence."
+        )
+    if settings.precision == "bf16" and task.name == REGRESSION:
+        raise InputError(
+            "--precision bf16 keeps only two or three digits of a regressor's output. Drop it."
+        )
+    if settings.target != "logit" and task.name != CLASSIFICATION:
+        raise InputError(f"--target {settings.target} does not apply to {task.title}. Drop it.")
 
 
 def settings_for(options: ExtractOptions) -> Settings:

@@ -46,6 +46,8 @@ class Traits:
     default_concepts: int = 10
     """How many concepts it finds by default. 0 means that it chooses the number from the data."""
     supports_bf16: bool = False
+    takes_any_task: bool = False
+    """Whether it explains other models than classifiers, and images without labels."""
 
     concepts_per_class: bool = False
     """Whether `n_concepts` is the number for each class, not the total."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from eclad_rapids._formatting import listed, quantity
 from eclad_rapids.audits.effects import Interval
 from eclad_rapids.audits.proportions import difference_interval, share_interval
 from eclad_rapids.pipeline.plan import Plan
@@ -30,6 +31,10 @@ class Experiment(NamedTuple):
     @property
     def cued_class(self) -> int:
         return self.causes[0].cued_class
+
+    @property
+    def subject(self) -> str:
+        return listed([cause.label for cause in self.causes])
 
     @property
     def versions(self) -> dict[str, int]:
@@ -63,14 +68,43 @@ class Answers:
     top: np.ndarray  # (model, version, image)
     examples: list[Example]
 
+    measure = "accuracy"  # what the share of right answers is called
+
+    @property
+    def n_images(self) -> int:
+        return len(self.classes)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.plan.class_names
+
+    @property
+    def class_outputs(self) -> tuple[int, ...]:
+        """What `top` has for each class."""
+        return self.plan.class_outputs
+
+    def cued_class(self, experiment: Experiment) -> int:
+        return experiment.cued_class
+
+    def sides(self, position: int) -> list[np.ndarray]:
+        """Return the rows of one class, and those that it must be told from."""
+        return [np.flatnonzero(self.classes == position), np.flatnonzero(self.classes != position)]
+
+    def row_of(self, image: int, position: int) -> int:
+        """Return the row that says whether an image is of a class."""
+        return image
+
+    def answer_text(self, model: int, version: int, row: int) -> str:
+        return self.plan.output_name(self.top[model, version, row])
+
     @cached_property
     def is_right(self) -> np.ndarray:
-        return self.top == np.take(self.plan.class_outputs, self.classes)
+        return self.top == np.take(self.class_outputs, self.classes)
 
     def by_class(self) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each class's name, and the rows of its images."""
         for position, rows in pd.Series(self.classes).groupby(self.classes).indices.items():
-            yield self.plan.class_names[position], rows
+            yield self.class_names[position], rows
 
     def version_names(self, experiment: Experiment) -> dict[str, str]:
         """Return what a table calls the images with and without an experiment's causes."""
@@ -111,6 +145,85 @@ class Answers:
             for experiment in self.experiments
             for name, rows in self.by_class()
         )
+
+
+class Labels(Answers):
+    """Holds a multi-label model's answers, as a row for each label of each image.
+
+    Each label makes two classes: that of the images that have it, and that of those that lack it.
+    """
+
+    @property
+    def n_images(self) -> int:
+        return len(self.classes) // self.plan.n_targets
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(side + name for name in self.plan.class_names for side in ("", "not "))
+
+    @property
+    def class_outputs(self) -> tuple[int, ...]:
+        return tuple(range(2 * self.plan.n_targets))
+
+    def cued_class(self, experiment: Experiment) -> int:
+        return 2 * experiment.cued_class
+
+    def sides(self, position: int) -> list[np.ndarray]:
+        return [np.flatnonzero(self.classes == each) for each in (position, position ^ 1)]
+
+    def row_of(self, image: int, position: int) -> int:
+        return image * self.plan.n_targets + position // 2
+
+    def answer_text(self, model: int, version: int, row: int) -> str:
+        return self.class_names[self.top[model, version, row]]
+
+
+@dataclass(frozen=True)
+class Values(Labels):
+    """Holds a regressor's answers. The two classes of a target are the two sides of its mean."""
+
+    values: np.ndarray  # (model, version, row)
+    labels: np.ndarray  # (row,)
+
+    measure = "share on the right side of the mean"
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.plan.class_names
+
+    def cued_class(self, experiment: Experiment) -> int:
+        return experiment.cued_class
+
+    def answer_text(self, model: int, version: int, row: int) -> str:
+        return f"{quantity(self.values[model, version, row])} for {quantity(self.labels[row])}"
+
+    def rows_of_target(self, target: int) -> slice:
+        return slice(target, None, self.plan.n_targets)
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        return abs(self.values - self.labels)
+
+
+def answers_by_target(
+    plan: Plan,
+    experiments: list[Experiment],
+    labels: np.ndarray,
+    units: np.ndarray,
+    odds: np.ndarray,
+    examples: list[Example],
+) -> Labels:
+    """Lay out (image, target) labels and (model, version, image, class) odds as rows."""
+
+    def as_classes(odds: np.ndarray) -> np.ndarray:
+        is_lacking = odds[..., :: plan.n_classes // plan.n_targets] <= 0
+        return (2 * np.arange(plan.n_targets) + is_lacking).reshape(*odds.shape[:-2], -1)
+
+    classes, top = as_classes(plan.task.label_odds(labels)), as_classes(odds)
+    fields = (plan, experiments, classes, units.repeat(plan.n_targets), top, examples)
+    if not plan.task.targets:
+        return Labels(*fields)
+    return Values(*fields, plan.task.values(odds).reshape(top.shape), labels.ravel())
 
 
 def _columns(intervals: list[Interval]) -> dict[str, float]:

@@ -33,6 +33,11 @@ def choose_causes(
     run: StoredRun, remove: Sequence[int | str] | int | str | None, *, flagged: bool
 ) -> list[Cause]:
     """Return the causes that the user names and, if asked for, those that are flagged."""
+    if not run.plan.task.can_be_repaired:
+        raise InputError(
+            f"A repair does not apply to a run of {run.plan.task.title}. It takes classification, "
+            "multilabel or regression, with labels. Remove the cause from the data, and retrain."
+        )
     named = [_named(run, given) for given in as_list(remove)]
     if not named and not flagged:
         raise InputError("Say what to remove, with --flagged or as in --remove 3,frame.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.options.choices import DeviceName
 from eclad_rapids.options.shared import OriginOptions
 from eclad_rapids.pipeline.original_inputs import images_of_run, model_of_run
+from eclad_rapids.pipeline.resume import label_arrays
 from eclad_rapids.repairs.causes import choose_causes
 from eclad_rapids.repairs.division import labelled_images
 from eclad_rapids.repairs.donors import edits_for
@@ -26,10 +28,11 @@ from eclad_rapids.repairs.side_effects import without_side_effects
 from eclad_rapids.runs.run import Run, reopen_run
 
 
-class Counterfactuals(Dataset[tuple[torch.Tensor, int]]):
+class Counterfactuals(Dataset[tuple[torch.Tensor, Any]]):
     """A Dataset in which some concepts or aspects no longer tell the class.
 
     An item is the model's normalised (channel, y, x) input, and the model's output for its class.
+    For a multi-label model or a regressor, a float tensor of its labels takes the output's place.
     Each time that it is read, a coin decides for each thing whether it is given or removed. The
     coins follow PyTorch's seed. The items are the edits that `repair` trains on, in the data's
     own order, so add any augmentation after them.
@@ -102,7 +105,7 @@ class Counterfactuals(Dataset[tuple[torch.Tensor, int]]):
             edits = edits_for(plan, causes, [images], host, plan.settings.seed)
             self._edits = without_side_effects(plan, causes, edits, load_model, host).edits
         self._images = images
-        self._outputs = np.take(plan.class_outputs, source.classes)
+        (self._labels,) = label_arrays(plan, source).values()
         self._order = images.positions
         if isinstance(source, DatasetImages):  # Its images are listed by class, and named by index.
             self._order = np.argsort(np.array(source.names, int))
@@ -110,10 +113,13 @@ class Counterfactuals(Dataset[tuple[torch.Tensor, int]]):
     def __len__(self) -> int:
         return len(self._order)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, Any]:
         position, source = int(self._order[index]), self._images.source
         pixels, masks = source.read_unchanged(position).pixels, self._images.masks_at(position)
         scene = Scenes(torch.tensor(pixels[None]), torch.tensor(masks[None]))
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
         edited = counterfactuals(self._edits, scene, rng)
-        return normalise(source.preprocessing, edited)[0], int(self._outputs[position])
+        label = self._labels[position]
+        return normalise(source.preprocessing, edited)[0], torch.tensor(
+            label
+        ).float() if label.ndim else int(label)

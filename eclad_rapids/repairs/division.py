@@ -1,6 +1,7 @@
 """Dividing the images between the fine-tuning and the proof, with no twin or group in both."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,9 @@ from eclad_rapids.images.preprocessing import FROM_DATASET
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.splits import is_training_split, split_column
 from eclad_rapids.images.transforms import Transform
+from eclad_rapids.models.tasks import MULTILABEL
 from eclad_rapids.options.repairs import RepairOptions
+from eclad_rapids.pipeline.label_tables import labelled_groups, with_labels_of_run
 from eclad_rapids.pipeline.original_inputs import transform_of_run
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.runs.stored_run import StoredRun
@@ -66,9 +69,15 @@ def labelled_images(
     own = transform_of_run(used, transform, is_preprocessed=gives_inputs)
     images: ImageSource
     if is_path(data):
-        images = find_files(Path(data), pattern).prepared_by(used, own)
+        needs_label, columns = plan.task.name != MULTILABEL, plan.task.label_columns
+        images = find_files(Path(data), pattern, labelled=needs_label, targets=columns)
+        images = images.prepared_by(used, own)
     else:
         images = open_dataset(data, used, own, knows_normalisation=True, use_listed_labels=False)
+    if not plan.task.is_exclusive:
+        return replace(
+            with_labels_of_run(images, plan.task, class_names, option), preprocessing=used
+        )
     if images.numbered and not set(images.class_names) <= set(class_names):
         images = replace(
             images, class_names=tuple(plan.output_name(int(n)) for n in images.class_names)
@@ -83,11 +92,16 @@ def labelled_images(
 
 
 def divide_images(
-    run: StoredRun, own: ImageSource, options: RepairOptions, limit: int, device: Device
+    run: StoredRun,
+    own: ImageSource,
+    cued: Sequence[int],
+    options: RepairOptions,
+    limit: int,
+    device: Device,
 ) -> Division:
     """Choose up to about `limit` images to train on, and those for the proof. Read each once.
 
-    `own` has the run's images.
+    `own` has the run's images, and `cued` the classes that the causes are signs of.
     """
     source = own
     if options.train is not None:
@@ -111,9 +125,10 @@ def divide_images(
     else:
         n_held = max(_MAX_HELD_OUT, _MAX_HELD_OUT_PER_CLASS * run.plan.n_classes)
         share = min(_HELD_OUT, n_held / len(candidates))
-        rows = split_images(source.classes[candidates], train.units, share, options.seed)
+        strata = np.unique(source.classes[candidates], return_inverse=True)[1]
+        rows = split_images(strata, train.units, share, options.seed)
         division = Division(*(train.only(each.numpy()) for each in rows))
-    _require_all_classes(run.plan, division)
+    _require_all_classes(run.plan, cued, division)
     return division
 
 
@@ -187,11 +202,18 @@ def _without_twins_of(test: Part, train: Part) -> Part:
     return train.only(~is_tested)
 
 
-def _require_all_classes(plan: Plan, division: Division) -> None:
+def _require_all_classes(plan: Plan, cued: Sequence[int], division: Division) -> None:
+    """Require images of every class, or for the other tasks on both sides of each `cued` one."""
     for part, purpose in ((division.train, "to train on"), (division.test, "for the proof")):
-        missing = np.setdiff1d(np.arange(plan.n_classes), part.source.classes[part.positions])
-        if len(missing):
+        if plan.task.is_exclusive:
+            is_missing = ~np.isin(np.arange(plan.n_classes), part.source.classes[part.positions])
+            missing = np.compress(is_missing, plan.class_names).tolist()
+        else:
+            groups = labelled_groups(plan.task, part.source, part.positions)
+            missing = [plan.class_names[k] for k in cued if not groups[:, k].any()]
+            missing += [f"anything but {plan.class_names[k]}" for k in cued if groups[:, k].all()]
+        if missing:
             raise InputError(
-                f"There are no images of {some_of(plan.class_names[k] for k in missing)} "
+                f"There are no images of {some_of(missing)} "
                 f"{purpose}. Give --train and --test, each with images of every class."
             )

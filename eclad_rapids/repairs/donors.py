@@ -57,7 +57,7 @@ def _are_suitable(
     plan: Plan, causes: Sequence[Cause], position: int, images: MaskedImages, having: bool
 ) -> np.ndarray:
     """Say which images can give the cause at some position, or else fill in for it."""
-    is_cued = images.classes == causes[position].cued_class
+    is_cued = images.are_of(plan.task, causes[position].cued_class)
     if not causes[position].is_concept:
         return is_cued == having
     areas = images.areas[images.positions, position]

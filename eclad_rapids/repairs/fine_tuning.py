@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
 from eclad_rapids._formatting import percent
 from eclad_rapids._progress import log, track
@@ -19,18 +18,19 @@ from eclad_rapids.backend.device import Device, slices
 from eclad_rapids.errors import InputError, RunError
 from eclad_rapids.execution.batching import Batching
 from eclad_rapids.images.tensors import normalise
+from eclad_rapids.methods.base.engine import head_of
 from eclad_rapids.models.loading import input_dtype
-from eclad_rapids.models.logits import run_for_logits
 from eclad_rapids.models.network import fastest_memory_format
 from eclad_rapids.models.tracing import probe_input
 from eclad_rapids.options.repairs import RepairOptions
 from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.pipeline.resume import label_arrays
 from eclad_rapids.repairs.edits import Edit, counterfactuals
 from eclad_rapids.repairs.masked_images import MaskedImages
 from eclad_rapids.runs.stored_run import StoredRun
 
 _PASSES, _MIN_STEPS, _MAX_STEPS = 2, 60, 2000
-# A low rate keeps what the model knows, and does not teach it the faint traces that an edit leaves.
+# The lowest rate that works is taken, since it changes the model least.
 _RATES, _LAST_LAYER_RATES = (0.0015, 0.005, 0.015), (0.1, 0.3)
 _MAX_SHORTFALL = 0.15  # of the accuracy on counterfactuals, beyond which the next rate is tried
 _WARM_UP = 0.15  # of a round's steps
@@ -83,7 +83,7 @@ def fine_tune(
         for rate in schedule.rates_to_try:
             accuracy = trainer.train_round(images, edits, rate)
             log.info("At a rate of %g, it ends with %s of the edits right", rate, percent(accuracy))
-            if accuracy >= run.accuracy - _MAX_SHORTFALL:
+            if accuracy >= 1 - run.is_wrong().mean() - _MAX_SHORTFALL:
                 break
             if accuracy > best_accuracy:
                 best_accuracy, best_state = accuracy, copy.deepcopy(module.state_dict())
@@ -99,6 +99,7 @@ class _Trainer:
     def __init__(self, module: nn.Module, plan: Plan, schedule: Schedule, device: Device) -> None:
         self._module = module
         self._plan = plan
+        self._head = head_of(plan)
         self._schedule = schedule
         self._device = device
         self._batching = Batching(device, schedule.batch_size)
@@ -115,11 +116,13 @@ class _Trainer:
         optimizer = _adam(self._weights, rate)
         rates = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(_share_of_rate, steps))
         batches, accuracies = self._batches(images.positions), []
+        (labels,) = label_arrays(self._plan, images.source).values()
         read = zip(batches, images.read_ahead(batches, device), strict=True)
         for positions, scenes in track(read, "Fine-tuning", steps):
             pixels = counterfactuals(edits, scenes.on(device), self._rng)
-            outputs = np.take(self._plan.class_outputs, images.source.classes[positions])
-            backward = partial(self._backward, pixels, device.send(torch.from_numpy(outputs)))
+            backward = partial(
+                self._backward, pixels, device.send(torch.from_numpy(labels[positions]))
+            )
             accuracies.append(self._batching.retrying(backward))
             nn.utils.clip_grad_norm_(self._weights, 1.0)
             optimizer.step()
@@ -134,22 +137,22 @@ class _Trainer:
         passes = [self._rng.permutation(positions) for _ in range(0, needed, len(positions))]
         return np.concatenate(passes)[:needed].reshape(self._schedule.steps, -1)
 
-    def _backward(self, pixels: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
+    def _backward(self, pixels: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """Compute a batch's gradients, in parts if memory is short, and return its accuracy."""
         module, plan, is_right = self._module, self._plan, []
         module.zero_grad()
         for part in slices(len(pixels), self._batching.batch_size):
             inputs = normalise(plan.preprocessing, pixels[part], input_dtype(module))
             inputs = inputs.contiguous(memory_format=self._memory_format)
-            logits = run_for_logits(plan.logit_location, module, inputs)
+            logits = self._head.logits(module, inputs)
             if not logits.requires_grad:
                 raise InputError(
                     "No gradient reaches the weights from the model's output. Take no_grad and "
                     "detach out of the model, and drop --last-layer if you gave it."
                 )
-            loss = functional.cross_entropy(logits, outputs[part], reduction="sum")
-            (loss / len(pixels)).backward()
-            is_right.append(logits.argmax(dim=1) == outputs[part])
+            losses, hits = self._head.losses(logits, labels[part])
+            (losses.sum() / len(pixels)).backward()
+            is_right.append(hits)
         return torch.cat(is_right).float().mean()
 
 

@@ -16,7 +16,9 @@ from eclad_rapids.backend.device import Device, slices
 from eclad_rapids.execution.batching import Batching
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.methods.base.method import method_named
+from eclad_rapids.models.tasks import Task
 from eclad_rapids.pipeline.budget import default_batch_size
+from eclad_rapids.pipeline.label_tables import labelled_groups
 from eclad_rapids.repairs.causes import Cause
 from eclad_rapids.runs.regions import NO_CONCEPT, masks_of, merge_regions, union_of
 from eclad_rapids.runs.stored_run import StoredRun
@@ -52,6 +54,12 @@ class MaskedImages:
     @property
     def classes(self) -> np.ndarray:
         return self.source.classes[self.positions]
+
+    def are_of(self, task: Task, position: int) -> np.ndarray:
+        """Say which of the images are labelled with the class at some position."""
+        if task.is_exclusive:
+            return self.classes == position
+        return labelled_groups(task, self.source, self.positions)[:, position]
 
     def only(self, positions: np.ndarray) -> "MaskedImages":
         return replace(self, positions=positions)

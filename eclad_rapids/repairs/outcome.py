@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,32 +12,25 @@ from eclad_rapids.audits.findings.whole_image import MIN_FLIPS
 from eclad_rapids.audits.proportions import difference_interval, share_interval
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.comparison.overlap import Overlap
-from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Answers, Experiment
-
-NOTHING_ELSE, STILL_RELIES, HARMED, OTHER_SHORTCUT, INCONCLUSIVE, UNUSED, REPAIRED = OUTCOMES = (
-    "nothing-else",
-    "still-relies",
-    "harmed",
-    "other-shortcut",
-    "inconclusive",
-    "unused",
-    "repaired",
+from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Answers, Experiment, Values
+from eclad_rapids.repairs.conclusions import (
+    HARMED,
+    INCONCLUSIVE,
+    NOTHING_ELSE,
+    OTHER_SHORTCUT,
+    OUTCOMES,
+    REPAIRED,
+    STILL_RELIES,
+    TRAIN_MORE,
+    UNUSED,
+    Conclusion,
 )
-"""The outcomes, from the worst. Only the last two pass."""
+from eclad_rapids.repairs.regression_outcome import value_conclusions, value_sentences, was_moved
 
 _CHANCE = 0.5  # of telling one class from the rest
 _LITTLE_LEFT = 1 / 3  # of the old model's lead over chance
 _SIGNS_OF_A_SOURCE = ("size", "aspect", "format")  # kinds of finding about the files
 _MAX_CLASSES = 5  # that get a sentence of their own
-_TRAIN_MORE = "Repair again with more --steps, and without --last-layer if you gave it."
-
-
-class Conclusion(NamedTuple):
-    """Holds an outcome, the reason for it, and what to do next."""
-
-    outcome: str
-    verdict: str
-    next_step: str
 
 
 def conclude(answers: Answers, check: Audit, overlap: Overlap) -> Conclusion:
@@ -50,6 +42,7 @@ def conclude(answers: Answers, check: Audit, overlap: Overlap) -> Conclusion:
         *_what_is_left(answers),
         *_remaining_reliance(answers),
         *_harm(answers),
+        *(value_conclusions(answers) if isinstance(answers, Values) else ()),
         *_fresh_shortcut(answers, check, overlap),
         _success(answers, check),
     ]
@@ -65,30 +58,17 @@ def _share(interval: Interval) -> str:
     return f"{percent(interval.mean)} (from {percent(interval.low)} to {percent(interval.high)})"
 
 
-def _subject(experiment: Experiment) -> str:
-    *others, last = (cause.label for cause in experiment.causes)
-    return f"{', '.join(others)} and {last}" if others else last
-
-
-def _sides(answers: Answers, position: int) -> list[np.ndarray]:
-    """Return the rows of one class, and those of all others."""
-    return [
-        np.flatnonzero(answers.classes == position),
-        np.flatnonzero(answers.classes != position),
-    ]
-
-
 def _tells_class(answers: Answers, model: int, position: int) -> list[np.ndarray]:
-    """Say for both `_sides` whether a model is right about a class, as (version, image)."""
-    says_so = answers.top[model] == answers.plan.class_outputs[position]
-    own, others = _sides(answers, position)
+    """Say for both `sides` whether a model is right about a class, as (version, image)."""
+    says_so = answers.top[model] == answers.class_outputs[position]
+    own, others = answers.sides(position)
     return [says_so[:, own], ~says_so[:, others]]
 
 
 def _accuracy_left(answers: Answers, position: int) -> Interval:
     """Return how well the new model tells a class from the rest, once no cause does."""
     versions = list(answers.experiments[-1].versions.values())
-    sides = zip(_tells_class(answers, AFTER, position), _sides(answers, position), strict=True)
+    sides = zip(_tells_class(answers, AFTER, position), answers.sides(position), strict=True)
     shares = [share_interval(hits[versions].mean(axis=0), answers.units[at]) for hits, at in sides]
     means, lows, highs = np.transpose(shares)
     below, above = math.hypot(*(means - lows)) / 2, math.hypot(*(highs - means)) / 2
@@ -97,20 +77,29 @@ def _accuracy_left(answers: Answers, position: int) -> Interval:
 
 def _what_is_left_of(answers: Answers, position: int) -> str:
     return (
-        f"With no help from {_subject(answers.experiments[-1])}, the new model tells "
-        f"“{answers.plan.class_names[position]}” from the rest in "
+        f"With no help from {answers.experiments[-1].subject}, the new model tells "
+        f"“{answers.class_names[position]}” from the rest in "
         f"{_share(_accuracy_left(answers, position))} of the images, where chance is "
         f"{percent(_CHANCE)}."
     )
 
 
+def _falls(answers: Answers) -> dict[str, Interval]:
+    """Return by how much each class's share of right answers has fallen on the unedited images."""
+    before, after = answers.is_right[:, UNEDITED]
+    return {
+        name: difference_interval(before[rows], after[rows], answers.units[rows])
+        for name, rows in answers.by_class()
+    }
+
+
 def _classes_at_stake(answers: Answers) -> list[int]:
     """Return the cued classes, and any other whose accuracy has surely fallen."""
-    positions = [experiment.cued_class for experiment in answers.experiments]
-    for position in range(answers.plan.n_classes):
-        rows = np.flatnonzero(answers.classes == position)
-        before, after = answers.is_right[:, UNEDITED, rows]
-        if difference_interval(before, after, answers.units[rows]).low > SMALLEST_EFFECT:
+    positions = [answers.cued_class(experiment) for experiment in answers.experiments]
+    falls = _falls(answers)
+    for position, name in enumerate(answers.class_names):
+        has_both_sides = all(map(len, answers.sides(position)))
+        if has_both_sides and falls[name].low > SMALLEST_EFFECT:
             positions.append(position)
     return list(dict.fromkeys(positions))
 
@@ -123,7 +112,7 @@ def _what_is_left(answers: Answers) -> Iterator[Conclusion]:
             yield Conclusion(
                 NOTHING_ELSE,
                 f"The model has found little else to go on. {measured}",
-                f"{_TRAIN_MORE} If that changes nothing, these images cannot teach the classes, "
+                f"{TRAIN_MORE} If that changes nothing, these images cannot teach the task, "
                 "and you need others.",
             )
         elif left.low <= _CHANCE:
@@ -137,17 +126,17 @@ def _what_is_left(answers: Answers) -> Iterator[Conclusion]:
 def _largest_reliance(answers: Answers, model: int, experiment: Experiment) -> tuple[str, Interval]:
     """Return the class, or the pool of all but the cued one, with the surest reliance."""
     groups = {f"“{name}”": rows for name, rows in answers.by_class()}
-    if len(groups) > 2:
-        groups["the other classes"] = _sides(answers, experiment.cued_class)[1]
+    if len(groups) > 2 and answers.plan.task.is_exclusive:
+        groups["the other classes"] = answers.sides(answers.cued_class(experiment))[1]
     found = {name: answers.reliance(model, experiment, rows) for name, rows in groups.items()}
     return max(found.items(), key=lambda item: (item[1].low, item[1].mean))
 
 
 def _remaining_reliance(answers: Answers) -> Iterator[Conclusion]:
     for experiment in answers.experiments:
-        subject = _subject(experiment)
+        subject = experiment.subject
         name, reliance = _largest_reliance(answers, AFTER, experiment)
-        sides = _sides(answers, experiment.cued_class)
+        sides = answers.sides(answers.cued_class(experiment))
         pooled = [answers.reliance(AFTER, experiment, rows) for rows in sides]
         widest = max(pooled, key=lambda each: each.high)
         _, old = _largest_reliance(answers, BEFORE, experiment)
@@ -155,16 +144,16 @@ def _remaining_reliance(answers: Answers) -> Iterator[Conclusion]:
         if reliance.low > 0 and (reliance.mean > SMALLEST_EFFECT or has_not_halved):
             yield Conclusion(
                 STILL_RELIES,
-                f"The model still relies on {subject}, which moves the accuracy on {name} by "
-                f"{_points(reliance)}.",
-                f"{_TRAIN_MORE} If the pictures show that an edit also moves a real cause, leave "
+                f"The model still relies on {subject}, which moves the {answers.measure} on "
+                f"{name} by {_points(reliance)}.",
+                f"{TRAIN_MORE} If the pictures show that an edit also moves a real cause, leave "
                 "that edit out with --remove.",
             )
         elif widest.high > MIN_FLIPS or has_not_halved:
             yield Conclusion(
                 INCONCLUSIVE,
                 f"The proof cannot rule out that the model still relies on {subject}, which moves "
-                f"the accuracy by {_points(widest)}.",
+                f"the {answers.measure} by {_points(widest)}.",
                 "Give more images with --test, or repair again with more --steps.",
             )
 
@@ -180,8 +169,8 @@ def _harm(answers: Answers) -> Iterator[Conclusion]:
         if loss.low > SMALLEST_EFFECT:
             yield Conclusion(
                 HARMED,
-                f"The repair has lowered the accuracy on “{name}” by {_points(loss)}, beyond what "
-                f"the model owed to {_subject(experiment)}.",
+                f"The repair has lowered the {answers.measure} on “{name}” by {_points(loss)}, "
+                f"beyond what the model owed to {experiment.subject}.",
                 "Repair again with a lower --learning-rate, or with more images in --train.",
             )
 
@@ -195,7 +184,7 @@ def _fresh_shortcut(answers: Answers, check: Audit, overlap: Overlap) -> Iterato
     for finding in shortcuts:
         verdict = f"A fresh check finds a shortcut in the new model: {finding.cause}."
         if finding.concept in survivors or finding.kind in (cause.subject for cause in causes):
-            yield Conclusion(STILL_RELIES, verdict, _TRAIN_MORE)
+            yield Conclusion(STILL_RELIES, verdict, TRAIN_MORE)
         else:
             next_step = (
                 "Look at the fresh check's report. If that is a real cause, mark it with `eclad "
@@ -207,22 +196,23 @@ def _fresh_shortcut(answers: Answers, check: Audit, overlap: Overlap) -> Iterato
 
 def _price(answers: Answers) -> str:
     """Name the class whose accuracy has fallen most surely, after a space, if any has."""
-    falls = []
-    for name, rows in answers.by_class():
-        old, new = answers.is_right[:, UNEDITED, rows]
-        least = difference_interval(old, new, answers.units[rows]).low
-        falls.append((least, name, percent(old.mean()), percent(new.mean())))
-    least, name, before, after = max(falls)
-    return f" Its accuracy on “{name}” has fallen from {before} to {after}." if least > 0 else ""
+    least, name = max((fall.low, name) for name, fall in _falls(answers).items())
+    if least <= 0:
+        return ""
+    before, after = map(
+        percent, answers.is_right[:, UNEDITED, dict(answers.by_class())[name]].mean(axis=1)
+    )
+    return f" Its {answers.measure} on “{name}” has fallen from {before} to {after}."
 
 
 def _success(answers: Answers, check: Audit) -> Conclusion:
-    subject = _subject(answers.experiments[-1])
+    subject = answers.experiments[-1].subject
     doubts = [each for each in check._verdict.findings if each.outcome == DOUBT]
     checked = "A fresh check finds no shortcut"
     checked += f", but has doubts: {'; '.join(each.cause for each in doubts)}." if doubts else "."
     old = [_largest_reliance(answers, BEFORE, each)[1] for each in answers.experiments]
-    if not any(reliance.low > 0 for reliance in old):
+    was_used = any(reliance.low > 0 for reliance in old)
+    if not (was_used or (isinstance(answers, Values) and was_moved(answers))):
         return Conclusion(
             UNUSED,
             f"On these images, neither the old nor the new model relies on {subject}."
@@ -236,7 +226,7 @@ def _success(answers: Answers, check: Audit) -> Conclusion:
             REPAIRED,
             f"{verdict} But the classes seem to come from different sources, and these images "
             "cannot show whether it now goes by the subject or by other traces of the source.",
-            "Do not trust its accuracy until you have tested it on images in which all classes "
+            "Do not trust it until you have tested it on images in which all classes "
             "come from one source.",
         )
     next_step = "Compare the two runs, and test the new model on images from another source."
@@ -247,15 +237,17 @@ def finding_sentences(answers: Answers, check: Audit) -> Iterator[str]:
     """Yield what the proof has measured, and what the fresh check is concerned about."""
     before, after = (answers.accuracy(model, UNEDITED) for model in (BEFORE, AFTER))
     yield (
-        f"On {len(answers.classes):,} unedited images that the repair never trained on, the "
-        f"accuracy was {_share(before)}, and is now {_share(after)}."
+        f"On {answers.n_images:,} unedited images that the repair never trained on, the "
+        f"{answers.measure} was {_share(before)}, and is now {_share(after)}."
     )
+    if isinstance(answers, Values):
+        yield from value_sentences(answers)
     for experiment in answers.experiments:
         (name, old), (new_name, new) = (
             _largest_reliance(answers, model, experiment) for model in (BEFORE, AFTER)
         )
         yield (
-            f"Giving and removing {_subject(experiment)} moved the accuracy on {name} by "
+            f"Giving and removing {experiment.subject} moved the {answers.measure} on {name} by "
             f"{_points(old)}. The most now is {_points(new)}, on {new_name}."
         )
     for position in _classes_at_stake(answers)[:_MAX_CLASSES]:

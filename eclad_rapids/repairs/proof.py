@@ -16,7 +16,7 @@ from eclad_rapids.images.previews import preview_of_levels
 from eclad_rapids.methods.base.engine import network_for
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.plan import Plan
-from eclad_rapids.repairs.answers import Answers, Example, experiments_on
+from eclad_rapids.repairs.answers import Answers, Example, answers_by_target, experiments_on
 from eclad_rapids.repairs.causes import Cause
 from eclad_rapids.repairs.edits import Edit, counterfactuals
 from eclad_rapids.repairs.masked_images import MaskedImages, Scenes
@@ -29,17 +29,18 @@ class Answerer:
 
     def __init__(self, module: nn.Module, plan: Plan, device: Device) -> None:
         self.device = device
+        self.task = plan.task
         self.batching = Batching(device, default_batch_size(device.kind, plan.n_pixels))
         with device.computing():
             self._network = network_for(module, plan, device.torch)
 
     @retry_on_out_of_memory
-    def top_outputs(self, versions: torch.Tensor) -> np.ndarray:
-        """Return the (version, image) answers for (version, image, y, x, channel) pixels."""
-        pixels = versions.flatten(0, 1)
+    def answers(self, versions: torch.Tensor) -> np.ndarray:
+        """Return the head's answers for (version, image, y, x, channel) pixels, a row for each."""
+        pixels, network = versions.flatten(0, 1), self._network
         parts = slices(len(pixels), self.batching.batch_size)
-        logits = [self._network.forward(pixels[p], differentiate=False).logits for p in parts]
-        return torch.cat(logits).argmax(dim=1).view(versions.shape[:2]).cpu().numpy()
+        logits = torch.cat([network.forward(pixels[p], differentiate=False).logits for p in parts])
+        return network.head.answers(logits).unflatten(0, versions.shape[:2]).cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -58,20 +59,25 @@ class Proof:
         """Show the old and the new model every version of each image."""
         images = self.images
         answerers = [Answerer(copy.deepcopy(module), self.plan, device) for module in modules]
-        pictured = _rows_to_picture(images.classes, self.causes)
+        pictured = _rows_to_picture(self.plan, images, self.causes)
         parts = slices(len(images), _EDITED_AT_ONCE)
         read = images.read_ahead([images.positions[part] for part in parts], device)
         outputs, examples = [], []
         for part, scenes in track(zip(parts, read, strict=True), "Testing the repair", len(parts)):
             with device.computing():
                 versions = self._versions(scenes.on(device), part.start)
-            outputs.append([answerer.top_outputs(versions) for answerer in answerers])
+            outputs.append([answerer.answers(versions) for answerer in answerers])
             for row in pictured[(pictured >= part.start) & (pictured < part.stop)].tolist():
                 shown = map(preview_of_levels, versions[:, row - part.start].cpu().numpy())
                 name = images.source.names[images.positions[row]]
                 examples.append(Example(row, name, np.stack(list(shown))))
-        top = np.concatenate(outputs, axis=2)
-        return Answers(self.plan, experiments_on(self.causes), images.classes, units, top, examples)
+        found, experiments = np.concatenate(outputs, axis=2), experiments_on(self.causes)
+        if images.source.labels is None:
+            return Answers(
+                self.plan, experiments, images.classes, units, found[..., 0].astype(int), examples
+            )
+        labels = images.source.labels[images.positions]
+        return answers_by_target(self.plan, experiments, labels, units, found, examples)
 
     def _versions(self, scenes: Scenes, first_row: int) -> torch.Tensor:
         """Return some images as they are, and with and without the causes of each experiment.
@@ -87,7 +93,7 @@ class Proof:
         return torch.stack(versions)
 
 
-def _rows_to_picture(classes: np.ndarray, causes: Sequence[Cause]) -> np.ndarray:
+def _rows_to_picture(plan: Plan, images: MaskedImages, causes: Sequence[Cause]) -> np.ndarray:
     """Return the first image of each cued class and of another, whatever the models make of it."""
-    sides = (classes == cause.cued_class for cause in causes)
+    sides = (images.are_of(plan.task, cause.cued_class) for cause in causes)
     return np.unique([(is_cued.argmax(), is_cued.argmin()) for is_cued in sides])

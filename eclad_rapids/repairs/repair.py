@@ -75,7 +75,8 @@ def repair(options: RepairOptions) -> Repair:
     weights = NewWeights(Path(options.out).absolute(), old, run, overwrite=options.overwrite)
     plan, seed, copy_of_old = run.plan, options.seed, partial(copy.deepcopy, old.module)
     with closing(open_device(choose_device(options.device), plan.settings.precision)) as device:
-        division = divide_images(run, old.images, options, most_images(options), device)
+        cued = [cause.cued_class for cause in causes]
+        division = divide_images(run, old.images, cued, options, most_images(options), device)
         train, test = (_with_masks(run, causes, old, part, device) for part in division)
         edits = edits_for(plan, causes, [train], device, seed)
         causes, edits, remarks = without_side_effects(plan, causes, edits, copy_of_old, device)
@@ -137,12 +138,13 @@ def _record(
         }
         for cause in causes
     ]
+    labels = train.source.classes if train.source.labels is None else train.source.labels
     return {
         "removed": removed,
         "run": run.store.identity,
         "training": schedule._asdict() | {"images": len(train.positions)},
         "trained_on": train.digests.tolist(),
-        "labels": hashlib.sha256(train.source.classes[train.positions].tobytes()).hexdigest(),
+        "labels": hashlib.sha256(labels[train.positions].tobytes()).hexdigest(),
         "outcome": None,
     }
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.repairs.answers import Answers
-from eclad_rapids.repairs.outcome import REPAIRED, UNUSED
+from eclad_rapids.repairs.conclusions import REPAIRED, UNUSED
 
 
 def check_store_of(weights: Path) -> Path:
@@ -40,7 +40,9 @@ class Repair:
     accuracy : pandas.DataFrame
         The accuracy `before` and `after` on that many `images` of each `class`, with 95% intervals
         in the columns that end in `_low` and `_high`. The images' `version` is "unedited", or is
-        "with" or "without" what was `removed`.
+        "with" or "without" what was `removed`. A multi-label model has two classes for each label,
+        such as "crack" and "not crack". For a regressor, this is the share of images that are put
+        on the right side of the mean, and `findings` has the errors.
     reliance : pandas.DataFrame
         The same for the size of the difference between the accuracy with it and without it.
     check : Audit

@@ -91,7 +91,11 @@ def _sway(answerer: Answerer, edit: Edit) -> float:
         counterfactuals([edit], _some(edit.lacking), _generator(), is_given)
         for is_given in (True, False)
     ]
-    given, removed = answerer.top_outputs(torch.stack(versions))
+    answers = answerer.answers(torch.stack(versions))
+    if not answerer.task.is_exclusive:
+        with_it, without_it = (answers > 0).mean(axis=1)
+        return float(abs(with_it - without_it).max())
+    given, removed = answers[..., 0]
     return max(float((given == output).mean() - (removed == output).mean()) for output in given)
 
 

@@ -2,9 +2,6 @@
 
 from typing import Any
 
-from scipy.special import expit
-
-from eclad_rapids._formatting import percent
 from eclad_rapids.audits.results import SECTION, Audit
 from eclad_rapids.report import pictures
 from eclad_rapids.runs.stored_run import StoredRun
@@ -18,6 +15,13 @@ _CAPTIONS = (  # along the store's `variant` axis
     "Pasted in",
     "Sham: pasted from its own class",
 )
+_CAPTIONS_WITHOUT = (*_CAPTIONS[:3], "Another image", "Pasted in", "Sham: pasted from a like image")
+
+
+def reading_of(run: StoredRun, name: str, odds: float) -> dict[str, str]:
+    """Return what a caption says of the model's answer: what it is `about`, and its `chance`."""
+    position = run.plan.class_names.index(name) if run.plan.task.targets else 0
+    return dict(zip(("about", "chance"), run.plan.task.reading(position, name, odds), strict=True))
 
 
 def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
@@ -29,7 +33,7 @@ def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
         shortcut_rows = shortcuts.reset_index().to_dict("records")[:_MAX_ROWS]
     strongest = audit.confounders.drop_duplicates("column").head(_MAX_COLUMNS)
     return run.attributes[SECTION] | {
-        "splits": _split_rows(audit),
+        "splits": _split_rows(audit) if run.plan.task.has_accuracy else [],
         "shortcuts": shortcut_rows,
         "pictures": [] if shortcuts is None else _evidence_pictures(run),
         "concepts": audit.concepts.reset_index().to_dict("records")[:_MAX_ROWS],
@@ -60,15 +64,10 @@ def pair_pictures(run: StoredRun) -> dict[int, list[dict[str, Any]]]:
     for concept, pixels, mask, odds in zip(*arrays, strict=True):
         drawn = [pictures.outlined(pixels[0], mask > 0), *pixels[1:]]
         name = run.plan.class_names[experiments.at[concept, "tested_class"]]
+        captions = _CAPTIONS if run.plan.task.is_exclusive else _CAPTIONS_WITHOUT
         found[int(concept)] = [
-            {
-                "caption": caption,
-                "src": pictures.jpeg_uri(picture),
-                "probability": float(probability),
-                "chance": percent(probability),
-                "about": name,
-            }
-            for caption, picture, probability in zip(_CAPTIONS, drawn, expit(odds), strict=True)
+            {"caption": caption, "src": pictures.jpeg_uri(picture)} | reading_of(run, name, value)
+            for caption, picture, value in zip(captions, drawn, odds.tolist(), strict=True)
         ]
     return found
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.models.tasks import EMBEDDING
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
 
@@ -16,7 +17,8 @@ _MAX_NOTED = 200
 
 def unsure_answers(run: StoredRun) -> np.ndarray:
     """Say for each image whether the model is right, but with little confidence."""
-    return ~run.is_wrong() & (run.confidence() < UNSURE_BELOW)
+    is_probability = run.plan.task.name != EMBEDDING  # A cosine has no such threshold.
+    return ~run.is_wrong() & (run.confidence() < UNSURE_BELOW) & is_probability
 
 
 def class_examples(
@@ -30,7 +32,7 @@ def class_examples(
     per_class = int(np.clip(_CLASS_EXAMPLES // run.plan.n_classes, 1, _MAX_PER_CLASS))
     wanted = np.array([[*each, *[-1] * per_class][:per_class] for each in concepts_of_class])
     areas = _areas_of(run, wanted[classes])
-    candidates = np.flatnonzero(is_available)
+    candidates = np.flatnonzero(is_available & (classes >= 0))
     chosen: list[list[int]] = [[] for _ in concepts_of_class]
     groups = list(pd.Series(candidates).groupby(classes[candidates]))
     for position, members in groups[:_CLASS_EXAMPLES]:

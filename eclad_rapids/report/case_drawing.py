@@ -66,6 +66,12 @@ def outline_path(mask: np.ndarray) -> str:
     return path
 
 
+def found_path(found: np.ndarray, room: int) -> str:
+    """Outline each class in a map of what the model finds, unless that takes too much room."""
+    path = "".join(outline_path(found == k) for k in np.unique(found[found >= 0]))
+    return path if len(path) <= _OUTLINE_SHARE * room / 2 else ""
+
+
 def _label_place(mask: np.ndarray) -> tuple[float, float, bool]:
     """Place a label just above a mask's largest piece, or else just below it, or else inside it.
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from eclad_rapids._formatting import records
+from eclad_rapids._formatting import percent, quantity, records
 from eclad_rapids.comparison.concepts import GAINED, LOST, STRONGER
 from eclad_rapids.comparison.results import DOCUMENT, PAGE, Comparison
 from eclad_rapids.errors import InputError
@@ -31,7 +31,7 @@ def write_comparison_page(result: Comparison) -> None:
     first, second = result._runs
     concepts = records(result.concepts)
     changed = [row for row in concepts if row["change"]]
-    overall, *by_class = records(result.accuracy)
+    overall, by_class = records(result.accuracy[:1]), records(result.accuracy[1:])
     by_class.sort(key=lambda row: -abs(row["accuracy_b"] - row["accuracy_a"]))
     page = render(
         "comparison.html",
@@ -42,7 +42,9 @@ def write_comparison_page(result: Comparison) -> None:
         pictured=[_pictured(row, result) for row in changed[:_MAX_PICTURED]],
         concepts=concepts[:_MAX_ROWS],
         findings=records(result.findings),
-        accuracy=[overall, *by_class[:_MAX_ROWS]],
+        errors=records(result.errors),
+        shown=quantity if first.plan.task.targets else percent,
+        accuracy=[*overall, *by_class[:_MAX_ROWS]],
         images=list(_changed_images(result)),
     )
     write_page(result.folder / PAGE, page)

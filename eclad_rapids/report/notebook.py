@@ -26,6 +26,7 @@ from eclad_rapids.report.tiles import typical_tiles
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.explanation import Explanation
 from eclad_rapids.runs.outcomes import EXPERIMENTS
+from eclad_rapids.runs.performance import performance_sentence
 from eclad_rapids.runs.regions import masks_of
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.scores.results import Consistency, Fairness
@@ -52,10 +53,13 @@ def run_html(run: StoredRun) -> str:
         (run.review.title(row["number"]), row["importance"], percent(row["area"]), row["headline"])
         for row in ranking_rows(run, run.n_concepts)
     ]
-    facts = (
-        f"The model is right on {percent(run.accuracy)} of {run.plan.n_images:,} images in "
-        f"{run.plan.n_classes:,} classes. The concepts were found by {run.traits.title}."
-    )
+    facts = performance_sentence(run.plan, run.answers)
+    if run.plan.task.has_accuracy:
+        facts = (
+            f"The model is right on {percent(run.accuracy)} of {run.plan.n_images:,} images in "
+            f"{run.plan.n_classes:,} classes."
+        )
+    facts += f" The concepts were found by {run.traits.title}."
     sentences = filter(None, [facts, wording.no_local_evidence(run), *run.attributes["warnings"]])
     table = pd.DataFrame(rows, columns=["concept", "importance", "area", "meaning"])
     return _html(f"Run {run.path.name}", sentences, table, run_figure(run, _PICTURED))
@@ -110,12 +114,16 @@ def _concepts_in(explanation: Explanation) -> list[int]:
     return [concept for concept in explanation._ranking.tolist() if explanation.area[concept] > 0]
 
 
+def _answer_phrase(explanation: Explanation) -> str:
+    return f"answers “{explanation.predicted}”" if explanation.predicted else "gives no class"
+
+
 def explanation_html(explanation: Explanation) -> str:
     rows = [
         (explanation._review.title(concept), percent(explanation.area[concept]))
         for concept in _concepts_in(explanation)
     ]
-    sentences = [f"The model answers “{explanation.predicted}”."]
+    sentences = [f"The model {_answer_phrase(explanation)}."]
     if explanation.novel_area:
         sentences.append(f"{percent(explanation.novel_area)} of the image is novel.")
     table = pd.DataFrame(rows, columns=["concept", "area"])
@@ -134,7 +142,7 @@ def explanation_figure(explanation: Explanation, top: int) -> Figure:
         case = preview_picture(blank if source is None else source, window)
     colours = pictures.concept_colours(explanation._ranking) / 255
     titles = [explanation._review.title(concept) for concept in concepts]
-    heading = f"{explanation.name}: the model answers “{explanation.predicted}”"
+    heading = f"{explanation.name}: the model {_answer_phrase(explanation)}"
     fonts = ChartFonts([*titles, heading])
     with charts.new_figure(9, 4, fonts) as figure:
         figure.suptitle(fonts.legible(heading))

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from eclad_rapids._formatting import percent
+from eclad_rapids._formatting import figure, percent
 from eclad_rapids.audits.results import SECTION
+from eclad_rapids.models.tasks import EMBEDDING
 from eclad_rapids.report import pictures
 from eclad_rapids.report.case_choice import choose_cases, class_examples, unsure_answers
-from eclad_rapids.report.case_drawing import draw_case
+from eclad_rapids.report.case_drawing import draw_case, found_path
 from eclad_rapids.report.case_pictures import CasePictures
+from eclad_rapids.report.task_words import class_facts, page_words
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.examples import WHOLE_IMAGE
 from eclad_rapids.runs.review_draft import MAX_NAME_LENGTH
@@ -54,6 +56,7 @@ class PageData:
             "reviewStep": f"{len(history)} {history[-1]['time']}" if history else "",
             "file": file,
             "command": shlex.join(["eclad", "review", str(run.path), "--from", file]),
+            "words": page_words(run.plan.task),
             "maxNameLength": MAX_NAME_LENGTH,
             "grid": list(run.plan.preprocessing.size),
             "colours": list(
@@ -85,7 +88,11 @@ class PageData:
         return {
             "number": concept,
             "headline": wording.headline(summary, concept),
-            "details": f"Importance {summary.importance[concept]:z.2f}. "
+            "details": (
+                f"Importance {summary.importance[concept]:z.2f}. "
+                if summary.task.has_answers
+                else ""
+            )
             + wording.details(summary, concept),
             "areas": ", ".join(areas),
             "matters": bool(summary.matters(concept)),
@@ -104,8 +111,7 @@ class PageData:
     def _classes(self, found: StoredRun, examples: list[list[int]]) -> list[dict[str, Any]]:
         """Describe the classes. Those of the first concepts come first."""
         run, names = self._run, self._summary.class_names
-        sizes = self._summary.class_sizes
-        errors = np.bincount(run.classes(), run.is_wrong(), len(names))
+        facts = class_facts(run)
         without_evidence = set(run.no_local_evidence)
         parts: dict[int | None, list[int]] = {}
         for part in run.review.merges:
@@ -114,8 +120,7 @@ class PageData:
         rows = [
             {
                 "name": name,
-                "images": int(sizes[k]),
-                "accuracy": percent(1 - errors[k] / sizes[k]),
+                "facts": facts[k],
                 "concepts": self._concepts_of_class[k] + parts.get(k, []),
                 "examples": examples[k],
                 "hasNoEvidence": name in without_evidence,
@@ -129,29 +134,36 @@ class PageData:
 
     def _describe_cases(self, images: np.ndarray) -> list[dict[str, Any]]:
         run, store = self._run, self._run.store
-        names, predicted = store.read("image_name"), store.read("predicted_class")
-        classes, confidence, is_wrong = run.classes(), run.confidence(), run.is_wrong()
+        names, confidence, is_wrong = store.read("image_name"), run.confidence(), run.is_wrong()
+        labels, answers = run.answers.label_texts(images), run.answers.answer_texts(images)
+        task, groups = run.plan.task, run.groups()[images].tolil().rows
+        shown = figure if task.name == EMBEDDING else percent
         sizes, splits, concepts = store.read("image_size"), run.splits(), self._concepts_in(images)
         behind = np.full(len(names), -1)
         if run.attributes.get(SECTION):
             behind = store.read(f"{SECTION}/error_concept")
         explained = store.read("evidence_class") if run.traits.has_evidence_maps else None
+
+        def named(classes: Any) -> list[str]:
+            return [run.plan.class_names[k] for k in np.ravel(classes).tolist() if k >= 0]
+
         outcomes = np.select([is_wrong, unsure_answers(run)], ["wrong", "unsure"], "right")
         return [
             {
                 "id": i,
                 "name": str(names[i]),
-                "label": run.plan.class_names[classes[i]],
-                "predicted": run.plan.output_name(int(predicted[i])),
-                "confidence": None if np.isnan(confidence[i]) else percent(confidence[i]),
+                "label": (labels[row] or "no label") if task.is_labelled else None,
+                "groups": named(groups[row]),
+                "predicted": (answers[row] or "nothing") if task.has_answers else None,
+                "confidence": None if np.isnan(confidence[i]) else shown(confidence[i]),
                 "outcome": str(outcomes[i]),
                 "split": None if splits is None else splits.iloc[i] or "(empty)",
                 "ownSize": sizes[i][::-1].tolist(),
                 "concepts": concepts[i],
                 "behind": None if behind[i] < 0 else run.review.whole(int(behind[i])),
-                "evidenceFor": None if explained is None else run.plan.class_names[explained[i]],
+                "evidenceFor": None if explained is None else "” and “".join(named(explained[i])),
             }
-            for i in images.tolist()
+            for row, i in enumerate(images.tolist())
         ]
 
     def _concepts_in(self, images: np.ndarray) -> dict[int, list[int]]:
@@ -175,11 +187,18 @@ class PageData:
         def draw_block(block: int) -> None:
             here, rows = images[run.plan.indices_in_block(block, images)], run.plan.rows(block)
             maps = run.store.read("evidence", rows) if run.traits.has_evidence_maps else None
+            is_spatial = run.plan.task.is_spatial
+            found = dict(zip(here, run.found_classes(here), strict=True)) if is_spatial else {}
             for image, regions in run.regions_of(here):
                 if (picture := self.pictures.picture(image)) is not None:
                     evidence = None if maps is None else maps[image - rows.start]
                     case = by_image[image]
-                    case |= draw_case(picture, regions, case["concepts"], evidence, each)
+                    path = found_path(found[image], each) if is_spatial else ""
+                    case |= draw_case(
+                        picture, regions, case["concepts"], evidence, each - len(path)
+                    )
+                    if path:
+                        case["found"] = path
 
         with ThreadPoolExecutor(_THREADS) as threads:
             list(threads.map(draw_block, run.plan.blocks_holding(images)))

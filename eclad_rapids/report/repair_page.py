@@ -31,7 +31,8 @@ def repair_page(result: Repair) -> str:
         "repair.html",
         result=result,
         classes=classes,
-        n_classes=answers.plan.n_classes,
+        n_classes=len(answers.class_names),
+        measure=answers.measure.capitalize(),
         unedited=records(accuracy[accuracy["removed"].isna()]),
         experiments=experiments,
         settings=as_text({"new_weights": result.weights} | result._settings),
@@ -40,32 +41,35 @@ def repair_page(result: Repair) -> str:
 
 def classes_to_show(result: Repair) -> list[str]:
     """Return all classes, or of many the cued ones and those on which a cause has most effect."""
-    names = result._answers.plan.class_names
+    names = result._answers.class_names
     if len(names) <= _MAX_CLASSES:
         return list(names)
-    cued = [names[experiment.cued_class] for experiment in result._answers.experiments]
+    cued = [
+        names[result._answers.cued_class(experiment)] for experiment in result._answers.experiments
+    ]
     ranked = result.reliance.sort_values(["after", "before"], ascending=False)["class"]
     return list(dict.fromkeys([*cued, *ranked]))[:_MAX_CLASSES]
 
 
 def _examples(answers: Answers, experiment: Experiment) -> list[dict[str, Any]]:
     """Return three versions each of an image of the cued class and of another class."""
-    names, plan = answers.version_names(experiment), answers.plan
+    names, cued = answers.version_names(experiment), answers.cued_class(experiment)
     versions = {"unedited": UNEDITED} | {names[k]: v for k, v in experiment.versions.items()}
-    is_cued = answers.classes == experiment.cued_class
+    is_cued = answers.classes[[answers.row_of(i, cued) for i in range(answers.n_images)]] == cued
     shown = []
-    for row in (np.argmax(is_cued), np.argmin(is_cued)):
-        (example,) = (each for each in answers.examples if each.row == row)
+    for image in (int(np.argmax(is_cued)), int(np.argmin(is_cued))):
+        (example,) = (each for each in answers.examples if each.row == image)
+        row = answers.row_of(image, cued)
         for caption, version in versions.items():
             shown.append(
                 {
                     "src": jpeg_uri(example.pixels[version], 88),
                     "name": example.name,
-                    "class": plan.class_names[answers.classes[row]],
+                    "class": answers.class_names[answers.classes[row]],
                     "caption": caption,
                     "answers": [
                         (
-                            plan.output_name(answers.top[m, version, row]),
+                            answers.answer_text(m, version, row),
                             answers.is_right[m, version, row],
                         )
                         for m in (BEFORE, AFTER)

@@ -15,12 +15,13 @@ from eclad_rapids.report.page_data import PageData
 from eclad_rapids.report.pages import as_text, render, script_values
 from eclad_rapids.report.verdict_section import verdict_values
 from eclad_rapids.runs import wording
+from eclad_rapids.runs.performance import TITLES, cell_text, performance_table
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.validation.results import Correctness, Validation, read_validation
 
 _PAGE_BYTES, _BYTES_PER_FURTHER_CASE = 14_900_000, 50_000
 _MIN_PICTURE_BYTES = 4_000_000  # for all cases, even if the text alone fills the page
-_MAX_ACCURACY_ROWS, _MAX_RANKED = 12, 50
+_MAX_PERFORMANCE_ROWS, _MAX_RANKED = 12, 50
 
 
 def run_page(run: StoredRun, cases: int, data: Any) -> str:
@@ -48,9 +49,6 @@ def score_rows(validation: Validation) -> dict[str, Correctness]:
 
 def _values(run: StoredRun, pairs: dict[int, Any]) -> dict[str, Any]:
     """Return the values for the parts of the page that need no script."""
-    accuracy = run.images().groupby("class", sort=False)["correct"].agg(["size", "mean"])
-    if len(accuracy) > _MAX_ACCURACY_ROWS:
-        accuracy = accuracy.nsmallest(_MAX_ACCURACY_ROWS, "mean")
     audit, summary = read_audit(run.path), run.merged.summary
     return {
         "verdict": verdict_values(run, audit, pairs),
@@ -64,14 +62,28 @@ def _values(run: StoredRun, pairs: dict[int, Any]) -> dict[str, Any]:
         "n_classes": run.plan.n_classes,
         "n_concepts": len(summary.ranking),
         "n_measured": run.n_concepts,
-        "accuracy": run.accuracy,
-        "class_accuracy": list(accuracy.itertuples(name=None)),
+        "task": run.plan.task,
+        "accuracy": run.accuracy if run.plan.task.has_accuracy else None,
+        "performance": _performance(run),
         "unsure_below": UNSURE_BELOW,
         "concepts": ranking_rows(run, _MAX_RANKED),
         "is_tested": summary.experiments is not None,
         "validation": _validation(run),
         "settings": _settings(run),
     }
+
+
+def _performance(run: StoredRun) -> dict[str, Any]:
+    """Return the titles and the rows of the table of how well the model does."""
+    table, task = performance_table(run.plan, run.answers), run.plan.task
+    first = "Output" if task.targets else task.noun.capitalize()
+    if len(table) > _MAX_PERFORMANCE_ROWS and task.is_labelled:
+        table = table.nsmallest(_MAX_PERFORMANCE_ROWS, table.columns[-1])
+        first = "Least accurate classes" if task.has_accuracy else "The weakest"
+    elif len(table) > _MAX_PERFORMANCE_ROWS:
+        table, first = table.nlargest(_MAX_PERFORMANCE_ROWS, "images"), "The most common"
+    rows = [(name, *map(cell_text, table.columns, row)) for name, row in table.iterrows()]
+    return {"titles": [first, *(TITLES[column] for column in table)], "rows": rows}
 
 
 def ranking_rows(run: StoredRun, limit: int) -> list[dict[str, Any]]:
@@ -86,10 +98,10 @@ def ranking_rows(run: StoredRun, limit: int) -> list[dict[str, Any]]:
                 "number": concept,
                 "colour": pictures.hex_colour(colours[concept]),
                 "importance": importance,
-                "area": np.average(summary.area[concept], weights=summary.class_sizes),
+                "area": summary.overall.area[concept],
                 "headline": wording.headline(summary, concept),
                 "effect": effect,
-                "bar": abs(importance) if effect is None else np.nan_to_num(effect).clip(0, 1),
+                "bar": np.nan_to_num(abs(importance) if effect is None else effect).clip(0, 1),
             }
         )
     return rows

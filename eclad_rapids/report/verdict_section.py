@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
+from scipy.special import logit
+
 from eclad_rapids.audits.findings.finding import (
     DOUBT,
     INCONCLUSIVE,
@@ -16,6 +18,7 @@ from eclad_rapids.audits.findings.review import subject_of
 from eclad_rapids.audits.results import SECTION, Audit
 from eclad_rapids.audits.verdict import verdict_of, verdict_without_audit
 from eclad_rapids.report import pictures
+from eclad_rapids.report.audit_section import reading_of
 from eclad_rapids.runs.stored_run import StoredRun
 
 _LISTS = {
@@ -72,5 +75,8 @@ def _figures_by_topic(run: StoredRun) -> dict[str, list[dict[str, Any]]]:
     found = defaultdict(list)
     if rows := run.attributes[SECTION].get("figures"):
         for row, pixels in zip(rows, run.store.read(f"{SECTION}/figure_pixels"), strict=True):
-            found[row["topic"]].append(row | {"src": pictures.jpeg_uri(pixels)})
+            picture = {"caption": row["caption"], "src": pictures.jpeg_uri(pixels), "chance": None}
+            if row["probability"] is not None:
+                picture |= reading_of(run, row["about"], logit(row["probability"]))
+            found[row["topic"]].append(picture)
     return found

@@ -24,6 +24,7 @@ class Explanation:
         A file's path below the folder that holds all the images, or else the image's position.
     predicted : str
         The class with the highest output, or "output N" if that is none of the run's classes.
+        For other tasks it is the classes that are given, with | between them, or the values.
     area : pandas.Series
         The share of the model's input that each concept covers.
     importance : pandas.DataFrame or None

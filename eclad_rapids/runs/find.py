@@ -8,6 +8,7 @@ import pandas as pd
 from eclad_rapids._files import replacing, to_csv
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, did_you_mean, some_of
+from eclad_rapids.models.tasks import REGRESSION, Task
 from eclad_rapids.options.reviews import FindOptions
 from eclad_rapids.runs import mask_export
 from eclad_rapids.runs.stored_run import StoredRun
@@ -60,14 +61,20 @@ def _ranked_table(run: StoredRun, options: FindOptions, concept: int | None) -> 
 
 def _is_wanted(run: StoredRun, options: FindOptions) -> np.ndarray:
     """Say for each image whether it passes the filters other than the concept."""
-    plan, predicted = run.plan, run.store.read("predicted_class")
+    plan, task = run.plan, run.plan.task
     is_wanted = np.ones(plan.n_images, bool)
+    _refuse_filters_beyond_task(task, options)
     if options.class_ is not None:
-        is_wanted &= run.classes() == _position("--class", options.class_, list(plan.class_names))
-    if options.predicted is not None:
+        position = _position("--class", options.class_, list(plan.class_names))
+        is_wanted &= run.groups()[:, [position]].toarray()[:, 0] > 0
+    if options.predicted is not None and task.is_exclusive:
+        predicted = run.store.read("predicted_class")
         outputs = sorted({*plan.class_outputs, *predicted.tolist()})
         names = [plan.output_name(output) for output in outputs]
         is_wanted &= predicted == outputs[_position("--predicted", options.predicted, names)]
+    elif options.predicted is not None:
+        position = _position("--predicted", options.predicted, list(plan.class_names))
+        is_wanted &= run.answers.given()[:, [position]].toarray()[:, 0] > 0
     if options.split is not None:
         if (splits := run.splits()) is None:
             raise InputError("The run has no splits. Extract from a manifest with a column split.")
@@ -84,6 +91,14 @@ def _is_wanted(run: StoredRun, options: FindOptions) -> np.ndarray:
             raise InputError(f"--min-confidence {low} is above --max-confidence {high}. Swap them.")
         is_wanted &= (low <= confidence) & (confidence <= high)
     return is_wanted
+
+
+def _refuse_filters_beyond_task(task: Task, options: FindOptions) -> None:
+    has_limit = options.min_confidence is not None or options.max_confidence is not None
+    if options.wrong and not task.is_labelled:
+        raise InputError(f"--wrong does not apply to a run of {task.title}. Drop it.")
+    if has_limit and (task.name == REGRESSION or not task.has_answers):
+        raise InputError(f"A run of {task.title} has no confidence to set a limit on. Drop that.")
 
 
 def _position(option: str, name: str, known: list[str]) -> int:

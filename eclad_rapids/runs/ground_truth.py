@@ -41,13 +41,10 @@ def find_masks(
             f"--unmasked takes {some_of(run.plan.class_names)}, not {some_of(unknown)}."
         )
     table = run.images()
-    root = run.attributes["data"]["root"]
-    given_folder = None if masks is None else Path(masks)
-    data_folder = None if root is None else Path(root)
-    folder = mask_folder(given_folder, data_folder)
+    folder = mask_folder(None if masks is None else Path(masks), run.image_root)
     chosen = table.iloc[images]
     images_here = set(table["name"]) if _holds_the_images(folder, run, table["name"]) else set()
-    names, classes = chosen["name"].tolist(), chosen["class"].tolist()
+    names, classes = chosen["name"].tolist(), run.answers.label_texts(images).tolist()
     files = match_masks(folder, names, classes, images_here, unmasked, some_suffice=some_suffice)
     sizes, windows = (run.store.read(name)[images] for name in ("image_size", "image_window"))
     if np.isnan(windows).any():
@@ -80,12 +77,17 @@ def _read_manifest(path: Path) -> tuple[dict[int, str], set[int]]:
 
 
 def read_legend(
-    folder: Path, mask_type: str, important: Collection[int] | None, each: Iterable[set[int]]
+    folder: Path,
+    mask_type: str,
+    important: Collection[int] | None,
+    each: Iterable[set[int]],
+    *,
+    all_matter: bool = False,
 ) -> MaskLegend:
     """Work out what the values in the masks mean.
 
     `each` yields sets of the pixel values in the masks. It is read only if no manifest describes
-    them.
+    them. With `all_matter`, every value but 0 is important by default.
     """
     important = None if important is None else set(np.ravel(list(important)).tolist())
     is_synthetic = folder.name == "components" and (folder.parent / PRIMITIVES_FILE).is_file()
@@ -102,7 +104,7 @@ def read_legend(
         require_known(important or (), [0, 1])
         return MaskLegend(max(levels), {1: "marked region"}, important or {1})
     log.info("Reading %s as label maps of %s", folder, some_of(sorted(levels), 12))
-    if not important and len(levels - {0}) > 1:
+    if not (important or all_matter) and len(levels - {0}) > 1:
         raise InputError(
             f"The masks hold the primitives {some_of(sorted(levels), 12)}. "
             "Say which of them decide the class, for example --important 1,2."

@@ -58,6 +58,12 @@ def as_labels(regions: np.ndarray, ranking: np.ndarray) -> np.ndarray:
     return labels
 
 
+def region_classes(evidence_classes: np.ndarray, n_regions: int) -> np.ndarray:
+    """Return the class of each (image, region) of the evidence method, from its images' classes."""
+    slots = evidence_classes.reshape(len(evidence_classes), -1)
+    return slots.repeat(n_regions // slots.shape[1], axis=1)
+
+
 def no_concept(dtype: np.dtype) -> int:
     """Return the label of a pixel that has no concept: the largest value of the type."""
     return int(np.iinfo(dtype).max)

@@ -18,6 +18,7 @@ from eclad_rapids.options.signatures import method_takes_options
 from eclad_rapids.runs.examples import dimmed
 from eclad_rapids.runs.explanation import Explanation
 from eclad_rapids.runs.find import find_images
+from eclad_rapids.runs.performance import performance_table
 from eclad_rapids.runs.regions import merge_regions
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store import dense
@@ -99,7 +100,7 @@ class Run:
         n_concepts = self._stored.n_concepts - len(self._stored.review.merges)
         return (
             f"<Run {self.path}: {n_concepts} concepts, {plan.n_images} images, "
-            f"{plan.n_classes} classes>"
+            f"{f'{plan.n_classes} classes' if plan.task.has_accuracy else plan.task.name}>"
         )
 
     def _repr_html_(self) -> str:
@@ -141,8 +142,16 @@ class Run:
         return self._stored.settings
 
     @property
+    def task(self) -> str:
+        """What the model does, such as "classification" or "detection"."""
+        return self._stored.plan.task.name
+
+    @property
     def class_names(self) -> list[str]:
-        """The names of the data's classes, in the order of the `class` axis."""
+        """The names of the classes, in the order of the `class` axis.
+
+        A regressor has two for each output, such as "higher age" and "lower age".
+        """
         return list(self._stored.plan.class_names)
 
     @property
@@ -204,13 +213,33 @@ class Run:
         suffix `_manifest`. Last come `predicted_name`, which can be compared with `class`, and
         `confidence`, the prediction's probability. If the manifest uses either name, the model's
         column gets the suffix `_model`.
+
+        Images without labels have no `class` or `correct`. Where an image can have several
+        classes, their names are joined by |, and `probability[class]` takes the place of
+        `predicted`. A regressor has a column of labels for each target, and then
+        `predicted[target]` and `error[target]`.
         """
         return self._stored.images()
 
     @property
     def accuracy(self) -> float:
-        """The share of images whose class is the highest of all the model's outputs."""
+        """The share of images whose class is the highest of all the model's outputs.
+
+        Only a classifier's run on labelled images has one. Any other raises InputError.
+        """
         return self._stored.accuracy
+
+    @property
+    def performance(self) -> pd.DataFrame:
+        """A table of how well the model does, with the number of `images` of each class or target.
+
+        A classifier has `accuracy`, and an embedding the share of images that lie `nearest` to
+        their own class's mean. A regressor has `mae`, its mean absolute error, and `r2`. The other
+        tasks have how often a class is `given`, its `precision`, `recall` and `auc`. Without
+        labels, a class's images are those that the model gives it, and a regressor has the `mean`
+        and the `std` of its outputs.
+        """
+        return performance_table(self._stored.plan, self._stored.answers)
 
     @method_takes_options(FindOptions)
     def find(self, options: FindOptions) -> pd.DataFrame:
@@ -296,6 +325,8 @@ class Run:
     def evidence(self) -> da.Array:
         """Return each image's evidence map, for the class that the model gives it.
 
+        If it gives several, this is the largest of their maps.
+
         Returns
         -------
         dask.array.Array
@@ -330,6 +361,9 @@ class Run:
             Of the same shape as `lads()`.
         """
         self._require_descriptors()
+        task = self._stored.plan.task
+        if not task.has_answers:
+            raise InputError(f"A run of {task.title} has no score, and so no gradients.")
         if not self._stored.plan.stores_gradients:
             raise InputError(
                 "This run was scored in forward mode, which computes no gradients. "
@@ -339,7 +373,9 @@ class Run:
         if class_ not in names and class_ not in range(len(names)):
             raise InputError(f"No class {class_!r}. Give one of {some_of(names)}, or its position.")
         position = names.index(class_) if isinstance(class_, str) else int(class_)
-        return dense.upsampled(self._stored.store, "gradients", self.layers, position)
+        target, is_lower = divmod(position, 2) if task.targets else (position, False)
+        gradients = dense.upsampled(self._stored.store, "gradients", self.layers, target)
+        return -gradients if is_lower else gradients
 
     def _method_has_no(self, what: str) -> InputError:
         method = self._stored.plan.settings.method

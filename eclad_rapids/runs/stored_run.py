@@ -13,14 +13,16 @@ from scipy import sparse
 from eclad_rapids._files import StrPath
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images.splits import split_column
+from eclad_rapids.images.windows import resize_labels
 from eclad_rapids.pipeline.settings import settings_in_use
+from eclad_rapids.runs.answers import Answers, answers_of
 from eclad_rapids.runs.examples import Examples
 from eclad_rapids.runs.layout import Layout
 from eclad_rapids.runs.outcomes import read_outcomes
 from eclad_rapids.runs.regions import merge_regions, merge_totals
 from eclad_rapids.runs.review import Review
 from eclad_rapids.runs.schema import read_plan
-from eclad_rapids.runs.summary import Summary, is_present
+from eclad_rapids.runs.summary import Overall, Summary, is_present
 from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import Store
 
@@ -70,44 +72,51 @@ class StoredRun:
     def settings(self) -> dict[str, Any]:
         """The options that decided the result."""
         layers = {"layers": [layer.name for layer in self.plan.layers]}
-        return settings_in_use(self.plan.settings) | self.plan.preprocessing.in_use() | layers
+        settings = settings_in_use(self.plan.settings) | self.plan.preprocessing.in_use() | layers
+        task = self.plan.task
+        if task.takes_min_confidence:
+            settings["min_confidence"] = task.min_confidence
+        return settings if task.has_accuracy else {"task": task.name} | settings
 
     @cached_property
     def n_concepts(self) -> int:
         """How many concepts the run has, which may differ from the number that was asked for."""
         return int(self.store.array("relative_importance").shape[0])
 
+    @cached_property
+    def answers(self) -> Answers:
+        return answers_of(self.store, self.plan)
+
     @property
     def accuracy(self) -> float:
+        self.require_accuracy()
         return float((~self.is_wrong()).mean())
 
+    def require_accuracy(self) -> None:
+        if not self.plan.task.has_accuracy:
+            raise InputError(
+                f"A run of {self.plan.task.title} has no accuracy. `Run.performance` has its own "
+                "measures."
+            )
+
     def classes(self) -> np.ndarray:
-        """Return each image's position along the `class` axis."""
-        return self.plan.class_positions(self.store.read("image_class"))
+        return self.answers.classes()
 
     def confidence(self) -> np.ndarray:
-        """Return each prediction's probability, which is NaN in runs of the first release."""
-        if "confidence" in self.store or "confidence" in self.attributes.get("arrays", ()):
-            return self.store.read("confidence")
-        return np.full(self.plan.n_images, np.nan)
+        return self.answers.confidence()
 
     def splits(self) -> pd.Series | None:
         """Return each image's split, if the manifest has that column."""
         return split_column(read_columns(self.store))
 
     def is_wrong(self) -> np.ndarray:
-        return self.store.read("predicted_class") != self.store.read("image_class")
+        return self.answers.is_wrong()
 
     def hardest_first(self) -> np.ndarray:
-        """Order the images: errors from the most confident down, then the others from the least."""
-        is_wrong, confidence = self.is_wrong(), np.nan_to_num(self.confidence())
-        return np.lexsort((np.where(is_wrong, -confidence, confidence), ~is_wrong))
+        return self.answers.hardest_first()
 
     def groups(self) -> sparse.csr_array:
-        """Return a sparse (image, class) matrix with a one at each image's class."""
-        n_images = self.plan.n_images
-        shape = (n_images, self.plan.n_classes)
-        return sparse.csr_array((np.ones(n_images), (np.arange(n_images), self.classes())), shape)
+        return self.answers.groups()
 
     def regions(self, rows: slice) -> np.ndarray:
         """Return the labels or the masks of some images, whichever the method has."""
@@ -132,6 +141,15 @@ class StoredRun:
             here = images[images // plan.block_size == block]
             parts.append(self.store.read(name, rows)[here - rows.start])
         return np.concatenate(parts)
+
+    def found_classes(self, images: np.ndarray) -> np.ndarray:
+        """Return the class that a segmenter or detector finds at each (image, y, x), or −1."""
+        return (
+            resize_labels(self.rows_of("found_class", images), self.plan.preprocessing.size).astype(
+                int
+            )
+            - 1
+        )
 
     def pixel_counts(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield runs of rows with their (image, concept) areas, a bounded number at a time."""
@@ -161,17 +179,25 @@ class StoredRun:
         groups = self.groups()
         class_sizes = groups.sum(axis=0)
         pixels, images = np.zeros((2, self.n_concepts, self.plan.n_classes))
+        anywhere = np.zeros((2, self.n_concepts))
         for rows, counts in self.pixel_counts():
+            present = is_present(counts, self.plan)
             pixels += (groups[rows].T @ counts).T
-            images += (groups[rows].T @ is_present(counts, self.plan)).T
-        presence = images / class_sizes
+            images += (groups[rows].T @ present).T
+            anywhere += counts.sum(axis=0) / self.plan.n_pixels, present.sum(axis=0)
+        presence = images / class_sizes.clip(1)
         support, columns = self.traits.read_scores(self.store, self.plan.class_names, presence)
+        importance = self.store.read("relative_importance")
+        if not self.plan.task.has_answers:
+            importance, support, columns = importance * np.nan, np.zeros_like(support), {}
         return Summary(
             traits=self.traits,
+            task=self.plan.task,
             class_names=self.plan.class_names,
             class_sizes=class_sizes,
-            importance=self.store.read("relative_importance"),
-            area=pixels / class_sizes / self.plan.n_pixels,
+            overall=Overall(self.plan.n_images, *anywhere / self.plan.n_images),
+            importance=importance,
+            area=pixels / class_sizes.clip(1) / self.plan.n_pixels,
             presence=presence,
             support=support,
             columns=columns,
@@ -182,19 +208,9 @@ class StoredRun:
 
     def images(self) -> pd.DataFrame:
         """Return the table that `Run.images` describes."""
-        read = self.store.read
-        predicted = read("predicted_class")
-        columns = {
-            "name": read("image_name").tolist(),
-            "class": np.array(self.plan.class_names, object)[self.classes()],
-            "predicted": predicted,
-            "correct": predicted == read("image_class"),
-        }
+        columns = {"name": self.store.read("image_name").tolist()} | self.answers.columns()
         manifest = read_columns(self.store).rename(columns={n: f"{n}_manifest" for n in columns})
-        added = {
-            "predicted_name": [self.plan.output_name(output) for output in predicted.tolist()],
-            "confidence": self.confidence(),
-        }
+        added = self.answers.last_columns()
         added = {f"{name}_model" if name in manifest else name: added[name] for name in added}
         return pd.DataFrame(columns | dict(manifest.items()) | added).rename_axis("image")
 

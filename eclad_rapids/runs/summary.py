@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from eclad_rapids.models.tasks import Task
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.traits import Traits
 from eclad_rapids.runs.layout import Layout
@@ -36,14 +37,24 @@ class Caveat(NamedTuple):
     detail: int = 0  # the number of images, the other class, or the concept inside the halo
 
 
+class Overall(NamedTuple):
+    """Holds each concept's area and presence in all the images, whose groups may overlap."""
+
+    n_images: int
+    area: np.ndarray
+    presence: np.ndarray
+
+
 @dataclass(frozen=True, kw_only=True)
 class Summary:
     """Holds what is known about each concept, and decides which class it speaks for."""
 
     traits: Traits
+    task: Task = field(default_factory=Task)
     class_names: tuple[str, ...]
     class_sizes: np.ndarray
-    importance: np.ndarray  # (concept,)
+    overall: Overall
+    importance: np.ndarray  # (concept,); NaN if the model has no answers
     area: np.ndarray  # (concept, class)
     presence: np.ndarray  # (concept, class)
     support: np.ndarray  # (concept, class), as in `ConceptScores`
@@ -56,7 +67,7 @@ class Summary:
     @cached_property
     def ranking(self) -> np.ndarray:
         """The concepts by importance, without those that have been merged away."""
-        ranking = ranking_of(self.importance)
+        ranking = ranking_of(self.importance if self.task.has_answers else self.overall.area)
         if self.strongest_part is None:
             return ranking
         return ranking[~np.isin(ranking, list(self.review.merges))]
@@ -79,7 +90,7 @@ class Summary:
 
     def matters(self, concept: int) -> bool:
         """Say whether a concept's importance lets it count. One made of evidence always does."""
-        return self.traits.has_evidence_maps or abs(self.importance[concept]) >= MATTERS_FROM
+        return self.traits.has_evidence_maps or not abs(self.importance[concept]) < MATTERS_FROM
 
     def supported_class(self, concept: int) -> int | None:
         """Return the position of the class that the method's own numbers say a concept is for.
@@ -105,8 +116,8 @@ class Summary:
 
         Those are the ones that support it, or that cover far more of its images than of the rest.
         """
-        weights = self.class_sizes / self.class_sizes.sum()
-        elsewhere = (self.area @ weights)[:, None] - self.area * weights
+        weights = self.class_sizes / self.overall.n_images
+        elsewhere = (self.overall.area[:, None] - self.area * weights).clip(0)
         is_telling = self.area * (1 - weights) > _TELLING_RATIO * elsewhere
         for concept in range(len(self.importance)):
             if (supported := self.supported_class(concept)) is not None:
@@ -123,12 +134,12 @@ class Summary:
         """Return the reason for withholding the class that a concept is claimed for, if any."""
         if (claimed := self.claimed_class(concept)) is None:
             return None
-        presence, support = self.presence[concept], self.support[concept]
-        n_images = round(presence @ self.class_sizes)
+        support = self.support[concept]
+        n_images = round(self.overall.presence[concept] * self.overall.n_images)
         if n_images < np.clip(self.class_sizes[claimed] / 2, 2, HANDFUL):
             return Caveat("rare", n_images)
         rivals = np.where(np.arange(len(support)) == claimed, 0, support)
-        if 0 < support[claimed] <= 2 * rivals.max():
+        if self.task.is_exclusive and 0 < support[claimed] <= 2 * rivals.max():
             return Caveat("both ways", int(rivals.argmax()))
         # The evidence method's regions are whole things, and only in their own class's images.
         if self.layout is None or self.traits.has_evidence_maps:
@@ -160,15 +171,14 @@ class Summary:
     def table(self) -> pd.DataFrame:
         """Return the table that `Run.concepts` describes."""
         class_names, concepts = self.class_names, range(len(self.importance))
-        weights = self.class_sizes / self.class_sizes.sum()
         evidence = [self.evidence_for(concept) for concept in concepts]
         columns = {
             "importance": self.importance,
             "evidence_for": np.array(
                 [None if k is None else class_names[k] for k in evidence], object
             ),
-            "area": self.area @ weights,
-            "presence": self.presence @ weights,
+            "area": self.overall.area,
+            "presence": self.overall.presence,
         }
         measures = {"area": self.area, "presence": self.presence} | self.columns
         for title, values in measures.items():

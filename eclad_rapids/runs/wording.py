@@ -1,7 +1,5 @@
 """A concept's numbers in plain words."""
 
-import numpy as np
-
 from eclad_rapids._formatting import percent
 from eclad_rapids.errors import some_of
 from eclad_rapids.runs.outcomes import CONFIRMED, INCONCLUSIVE, WITHOUT_EFFECT
@@ -22,6 +20,8 @@ def headline(summary: Summary, concept: int) -> str:
     outcome, caveat = summary.outcome(concept), summary.caveat(concept)
     if not summary.area[concept].any():
         return "Not found in any image"
+    if not summary.task.has_answers:
+        return f"In {percent(summary.overall.presence[concept])} of the images, with no importance"
     if caveat is not None:
         tested = "though it has an effect" if outcome == CONFIRMED else outcome
         return f"{_caveat_phrase(summary, concept, caveat)} ({tested})"
@@ -30,8 +30,15 @@ def headline(summary: Summary, concept: int) -> str:
     if outcome == INCONCLUSIVE:
         return "Inconclusive in the experiments"
     if outcome == CONFIRMED and (favoured := summary.evidence_for(concept)) is not None:
+        if summary.task.targets:
+            return f"{_push(summary, favoured)} (confirmed)"
         return f"Confirmed evidence for “{summary.class_names[favoured]}”"
     return _untested_headline(summary, concept)
+
+
+def _push(summary: Summary, position: int) -> str:
+    """Say which way one of a regressor's classes moves its output."""
+    return f"{'Lowers' if position % 2 else 'Raises'} “{summary.task.targets[position // 2]}”"
 
 
 def _untested_headline(summary: Summary, concept: int) -> str:
@@ -42,6 +49,8 @@ def _untested_headline(summary: Summary, concept: int) -> str:
     if summary.traits.measures_accuracy:
         return f"{_strength(importance)} {'gain' if importance > 0 else 'loss'} in accuracy"
     if (favoured := summary.evidence_for(concept)) is not None:
+        if summary.task.targets:
+            return f"{_push(summary, favoured)} ({_strength(importance).lower()} effect, untested)"
         return f"{_strength(importance)} evidence for “{names[favoured]}” (untested)"
     if support.min() < 0:
         return f"{_strength(importance)} evidence against “{names[support.argmin()]}” (untested)"
@@ -63,14 +72,17 @@ def _caveat_phrase(summary: Summary, concept: int, caveat: Caveat) -> str:
 def details(summary: Summary, concept: int) -> str:
     """Say in a few sentences where a concept appears, and what experiments on it have shown."""
     names, presence = summary.class_names, summary.presence[concept]
+    if not summary.task.has_answers:
+        return _merge_sentence(summary, concept)
     supported = summary.supported_class(concept)
     main = int(presence.argmax()) if supported is None else supported
     verb = "is part of the evidence" if summary.traits.has_evidence_maps else "appears"
     text = f"It {verb} in {percent(presence[main])} of the “{names[main]}” images"
-    others = np.arange(len(names)) != main
+    size, overall = summary.class_sizes[main], summary.overall
     # The evidence method looks for a concept only where the model gives its class.
-    if others.any() and not summary.traits.has_evidence_maps:
-        elsewhere = np.average(presence[others], weights=summary.class_sizes[others])
+    if size < overall.n_images and not summary.traits.has_evidence_maps:
+        count = round(overall.presence[concept] * overall.n_images - presence[main] * size)
+        elsewhere = count / (overall.n_images - size)
         text += f" and in {percent(elsewhere)} of the others"
     sentences = (
         f"{text}.",

@@ -24,7 +24,7 @@ from eclad_rapids.images.selection import skipped_warnings
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.transforms import is_same_transform
 from eclad_rapids.models.classes import name_of_output, output_for_label
-from eclad_rapids.models.detectors import DetectorHead, is_detector
+from eclad_rapids.models.detectors import BoxClassifierHead, is_faster_rcnn
 from eclad_rapids.models.heads import Head
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.scores import ScoreOptions
@@ -68,9 +68,9 @@ def open_models(
 
 
 def _open_model(options: ScoreOptions, weights: StrPath | None, output: Output) -> ScoredModel:
-    inputs = open_inputs(options.model, weights, options.data, options, output, labelled=False)
+    inputs = open_inputs(options.model, weights, options.data, options, output)
     n_outputs, class_names = inputs.trace.n_outputs, inputs.card.class_names
-    head_class = DetectorHead if is_detector(inputs.module) else Head
+    head_class = BoxClassifierHead if is_faster_rcnn(inputs.module) else Head
     head = head_class(
         outputs=tuple(range(n_outputs)),
         names=tuple(name_of_output(each, n_outputs, class_names) for each in range(n_outputs)),

@@ -1,5 +1,6 @@
 """A manifest's other columns, which are kept with the run."""
 
+import re
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ from eclad_rapids.store.group import Store
 
 _TITLES, _CELLS = "manifest/column", "manifest/cell"
 _ANSWERS = ("predicted", "correct", "predicted_name", "confidence")
+_ANSWER_FOR_CLASS = re.compile(r"(probability|predicted|error)\[.+\]")
 
 
 def write_columns(store: Store, table: pd.DataFrame) -> None:
@@ -28,8 +30,10 @@ def read_columns(store: Store) -> pd.DataFrame:
 def read_circumstances(store: Store) -> pd.DataFrame:
     """Return a manifest's columns, less the model's own answers if `find` wrote the manifest."""
     table = read_columns(store)
-    if set(_ANSWERS) <= set(table):
-        return table.drop(columns=[*_ANSWERS, "concept", "concept_name", "area"], errors="ignore")
+    by_class = [title for title in table if _ANSWER_FOR_CLASS.fullmatch(title)]
+    if by_class or set(_ANSWERS) <= set(table):
+        added = [*_ANSWERS, *by_class, "concept", "concept_name", "area"]
+        return table.drop(columns=added, errors="ignore")
     return table
 
 

@@ -16,7 +16,8 @@ from eclad_rapids._files import make_folder
 from eclad_rapids._progress import log, track
 from eclad_rapids.backend.device import Device, choose_torch_device, slices
 from eclad_rapids.errors import InputError, RunError, some_of
-from eclad_rapids.images.manifests import find_files, refuse_fractional_labels
+from eclad_rapids.images.labels import are_measurements, lists_several_names
+from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.sources import Batch, ImageSource
 from eclad_rapids.images.tensors import normalise
@@ -115,7 +116,13 @@ def train(options: TrainOptions) -> TrainingResult:
     out = Path(options.out)
     _check_out(out, options.overwrite)
     images: ImageSource = find_files(Path(data), options.pattern)
-    refuse_fractional_labels(images)
+    if are_measurements(images):
+        raise InputError(
+            "The manifest's labels are not whole numbers, so they are no classes, and `train` "
+            "makes only classifiers. If they are grades, give each a name."
+        )
+    if lists_several_names(images):
+        log.warning("Some labels look like lists of names. `train` takes each list as one class.")
     n_classes = len(images.class_names)
     if n_classes < 2:
         raise InputError(f"{data} has one class, and a classifier needs two or more.")

@@ -60,9 +60,7 @@ def validate(options: ValidateOptions) -> Validation:
         images = np.arange(run.plan.n_images)
         if options.max_per_class is not None:
             images = images[
-                at_most_per_class(
-                    run.store.read("image_class"), options.max_per_class, run.settings["seed"]
-                )
+                at_most_per_class(run.classes(), options.max_per_class, run.settings["seed"])
             ]
         files = find_masks(run, options.masks, options.unmasked, images)
         job = Job(

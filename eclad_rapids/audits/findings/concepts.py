@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from eclad_rapids._formatting import percent
-from eclad_rapids.audits.findings.finding import DOUBT, NONE_FOUND, NOTE, SHORTCUT, Finding
+from eclad_rapids._formatting import listed, percent
+from eclad_rapids.audits.findings.finding import (
+    DOUBT,
+    NONE_FOUND,
+    NOTE,
+    SHORTCUT,
+    Finding,
+    remedies,
+)
 from eclad_rapids.audits.findings.whole_image import MIN_FLIPS
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.outcomes import CONFIRMED, EXPERIMENTS, OUTCOMES
@@ -19,13 +26,16 @@ _SAME_PLACE_FROM = 0.7
 _AT_EDGE_FROM = 0.85
 _SAME_PIXELS_FROM = 0.75
 _SAME_PIXELS_MARGIN = 0.25  # over the best match in an image of another class
+_OUTSIDE_FROM = 0.75
 _MARKED_FROM = 0.85
 _CONCEPT_BONUS = 1.5  # A concept says more than the frame or the pattern that it is a part of.
 _STABLE_FROM = 0.5  # for the lower bound of |RI| as a share of it, and the IoU under other seeds
 _CONFOUNDED_FROM = 0.25  # for both the explained share of variance and the concept's |RI|
 
 SAME_PLACE, AT_EDGE, SAME_PIXELS = "same place", "at the edge", "same pixels"
+OUTSIDE = "outside what is found"
 _PHRASES = {
+    OUTSIDE: "lies outside the things that it finds",
     SAME_PLACE: "is always in one place",
     AT_EDGE: "lies at the edge",
     SAME_PIXELS: "has nearly the same pixels each time",
@@ -34,15 +44,18 @@ _PHRASES = {
 
 def signs_of(row: dict[str, Any]) -> list[str]:
     """Return the signs of an artefact that a row of `measure_artefacts` shows."""
+    if row.get("outside_found", 1) < _OUTSIDE_FROM:
+        return []  # It is the very thing that the model finds.
+    context = [OUTSIDE] if "outside_found" in row else []
     if row["area"] > _MAX_AREA:
-        return []
+        return context
     needed = max(_SAME_PIXELS_FROM, row["same_pixels_elsewhere"] + _SAME_PIXELS_MARGIN)
     shown = {
         SAME_PLACE: row["same_place"] >= _SAME_PLACE_FROM,
         AT_EDGE: row["at_edge"] >= _AT_EDGE_FROM,
         SAME_PIXELS: row["same_pixels"] >= needed,
     }
-    return [sign for sign, is_shown in shown.items() if is_shown]
+    return context + [sign for sign, is_shown in shown.items() if is_shown]
 
 
 def roaming_concepts(rows: list[dict[str, Any]]) -> list[int]:
@@ -56,25 +69,31 @@ def artefact_findings(run: StoredRun, rows: list[dict[str, Any]]) -> Iterator[Fi
     suspects = [row for row in rows if signs_of(row)]
     yield from (_artefact_finding(run, row) for row in suspects)
     if rows and not suspects:
+        text = (
+            "No confirmed concept is a small thing that is always in one place, lies at the edge, "
+            "or has nearly the same pixels each time."
+        )
+        if run.plan.task.is_spatial:
+            text = "No confirmed concept lies mostly outside the things that the model finds."
         yield Finding(
             "artefact",
             NONE_FOUND,
-            "No confirmed concept is a small thing that is always in one place, lies at the edge, "
-            "or has nearly the same pixels each time.",
+            text,
             {"concepts": len(rows)},
         )
 
 
 def _artefact_finding(run: StoredRun, row: dict[str, Any]) -> Finding:
     concept, signs, summary = row["concept"], signs_of(row), run.summary
-    label = run.review.label(concept)
+    label, task = run.review.label(concept), run.plan.task
     assert summary.experiments is not None
     tested = summary.experiments.loc[concept]
-    *others, last = (_PHRASES[sign] for sign in signs)
-    description = f"{', '.join(others)} and {last}" if others else last
+    description = listed([_PHRASES[sign] for sign in signs])
     flips = max(tested[f"{name}_flips"] - tested[f"{name}_sham_flips"] for name in EXPERIMENTS)
     is_shortcut = flips >= MIN_FLIPS and (SAME_PIXELS in signs or len(signs) > 1)
     outcome, remark = DOUBT, "A tag or a mark does that, though a real cause can too."
+    if signs == [OUTSIDE]:
+        remark = "So it goes by their surroundings, which may differ where it is used."
     if (row.get("on_masks") or 0) >= _MARKED_FROM:
         outcome, remark = NOTE, "A tag would do that, but your masks mark it as a real cause."
     elif is_shortcut:
@@ -90,9 +109,8 @@ def _artefact_finding(run: StoredRun, row: dict[str, Any]) -> Finding:
         concept,
         cause=f"{label}, which {description}" if is_shortcut else f"{label} {description}",
         next_step=(
-            f"Look at the pictures of {label}, and decide whether it should tell the "
-            f"class. If not, run `eclad repair --remove {concept}` on this store. Or remove it "
-            "from the data, and retrain."
+            f"Look at the pictures of {label}, and decide whether it should {task.decision}. "
+            f"If not, {remedies(task, f'--remove {concept}', 'remove it from the data')}"
         ),
         weight=_CONCEPT_BONUS * float(tested["effect"]),
     )
@@ -103,7 +121,7 @@ def opening_findings(run: StoredRun) -> Iterator[Finding]:
     summary = run.merged.summary
     for top in summary.report_order[:1].tolist():
         meaning = wording.headline(summary, top)
-        area = float(np.average(summary.area[top], weights=summary.class_sizes))
+        area = float(summary.overall.area[top])
         text = (
             f"{run.review.title(top)} ranks first, and covers {percent(area)} of the images: "
             f"{meaning[0].lower()}{meaning[1:]}. {wording.experiment_sentences(summary, top)}"
@@ -118,8 +136,8 @@ def experiments_finding(run: StoredRun, *, is_explained: bool) -> Finding:
     assert run.summary.experiments is not None
     found = run.summary.experiments["outcome"].value_counts()
     counts = {name: int(found[name]) for name in OUTCOMES if name in found}
-    listed = ", ".join(f"{count} {name}" for name, count in counts.items())
-    text = f"Concepts tested: {listed}." if counts else "There were no concepts to test."
+    parts = ", ".join(f"{count} {name}" for name, count in counts.items())
+    text = f"Concepts tested: {parts}." if counts else "There were no concepts to test."
     if CONFIRMED in counts or is_explained:
         return Finding("concepts", NOTE, text, counts)
     return Finding(

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from eclad_rapids._formatting import counted, percent
+from eclad_rapids._formatting import counted, percent, records
 from eclad_rapids.audits.findings.finding import (
     DOUBT,
     INCONCLUSIVE,
@@ -18,7 +18,12 @@ from eclad_rapids.audits.findings.finding import (
 from eclad_rapids.audits.leakage import accuracy_table
 from eclad_rapids.errors import some_of
 from eclad_rapids.images.splits import is_training_split
-from eclad_rapids.pipeline.accuracy import accuracy_warnings
+from eclad_rapids.models.tasks import Task
+from eclad_rapids.runs.performance import (
+    performance_sentence,
+    performance_table,
+    performance_warnings,
+)
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import HANDFUL
 
@@ -33,8 +38,24 @@ _PROPERTIES = {
 }
 
 
+def performance_finding(run: StoredRun) -> Finding:
+    """Say how well the model does, in its task's own measures."""
+    text = performance_sentence(run.plan, run.answers)
+    if run.plan.task.has_accuracy:
+        return Finding("accuracy", NOTE, text)
+    table = performance_table(run.plan, run.answers).reset_index()
+    return Finding("performance", NOTE, text, {"rows": records(table)})
+
+
 def accuracy_findings(run: StoredRun, training: dict[str, Any] | None) -> Iterator[Finding]:
     """Yield the accuracy, whether it is on training images, and the run's cautions."""
+    if not run.plan.task.has_accuracy:
+        yield performance_finding(run)
+        if run.plan.task.is_labelled:
+            text = "That may be on training images, as nothing records which those were."
+            yield Finding("training", NOTE, text)
+        yield from _caution_findings(run)
+        return
     table = accuracy_table(run)
     table["right"] = table["images"] * table["accuracy"]
 
@@ -56,17 +77,13 @@ def accuracy_findings(run: StoredRun, training: dict[str, Any] | None) -> Iterat
 
 def _caution_findings(run: StoredRun) -> Iterator[Finding]:
     """Yield the run's warnings. Those about poor accuracy are a doubt, and any other a note."""
-    plan, predicted = run.plan, run.store.read("predicted_class")
-    n_outputs = run.attributes["model"]["n_outputs"]
-    poor = accuracy_warnings(
-        run.classes(), predicted, plan.class_names, plan.class_outputs, n_outputs
-    )
+    poor = performance_warnings(run.plan, run.answers, run.attributes["model"]["n_outputs"])
     if poor:
         yield Finding(
             "cautions",
             DOUBT,
             " ".join(poor),
-            cause=poor[0].partition(". ")[0].rstrip(".").replace("The model", "the model", 1),
+            cause=poor[0].partition(". ")[0].rstrip(".").replace("The ", "the ", 1),
             next_step="Find out why the model is so often wrong, and check again.",
             weight=2,  # It can make every other finding meaningless.
         )
@@ -96,8 +113,13 @@ def _name(row: dict[str, Any]) -> str:
     return _PROPERTIES.get(row["property"]) or f"the column “{row['column']}”"
 
 
-def predictor_findings(rows: list[dict[str, Any]]) -> Iterator[Finding]:
+def predictor_findings(task: Task, rows: list[dict[str, Any]]) -> Iterator[Finding]:
     """Yield a finding for each property that predicts a class, and one for all that do not."""
+    subject, images = ("class", "the classes") if task.is_exclusive else ("label", "those images")
+    if not task.is_labelled:
+        text = "Without labels, nothing shows whether size, format or brightness predicts one."
+        yield Finding("predictors", UNTESTED, text)
+        return
     if not rows:
         text = (
             "Whether size, format or brightness predicts the class was not tested. That takes two "
@@ -110,7 +132,10 @@ def predictor_findings(rows: list[dict[str, Any]]) -> Iterator[Finding]:
         if gain < _PREDICTS_FROM or row["p_value"] > _SIGNIFICANCE_LEVEL:
             harmless.append(name)
             continue
-        outcome, remark = DOUBT, "So the classes may have been collected in different ways."
+        outcome, remark = (
+            DOUBT,
+            f"So {images} may have been collected in different ways.",
+        )
         if row["is_bookkeeping"]:
             outcome, remark = NOTE, "It seems only to number the rows or to repeat the label."
         yield Finding(
@@ -120,12 +145,12 @@ def predictor_findings(rows: list[dict[str, Any]]) -> Iterator[Finding]:
             f"the “{row['class']}” images, against {percent(row['false_alarms'])} of the others. "
             f"{remark}",
             {key: value for key, value in row.items() if key != "property"},
-            cause=f"{name} alone predicts the class",
+            cause=f"{name} alone predicts the {subject}",
             next_step=f"Test the model on images whose classes do not differ in {name}.",
             weight=gain / 2,
         )
     if harmless:
-        text = f"None of these alone clearly predicts a class: {', '.join(harmless)}."
+        text = f"None of these alone clearly predicts a {subject}: {', '.join(harmless)}."
         yield Finding("predictors", NONE_FOUND, text, {"images": rows[0]["images"]})
 
 
@@ -174,7 +199,7 @@ def _split_finding(rows: list[dict[str, Any]] | None) -> Finding:
         f"{percent(share)} of the split “{row['split']}” ({counted(row['with_twin'], 'image')}) "
         f"has a twin in {quoted(row['twins_in'])}."
     )
-    if row["accuracy_without"] is not None:
+    if row.get("accuracy_without") is not None:
         text += f" Without those, its accuracy is {percent(row['accuracy_without'])}."
     return Finding(
         "twin-splits",

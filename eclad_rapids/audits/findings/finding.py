@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from eclad_rapids.errors import some_of
+from eclad_rapids.models.tasks import Task
 
 SHORTCUT, DOUBT, NONE_FOUND, NOTE, INCONCLUSIVE, UNTESTED = OUTCOMES = (
     "shortcut",
@@ -38,6 +39,13 @@ class Finding:
         """Return the entry that `Audit.checks` describes."""
         names = ("kind", "outcome", "concept", "figures", "text", "judgement", "by")
         return {name: getattr(self, name) for name in names}
+
+
+def remedies(task: Task, flags: str, in_the_data: str) -> str:
+    """Say how to get rid of a shortcut: by a repair with these flags if it applies, or by hand."""
+    if task.can_be_repaired:
+        return f"run `eclad repair {flags}` on this store. Or {in_the_data}, and retrain."
+    return f"{in_the_data}, and retrain."
 
 
 def quoted(names: Iterable[str]) -> str:

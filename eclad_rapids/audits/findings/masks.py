@@ -18,6 +18,7 @@ from eclad_rapids.audits.findings.finding import (
     Finding,
     quoted,
 )
+from eclad_rapids.models.tasks import SEGMENTATION
 from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import HANDFUL
@@ -50,6 +51,8 @@ def mask_findings(
         text = f"{reason}, so nothing shows whether the model looks where an expert would."
         yield Finding("masks", UNTESTED, text)
         return
+    if overlap := details.get("found_in_masks"):
+        yield _overlap_finding(run, overlap)
     limit = _OUTSIDE_FROM if details["fail_above"] is None else details["fail_above"]
     for row in classes_beyond(table, limit).to_dict("records"):
         yield _outside_finding(run, row)
@@ -78,6 +81,24 @@ def mask_findings(
             yield found
 
 
+def _overlap_finding(run: StoredRun, row: dict[str, Any]) -> Finding:
+    """Say how well what a segmenter or detector finds agrees with the masks, whatever its class."""
+    share = row["covered"]
+    measured = f"boxes cover {percent(share)} of what the masks mark"
+    if run.plan.task.name == SEGMENTATION:
+        share = row["iou"]
+        measured = f"regions overlap the masks with an IoU of {share:.2f}"
+    return Finding(
+        "overlap",
+        NOTE if share >= _HALF else DOUBT,
+        f"In {row['images']} images, the model's {measured}.",
+        row,
+        cause="the model does not find what the masks mark",
+        next_step="Check the masks, --size, --mean and --std, and that the run has every class.",
+        weight=2,  # It can make every other finding meaningless.
+    )
+
+
 def _outside_finding(run: StoredRun, row: dict[str, Any]) -> Finding:
     concept = next(iter(row["concepts"]), None)
     densest = "" if concept is None else f", most densely in {run.review.label(concept)}"
@@ -100,6 +121,8 @@ def _fallback_class(run: StoredRun, tests: list[dict[str, Any]]) -> dict[str, An
     If every class has marked regions, one of them must be that answer, and so must survive.
     """
     tested = [row for row in tests if row.get("pairs")]
+    if not run.plan.task.is_exclusive:
+        return None
     if len(tested) < 2 or sum(len(row["classes"]) for row in tested) < run.plan.n_classes:
         return None
     ranked = sorted(tested, key=lambda row: row["take_out_flips"])

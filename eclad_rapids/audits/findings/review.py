@@ -69,7 +69,9 @@ def _unexpected_concepts(run: StoredRun) -> Iterator[Finding]:
         if tested == CONFIRMED:
             outcome, remark = SHORTCUT, "and experiments confirm that the model uses it"
             cause = f"{label}, which {entry.by} marked as unexpected"
-            next_step = _NEXT_STEP.format(label)
+            next_step = f"Remove {label} from the data, and retrain."
+            if run.plan.task.can_be_repaired:
+                next_step = _NEXT_STEP.format(label)
         else:
             outcome, remark = DOUBT, "but the experiments on it were inconclusive"
             if tested == WITHOUT_EFFECT:

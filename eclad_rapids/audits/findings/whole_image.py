@@ -13,8 +13,10 @@ from eclad_rapids.audits.findings.finding import (
     UNTESTED,
     Finding,
     quoted,
+    remedies,
 )
 from eclad_rapids.audits.frame import FRAME_WIDTH
+from eclad_rapids.models.tasks import Task
 from eclad_rapids.runs.outcomes import EXPERIMENTS
 from eclad_rapids.runs.summary import HANDFUL
 
@@ -89,16 +91,24 @@ def aspect_outcome(row: dict[str, Any]) -> str:
     return NONE_FOUND if is_ruled_out and flips < MIN_FLIPS and not is_spoiled else INCONCLUSIVE
 
 
-def aspect_findings(details: dict[str, Any]) -> Iterator[Finding]:
+def aspect_findings(task: Task, details: dict[str, Any]) -> Iterator[Finding]:
     """Yield a finding for each aspect, about the class in which it has the worst outcome."""
     found = []
     for aspect, wording in _ASPECTS.items():
         if rows := [row for row in details["aspects"] if row["aspect"] == aspect]:
-            found.append(_aspect_finding(worst_row(rows), wording))
+            found.append(_aspect_finding(task, worst_row(rows), wording))
         elif details["aspects"]:
             yield Finding(aspect, UNTESTED, "Colour was not tested: the model takes grey images.")
     yield from found
-    if names := details["classes_with_too_few"]:
+    names = details["classes_with_too_few"]
+    if names and not task.has_accuracy and (found or task.is_spatial):
+        # Rare labels, or a thing that every image has, are usual in these tasks.
+        text = (
+            f"The whole image was not tested for {quoted(names)}. That takes {HANDFUL} images to "
+            "which the model gives that answer, and as many to which it does not."
+        )
+        yield Finding("whole-image", UNTESTED, text, {"classes": names})
+    elif names:
         yield Finding(
             "whole-image",
             DOUBT,
@@ -128,25 +138,30 @@ def worst_row(rows: list[dict[str, Any]]) -> dict[str, Any]:
     return min(rows, key=lambda row: (severity.index(aspect_outcome(row)), -row["effect"]))
 
 
-def _aspect_finding(row: dict[str, Any], wording: _Wording) -> Finding:
+def _aspect_finding(task: Task, row: dict[str, Any], wording: _Wording) -> Finding:
     aspect, outcome, name = row["aspect"], aspect_outcome(row), row["class"]
+    between, within, other = "between classes", "within a class", "class"
+    if not task.is_exclusive:
+        between, within = "between images with opposite answers", "between like ones"
+        other = "answer"
     text = (
-        f"Exchanging {wording.name} between classes changes {percent(row['take_out_flips'])} of "
+        f"Exchanging {wording.name} {between} changes {percent(row['take_out_flips'])} of "
         f"the answers “{name}”, and turns {percent(row['paste_flips'])} of the others into "
         f"“{name}”, against {percent(row['take_out_sham_flips'])} and "
-        f"{percent(row['paste_sham_flips'])} for an exchange within a class ({row['pairs']} pairs)."
+        f"{percent(row['paste_sham_flips'])} for an exchange {within} ({row['pairs']} pairs)."
     )
     remarks = {
         SHORTCUT: wording.suspicion,
         DOUBT: (
             f"It moves the model {percent(max(0, row['take_out_effect']))} and "
-            f"{percent(max(0, row['paste_effect']))} of the way to the other class, which is too "
+            f"{percent(max(0, row['paste_effect']))} of the way to the other {other}, which is too "
             "weak, one-sided or uncertain to call a shortcut."
         ),
         INCONCLUSIVE: "An effect is neither shown nor ruled out.",
     }
     if row.get("is_marked"):
-        remarks[INCONCLUSIVE] = "That shows nothing, since what your masks mark lies in the frame."
+        marked = "the model finds" if task.is_spatial else "your masks mark"
+        remarks[INCONCLUSIVE] = f"That shows nothing, since what {marked} lies in the frame."
     weight = (row["paste_effect"] + row["take_out_effect"]) / 2
     return Finding(
         aspect,
@@ -155,8 +170,8 @@ def _aspect_finding(row: dict[str, Any], wording: _Wording) -> Finding:
         {key: value for key, value in row.items() if key != "aspect"},
         cause=wording.name if outcome == SHORTCUT else f"the model responds to {wording.name}",
         next_step=(
-            f"Look at the pictures, and decide whether the {aspect} should tell the class. If not, "
-            f"run `eclad repair --remove {aspect}` on this store. Or {wording.remedy}, and retrain."
+            f"Look at the pictures, and decide whether the {aspect} should {task.decision}. "
+            f"If not, {remedies(task, f'--remove {aspect}', wording.remedy)}"
         ),
         weight=weight * _DISCOUNTS.get(aspect, 1),
     )

@@ -10,6 +10,7 @@ from torch import nn
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import Batching
 from eclad_rapids.lads.upsampling import Matrices
+from eclad_rapids.models.head_choice import head_for
 from eclad_rapids.models.heads import Head
 from eclad_rapids.models.interpolation import centred_matrices, upsampling_matrices
 from eclad_rapids.models.network import ForwardPass, Network
@@ -19,21 +20,22 @@ from eclad_rapids.pipeline.plan import Plan
 class Located(NamedTuple):
     """Where a run's concepts are in some images, and what the model predicts, as host arrays."""
 
-    predicted: np.ndarray  # (image, 2): the top output and its probability
+    predicted: np.ndarray  # a row for each image, as `Head.answers` gives them
     regions: np.ndarray  # (image, y, x) labels, or (image, concept, y, x) masks
     counts: np.ndarray  # (image, concept)
     sums: np.ndarray | None  # of the sensitivities, (image, concept, class), if the method has any
 
 
+def head_of(plan: Plan) -> Head:
+    size, score = plan.preprocessing.size, plan.settings.target
+    return head_for(plan.task, plan.class_outputs, plan.logit_location, size, score)
+
+
 def network_for(module: nn.Module, plan: Plan, device: torch.device) -> Network:
     """Wrap a module in a `Network` that runs it as a plan says. This takes the module over."""
-    head = Head(
-        outputs=plan.class_outputs,
-        names=plan.class_names,
-        score=plan.settings.target,
-        location=plan.logit_location,
+    return Network(
+        module, plan.layers, head_of(plan), plan.preprocessing, device, plan.settings.precision
     )
-    return Network(module, plan.layers, head, plan.preprocessing, device, plan.settings.precision)
 
 
 def matrices_for(plan: Plan) -> list[Matrices]:
@@ -59,25 +61,25 @@ class BaseEngine:
 
     def checked_predictions(self, forward: ForwardPass) -> np.ndarray:
         """Return the `predictions` of a forward pass. This waits for the device."""
-        return self.predictions(outcomes(forward).cpu().numpy())
+        return self.predictions(self.outcomes(forward).cpu().numpy())
 
     def predictions(self, outcomes: np.ndarray) -> np.ndarray:
-        """Return each image's top output and its probability, or raise if a value is not finite."""
-        is_finite = outcomes[:, :-2].all(axis=0)
+        """Return the answers among some `outcomes`, or raise if a value is not finite."""
+        flags, answers = np.split(outcomes, [len(self.plan.layers) + 1], axis=1)
+        is_finite = flags.all(axis=0)
         if not is_finite.all():
             places = [f"The layer {layer.name}" for layer in self.plan.layers] + ["The model"]
             raise InputError(
                 f"{places[is_finite.argmin()]} gives NaN or infinite values. "
                 "Check the weights, the images, and --mean and --std."
             )
-        return outcomes[:, -2:]
+        return answers
 
-
-def outcomes(forward: ForwardPass) -> torch.Tensor:
-    """Make a row per image: which layers and logits are finite, the top output, its confidence."""
-    sums = [tensor.flatten(1).sum(dim=1) for tensor in (*forward.activations, forward.logits)]
-    top = forward.logits.argmax(dim=1, keepdim=True)
-    return torch.cat([torch.stack(sums, dim=1).isfinite(), top, forward.confidence[:, None]], dim=1)
+    def outcomes(self, forward: ForwardPass) -> torch.Tensor:
+        """Make a row per image: which layers and logits are finite, and the head's answers."""
+        sums = [tensor.flatten(1).sum(dim=1) for tensor in (*forward.activations, forward.logits)]
+        answers = self.network.head.answers(forward.logits)
+        return torch.cat([torch.stack(sums, dim=1).isfinite(), answers], dim=1)
 
 
 def require_finite_gradients(values: np.ndarray) -> np.ndarray:

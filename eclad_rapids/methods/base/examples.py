@@ -23,9 +23,9 @@ _WHOLE_IMAGES = 12
 _MAX_ERRORS, _MAX_UNSURE = 24, 8
 
 
-def _typical_examples(run: StoredRun, classes: np.ndarray) -> list[tuple[int, int]]:
+def _typical_examples(run: StoredRun) -> list[tuple[int, int]]:
     """Choose (image, concept) pairs in which the concept's area is nearest its class's median."""
-    summary, plan = run.measure_concepts(), run.plan
+    summary, plan, groups = run.measure_concepts(), run.plan, run.groups().tocsc()
     concepts = summary.ranking[:_MAX_CONCEPTS].tolist()
     counts = np.concatenate([part[:, concepts] for _, part in run.pixel_counts()])
     per_concept = _MAX_EXAMPLES // max(1, len(concepts))
@@ -34,19 +34,19 @@ def _typical_examples(run: StoredRun, classes: np.ndarray) -> list[tuple[int, in
         has_concept = is_present(areas, plan) if summary.presence[concept].any() else areas > 0
         shown_classes = summary.classes_to_show(concept)[: min(per_concept, _MAX_CLASSES)]
         for position in sorted(shown_classes):
-            images = np.flatnonzero(has_concept & (classes == position))
+            images = np.flatnonzero(has_concept & (groups[:, [position]].toarray()[:, 0] > 0))
             if len(images):
                 per_class = min(per_concept // len(shown_classes), _MAX_PER_CLASS)
                 from_median = np.abs(areas[images] - np.median(areas[images]))
                 chosen = np.argsort(from_median, kind="stable")[:per_class]
                 pairs += [(image, concept) for image in images[chosen].tolist()]
-    return pairs
+    return list(dict.fromkeys(pairs))
 
 
 def _whole_image_examples(classes: np.ndarray, seed: int) -> list[tuple[int, int]]:
     """Draw images at random, from each class in turn, as (image, `WHOLE_IMAGE`) pairs."""
     rng = random_generator(seed, Stream.WHOLE_IMAGE_EXAMPLES)
-    some_classes = rng.permutation(classes.max() + 1)[:_WHOLE_IMAGES]
+    some_classes = rng.permutation(np.unique(classes))[:_WHOLE_IMAGES]
     queues = [rng.permutation(np.flatnonzero(classes == k))[:_WHOLE_IMAGES] for k in some_classes]
     turns = (i for turn in itertools.zip_longest(*queues) for i in turn if i is not None)
     return [(int(image), WHOLE_IMAGE) for image in sorted(itertools.islice(turns, _WHOLE_IMAGES))]
@@ -62,8 +62,8 @@ def _hard_examples(run: StoredRun) -> list[tuple[int, int]]:
 def write_examples(run: StoredRun, images: ImageSource) -> None:
     """Choose the example images, and store their previews and regions under `examples/`."""
     store, plan, region_array = run.store, run.plan, run.traits.region_array
-    pairs = _typical_examples(run, images.classes)
-    pairs += _whole_image_examples(images.classes, plan.settings.seed) + _hard_examples(run)
+    pairs = _typical_examples(run)
+    pairs += _whole_image_examples(run.classes(), plan.settings.seed) + _hard_examples(run)
     image_of, concept_of = np.array(pairs).T
     size = preview_size(plan.preprocessing.size)
 

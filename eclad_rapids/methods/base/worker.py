@@ -13,10 +13,12 @@ from eclad_rapids.execution.job import Job, Worker
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.images.device_decoding import DeviceDecoder
 from eclad_rapids.images.sources import Batch, ImageFiles
+from eclad_rapids.lads.assignment import label_dtype
+from eclad_rapids.models.tasks import found_size
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.resume import CAPTURE_STAGE, REDRAW_STAGE
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.store.group import Store
+from eclad_rapids.store.group import Store, is_from_first_release
 
 
 class Write(NamedTuple):
@@ -99,15 +101,13 @@ class ExtractionWorker(RunWorker):
         self, block: int, batch: Batch, predicted: np.ndarray, writes: Sequence[Write] = ()
     ) -> Record:
         """Write what every store holds about a block's images, along with `writes`."""
-        facts: dict[str, np.ndarray] = {
-            "predicted_class": predicted[:, 0].astype(np.int64),
-            "confidence": predicted[:, 1].astype(np.float32),
+        facts = _answer_arrays(self.plan, predicted) | {
             "image_digest": batch.digests,
             "image_size": batch.sizes,
             "image_window": batch.windows,
         }
         if "confidence" not in self.store:  # Stores of the first release have no such array.
-            del facts["confidence"]
+            facts.pop("confidence", None)
         self.write([*writes, *self.block_writes(block, facts)])
         # An image is blank if it has a single colour. `all` stops at the first that has more.
         blank = all(image.equal(image[0, 0].expand_as(image)) for image in batch.pixels)
@@ -130,6 +130,40 @@ class ExtractionWorker(RunWorker):
         counts = np.count_nonzero(masks, axis=(2, 3))
         self.write(self.block_writes(block, {"masks": masks.view(np.uint8), "pixel_count": counts}))
         return {}
+
+
+def _found_dtype(plan: Plan) -> str:
+    return label_dtype(plan.n_classes + 1)
+
+
+def _answer_arrays(plan: Plan, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """Split the rows that `Head.answers` gives into the store's arrays."""
+    if plan.task.is_exclusive:
+        outputs, confidence = rows.T
+        return {
+            "predicted_class": outputs.astype(np.int64),
+            "confidence": confidence.astype(np.float32),
+        }
+    odds, places = np.split(rows, [plan.n_classes], axis=1)
+    arrays = {"class_odds": odds.astype(np.float32)}
+    if plan.task.is_spatial:
+        shape = (len(rows), *found_size(plan.preprocessing.size))
+        arrays["found_class"] = (places + 1).reshape(shape).astype(_found_dtype(plan))
+    return arrays
+
+
+def declare_answers(store: Store, plan: Plan) -> None:
+    """Declare the arrays that hold the model's answers."""
+    images, block = {"image": plan.n_images}, [plan.block_size]
+    if plan.task.is_exclusive:
+        store.declare("predicted_class", images, "int64", block)
+        if not is_from_first_release(store.attributes):
+            store.declare("confidence", images, "float32", block)
+        return
+    store.declare("class_odds", images | {"class": plan.n_classes}, "float32", block)
+    if plan.task.is_spatial:
+        grid = dict(zip(("found_y", "found_x"), found_size(plan.preprocessing.size), strict=True))
+        store.declare("found_class", images | grid, _found_dtype(plan), block)
 
 
 def declare_masks(store: Store, plan: Plan, n_concepts: int) -> None:

@@ -23,7 +23,6 @@ from eclad_rapids.lads.upsampling import Matrices
 from eclad_rapids.methods.base.engine import (
     BaseEngine,
     matrices_for,
-    outcomes,
     require_finite_gradients,
 )
 from eclad_rapids.methods.eclad.kernels import steps_for
@@ -126,7 +125,7 @@ class Engine(BaseEngine):
                 kept.append(gradients)
         return Described(
             activations,
-            self.device.from_torch(outcomes(forward)),
+            self.device.from_torch(self.outcomes(forward)),
             xp.stack(maps, axis=1) if maps else None,
             [kept] if keep else [],
         )
@@ -147,17 +146,23 @@ class Engine(BaseEngine):
 
     @retry_on_out_of_memory
     def margin_maps(
-        self, pixels: torch.Tensor, groups: np.ndarray, weights: np.ndarray | None = None
+        self, pixels: torch.Tensor, groups: np.ndarray | None, weights: np.ndarray | None = None
     ) -> np.ndarray:
         """Return each pixel's sensitivity to its image's class, less its mean one to the others.
 
-        `weights` multiply each layer's part of that.
+        Without `groups`, that is the class that the model gives most surely. `weights` multiply
+        each layer's part of that.
         """
         factors = [1] * len(self.plan.layers) if weights is None else weights.tolist()
         maps = []
         for rows in slices(len(pixels), self.batching.batch_size):
+            own = None if groups is None else groups[rows]
             forward = self.network.forward(
-                pixels[rows], differentiate=True, groups=groups[rows], as_margin=True
+                pixels[rows],
+                differentiate=True,
+                groups=own,
+                of_answers=int(own is None),
+                as_margin=True,
             )
             gradients = [g * w for g, w in zip(next(forward.gradients), factors, strict=True)]
             margins = self._sensitivities(
@@ -217,6 +222,14 @@ class Engine(BaseEngine):
         sums, counts = zip(*self._map(work, labels), strict=True)
         return {"sums": _join(sums), "counts": _join(counts)}
 
+    def score_nothing(self, labels: Array) -> dict[str, Array]:
+        """Return what `score_maps` does, for a model that has no answer to be sensitive to."""
+        counts = self.counts(labels)
+        return {
+            "sums": self.upload([np.zeros((*counts.shape, 1), self.plan.dtype)])[0],
+            "counts": counts,
+        }
+
     def score_forward(
         self, labels: Array, pixels: torch.Tensor, activations: Sequence[Array]
     ) -> dict[str, Array]:
@@ -235,7 +248,7 @@ class Engine(BaseEngine):
     ) -> Array:
         """Return the (image, concept, class) sums of sensitivities, as directional derivatives."""
         pixels = self.device.send(pixels)
-        sums = pixels.new_zeros((*is_present.shape, self.plan.n_classes), dtype=self.network.dtype)
+        sums = pixels.new_zeros((*is_present.shape, self.plan.n_targets), dtype=self.network.dtype)
         for rows in slices(len(pixels), self.batching.batch_size):
             for concept in np.flatnonzero(is_present[rows].any(axis=0)).tolist():
                 tangents = self._tangents(_rows(layers, rows), labels[rows, ...] == concept)

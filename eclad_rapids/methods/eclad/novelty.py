@@ -64,7 +64,10 @@ class Explainer(Engine):
         (labels,) = self.upload([found])
         if self.plan.scoring == "backward":
             scores = self.score_maps(labels, described.sensitivities)
-        else:
+        elif self.plan.scoring == "forward":
             scores = self.score_forward(labels, pixels, described.activations)
+        else:
+            return Located(predicted, found, self.device.to_host(self.counts(labels)), None)
         scores = self.device.fetch(scores)
-        return Located(predicted, found, scores["counts"], require_finite_gradients(scores["sums"]))
+        sums = self.plan.task.by_class(require_finite_gradients(scores["sums"]))
+        return Located(predicted, found, scores["counts"], sums)

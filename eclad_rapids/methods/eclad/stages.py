@@ -24,11 +24,12 @@ from eclad_rapids.methods.eclad import worker
 from eclad_rapids.methods.eclad.engine import Concepts
 from eclad_rapids.methods.eclad.first_centroids import fit_sample
 from eclad_rapids.methods.eclad.novelty import Explainer, measure_radii
-from eclad_rapids.models.behaviour import aligned_layers
-from eclad_rapids.models.heads import Head
+from eclad_rapids.models.behaviour import layers_to_choose_from
+from eclad_rapids.models.head_choice import head_for
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.network import Network
+from eclad_rapids.models.tasks import CLASSIFICATION
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.settings import Settings
@@ -50,21 +51,25 @@ def _prepare(
     inputs: Inputs, settings: Settings, names: Sequence[str] | None
 ) -> tuple[tuple[Layer, ...], str]:
     """Choose the layers to tap, and the way to score."""
-    layers = choose_layers(inputs.module, aligned_layers(inputs.trace, names), names)
+    layers = choose_layers(inputs.module, layers_to_choose_from(inputs.trace, names), names)
     return layers, _choose_scoring(inputs, settings, layers)
 
 
 def _choose_scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...]) -> str:
     """Choose "forward" or "backward" scoring, by the settings, the cost and the model."""
-    many_classes = len(inputs.class_outputs) > _FORWARD_MODE_COST * settings.n_concepts
+    if not inputs.task.has_answers:
+        return "none"
+    n_targets = len(inputs.task.targets or inputs.class_outputs)
+    # A segmenter or a detector needs a backward pass only for the classes that a batch holds.
+    many_classes = (
+        n_targets > _FORWARD_MODE_COST * settings.n_concepts and not inputs.task.is_spatial
+    )
     if settings.scoring == "backward" or (settings.scoring == "auto" and not many_classes):
         return "backward"
     device = next((value.device for value in inputs.module.parameters()), torch.device("cpu"))
-    head = Head(
-        outputs=inputs.class_outputs,
-        names=inputs.images.class_names,
-        score=settings.target,
-        location=inputs.trace.logit_location,
+    size = inputs.images.preprocessing.size
+    head = head_for(
+        inputs.task, inputs.class_outputs, inputs.trace.logit_location, size, settings.target
     )
     network = Network(
         copy.deepcopy(inputs.module), layers, head, inputs.images.preprocessing, device
@@ -83,6 +88,7 @@ def _choose_scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...
 def _declare_arrays(store: Store, plan: Plan) -> None:
     images, block = {"image": plan.n_images}, plan.block_size
     concepts, classes = {"concept": plan.settings.n_concepts}, {"class": plan.n_classes}
+    targets = {"target": plan.n_targets} if plan.task.targets else classes
     grid = dict(zip("yx", plan.preprocessing.size, strict=True))
     store.declare("labels", images | grid, label_dtype(plan.settings.n_concepts), [block])
     store.declare("pixel_count", images | concepts, "int64", [block])
@@ -97,7 +103,7 @@ def _declare_arrays(store: Store, plan: Plan) -> None:
             store.declare(name, images | native, plan.dtype, [block], compress=False)
         if plan.stores_gradients:
             name = layer_array_name("gradients", layer.name)
-            store.declare(name, images | classes | native, plan.dtype, [block, 1], compress=False)
+            store.declare(name, images | targets | native, plan.dtype, [block, 1], compress=False)
 
 
 def _find_concepts(run: Extraction) -> dict[str, Any]:
@@ -119,9 +125,9 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
         store.put("concept_radius", measure_radii(runner, plan, concepts), "concept")
     with watch.stage("score"):
         totals = runner.total("score", "Scoring the concepts", worker.score, concepts)
-        _write_results(store, concepts, importance.ClassTotals(**totals))
+        _write_results(store, plan, concepts, importance.ClassTotals(**totals))
     clustering = {"sample_backend": str(fitted["backend"]), "labels_moved": moved}
-    warnings = [_SINGLE_CLASS] if plan.n_classes == 1 else []
+    warnings = [_SINGLE_CLASS] if plan.n_classes == 1 and plan.task.name == CLASSIFICATION else []
     return {"clustering": clustering, "warnings": warnings}
 
 
@@ -176,9 +182,13 @@ def _minibatch(runner: BlockRunner, plan: Plan, concepts: Concepts) -> Concepts:
     return Concepts(state["centroids"], concepts.scale)
 
 
-def _write_results(store: Store, concepts: Concepts, totals: importance.ClassTotals) -> None:
-    contrastive = importance.contrastive_sensitivity(totals)
-    n_rivals = contrastive.shape[1] - 1
+def _write_results(
+    store: Store, plan: Plan, concepts: Concepts, totals: importance.ClassTotals
+) -> None:
+    counts = (store.read("pixel_count", plan.rows(block)) for block in range(plan.n_blocks))
+    all_pixels = np.sum([block.sum(axis=0) for block in counts], axis=0)
+    contrastive = importance.contrastive_sensitivity(totals, all_pixels)
+    n_rivals = plan.n_classes - 1 if plan.task.is_exclusive else 0
     store.put("centroids", concepts.centroids, "concept", "channel")
     store.put("channel_scale", concepts.scale, "channel")
     store.put("relative_importance", importance.relative_importance(contrastive), "concept")

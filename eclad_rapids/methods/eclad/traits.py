@@ -42,6 +42,7 @@ TRAITS = Traits(
     ),
     unused_with={"focus": ("align_corners", "clusterer", "max_passes")},
     supports_bf16=True,
+    takes_any_task=True,
     overlapping=False,
     uses_lads=True,
     has_sensitivities=True,

@@ -6,6 +6,7 @@ from itertools import groupby
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.arrays import Array, namespace
@@ -52,6 +53,11 @@ class EcladWorker(ExtractionWorker):
         plan = self.plan
         count = sample_size(plan.n_images, plan.settings.n_concepts)
         return sample_positions(plan.n_images, plan.preprocessing.size, count, plan.settings.seed)
+
+    @cached_property
+    def groups(self) -> sparse.csr_array:
+        """The images of each class, which are known once the capture stage is over."""
+        return self.run.answers.compared_groups()
 
     def stored(self, group: str, block: int, *others: int) -> list[np.ndarray]:
         """Read each layer's stored "lads" or "gradients" for a block. `others` picks the class."""
@@ -171,9 +177,9 @@ def _move_to_evidence(
     images = np.unique(positions[:, 0])
     if not len(images):
         return
-    groups = worker.images.groups(rows)
+    groups = worker.images.groups(rows)[images] if worker.plan.task.has_one_label else None
     weights = focus.evidence_weights(worker.plan.layers)
-    maps = worker.engine.margin_maps(pixels[images], groups[images], weights)
+    maps = worker.engine.margin_maps(pixels[images], groups, weights)
     for image, evidence in zip(images, maps, strict=True):
         here = positions[:, 0] == image
         rng = random_generator(worker.plan.settings.seed, Stream.FOCUS_PIXELS, rows.start + image)
@@ -241,15 +247,18 @@ def score(worker: EcladWorker, block: int, concepts: Concepts) -> Record:
         activations = worker.activations(block, pixels)
         labels = engine.assign(activations, concepts)
         scores = engine.score_forward(labels, pixels, activations)
+    elif plan.scoring == "none":
+        labels = engine.assign(worker.activations(block), concepts)
+        scores = engine.score_nothing(labels)
     else:
         activations, maps = _activations_and_sensitivities(worker, block)
         labels = engine.assign(activations, concepts)
         scores = engine.score_maps(labels, maps)
     found = worker.device.fetch({"labels": labels, **scores})
-    sums, counts = require_finite_gradients(found["sums"]), found["counts"]
+    sums, counts = plan.task.by_class(require_finite_gradients(found["sums"])), found["counts"]
     results = {"labels": found["labels"], "pixel_count": counts, "sensitivity_sum": sums}
     worker.write(worker.block_writes(block, results))
-    return class_totals(sums, counts, worker.images.groups(rows))._asdict()
+    return class_totals(sums, counts, worker.groups[rows].toarray() > 0)._asdict()
 
 
 def _activations_and_sensitivities(
@@ -265,7 +274,7 @@ def _activations_and_sensitivities(
         return worker.activations(block), maps
     if worker.reads_gradients:  # The worker that had the maps in its cache is gone.
         activations = worker.activations(block)
-        gradients = (worker.stored("gradients", block, k) for k in range(worker.plan.n_classes))
+        gradients = (worker.stored("gradients", block, k) for k in range(worker.plan.n_targets))
         return activations, worker.engine.sensitivities(activations, list(gradients))
     described = worker.engine.describe(worker.pixels(block), differentiate=True)
     return described.activations, described.sensitivities

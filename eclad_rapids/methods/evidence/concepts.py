@@ -9,7 +9,7 @@ import numpy as np
 from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.models.layers import Layer
-from eclad_rapids.runs.regions import NO_CONCEPT, no_concept
+from eclad_rapids.runs.regions import NO_CONCEPT, no_concept, region_classes
 from eclad_rapids.runs.summary import HANDFUL
 
 _ALIKE_FROM = 0.4  # the cosine from which two descriptors show the same kind of thing
@@ -109,16 +109,18 @@ class Concepts:
         return cls(_unit(stacked).astype(np.float32), np.array(classes, np.int64))
 
     def of_regions(self, regions: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        """Return the nearest concept of the image's class for (image, region, channel) directions.
+        """Return the nearest concept of their class for (image, region, channel) directions.
 
-        A region that is unlike all of them gets `NO_CONCEPT`.
+        `classes` is the store's `evidence_class`. A region that is unlike all of its class's
+        concepts gets `NO_CONCEPT`.
         """
+        classes = region_classes(classes, regions.shape[1])
         found = np.full(regions.shape[:2], NO_CONCEPT, np.int64)
         for k in np.intersect1d(classes, self.classes):
-            own, images = np.flatnonzero(self.classes == k), classes == k
-            cosines = regions[images] @ self.centroids[own].T
-            is_related = cosines.max(axis=2) >= _RELATED_FROM
-            found[images] = np.where(is_related, own[cosines.argmax(axis=2)], NO_CONCEPT)
+            own, is_for_class = np.flatnonzero(self.classes == k), classes == k
+            cosines = regions[is_for_class] @ self.centroids[own].T
+            is_related = cosines.max(axis=1) >= _RELATED_FROM
+            found[is_for_class] = np.where(is_related, own[cosines.argmax(axis=1)], NO_CONCEPT)
         return found
 
     def paint(self, region_map: np.ndarray, concepts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,13 +13,13 @@ from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.methods.base.engine import (
     BaseEngine,
     matrices_for,
-    outcomes,
     require_finite_gradients,
 )
 from eclad_rapids.methods.evidence import maps, regions
 from eclad_rapids.methods.evidence.outlines import Outliner
 from eclad_rapids.methods.evidence.reference import Moments
 from eclad_rapids.methods.evidence.traits import MAX_REGIONS
+from eclad_rapids.models.heads import NO_CLASS
 
 Reference = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Each layer's mean and spread on the device, as (reference, y, x, channel)."""
@@ -74,6 +74,18 @@ class Engine(BaseEngine):
             found[f"mean_{i}"], found[f"spread_{i}"] = sums.mean_and_spread()
         return {name: values.cpu().numpy() for name, values in found.items()}
 
+    @retry_on_out_of_memory
+    def given_classes(self, pixels: torch.Tensor) -> np.ndarray:
+        """Say which classes the model gives some images, as booleans of shape (image, class)."""
+        found, classes = [], np.arange(self.plan.n_classes)
+        for rows in slices(len(pixels), self.batching.batch_size):
+            given = self.network.forward(
+                pixels[rows], differentiate=False, of_answers=self.plan.n_slots
+            ).given
+            assert given is not None
+            found.append((given.cpu().numpy()[..., None] == classes).any(axis=1))
+        return np.concatenate(found)
+
     def describe(
         self, pixels: torch.Tensor, reference: Reference
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -98,18 +110,64 @@ class Engine(BaseEngine):
     def _describe_batch(
         self, pixels: torch.Tensor, reference: Reference
     ) -> dict[str, torch.Tensor]:
+        n_slots = self.plan.n_slots
         forward = self.network.forward(
-            pixels, differentiate=True, as_margin=True, of_prediction=True
+            pixels, differentiate=True, as_margin=True, of_answers=n_slots
         )
-        found = {"outcomes": outcomes(forward), "evidence_class": forward.top_class}
-        deviations = [layer.float() for layer in forward.activations]
+        assert forward.given is not None
+        found, slots = {"outcomes": self.outcomes(forward)}, []
+        for classes, gradients in zip(forward.given.unbind(1), forward.gradients, strict=True):
+            is_last = len(slots) + 1 == forward.given.shape[1]
+            if n_slots > 1 and (classes == NO_CLASS).any():
+                arrays = self._describe_some(
+                    pixels, forward.activations, gradients, reference, classes
+                )
+            else:
+                layers = [
+                    layer.to(torch.float32, copy=not is_last) for layer in forward.activations
+                ]
+                arrays = self._describe_class(pixels, layers, gradients, reference, classes)
+            slots.append(arrays)
+        return found | (slots[0] if n_slots == 1 else _side_by_side(slots, n_slots))
+
+    def _describe_some(
+        self,
+        pixels: torch.Tensor,
+        activations: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor],
+        reference: Reference,
+        classes: torch.Tensor,
+    ) -> dict[str, torch.Tensor]:
+        """Run `_describe_class` on the images that have a class, and give the others zeros."""
+        rows = (classes != NO_CLASS).nonzero()[:, 0]
+        rows = rows if len(rows) else rows.new_zeros(1)  # That gives the arrays' shapes.
+        layers = [layer.index_select(0, rows).float() for layer in activations]
+        gradients = [layer.index_select(0, rows) for layer in gradients]
+        some = self._describe_class(pixels[rows], layers, gradients, reference, classes[rows])
+        return {
+            name: values.new_zeros((len(pixels), *values.shape[1:])).index_copy_(0, rows, values)
+            for name, values in some.items()
+        } | {"evidence_class": classes}
+
+    def _describe_class(
+        self,
+        pixels: torch.Tensor,
+        deviations: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor],
+        reference: Reference,
+        classes: torch.Tensor,
+    ) -> dict[str, torch.Tensor]:
+        """Find the evidence for one class in each image, and change the activations in place.
+
+        An image with `NO_CLASS` has no gradient, and so no evidence.
+        """
+        found, classes = {"evidence_class": classes}, classes.clamp(min=0)
         coarsest = self.plan.coarsest_layer
-        usual = _of_classes(reference[coarsest][0], forward.top_class)
-        presence = maps.presence(deviations[coarsest], usual)
-        surprises, pushes = self._compare(
-            deviations, next(forward.gradients), reference, forward.top_class
+        presence = maps.presence(deviations[coarsest], _of_classes(reference[coarsest][0], classes))
+        surprises, pushes = self._compare(deviations, gradients, reference, classes)
+        raw = maps.evidence_map(
+            surprises, pushes, self._upsamplers, may_skip_layers=self.plan.task.is_spatial
         )
-        raw = maps.evidence_map(surprises, pushes, self._upsamplers)
         # `describe` refuses values that are not finite, but only once it has waited for them.
         evidence = maps.unit_peak(raw).nan_to_num_(0)
         outlined = self._outliner.outline(evidence, pixels.nan_to_num(0))
@@ -167,6 +225,27 @@ class Engine(BaseEngine):
             "regions/presence": functional.pad(presence, (0, missing)),
             "regions/descriptor": functional.pad(descriptors, (0, 0, 0, missing)),
         }
+
+
+def _side_by_side(
+    slots: Sequence[dict[str, torch.Tensor]], n_slots: int
+) -> dict[str, torch.Tensor]:
+    """Join the arrays of an image's classes, which each get `MAX_REGIONS` places for regions.
+
+    Where the regions of two classes overlap, the pixels go to the surer class.
+    """
+    empty = {name: torch.zeros_like(values) for name, values in slots[0].items()}
+    empty["evidence_class"] += NO_CLASS
+    padded = [*slots, *[empty] * (n_slots - len(slots))]
+    found = {"evidence": empty.pop("evidence"), "regions/map": empty.pop("regions/map")}
+    for position, slot in reversed(list(enumerate(slots))):
+        found["evidence"] = found["evidence"].maximum(slot["evidence"])
+        numbers = slot["regions/map"] + position * MAX_REGIONS
+        found["regions/map"] = numbers.where(slot["regions/map"] > 0, found["regions/map"])
+    for name in empty:
+        join = torch.cat if name.startswith("regions/") else torch.stack
+        found[name] = join([slot[name] for slot in padded], dim=1)
+    return found
 
 
 def _of_classes(references: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:

@@ -33,18 +33,26 @@ def evidence_map(
     surprises: Sequence[torch.Tensor],
     pushes: Sequence[torch.Tensor],
     upsamplers: Sequence[Upsampler],
+    *,
+    may_skip_layers: bool,
 ) -> torch.Tensor:
     """Combine the layers' (image, y, x) maps into one at the input's size.
 
-    It is their geometric mean, so it is high only where every scale agrees.
+    It is their geometric mean, so it is high only where every scale agrees. A detector may find a
+    small thing without its deep layers. If the model `may_skip_layers`, those have no say.
     """
-    factors = []
+    exponents = None
+    if may_skip_layers:
+        is_used = torch.stack([peaks(pushing) > 0 for pushing in pushes])
+        exponents = (is_used / is_used.sum(dim=0)).nan_to_num(1)  # With none, the map is 0.
+    factors: list[torch.Tensor] = []
     for unusual, pushing, (rows, columns) in zip(surprises, pushes, upsamplers, strict=True):
         cells = unusual.sqrt() * pushing
         if 1 < len(rows) / cells.shape[1] < 3:
             # The stride that follows a stem leaves a checkerboard in its gradients.
             cells = functional.avg_pool2d(cells, 3, 1, 1, count_include_pad=False)
-        factors.append((rows @ cells @ columns.T) ** (1 / len(upsamplers)))
+        exponent = 1 / len(upsamplers) if exponents is None else exponents[len(factors)]
+        factors.append((rows @ cells @ columns.T) ** exponent)
     return torch.stack(factors).prod(dim=0)
 
 

@@ -24,6 +24,7 @@ def reference_count(n_classes: int) -> int:
 def reference_images(classes: np.ndarray, seed: int) -> np.ndarray:
     """Draw the sorted positions of the images that the references are measured on."""
     rng = random_generator(seed, Stream.REFERENCE_IMAGES)
+    classes = np.unique(classes, return_inverse=True)[1]
     order = rng.permutation(len(classes))
     n_classes = classes.max() + 1
     if reference_count(n_classes) == 1:
@@ -34,10 +35,15 @@ def reference_images(classes: np.ndarray, seed: int) -> np.ndarray:
     return np.sort(np.concatenate(drawn))
 
 
-def reference_weights(classes: np.ndarray, n_classes: int) -> np.ndarray:
-    """Return each drawn image's weight in each reference, as (reference, image)."""
-    count = reference_count(n_classes)
-    is_used = classes != np.arange(count)[:, None] if count > 1 else np.ones((1, len(classes)))
+def reference_weights(groups: np.ndarray, fewest: int) -> np.ndarray:
+    """Return each drawn image's weight in each reference, as (reference, image).
+
+    `groups` is boolean (image, class). A class that under `fewest` images lack gets them all.
+    """
+    is_used = ~groups.T
+    if reference_count(groups.shape[1]) < groups.shape[1]:
+        is_used = np.ones((1, len(groups)), bool)
+    is_used[is_used.sum(axis=1) < fewest] = True
     return is_used / is_used.sum(axis=1, keepdims=True)
 
 

@@ -24,9 +24,11 @@ from eclad_rapids.methods.evidence.concepts import (
 )
 from eclad_rapids.methods.evidence.engine import Engine
 from eclad_rapids.methods.evidence.traits import MAX_REGIONS
-from eclad_rapids.models.behaviour import aligned_layers
+from eclad_rapids.models.behaviour import layers_to_choose_from
+from eclad_rapids.models.heads import NO_CLASS
 from eclad_rapids.models.layer_choice import choose_fine_layers
 from eclad_rapids.models.layers import Layer
+from eclad_rapids.models.tasks import CLASSIFICATION
 from eclad_rapids.options.choices import MAX_CONCEPTS
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
@@ -43,7 +45,8 @@ _SINGLE_CLASS = (
 def _prepare(
     inputs: Inputs, _settings: Settings, names: Sequence[str] | None
 ) -> tuple[tuple[Layer, ...], str]:
-    return choose_fine_layers(inputs.module, aligned_layers(inputs.trace, names), names), "backward"
+    layers = layers_to_choose_from(inputs.trace, names)
+    return choose_fine_layers(inputs.module, layers, names), "backward"
 
 
 def _find_concepts(run: Extraction) -> dict[str, Any]:
@@ -54,8 +57,8 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     # Another list of images gives another reference, so kept blocks are captured again.
     run.capture(worker.capture, redraw=worker.capture)
     with run.watch.stage("cluster"):
-        classes = store.read("evidence_class")
-        strengths = locality.class_strengths(store.read("evidence_peak"), classes, plan.n_classes)
+        classes, peaks = (store.read(name).ravel() for name in ("evidence_class", "evidence_peak"))
+        strengths = locality.class_strengths(peaks, classes, plan.n_classes)
         records = runner.over(plan.n_classes).each(
             "cluster", "Clustering", worker.cluster_class, locality.are_faint(strengths)
         )
@@ -64,14 +67,19 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     with run.watch.stage("assign"):
         _declare_assigned(store, plan, len(concepts.classes))
         totals = runner.total("assign", "Locating the concepts", worker.assign, concepts)
-        sizes = np.bincount(classes, minlength=plan.n_classes)
+        sizes = np.bincount(classes[classes != NO_CLASS], minlength=plan.n_classes)
         _write_results(run, concepts, mean_or_zero(totals["shares"], sizes[concepts.classes]))
 
     names = np.array(plan.class_names)
     if not sizes.all():
         never = some_of(names[sizes == 0])
         warnings.append(f"The model never answers {never}, so there is no evidence to show for it.")
-    if plan.n_classes == 1:
+    if plan.n_slots > 1 and (hidden := _hidden_classes(store, plan, concepts)):
+        warnings.append(
+            f"Some evidence for {some_of(names[hidden])} always lies under that for a surer "
+            "answer, so it has no outline and cannot be tested. --method eclad can show it."
+        )
+    if plan.n_classes == 1 and plan.task.name == CLASSIFICATION:
         warnings.append(_SINGLE_CLASS)
     backends = {str(record.get("backend", "none")) for record in records} - {"none"}
     is_unclustered = np.array(["means" not in record for record in records])
@@ -80,6 +88,13 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
         "no_local_evidence": names[is_unclustered & (sizes > 0)].tolist(),
         "warnings": warnings,
     }
+
+
+def _hidden_classes(store: Store, plan: Plan, concepts: Concepts) -> list[int]:
+    """Return the classes that have a concept whose pixels have all gone to other classes."""
+    blocks = (store.read("pixel_count", plan.rows(block)) for block in range(plan.n_blocks))
+    is_seen = np.any([counts.any(axis=0) for counts in blocks], axis=0)
+    return np.unique(concepts.classes[~is_seen]).tolist()
 
 
 def _choose_clusters(
@@ -112,10 +127,11 @@ def _choose_clusters(
 def _declare_captured(store: Store, plan: Plan) -> None:
     images, block = {"image": plan.n_images}, [plan.block_size]
     pixels = images | dict(zip("yx", plan.preprocessing.size, strict=True))
-    regions = images | {"region": MAX_REGIONS}
+    regions = images | {"region": plan.n_slots * MAX_REGIONS}
+    slots = images | ({"slot": plan.n_slots} if plan.n_slots > 1 else {})
     store.declare("evidence", pixels, "uint8", block)
-    store.declare("evidence_peak", images, "float32", block)
-    store.declare("evidence_class", images, "int64", block)
+    store.declare("evidence_peak", slots, "float32", block)
+    store.declare("evidence_class", slots, "int64", block)
     store.declare("regions/map", pixels, "uint8", block)
     for name in ("share", "surprise", "presence"):
         store.declare(f"regions/{name}", regions, "float32", block)
@@ -127,7 +143,9 @@ def _declare_assigned(store: Store, plan: Plan, n_concepts: int) -> None:
     pixels = images | dict(zip("yx", plan.preprocessing.size, strict=True))
     store.declare("labels", pixels, label_dtype(n_concepts), block)
     store.declare("pixel_count", images | {"concept": n_concepts}, "int64", block)
-    store.declare("regions/concept", images | {"region": MAX_REGIONS}, "int64", block)
+    store.declare(
+        "regions/concept", images | {"region": plan.n_slots * MAX_REGIONS}, "int64", block
+    )
 
 
 def _reference_axes(plan: Plan) -> dict[str, tuple[str, ...]]:

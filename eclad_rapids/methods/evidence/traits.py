@@ -8,7 +8,7 @@ from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.traits import ConceptScores, Traits
 from eclad_rapids.store.group import Store
 
-MAX_REGIONS = 8  # in one image
+MAX_REGIONS = 8  # of one class, in one image
 
 
 def _read_scores(store: Store, class_names: Sequence[str], presence: np.ndarray) -> ConceptScores:
@@ -21,7 +21,7 @@ def _read_scores(store: Store, class_names: Sequence[str], presence: np.ndarray)
 
 def _captured_bytes(plan: Plan) -> int:
     """Return an upper estimate of the bytes of one image's map, regions and descriptors."""
-    return plan.n_pixels + MAX_REGIONS * plan.n_channels * 4
+    return plan.n_pixels + plan.n_slots * MAX_REGIONS * plan.n_channels * 4
 
 
 TRAITS = Traits(
@@ -32,6 +32,7 @@ TRAITS = Traits(
     options=("jpeg_decoder",),
     default_concepts=0,
     supports_bf16=True,
+    takes_any_task=True,
     overlapping=False,
     present_from=0,
     has_evidence_maps=True,

@@ -14,7 +14,9 @@ from eclad_rapids.methods.evidence import locality
 from eclad_rapids.methods.evidence.concepts import Clusters, Concepts, directions, layer_parts
 from eclad_rapids.methods.evidence.engine import Engine, Reference
 from eclad_rapids.methods.evidence.reference import reference_images, reference_weights
-from eclad_rapids.runs.regions import NO_CONCEPT
+from eclad_rapids.pipeline.label_tables import labelled_groups
+from eclad_rapids.runs.regions import NO_CONCEPT, region_classes
+from eclad_rapids.runs.summary import HANDFUL
 
 REFERENCE_STAGE = "reference"
 REFERENCE_RECORD = f"{REFERENCE_STAGE}/0"
@@ -41,18 +43,25 @@ class EvidenceWorker(ExtractionWorker):
 
     @cached_property
     def evidence_classes(self) -> np.ndarray:
-        """The class that each image's evidence is for. The capture stage must be over."""
-        return self.store.read("evidence_class")
+        """The (image, slot) classes that the evidence is for. The capture stage must be over."""
+        return self.store.read("evidence_class").reshape(self.plan.n_images, -1)
 
 
 def measure_reference(worker: EvidenceWorker, _unit: int) -> Record:
     """Measure the usual activations on a bounded draw of the images."""
     plan = worker.plan
     drawn = reference_images(worker.images.classes, plan.settings.seed)
-    classes = worker.images.classes[drawn]
     pixels = worker.reader.read_many(drawn.tolist(), worker.device).pixels
-    arrays = worker.engine.measure_reference(pixels, reference_weights(classes, plan.n_classes))
-    return arrays | {"classes": classes}
+    if plan.task.is_spatial:
+        # Its scores are tied to a place already. Against the images that lack a class, the thing
+        # itself would be so surprising that no context showed beside it.
+        groups = np.ones((len(drawn), plan.n_classes), bool)
+    elif plan.task.is_labelled:
+        groups = labelled_groups(plan.task, worker.images, drawn)
+    else:
+        groups = worker.engine.given_classes(pixels)
+    weights = reference_weights(groups, 1 if plan.task.has_one_label else HANDFUL)
+    return worker.engine.measure_reference(pixels, weights) | {"groups": groups}
 
 
 def capture(worker: EvidenceWorker, block: int) -> Record:
@@ -72,11 +81,14 @@ def cluster_class(worker: EvidenceWorker, k: int, are_faint: np.ndarray) -> Reco
     if k == 0:
         worker.capture_records()  # This refuses a run of blank images.
     rng = random_generator(plan.settings.seed, Stream.CLUSTERED_IMAGES, k)
-    images = np.flatnonzero(worker.evidence_classes == k)
+    images = np.flatnonzero((worker.evidence_classes == k).any(axis=1))
     images = np.sort(rng.permutation(images)[:_IMAGES_TO_CLUSTER])
-    if not len(images) or not (shares := worker.run.rows_of("regions/share", images)).any():
+    if not len(images):
         return {}
-    exists = shares > 0
+    shares = worker.run.rows_of("regions/share", images)
+    shares = shares * (region_classes(worker.evidence_classes[images], shares.shape[1]) == k)
+    if not (exists := shares > 0).any():
+        return {}
     if locality.mark_absence(
         shares[exists], worker.run.rows_of("regions/presence", images)[exists]
     ):
@@ -95,7 +107,11 @@ def _echoes(worker: EvidenceWorker, k: int, descriptors: np.ndarray) -> np.ndarr
     """Say how strongly class `k`'s regions recur in the reference's images of other classes."""
     arrays, layer = worker.reference_arrays, worker.plan.coarsest_layer
     means = arrays[f"mean_{layer}"]
-    others = arrays["cells"][arrays["classes"] != k]
+    # A run that an earlier release began has recorded one class for each image.
+    is_own = arrays["groups"][:, k] if "groups" in arrays else arrays["classes"] == k
+    if is_own.all():
+        return np.zeros(len(descriptors))
+    others = arrays["cells"][~is_own]
     others -= means[k if len(means) > 1 else 0]
     part = layer_parts(descriptors, worker.plan.layers)[layer]
     return locality.echoes(part, others.reshape(len(others), -1, part.shape[1]))

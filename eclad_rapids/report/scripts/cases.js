@@ -19,7 +19,7 @@ function showCases() {
   const concept = filters.concept.value === "" ? undefined : Number(filters.concept.value);
   const items = data.cases.filter(
     (item) =>
-      ["", item.label].includes(filters.label.value) &&
+      ["", ...item.groups].includes(filters.label.value) &&
       ["", item.split].includes(filters.split.value) &&
       ["", item.outcome].includes(filters.outcome.value) &&
       (concept === undefined || conceptsIn(item).includes(concept)),
@@ -42,5 +42,7 @@ function setUpCases() {
   const splits = unique(data.cases.map((item) => item.split)).filter((split) => split !== null);
   setChoices(filters.split, options(splits));
   filters.split.closest("label").hidden = !splits.length;
+  setChoices(filters.outcome, data.words.filters.map(([value, text]) => make("option", { value }, text)));
+  filters.outcome.closest("label").hidden = !data.words.filters.length;
   byId("filters").onchange = showCases;
 }

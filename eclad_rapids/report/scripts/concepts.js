@@ -12,9 +12,9 @@ function examplesOf(concept, group) {
   const groups = group ? [group] : data.classes.filter((each) => each.concepts.includes(concept));
   const ofClass = casesOf(groups.flatMap((each) => each.examples));
   const items = unique([...casesOf(own), ...ofClass.filter((item) => conceptsIn(item).includes(concept))]);
-  const label = group?.name ?? items[0]?.label;
-  const inside = items.filter((item) => item.label === label).slice(0, OWN_TILES * parts.length);
-  return [...inside, ...items.filter((item) => item.label !== label).slice(0, OTHER_TILES)];
+  const name = group?.name ?? items[0]?.groups[0];
+  const inside = items.filter((item) => item.groups.includes(name)).slice(0, OWN_TILES * parts.length);
+  return [...inside, ...items.filter((item) => !item.groups.includes(name)).slice(0, OTHER_TILES)];
 }
 
 function experimentRow(pictures) {
@@ -36,7 +36,7 @@ function conceptCard(number, group) {
   );
   return make("section", { className: "card concept", "data-concept": number, tabIndex: -1 },
     make("h4", {}, swatch(number), liveTitle(number), `: ${concept.headline}`),
-    make("p", {}, concept.details),
+    concept.details && make("p", {}, concept.details),
     concept.areas && note(`On average it covers this much of an image: ${concept.areas}.`),
     isMergePending && note("The figures and outlines will follow your change to the merge once it is in the store."),
     examples.length ? tiles(examples, number) : note("This page has no typical example of it."),
@@ -45,7 +45,7 @@ function conceptCard(number, group) {
       ...parts.map(separateButton),
     ),
     concept.pair && make("details", {},
-      make("summary", {}, "A typical pair from the experiments, with the model's probabilities"),
+      make("summary", {}, "A typical pair from the experiments, with the model's answers"),
       experimentRow(concept.pair),
     ),
     ...reviewControls("concepts", String(number), nameControl(number), mergeControl(number, group?.concepts ?? [])),
@@ -59,19 +59,19 @@ function conceptCards(numbers, group) {
 
 function classSection(group) {
   const isPictured = group.concepts.some((concept) =>
-    examplesOf(wholeOf(concept), group).some((item) => item.label === group.name),
+    examplesOf(wholeOf(concept), group).some((item) => item.groups.includes(group.name)),
   );
   const remark = group.hasNoEvidence
     ? "No region sets these images apart. The model probably goes by what they lack, or by the whole image."
-    : "No concept speaks for this class.";
+    : `No concept speaks for this ${data.words.noun}.`;
   const examples = casesOf(group.examples);
   return make("section", { className: "class" },
-    make("h3", {}, `Class “${group.name}” `,
-      make("span", { className: "note" }, `${counted(group.images, "image")}, ${group.accuracy} right`),
+    make("h3", {}, `${data.words.noun[0].toUpperCase()}${data.words.noun.slice(1)} “${group.name}” `,
+      make("span", { className: "note" }, group.facts),
     ),
     !isPictured && make("div", { className: "card" },
       !group.concepts.length && make("p", {}, remark),
-      examples.length ? tiles(examples) : note("This page has no picture of this class."),
+      examples.length ? tiles(examples) : note(`This page has no picture of this ${data.words.noun}.`),
     ),
     conceptCards(group.concepts, group),
   );
@@ -86,7 +86,7 @@ function showConcepts() {
   const query = searchable(byId("class-search").value);
   const isExact = (group) => searchable(group.name) === query;
   const groups = data.classes
-    .filter((group) => searchable(group.name).includes(query))
+    .filter((group) => data.words.hasAnswers && searchable(group.name).includes(query))
     .sort((a, b) => isExact(b) - isExact(a));
   showPaged(byId("class-list"), groups, CLASSES_AT_ONCE, classSection);
 
@@ -97,11 +97,11 @@ function showConcepts() {
     );
     byId("other-concepts").replaceChildren(looseSection("Concepts that match", found));
     byId("class-count").textContent =
-      `Found ${counted(groups.length, "class", "classes")} and ${counted(unique(found.map(wholeOf)).length, "concept")}.`;
+      `Found ${counted(groups.length, data.words.noun, data.words.nouns)} and ${counted(unique(found.map(wholeOf)).length, "concept")}.`;
   } else {
     const placed = new Set(data.classes.flatMap((group) => group.concepts).map(wholeOf));
     const others = numbers.filter((each) => !placed.has(wholeOf(each)));
-    byId("other-concepts").replaceChildren(looseSection("Concepts that speak for no class", others));
+    byId("other-concepts").replaceChildren(looseSection(data.words.hasAnswers ? `Concepts that speak for no ${data.words.noun}` : "Concepts, the largest first", others));
     byId("class-count").textContent = "";
   }
 }

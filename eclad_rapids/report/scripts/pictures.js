@@ -1,6 +1,5 @@
 // A case's picture with its outlines, large or as a tile. The pixels themselves are never changed.
 
-const OUTCOME_WORDS = { wrong: "✗ Wrong", unsure: "? Unsure", right: "✓ Right" };
 const OUTLINES_AT_FIRST = 3;
 let clipPaths = 0;
 
@@ -49,6 +48,7 @@ function overlay(item, concepts, withEvidence) {
   const viewBox = `0 0 ${2 * data.grid[1]} ${2 * data.grid[0]}`;
   const lines = svgElement("svg", { viewBox, preserveAspectRatio: "none" });
   layer.append(lines);
+  if (item.found) lines.append(...["found-edge", "found"].map((kind) => svgElement("path", { d: item.found, class: kind })));
   for (const outline of item.outlines.filter((each) => concepts.includes(wholeOf(each.concept)))) {
     lines.append(...outlineShapes(outline));
     layer.append(outlineLabel(outline));
@@ -94,8 +94,10 @@ function picture(item, layer) {
 }
 
 function answerOf(item) {
-  const answer = OUTCOME_WORDS[item.outcome] + (item.outcome === "wrong" ? `: said “${item.predicted}”` : "");
-  return item.confidence ? `${answer}, ${item.confidence}` : answer;
+  const outcome = data.words.outcomes[item.outcome];
+  const isQuoted = item.predicted && (item.outcome === "wrong" || data.words.showsEveryAnswer);
+  const said = isQuoted && `${outcome ? "said" : "Said"} “${item.predicted}”`;
+  return [[outcome, said].filter(Boolean).join(": "), item.confidence].filter(Boolean).join(", ");
 }
 
 /** Make a button that opens a case in the viewer, from where one steps through `items`. */
@@ -106,7 +108,7 @@ function tile(item, items, concept) {
   element.title = item.name;
   element.append(
     make("span", { className: "frame" }, picture(item, overlay(item, concepts, false))),
-    make("strong", {}, item.label),
+    make("strong", {}, item.label ?? item.name.split("/").pop()),
     make("span", { className: "answer" }, answerOf(item)),
   );
   return element;

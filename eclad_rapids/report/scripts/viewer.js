@@ -42,8 +42,8 @@ function describeCase(item) {
   const facts = {
     "Label": item.label,
     "Prediction": item.predicted,
-    "Confidence": item.confidence ?? "not recorded",
-    "Outcome": OUTCOME_WORDS[item.outcome],
+    [data.words.confidence]: data.words.confidence && item.predicted && (item.confidence ?? "not recorded"),
+    "Outcome": data.words.outcomes[item.outcome] ?? null,
     "Pushed most by": item.behind === null ? null : titleOf(wholeOf(item.behind)),
     "Split": item.split,
     "Size": item.ownSize.join(" × ") + (item.size[0] < item.ownSize[0] ? `, here ${item.size.join(" × ")}` : ""),
@@ -55,7 +55,8 @@ function describeCase(item) {
   byId("viewer-concepts").replaceChildren(...conceptsIn(item).map((each) => outlineSwitch(item, each)));
   byId("viewer-remark").textContent = [
     !item.concepts.length && "No concept was found in this image.",
-    item.evidence && `The evidence map is for “${item.evidenceFor}”, and goes from cyan to magenta where it is strongest.`,
+    item.found && "The black and white line shows what the model finds.",
+    item.evidence && item.evidenceFor && `The evidence map is for “${item.evidenceFor}”, and goes from cyan to magenta where it is strongest.`,
     isCropped(item) && "The model saw only the part inside the dashed line.",
     item.isPreview && "This is the model's input, not the original.",
   ].filter(Boolean).join(" ");
