@@ -79,7 +79,8 @@ def extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
         "peak_memory_gb": _peak_gigabytes(),
     }
     if run.settings["method"] == "evidence":
-        result["accuracy"] = run.accuracy
+        if run.task == "classification":
+            result["accuracy"] = run.accuracy
         result["classes_with_concepts"] = run.concepts["evidence_for"].nunique()
     else:
         result["passes"] = len(attributes["clustering"]["labels_moved"]) + 1

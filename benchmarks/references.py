@@ -50,7 +50,7 @@ def network_floor(load: Workload) -> Floor:
     That is one forward pass, and the method's backward passes down to the first tapped layer. The
     input is already on the device.
     """
-    model = load.network().to(load.device)
+    model = load.bare_network().to(load.device)
 
     def per_image(batch: int, layout: torch.memory_format, classes: int, runs: int) -> list[float]:
         inputs = torch.randn(batch, 3, load.size, load.size, device=load.device)

@@ -16,7 +16,9 @@ from benchmarks.measuring import (
 )
 from benchmarks.profiling import shares
 from benchmarks.references import Floor, craft, dense_baseline, network_floor
+from benchmarks.tasks import TaskWorkload
 from benchmarks.workload import Workload
+from eclad_rapids.options.choices import TASKS
 
 Results = dict[str, Any]
 
@@ -167,6 +169,19 @@ def evidence(load: Workload, options: dict[str, Any]) -> Results:
     return results | {"memory_ratio_for_four_times_the_images": larger["peak_memory_gb"] / memory}
 
 
+def tasks(load: Workload, options: dict[str, Any]) -> Results:
+    """Time each task with both methods, against the passes of its own network, for one round."""
+    results: Results = {}
+    for task in TASKS[1:]:  # `speed` and `evidence` cover classification.
+        for method in ("eclad", "evidence"):
+            case = TaskWorkload(**asdict(load), task=task, method=method)
+            isolated(TaskWorkload.prepare, case)
+            run = isolated(extraction, case, case.options | options)
+            floor = isolated(network_floor, case)
+            results[f"{task}, {method}"] = _against_floor(case, [run], [floor])
+    return results
+
+
 def check(load: Workload, options: dict[str, Any]) -> Results:
     """Compare the time of `check` with a default `extract`'s, also on ten times the images."""
     case = BadgeWorkload(**asdict(load))
@@ -192,6 +207,7 @@ SUITES = {  # each with its default number of images
     "classes": (classes, 200),
     "scale": (scale, 400),
     "evidence": (evidence, 1000),
+    "tasks": (tasks, 400),
     "check": (check, 400),
     "validation": (validation, 100),
     "distances": (distances, 100),

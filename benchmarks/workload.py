@@ -45,6 +45,10 @@ class Workload:
         model = timm.create_model(self.model, num_classes=self.classes, zero_init_last=False)
         return model.eval().requires_grad_(False)
 
+    def bare_network(self) -> torch.nn.Module:
+        """Return the network without any decoding of its output, which the floor leaves out."""
+        return self.network()
+
     def folder(self) -> Path:
         """Return the folder of images, which the first call writes."""
         return self._copies("images", self._originals())

@@ -17,9 +17,10 @@ import eclad_rapids as eclad
 from benchmarks import __main__ as command
 from benchmarks import cues, page, quality, references, repairs, suites, verdicts, workload
 from benchmarks.mask_scores import Truth
-from benchmarks.measuring import two_settings
+from benchmarks.measuring import timed_extract, two_settings
 from benchmarks.p_clarc import projected
 from benchmarks.planted import Trial
+from benchmarks.tasks import TaskWorkload
 from eclad_rapids.images import device_decoding
 from tests.scenes import write_scenes
 from tests.shapes import write_shapes
@@ -178,3 +179,15 @@ def test_p_clarc_removes_the_cue_and_nothing_else():
     corrected = projected(torch.nn.Sequential(torch.nn.Identity()), "0", cued, plain)
     torch.testing.assert_close(corrected(cued), corrected(plain))
     torch.testing.assert_close(corrected(cued)[:, 1:], plain[:, 1:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "task", ["multilabel", "regression", "segmentation", "detection", "embedding"]
+)
+def test_a_tasks_workload_needs_the_backward_passes_that_its_floor_has(tmp_path, task):
+    load = TaskWorkload(tmp_path, "cpu", 16, size=96, task=task, method="evidence")
+    load.prepare()
+    _, run = timed_extract(load, load.options)
+    slots = run.read("evidence_class").reshape(16, -1)
+    assert (run.task, (slots >= 0).sum(axis=1).max()) == (task, load.backward_passes)
