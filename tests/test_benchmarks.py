@@ -186,7 +186,7 @@ def test_p_clarc_removes_the_cue_and_nothing_else():
     "task", ["multilabel", "regression", "segmentation", "detection", "embedding"]
 )
 def test_a_tasks_workload_needs_the_backward_passes_that_its_floor_has(tmp_path, task):
-    load = TaskWorkload(tmp_path, "cpu", 16, size=96, task=task, method="evidence")
+    load = TaskWorkload(tmp_path, "cpu", 16, task=task, method="evidence")
     load.prepare()
     _, run = timed_extract(load, load.options)
     slots = run.read("evidence_class").reshape(16, -1)

@@ -48,7 +48,7 @@ WITH_EXAMPLES = {
 
 @pytest.fixture
 def released(tmp_path):
-    shutil.unpack_archive(releases.FIXTURES / "release-1.tar.xz", tmp_path, filter="data")
+    shutil.unpack_archive(releases.FIXTURES / "release-2.tar.xz", tmp_path, filter="data")
     return tmp_path
 
 
@@ -120,7 +120,7 @@ print("torch" in sys.modules)
 
 def test_one_function_opens_every_kind_of_store(released):
     opened = [type(eclad.open_result(released / f"{kind}.zarr")) for kind in releases.KINDS]
-    assert opened == [eclad.Run] * 4 + [eclad.Consistency, eclad.Fairness]
+    assert opened == [eclad.Run] * len(releases.RUNS) + [eclad.Consistency, eclad.Fairness]
     with pytest.raises(eclad.StoreError, match="is not a run"):
         eclad.open_result(released / "images")
 

@@ -115,7 +115,8 @@ class Engine(BaseEngine):
             pixels, differentiate=True, as_margin=True, of_answers=n_slots
         )
         assert forward.given is not None
-        found, slots = {"outcomes": self.outcomes(forward)}, []
+        found = {"outcomes": self.outcomes(forward)}
+        slots: list[dict[str, torch.Tensor]] = []
         for classes, gradients in zip(forward.given.unbind(1), forward.gradients, strict=True):
             is_last = len(slots) + 1 == forward.given.shape[1]
             if n_slots > 1 and (classes == NO_CLASS).any():
