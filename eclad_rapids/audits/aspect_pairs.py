@@ -99,12 +99,12 @@ def _in_frame(
     """Return the shares of some concepts and of the masks that lie in each image's frame."""
     frame, here = frame_mask(*worker.plan.preprocessing.size), worker.in_block(block, positions)
     region, shares = worker.shared.region, []
-    for position, regions in zip(here, worker.regions(here), strict=True):
+    is_found = np.zeros((len(here), *frame.shape), bool)
+    if worker.plan.task.is_spatial:  # It would find even a sliver that moved with the frame.
+        is_found = frame & (worker.run.found_classes(here) >= 0)
+    for position, regions, found in zip(here, worker.regions(here), is_found, strict=True):
         marked = np.zeros_like(frame) if region is None else region.marked(position)
-        if worker.plan.task.is_spatial:  # It would find even a sliver that moved with the frame.
-            found = frame & (worker.run.found_classes(np.array([position]))[0] >= 0)
-            marked = found if found.any() else marked
-        masks = (union_of(regions, np.array(concepts, int)), marked)
+        masks = (union_of(regions, np.array(concepts, int)), found if found.any() else marked)
         shares.append([mask[frame].sum() / max(1, mask.sum()) for mask in masks])
     return np.array(shares)
 

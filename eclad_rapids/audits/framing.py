@@ -35,10 +35,10 @@ def variants(images: torch.Tensor) -> torch.Tensor:
 
 def change_framing(session: AuditSession) -> Measured:
     """Count the flips under padding and under zoom, and draw the image that each affects most."""
-    # The images are ordered by class, so even steps take some of each.
     answered = session.audited[session.predicted[session.audited] != LACKS]
     if not len(answered):
         return Measured({"framing": []})
+    # Images in class folders are ordered by class, so even steps take some of each.
     chosen = answered[:: -(-len(answered) // _MAX_IMAGES)]
     outputs = session.predicted[chosen]
     parts = session.by_block("Padding and zooming", _run_images, chosen, chosen, outputs)

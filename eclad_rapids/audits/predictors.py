@@ -13,6 +13,7 @@ from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
 from eclad_rapids.audits.worker import AuditWorker
+from eclad_rapids.images.groups import is_in_class
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.runs.summary import HANDFUL
 from eclad_rapids.store.columns import as_numbers, read_circumstances
@@ -36,7 +37,7 @@ def cross_validate_predictors(worker: AuditWorker, twin_groups: np.ndarray) -> l
     largest = step * np.argsort(-groups.sum(axis=0)[::step], kind="stable")[:_MAX_LABELS]
     best: dict[Any, list[dict[str, Any]]] = {}
     for k in largest.tolist():  # Each label is a problem with two classes.
-        lacks = (groups[:, [k]].toarray()[:, 0] == 0).astype(int)
+        lacks = (~is_in_class(groups, k)).astype(int)
         for row in _rows_for(worker, twin_groups, lacks, (plan.class_names[k], "")):
             row["p_value"] = min(1.0, row["p_value"] * len(largest))
             best.setdefault((row["property"], row["column"]), []).append(row)

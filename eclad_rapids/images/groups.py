@@ -1,7 +1,12 @@
-"""One class to stand for an image that may have several."""
+"""Reading an (image, class) matrix, in which an image may have several classes."""
 
 import numpy as np
 from scipy import sparse
+
+
+def is_in_class(groups: sparse.sparray, position: int) -> np.ndarray:
+    """Say for each image whether it has the class at this position."""
+    return groups[:, [position]].toarray()[:, 0] > 0
 
 
 def main_classes(groups: np.ndarray | sparse.sparray) -> np.ndarray:

@@ -11,7 +11,7 @@ from eclad_rapids.images.datasets import DatasetImages, innermost
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.transforms import UserTransform
-from eclad_rapids.images.windows import Size, Window
+from eclad_rapids.images.windows import Size, Window, shrunk_to
 
 _MAX_SIDE = 256
 _COMMON_NORMALISATIONS = (  # mean and std
@@ -27,8 +27,7 @@ _OVERSHOOT = 20  # levels, which bicubic resizing can add at an edge
 
 
 def preview_size(size: Size) -> Size:
-    shrink = max(1, max(size) / _MAX_SIDE)
-    return max(1, round(size[0] / shrink)), max(1, round(size[1] / shrink))
+    return shrunk_to(size, _MAX_SIDE)
 
 
 def preview(images: ImageSource, index: int) -> np.ndarray:

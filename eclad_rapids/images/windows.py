@@ -52,6 +52,12 @@ def labels_in_window(labels: np.ndarray, window: Window, size: Size) -> np.ndarr
     return labels[..., y[:, None], x]
 
 
+def shrunk_to(size: Size, max_side: int) -> Size:
+    """Return a size with the same proportions and no side over `max_side`. It never grows."""
+    shrink = max(1, max(size) / max_side)
+    return max(1, round(size[0] / shrink)), max(1, round(size[1] / shrink))
+
+
 def resize_labels(labels: np.ndarray, size: Size) -> np.ndarray:
     if labels.shape[-2:] == tuple(size):
         return labels

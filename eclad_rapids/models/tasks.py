@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from eclad_rapids._formatting import percent, quantity
+from eclad_rapids.images.windows import shrunk_to
 from eclad_rapids.options.choices import DEFAULT_MIN_CONFIDENCE, TASKS
 
 CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION, DETECTION, EMBEDDING = TASKS
@@ -136,5 +137,4 @@ def regression_classes(targets: tuple[str, ...]) -> tuple[str, ...]:
 
 def found_size(size: tuple[int, int]) -> tuple[int, int]:
     """Return the size of the map that says where a model has found each class."""
-    shrink = max(1, max(size) / _MAX_FOUND_SIDE)
-    return max(1, round(size[0] / shrink)), max(1, round(size[1] / shrink))
+    return shrunk_to(size, _MAX_FOUND_SIDE)

@@ -120,6 +120,5 @@ class Counterfactuals(Dataset[tuple[torch.Tensor, Any]]):
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
         edited = counterfactuals(self._edits, scene, rng)
         label = self._labels[position]
-        return normalise(source.preprocessing, edited)[0], torch.tensor(
-            label
-        ).float() if label.ndim else int(label)
+        target = torch.tensor(label).float() if label.ndim else int(label)
+        return normalise(source.preprocessing, edited)[0], target

@@ -53,12 +53,13 @@ def run_html(run: StoredRun) -> str:
         (run.review.title(row["number"]), row["importance"], percent(row["area"]), row["headline"])
         for row in ranking_rows(run, run.n_concepts)
     ]
-    facts = performance_sentence(run.plan, run.answers)
     if run.plan.task.has_accuracy:
         facts = (
             f"The model is right on {percent(run.accuracy)} of {run.plan.n_images:,} images in "
             f"{run.plan.n_classes:,} classes."
         )
+    else:
+        facts = performance_sentence(run.plan, run.answers)
     facts += f" The concepts were found by {run.traits.title}."
     sentences = filter(None, [facts, wording.no_local_evidence(run), *run.attributes["warnings"]])
     table = pd.DataFrame(rows, columns=["concept", "importance", "area", "meaning"])

@@ -217,9 +217,8 @@ class Measurements(SeveralAnswers):
         odds, sides = self._odds_of(output), super().sides(output)
         for is_on_side in (odds > 0, odds <= 0):
             if is_on_side.any():
-                sides[
-                    is_on_side & (abs(odds) < np.quantile(abs(odds[is_on_side]), _UNCLEAR_SHARE))
-                ] = UNCLEAR
+                limit = np.quantile(abs(odds[is_on_side]), _UNCLEAR_SHARE)
+                sides[is_on_side & (abs(odds) < limit)] = UNCLEAR
         return sides
 
     def clearly_given(self) -> sparse.csr_array:

@@ -8,6 +8,7 @@ import pandas as pd
 from eclad_rapids._files import replacing, to_csv
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, did_you_mean, some_of
+from eclad_rapids.images.groups import is_in_class
 from eclad_rapids.models.tasks import REGRESSION, Task
 from eclad_rapids.options.reviews import FindOptions
 from eclad_rapids.runs import mask_export
@@ -66,7 +67,7 @@ def _is_wanted(run: StoredRun, options: FindOptions) -> np.ndarray:
     _refuse_filters_beyond_task(task, options)
     if options.class_ is not None:
         position = _position("--class", options.class_, list(plan.class_names))
-        is_wanted &= run.groups()[:, [position]].toarray()[:, 0] > 0
+        is_wanted &= is_in_class(run.groups(), position)
     if options.predicted is not None and task.is_exclusive:
         predicted = run.store.read("predicted_class")
         outputs = sorted({*plan.class_outputs, *predicted.tolist()})
@@ -74,7 +75,7 @@ def _is_wanted(run: StoredRun, options: FindOptions) -> np.ndarray:
         is_wanted &= predicted == outputs[_position("--predicted", options.predicted, names)]
     elif options.predicted is not None:
         position = _position("--predicted", options.predicted, list(plan.class_names))
-        is_wanted &= run.answers.given()[:, [position]].toarray()[:, 0] > 0
+        is_wanted &= is_in_class(run.answers.given(), position)
     if options.split is not None:
         if (splits := run.splits()) is None:
             raise InputError("The run has no splits. Extract from a manifest with a column split.")

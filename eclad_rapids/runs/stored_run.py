@@ -144,12 +144,8 @@ class StoredRun:
 
     def found_classes(self, images: np.ndarray) -> np.ndarray:
         """Return the class that a segmenter or detector finds at each (image, y, x), or −1."""
-        return (
-            resize_labels(self.rows_of("found_class", images), self.plan.preprocessing.size).astype(
-                int
-            )
-            - 1
-        )
+        stored = self.rows_of("found_class", images)
+        return resize_labels(stored, self.plan.preprocessing.size).astype(int) - 1
 
     def pixel_counts(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield runs of rows with their (image, concept) areas, a bounded number at a time."""

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.images.groups import is_in_class
 from eclad_rapids.images.previews import preview, preview_size
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.windows import resize_labels
@@ -34,7 +35,7 @@ def _typical_examples(run: StoredRun) -> list[tuple[int, int]]:
         has_concept = is_present(areas, plan) if summary.presence[concept].any() else areas > 0
         shown_classes = summary.classes_to_show(concept)[: min(per_concept, _MAX_CLASSES)]
         for position in sorted(shown_classes):
-            images = np.flatnonzero(has_concept & (groups[:, [position]].toarray()[:, 0] > 0))
+            images = np.flatnonzero(has_concept & is_in_class(groups, position))
             if len(images):
                 per_class = min(per_concept // len(shown_classes), _MAX_PER_CLASS)
                 from_median = np.abs(areas[images] - np.median(areas[images]))
