@@ -29,7 +29,7 @@ def isolated(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
-def _peak_gigabytes() -> float:
+def peak_gigabytes() -> float:
     kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     return int(kilobytes) * 1024 / 1e9
 
@@ -76,7 +76,7 @@ def extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
         "precision": attributes["settings"]["precision"],
         "fallbacks": len(run.fallbacks),
         "stored_gb": sum(p.stat().st_size for p in run.path.rglob("*") if p.is_file()) / 1e9,
-        "peak_memory_gb": _peak_gigabytes(),
+        "peak_memory_gb": peak_gigabytes(),
     }
     if run.settings["method"] == "evidence":
         if run.task == "classification":

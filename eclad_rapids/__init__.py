@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from eclad_rapids.results import open_result
     from eclad_rapids.runs.explanation import Explanation
     from eclad_rapids.runs.find_command import find
-    from eclad_rapids.runs.review_command import review
     from eclad_rapids.runs.run import Run, open_run
     from eclad_rapids.scores.consistency import consistency
     from eclad_rapids.scores.fairness import fairness
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
     from eclad_rapids.validation.results import Correctness, Validation, read_validation
     from eclad_rapids.validation.validate import validate
     from eclad_rapids.validation.validate_masks import validate_masks
+    from eclad_rapids.verdicts.review_command import review
 
 # Imported on first use, so that `eclad --help` does not wait for PyTorch.
 _HOMES = {
@@ -64,7 +64,7 @@ _HOMES = {
     "read_audit": "audits.results",
     "read_validation": "validation.results",
     "repair": "repairs.repair",
-    "review": "runs.review_command",
+    "review": "verdicts.review_command",
     "run_study": "study.grid",
     "synthesize": "synthetic.synthesize",
     "train": "training.train",

@@ -12,12 +12,12 @@ from PIL import Image
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.audits import artefacts, scan
-from eclad_rapids.audits.aspects import ASPECTS
-from eclad_rapids.audits.findings.whole_image import aspect_outcome
+from eclad_rapids.experiments import rounds
+from eclad_rapids.experiments.edits import EDITS
 from tests.helpers import eclad_cli, snapshot
 from tests.scenes import OPTIONS, SIDE, Reader, write_scenes
 
+ASPECTS = ("frame", "lighting", "histogram", "colour", "texture", "grain")
 FLAGS = ("--size", SIDE, "--layers", "seen,fine,coarse", "--mean", 0.5, "--std", 0.25)
 FLAGS += ("--device", "cpu", "--workers", 0)
 
@@ -74,10 +74,9 @@ def test_a_flaw_that_may_lie_anywhere_is_no_shortcut(tmp_path, device_name):
     result = checked(tmp_path, "red", write_scenes(tmp_path), device=device_name)
     assert result.outcome == "none-found"
     found = outcomes(result)
-    assert {
-        found[kind]
-        for kind in (*ASPECTS.keys() - {"grain"}, "pattern", "artefact", "padding", "twins")
-    } == {"none-found"}
+    assert {found[kind] for kind in (*ASPECTS[:-1], "pattern", "artefact", "padding", "twins")} == {
+        "none-found"
+    }
     assert {found[kind] for kind in ("masks", "twin-splits", "scope")} == {"untested"}
     assert not re.search(
         "safe|trust", " ".join([result.verdict, result.next_step, *result.findings])
@@ -91,12 +90,10 @@ def test_a_flaw_that_is_always_in_the_middle_is_a_doubt(tmp_path):
 
 def test_padding_and_zoom_sway_a_model_that_reads_the_border(tmp_path):
     result = checked(tmp_path, "border", write_scenes(tmp_path, "border", per_class=8))
-    (zoom,) = (check for check in result.checks if check["kind"] == "zoom")
-    assert (zoom["outcome"], zoom["figures"]["flips"], zoom["figures"]["sham_flips"]) == (
-        "doubt",
-        0.5,
-        0,
-    )
+    found = {c["classes"][0]: c for c in result.checks if c["kind"] == "zoom"}
+    figures = {"images": 8, "flips": 1, "sham_flips": 0, "class": "flawed"}
+    assert (found["flawed"]["outcome"], found["flawed"]["figures"]) == ("doubt", figures)
+    assert found["sound"]["outcome"] == "none-found"
 
 
 def test_too_few_images_are_a_doubt_and_not_a_pass(tmp_path):
@@ -156,19 +153,29 @@ def test_each_gate_fails_from_its_own_outcome_on(tmp_path, central, failures):
     assert [result.failed for result in gated] == failures
 
 
-def test_an_interrupted_check_goes_on_without_reading_the_images_again(tmp_path, monkeypatch):
-    data = write_scenes(tmp_path, per_class=8)
-    with monkeypatch.context() as patch:
-        patch.setattr(scan, "find_twins", lambda _session: (_ for _ in ()).throw(KeyboardInterrupt))
-        with pytest.raises(KeyboardInterrupt):
-            checked(tmp_path, "red", data)
-    labels = snapshot(tmp_path / "run.zarr" / "labels")
-    with monkeypatch.context() as patch:
-        patch.setattr(scan, "_scan_block", lambda *_: pytest.fail("read again"))
-        resumed = checked(tmp_path, "red", data).checks
+def test_an_interrupted_check_repeats_no_finished_trial(tmp_path, monkeypatch):
+    data, run_task, done = write_scenes(tmp_path, per_class=8), rounds._run_and_record, []
+
+    def watched(worker, task, pairs, journal, name):
+        if len(done) == stop_at:
+            raise KeyboardInterrupt
+        done.append(name)
+        return run_task(worker, task, pairs, journal, name)
+
+    monkeypatch.setattr(rounds, "_run_and_record", watched)
+    stop_at = 3
+    with pytest.raises(KeyboardInterrupt):
+        checked(tmp_path, "red", data)
+    assert any(name.startswith("run_trials") for name in done)
+    labels, stop_at = snapshot(tmp_path / "run.zarr" / "labels"), None
+    resumed = checked(tmp_path, "red", data)
+    assert len(done) == len(set(done)) > 3
     assert snapshot(tmp_path / "run.zarr" / "labels") == labels
-    assert not list(tmp_path.glob(".scan*"))
-    assert checked(tmp_path, "red", data, overwrite=True).checks == resumed
+    assert not list(tmp_path.glob(".*trials"))
+    checks, trials = resumed.checks, resumed.trials
+    fresh = checked(tmp_path, "red", data, overwrite=True)
+    assert fresh.checks == checks
+    pd.testing.assert_frame_equal(fresh.trials, trials)
 
 
 def test_mistakes_about_masks_are_refused_before_any_work(tmp_path):
@@ -203,43 +210,10 @@ def test_an_aspect_moves_no_small_thing(tmp_path, aspect):
     files = sorted(write_scenes(tmp_path, per_class=4, central=True).rglob("*.png"))
     flawed, sound = torch.tensor(np.stack([Image.open(file) for file in files])).float().chunk(2)
     if aspect != "grain":  # That is laid out in another order.
-        torch.testing.assert_close(ASPECTS[aspect](flawed, flawed), flawed, atol=0.05, rtol=0)
+        torch.testing.assert_close(EDITS[aspect].give(flawed, flawed), flawed, atol=0.05, rtol=0)
 
     def red_pixels(images):
         return (images[..., 0] - images[..., 1] > 100).sum(dim=(1, 2))
 
-    assert (red_pixels(ASPECTS[aspect](flawed, sound)) >= 0.9 * red_pixels(flawed)).all()
-    assert not red_pixels(ASPECTS[aspect](sound, flawed)).any()
-
-
-@pytest.mark.parametrize(
-    ("aspect", "paste", "take_out", "sham_flips", "outcome"),
-    [
-        ("lighting", 0.8, 0.6, 0, "shortcut"),
-        ("lighting", 0.8, 0.0, 0, "doubt"),  # one way only, as when an edit erases a defect
-        ("texture", 0.8, 0.1, 0, "shortcut"),  # Blur cannot be undone in full.
-        ("frame", 0.8, 0.1, 0, "doubt"),
-        ("frame", 0.0, 0.0, 0, "none-found"),
-        ("frame", 0.0, 0.0, 0.9, "inconclusive"),  # Every seam flips the answer.
-    ],
-)
-def test_an_aspect_must_work_in_both_directions(aspect, paste, take_out, sham_flips, outcome):
-    row = {"aspect": aspect, "effect": min(paste, take_out)}
-    for name, effect in (("paste", paste), ("take_out", take_out)):
-        row |= {f"{name}_low": effect - 0.05, f"{name}_high": effect + 0.05}
-        row |= {f"{name}_flips": effect + sham_flips, f"{name}_sham_flips": sham_flips}
-    assert aspect_outcome(row) == outcome
-
-
-def test_the_measures_behind_the_signs():
-    masks = np.zeros((3, 8, 8), bool)
-    masks[:, :2, :2] = True
-    assert artefacts.same_place(masks) == pytest.approx(1)
-    masks[1], masks[2] = np.roll(masks[0], 3, 0), np.roll(masks[0], 3, 1)
-    assert artefacts.same_place(masks) < 0
-    image, other = np.random.default_rng(0).uniform(0, 255, (2, 64, 64, 3))
-    mask = np.zeros((64, 64), bool)
-    mask[10:22, 10:22] = True
-    assert artefacts.likeness(image, mask, np.roll(image, (20, 9), (0, 1))) > 0.99
-    assert artefacts.likeness(image, mask, other) < 0.3
-    assert artefacts.likeness(0 * image, mask, 0 * image) == 0
+    assert (red_pixels(EDITS[aspect].give(flawed, sound)) >= 0.9 * red_pixels(flawed)).all()
+    assert not red_pixels(EDITS[aspect].give(sound, flawed)).any()

@@ -12,8 +12,11 @@ from scipy import ndimage
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.audits.predictors import best_told_class, guesses
+from eclad_rapids.backend.device import Device
+from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.images import twins
 from eclad_rapids.training.split import split_images
+from tests import host_oracles
 from tests.scenes import OPTIONS, Reader, write_scenes
 
 ODD = "<img src=x onerror=alert(1)>"
@@ -41,29 +44,38 @@ def smooth_images(count, seed=0):
     return torch.from_numpy(128 + 150 * ndimage.gaussian_filter(values, 1, axes=(1, 2)))
 
 
-def groups_of(pixels):
-    found = twins.signatures(pixels)
-    near = [twins.near_copies(found, order) for order in range(twins.ORDERS)]
-    return twins.twin_groups(np.arange(len(found)), near)
+def groups_of(pixels, device=None):
+    device = device or Device()
+    found = twins.looks_of(device.send(pixels))["signature"]
+    return twins.twin_groups(np.arange(len(found)), found, device)
 
 
-def test_the_search_finds_what_comparing_all_pairs_does(monkeypatch):
-    monkeypatch.setattr(twins, "_AT_ONCE", 64)
+@pytest.mark.parametrize("shape", [(32, 32, 1), (75, 50, 3), (20, 24, 3)])
+def test_signatures_are_the_oracles(shape):
+    pixels = torch.tensor(np.random.default_rng(0).integers(256, size=(5, *shape), dtype=np.uint8))
+    found = twins.looks_of(pixels)
+    off = abs(found["signature"].numpy().astype(int) - host_oracles.signatures(pixels))
+    assert off.max() <= 1 and off.mean() < 0.01
+    np.testing.assert_allclose(found["brightness"], pixels.numpy().mean(axis=(1, 2, 3)), 1e-5)
+
+
+def test_the_search_finds_what_comparing_all_pairs_does(device, monkeypatch):
+    monkeypatch.setattr(device, "slice_bytes", 70 * 4096)
     originals = smooth_images(300)
     noise = torch.from_numpy(np.random.default_rng(1).normal(0, 5, (100, 32, 32, 1)))
     pixels = torch.cat([originals, originals[:100] + noise])
-    found = twins.signatures(pixels)
+    found = host_oracles.signatures(pixels)
     first, second = np.triu_indices(len(found), 1)
-    links = np.column_stack([first, second])[twins.are_twins(found[first], found[second])]
+    links = np.column_stack([first, second])[host_oracles.are_twins(found[first], found[second])]
     assert len(links) == 100
-    np.testing.assert_array_equal(groups_of(pixels)[0], twins.groups_from(len(found), [links]))
+    expected = twins.groups_from(len(found), [links])
+    np.testing.assert_array_equal(groups_of(pixels, device)[0], expected)
 
 
-def test_the_comparisons_grow_with_the_images_and_not_with_their_pairs(monkeypatch):
-    compared, are_twins = [], twins.are_twins
-    monkeypatch.setattr(twins, "are_twins", lambda a, b: compared.append(len(a)) or are_twins(a, b))
-    links = twins.near_copies(twins.signatures(smooth_images(1).expand(2000, -1, -1, -1)), 0)
-    assert len(links) == 1999 and sum(compared) <= 8 * 2000
+def test_the_comparisons_grow_with_the_images_and_not_with_their_pairs():
+    found = twins.looks_of(smooth_images(1).expand(2000, -1, -1, -1))["signature"]
+    links = twins.near_copies(found, 0, 4096).numpy()
+    assert len(links) <= 8 * 2000 and not twins.groups_from(2000, [links]).any()
 
 
 def test_a_shared_background_makes_no_twins_and_a_fixed_camera_is_named():
@@ -141,14 +153,16 @@ def test_what_predicts_the_class_alone_is_a_doubt_and_no_shortcut(tmp_path):
 @pytest.mark.parametrize("as_text", [False, True])
 def test_a_value_of_its_own_for_each_image_predicts_nothing(as_text):
     values, classes = np.random.default_rng(0).random((200, 1)), np.arange(200) % 2
-    found = best_told_class(classes, guesses(values.astype(str) if as_text else values, classes))
+    found = best_told_class(
+        classes, guesses(values.astype(str) if as_text else values, classes), Limits()
+    )
     assert found["hits"] - found["false_alarms"] < 0.2
 
 
 def test_one_class_of_many_from_another_source_is_found():
     classes = np.arange(200) % 20
     found = best_told_class(
-        classes, guesses(np.where(classes == 7, "PNG", "JPEG")[:, None], classes)
+        classes, guesses(np.where(classes == 7, "PNG", "JPEG")[:, None], classes), Limits()
     )
     assert (found["class"], found["hits"], found["false_alarms"]) == (7, 1, 0)
     assert found["p_value"] < 1e-6

@@ -3,16 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from PIL import Image
-from scipy import stats
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.audits import effects
-from eclad_rapids.audits.effects import VARIANTS
-from eclad_rapids.audits.exchange import variants
-from eclad_rapids.audits.pairs import Thumbnails, choose_partners
+from eclad_rapids.experiments.trials import VARIANTS
 from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.layout import is_halo
@@ -63,8 +58,8 @@ def test_an_evidence_run_gets_every_check_and_its_pictures(extract, data, open_p
     assert page.locator('.concept[data-concept="0"] .experiment img').count() == 6
     is_red = (run.read("audit/pair_pixels")[0, ..., 0] > 200).sum(axis=(1, 2))
     assert dict(zip(VARIANTS, is_red, strict=True)) == {
-        **dict.fromkeys(("carrier", "take_out_sham", "paste"), 64),
-        **dict.fromkeys(("take_out", "partner", "paste_sham"), 0),
+        **dict.fromkeys(("image", "take_out_sham", "paste"), 64),
+        **dict.fromkeys(("take_out", "donor", "paste_sham"), 0),
     }
     document = eclad_json("audit", run.path, "--model", "tests/shapes.py:colour_detector")
     assert document["experiments"][0]["outcome"] == "confirmed"
@@ -139,79 +134,6 @@ def test_too_few_images_or_a_single_answer_is_inconclusive(extract, data):
     result = audited(extract(stubborn, data, **OPTIONS | {"n_concepts": 3}), stubborn)
     assert result.experiments["reason"].str.startswith("No pair").all()
     assert result.verdict.startswith("There are reasons for doubt: the model's accuracy")
-
-
-def pairs_with(spread=0.2, **odds):
-    """Twenty pairs whose carriers have log-odds of 5 and partners of −5, unless a variant says."""
-    rng = np.random.default_rng(0)
-    columns = {"unit": np.arange(20)}
-    for name in VARIANTS:
-        usual = -5 if name.startswith("pa") else 5
-        values = odds.get(name, usual) + rng.normal(0, spread, 20)
-        columns |= {f"{name}_odds": values, f"{name}_wins": values > 0}
-    return pd.DataFrame(columns)
-
-
-@pytest.mark.parametrize(
-    ("odds", "outcome", "reason"),
-    [
-        ({"paste": 5, "take_out": -5}, "confirmed", ""),
-        ({"paste": 5}, "confirmed", ""),  # The carrier has a second cause.
-        ({"take_out": 1}, "confirmed", ""),  # Nothing flips, but the odds move.
-        ({}, "without effect", ""),
-        ({"paste_sham": -15}, "without effect", ""),
-        ({"paste": -2, "paste_sham": -2}, "without effect", ""),
-        ({"paste": 9, "paste_sham": 2}, "inconclusive", "A sham alone flips 100%"),
-        ({"paste": -4}, "inconclusive", "too small or too uneven"),
-    ],
-)
-def test_outcomes(odds, outcome, reason):
-    row = effects.judge(pairs_with(**odds))
-    assert (row["outcome"], reason in row["reason"]) == (outcome, True)
-
-
-def test_the_interval_is_students_and_counts_a_group_once():
-    pairs = pairs_with(paste=0, paste_sham=-4, spread=1)
-    gap = (pairs["carrier_odds"] - pairs["partner_odds"]).mean()
-    expected = stats.ttest_rel(pairs["paste_odds"], pairs["paste_sham_odds"]).confidence_interval()
-    row = effects.judge(pairs)
-    assert (row["paste_low"], row["paste_high"]) == pytest.approx(np.divide(expected, gap))
-    assert effects.judge(pairs.assign(unit=np.arange(20) % 4))["outcome"] == "inconclusive"
-
-
-def test_the_pictured_pair_is_typical_in_its_shams_too():
-    effect = np.linspace(1, 5, 20)
-    # The few pairs whose sham flips the answer are those with a middling effect.
-    sham = np.where(np.isin(np.arange(20), [9, 10, 11]), -3, 5)
-    pairs = pairs_with(paste=effect, take_out=-effect, take_out_sham=sham, spread=0)
-    pair = effects.typical_pair(pairs)
-    assert pair.take_out_sham_wins
-    assert pair.Index == 8
-
-
-def test_an_exchange_fades_out_and_leaves_what_must_stay():
-    images = torch.tensor([10.0, 100, 200]).view(1, 3, 1, 1, 1).expand(1, 3, 20, 20, 1)
-    masks = torch.zeros(1, 3, 20, 20, dtype=torch.bool)
-    masks[0, 0, 4:8, 4:8] = masks[0, 1, 14:18, 4:8] = masks[0, 2, :, :4] = True
-    made = dict(
-        zip(VARIANTS, variants(images, masks, torch.tensor([False]))[0, ..., 0], strict=True)
-    )
-    assert made["take_out"][5, 3:12].tolist() == pytest.approx([10, *[100] * 5, 70, 40, 10])
-    assert [made[name][5, 5] for name in VARIANTS] == [10, 100, 10, 100, 10, 200]
-    assert [made[name][15, 5] for name in VARIANTS] == [10, 10, 100, 100, 100, 100]
-
-
-def test_a_partner_is_the_nearest_whose_evidence_is_clear_of_the_mask():
-    left, right = np.array([[True, False]]), np.array([[False, True]])
-    pixels = np.array([[0.0], [0.1], [1], [2], [3], [9]])
-    evidence = np.stack([left, left, left, right, right, right])
-    small = Thumbnails(
-        dict(enumerate(pixels)), dict(enumerate(evidence)), {(0, 7): left, (1, 7): left}, {}
-    )
-    carriers = pd.DataFrame({"concept": [7, 7], "carrier": [0, 1], "output": 1})
-    pairs = choose_partners(carriers, small, lambda _output: np.array([1, 1, 0, 0, 0, 0]))
-    assert sorted(pairs["partner"]) == [3, 4]
-    assert pairs.set_index("partner")["donor"].to_dict() == {3: 2, 4: 3}
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.audits.proportions import difference_interval, share_interval
 from eclad_rapids.comparison.overlap import Overlap
+from eclad_rapids.experiments.intervals import difference_interval, share_interval
 from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.models import heads
 from eclad_rapids.models.weights import fingerprint

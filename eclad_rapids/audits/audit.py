@@ -1,31 +1,39 @@
 """`audit`: run every check, and keep the results in the store."""
 
 import copy
+import hashlib
 import json
-from dataclasses import replace
-from typing import Any
+import shutil
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from eclad_rapids._fallbacks import as_attribute, collecting_fallbacks
 from eclad_rapids._progress import log
-from eclad_rapids._version import __version__
-from eclad_rapids.audits import confounders, leakage, scan, uncertainty
-from eclad_rapids.audits.artefacts import measure_artefacts
-from eclad_rapids.audits.expected_region import ExpectedRegion, expected_region
-from eclad_rapids.audits.experiments import run_experiments
-from eclad_rapids.audits.findings.concepts import roaming_concepts
-from eclad_rapids.audits.framing import change_framing
+from eclad_rapids.audits import confounders, uncertainty
+from eclad_rapids.audits.class_tests import try_classes
+from eclad_rapids.audits.concept_tests import removal, try_concepts
+from eclad_rapids.audits.data_checks import check_data
 from eclad_rapids.audits.mask_check import check_masks
-from eclad_rapids.audits.predictors import cross_validate_predictors
-from eclad_rapids.audits.removal import check_removal, removal_not_measured
-from eclad_rapids.audits.results import SECTION, Audit
+from eclad_rapids.audits.results import Audit
 from eclad_rapids.audits.session import Arrays, AuditSession, Measured
-from eclad_rapids.audits.whole_image import exchange_aspects
-from eclad_rapids.audits.worker import AuditWorker, Shared
+from eclad_rapids.checks.artefact import roaming_concepts
+from eclad_rapids.checks.check import Check
+from eclad_rapids.checks.registry import CHECKS, own_edits
 from eclad_rapids.execution.job import Job
+from eclad_rapids.execution.journal import Journal
 from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.execution.pools import Pool
+from eclad_rapids.execution.timing import Stopwatch
+from eclad_rapids.experiments.edits import EDITS
+from eclad_rapids.experiments.expected_region import ExpectedRegion, expected_region
+from eclad_rapids.experiments.limits import Limits
+from eclad_rapids.experiments.rounds import Experiments
+from eclad_rapids.experiments.worker import ExperimentWorker, Setup
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.images.twins import merged_groups
 from eclad_rapids.options.checks import AuditOptions
@@ -39,17 +47,26 @@ from eclad_rapids.runs.run import Run, refresh_run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
+from eclad_rapids.store.locks import hidden_sibling
+from eclad_rapids.verdicts.stored import SECTION
 
 _DEFAULT_IMAGES = 200
+
+
+class Opened(NamedTuple):
+    """Holds a run's model and images, and the workers, while they are still open."""
+
+    inputs: Inputs
+    pool: Pool
 
 
 @takes_options(AuditOptions)
 def audit(options: AuditOptions) -> Audit:
     """Look for shortcuts in a run's model and data, and test its concepts.
 
-    The model is run again on a sample of the images, in which concepts and aspects such as the
-    lighting are exchanged between classes. All images are searched for twins. The audit is kept in
-    the run's store, in place of any earlier one.
+    Every class and every concept is tested on pairs of images, in which concepts and aspects such
+    as the lighting are exchanged. A test draws more pairs until its answer is clear. The audit is
+    kept in the run's store, in place of any earlier one. Calling again resumes an interrupted one.
 
     Returns
     -------
@@ -70,33 +87,50 @@ def audit(options: AuditOptions) -> Audit:
     return complete_audit(options, reuse=False)
 
 
-def complete_audit(options: AuditOptions, *, reuse: bool) -> Audit:
+def complete_audit(options: AuditOptions, opened: Opened | None = None, *, reuse: bool) -> Audit:
     """Audit a run. With `reuse`, keep its audit if that was made with the same options."""
     path = reopen_run(options.run).path
-    with sole_writer(path.resolve()):
+    with sole_writer(path.resolve()), ExitStack() as stack:
         run, store = StoredRun.open(path), Store.open_finished(path, writable=True)
-        n_groups = len(np.unique(run.classes()))
-        per_class = options.max_per_class or max(2, _DEFAULT_IMAGES // n_groups)
-        region = expected_region(run, options, per_class)
-        request = _request(options, region)
+        setup = _setup(run, options)
+        request = _request(options, setup)
         gates = {"fail_on": options.fail_on, "fail_above": options.fail_above}
         earlier = run.attributes.get(SECTION) or {}
         if reuse and earlier.get("request") == request:
             log.info("%s already holds this audit", path)
             store.update(**{SECTION: earlier | _as_json(gates)})
         else:
-            found = _run_checks(run, options, per_class, region)
+            if opened is None:
+                inputs = inputs_of_run(run.store, run.plan, options, setup.audited)
+                opened = Opened(inputs, stack.enter_context(open_pool(options)))
+            found = _measure(run, options, setup, opened, _journal(run, request))
             details = found.details | found.picture_details() | gates | {"request": request}
             store.replace_section(SECTION, found.arrays | found.picture_arrays(), _as_json(details))
-        scan.discard_scan(run)
+        shutil.rmtree(_journal_folder(run), ignore_errors=True)
     refresh_run(options.run)
     return Audit(Run(path))
 
 
-def _request(options: AuditOptions, region: ExpectedRegion | None) -> dict[str, Any]:
+def _setup(run: StoredRun, options: AuditOptions) -> Setup:
+    per_class = options.max_per_class or max(2, _DEFAULT_IMAGES // len(np.unique(run.classes())))
+    region = expected_region(run, options, per_class)
+    groups = uncertainty.resampling_units(run, options.group)
+    return Setup(
+        edits=EDITS | own_edits(),
+        units=merged_groups(groups, run.store.read("image_digest")),  # A copy is no second opinion.
+        audited=np.array(at_most_per_class(run.classes(), per_class, run.plan.settings.seed)),
+        only_audited=options.max_per_class is not None,
+        region=region,
+        limits=Limits(),
+    )
+
+
+def _request(options: AuditOptions, setup: Setup) -> dict[str, Any]:
     """Return all that decides an audit's measurements, besides its run."""
+    region = setup.region
     return {
-        "version": __version__,
+        "revisions": {check.kind: check.revision for check in CHECKS},
+        "limits": asdict(setup.limits),
         "group": options.group,
         "seeds": int(options.seeds),
         "max_per_class": options.max_per_class and int(options.max_per_class),
@@ -105,38 +139,56 @@ def _request(options: AuditOptions, region: ExpectedRegion | None) -> dict[str, 
     }
 
 
+def _journal_folder(run: StoredRun) -> Path:
+    """Return where finished trials wait: beside the store, which must stay whole meanwhile."""
+    return hidden_sibling(run.path.resolve(), "trials")
+
+
+def _journal(run: StoredRun, request: dict[str, Any]) -> Journal:
+    key = hashlib.sha256(json.dumps([run.store.identity, request]).encode()).hexdigest()
+    return Journal(_journal_folder(run) / key[:16])
+
+
 def _as_json(details: dict[str, Any]) -> dict[str, Any]:
     """Turn NumPy's numbers into Python's, and undefined ones into None."""
     text = json.dumps(details, default=lambda number: number.item())
     return json.loads(text, parse_constant=lambda _: None)
 
 
-def _run_checks(
-    run: StoredRun, options: AuditOptions, per_class: int, region: ExpectedRegion | None
+def _measure(
+    run: StoredRun, options: AuditOptions, setup: Setup, opened: Opened, journal: Journal
 ) -> Measured:
-    plan = run.plan
-    groups = uncertainty.resampling_units(run, options.group)
-    units = merged_groups(groups, run.store.read("image_digest"))  # A copy is no second opinion.
-    audited = np.array(at_most_per_class(run.classes(), per_class, plan.settings.seed))
-    inputs = inputs_of_run(run.store, plan, options, audited)
+    """Take every measurement that the checks judge."""
+    (inputs, pool), region = opened, setup.region
+    checks = [check for check in CHECKS if check.applies_to(run.plan)]
+    per_class = sum(len(check.edits) for check in checks) + (region is not None)
+    n_tests = per_class * run.plan.n_classes + run.n_concepts
     # Without labels, the experiments go by the classes that the model has given.
     grouped = replace(inputs, images=replace(inputs.images, classes=run.classes()))
-    with collecting_fallbacks() as fallbacks, open_pool(options) as pool:
-        with pool.session(_job(run, grouped, region, pool, options)) as workers:
-            is_limited = options.max_per_class is not None
-            session = AuditSession(workers, run, grouped.images, audited, is_limited, units)
-            found = _check_data(session, inputs) | check_masks(session, region)
-            twin_groups, _ = found.arrays["twin_group"]
-            found |= _check_model(session, twin_groups) | _describe_concepts(session, groups)
-        stability = _stability(run, inputs, audited, pool, options)
+    job, watch = _job(run, grouped, setup, pool, options), Stopwatch()
+    with collecting_fallbacks() as fallbacks:
+        with pool.session(job) as workers:
+            chance = setup.limits.chance_for_each(n_tests)
+            experiments = Experiments(workers, journal, setup.draw(run), chance, job.batch_size)
+            session = AuditSession(workers, run, grouped.images, setup, experiments)
+            with watch.stage("data"):
+                found = check_data(session, inputs.card.trained_on)
+            found |= _check_model(session, checks, found.arrays["twin_group"][0], watch)
+            with watch.stage("intervals"):
+                found |= _describe_concepts(session, options.group)
+        stability = _stability(run, inputs, setup.audited, pool, options)
+    trials = experiments.trials
     details = {
-        "n_images": len(audited),
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "n_tests": n_tests,
         "group": options.group,
         "seeds": options.seeds,
         "mask_options": region and _mask_options(options, region),
         "fallbacks": as_attribute(fallbacks),
+        "seconds": watch.seconds,
     }
-    return found | Measured(details, {"stability": (stability, ("concept",))})
+    arrays: Arrays = {n: (v, ("trial", "variant")[: v.ndim]) for n, v in trials.arrays().items()}
+    return found | Measured(details, arrays | {"stability": (stability, ("concept",))})
 
 
 def _mask_options(options: AuditOptions, region: ExpectedRegion) -> dict[str, Any]:
@@ -150,48 +202,39 @@ def _mask_options(options: AuditOptions, region: ExpectedRegion) -> dict[str, An
     }
 
 
-def _job(
-    run: StoredRun, inputs: Inputs, region: ExpectedRegion | None, pool: Pool, options: AuditOptions
-) -> Job:
+def _job(run: StoredRun, inputs: Inputs, setup: Setup, pool: Pool, options: AuditOptions) -> Job:
     return Job(
         command="audit",
         path=run.path,
-        worker=AuditWorker,
+        worker=ExperimentWorker,
         # A worker modifies its module, and the check of stability needs the original.
         model=replace(inputs, module=copy.deepcopy(inputs.module)).model_for(pool),
         images=inputs.images,
-        extra=Shared(scan.scan_journal(run), region),
+        extra=setup,
+        kept=inputs.kept,
         batch_size=options.batch_size or default_batch_size(pool.device, run.plan.n_pixels),
         precision=run.plan.settings.precision,
     )
 
 
-def _check_data(session: AuditSession, inputs: Inputs) -> Measured:
-    """Run the checks that need no model: of twins, and of what predicts the class alone."""
-    scan.scan_images(session)
-    groups, are_too_alike = scan.find_twins(session)
-    twins, examples = session.on_worker(leakage.twin_figures, groups)
-    details = {
-        "twins": twins | {"are_too_alike": are_too_alike},
-        "training": session.on_worker(leakage.training_figures, groups, inputs.card.trained_on),
-        "predictors": session.workers.call(cross_validate_predictors, groups),
-    }
-    arrays: Arrays = {"twin_group": (groups, ("run_image",))}
-    return Measured(details, arrays, scan.twin_pictures(session, examples))
-
-
-def _check_model(session: AuditSession, twin_groups: np.ndarray) -> Measured:
-    """Run the experiments on the concepts and on the whole image."""
+def _check_model(
+    session: AuditSession, checks: list[Check], twin_groups: np.ndarray, watch: Stopwatch
+) -> Measured:
+    """Run the experiments on the masks, on the concepts and on the whole image."""
+    with watch.stage("masks"):
+        found = check_masks(session)
     if not session.run.plan.task.has_answers:
-        return removal_not_measured(session.run.n_concepts)
-    tested, confirmed = run_experiments(session)
-    signs = measure_artefacts(session, confirmed, twin_groups)
-    found = tested | Measured({"artefacts": signs}) | check_removal(session)
-    return found | exchange_aspects(session, roaming_concepts(signs)) | change_framing(session)
+        return found | removal(session.run, {})
+    with watch.stage("concepts"):
+        found |= try_concepts(session, twin_groups)
+    roaming = roaming_concepts(found.details["artefacts"], session.setup.limits)
+    with watch.stage("classes"):
+        return found | try_classes(session, checks, roaming)
 
 
-def _describe_concepts(session: AuditSession, groups: np.ndarray) -> Measured:
+def _describe_concepts(session: AuditSession, group: str | None) -> Measured:
     """Measure what the store alone shows: intervals, confounders and the causes of errors."""
+    groups = uncertainty.resampling_units(session.run, group)
     low, high = uncertainty.importance_intervals(session, groups)
     arrays: Arrays = {
         "low": (low, ("concept",)),
@@ -208,6 +251,6 @@ def _stability(
     if run.traits.overlapping:
         warn_if_given(options, "seeds", f"on a run of --method {run.plan.settings.method}")
     elif options.seeds and run.n_concepts:
-        sample = replace(inputs, images=inputs.images.subset(audited.tolist()))
+        sample = replace(inputs, images=inputs.images.subset(audited.tolist()), kept=None)
         return uncertainty.stability(run, sample, audited, options.seeds, pool, options.batch_size)
     return np.full(run.n_concepts, np.nan)

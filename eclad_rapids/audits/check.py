@@ -4,11 +4,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from eclad_rapids.audits.audit import complete_audit
-from eclad_rapids.audits.expected_region import asks_for_masks
+from eclad_rapids.audits.audit import Opened, complete_audit
 from eclad_rapids.audits.results import Audit
+from eclad_rapids.experiments.expected_region import asks_for_masks
 from eclad_rapids.images.masks import mask_folder
-from eclad_rapids.methods.extract import extract
+from eclad_rapids.methods.extract import extraction
 from eclad_rapids.options.checks import CHECK_SUFFIX, AuditOptions, CheckOptions
 from eclad_rapids.options.extraction import ExtractOptions
 from eclad_rapids.options.signatures import takes_options
@@ -34,8 +34,8 @@ def check(options: CheckOptions) -> Audit:
     >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
     >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
     >>> result = eclad.check(model, data, size=48, out="check.zarr", overwrite=True)
-    >>> result.outcome in ("shortcut", "doubt", "none-found")
-    True
+    >>> result.outcome, [each["outcome"] for each in result.classes]  # Four images are too few.
+    ('doubt', ['untested', 'untested'])
     >>> eclad.write_report(result.run).name
     'check.html'
     """
@@ -43,12 +43,12 @@ def check(options: CheckOptions) -> Audit:
     if asks_for_masks(options) and options.masks is not None:
         mask_folder(Path(options.masks), None)
     out = store_path(options.out, options.data, CHECK_SUFFIX)
-    run = extract(**_arguments_for(ExtractOptions, options, out=out))
-    # `max_per_class` has already limited the run, and the audit takes its usual sample of that.
-    arguments = _arguments_for(AuditOptions, options, run=run, max_per_class=None)
-    if (root := run.attributes["data"]["root"]) is not None and Path(root).is_dir():
-        arguments["data"] = None  # The store lists the files, which spares listing them again.
-    return complete_audit(AuditOptions(**arguments), reuse=not options.overwrite)
+    extracting = ExtractOptions(**_arguments_for(ExtractOptions, options, out=out))
+    with extraction(extracting, for_audit=True) as (run, inputs, pool):
+        # `max_per_class` has already limited the run, and the audit draws from all of that.
+        arguments = _arguments_for(AuditOptions, options, run=run, max_per_class=None)
+        opened = Opened(inputs, pool)
+        return complete_audit(AuditOptions(**arguments), opened, reuse=not options.overwrite)
 
 
 def _arguments_for(options_class: Any, options: CheckOptions, **changed: Any) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 Both are computed from the store alone, without running the model.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import sparse, stats
 
 from eclad_rapids.runs.answers import SeveralAnswers
 from eclad_rapids.runs.regions import NO_CONCEPT, region_classes
@@ -65,10 +67,24 @@ def _concepts_behind_classes(run: StoredRun, mistaken: np.ndarray) -> np.ndarray
     return behind
 
 
-def _areas(run: StoredRun) -> pd.DataFrame:
-    """Return the share of each image (rows) that each concept (columns) covers."""
-    counts = np.concatenate([counts for _, counts in run.pixel_counts()])
-    return pd.DataFrame(counts / run.plan.n_pixels).rename_axis(columns="concept")
+def _sums_by_group(
+    run: StoredRun, groupings: Sequence[np.ndarray]
+) -> tuple[list[sparse.csr_array], np.ndarray]:
+    """Add up each concept's share of the images, in one pass that holds a few images at a time.
+
+    Return the (group, concept) sums for each numbering of the images, and the sums of squares.
+    """
+    sums = [sparse.csr_array((groups.max() + 1, run.n_concepts)) for groups in groupings]
+    squares = np.zeros(run.n_concepts)
+    for rows, counts in run.areas():
+        shares, images = counts / run.plan.n_pixels, np.arange(counts.shape[0])
+        squares += (shares**2).sum(axis=0)
+        for i, groups in enumerate(groupings):
+            shape = (sums[i].shape[0], len(images))
+            sums[i] += (
+                sparse.csr_array((np.ones(len(images)), (groups[rows], images)), shape) @ shares
+            )
+    return sums, squares
 
 
 def _grouped(column: pd.Series) -> pd.Series:
@@ -84,32 +100,39 @@ def _grouped(column: pd.Series) -> pd.Series:
 def area_by(run: StoredRun, column: str) -> pd.DataFrame:
     """Return the table that `Audit.area_by` describes."""
     groups = _grouped(run.manifest_column(column, "area_by"))
-    return _areas(run).groupby(groups, observed=True).mean()[run.summary.ranking]
+    by_value = groups.groupby(groups, observed=True)
+    (sums,), _ = _sums_by_group(run, [by_value.ngroup().to_numpy()])
+    sizes = by_value.size()
+    means = pd.DataFrame(sums.toarray() / sizes.to_numpy()[:, None], sizes.index)
+    return means.rename_axis(columns="concept")[run.summary.ranking]
 
 
 def confounders(run: StoredRun) -> pd.DataFrame:
     """Measure how much of the variance in each concept's area a column explains beyond class."""
-    areas = _areas(run)
-    classes = pd.Series(run.classes())
+    classes, n_images = run.classes(), run.plan.n_images
     if not run.plan.task.is_exclusive:  # Each combination of classes counts as one.
-        classes = pd.Series(np.unique(run.groups().toarray() > 0, axis=0, return_inverse=True)[1])
-
-    def unexplained(*keys: pd.Series) -> tuple[np.ndarray, int]:
-        """Return each concept's sum of squares within the groups, and the degrees of freedom."""
-        groups = areas.groupby(list(keys), observed=True)
-        residuals = areas - groups.transform("mean")
-        return (residuals**2).sum().to_numpy(), len(areas) - groups.ngroups
-
-    before, dof_before = unexplained(classes)
-    rows = []
+        classes = np.unique(run.groups().toarray() > 0, axis=0, return_inverse=True)[1]
+    classes, finer = pd.factorize(classes)[0], {}
     for title, column in read_circumstances(run.store).items():
-        after, dof_after = unexplained(classes, _grouped(column))
+        groups = pd.factorize(classes * n_images + pd.factorize(_grouped(column))[0])[0]
         # Skip a column that identifies each image, or that only repeats the class.
-        if 0 < dof_after < dof_before and len(before):
+        if classes.max() < groups.max() < n_images - 1:
+            finer[title] = groups
+    rows = []
+    if finer and run.n_concepts:
+        groupings = [classes, *finer.values()]
+        sums, squares = _sums_by_group(run, groupings)
+        before, *afters = (
+            (squares - (1 / np.bincount(groups)) @ each**2).clip(0)
+            for groups, each in zip(groupings, sums, strict=True)
+        )
+        dof_before, varies = n_images - 1 - classes.max(), before > 1e-12 * (1 + 100 * squares)
+        for (title, groups), after in zip(finer.items(), afters, strict=True):
+            dof_after = n_images - 1 - groups.max()
             limit = stats.beta.isf(
                 _SIGNIFICANCE_LEVEL / len(before), (dof_before - dof_after) / 2, dof_after / 2
             )
-            for concept in np.flatnonzero(before > 1e-12).tolist():
+            for concept in np.flatnonzero(varies).tolist():
                 share = 1 - after[concept] / before[concept]
                 adjusted = max(0.0, 1 - (1 - share) * dof_before / dof_after)
                 rows.append((title, concept, adjusted, bool(share > limit)))

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from eclad_rapids.audits.worker import AuditWorker
+from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.lads.importance import mean_or_zero
 
 N_PICTURES = 6  # how many images keep their evidence maps, for the report
@@ -38,7 +38,7 @@ def _above_noise(values: np.ndarray) -> np.ndarray:
 
 
 def _evidence_maps(
-    worker: AuditWorker, chosen: np.ndarray, labels: np.ndarray
+    worker: ExperimentWorker, chosen: np.ndarray, labels: np.ndarray
 ) -> Sequence[np.ndarray]:
     """Return the evidence in some images of a block: the run's own, or else from the model."""
     run = worker.run
@@ -57,7 +57,7 @@ def _thumbnail(values: np.ndarray) -> np.ndarray:
     return np.asarray(small).ravel()
 
 
-def locate_evidence(worker: AuditWorker, block: int) -> list[Evidence]:
+def locate_evidence(worker: ExperimentWorker, block: int) -> list[Evidence]:
     """Measure the evidence outside the masks in a block's audited images.
 
     An image whose mask marks no important primitive is left out, and so is one with no class.

@@ -6,45 +6,56 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.audits import effects, evidence_outside, shortcuts
+from eclad_rapids.audits import evidence_outside, shortcuts
 from eclad_rapids.audits.evidence_outside import N_PICTURES, Evidence
-from eclad_rapids.audits.expected_region import ExpectedRegion
-from eclad_rapids.audits.found_regions import overlap_with_masks
-from eclad_rapids.audits.mask_removal import removal_pictures, take_out_marked
-from eclad_rapids.audits.session import AuditSession, Measured, Picture
+from eclad_rapids.audits.pictures import mask_pictures
+from eclad_rapids.audits.session import AuditSession, Measured
+from eclad_rapids.checks import masks
+from eclad_rapids.experiments.edit import MASKS
+from eclad_rapids.experiments.expected_region import ExpectedRegion
+from eclad_rapids.experiments.intervals import Interval
+from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.runs.summary import HANDFUL
 
-_MAX_PICTURED = 6  # classes
 
-
-def check_masks(session: AuditSession, region: ExpectedRegion | None) -> Measured:
+def check_masks(session: AuditSession) -> Measured:
     """Measure where each class's evidence lies, and what taking its marked regions out does."""
-    if region is None:
+    if (region := session.setup.region) is None:
         return Measured({"masks": None, "margin": None, "shortcuts": None})
     run, found = session.run, _locate_evidence(session, region)
     table = shortcuts.by_class(found, session.images, has_noise=not run.traits.has_evidence_maps)
-    pairs, small = take_out_marked(session, region, np.sort([image.position for image in found]))
-    rows: list[dict[str, Any]] = []
-    pictures: list[Picture] = []
-    for classes in _class_groups(table, run.plan.class_names):
-        images = [image for image in found if session.images.classes[image.position] in classes]
-        row: dict[str, Any] = {"classes": [run.plan.class_names[k] for k in classes]}
-        row |= against_other_masks(images, session.units)
-        if len(own := pairs[pairs["concept"].isin(classes)]):
-            row |= effects.figures_of(own)
-            if len(rows) < _MAX_PICTURED:
-                pictures += removal_pictures(session, region, f"masks/{len(rows)}", own, small)
-        rows.append(row)
+    experiments, rows, schedules = session.experiments, {}, {}
+    positions = np.array([image.position for image in found])
+    classes = run.classes()[positions]
+    is_right = run.answers.clearly_given()[positions, classes] > 0
+    for group in _class_groups(table, run.plan.class_names):
+        test, is_member = (MASKS, group[0]), np.isin(classes, group)
+        images = [found[index] for index in np.flatnonzero(is_member)]
+        rows[test] = {"classes": [run.plan.class_names[k] for k in group]}
+        rows[test] |= against_other_masks(images, session.setup.units, experiments.chance)
+        if (is_tested := is_member & is_right).any():
+            outputs = np.take(run.plan.class_outputs, classes[is_tested])
+            schedules[test] = experiments.draw.regions(*test, positions[is_tested], outputs)
+    experiments.run(
+        "Taking out the marked regions",
+        schedules,
+        lambda effect: masks.is_open(rows[effect.test], effect, session.setup.limits),
+    )
+    effects = [experiments.effects[test] for test in rows if test in experiments.effects]
+    for effect in effects:
+        rows[effect.test] |= effect.figures()
     details: dict[str, Any] = {
         "masks": str(region.masks.folder),
         "margin": region.margin,
         "n_masks": region.n_masks,
         "shortcuts": table.to_dict("records"),
-        "mask_tests": rows,
+        "mask_tests": list(rows.values()),
     }
     if run.plan.task.is_spatial:
-        details["found_in_masks"] = overlap_with_masks(session, region.sample)
-    return Measured(details, shortcuts.pictures(found, session.images), pictures)
+        details["found_in_masks"] = _overlap_with_masks(session, region.sample)
+    return Measured(
+        details, shortcuts.pictures(found, session.images), mask_pictures(session, effects)
+    )
 
 
 def _locate_evidence(session: AuditSession, region: ExpectedRegion) -> list[Evidence]:
@@ -64,7 +75,9 @@ def _class_groups(table: pd.DataFrame, names: Sequence[str]) -> list[list[int]]:
     return [group for group in groups if group]
 
 
-def against_other_masks(images: Sequence[Evidence], units: np.ndarray) -> dict[str, Any]:
+def against_other_masks(
+    images: Sequence[Evidence], units: np.ndarray, chance: float
+) -> dict[str, Any]:
     """Compare the share of each image's evidence in its own mask with that in the others' masks.
 
     Their area would be no fair standard: evidence and masks may both tend to the middle.
@@ -77,11 +90,30 @@ def against_other_masks(images: Sequence[Evidence], units: np.ndarray) -> dict[s
     own = np.vecdot(evidence, allowed[lit])
     others = (evidence @ allowed.sum(axis=0) - own) / (len(images) - 1)
     of_images = pd.Series(units[[images[i].position for i in lit]])
-    gain = effects.Interval.of(pd.Series(own - others), of_images)
+    gain = Interval.of(pd.Series(own - others), of_images)
     return {
         "images": len(lit),
         "in_own_mask": float(own.mean()),
         "in_other_masks": float(others.mean()),
         "gain_low": float(gain.low),
         "gain_high": float(gain.high),
+        "gain_most": float(Interval.of(pd.Series(own - others), of_images, chance).high),
     }
+
+
+def _overlap_with_masks(session: AuditSession, marked: np.ndarray) -> dict[str, Any]:
+    """Compare all that a segmenter or detector finds with all that some images' masks mark."""
+    parts = session.by_block("Comparing with the masks", _count_pixels, marked, marked)
+    shared, union, in_masks = np.sum(parts, axis=0).tolist()
+    return {
+        "images": len(marked),
+        "iou": shared / max(1, union),
+        "covered": shared / max(1, in_masks),
+    }
+
+
+def _count_pixels(worker: ExperimentWorker, block: int, positions: np.ndarray) -> list[int]:
+    chosen = worker.in_block(block, positions)
+    found = worker.run.found_classes(chosen) >= 0
+    marked = np.stack([worker.region.marked(position) for position in chosen])
+    return [int(each.sum()) for each in (found & marked, found | marked, marked)]

@@ -12,7 +12,8 @@ from sklearn.naive_bayes import MultinomialNB
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
-from eclad_rapids.audits.worker import AuditWorker
+from eclad_rapids.experiments.limits import Limits
+from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.images.groups import is_in_class
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.runs.summary import HANDFUL
@@ -23,7 +24,9 @@ _LEAVES_PER_CLASS = 4
 _MAX_CATEGORIES = 30  # A column with more different numbers than this is taken as a quantity.
 
 
-def cross_validate_predictors(worker: AuditWorker, twin_groups: np.ndarray) -> list[dict[str, Any]]:
+def cross_validate_predictors(
+    worker: ExperimentWorker, twin_groups: np.ndarray, brightness: np.ndarray
+) -> list[dict[str, Any]]:
     """Return a row for each property of the images, or none if the classes are too small.
 
     A row is about the class that the property tells best.
@@ -32,20 +35,24 @@ def cross_validate_predictors(worker: AuditWorker, twin_groups: np.ndarray) -> l
     if not plan.task.is_labelled:
         return []
     if plan.task.is_exclusive:
-        return _rows_for(worker, twin_groups, worker.run.classes(), plan.class_names)
+        return _rows_for(worker, twin_groups, brightness, worker.run.classes(), plan.class_names)
     groups, step = worker.run.groups().tocsc(), plan.n_classes // plan.n_targets
     largest = step * np.argsort(-groups.sum(axis=0)[::step], kind="stable")[:_MAX_LABELS]
     best: dict[Any, list[dict[str, Any]]] = {}
     for k in largest.tolist():  # Each label is a problem with two classes.
         lacks = (~is_in_class(groups, k)).astype(int)
-        for row in _rows_for(worker, twin_groups, lacks, (plan.class_names[k], "")):
+        for row in _rows_for(worker, twin_groups, brightness, lacks, (plan.class_names[k], "")):
             row["p_value"] = min(1.0, row["p_value"] * len(largest))
             best.setdefault((row["property"], row["column"]), []).append(row)
     return [min(rows, key=lambda row: row["p_value"]) for rows in best.values()]
 
 
 def _rows_for(
-    worker: AuditWorker, twin_groups: np.ndarray, classes: np.ndarray, names: Sequence[str]
+    worker: ExperimentWorker,
+    twin_groups: np.ndarray,
+    brightness: np.ndarray,
+    classes: np.ndarray,
+    names: Sequence[str],
 ) -> list[dict[str, Any]]:
     # One image stands for its twins, which would otherwise predict each other.
     _, chosen = np.unique(np.column_stack([twin_groups, classes]), axis=0, return_index=True)
@@ -58,11 +65,14 @@ def _rows_for(
     chosen = chosen[at_most_per_class(classes[chosen], limit, worker.plan.settings.seed)]
     rows = []
     columns = read_circumstances(worker.store).drop(columns="path", errors="ignore")
-    for name, column, values in _properties(worker, columns, chosen):
-        found = best_told_class(classes[chosen], guesses(values, classes[chosen]))
+    for name, column, values in _properties(worker, columns, brightness, chosen):
+        found = best_told_class(
+            classes[chosen], guesses(values, classes[chosen]), worker.setup.limits
+        )
         if not worker.plan.task.has_accuracy:
             del found["balanced_accuracy"]
         found["class"] = names[found["class"]]
+        found["other_classes"] = [names[k] for k in found["other_classes"] if names[k]]
         found["is_bookkeeping"] = column is not None and _is_bookkeeping(columns[column], classes)
         rows.append({"property": name, "column": column, "images": len(chosen)} | found)
     return rows
@@ -79,15 +89,16 @@ def _is_bookkeeping(cells: pd.Series, classes: np.ndarray) -> bool:
 
 
 def _properties(
-    worker: AuditWorker, columns: pd.DataFrame, chosen: np.ndarray
+    worker: ExperimentWorker, columns: pd.DataFrame, brightness: np.ndarray, chosen: np.ndarray
 ) -> Iterator[tuple[str, Any, np.ndarray]]:
     """Yield each property's name, its column's title or None, and its (image, value) array."""
     sizes = worker.store.read("image_size")[chosen].astype(float)
     yield "size", None, sizes
     yield "aspect", None, sizes[:, 1:] / sizes[:, :1]
-    if (formats := worker.scanned["format"][chosen, None]).any():
-        yield "format", None, formats
-    yield "brightness", None, worker.scanned["brightness"][chosen, None]
+    formats = np.array(list(worker.device.threads.map(worker.images.file_format, chosen.tolist())))
+    if formats.any():
+        yield "format", None, formats[:, None]
+    yield "brightness", None, brightness[chosen, None].astype(float)
     for title, cells in columns.items():
         yield "column", title, _as_quantity_or_text(cells.iloc[chosen])[:, None]
 
@@ -115,10 +126,11 @@ def guesses(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return cross_val_predict(rule, values, classes, cv=folds)
 
 
-def best_told_class(classes: np.ndarray, guessed: np.ndarray) -> dict[str, Any]:
+def best_told_class(classes: np.ndarray, guessed: np.ndarray, limits: Limits) -> dict[str, Any]:
     """Find the class whose share of `hits` most exceeds its `false_alarms` among other images.
 
-    `p_value` is Fisher's, multiplied by the number of classes.
+    `p_value` is Fisher's, multiplied by the number of classes. `other_classes` are the rest of
+    those that pass the limits.
     """
     present, sizes = np.unique(classes, return_counts=True)
     hits, calls = (
@@ -127,11 +139,13 @@ def best_told_class(classes: np.ndarray, guessed: np.ndarray) -> dict[str, Any]:
     )
     recalls, false_alarms = hits / sizes, (calls - hits) / (len(classes) - sizes)
     best = (recalls - false_alarms).round(9).argmax()
-    chance = stats.hypergeom.sf(hits[best] - 1, len(classes), sizes[best], calls[best])
+    chances = stats.hypergeom.sf(hits - 1, len(classes), sizes, calls) * len(present)
+    passes = (recalls - false_alarms >= limits.predicts_from) & (chances <= limits.predictor_chance)
     return {
         "class": int(present[best]),
         "hits": float(recalls[best]),
         "false_alarms": float(false_alarms[best]),
         "balanced_accuracy": float(recalls.mean()),
-        "p_value": min(1.0, float(chance) * len(present)),
+        "p_value": min(1.0, float(chances[best])),
+        "other_classes": present[passes & (present != present[best])].tolist(),
     }

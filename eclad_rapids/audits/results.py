@@ -1,5 +1,6 @@
 """An audit, read from its run's store."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,18 @@ import pandas as pd
 
 from eclad_rapids._files import StrPath
 from eclad_rapids._lazy import mpl_figure
-from eclad_rapids.audits import confounders, leakage
-from eclad_rapids.audits.findings.finding import SHORTCUT
-from eclad_rapids.audits.findings.masks import classes_beyond
-from eclad_rapids.audits.verdict import Verdict, verdict_of
+from eclad_rapids.audits import confounders
+from eclad_rapids.checks import leakage
+from eclad_rapids.checks.check import Measurements
+from eclad_rapids.checks.finding import SHORTCUT
+from eclad_rapids.checks.masks import classes_beyond
+from eclad_rapids.experiments.effects import Effect, Test
 from eclad_rapids.runs.run import Run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.stored import SECTION, effects_of, has_trials, limits_of, trials_of
+from eclad_rapids.verdicts.verdict import Verdict, verdict_of
 
-SECTION = "audit"
+SCHEMA = 1
 CONCEPT_COLUMNS = ("low", "high", "stability", "removal", "random_removal")
 
 
@@ -75,6 +80,7 @@ class Audit:
         self._opened = reopen_run(run)
         self._last_seen = run._stored
         self._known_verdict: Verdict | None = None
+        vars(self).pop("_effects", None)
         store = self._opened.store
         self._details: dict[str, Any] = store.attributes[SECTION]
         self._columns = {name: store.read(f"{SECTION}/{name}") for name in CONCEPT_COLUMNS}
@@ -108,11 +114,17 @@ class Audit:
             self._open(self._public_run)
         return self._opened
 
+    @cached_property
+    def _effects(self) -> dict[Test, Effect]:
+        return effects_of(self._opened)
+
     @property
     def _verdict(self) -> Verdict:
         run = self._run
         if self._known_verdict is None:
-            self._known_verdict = verdict_of(run, self, self._details)
+            details, tables = self._details, (self.concepts, self.shortcuts)
+            measured = Measurements(run, details, self._effects, *tables, has_trials(details))
+            self._known_verdict = verdict_of(measured, limits_of(details))
         return self._known_verdict
 
     @property
@@ -136,6 +148,56 @@ class Audit:
         return self._verdict.next_step
 
     @property
+    def schema(self) -> int:
+        """The version of the document that `--json` prints."""
+        return SCHEMA
+
+    @property
+    def created(self) -> str | None:
+        """When the audit was made, in UTC and ISO 8601. None in an older audit."""
+        return self._details.get("created")
+
+    @property
+    def model(self) -> str:
+        """The fingerprint of the model's weights."""
+        return self._run.attributes["model"]["fingerprint"]
+
+    @property
+    def data(self) -> str:
+        """The fingerprint of the images' names and contents."""
+        return self._run.attributes["data"]["fingerprint"]
+
+    @property
+    def causes(self) -> list[dict[str, Any]]:
+        """A dict for each thing that the findings are concerned about, the worst first.
+
+        `id` is what `review` and `repair` take, and for a concept `find` too. It also has a `name`,
+        an `outcome`, the `classes` that it concerns, and the kinds of the `checks` that saw it.
+        `flips`, `sham_flips` and `effect` are those of the stronger direction, or None without an
+        experiment. For a concept, `share` says how many of each class's images hold it.
+        """
+        return self._verdict.causes
+
+    @property
+    def classes(self) -> list[dict[str, Any]]:
+        """A dict for each class, with its `name`, its `outcome` and the ids of its `causes`.
+
+        The outcome is one of the verdict's three, or else "inconclusive" or "untested".
+        """
+        return self._verdict.classes
+
+    @property
+    def trials(self) -> pd.DataFrame | None:
+        """One row for each pair of images that an experiment has used. None in an older audit.
+
+        `edit` and `target` name the test. The target is a concept's number for the edit "concept",
+        and else a class's position. `image` and `donor` are rows of `Run.images`. The columns that
+        end in `_odds` and `_wins` hold the model's answer to each variant of the pair.
+        """
+        trials = trials_of(self._run)
+        return None if trials is None else trials.table()
+
+    @property
     def findings(self) -> list[str]:
         """The findings behind the verdict in plain sentences, the worst first."""
         return [finding.text for finding in self._verdict.findings]
@@ -146,7 +208,7 @@ class Audit:
 
         Its outcome is one of the verdict's three, or else "note", "inconclusive" or "untested".
         `concept` is None unless the finding is about one. `judgement` and `by` are None unless a
-        review has judged it.
+        review has judged it. `classes` names those that it is about.
         """
         return [finding.as_check() for finding in self._verdict.findings]
 
@@ -206,8 +268,8 @@ class Audit:
         """One row per concept, the most important first.
 
         `low` and `high` bound the size of `importance`. `stability` is the IoU with the best match
-        under other seeds. `removal` is the mean size of the change in the true class's log-odds
-        when the concept is filled in, and `random_removal` the same for its shape moved elsewhere.
+        under other seeds. `removal` is the mean size of the change in its class's log-odds when the
+        concept is taken out, and `random_removal` the same for its shape moved elsewhere.
         `errors` counts the misclassified images that it is behind. NaN means not measured.
 
         Concepts that a review has merged keep their rows here and in the other tables of

@@ -1,16 +1,15 @@
 """What all the parts of one audit share, and what they hand back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from scipy.special import expit
 
 from eclad_rapids._progress import track
-from eclad_rapids.audits.worker import AuditWorker
 from eclad_rapids.execution.pools import Session, Task
+from eclad_rapids.experiments.rounds import Experiments
+from eclad_rapids.experiments.worker import ExperimentWorker, Setup
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.runs.stored_run import StoredRun
 
@@ -23,23 +22,11 @@ Arrays = dict[str, tuple[np.ndarray, tuple[str, ...]]]
 class Picture(NamedTuple):
     """Holds one picture that goes with a finding."""
 
-    topic: str  # the kind of the finding
+    topic: str  # that of the finding's test, or else the finding's kind
     caption: str
     pixels: np.ndarray  # (y, x, 3) uint8, at the size of a preview
     about: str | None = None  # a class
     probability: float | None = None  # of that class
-
-
-def pictures_with_odds(
-    topic: str,
-    about: str,
-    captions: Iterable[str],
-    pixels: Iterable[np.ndarray],
-    odds: Iterable[float],
-) -> list[Picture]:
-    """Label the variants of one experiment, each with the probability that its log-odds give."""
-    rows = zip(captions, pixels, odds, strict=True)
-    return [Picture(topic, text, image, about, float(expit(value))) for text, image, value in rows]
 
 
 @dataclass(frozen=True)
@@ -65,25 +52,19 @@ class Measured:
         return {"figure_pixels": (pixels, ("figure", "y", "x", "colour"))}
 
 
-def _with_run(worker: AuditWorker, function: Callable[..., Result], *args: Any) -> Result:
+def _with_run(worker: ExperimentWorker, function: Callable[..., Result], *args: Any) -> Result:
     return function(worker.run, *args)
 
 
 @dataclass(frozen=True)
 class AuditSession:
-    """Holds a run and its images, and runs tasks on `AuditWorker`s that have both."""
+    """Holds a run and its images, and runs tasks on `ExperimentWorker`s that have both."""
 
     workers: Session
     run: StoredRun
     images: ImageSource  # all of the run's
-    audited: np.ndarray  # the sorted positions of the sample that the model is run on
-    only_audited: bool  # whether the user has ruled out adding others to that sample
-    units: np.ndarray  # by image: those with the same number are not independent
-
-    @cached_property
-    def predicted(self) -> np.ndarray:
-        """The model's top output for each image, or one of those that it gives, or `LACKS`."""
-        return self.run.answers.main_outputs()
+    setup: Setup
+    experiments: Experiments
 
     def map(self, description: str, task: Task, parts: Sequence[int], *args: Any) -> list[Any]:
         """Return `task(worker, part, *args)` for each part, and show the progress."""

@@ -8,19 +8,19 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from eclad_rapids._files import scratch_folder
 from eclad_rapids._progress import quiet, track
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.audits.session import AuditSession
-from eclad_rapids.audits.worker import AuditWorker
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.pools import Pool, Task
+from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.lads import importance
 from eclad_rapids.methods.extract import complete_run
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.output import Output
-from eclad_rapids.runs.regions import NO_CONCEPT
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import Store
 
@@ -85,22 +85,34 @@ def _bootstrap_weights(
         yield rows, np.column_stack([rng.poisson(size=_RESAMPLES) for rng in draws]).astype(float)
 
 
-def _share_totals(worker: AuditWorker, first: int, step: int, units: np.ndarray) -> np.ndarray:
+def _share_totals(worker: ExperimentWorker, first: int, step: int, units: np.ndarray) -> np.ndarray:
     """Return each concept's evidence and its class's images, as (2, resample, concept)."""
     run, store = worker.run, worker.store
     concept_classes = store.read("concept_class")
-    held, images = totals = np.zeros((2, _RESAMPLES, run.n_concepts))
+    held, by_class = (
+        np.zeros((run.n_concepts, _RESAMPLES)),
+        np.zeros((run.plan.n_classes, _RESAMPLES)),
+    )
     for rows, weights in _bootstrap_weights(run, first, step, units):
         concepts, shares = store.read("regions/concept", rows), store.read("regions/share", rows)
-        image, region = np.nonzero(concepts != NO_CONCEPT)
-        np.add.at(held.T, concepts[image, region], (weights[:, image] * shares[image, region]).T)
-        classes = store.read("evidence_class", rows).reshape(len(shares), -1, 1)
-        images += weights @ (classes == concept_classes).any(axis=1)
-    return totals
+        classes = store.read("evidence_class", rows).reshape(len(shares), -1)
+        _add_weighted(held, concepts, shares, weights)
+        _add_weighted(by_class, classes, np.ones(classes.shape), weights)
+    return np.stack([held.T, by_class[concept_classes].T])
+
+
+def _add_weighted(
+    totals: np.ndarray, owners: np.ndarray, values: np.ndarray, weights: np.ndarray
+) -> None:
+    """Add (image, entry) values to their owners' (owner, resample) totals. −1 is no owner."""
+    image, entry = np.nonzero(owners >= 0)
+    present, row = np.unique(owners[image, entry], return_inverse=True)
+    table = sparse.csr_array((values[image, entry], (row, image)), (len(present), len(owners)))
+    totals[present] += table @ weights.T
 
 
 def _sensitivity_totals(
-    worker: AuditWorker, first: int, step: int, units: np.ndarray
+    worker: ExperimentWorker, first: int, step: int, units: np.ndarray
 ) -> np.ndarray:
     """Return what `_relative_importance` takes, as (4, resample, concept, class)."""
     run, store, groups = worker.run, worker.store, worker.run.answers.compared_groups()

@@ -110,6 +110,11 @@ class Device:
         self.threads = ThreadPoolExecutor(self.n_threads, "eclad")
         self._lock = threading.RLock()
 
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether it is quicker to do needless work than to ask the device what is needed."""
+        return self.kind != "cpu"
+
     def close(self) -> None:
         self.threads.shutdown()
 
@@ -150,6 +155,12 @@ class Device:
         Other threads may compute during the wait, unless the caller holds the device.
         """
         return {name: self.to_host(array) for name, array in arrays.items()}
+
+    def download(self, tensors: Mapping[K, torch.Tensor]) -> dict[K, np.ndarray]:
+        """Do what `fetch` does, for tensors."""
+        with self.computing():
+            arrays = {name: self.from_torch(each.contiguous()) for name, each in tensors.items()}
+        return self.fetch(arrays)
 
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Allocate the kind of host memory from which this device loads fastest."""

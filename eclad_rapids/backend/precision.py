@@ -29,6 +29,7 @@ def float32_precision(precision: str) -> Iterator[None]:
     on_gpu = "tf32" if precision == "tf32" else "ieee"
     wanted = [
         (backends.cudnn.conv, on_gpu),
+        (backends.cudnn.rnn, on_gpu),
         (backends.cuda.matmul, on_gpu),
         (backends.mkldnn.conv, "ieee"),
         (backends.mkldnn.matmul, "ieee"),

@@ -26,7 +26,7 @@ from eclad_rapids.errors import InputError
 MAX_STEPS = 100
 _RELATIVE_TOLERANCE = 1e-4  # of the mean variance, as in scikit-learn
 _NEAR_ZERO = 0.1  # a point shorter than this share of the mean length has no direction
-_COINCIDENT = 1e-5  # squared distances below this share of the squared norms are rounding error
+COINCIDENT = 1e-5  # squared distances below this share of the squared norms are rounding error
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def seed_centroids(
     def squared_distances(indices: Array) -> Array:
         scale = xp.take(norms, indices)[:, None] + norms
         distances = scale - 2 * (xp.take(points, indices, axis=0) @ points.T)
-        return distances * xp.astype(distances > _COINCIDENT * scale + floor, points.dtype)
+        return distances * xp.astype(distances > COINCIDENT * scale + floor, points.dtype)
 
     chosen = [int(rng.integers(points.shape[0]))]
     nearest = squared_distances(on_device_of(np.array(chosen), points))[0, :]

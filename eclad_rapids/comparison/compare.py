@@ -8,8 +8,8 @@ import pandas as pd
 
 from eclad_rapids._files import make_folder, replacing
 from eclad_rapids._progress import log
-from eclad_rapids.audits.findings.finding import DOUBT
 from eclad_rapids.audits.results import Audit
+from eclad_rapids.checks.finding import DOUBT
 from eclad_rapids.comparison.concepts import concept_changes
 from eclad_rapids.comparison.errors import error_changes
 from eclad_rapids.comparison.findings import finding_changes

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.audits.effects import MAX_SHAM_FLIPS
-from eclad_rapids.audits.findings.finding import SHORTCUT
-from eclad_rapids.audits.results import SECTION, Audit
+from eclad_rapids.audits.results import Audit
+from eclad_rapids.checks.finding import SHORTCUT
 from eclad_rapids.comparison.overlap import Overlap
+from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs.outcomes import CONFIRMED, EXPERIMENTS, INCONCLUSIVE
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import HANDFUL
+from eclad_rapids.verdicts.stored import SECTION
 
 LOST, GAINED, KEPT, UNMATCHED = STATUSES = ("lost", "gained", "kept", "unmatched")
 WEAKER, STRONGER = "weaker", "stronger"
@@ -73,7 +74,7 @@ class _Effects(NamedTuple):
             low - np.where(is_wide, _DIFFUSE_NOISE, noise) - (1 - stability) * value,
             np.where(is_unknown, 1, high).clip(0),
             (table["outcome"] == CONFIRMED).to_numpy(),
-            ((table["outcome"] == INCONCLUSIVE) & (shams > MAX_SHAM_FLIPS)).to_numpy(),
+            ((table["outcome"] == INCONCLUSIVE) & (shams > Limits.max_sham_flips)).to_numpy(),
             classes,
         )
 

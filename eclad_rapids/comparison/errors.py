@@ -4,10 +4,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from eclad_rapids.audits.effects import Interval
-from eclad_rapids.audits.proportions import difference_interval
 from eclad_rapids.comparison.findings import BETTER, WORSE
 from eclad_rapids.comparison.predictions import SIGNIFICANCE_LEVEL, chance_of_flips
+from eclad_rapids.experiments.intervals import Interval, difference_interval
 from eclad_rapids.runs.answers import SeveralAnswers
 from eclad_rapids.runs.stored_run import StoredRun
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from eclad_rapids.audits.findings.finding import DOUBT, SHORTCUT, UNTESTED, Finding
 from eclad_rapids.audits.results import Audit
+from eclad_rapids.checks.finding import DOUBT, NONE_FOUND, SHORTCUT, UNTESTED, Finding
 from eclad_rapids.comparison.concepts import STRONGER, WEAKER
 from eclad_rapids.comparison.overlap import Overlap
+from eclad_rapids.experiments.edit import MASKS
+from eclad_rapids.experiments.effects import Test
 from eclad_rapids.runs.summary import HANDFUL
 
 BETTER, WORSE = "better", "worse"
@@ -64,24 +66,44 @@ def _raised(
             decides = finding.outcome == SHORTCUT and other.outcome != SHORTCUT
             is_clear = bool(changed.intersection(members)) or (is_new and decides)
         else:
-            counterparts = [each for each in other._verdict.findings if each.kind == finding.kind]
+            counterparts = [each for each in other._verdict.findings if _is_like(each, finding)]
             counterpart = max(counterparts, key=_level, default=None)
             # Only the finding about masks is left out by an audit that has made its test.
             has_passed = finding.kind == "outside-masks" and other.shortcuts is not None
-            is_clear = _differ_clearly(finding, counterpart) if counterpart else has_passed
+            is_clear = _differ_clearly(finding, other, counterpart) if counterpart else has_passed
         if _level(finding) > _level(counterpart):
             yield finding, counterpart, is_clear
 
 
-def _differ_clearly(finding: Finding, other: Finding) -> bool:
-    """Say whether two findings are further apart than the two sides of one threshold."""
+def _is_like(finding: Finding, other: Finding) -> bool:
+    """Say whether two findings are of one kind, and about a class that they share if about any."""
+    shares = not (finding.classes and other.classes) or {*finding.classes} & {*other.classes}
+    return finding.kind == other.kind and bool(shares)
+
+
+def _differ_clearly(finding: Finding, audit: Audit, other: Finding) -> bool:
+    """Say whether an alarm exceeds another audit's finding by more than chance and a seed would."""
     if other.outcome == UNTESTED:
         return False
-    for name in ("effect", "flips", "evidence_outside"):
-        ours, theirs = finding.figures.get(name), other.figures.get(name)
-        if ours is not None and theirs is not None and ours - theirs > _SEED_NOISE:
-            return True
+    if finding.test is not None and other.test is not None and finding.kind != MASKS:
+        theirs = audit._effects.get(_same_test(finding, audit), other.test)
+        return any(
+            first.mean - second.mean > _SEED_NOISE and first.low > second.high
+            for own, their in zip(finding.test.directions, theirs.directions, strict=True)
+            for first, second in ((own.effect, their.effect), (own.flips, their.flips))
+        ) or (finding.outcome, other.outcome) == (SHORTCUT, NONE_FOUND)
+    ours, outside = (each.figures.get("evidence_outside") for each in (finding, other))
+    if ours is not None and outside is not None and ours - outside > _SEED_NOISE:
+        return True
     return _level(finding) - _level(other) > 1
+
+
+def _same_test(finding: Finding, audit: Audit) -> Test:
+    """Return what another audit calls the test of the same edit and class."""
+    assert finding.test is not None
+    names = audit._run.plan.class_names
+    is_known = finding.classes and finding.classes[0] in names
+    return finding.test.edit, names.index(finding.classes[0]) if is_known else -1
 
 
 def _row(old: Finding | None, new: Finding | None, worse: Finding) -> dict[str, Any]:

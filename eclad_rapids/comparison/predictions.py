@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from eclad_rapids.audits.proportions import difference_interval
 from eclad_rapids.comparison.findings import BETTER, WORSE
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.experiments.intervals import difference_interval
 from eclad_rapids.models.tasks import FAR_OFF, Task
 from eclad_rapids.runs.answers import Measurements
 from eclad_rapids.runs.stored_run import StoredRun

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from eclad_rapids.comparison.overlap import Overlap, shared_images
 from eclad_rapids.runs.review import Entry, Review
-from eclad_rapids.runs.review_command import change_review
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.review_command import change_review
 
 
 def carry_review(first: StoredRun, second: StoredRun, overlap: Overlap) -> list[str]:

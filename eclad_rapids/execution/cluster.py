@@ -1,6 +1,7 @@
 """Pools of dask workers: started here, or joined by address, scheduler file or Client."""
 
 import hashlib
+import inspect
 import json
 import logging
 import multiprocessing
@@ -10,7 +11,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 import dask.array as da
@@ -26,6 +28,7 @@ import numpy as np
 import torch
 from dask.system import cpu_count
 from distributed import Client, KilledWorker, LocalCluster, WorkerPlugin, get_worker
+from distributed import wait as wait_for_dask
 
 from eclad_rapids._fallbacks import Fallback, collecting_fallbacks, report_fallback
 from eclad_rapids._version import __version__
@@ -36,7 +39,10 @@ from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pools import Session, Task, WorkerKilledError, blocks_in_flight
 
 _PATIENCE_SECONDS = 120  # how long to wait for workers to start or come back
+# A task hangs if others of its kind have ended, and it takes this long and this many times longer.
+_HUNG_SECONDS, _HUNG_FACTOR = 1800, 20
 _GRACE_SECONDS = 15  # how long to wait for running tasks to end
+_POLL_SECONDS = 5
 _RESUME_ADVICE = "Run the same command again to resume."
 _MAIN_GUARD_ADVICE = (
     'Each worker imports your script, so put its work under `if __name__ == "__main__":`. '
@@ -199,7 +205,7 @@ class DaskPool:
         self._client.register_plugin(_JobPlugin(payload, self.device, self._sharing), name=name)
         try:
             concurrency = blocks_in_flight(self.device) if job.runs_concurrently else 1
-            yield DaskSession(self._client, name, concurrency)
+            yield DaskSession(self._client, name, concurrency, has_deadline=job.has_even_tasks)
         finally:
             with suppress(OSError, RuntimeError):  # The cluster may be gone.
                 if self._client.status == "running":
@@ -261,17 +267,32 @@ def _wait_briefly(futures: list[Any]) -> None:
         time.sleep(0.05)
 
 
+def _is_done_soon(future: Any) -> bool:
+    """Wait a few seconds for a future, without fetching its result."""
+    if not future.done():
+        with suppress(TimeoutError, CancelledError), future.client.as_current():
+            wait_for_dask([future], timeout=_POLL_SECONDS)
+    return future.done()
+
+
 class DaskSession(Session):
     """A `Session` whose tasks run on dask workers."""
 
-    def __init__(self, client: Any, plugin: str, concurrency: int) -> None:
+    def __init__(
+        self, client: Any, plugin: str, concurrency: int, *, has_deadline: bool = True
+    ) -> None:
+        self._has_deadline = has_deadline
+        self._kinds: WeakKeyDictionary[Any, Hashable] = WeakKeyDictionary()
+        self._longest_wait: dict[Hashable, float] = {}
         self.client = client
         self._plugin = plugin
         self.workers = sorted(client.nthreads())
         self.window = (concurrency + 1) * len(self.workers)
 
     def submit(self, slot: int, task: Task, *args: Any) -> Any:
-        return self._submit(_on_worker_with_fallbacks, slot, task, args)
+        future = self._submit(_on_worker_with_fallbacks, slot, task, args)
+        self._kinds[future] = tuple(each for each in (task, *args) if inspect.isfunction(each))
+        return future
 
     def _submit(self, runner: Task, slot: int, task: Task, args: tuple[Any, ...]) -> Any:
         # The preference is loose, so the tasks of a lost worker go to the others.
@@ -293,26 +314,40 @@ class DaskSession(Session):
         return value
 
     def _wait(self, future: Any) -> Any:
-        """Wait for a future's result for as long as the cluster has workers, or soon gets some."""
-        last_seen = time.monotonic()
-        while time.monotonic() - last_seen < _PATIENCE_SECONDS:
-            try:
-                return future.result(timeout=5)
-            except TimeoutError:
-                if future.status == "error":
-                    raise
-                if self.client.status == "running" and self.client.nthreads():
-                    last_seen = time.monotonic()
-            except KilledWorker as error:
-                raise WorkerKilledError(
-                    "Workers keep dying on the same task, most likely for lack of memory. "
-                    f"Lower --batch-size or --cache-size. {_RESUME_ADVICE}"
-                ) from error
-            except CancelledError as error:
+        """Wait for a future's result while the cluster has workers and the task does not hang."""
+        start = last_seen = time.monotonic()
+        kind = self._kinds.pop(future, None)
+        # A timeout on `result` would also cut off, and then restart, a slow transfer.
+        while not _is_done_soon(future):
+            if self.client.status == "running" and self.client.nthreads():
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > _PATIENCE_SECONDS:
                 raise RunError(
-                    f"The connection to the scheduler was lost. {_RESUME_ADVICE}"
-                ) from error
-        raise RunError(f"The cluster has had no worker for {_PATIENCE_SECONDS} s. {_RESUME_ADVICE}")
+                    f"The cluster has had no worker for {_PATIENCE_SECONDS} s. {_RESUME_ADVICE}"
+                )
+            if self._hangs(kind, waited := time.monotonic() - start):
+                raise RunError(
+                    f"A task has run for {waited / 60:.0f} minutes, far longer than its like. "
+                    "Check its worker's GPU and the file system, and start that worker again. "
+                    f"{_RESUME_ADVICE}"
+                )
+        self._longest_wait[kind] = max(self._longest_wait.get(kind, 0), time.monotonic() - start)
+        try:
+            return future.result()
+        except KilledWorker as error:
+            raise WorkerKilledError(
+                "Workers keep dying on the same task, most likely for lack of memory. "
+                f"Lower --batch-size or --cache-size. {_RESUME_ADVICE}"
+            ) from error
+        except CancelledError as error:
+            raise RunError(f"The connection to the scheduler was lost. {_RESUME_ADVICE}") from error
+
+    def _hangs(self, kind: Hashable, waited: float) -> bool:
+        longest = self._longest_wait.get(kind, 0)
+        if not self._has_deadline or waited < max(_HUNG_SECONDS, _HUNG_FACTOR * longest):
+            return False
+        others = (future for future, its_kind in self._kinds.items() if its_kind == kind)
+        return kind in self._longest_wait or any(future.done() for future in others)
 
     def abandon(self, futures: list[Any]) -> None:
         # Dask cannot stop a running task, and none may write once the store's lock is released.

@@ -9,6 +9,7 @@ from torch import nn
 
 from eclad_rapids.backend.device import open_device
 from eclad_rapids.execution.batching import Batching
+from eclad_rapids.execution.kept_images import KeptImages
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.models.loading import SharedModel
 from eclad_rapids.store.group import Store
@@ -52,10 +53,12 @@ class Job:
     model: SharedModel | None = None
     images: ImageSource | None = None
     extra: Any = None  # whatever else the command's tasks share
+    kept: KeptImages | None = None  # for images that this job or the next will need again
     batch_size: int = 1
     precision: str | None = None  # None leaves PyTorch's own settings in force
     writes: bool = False  # whether tasks write to the store
     runs_concurrently: bool = True  # whether a worker gains from running several tasks at once
+    has_even_tasks: bool = True  # whether one that takes far longer than its like must hang
 
     @property
     def key(self) -> str:

@@ -55,10 +55,14 @@ class Session(ABC):
 
     def map(self, task: Task, blocks: Iterable[int], *args: Any) -> Iterator[Any]:
         """Yield each `task(state, block, *args)` in block order, so that sums are repeatable."""
+        return self.map_calls(task, ((block, (block, *args)) for block in blocks))
+
+    def map_calls(self, task: Task, calls: Iterable[tuple[int, Sequence[Any]]]) -> Iterator[Any]:
+        """Yield each `task(state, *args)` in order, for calls that have a slot and arguments."""
         pending: deque[Any] = deque()
         try:
-            for block in blocks:
-                pending.append(self.submit(block, task, block, *args))
+            for slot, args in calls:
+                pending.append(self.submit(slot, task, *args))
                 if len(pending) >= self.window:
                     yield self.result(pending.popleft())
             while pending:

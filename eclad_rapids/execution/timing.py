@@ -8,13 +8,14 @@ from eclad_rapids.store.group import Store
 
 
 class Stopwatch:
-    """A timer that adds each stage's seconds to those of earlier attempts, in the store.
+    """A timer of stages. With a store, it adds their seconds to those of earlier attempts.
 
     If the process is killed outright, the time of the stage that was running is lost.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store | None = None) -> None:
         self._store = store
+        self.seconds: dict[str, float] = dict(store.attributes.get("seconds", {})) if store else {}
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -22,7 +23,7 @@ class Stopwatch:
         try:
             yield
         finally:
-            seconds = dict(self._store.attributes.get("seconds", {}))
-            seconds[name] = round(seconds.get(name, 0) + time.perf_counter() - start, 3)
-            with suppress(OSError):  # A full disk must not hide an error that the stage raised.
-                self._store.update(seconds=seconds)
+            self.seconds[name] = round(self.seconds.get(name, 0) + time.perf_counter() - start, 3)
+            if self._store is not None:
+                with suppress(OSError):  # A full disk must not hide an error that the stage raised.
+                    self._store.update(seconds=self.seconds)

@@ -3,8 +3,9 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -17,6 +18,7 @@ from eclad_rapids.images.decoding import digest
 from eclad_rapids.images.model_input import as_picture, prepare
 from eclad_rapids.images.preprocessing import FROM_DATASET, Preprocessing
 from eclad_rapids.images.sources import Decoded, ImageSource
+from eclad_rapids.images.spool import Spool
 from eclad_rapids.images.transforms import UserTransform
 
 # Datasets are seldom thread-safe: one that keeps a file open would mix up its items.
@@ -45,15 +47,21 @@ class DatasetImages(ImageSource):
 
     dataset: Any
     listed_labels: np.ndarray | None = None  # by the dataset's own index, and yet to be checked
+    spool: Spool | None = None  # of the items that were read for their labels
 
     def read(self, index: int) -> Decoded:
         name = self.names[index]
+        if self.spool is not None and (prepared := self.spool.get(int(name))) is not None:
+            return Decoded(*prepared, digest(prepared[0].tobytes()))
         with _ONE_READER:
             image, label = _item(self.dataset, int(name))
         if self.listed_labels is not None and not _is_label(label, self.listed_labels[int(name)]):
             raise ListedLabelError(f"Item {name} has another label than the dataset lists for it.")
-        prepared = prepare(image, self.preprocessing, self.transform, f"item {name}")
-        return Decoded(*prepared, digest(prepared.pixels.tobytes()))
+        fresh = prepare(image, self.preprocessing, self.transform, f"item {name}")
+        return Decoded(*fresh, digest(fresh.pixels.tobytes()))
+
+    def prepared_by(self, preprocessing: Preprocessing, transform: UserTransform | None) -> Self:
+        return replace(super().prepared_by(preprocessing, transform), spool=None)
 
     def picture(self, index: int) -> Image.Image | None:
         with _ONE_READER:
@@ -91,11 +99,16 @@ def _is_label(label: Any, number: int) -> bool:
     return np.array_equal(_numbers_in(label), [number])  # type: ignore[arg-type]
 
 
-def _read_labels(dataset: Any, width: int) -> np.ndarray:
-    """Read every item's label, as (item, number)."""
+def _read_labels(images: DatasetImages, width: int) -> np.ndarray:
+    """Read every item's label, as (item, number). The images go into the spool, if there is one."""
+    dataset, spool = images.dataset, images.spool
     labels = np.empty((len(dataset), width))
     for index in track(range(len(dataset)), "Reading labels", len(dataset)):
-        numbers = _numbers_in(_item(dataset, index)[1])
+        image, label = _item(dataset, index)
+        if spool is not None and not spool.is_full:
+            with suppress(InputError):  # The run reads that item again, and reports or skips it.
+                spool.put(index, prepare(image, images.preprocessing, images.transform, ""))
+        numbers = _numbers_in(label)
         if numbers is None or len(numbers) != width or not np.isfinite(numbers).all():
             raise InputError(
                 f"Item {index} of the dataset does not have a label of {counted(width, 'number')}, "
@@ -207,11 +220,13 @@ def open_dataset(
     *,
     knows_normalisation: bool,
     use_listed_labels: bool,
+    reads_all: bool = False,
 ) -> DatasetImages:
     """Check a Dataset, find its labels, and return its images.
 
     Whole numbers are classes, by which the images are ordered. Other numbers become the `labels`.
     Items with no label, or with one such as a mask or boxes, are in a class with an empty name.
+    `reads_all` says that this process will read every image, so those that it meets are kept.
     """
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise InputError(
@@ -245,7 +260,8 @@ def open_dataset(
     listed = _spot_checked_labels(dataset) if use_listed_labels else None
     labels = listed
     if labels is None:
-        rows = _read_labels(dataset, len(numbers))
+        unlabelled = replace(unlabelled, spool=Spool() if reads_all else None)
+        rows = _read_labels(unlabelled, len(numbers))
         if len(numbers) > 1 or (rows % 1).any():
             return replace(unlabelled, labels=rows, label_names=_label_names(dataset, len(numbers)))
         labels = rows[:, 0].astype(int)
@@ -264,6 +280,7 @@ def open_dataset(
         preprocessing,
         dataset,
         listed,
+        unlabelled.spool,
         transform=transform,
         numbered=known is None,
         dataset_labels=dataset_labels,

@@ -8,62 +8,88 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-from scipy import ndimage, sparse
+from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from torch.nn import functional
 
 from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.backend.constants import blurred, constant
+from eclad_rapids.backend.device import Device
 
-ORDERS = 16  # how many times the images are sorted, each time by another hash
-
+_ORDERS = 16  # how many times the images are sorted, each time by another hash
 _SIDE, _BLUR = 32, 2  # of a thumbnail, and of what is taken from it to leave the detail
 _UNIT = 16  # the root mean square of a signature, which then fits into bytes
 _MIN_CORRELATION = 0.95
 # In any one cell. One background with two different things on it is not a copy.
 _MAX_DIFFERENCE = 1.5 * _UNIT
-_HASH_BITS, _NEIGHBOURS, _AT_ONCE = 48, 8, 4096
+_HASH_BITS, _NEIGHBOURS, _BAND, _MEAN_OF = 48, 8, 32, 4096
 _MIN_CROWD = 20
+_PIXELS_AT_ONCE = 2**23
 
 
-def signatures(pixels: torch.Tensor) -> np.ndarray:
-    """Return the (image, value) int8 signatures of (image, y, x, channel) pixels on the host."""
-    grey = torch.stack([image.float().mean(dim=2) for image in pixels])[:, None]
-    small = functional.interpolate(grey, (_SIDE, _SIDE), mode="bilinear", antialias=True)[:, 0]
-    detail = small.numpy() - ndimage.gaussian_filter(small.numpy(), _BLUR, axes=(1, 2))
-    detail = detail.reshape(len(pixels), -1)
-    scale = _UNIT / detail.std(axis=1, keepdims=True).clip(0.05)
-    return (detail * scale).round().clip(-127, 127).astype(np.int8)
+def _shrinking_matrix(length: int) -> torch.Tensor:
+    identity = torch.eye(length)[None, None]
+    return functional.interpolate(identity, (_SIDE, length), mode="bilinear", antialias=True)[0, 0]
 
 
-def are_twins(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Say for each row of two arrays of signatures whether they are near copies."""
-    first, second = first.astype(np.float32), second.astype(np.float32)
-    lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
-    is_alike = np.vecdot(first, second) > _MIN_CORRELATION * lengths
-    return is_alike & (abs(first - second).max(axis=1) <= _MAX_DIFFERENCE)
+def looks_of(pixels: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Return each (y, x, channel) image's int8 `signature`, and its mean `brightness`."""
+    down, across = (constant(_shrinking_matrix, pixels.device, n) for n in pixels.shape[1:3])
+    narrow, brightness = [], []
+    for part in pixels.split(max(1, _PIXELS_AT_ONCE // pixels[0].numel())):
+        rows = part.flatten(2).float()
+        narrow.append((down @ rows).unflatten(2, pixels.shape[2:]).mean(dim=3))
+        brightness.append(rows.mean(dim=(1, 2)))
+    small = torch.cat(narrow) @ across.T
+    small = small - small.mean(dim=(1, 2), keepdim=True)  # TF32 would round a high level's detail.
+    detail = (small - blurred(small, _BLUR)).flatten(1)
+    scale = _UNIT / detail.std(dim=1, keepdim=True, correction=0).clamp(min=0.05)
+    signature = (detail * scale).round().clamp(-127, 127).to(torch.int8)
+    return {"signature": signature, "brightness": torch.cat(brightness)}
 
 
-def near_copies(found: np.ndarray, order: int) -> np.ndarray:
-    """Return (link, 2) positions of near copies, from one of the `ORDERS` of the signatures.
+def _hash_planes(order: int) -> torch.Tensor:
+    rng = random_generator(0, Stream.TWIN_HASHES, order)
+    return torch.from_numpy(rng.standard_normal((_SIDE**2, _HASH_BITS), np.float32))
+
+
+def near_copies(found: torch.Tensor, order: int, at_once: int) -> torch.Tensor:
+    """Return (link, 2) positions of near copies, from one order of the signatures.
 
     Sorting by a random hash brings similar signatures together, so each is compared with a few
     neighbours only. The time is then nearly linear, however many images are alike.
     """
-    rng = random_generator(0, Stream.TWIN_HASHES, order)
-    planes = rng.standard_normal((found.shape[1], _HASH_BITS), np.float32)
+    planes = constant(_hash_planes, found.device, order)
     # What all images share would otherwise give them all the same first bits.
-    offset = found[:: max(1, len(found) // _AT_ONCE)].mean(axis=0, dtype=np.float32) @ planes
-    starts = range(0, len(found), _AT_ONCE)
-    bits = np.concatenate([found[start : start + _AT_ONCE] @ planes > offset for start in starts])
-    ranked = np.lexsort(np.packbits(bits, axis=1).T[::-1])
-    links = [np.empty((0, 2), int)]
-    for start in starts:
-        part = ranked[start : start + _AT_ONCE + _NEIGHBOURS]
-        rows = found[part]
-        for step in range(1, _NEIGHBOURS + 1):
-            is_twin = are_twins(rows[:-step], rows[step:])
-            links.append(np.column_stack([part[:-step], part[step:]])[is_twin])
-    return _links_within(groups_from(len(found), links))
+    offset = found[:: max(1, len(found) // _MEAN_OF)].float().mean(dim=0) @ planes
+    values = 2 ** torch.arange(_HASH_BITS - 1, -1, -1, device=found.device)
+    hashes = [
+        ((part.float() @ planes > offset) * values).sum(dim=1) for part in found.split(at_once)
+    ]
+    ranked, links = torch.cat(hashes).argsort(stable=True), []
+    for start in range(0, len(found), at_once):
+        part = ranked[start : start + at_once + _NEIGHBOURS]
+        links.append(part[_alike_neighbours(found[part].float())])
+    return torch.cat(links)
+
+
+def _alike_neighbours(rows: torch.Tensor) -> torch.Tensor:
+    """Return (link, 2) rows that are near copies of one of the next few."""
+    padded = functional.pad(rows, (0, 0, 0, -len(rows) % _BAND + _NEIGHBOURS))
+    lengths = torch.linalg.vector_norm(padded, dim=1)
+    # Bands of the matrix of all products, which hold each row's with its next few.
+    bands = padded[:-_NEIGHBOURS].unflatten(0, (-1, _BAND)) @ padded.unfold(
+        0, _BAND + _NEIGHBOURS, _BAND
+    )
+    steps = range(1, _NEIGHBOURS + 1)
+    products = torch.stack([bands.diagonal(step, 1, 2).flatten() for step in steps], dim=1)
+    bounds = lengths[:-_NEIGHBOURS, None] * lengths[1:].unfold(0, _NEIGHBOURS, 1)
+    links = (products > _MIN_CORRELATION * bounds).nonzero()
+    links[:, 1] += links[:, 0] + 1
+    differences = [
+        (rows[x[:, 0]] - rows[x[:, 1]]).abs().amax(dim=1) for x in links.split(len(rows))
+    ]
+    return links[torch.cat(differences) <= _MAX_DIFFERENCE]
 
 
 def _links_within(groups: np.ndarray) -> np.ndarray:
@@ -85,14 +111,20 @@ def merged_groups(*groupings: np.ndarray) -> np.ndarray:
     return groups_from(len(groupings[0]), map(_links_within, groupings))
 
 
-def twin_groups(digests: np.ndarray, near: Iterable[np.ndarray]) -> tuple[np.ndarray, bool]:
-    """Give twins the same number, from the files' digests and the links of `near_copies`.
+def twin_groups(
+    digests: np.ndarray, signatures: torch.Tensor, device: Device
+) -> tuple[np.ndarray, bool]:
+    """Give twins the same number, from the files' digests and their signatures on a device.
 
     If most images look like one another, as from a fixed camera, only exact copies count. The
     second value says whether that was so.
     """
     exact = merged_groups(digests)
-    groups = merged_groups(exact, groups_from(len(digests), near))
+    at_once, groups = max(1, device.slice_bytes // (4 * _SIDE**2)), exact
+    for order in range(_ORDERS):
+        with device.computing():
+            links = near_copies(signatures, order, at_once)
+        groups = groups_from(len(exact), [_links_within(groups), device.download({0: links})[0]])
     largest = groups == np.bincount(groups).argmax()
     are_too_alike = len(np.unique(exact[largest])) > max(_MIN_CROWD, len(groups) / 2)
     return (exact if are_too_alike else groups), bool(are_too_alike)

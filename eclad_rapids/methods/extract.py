@@ -1,7 +1,8 @@
 """`extract`: from a model and images to a finished store."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any
@@ -13,15 +14,16 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Journal
+from eclad_rapids.execution.kept_images import KeptImages
 from eclad_rapids.execution.pool_choice import open_pool
-from eclad_rapids.execution.pools import BlockRunner, Pool
+from eclad_rapids.execution.pools import BlockRunner, InProcess, Pool
 from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.images.datasets import ListedLabelError, StoredLabelsDifferError
 from eclad_rapids.images.device_decoding import require_device_decoding
 from eclad_rapids.images.sources import ImageFiles, ImageSource
 from eclad_rapids.methods.base.examples import write_examples
 from eclad_rapids.methods.base.method import Extraction, method_named
-from eclad_rapids.methods.base.worker import declare_answers
+from eclad_rapids.methods.base.worker import declare_answers, find_twins
 from eclad_rapids.methods.survey import surveyed
 from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.loading import input_dtype
@@ -81,10 +83,26 @@ def extract(options: ExtractOptions) -> Run:
     >>> len(run.concepts), run.class_names
     (3, ['A', 'B'])
     """
+    with extraction(options) as (run, _, _):
+        return run
+
+
+@contextmanager
+def extraction(
+    options: ExtractOptions, *, for_audit: bool = False
+) -> Iterator[tuple[Run, Inputs, Pool]]:
+    """Extract, and yield the run with its inputs and workers while those are still open.
+
+    `for_audit` leaves the inputs fit for one: a worker rearranges only a copy of the module, and
+    the images that experiments draw first stay on the device.
+    """
     settings = settings_for(options)
     output = Output.at(store_path(options.out, options.data), overwrite=options.overwrite)
+    stack = ExitStack()
+    # Workers start only once they are needed, so that a mistake in the plan shows first.
+    pool = cache(lambda: stack.enter_context(open_pool(options)))
 
-    def attempt(output: Output, *, use_listed_labels: bool) -> None:
+    def attempt(output: Output, *, use_listed_labels: bool) -> Inputs:
         inputs = open_inputs(
             options.model,
             options.weights,
@@ -96,28 +114,31 @@ def extract(options: ExtractOptions) -> Run:
         )
         require_task(settings, inputs.task)
         inputs = select_images(inputs, options)
-        with ExitStack() as stack:
-            # Workers start only once they are needed, so that a mistake in the plan shows first.
-            pool = cache(lambda: stack.enter_context(open_pool(options)))
-            inputs = surveyed(inputs, output, pool, options.seed, options.batch_size)
-            plan = _plan(inputs, settings, layer_names(options.layers))
-            complete_run(
-                output, plan, inputs, pool(), options.batch_size, options.cache_size, fallbacks
-            )
+        inputs = surveyed(inputs, output, pool, options.seed, options.batch_size)
+        plan = _plan(inputs, settings, layer_names(options.layers))
+        if for_audit and settings.jpeg_decoder == "host":  # An audit's pixels are Pillow's.
+            inputs = replace(inputs, kept=KeptImages())
+        given = replace(inputs, module=copy.deepcopy(inputs.module)) if for_audit else inputs
+        complete_run(output, plan, given, pool(), options.batch_size, options.cache_size, fallbacks)
+        return inputs
 
-    with collecting_fallbacks() as fallbacks:
-        try:
-            attempt(output, use_listed_labels=True)
-        except ListedLabelError as error:
-            log.warning("%s Starting again, with the labels of the items themselves.", error.cause)
-            # A store that the first attempt began holds wrong labels, so it is overwritten. There
-            # is none if --skip-unreadable read the items first, or the store was already there.
-            is_begun = not (options.skip_unreadable or isinstance(error, StoredLabelsDifferError))
-            attempt(
-                replace(output, overwrite=output.overwrite or is_begun), use_listed_labels=False
-            )
-        log_warnings(output.path)
-    return Run(output.path)
+    with stack:
+        with collecting_fallbacks() as fallbacks:
+            try:
+                inputs = attempt(output, use_listed_labels=True)
+            except ListedLabelError as error:
+                log.warning(
+                    "%s Starting again, with the labels of the items themselves.", error.cause
+                )
+                # A store that the first attempt began holds wrong labels, so it is overwritten.
+                # There is none if --skip-unreadable read the items first, or it was already there.
+                is_begun = not (
+                    options.skip_unreadable or isinstance(error, StoredLabelsDifferError)
+                )
+                again = replace(output, overwrite=output.overwrite or is_begun)
+                inputs = attempt(again, use_listed_labels=False)
+            log_warnings(output.path)
+        yield Run(output.path), inputs, pool()
 
 
 def complete_run(
@@ -133,13 +154,13 @@ def complete_run(
 
     `fallbacks` are the ones that were taken while the run was planned.
     """
-    precision, model = plan.settings.precision, inputs.model_record()
-    plan = with_precision_of(pool, plan)
+    asked, model = plan.settings, inputs.model_record()
+    plan = budget.with_descriptors_for(pool, with_precision_of(pool, plan))
     plan = replace(plan, block_size=budget.block_size(plan, pool, batch_size))
     attributes = {"kind": CONCEPTS, "model": asdict(model), "listing": listing_of(inputs.images)}
 
     def changes(store: Store) -> list[str]:
-        return run_changes(store, read_plan(store), plan, model, inputs.images, precision)
+        return run_changes(store, read_plan(store), plan, model, inputs.images, asked)
 
     def fill(store: Store) -> dict[str, Any]:
         if plan.task.class_means is not None and read_plan(store).task.class_means is None:
@@ -147,7 +168,7 @@ def complete_run(
         # A resumed run keeps its own plan, and so its blocks, whatever hardware it finds.
         stored = prepare_to_resume(store, read_plan(store), inputs.images)
         budget.check_fit(stored, pool, store, inputs.images, cache_size)
-        report_missing_tf32(precision, stored, pool)
+        report_missing_tf32(asked.precision, stored, pool)
         job = Job(
             command="extract",
             path=store.path,
@@ -155,6 +176,7 @@ def complete_run(
             model=inputs.model_for(pool),
             images=inputs.images,
             extra=cache_size,
+            kept=inputs.kept if isinstance(pool, InProcess) else None,
             batch_size=batch_size or budget.default_batch_size(pool.device, stored.n_pixels),
             precision=stored.settings.precision,
             writes=True,
@@ -210,8 +232,12 @@ def _run_stages(store: Store, plan: Plan, inputs: Inputs, pool: Pool, job: Job) 
     with pool.session(job) as session:
         is_intact = partial(has_intact_chunks, store, plan)
         runner = BlockRunner(session, Journal.of(store), plan.n_blocks, is_intact)
-        extraction = Extraction(plan, store, pool, runner, watch)
-        details = method_named(plan.settings.method).find_concepts(extraction)
+        stages = Extraction(plan, store, pool, runner, watch)
+        details = method_named(plan.settings.method).find_concepts(stages)
+        with watch.stage("twins"):
+            groups, details["are_too_alike"], brightness = session.call(find_twins)
+            store.put("twin_group", groups, "image")
+            store.put("image_brightness", brightness, "image")
     with watch.stage("examples"):
         write_examples(run := StoredRun(store), images)
     data = {

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from eclad_rapids.backend.constants import constant
 from eclad_rapids.models.logit_location import LogitLocation
 from eclad_rapids.models.logits import run_for_logits
 from eclad_rapids.models.tasks import FAR_OFF, Task
@@ -43,7 +44,7 @@ class Head:
         return run_for_logits(self.location, model, inputs)
 
     def _outputs_on(self, like: torch.Tensor) -> torch.Tensor:
-        return torch.tensor(self.outputs).to(like.device, non_blocking=True)
+        return constant(torch.tensor, like.device, self.outputs)
 
     def class_scores(self, logits: torch.Tensor) -> torch.Tensor:
         """Return each class's score, as (image, class)."""
@@ -81,6 +82,10 @@ class Head:
         """Return the log-odds of each image's output against all others, which do not saturate."""
         own = outputs[:, None]
         return logits.gather(1, own)[:, 0] - logits.scatter(1, own, -torch.inf).logsumexp(dim=1)
+
+    def gives(self, logits: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
+        """Say whether the model gives each image its output."""
+        return logits.argmax(dim=1) == outputs
 
     def losses(
         self, logits: torch.Tensor, labels: torch.Tensor
@@ -144,6 +149,9 @@ class MultiLabelHead(Head):
     def odds(self, logits: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
         is_own = self._outputs_on(logits) == outputs[:, None]
         return self.class_odds(logits).where(is_own, 0).sum(dim=1)
+
+    def gives(self, logits: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
+        return self.odds(logits, outputs) > 0
 
     def losses(
         self, logits: torch.Tensor, labels: torch.Tensor

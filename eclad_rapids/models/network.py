@@ -24,6 +24,7 @@ from eclad_rapids.models.grids import main_tensor, with_grid
 from eclad_rapids.models.heads import NO_CLASS, Head
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
+from eclad_rapids.models.placement import keep_cudnn_from_recurrent_layers, moved_to
 from eclad_rapids.models.tape import Tape
 from eclad_rapids.models.tracing import probe_input, trial_out_of_memory_error
 
@@ -64,7 +65,8 @@ class Network:
         self._is_bf16 = precision == "bf16"
         self._can_replay: bool | None = None
         with torch.inference_mode(False):
-            self._module = module.to(device)
+            self._module = moved_to(module, device)
+            keep_cudnn_from_recurrent_layers(module)
             tapped = {layer.module for layer in layers}
             fold_batch_norms(module, probe_input(module, preprocessing)[:1], tapped)
             self._memory_format = fastest_memory_format(module, preprocessing)
@@ -114,6 +116,11 @@ class Network:
             self._backward(scores, [added_zeros[i] for i in positions]) if added_zeros else iter(())
         )
         return ForwardPass([activations[i] for i in positions], logits.detach(), given, gradients)
+
+    def logits(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Run (image, y, x, channel) pixels for their logits alone."""
+        with torch.inference_mode(False), torch.no_grad():
+            return self._run(pixels, lambda _position, output: output)
 
     def _backward(
         self, scores: torch.Tensor, added_zeros: list[torch.Tensor]

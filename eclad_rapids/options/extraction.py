@@ -36,9 +36,12 @@ class MethodOptions(shared.SampleOptions):
     ] = "kmeans"
     max_passes: Annotated[int, Option("The most k-means passes over every pixel.", low=0)] = 5
     descriptors: Annotated[
-        Literal["store", "recompute"],
-        Option("Keep activations and gradients in the store, or recompute them and save disk."),
-    ] = "store"
+        Literal["auto", "store", "recompute"],
+        Option(
+            "Keep activations and gradients in the store, or recompute them and save disk. auto "
+            "stores them on a CPU. A GPU never reads them back."
+        ),
+    ] = "auto"
     scoring: Annotated[
         Literal["auto", "backward", "forward"],
         Option("Score by a backward pass per class, or by a forward-mode pass per concept."),

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,8 @@ from eclad_rapids.store.group import Store
 _GPU_CACHE_SHARE = 0.5
 _MAX_BLOCKS = 10_000
 _FILES_PER_BLOCK = 16  # 14 for the seven per-image arrays, and two records in the journal
-_FIXED_FILES = 150
+_FIXED_FILES = 160
+_SIGNATURE_BYTES = 1024  # of each image, kept until the run finishes
 _FILES_PER_LAYER = 16
 
 
@@ -67,6 +69,14 @@ def _stored_bytes(plan: Plan) -> int:
     if plan.stores_gradients:
         total += plan.n_targets * plan.activation_bytes
     return total
+
+
+def with_descriptors_for(pool: Pool, plan: Plan) -> Plan:
+    """Resolve `--descriptors auto`. A GPU would download them only to write them."""
+    if plan.settings.descriptors != "auto":
+        return plan
+    settings = replace(plan.settings, descriptors="recompute" if pool.device == "cuda" else "store")
+    return replace(plan, settings=settings)
 
 
 def reads_lads(plan: Plan, device: str) -> bool:
@@ -119,7 +129,7 @@ def disk_bytes(plan: Plan) -> int:
     """
     n_concepts = plan.settings.n_concepts
     results = plan.mask_bytes // 4 + n_concepts * (8 + 4 * plan.n_classes)
-    results += plan.traits.captured_bytes(plan)
+    results += plan.traits.captured_bytes(plan) + _SIGNATURE_BYTES
     if plan.stores_gradients:
         results += plan.n_targets * plan.map_bytes  # sensitivity maps, kept until the run finishes
     records = plan.n_blocks * n_concepts * 8 * max(plan.n_channels, 4 * plan.n_classes)

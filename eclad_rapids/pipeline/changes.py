@@ -16,22 +16,24 @@ from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.precision import can_resume_with
 from eclad_rapids.pipeline.provenance import ModelRecord, differences
 from eclad_rapids.pipeline.resume import CAPTURE_STAGE, blocks_in_common, label_arrays, listing_of
-from eclad_rapids.pipeline.settings import settings_in_use
+from eclad_rapids.pipeline.settings import Settings, settings_in_use
 from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import Store
 
 
 def run_changes(
-    store: Store, old: Plan, plan: Plan, model: ModelRecord, images: ImageSource, precision: str
+    store: Store, old: Plan, plan: Plan, model: ModelRecord, images: ImageSource, asked: Settings
 ) -> list[str]:
     """Describe each difference from a stored run's inputs that would change the result.
 
-    `old` is the store's plan. `precision` is the one that was asked for, which `plan` may have
-    resolved.
+    `old` is the store's plan. `asked` has the settings as they were given, before `plan` resolved
+    any `auto`.
     """
     if old.task.title != plan.task.title:
         return [f"it was made with {old.task.title}, now {plan.task.title}"]
-    if can_resume_with(precision, old.settings.precision):
+    if asked.descriptors == "auto":
+        plan = replace(plan, settings=replace(plan.settings, descriptors=old.settings.descriptors))
+    if can_resume_with(asked.precision, old.settings.precision):
         plan = replace(plan, settings=replace(plan.settings, precision=old.settings.precision))
     if is_same_transform(old.preprocessing.transform, plan.preprocessing.transform):
         as_recorded = replace(plan.preprocessing, transform=old.preprocessing.transform)

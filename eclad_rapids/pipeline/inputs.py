@@ -11,6 +11,7 @@ from torch import nn
 from eclad_rapids._files import StrPath, is_path
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.execution.kept_images import KeptImages
 from eclad_rapids.execution.pools import InProcess, Pool
 from eclad_rapids.images.datasets import open_dataset
 from eclad_rapids.images.folders import UnlabelledError
@@ -63,6 +64,7 @@ class Inputs:
     warnings: Sequence[str] = ()  # about the model and what it is fed
     skipped: Sequence[str] = ()  # the names of unreadable images
     task: Task = field(default_factory=Task)
+    kept: KeptImages | None = None  # some of the images, which an extraction leaves for an audit
 
     def model_record(self) -> ModelRecord:
         return ModelRecord.of(self.module, self.card, self.trace)
@@ -203,6 +205,7 @@ def _dataset_images(
         transform,
         knows_normalisation=options.mean is not None and options.std is not None,
         use_listed_labels=use_listed_labels,
+        reads_all=options.max_per_class is None,
     )
 
 

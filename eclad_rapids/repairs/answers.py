@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids._formatting import listed, quantity
-from eclad_rapids.audits.effects import Interval
-from eclad_rapids.audits.proportions import difference_interval, share_interval
+from eclad_rapids.experiments.intervals import Interval, difference_interval, share_interval
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.repairs.causes import Cause
 

@@ -4,14 +4,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from eclad_rapids._progress import log
-from eclad_rapids.audits.findings.finding import DOUBT, SHORTCUT
-from eclad_rapids.audits.findings.whole_image import ASPECT_KINDS, aspect_outcome, worst_row
-from eclad_rapids.audits.results import SECTION, read_audit
+from eclad_rapids.audits.results import Audit, read_audit
+from eclad_rapids.checks.aspect import AspectJudge, aspect_outcome
+from eclad_rapids.checks.finding import SHORTCUT, Finding, cause_id
+from eclad_rapids.checks.registry import CHECKS
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.runs.review import EXPECTED, FINDINGS, UNEXPECTED, as_list, subject_named
+from eclad_rapids.runs.review import EXPECTED, UNEXPECTED, as_list, subject_named
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.stored import SECTION, limits_of
+from eclad_rapids.verdicts.subjects import finding_ids
 
-_REMOVABLE = f"A repair removes concepts, and these aspects: {', '.join(ASPECT_KINDS)}."
+# Each aspect's edits, the gentlest first. Exchanging the grain, say, hides much of an image.
+_ASPECTS = {c.kind: c.edit_keys for c in CHECKS if isinstance(c.judge, AspectJudge)}
+_REMOVABLE = f"A repair removes concepts, and these aspects: {', '.join(_ASPECTS)}."
 
 
 class Cause(NamedTuple):
@@ -41,50 +46,62 @@ def choose_causes(
     named = [_named(run, given) for given in as_list(remove)]
     if not named and not flagged:
         raise InputError("Say what to remove, with --flagged or as in --remove 3,frame.")
-    subjects = named + (_flagged(run) if flagged else [])
+    audit = read_audit(run.path)
+    subjects = named + (_flagged(run, audit) if flagged else [])
     if not subjects:
         raise InputError(
             f"Nothing in {run.path} that a repair can remove is a shortcut or is marked as "
             "unexpected. Name what to remove, as in --remove 3,frame."
         )
-    causes = [_cause(run, subject, subject in named) for subject in dict.fromkeys(subjects)]
-    return sorted(causes, key=lambda cause: not cause.is_concept)
+    causes: dict[int | str, Cause] = {}
+    for subject in subjects:
+        cause = _cause(run, audit, subject, subject in named)
+        # Of an aspect that is flagged for several classes, the worst comes first and is enough.
+        if subject in named or all(each.subject != cause.subject for each in causes.values()):
+            causes.setdefault(subject, cause)
+    return sorted(causes.values(), key=lambda cause: not cause.is_concept)
+
+
+def _kind(subject: str) -> str:
+    return subject.partition(":")[0]
 
 
 def _named(run: StoredRun, given: int | str) -> int | str:
-    if given in FINDINGS and given not in ASPECT_KINDS:
+    ids = finding_ids(run.plan)
+    aspects = [each for each in ids if _kind(each) in _ASPECTS]
+    if given in ids and given not in aspects:
         raise InputError(f"No edit of the images can remove {given!r}. {_REMOVABLE}")
-    subject = subject_named(given, run.review, run.n_concepts, ASPECT_KINDS)
-    if subject == "colour" and run.plan.preprocessing.channels == 1:
+    subject = subject_named(given, run.review, run.n_concepts, aspects)
+    if _kind(str(subject)) == "colour" and run.plan.preprocessing.channels == 1:
         raise InputError("The model takes grey images, so it has no colour to go by. Drop it.")
     if (entry := run.review.entry(subject)).judgement == EXPECTED:
         log.warning("Removing %s, though %s marked it as expected.", _label(run, subject), entry.by)
     return subject if isinstance(subject, str) else run.review.whole(subject)
 
 
-def _flagged(run: StoredRun) -> list[int | str]:
-    audit, review = read_audit(run.path), run.review
+def _flagged(run: StoredRun, audit: Audit | None) -> list[int | str]:
+    review = run.review
     judged: list[int | str] = [*map(review.whole, review.concepts), *review.findings]
     subjects = [each for each in judged if review.entry(each).judgement == UNEXPECTED]
     if run.summary.experiments is None and not subjects:
         raise InputError(
             f"{run.path} has no audit with experiments, so nothing is flagged. Run `eclad audit`."
         )
-    for check in audit.checks if audit else ():
-        if check["outcome"] == SHORTCUT:
-            concept = check["concept"]
-            subjects.append(check["kind"] if concept is None else review.whole(concept))
-    beyond = [each for each in subjects if isinstance(each, str) and each not in ASPECT_KINDS]
+    for finding in audit._verdict.findings if audit else ():
+        if finding.outcome == SHORTCUT:
+            concept = finding.concept
+            subjects.append(str(finding.subject) if concept is None else review.whole(concept))
+    beyond = [each for each in subjects if isinstance(each, str) and _kind(each) not in _ASPECTS]
     if beyond:
         log.warning("Flagged, but left as it is: %s. %s", some_of(set(beyond)), _REMOVABLE)
     return [subject for subject in subjects if subject not in beyond]
 
 
 def _label(run: StoredRun, subject: int | str) -> str:
-    return f"the {subject}" if isinstance(subject, str) else run.review.label(subject)
+    return f"the {_kind(subject)}" if isinstance(subject, str) else run.review.label(subject)
 
 
-def _cause(run: StoredRun, subject: int | str, is_named: bool) -> Cause:
+def _cause(run: StoredRun, audit: Audit | None, subject: int | str, is_named: bool) -> Cause:
     label = _label(run, subject)
     is_named = is_named or run.review.entry(subject).judgement == UNEXPECTED
     if not isinstance(subject, str):
@@ -92,13 +109,22 @@ def _cause(run: StoredRun, subject: int | str, is_named: bool) -> Cause:
             raise InputError(f"{run.review.title(subject)} is in none of the images. Leave it out.")
         cued_class, parts = run.merged.summary.class_to_test(subject), run.review.members(subject)
         return Cause(subject, label, cued_class, is_named, parts=tuple(parts))
-    rows = (run.attributes.get(SECTION) or {}).get("aspects", [])
-    if not (rows := [row for row in rows if row["aspect"] == subject]):
-        return Cause(subject, label, 0, is_named, subject)
-    # Exchanging the grain hides much of an image, so the texture's gentler edit goes first.
-    gentle = [
-        row for row in rows if row["exchanged"] == subject and aspect_outcome(row) == SHORTCUT
-    ]
-    row = worst_row(gentle or rows)
-    exchanged = row["exchanged"] if aspect_outcome(row) in (SHORTCUT, DOUBT) else subject
-    return Cause(subject, label, run.plan.class_names.index(row["class"]), is_named, exchanged)
+    kind, names = _kind(subject), run.plan.class_names
+    edit = _ASPECTS[kind][0]
+    named_class = next((k for k, name in enumerate(names) if cause_id(kind, name) == subject), None)
+    if named_class is not None:
+        label += f" for “{names[named_class]}”"
+    found = _worst_finding(audit, kind, None if named_class is None else names[named_class])
+    if audit is None or found is None or found.test is None:
+        return Cause(kind, label, named_class or 0, is_named, edit)
+    gentle, limits = audit._effects[edit, found.test.target], limits_of(run.attributes[SECTION])
+    if (found.is_alarm or found.is_set_aside) and aspect_outcome(gentle, limits) != SHORTCUT:
+        edit = found.test.edit
+    cued_class = found.test.target if named_class is None else named_class
+    return Cause(kind, label, cued_class, is_named, edit)
+
+
+def _worst_finding(audit: Audit | None, kind: str, class_name: str | None) -> Finding | None:
+    findings = [each for each in (audit._verdict.findings if audit else ()) if each.kind == kind]
+    findings.sort(key=lambda each: not (each.is_alarm or each.is_set_aside))
+    return next((each for each in findings if class_name in (None, *each.classes)), None)

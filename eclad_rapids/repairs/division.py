@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
 from eclad_rapids._files import is_path
 from eclad_rapids._progress import log, track
 from eclad_rapids._random import Stream, random_generator
-from eclad_rapids.audits.results import SECTION
 from eclad_rapids.backend.device import Device, slices
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images import twins
@@ -35,6 +35,7 @@ from eclad_rapids.training.split import (
     warn_of_splits,
     with_twins_joined,
 )
+from eclad_rapids.verdicts.stored import SECTION
 
 _HELD_OUT = 0.2
 _MAX_HELD_OUT, _MAX_HELD_OUT_PER_CLASS = 2000, 10  # whichever is more
@@ -168,7 +169,7 @@ def _with_units(
         for part in track(parts, "Looking for twins", len(parts)):
             batch = source.read_many(positions[part].tolist(), device)
             digests.append(batch.digests)
-            signatures.append(twins.signatures(batch.pixels))
+            signatures.append(twins.looks_of(batch.pixels)["signature"])
         table = source.manifest_columns()
         if column is not None and column not in table:
             log.warning(
@@ -180,7 +181,7 @@ def _with_units(
     groups, _ = pd.factorize(pd.concat(values))
     groups = np.where(groups < 0, -1 - np.arange(len(groups)), groups)
     found = np.concatenate(digests)
-    units = with_twins_joined(groups, np.concatenate(signatures), found)
+    units = with_twins_joined(groups, torch.cat(signatures), found)
     ends = np.cumsum([len(positions) for _, positions in sides])[:-1]
     pieces = zip(sides, np.split(found, ends), np.split(units, ends), strict=True)
     return [Part(*side, own_digests, own_units) for side, own_digests, own_units in pieces]

@@ -9,7 +9,7 @@ from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.repairs.causes import Cause
-from eclad_rapids.repairs.edits import Edit, aspect_edit, concept_edit
+from eclad_rapids.repairs.edits import Donors, aspect_edit, concept_edit
 from eclad_rapids.repairs.masked_images import MaskedImages, Scenes
 from eclad_rapids.runs.summary import HANDFUL, is_present
 
@@ -20,7 +20,7 @@ _FEWEST = 2
 
 def edits_for(
     plan: Plan, causes: Sequence[Cause], sets: Sequence[MaskedImages], device: Device, seed: int
-) -> list[Edit]:
+) -> list[Donors]:
     """Read each cause's donors onto the device.
 
     They come from the first of the `sets` that has a handful of them, or else from the last.
@@ -42,7 +42,7 @@ def edits_for(
         with device.computing():
             return scenes.on(device)
 
-    edits: list[Edit] = []
+    edits: list[Donors] = []
     for position, cause in enumerate(causes):
         donors = read(position, having=True), read(position, having=False)
         with device.computing():

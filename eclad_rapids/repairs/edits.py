@@ -4,28 +4,30 @@ The pixels come from *donors*, a bounded number of the run's images that stay in
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 
-from eclad_rapids.audits import fixed_pattern
-from eclad_rapids.audits.aspects import ASPECTS, within_range_of
+from eclad_rapids.checks.registry import own_edits
+from eclad_rapids.experiments import patterns
+from eclad_rapids.experiments.edit import CONCEPT, PATTERN, Edit
+from eclad_rapids.experiments.edits import EDITS, edited
 from eclad_rapids.repairs.mask_growth import completed, grown, telltale_colours
 from eclad_rapids.repairs.masked_images import KEPT, Scenes
 
 _CONTESTED_FROM = 0.25  # the share of a mask that other evidence covers
 _MATCHED_SIDE = 96  # Larger images are thinned out to compare them.
-_FAINTEST = 1e-3  # in grey levels: any less is no pattern, and no difference
-
-Give = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+_FAINTEST = 1e-3  # in grey levels: any less is no difference
 
 
 @dataclass(frozen=True)
-class Edit(ABC):
-    """Holds the donors for one cause: some that have it, and some that lack it."""
+class Donors(ABC):
+    """Holds the donors for one cause: some that have it, and some that lack it.
+
+    It chooses which of them each image gets. The edit itself is one of the experiments'.
+    """
 
     having: Scenes
     lacking: Scenes
@@ -46,7 +48,7 @@ def _drawn(donors: Scenes, count: int, rng: np.random.Generator) -> Scenes:
 
 
 @dataclass(frozen=True)
-class ConceptEdit(Edit):
+class ConceptDonors(Donors):
     """Takes a concept out of every image, and pastes it back into some.
 
     Both steps leave a seam in every image, so that no seam tells the class. An image without the
@@ -71,7 +73,9 @@ class ConceptEdit(Edit):
         weights = grown(places)
         donors = _either(is_given, carriers, self._fillers(scenes.pixels, weights))
         weights = weights * _clear(places, scenes) * _clear(places, donors)
-        return scenes._replace(pixels=scenes.pixels.float().lerp(donors.pixels, weights[..., None]))
+        return scenes._replace(
+            pixels=EDITS[CONCEPT].apply(scenes.pixels.float(), donors.pixels, weights)
+        )
 
     def _fillers(self, pixels: torch.Tensor, weights: torch.Tensor) -> Scenes:
         """Return the donor without the concept that fits each image best along the seam."""
@@ -88,12 +92,12 @@ class ConceptEdit(Edit):
         return Scenes(self.lacking.pixels[best].float(), self.lacking.masks[best])
 
 
-def concept_edit(mask: int, having: Scenes, lacking: Scenes) -> ConceptEdit:
+def concept_edit(mask: int, having: Scenes, lacking: Scenes) -> ConceptDonors:
     """Return the edit of the concept at some position among the masks."""
     is_telltale = telltale_colours(having.pixels, having.masks[:, mask], lacking.pixels)
     masks = having.masks.clone()
     masks[:, mask] = completed(masks[:, mask], having.pixels, is_telltale)
-    return ConceptEdit(having._replace(masks=masks), lacking, mask, is_telltale)
+    return ConceptDonors(having._replace(masks=masks), lacking, mask, is_telltale)
 
 
 def _clear(mask: torch.Tensor, scenes: Scenes) -> torch.Tensor:
@@ -108,38 +112,29 @@ def _clear(mask: torch.Tensor, scenes: Scenes) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class AspectEdit(Edit):
+class AspectDonors(Donors):
     """Gives every image an aspect of a donor: of the cued class, or of another."""
 
-    give: Give
+    edit: Edit
+    where: torch.Tensor | None
 
     def apply(self, scenes: Scenes, is_given: np.ndarray, rng: np.random.Generator) -> torch.Tensor:
         drawn = (_drawn(each, len(is_given), rng) for each in (self.having, self.lacking))
-        pixels, donors = scenes.pixels.float(), _either(is_given, *drawn)
-        edited = self.give(pixels, donors.pixels)
-        return within_range_of(torch.stack([pixels, donors.pixels], dim=1), edited[:, None])[:, 0]
+        return edited(
+            self.edit, scenes.pixels.float(), _either(is_given, *drawn).pixels, self.where
+        )
 
 
-def _give_pattern(
-    pattern: torch.Tensor, images: torch.Tensor, others: torch.Tensor
-) -> torch.Tensor:
-    """Give each image as much of a fixed pattern as the other has."""
-    amounts = ((others - images) * pattern).sum(dim=(1, 2, 3), keepdim=True)
-    return images + amounts * pattern
-
-
-def aspect_edit(aspect: str, having: Scenes, lacking: Scenes) -> AspectEdit:
-    """Return the edit of one of the audit's `ASPECTS`, or of the donors' fixed pattern."""
-    if aspect != "pattern":
-        return AspectEdit(having, lacking, ASPECTS[aspect])
-    sides = (donors.pixels.float().cpu().numpy() for donors in (having, lacking))
-    pattern = torch.from_numpy(fixed_pattern.difference(*sides)).to(having.pixels.device)
-    pattern /= pattern.norm().clamp(min=_FAINTEST)
-    return AspectEdit(having, lacking, partial(_give_pattern, pattern))
+def aspect_edit(key: str, having: Scenes, lacking: Scenes) -> AspectDonors:
+    """Return the donors for an edit of the whole image. A fixed pattern is taken from them."""
+    pattern = None
+    if key == PATTERN:
+        pattern = patterns.of_length_one(patterns.difference(having.pixels, lacking.pixels))
+    return AspectDonors(having, lacking, (EDITS | own_edits())[key], pattern)
 
 
 def counterfactuals(
-    edits: Sequence[Edit], scenes: Scenes, rng: np.random.Generator, is_given: bool | None = None
+    edits: Sequence[Donors], scenes: Scenes, rng: np.random.Generator, is_given: bool | None = None
 ) -> torch.Tensor:
     """Apply each edit in turn. By default, a coin decides for each image and cause."""
     for edit in edits:

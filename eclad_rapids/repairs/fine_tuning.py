@@ -21,11 +21,12 @@ from eclad_rapids.images.tensors import normalise
 from eclad_rapids.methods.base.engine import head_of
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.network import fastest_memory_format
+from eclad_rapids.models.placement import keep_cudnn_from_recurrent_layers, moved_to
 from eclad_rapids.models.tracing import probe_input
 from eclad_rapids.options.repairs import RepairOptions
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.resume import label_arrays
-from eclad_rapids.repairs.edits import Edit, counterfactuals
+from eclad_rapids.repairs.edits import Donors, counterfactuals
 from eclad_rapids.repairs.masked_images import MaskedImages
 from eclad_rapids.runs.stored_run import StoredRun
 
@@ -68,7 +69,7 @@ def fine_tune(
     module: nn.Module,
     run: StoredRun,
     images: MaskedImages,
-    edits: Sequence[Edit],
+    edits: Sequence[Donors],
     schedule: Schedule,
     device: Device,
 ) -> None:
@@ -78,7 +79,8 @@ def fine_tune(
     its statistics.
     """
     with device.computing(), torch.inference_mode(False), torch.enable_grad():
-        trainer = _Trainer(module.to(device.torch), run.plan, schedule, device)
+        keep_cudnn_from_recurrent_layers(module)
+        trainer = _Trainer(moved_to(module, device.torch), run.plan, schedule, device)
         best_accuracy, best_state = -1.0, {}
         for rate in schedule.rates_to_try:
             accuracy = trainer.train_round(images, edits, rate)
@@ -90,7 +92,7 @@ def fine_tune(
             else:  # A high rate can wreck what the model knew.
                 module.load_state_dict(best_state)
         module.zero_grad()
-        module.requires_grad_(False).cpu()
+        moved_to(module.requires_grad_(False), torch.device("cpu"))
 
 
 class _Trainer:
@@ -110,7 +112,7 @@ class _Trainer:
         if not self._weights:
             raise InputError("The model has no weights that training could change.")
 
-    def train_round(self, images: MaskedImages, edits: Sequence[Edit], rate: float) -> float:
+    def train_round(self, images: MaskedImages, edits: Sequence[Donors], rate: float) -> float:
         """Train for the schedule's steps, and return the accuracy in the last third of them."""
         steps, device = self._schedule.steps, self._device
         optimizer = _adam(self._weights, rate)

@@ -10,7 +10,7 @@ import pandas as pd
 from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.audits.audit import complete_audit
-from eclad_rapids.audits.results import SECTION, Audit
+from eclad_rapids.audits.results import Audit
 from eclad_rapids.comparison.overlap import Overlap, measure_overlap
 from eclad_rapids.comparison.review_transfer import carry_review
 from eclad_rapids.execution.pool_choice import open_pool
@@ -24,6 +24,7 @@ from eclad_rapids.pipeline.output import Output
 from eclad_rapids.runs.run import Run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import read_attributes
+from eclad_rapids.verdicts.stored import SECTION
 
 _IMAGES, _MIN_PER_CLASS = 128, 12
 

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from eclad_rapids._formatting import percent
-from eclad_rapids.audits.effects import SMALLEST_EFFECT, Interval
-from eclad_rapids.audits.findings.finding import DOUBT, SHORTCUT
-from eclad_rapids.audits.findings.whole_image import MIN_FLIPS
-from eclad_rapids.audits.proportions import difference_interval, share_interval
 from eclad_rapids.audits.results import Audit
+from eclad_rapids.checks.finding import DOUBT, SHORTCUT
 from eclad_rapids.comparison.overlap import Overlap
+from eclad_rapids.experiments.intervals import Interval, difference_interval, share_interval
+from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Answers, Experiment, Values
 from eclad_rapids.repairs.conclusions import (
     HARMED,
@@ -99,7 +98,7 @@ def _classes_at_stake(answers: Answers) -> list[int]:
     falls = _falls(answers)
     for position, name in enumerate(answers.class_names):
         has_both_sides = all(map(len, answers.sides(position)))
-        if has_both_sides and falls[name].low > SMALLEST_EFFECT:
+        if has_both_sides and falls[name].low > Limits.smallest_effect:
             positions.append(position)
     return list(dict.fromkeys(positions))
 
@@ -141,7 +140,7 @@ def _remaining_reliance(answers: Answers) -> Iterator[Conclusion]:
         widest = max(pooled, key=lambda each: each.high)
         _, old = _largest_reliance(answers, BEFORE, experiment)
         has_not_halved = old.low > 0 and reliance.mean > old.mean / 2
-        if reliance.low > 0 and (reliance.mean > SMALLEST_EFFECT or has_not_halved):
+        if reliance.low > 0 and (reliance.mean > Limits.smallest_effect or has_not_halved):
             yield Conclusion(
                 STILL_RELIES,
                 f"The model still relies on {subject}, which moves the {answers.measure} on "
@@ -149,7 +148,7 @@ def _remaining_reliance(answers: Answers) -> Iterator[Conclusion]:
                 f"{TRAIN_MORE} If the pictures show that an edit also moves a real cause, leave "
                 "that edit out with --remove.",
             )
-        elif widest.high > MIN_FLIPS or has_not_halved:
+        elif widest.high > Limits.min_flips or has_not_halved:
             yield Conclusion(
                 INCONCLUSIVE,
                 f"The proof cannot rule out that the model still relies on {subject}, which moves "
@@ -166,7 +165,7 @@ def _harm(answers: Answers) -> Iterator[Conclusion]:
     for name, rows in answers.by_class():
         now = answers.is_right[AFTER, UNEDITED, rows]
         loss = difference_interval(unaided[rows], now, answers.units[rows])
-        if loss.low > SMALLEST_EFFECT:
+        if loss.low > Limits.smallest_effect:
             yield Conclusion(
                 HARMED,
                 f"The repair has lowered the {answers.measure} on “{name}” by {_points(loss)}, "

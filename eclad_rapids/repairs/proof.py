@@ -12,13 +12,14 @@ from eclad_rapids._progress import track
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import Device, slices
 from eclad_rapids.execution.batching import Batching, retry_on_out_of_memory
+from eclad_rapids.experiments.loop import answers_to
 from eclad_rapids.images.previews import preview_of_levels
 from eclad_rapids.methods.base.engine import network_for
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.repairs.answers import Answers, Example, answers_by_target, experiments_on
 from eclad_rapids.repairs.causes import Cause
-from eclad_rapids.repairs.edits import Edit, counterfactuals
+from eclad_rapids.repairs.edits import Donors, counterfactuals
 from eclad_rapids.repairs.masked_images import MaskedImages, Scenes
 
 _EDITED_AT_ONCE = 32  # This is fixed, so that every device draws the same donors.
@@ -37,10 +38,9 @@ class Answerer:
     @retry_on_out_of_memory
     def answers(self, versions: torch.Tensor) -> np.ndarray:
         """Return the head's answers for (version, image, y, x, channel) pixels, a row for each."""
-        pixels, network = versions.flatten(0, 1), self._network
-        parts = slices(len(pixels), self.batching.batch_size)
-        logits = torch.cat([network.forward(pixels[p], differentiate=False).logits for p in parts])
-        return network.head.answers(logits).unflatten(0, versions.shape[:2]).cpu().numpy()
+        network, size = self._network, self.batching.batch_size
+        rows = answers_to(network, versions, size, lambda logits, _: network.head.answers(logits))
+        return rows.unflatten(0, versions.shape[:2]).cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Proof:
 
     plan: Plan
     causes: Sequence[Cause]
-    edits: Sequence[Edit]
+    edits: Sequence[Donors]
     images: MaskedImages
     seed: int
 

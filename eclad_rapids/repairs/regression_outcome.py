@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids._formatting import quantity
-from eclad_rapids.audits.effects import SMALLEST_EFFECT, Interval
+from eclad_rapids.experiments.intervals import Interval
+from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Experiment, Values
 from eclad_rapids.repairs.conclusions import (
     HARMED,
@@ -44,14 +45,14 @@ def value_conclusions(answers: Values) -> Iterator[Conclusion]:
         for experiment in answers.experiments:
             left = shift(answers, AFTER, experiment, target)
             moves = f"{experiment.subject}, which moves “{name}” by {_text(left)}."
-            if left.low > 0 and left.mean > SMALLEST_EFFECT * spread:
+            if left.low > 0 and left.mean > Limits.smallest_effect * spread:
                 yield Conclusion(STILL_RELIES, f"The model still relies on {moves}", TRAIN_MORE)
             elif not left.high <= _LARGEST_UNSURE * spread:
                 verdict = f"The proof cannot rule out that the model still relies on {moves}"
                 yield Conclusion(INCONCLUSIVE, verdict, "Give more images with --test.")
         at_worst = answers.errors[BEFORE, [UNEDITED, *last.versions.values()]].max(axis=0)
         rise = _interval(answers, answers.errors[AFTER, UNEDITED] - at_worst, target)
-        if rise.low > SMALLEST_EFFECT * spread:
+        if rise.low > Limits.smallest_effect * spread:
             yield Conclusion(
                 HARMED,
                 f"The repair has raised the mean absolute error of “{name}” by {_text(rise)}, "
@@ -63,7 +64,7 @@ def value_conclusions(answers: Values) -> Iterator[Conclusion]:
 def was_moved(answers: Values) -> bool:
     """Say whether any of the causes moved any of the old model's outputs."""
     return any(
-        shift(answers, BEFORE, experiment, target).low > SMALLEST_EFFECT * spread
+        shift(answers, BEFORE, experiment, target).low > Limits.smallest_effect * spread
         for experiment in answers.experiments
         for target, spread in enumerate(answers.plan.task.spreads)
     )

@@ -16,11 +16,11 @@ from torch import nn
 from eclad_rapids._formatting import percent
 from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
-from eclad_rapids.audits.effects import SMALLEST_EFFECT
 from eclad_rapids.backend.device import Device
+from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.repairs.causes import Cause
-from eclad_rapids.repairs.edits import Edit, aspect_edit, counterfactuals
+from eclad_rapids.repairs.edits import Donors, aspect_edit, counterfactuals
 from eclad_rapids.repairs.masked_images import Scenes
 from eclad_rapids.repairs.proof import Answerer
 
@@ -32,14 +32,14 @@ class Needed(NamedTuple):
     """Holds the causes that need an edit of their own, and a sentence on each of the others."""
 
     causes: list[Cause]
-    edits: list[Edit]
+    edits: list[Donors]
     remarks: list[str]
 
 
 def without_side_effects(
     plan: Plan,
     causes: Sequence[Cause],
-    edits: Sequence[Edit],
+    edits: Sequence[Donors],
     load_model: Callable[[], nn.Module],
     device: Device,
 ) -> Needed:
@@ -57,7 +57,7 @@ def without_side_effects(
         with device.computing():
             evened = [_evened_out(cause, kept[cause], others, given) for given in (True, False)]
             alone, *rest = (_sway(answerer(), edit) for edit in (kept[cause], *evened))
-        if (left := max(rest)) < max(alone / 2, SMALLEST_EFFECT):
+        if (left := max(rest)) < max(alone / 2, Limits.smallest_effect):
             del kept[cause]
             remarks.append(
                 f"The audit flagged {cause.label} too, but that gets no edit of its own. "
@@ -68,7 +68,7 @@ def without_side_effects(
     return Needed(list(kept), list(kept.values()), remarks)
 
 
-def _evened_out(cause: Cause, edit: Edit, others: Sequence[Edit], are_given: bool) -> Edit:
+def _evened_out(cause: Cause, edit: Donors, others: Sequence[Donors], are_given: bool) -> Donors:
     """Return an aspect's edit from donors that all have, or all lack, the other causes."""
     assert cause.exchanged is not None
     having, lacking = (
@@ -82,7 +82,7 @@ def _some(donors: Scenes) -> Scenes:
     return donors.at(slice(None, None, math.ceil(len(donors.pixels) / _IMAGES)))
 
 
-def _sway(answerer: Answerer, edit: Edit) -> float:
+def _sway(answerer: Answerer, edit: Donors) -> float:
     """Return the net share of the other classes' answers that giving an aspect moves one way.
 
     The cued class is no guide, since an edit can also cover its real defects.

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from eclad_rapids.audits.results import SECTION, Audit
+from eclad_rapids.audits.results import Audit
 from eclad_rapids.report import pictures
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.stored import SECTION
 
 _MAX_ROWS, _MAX_COLUMNS, _MAX_CONCEPTS = 20, 4, 10
 _CAPTIONS = (  # along the store's `variant` axis

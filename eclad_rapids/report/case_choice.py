@@ -49,8 +49,9 @@ def class_examples(
 def _areas_of(run: StoredRun, concepts: np.ndarray) -> np.ndarray:
     """Return the areas of some concepts in each image, or 0 where one is absent or is −1."""
     areas = np.zeros(concepts.shape)
-    for rows, counts in run.pixel_counts() if run.n_concepts else ():
-        found = np.take_along_axis(counts, concepts[rows].clip(0), axis=1)
+    for rows, counts in run.areas() if run.n_concepts else ():
+        images = np.arange(counts.shape[0])
+        found = np.column_stack([counts[images, each] for each in concepts[rows].clip(0).T])
         areas[rows] = found * (is_present(found, run.plan) & (concepts[rows] >= 0))
     return areas
 

@@ -13,8 +13,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 
 from eclad_rapids._formatting import percent
-from eclad_rapids.audits.findings.finding import DOUBT, SHORTCUT
 from eclad_rapids.audits.results import Audit
+from eclad_rapids.checks.finding import DOUBT, SHORTCUT
 from eclad_rapids.images.decoding import for_display, read_flattened
 from eclad_rapids.images.windows import Window
 from eclad_rapids.report import charts, pictures
@@ -180,7 +180,9 @@ def audit_figure(audit: Audit) -> Figure:
     for check in audit.checks:
         if {"class", "paste_low"} <= set(check["figures"]):  # an aspect of the whole image
             outcome = check["judgement"] or check["outcome"]
-            rows[f"The {check['kind']}: {outcome}"] = check["figures"]
+            about = f" of “{check['figures']['class']}”" if len(audit.classes) > 2 else ""
+            if len(rows) < 3 * _MAX_ROWS:
+                rows[f"The {check['kind']}{about}: {outcome}"] = check["figures"]
     fonts = ChartFonts(rows)
     with charts.new_figure(8, 1.3 + 0.35 * len(rows), fonts) as figure:
         axes = _rows_axes(figure, list(rows), fonts, neutral=0)

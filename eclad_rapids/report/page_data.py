@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from eclad_rapids._formatting import figure, percent
-from eclad_rapids.audits.results import SECTION
 from eclad_rapids.models.tasks import EMBEDDING
 from eclad_rapids.report import pictures
 from eclad_rapids.report.case_choice import choose_cases, class_examples, unsure_answers
@@ -17,11 +16,12 @@ from eclad_rapids.report.case_pictures import CasePictures
 from eclad_rapids.report.task_words import class_facts, page_words
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.examples import WHOLE_IMAGE
-from eclad_rapids.runs.review_draft import MAX_NAME_LENGTH
-from eclad_rapids.runs.review_file import review_document
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
 from eclad_rapids.store.group import REVIEW
+from eclad_rapids.verdicts.review_draft import MAX_NAME_LENGTH
+from eclad_rapids.verdicts.review_file import review_document
+from eclad_rapids.verdicts.stored import SECTION
 
 # These bound the page's size, however many classes and concepts there are.
 _MAX_CONCEPTS, _MAX_CLASSES_PER_CONCEPT, _MAX_CONCEPTS_PER_CASE = 3000, 4, 30
@@ -169,9 +169,9 @@ class PageData:
     def _concepts_in(self, images: np.ndarray) -> dict[int, list[int]]:
         """List the concepts in each image: the one that it is an example of, then by rank."""
         order, found = np.array(self._order, int), {}
-        for rows, counts in self._run.pixel_counts():
+        for rows, counts in self._run.areas():
             for image in images[(rows.start <= images) & (images < rows.stop)].tolist():
-                own = counts[image - rows.start]
+                (own,) = counts[[image - rows.start]].toarray()
                 present = order[is_present(own[order], self._run.plan)].tolist()
                 shown = self._shown_for.get(image)
                 first = [] if shown is None or not own[shown] else [shown]

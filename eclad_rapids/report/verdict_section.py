@@ -5,21 +5,20 @@ from typing import Any
 
 from scipy.special import logit
 
-from eclad_rapids.audits.findings.finding import (
-    DOUBT,
+from eclad_rapids.audits.results import Audit
+from eclad_rapids.checks.finding import (
     INCONCLUSIVE,
     NONE_FOUND,
     NOTE,
-    SHORTCUT,
     UNTESTED,
     Finding,
 )
-from eclad_rapids.audits.findings.review import subject_of
-from eclad_rapids.audits.results import SECTION, Audit
-from eclad_rapids.audits.verdict import verdict_of, verdict_without_audit
 from eclad_rapids.report import pictures
 from eclad_rapids.report.audit_section import reading_of
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.causes import CLASS_OUTCOMES
+from eclad_rapids.verdicts.stored import SECTION
+from eclad_rapids.verdicts.verdict import verdict_without_audit
 
 _LISTS = {
     "What to know besides": (NOTE,),
@@ -34,11 +33,12 @@ def verdict_values(run: StoredRun, audit: Audit | None, pairs: dict[int, Any]) -
     if audit is None:
         verdict, figures = verdict_without_audit(run), {}
     else:
-        verdict, figures = verdict_of(run, audit, run.attributes[SECTION]), _figures_by_topic(run)
+        verdict, figures = audit._verdict, _figures_by_topic(run)
 
     def shown(finding: Finding) -> list[dict[str, Any]]:
         if finding.concept is None or finding.kind not in ("artefact", "review"):
-            return figures.get(finding.topic or finding.kind, [])
+            of_test = figures.get(finding.test.topic) if finding.test else None
+            return of_test or figures.get(finding.topic or finding.kind, [])
         is_whole = finding.kind == "review"
         part = run.merged.summary.measured_as(finding.concept) if is_whole else finding.concept
         return pairs.get(part, [])
@@ -49,15 +49,21 @@ def verdict_values(run: StoredRun, audit: Audit | None, pairs: dict[int, Any]) -
     lists: dict[str, list[dict[str, Any]]] = {title: [] for title in _LISTS}
     n_pictured = 0
     for finding in findings:
-        row: dict[str, Any] = {"finding": finding, "subject": subject_of(finding), "pictures": []}
+        row: dict[str, Any] = {"finding": finding, "subject": finding.subject, "pictures": []}
         if n_pictured < _MAX_PICTURED and shown(finding):
             row["pictures"], n_pictured = shown(finding), n_pictured + 1
-        is_alarm = finding.outcome in (SHORTCUT, DOUBT)
-        if is_alarm or finding.judgement or finding.kind == "top-concept":
+        if (
+            finding.is_alarm
+            or finding.is_near_limit
+            or finding.judgement
+            or finding.kind == "top-concept"
+        ):
             opening.append(row)
         else:
             next(lists[t] for t, kinds in _LISTS.items() if finding.outcome in kinds).append(row)
-    return verdict._asdict() | {"opening": _with_pictures_early(opening), "lists": lists}
+    ranked = sorted(verdict.classes, key=lambda each: CLASS_OUTCOMES.index(each["outcome"]))
+    values = {"opening": _with_pictures_early(opening), "lists": lists, "classes": ranked}
+    return verdict._asdict() | values
 
 
 def _with_pictures_early(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

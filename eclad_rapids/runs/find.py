@@ -48,7 +48,7 @@ def _ranked_table(run: StoredRun, options: FindOptions, concept: int | None) -> 
     order, is_wanted = run.hardest_first(), _is_wanted(run, options)
     table = run.images()
     if concept is not None:
-        counts = np.concatenate([part[:, concept] for _, part in run.pixel_counts()])
+        counts = np.concatenate([part[:, [concept]].toarray()[:, 0] for _, part in run.areas()])
         is_wanted &= is_present(counts, run.plan)
         order = order[np.argsort(-counts[order].astype(float), kind="stable")]
         added = {

@@ -15,12 +15,6 @@ from eclad_rapids.store.group import REVIEW, Store
 
 EXPECTED, UNEXPECTED = JUDGEMENTS = ("expected", "unexpected")
 
-FINDINGS = (
-    *("frame", "lighting", "histogram", "colour", "texture", "pattern", "padding", "zoom"),
-    *("size", "aspect", "format", "brightness", "masks"),
-)
-"""The kinds of finding that a review can judge, besides those about one concept."""
-
 
 def tidy_name(text: str) -> str:
     """Put a name on one line, with its accents in one encoding, so that it can be typed again."""
@@ -195,7 +189,10 @@ def subject_named(given: Any, review: Review, n_concepts: int, kinds: Sequence[s
     try:
         return review.number_of(given, n_concepts)
     except InputError as error:
-        hint = did_you_mean(str(given), kinds) or f" The findings are {', '.join(kinds)}."
+        hint = (
+            did_you_mean(str(given), kinds)
+            or f" The findings are {', '.join(k for k in kinds if ':' not in k)}."
+        )
         raise InputError(f"{error}{hint}") from None
 
 

@@ -131,16 +131,13 @@ class StoredRun:
                 yield image, regions[image - rows.start]
 
     def rows_of(self, name: str, images: np.ndarray) -> np.ndarray:
-        """Read an array's rows for the images at these positions, which ascend from block to block.
-
-        Only the blocks that hold them are read.
-        """
-        plan, parts = self.plan, []
+        """Read an array's rows for some images, from only the blocks that hold them."""
+        plan, order = self.plan, np.argsort(images, kind="stable")
+        parts, ranked = [], images[order]
         for block in plan.blocks_holding(images):
-            rows = plan.rows(block)
-            here = images[images // plan.block_size == block]
+            rows, here = plan.rows(block), ranked[plan.indices_in_block(block, ranked)]
             parts.append(self.store.read(name, rows)[here - rows.start])
-        return np.concatenate(parts)
+        return np.concatenate(parts)[np.argsort(order)]
 
     def found_classes(self, images: np.ndarray) -> np.ndarray:
         """Return the class that a segmenter or detector finds at each (image, y, x), or −1."""
@@ -154,6 +151,22 @@ class StoredRun:
         for start in range(0, plan.n_images, blocks * plan.block_size):
             rows = slice(start, min(start + blocks * plan.block_size, plan.n_images))
             yield rows, self.store.read("pixel_count", rows)
+
+    def areas(self) -> Iterator[tuple[slice, sparse.csr_array]]:
+        """Yield what `pixel_counts` does as sparse matrices, and from far less data if possible."""
+        if "regions/area" in self.store:
+            return iter([(slice(0, self.plan.n_images), self._areas_of_regions)])
+        return self._areas_of_counts()
+
+    def _areas_of_counts(self) -> Iterator[tuple[slice, sparse.csr_array]]:
+        return ((rows, sparse.csr_array(counts)) for rows, counts in self.pixel_counts())
+
+    @cached_property
+    def _areas_of_regions(self) -> sparse.csr_array:
+        concepts, areas = (self.store.read(f"regions/{name}") for name in ("concept", "area"))
+        is_found = (concepts >= 0) & (areas > 0)
+        entries = (areas[is_found], (is_found.nonzero()[0], concepts[is_found]))
+        return sparse.csr_array(entries, (self.plan.n_images, self.n_concepts))
 
     @property
     def no_local_evidence(self) -> list[str]:
@@ -176,10 +189,10 @@ class StoredRun:
         class_sizes = groups.sum(axis=0)
         pixels, images = np.zeros((2, self.n_concepts, self.plan.n_classes))
         anywhere = np.zeros((2, self.n_concepts))
-        for rows, counts in self.pixel_counts():
+        for rows, counts in self.areas():
             present = is_present(counts, self.plan)
-            pixels += (groups[rows].T @ counts).T
-            images += (groups[rows].T @ present).T
+            pixels += (counts.T @ groups[rows]).toarray()
+            images += (present.T @ groups[rows]).toarray()
             anywhere += counts.sum(axis=0) / self.plan.n_pixels, present.sum(axis=0)
         presence = images / class_sizes.clip(1)
         support, columns = self.traits.read_scores(self.store, self.plan.class_names, presence)
@@ -245,6 +258,9 @@ class _MergedRun(StoredRun):
         else:
             for rows, counts in super().pixel_counts():
                 yield rows, merge_totals(counts, self._merges)
+
+    def areas(self) -> Iterator[tuple[slice, sparse.csr_array]]:
+        return self._areas_of_counts()
 
     @cached_property
     def _overlapping_counts(self) -> np.ndarray:

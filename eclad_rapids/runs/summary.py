@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,8 +25,8 @@ def ranking_of(importance: np.ndarray) -> np.ndarray:
     return np.argsort(-np.abs(importance).round(9), kind="stable")
 
 
-def is_present(counts: np.ndarray, plan: Plan) -> np.ndarray:
-    """Say whether each pixel count is large enough for its concept to count as present."""
+def is_present(counts: Any, plan: Plan) -> Any:
+    """Say whether each pixel count, dense or sparse, is enough for its concept to be present."""
     return counts >= max(1, plan.traits.present_from * plan.n_pixels)
 
 

@@ -17,6 +17,7 @@ from eclad_rapids.images.tensors import normalise
 from eclad_rapids.models.heads import Head, Prediction
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
+from eclad_rapids.models.placement import keep_cudnn_from_recurrent_layers, moved_to
 from eclad_rapids.scores.explained_model import ExplainedModel, require_finite
 from eclad_rapids.scores.results import NO_DETECTION
 
@@ -42,10 +43,12 @@ class ScoreWorker(Worker):
         self.settings = self.store.attributes["settings"]
         with self.differentiating():
             self.explained = ExplainedModel(self.load_model(), self.shared.head)
-            self.explained.to(self.device.torch)
+            moved_to(self.explained, self.device.torch)
+            keep_cudnn_from_recurrent_layers(self.explained)
 
     def close(self) -> None:
-        self.explained.cpu()  # The caller keeps each checkpoint's module until all are scored.
+        # The caller keeps each checkpoint's module until all are scored.
+        moved_to(self.explained, torch.device("cpu"))
         super().close()
 
     @contextmanager

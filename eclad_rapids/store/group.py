@@ -130,7 +130,10 @@ class Store:
         self.path = path
         self.attributes = attributes
         with self.parsing_attributes():
-            self._group = zarr.open_group(path, mode="r+" if writable else "r")
+            # Consolidated metadata would lack whatever was added to the store since.
+            self._group = zarr.open_group(
+                path, mode="r+" if writable else "r", use_consolidated=False
+            )
         self._arrays: dict[str, Any] = {}
 
     @classmethod

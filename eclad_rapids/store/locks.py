@@ -1,11 +1,13 @@
 """One writer at a time for each store, also where the file system has no locks."""
 
+import _thread
 import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
+from filelock import FileLock, SoftFileLease, Timeout
 
 from eclad_rapids._files import is_disk_full
 from eclad_rapids._progress import log
@@ -21,8 +23,15 @@ def hidden_sibling(out: Path, role: str) -> Path:
 @contextmanager
 def locked(out: Path, *, can_move: bool = True) -> Iterator[None]:
     """Hold a store's lock. `can_move` says that the user could write somewhere else instead."""
+    is_lost, is_main = threading.Event(), threading.current_thread() is threading.main_thread()
+
+    def stop(_loss: object) -> None:
+        is_lost.set()
+        if is_main:
+            _thread.interrupt_main()  # Every command stops cleanly on Ctrl-C.
+
     try:
-        lock = acquire_lock(hidden_sibling(out, "lock"))
+        lock = acquire_lock(hidden_sibling(out, "lock"), stop)
     except Timeout as error:
         remedy = "Wait for it to end, or choose another --out" if can_move else "Wait for it to end"
         raise StoreError(f"Another process is writing {out}. {remedy}.") from error
@@ -32,29 +41,39 @@ def locked(out: Path, *, can_move: bool = True) -> Iterator[None]:
         remedy = "Choose another --out" if can_move else "Copy the store to a folder of your own"
         raise InputError(f"Cannot write in {out.parent}: {error.strerror}. {remedy}.") from error
     try:
-        yield
-    finally:
-        lock.release()
-
-
-def acquire_lock(path: Path) -> BaseFileLock:
-    """Take a lock that a dead process cannot keep. Raise `Timeout` if a live one holds it."""
-    lock = FileLock(path, blocking=False, fallback_to_soft=False)
-    try:
-        lock.acquire()
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        with lock:
+            yield
+    except KeyboardInterrupt:
+        if not is_lost.is_set():
             raise
-        return _acquire_lease(path.with_suffix(".lease"))
-    return lock
+    if is_lost.is_set():
+        raise StoreError(
+            f"This process has lost its lock on {out}, as happens if it stalls for a minute and "
+            "another takes over. Wait for that one to end, and run the same command again."
+        )
 
 
-def _acquire_lease(path: Path) -> BaseFileLock:
-    """Take a marker file that its holder keeps renewing, as on Lustre without `flock`."""
-    lease = SoftFileLease(path, lease_duration=_LEASE_SECONDS)
-    try:
-        lease.acquire(blocking=False)
-    except Timeout:
-        log.info("Waiting %d s to see whether the job that holds %s is alive", _LEASE_SECONDS, path)
-        lease.acquire(timeout=1.25 * _LEASE_SECONDS, poll_interval=_LEASE_SECONDS / 60)
-    return lease
+def acquire_lock(path: Path, on_loss: Callable[[object], None] | None = None) -> ExitStack:
+    """Take a lock that a dead process cannot keep. Raise `Timeout` if a live one holds it.
+
+    `flock` answers at once, but some shared file systems lack it, and on others it binds one node
+    only. So the holder also keeps renewing a marker file, its *lease*.
+    """
+    with ExitStack() as held:
+        lock = FileLock(path, blocking=False, fallback_to_soft=False)
+        try:
+            held.enter_context(lock.acquire())
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        marker = path.with_suffix(".lease")
+        lease = SoftFileLease(marker, lease_duration=_LEASE_SECONDS, on_compromise=on_loss)
+        try:
+            lease.acquire(blocking=False)
+        except Timeout:
+            log.info(
+                "Waiting %d s to see whether the job that holds %s is alive", _LEASE_SECONDS, marker
+            )
+            lease.acquire(timeout=1.25 * _LEASE_SECONDS, poll_interval=_LEASE_SECONDS / 60)
+        held.callback(lease.release)
+        return held.pop_all()

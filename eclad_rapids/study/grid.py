@@ -71,6 +71,7 @@ def run_study(options: StudyOptions) -> StudyResult:
             worker=tasks.StudyWorker,
             extra=layout,
             runs_concurrently=False,
+            has_even_tasks=False,
         )
         with pool.session(job) as session:
             results: list[Result] = [{} for _ in cells]

@@ -1,11 +1,14 @@
 """Choosing the images that training holds out, so that none has a twin or a group on both sides."""
 
+from contextlib import closing
+
 import numpy as np
 import pandas as pd
 import torch
 
 from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images import twins
 from eclad_rapids.images.sources import ImageSource
@@ -36,11 +39,11 @@ def column_groups(images: ImageSource, column: str | None) -> np.ndarray:
 
 
 def with_twins_joined(
-    groups: np.ndarray, signatures: np.ndarray, digests: np.ndarray
+    groups: np.ndarray, signatures: torch.Tensor, digests: np.ndarray
 ) -> np.ndarray:
     """Join the groups that share twins."""
-    near = [twins.near_copies(signatures, order) for order in range(twins.ORDERS)]
-    found, are_too_alike = twins.twin_groups(digests, near)
+    with closing(Device()) as host:
+        found, are_too_alike = twins.twin_groups(digests, signatures, host)
     if are_too_alike:
         log.info("Most images look like one another, so only exact copies count as twins")
     if count := int((np.bincount(found)[found] > 1).sum()):

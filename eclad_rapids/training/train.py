@@ -21,12 +21,13 @@ from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.sources import Batch, ImageSource
 from eclad_rapids.images.tensors import normalise
-from eclad_rapids.images.twins import signatures
+from eclad_rapids.images.twins import looks_of
 from eclad_rapids.models.architectures import build_model, library_of
 from eclad_rapids.models.loading import card_of, preprocessing_of
 from eclad_rapids.models.logit_location import LogitLocation
 from eclad_rapids.models.logits import run_for_logits
 from eclad_rapids.models.network import fastest_memory_format
+from eclad_rapids.models.placement import moved_to
 from eclad_rapids.models.tracing import Trace, trace
 from eclad_rapids.models.weights import ModelCard, write_weights
 from eclad_rapids.options.declaration import warn_if_given
@@ -152,10 +153,10 @@ def train(options: TrainOptions) -> TrainingResult:
         warn_of_unused_preprocessing(options, images)
         batch = _read_all(images)
         if options.held_out:
-            groups = with_twins_joined(groups, signatures(batch.pixels), batch.digests)
+            groups = with_twins_joined(groups, looks_of(batch.pixels)["signature"], batch.digests)
         kept, held = split_images(images.classes, groups, options.held_out, seed)
         trainer = _Trainer(
-            module.to(device), locations, images, batch.pixels, options.batch_size, device
+            moved_to(module, device), locations, images, batch.pixels, options.batch_size, device
         )
         recipe = RECIPES[options.recipe](
             module, trainer.steps(len(kept)), options.epochs, options.turns

@@ -28,7 +28,7 @@ def _typical_examples(run: StoredRun) -> list[tuple[int, int]]:
     """Choose (image, concept) pairs in which the concept's area is nearest its class's median."""
     summary, plan, groups = run.measure_concepts(), run.plan, run.groups().tocsc()
     concepts = summary.ranking[:_MAX_CONCEPTS].tolist()
-    counts = np.concatenate([part[:, concepts] for _, part in run.pixel_counts()])
+    counts = np.concatenate([part[:, concepts].toarray() for _, part in run.areas()])
     per_concept = _MAX_EXAMPLES // max(1, len(concepts))
     pairs = []
     for concept, areas in zip(concepts, counts.T, strict=True):

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 
+from eclad_rapids.backend.arrays import Array
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.job import Job, Worker
 from eclad_rapids.execution.journal import Journal, Record
+from eclad_rapids.images import twins
 from eclad_rapids.images.device_decoding import DeviceDecoder
 from eclad_rapids.images.sources import Batch, ImageFiles
 from eclad_rapids.lads.assignment import label_dtype
@@ -19,6 +21,8 @@ from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.resume import CAPTURE_STAGE, REDRAW_STAGE
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import Store, is_from_first_release
+
+LOOKS = ("signature", "brightness")
 
 
 class Write(NamedTuple):
@@ -49,6 +53,7 @@ class ExtractionWorker(RunWorker):
         self.reader = DeviceDecoder(cast(ImageFiles, self.images)) if on_device else self.images
         # Writers wait for the disk, which must not hold the decoders up.
         self._writers = ThreadPoolExecutor(self.device.n_threads, "eclad-writer")
+        self.signatures: dict[int, torch.Tensor] = {}  # by block, of those that a GPU has captured
 
     def close(self) -> None:
         self._writers.shutdown()
@@ -97,10 +102,33 @@ class ExtractionWorker(RunWorker):
         """List the writes that put each named array into a block's rows."""
         return [Write(name, values, (self.plan.rows(block),)) for name, values in arrays.items()]
 
+    def looks(self, block: int, pixels: torch.Tensor) -> dict[str, Array]:
+        """Measure the `LOOKS` of a block's images on the device, for the checks of the data.
+
+        If experiments follow, some of the images stay there for them.
+        """
+        with self.device.computing():
+            found = twins.looks_of(pixels := self.device.send(pixels))
+            if self.job.kept is not None:
+                place = self.plan.rows(block).start, self.plan.n_images, self.plan.settings.seed
+                self.job.kept.keep_early_ones(pixels, *place, self.device)
+            if self.device.kind == "cuda":
+                self.signatures[block] = found["signature"]
+            return {name: self.device.from_torch(tensor) for name, tensor in found.items()}
+
     def finish_capture(
-        self, block: int, batch: Batch, predicted: np.ndarray, writes: Sequence[Write] = ()
+        self,
+        block: int,
+        batch: Batch,
+        predicted: np.ndarray,
+        writes: Sequence[Write] = (),
+        fetched: Mapping[Any, np.ndarray] | None = None,
     ) -> Record:
-        """Write what every store holds about a block's images, along with `writes`."""
+        """Write what every store holds about a block's images, along with `writes`.
+
+        A method that has `fetched` their `looks` along with its own results spares a wait.
+        """
+        fetched = fetched or self.device.fetch(self.looks(block, batch.pixels))
         facts = _answer_arrays(self.plan, predicted) | {
             "image_digest": batch.digests,
             "image_size": batch.sizes,
@@ -111,25 +139,53 @@ class ExtractionWorker(RunWorker):
         self.write([*writes, *self.block_writes(block, facts)])
         # An image is blank if it has a single colour. `all` stops at the first that has more.
         blank = all(image.equal(image[0, 0].expand_as(image)) for image in batch.pixels)
-        return {"blank": blank, "stamps": batch.stamps, "digests": batch.digests}
+        looks = {name: fetched[name] for name in LOOKS}
+        return {"blank": blank, "stamps": batch.stamps, "digests": batch.digests, **looks}
+
+    def capture_record(self, block: int) -> Record:
+        record = self.journal.load(f"{CAPTURE_STAGE}/{block}")
+        if block < self.store.attributes.get("kept_blocks", 0):
+            return {**record, **self.journal.load(f"{REDRAW_STAGE}/{block}")}
+        return record
 
     def capture_records(self) -> list[Record]:
         """Load every block's record of the capture stage. Raise if all the images are blank."""
-        records = [self.journal.load(f"{CAPTURE_STAGE}/{b}") for b in range(self.plan.n_blocks)]
-        for block in range(self.store.attributes.get("kept_blocks", 0)):
-            records[block] = {**records[block], **self.journal.load(f"{REDRAW_STAGE}/{block}")}
-        if all(record["blank"] for record in records):
+        self.require_some_content()
+        records = map(self.capture_record, range(self.plan.n_blocks))
+        return [{name: each[name] for name in each if name not in LOOKS} for each in records]
+
+    def require_some_content(self) -> None:
+        if all(self.capture_record(block)["blank"] for block in range(self.plan.n_blocks)):
             raise InputError(
                 "Every image is blank, of a single colour, so there are no concepts to find. "
                 "Check the files, and --intensity-range if it is set."
             )
-        return records
 
     def write_masks(self, block: int, masks: np.ndarray) -> Record:
         """Write a block's boolean (image, concept, y, x) masks and their areas."""
         counts = np.count_nonzero(masks, axis=(2, 3))
         self.write(self.block_writes(block, {"masks": masks.view(np.uint8), "pixel_count": counts}))
         return {}
+
+
+def find_twins(worker: ExtractionWorker) -> tuple[np.ndarray, bool, np.ndarray]:
+    """Return the `twin_groups` of all captured images, and their brightness."""
+    device, signatures, brightness = worker.device, [], []
+    for block in range(worker.plan.n_blocks):
+        record = worker.capture_record(block)
+        if "signature" not in record:  # An earlier release has captured this block.
+            record = device.fetch(worker.looks(block, worker.pixels(block)))
+        brightness.append(record["brightness"])
+        with device.computing():
+            kept = worker.signatures.pop(block, None)
+            signatures.append(
+                device.send(torch.tensor(record["signature"])) if kept is None else kept
+            )
+    with device.computing():
+        together = torch.cat(signatures)
+    signatures.clear()
+    groups, are_too_alike = twins.twin_groups(worker.store.read("image_digest"), together, device)
+    return groups, are_too_alike, np.concatenate(brightness)
 
 
 def _found_dtype(plan: Plan) -> str:

@@ -116,6 +116,7 @@ def capture(worker: EcladWorker, block: int) -> Record:
         (i, j): piece for i, chunk in enumerate(chunks) for j, piece in enumerate(chunk.values)
     }
     wanted["outcomes"] = described.outcomes
+    wanted.update(worker.looks(block, pixels).items())
     if worker.reads_gradients and not maps_are_cached:
         # The maps are far smaller than the gradients, and spare scoring from reading those back.
         wanted["maps"] = described.sensitivities
@@ -131,7 +132,7 @@ def capture(worker: EcladWorker, block: int) -> Record:
         for i, chunk in enumerate(chunks)
     ]
     sample = found.get("sample", np.empty((0, plan.n_channels), plan.dtype))
-    return {"sample": sample, **worker.finish_capture(block, batch, predicted, writes)}
+    return {"sample": sample, **worker.finish_capture(block, batch, predicted, writes, found)}
 
 
 def redraw(worker: EcladWorker, block: int) -> Record:

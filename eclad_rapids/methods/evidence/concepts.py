@@ -1,16 +1,21 @@
-"""From clusters of regions to concepts, and from a region to its concept. The arrays are small."""
+"""From clusters of regions to concepts, and from a region to its concept."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch.nn import functional
 
+from eclad_rapids.backend.device import Device
 from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.models.layers import Layer
-from eclad_rapids.runs.regions import NO_CONCEPT, no_concept, region_classes
+from eclad_rapids.runs.regions import NO_CONCEPT
 from eclad_rapids.runs.summary import HANDFUL
+
+PAINTED_FROM = ("regions/descriptor", "regions/map", "evidence_class")
 
 _ALIKE_FROM = 0.4  # the cosine from which two descriptors show the same kind of thing
 _RELATED_FROM = 0.15  # the cosine from which a stray region joins a concept
@@ -21,15 +26,15 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
     return mean_or_zero(vectors, np.linalg.norm(vectors, axis=-1, keepdims=True))
 
 
-def layer_parts(descriptors: np.ndarray, layers: Sequence[Layer]) -> list[np.ndarray]:
+def layer_parts(descriptors: torch.Tensor, layers: Sequence[Layer]) -> Sequence[torch.Tensor]:
     """Split (..., channel) descriptors into the part of each layer."""
-    return np.split(descriptors, np.cumsum([layer.channels for layer in layers])[:-1], axis=-1)
+    return descriptors.split([layer.channels for layer in layers], dim=-1)
 
 
-def directions(descriptors: np.ndarray, layers: Sequence[Layer]) -> np.ndarray:
+def directions(descriptors: torch.Tensor, layers: Sequence[Layer]) -> torch.Tensor:
     """Scale (..., channel) descriptors to unit length, with an equal part for every layer."""
-    parts = [_unit(part) for part in layer_parts(descriptors, layers)]
-    return _unit(np.concatenate(parts, axis=-1)).astype(np.float32)
+    parts = [functional.normalize(x, dim=-1, eps=1e-30) for x in layer_parts(descriptors, layers)]
+    return functional.normalize(torch.cat(parts, dim=-1), dim=-1)
 
 
 class Clusters(NamedTuple):
@@ -93,7 +98,7 @@ def merge_down_to(count: int, by_class: dict[int, Clusters]) -> dict[int, Cluste
 
 @dataclass(frozen=True)
 class Concepts:
-    """All that is needed to give a region its concept."""
+    """Holds the concepts, as a store keeps them."""
 
     centroids: np.ndarray  # (concept, channel), of unit length
     classes: np.ndarray  # (concept,)
@@ -108,28 +113,51 @@ class Concepts:
         stacked = np.reshape(centroids, (len(classes), n_channels))
         return cls(_unit(stacked).astype(np.float32), np.array(classes, np.int64))
 
-    def of_regions(self, regions: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        """Return the nearest concept of their class for (image, region, channel) directions.
 
-        `classes` is the store's `evidence_class`. A region that is unlike all of its class's
-        concepts gets `NO_CONCEPT`.
+class Painter:
+    """Gives regions their concepts, and their pixels those concepts' labels, on a device."""
+
+    def __init__(self, concepts: Concepts, layers: Sequence[Layer], device: Device) -> None:
+        self._layers, self._device, self._n_concepts = layers, device, len(concepts.classes)
+        self._dtype = np.dtype(label_dtype(self._n_concepts))
+        # One more concept, of no class, keeps the search defined in a run that has none.
+        centroids = np.pad(concepts.centroids, ((0, 1), (0, 0)))
+        classes = np.append(concepts.classes, np.iinfo(np.int64).max)
+        with device.computing():
+            self._centroids, self._classes = (
+                device.send(torch.tensor(x)) for x in (centroids, classes)
+            )
+
+    def paint(self, described: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
+        """Return the store's `labels`, `pixel_count`, `regions/concept` and `regions/area`.
+
+        `described` has some images' `PAINTED_FROM`. A region gets the nearest concept of its class,
+        or `NO_CONCEPT` if it is unlike all of them.
         """
-        classes = region_classes(classes, regions.shape[1])
-        found = np.full(regions.shape[:2], NO_CONCEPT, np.int64)
-        for k in np.intersect1d(classes, self.classes):
-            own, is_for_class = np.flatnonzero(self.classes == k), classes == k
-            cosines = regions[is_for_class] @ self.centroids[own].T
-            is_related = cosines.max(axis=1) >= _RELATED_FROM
-            found[is_for_class] = np.where(is_related, own[cosines.argmax(axis=1)], NO_CONCEPT)
-        return found
-
-    def paint(self, region_map: np.ndarray, concepts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the (image, y, x) labels and (image, concept) areas, from regions' concepts."""
-        n_concepts = len(self.classes)
-        dtype = np.dtype(label_dtype(n_concepts))
-        # The map's 0 stands for the pixels outside every region.
-        tables = np.pad(concepts, ((0, 0), (1, 0)), constant_values=NO_CONCEPT)
-        tables = np.where(tables == NO_CONCEPT, no_concept(dtype), tables).astype(dtype)
-        labels = np.stack([table[image] for table, image in zip(tables, region_map, strict=True)])
-        areas = [np.bincount(image[image < n_concepts], minlength=n_concepts) for image in labels]
-        return labels, np.stack(areas)
+        with self._device.computing():
+            descriptors, numbers, classes = (self._device.send(described[n]) for n in PAINTED_FROM)
+            slots = classes.reshape(len(classes), -1, 1)
+            classes = slots.expand(-1, -1, descriptors.shape[1] // slots.shape[1]).flatten(1)
+            cosines = directions(descriptors, self._layers) @ self._centroids.T
+            best, nearest = cosines.where(classes[..., None] == self._classes, -1).max(dim=2)
+            concepts = nearest.where(best >= _RELATED_FROM, NO_CONCEPT)
+            # The map's 0 stands for the pixels outside every region. As unsigned, −1 is no concept.
+            tables, pixels = (
+                functional.pad(concepts, (1, 0), value=NO_CONCEPT),
+                numbers.flatten(1).long(),
+            )
+            signed = torch.int8 if self._dtype.itemsize == 1 else torch.int16
+            labels = tables.to(signed).gather(1, pixels).view_as(numbers)
+            areas = torch.zeros_like(tables).scatter_add_(
+                1, pixels, pixels.new_ones(()).expand_as(pixels)
+            )
+        found = self._device.download({"labels": labels, "concept": concepts, "area": areas[:, 1:]})
+        counts = np.zeros((len(labels), self._n_concepts), np.int64)
+        image, region = np.nonzero(found["concept"] != NO_CONCEPT)
+        np.add.at(counts, (image, found["concept"][image, region]), found["area"][image, region])
+        return {
+            "labels": found["labels"].view(self._dtype),
+            "pixel_count": counts,
+            "regions/concept": found["concept"],
+            "regions/area": found["area"],
+        }

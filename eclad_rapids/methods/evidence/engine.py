@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from eclad_rapids.backend.arrays import Array
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.methods.base.engine import (
@@ -40,7 +39,7 @@ class Engine(BaseEngine):
         plan = self.plan
         layer = plan.layers[plan.coarsest_layer]
         cell = (plan.n_pixels / (layer.height * layer.width)) ** 0.5
-        return Outliner(plan.preprocessing.size, cell, self.device.torch)
+        return Outliner(plan.preprocessing.size, cell, self.device)
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values).to(self.device.torch)
@@ -86,26 +85,21 @@ class Engine(BaseEngine):
             found.append((given.cpu().numpy()[..., None] == classes).any(axis=1))
         return np.concatenate(found)
 
-    def describe(
-        self, pixels: torch.Tensor, reference: Reference
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Return the images' predictions, and their rows of the arrays in `TRAITS.captured`."""
-        found = self.device.fetch(self._describe(pixels, reference))
-        predicted = self.predictions(found.pop("outcomes"))
-        require_finite_gradients(found["evidence_peak"])
-        return predicted, found
-
     @retry_on_out_of_memory
-    def _describe(self, pixels: torch.Tensor, reference: Reference) -> dict[str, Array]:
+    def describe(self, pixels: torch.Tensor, reference: Reference) -> dict[str, torch.Tensor]:
+        """Return the images' `outcomes` and their rows of `TRAITS.captured`, without waiting."""
         pixels = self.device.send(pixels)
         batches = [
             self._describe_batch(pixels[rows], reference)
             for rows in slices(len(pixels), self.batching.batch_size)
         ]
-        return {
-            name: self.device.from_torch(torch.cat([batch[name] for batch in batches]))
-            for name in batches[0]
-        }
+        return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+    def checked(self, fetched: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Return the predictions in what `describe` gave. Raise if any value is not finite."""
+        predicted = self.predictions(fetched["outcomes"])
+        require_finite_gradients(fetched["evidence_peak"])
+        return predicted
 
     def _describe_batch(
         self, pixels: torch.Tensor, reference: Reference
@@ -169,7 +163,7 @@ class Engine(BaseEngine):
         raw = maps.evidence_map(
             surprises, pushes, self._upsamplers, may_skip_layers=self.plan.task.is_spatial
         )
-        # `describe` refuses values that are not finite, but only once it has waited for them.
+        # `checked` refuses values that are not finite, but only once they have been fetched.
         evidence = maps.unit_peak(raw).nan_to_num_(0)
         outlined = self._outliner.outline(evidence, pixels.nan_to_num(0))
         masks = regions.strongest_regions(outlined, evidence, self.device)

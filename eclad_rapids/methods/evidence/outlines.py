@@ -10,6 +10,7 @@ import math
 
 import torch
 
+from eclad_rapids.backend.device import Device
 from eclad_rapids.methods.evidence.maps import peaks, unit_peak
 
 _SMOOTHING, _SURROUNDINGS, _GRAIN = 3 / 16, 1 / 2, 1 / 16  # widths of Gaussian blurs
@@ -23,9 +24,10 @@ _ISODATA_STEPS = 8
 class Outliner:
     """Outlines the evidence in images of one size. `cell` is the coarsest layer's stride."""
 
-    def __init__(self, size: tuple[int, int], cell: float, device: torch.device) -> None:
+    def __init__(self, size: tuple[int, int], cell: float, device: Device) -> None:
+        self._may_wait = not device.is_asynchronous
         self._blurs = {
-            width: [[m.to(device) for m in _gaussian_steps(side, width * cell)] for side in size]
+            width: [[device.send(m) for m in _gaussian_steps(side, width * cell)] for side in size]
             for width in (_SMOOTHING, _SURROUNDINGS, _GRAIN)
         }
 
@@ -47,6 +49,8 @@ class Outliner:
         core = unit_peak(smooth.sqrt() * likeness) > _CORE_FROM
         is_thick = peaks(self._blur(core.float(), _SURROUNDINGS)) > _THICK_FROM
         masks = unit_peak(smooth.sqrt().sqrt() * likeness) > _TIGHT_FROM
+        if not self._may_wait:
+            return self._wide(smooth, colours).where(is_thick, masks)
         if len(thick := is_thick.flatten().nonzero()[:, 0]):
             masks[thick] = self._wide(smooth[thick], colours[thick])
         return masks

@@ -13,23 +13,20 @@ _WEAKEST = 0.02  # the least evidence that a region may hold, as a share of the 
 def strongest_regions(masks: torch.Tensor, evidence: torch.Tensor, device: Device) -> torch.Tensor:
     """Return boolean (image, region, y, x) masks, the region with the most evidence first.
 
-    The second axis is as long as the image with the most regions needs, and at least 1.
+    On a CPU, the second axis is only as long as the image with the most regions needs.
     """
     parts = device.to_torch(device.connected_parts(device.from_torch(_grown(masks))))
-    parts = (parts * masks).long()
-    totals = torch.bincount(parts.flatten(), (evidence * masks).flatten())
-    left = totals[parts].flatten(1)  # for each pixel, the evidence of its part
-    least = _WEAKEST * left.amax(dim=1, keepdim=True)
-    found: list[torch.Tensor] = []
-    while len(found) < MAX_REGIONS:
-        total, pixel = left.max(dim=1, keepdim=True)
-        is_kept = total > least
-        if found and not is_kept.any():
-            break
-        region = (parts.flatten(1) == parts.flatten(1).gather(1, pixel)) & is_kept
-        left.masked_fill_(region, 0)
-        found.append(region.view_as(masks))
-    return torch.stack(found, dim=1)
+    parts = (parts * masks).flatten(1)
+    # Each image's numbers are consecutive, and its grown parts take over four pixels each.
+    first = parts.where(parts > 0, torch.iinfo(parts.dtype).max).amin(dim=1, keepdim=True)
+    parts = (parts - first + 1).clamp_(min=0).long()
+    totals = evidence.new_zeros((len(parts), parts.shape[1] // 4 + MAX_REGIONS + 1))
+    totals.scatter_add_(1, parts, (evidence * masks).flatten(1))
+    strongest, numbers = totals.topk(MAX_REGIONS)
+    numbers = numbers.where(strongest > _WEAKEST * strongest[:, :1], -1)
+    if not device.is_asynchronous:
+        numbers = numbers[:, : max(1, int((numbers > 0).sum(dim=1).max()))]
+    return (parts[:, None] == numbers[..., None]).unflatten(2, masks.shape[1:])
 
 
 def _grown(masks: torch.Tensor) -> torch.Tensor:

@@ -9,16 +9,15 @@ from torch import nn
 
 from eclad_rapids.errors import some_of
 from eclad_rapids.execution.batching import Batching
-from eclad_rapids.execution.journal import Record
 from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.lads.importance import importance_from_shares, mean_or_zero
 from eclad_rapids.methods.base.engine import Located
 from eclad_rapids.methods.base.method import Extraction, Locator, Method
-from eclad_rapids.methods.evidence import locality, worker
+from eclad_rapids.methods.evidence import clustering, locality, worker
 from eclad_rapids.methods.evidence.concepts import (
     Clusters,
     Concepts,
-    directions,
+    Painter,
     merge_alike,
     merge_down_to,
 )
@@ -59,16 +58,17 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     with run.watch.stage("cluster"):
         classes, peaks = (store.read(name).ravel() for name in ("evidence_class", "evidence_peak"))
         strengths = locality.class_strengths(peaks, classes, plan.n_classes)
-        records = runner.over(plan.n_classes).each(
-            "cluster", "Clustering", worker.cluster_class, locality.are_faint(strengths)
-        )
-        by_class, warnings = _choose_clusters(records, strengths, plan)
+        sizes = np.bincount(classes[classes != NO_CLASS], minlength=plan.n_classes)
+        clustered = _cluster(run, locality.are_faint(strengths))
+        images = clustering.clustered_images(sizes)
+        by_class, warnings = _choose_clusters(clustered, images, strengths, plan)
         concepts = Concepts.of(by_class, plan.n_channels)
     with run.watch.stage("assign"):
+        store.put("centroids", concepts.centroids, "concept", "channel")
+        store.put("concept_class", concepts.classes, "concept")
         _declare_assigned(store, plan, len(concepts.classes))
-        totals = runner.total("assign", "Locating the concepts", worker.assign, concepts)
-        sizes = np.bincount(classes[classes != NO_CLASS], minlength=plan.n_classes)
-        _write_results(run, concepts, mean_or_zero(totals["shares"], sizes[concepts.classes]))
+        totals = runner.total("assign", "Locating the concepts", worker.assign)
+        _write_results(run, mean_or_zero(totals["shares"], sizes[concepts.classes]))
 
     names = np.array(plan.class_names)
     if not sizes.all():
@@ -81,12 +81,25 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
         )
     if plan.n_classes == 1 and plan.task.name == CLASSIFICATION:
         warnings.append(_SINGLE_CLASS)
-    backends = {str(record.get("backend", "none")) for record in records} - {"none"}
-    is_unclustered = np.array(["means" not in record for record in records])
+    is_unclustered = ~np.isin(np.arange(plan.n_classes), list(clustered))
     return {
-        "clustering": {"sample_backend": ", ".join(sorted(backends)) or None},
+        "clustering": {"sample_backend": "built-in" if clustered else None},
         "no_local_evidence": names[is_unclustered & (sizes > 0)].tolist(),
         "warnings": warnings,
+    }
+
+
+def _cluster(run: Extraction, are_faint: np.ndarray) -> dict[int, Clusters]:
+    """Return the clusters of each class that has local evidence."""
+    spans, batches = clustering.spans(run.plan), clustering.class_batches(run.plan)
+    run.runner.over(len(spans)).run("sample", "Sampling the regions", clustering.gather)
+    records = run.runner.over(len(batches)).each(
+        "clusters", "Clustering", clustering.cluster_classes, are_faint
+    )
+    return {
+        k: Clusters(*(record[name][record["class"] == k] for name in Clusters._fields))
+        for record in records
+        for k in np.unique(record["class"]).tolist()
     }
 
 
@@ -98,19 +111,12 @@ def _hidden_classes(store: Store, plan: Plan, concepts: Concepts) -> list[int]:
 
 
 def _choose_clusters(
-    records: Sequence[Record], strengths: np.ndarray, plan: Plan
+    by_class: dict[int, Clusters], images: np.ndarray, strengths: np.ndarray, plan: Plan
 ) -> tuple[dict[int, Clusters], list[str]]:
     """Merge each class's clusters into its concepts. Also warn if their number is not as asked."""
     wanted = plan.settings.n_concepts
-    by_class = {
-        k: Clusters(record["means"], record["shares"])
-        for k, record in enumerate(records)
-        if "means" in record
-    }
     if not wanted:
-        by_class = {
-            k: merge_alike(clusters, records[k]["images"]) for k, clusters in by_class.items()
-        }
+        by_class = {k: merge_alike(clusters, images[k]) for k, clusters in by_class.items()}
     limit = wanted or MAX_CONCEPTS
     by_class = merge_down_to(limit, by_class)
     warnings = []
@@ -143,9 +149,10 @@ def _declare_assigned(store: Store, plan: Plan, n_concepts: int) -> None:
     pixels = images | dict(zip("yx", plan.preprocessing.size, strict=True))
     store.declare("labels", pixels, label_dtype(n_concepts), block)
     store.declare("pixel_count", images | {"concept": n_concepts}, "int64", block)
-    store.declare(
-        "regions/concept", images | {"region": plan.n_slots * MAX_REGIONS}, "int64", block
-    )
+    for name in ("concept", "area"):
+        store.declare(
+            f"regions/{name}", images | {"region": plan.n_slots * MAX_REGIONS}, "int64", block
+        )
 
 
 def _reference_axes(plan: Plan) -> dict[str, tuple[str, ...]]:
@@ -157,10 +164,8 @@ def _reference_axes(plan: Plan) -> dict[str, tuple[str, ...]]:
     }
 
 
-def _write_results(run: Extraction, concepts: Concepts, shares: np.ndarray) -> None:
+def _write_results(run: Extraction, shares: np.ndarray) -> None:
     store = run.store
-    store.put("centroids", concepts.centroids, "concept", "channel")
-    store.put("concept_class", concepts.classes, "concept")
     store.put("importance", shares, "concept")
     store.put("relative_importance", importance_from_shares(shares), "concept")
     reference = run.runner.journal.load(worker.REFERENCE_RECORD)
@@ -173,12 +178,13 @@ def _locator(run: StoredRun, module: nn.Module, batching: Batching) -> Locator:
     arrays = {name: store.read(f"reference/{name}") for name in _reference_axes(run.plan)}
     reference = engine.upload_reference(arrays)
     concepts = Concepts(store.read("centroids"), store.read("concept_class"))
+    painter = Painter(concepts, run.plan.layers, engine.device)
 
     def locate(pixels: torch.Tensor, _novel_beyond: float) -> Located:
-        predicted, found = engine.describe(pixels, reference)
-        points = directions(found["regions/descriptor"], run.plan.layers)
-        of_regions = concepts.of_regions(points, found["evidence_class"])
-        return Located(predicted, *concepts.paint(found["regions/map"], of_regions), None)
+        described = engine.describe(pixels, reference)
+        checked = {name: described[name] for name in ("outcomes", "evidence_peak")}
+        predicted, found = engine.checked(engine.device.download(checked)), painter.paint(described)
+        return Located(predicted, found["labels"], found["pixel_count"], None)
 
     return locate
 

@@ -48,6 +48,9 @@ TRAITS = Traits(
         "regions/presence",
     ),
     captured_bytes=_captured_bytes,
-    stages={"reference": (), "cluster": (), "assign": ("labels", "pixel_count", "regions/concept")},
+    stages={
+        **dict.fromkeys(("reference", "gather", "sample", "clusters"), ()),
+        "assign": ("labels", "pixel_count", "regions/concept", "regions/area"),
+    },
     files_per_class=1,
 )

@@ -1,0 +1,109 @@
+"""Testing every class with the edits of the whole image that the checks name."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from eclad_rapids.audits.pictures import finding_pictures
+from eclad_rapids.audits.session import AuditSession, Measured
+from eclad_rapids.checks.check import Check, Measurements
+from eclad_rapids.experiments.draw import Draw, Schedule, Sides
+from eclad_rapids.experiments.edit import FRAME, own_sham
+from eclad_rapids.experiments.effects import Test
+from eclad_rapids.experiments.frame import frame_mask
+from eclad_rapids.experiments.worker import ExperimentWorker
+from eclad_rapids.runs.regions import union_of
+
+
+def try_classes(session: AuditSession, checks: Sequence[Check], roaming: Sequence[int]) -> Measured:
+    """Run each check's edits on every class that has enough images.
+
+    `roaming` are the concepts that may lie anywhere, and so now and then in the frame.
+    """
+    run, experiments, limits = session.run, session.experiments, session.setup.limits
+    draw, check_of = experiments.draw, {key: check for check in checks for key in check.edit_keys}
+    exchanged, too_few = _sides_to_exchange(draw)
+    in_frame = _in_frames(session, list(exchanged.values()), roaming)
+    schedules: dict[Test, Schedule] = {}
+    for target in range(run.plan.n_classes):
+        for key in check_of:
+            if own_sham(session.setup.edits[key]) is not None:
+                if len(np.unique(draw.units[draw.sides(target).own])) >= limits.min_units:
+                    schedules[key, target] = draw.changes(key, target)
+            elif target in exchanged and key == FRAME:
+                schedules[key, target] = _with_clear_frames(
+                    draw, target, exchanged[target], in_frame
+                )
+            elif target in exchanged:
+                schedules[key, target] = draw.exchanges(key, target, exchanged[target])
+    experiments.run(
+        "Testing the classes",
+        schedules,
+        lambda effect: check_of[effect.edit].is_open(effect, limits),
+    )
+    details = {"classes_with_too_few": [run.plan.class_names[target] for target in too_few]}
+    measured = Measurements(run, details, experiments.effects)
+    findings = [each for check in checks if check.edits for each in check.judge(measured, limits)]
+    return Measured(details, pictures=finding_pictures(session, findings))
+
+
+def _sides_to_exchange(draw: Draw) -> tuple[dict[int, Sides], list[int]]:
+    """Return the images of each class that needs tests of its own, and the classes with too few."""
+    plan = draw.run.plan
+    step = 2 if plan.task.targets else 1  # The pairs of a regressor's "higher" test "lower" too.
+    drawn = {target: draw.sides(target) for target in range(0, plan.n_classes, step)}
+    enough = {target: sides for target, sides in drawn.items() if draw.are_enough(sides)}
+    is_either = np.isin(draw.run.answers.main_outputs(), plan.class_outputs).all()
+    if enough and plan.n_classes == 2 and plan.task.is_exclusive and is_either:
+        return {min(enough): enough[min(enough)]}, []  # One class's pairs test both.
+    return enough, [
+        k for target in sorted(drawn.keys() - enough) for k in range(target, target + step)
+    ]
+
+
+def _in_frames(session: AuditSession, sides: Sequence[Sides], roaming: Sequence[int]) -> np.ndarray:
+    """Return for each image the shares in its frame of what roams, and of what is marked."""
+    plan = session.run.plan
+    found = np.zeros((plan.n_images, 2))
+    if sides and (roaming or session.setup.region or plan.task.is_spatial):
+        images = np.unique(np.concatenate([images for both in sides for images in both]))
+        parts = session.by_block("Choosing images", _frame_shares, images, images, roaming)
+        found[images] = np.concatenate(parts)
+    return found
+
+
+def _frame_shares(
+    worker: ExperimentWorker, block: int, positions: np.ndarray, concepts: Sequence[int]
+) -> np.ndarray:
+    """Return the shares of some concepts and of the masks that lie in each image's frame."""
+    frame, here = frame_mask(*worker.plan.preprocessing.size), worker.in_block(block, positions)
+    region, shares, roaming = worker.setup.region, [], np.array(concepts, int)
+    is_found = np.zeros((len(here), *frame.shape), bool)
+    if worker.plan.task.is_spatial:  # It would find even a sliver that moved with the frame.
+        is_found = frame & (worker.run.found_classes(here) >= 0)
+    for position, regions, found in zip(here, worker.regions(here), is_found, strict=True):
+        marked = np.zeros_like(frame) if region is None else region.marked(position)
+        masks = (union_of(regions, roaming), found if found.any() else marked)
+        shares.append([(m & frame).sum() / max(1, m.sum()) for m in masks])
+    return np.array(shares)
+
+
+def _with_clear_frames(draw: Draw, target: int, sides: Sides, in_frame: np.ndarray) -> Schedule:
+    """Pair images whose frames are clear, unless too few are. A real cause would move with it."""
+    shares, limit = np.maximum(*in_frame.T), draw.limits.in_frame_from
+    is_clear = shares <= limit
+    clear = Sides(*(images[is_clear[images]] for images in sides))
+    # Even a sliver can change an answer, so the clearer half is better still.
+    clearer = Sides(*(x[shares[x] <= min(limit, np.median(shares[x]))] for x in sides))
+    sides = next(filter(draw.are_enough, (clearer, clear)), sides)
+    schedule = draw.exchanges(FRAME, target, sides)
+    allowed = 0 if draw.run.plan.task.is_spatial else 0.5
+    is_marked = max((in_frame[images, 1] > limit).mean() for images in sides) > allowed
+
+    def pairs(turns: np.ndarray) -> pd.DataFrame:
+        table = schedule.pairs(turns)
+        are_clear = is_clear[table["image"]] & is_clear[table["donor"]]
+        return table.assign(is_marked=is_marked, is_clear=are_clear)
+
+    return schedule._replace(pairs=pairs)

@@ -1,0 +1,96 @@
+"""Choosing the pairs that a report shows, and labelling their pictures."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from eclad_rapids.audits.session import Arrays, AuditSession, Measured, Picture
+from eclad_rapids.checks.by_class import severity
+from eclad_rapids.checks.finding import Finding
+from eclad_rapids.execution.journal import Record
+from eclad_rapids.experiments.drawing import draw_pair
+from eclad_rapids.experiments.edit import CONCEPT, own_sham
+from eclad_rapids.experiments.effects import Effect, Test
+
+_MAX_CONCEPTS, _MAX_FINDINGS, _MAX_MASKED = 20, 24, 6
+
+
+class _Shown(NamedTuple):
+    """Holds one pair, with the model's odds and the pictures of its variants."""
+
+    images: list[int]
+    output: int
+    odds: np.ndarray
+    drawn: Record
+
+
+def _draw(session: AuditSession, tests: Sequence[Test]) -> list[_Shown]:
+    """Draw each test's most typical pair, or without a donor the image that is affected most."""
+    parts, odds, chosen = [], [], session.experiments.trials.of(tests)
+    for trials in (chosen.of([test]) for test in tests):
+        is_alone = own_sham(session.setup.edits[trials.pairs.at[0, "edit"]]) is not None
+        row = (trials.odds[:, 1] - trials.odds[:, 2]).argmin() if is_alone else trials.typical_row()
+        parts.append(trials.pairs.iloc[[row]])
+        odds.append(trials.odds[row].astype(float))
+    drawn = session.experiments.map("Drawing pairs", draw_pair, parts)
+    roles = ["image", "donor", "donor_sham"]
+    return [
+        _Shown(pair[roles].iloc[0].tolist(), pair["output"].iloc[0], values, pictures)
+        for pair, values, pictures in zip(parts, odds, drawn, strict=True)
+    ]
+
+
+def concept_pictures(session: AuditSession, order: Sequence[int]) -> Measured:
+    """Return the arrays with a pair for each of the first concepts that have one."""
+    concepts = [c for c in order if (CONCEPT, c) in session.experiments.effects][:_MAX_CONCEPTS]
+    if not (shown := _draw(session, [(CONCEPT, concept) for concept in concepts])):
+        return Measured({})
+    pixels, masks = (np.stack([each.drawn[name] for each in shown]) for name in ("pixels", "mask"))
+    arrays: Arrays = {
+        "pair_concept": (np.array(concepts), ("pair",)),
+        "pair_images": (np.array([each.images for each in shown]), ("pair", "role")),
+        "pair_mask": (masks, ("pair", "y", "x")),
+        "pair_pixels": (pixels, ("pair", "variant", "y", "x", "colour")),
+        "pair_odds": (np.array([each.odds for each in shown]), ("pair", "variant")),
+    }
+    return Measured({}, arrays)
+
+
+def _labelled(
+    session: AuditSession, effects: Sequence[Effect], captions: Sequence[Sequence[str]]
+) -> list[Picture]:
+    pictures, pairs = [], _draw(session, [effect.test for effect in effects])
+    for effect, texts, shown in zip(effects, captions, pairs, strict=True):
+        about = session.run.plan.output_name(shown.output)
+        for text, pixels, odds in zip(texts, shown.drawn["pixels"], shown.odds, strict=False):
+            pictures.append(Picture(effect.topic, text, pixels, about, float(expit(odds))))
+    return pictures
+
+
+def finding_pictures(session: AuditSession, findings: Sequence[Finding]) -> list[Picture]:
+    """Draw a pair for each of the worst findings about the whole image."""
+    tested = (finding for finding in findings if finding.test is not None)
+    worst = sorted(tested, key=lambda each: (severity(each), -each.weight))[:_MAX_FINDINGS]
+    effects = [finding.test for finding in worst if finding.test is not None]
+    return _labelled(session, effects, [_captions(session, effect.edit) for effect in effects])
+
+
+def _captions(session: AuditSession, edit: str) -> tuple[str, ...]:
+    if (sham := own_sham(session.setup.edits[edit])) is not None:
+        return "The image that is affected most", f"With {edit}", f"Sham: only {sham.key}"
+    if session.run.plan.task.is_exclusive:
+        other, like = "An image of another class", "Sham: with its own class's"
+        given = f"With another class's {edit}", f"With the first class's {edit}"
+    else:
+        other, like = "An image with the opposite answer", "Sham: with a like image's"
+        given = f"With the other's {edit}", f"With the first one's {edit}"
+    return "An image", given[0], like, other, given[1], like
+
+
+def mask_pictures(session: AuditSession, effects: Sequence[Effect]) -> list[Picture]:
+    """Draw a pair for each of the classes whose answers survive most often."""
+    shown = sorted(effects, key=lambda effect: effect.take_out.raw_flips.mean)[:_MAX_MASKED]
+    captions = ("A marked image", "Its marked region taken out", "Sham: taken out elsewhere")
+    return _labelled(session, shown, [captions] * len(shown))

@@ -1,0 +1,1 @@
+"""The checks, one to a file. Each judges what an audit has measured, without PyTorch."""

@@ -1,0 +1,100 @@
+"""How well the model does, and whether that was measured on its training images."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from eclad_rapids._formatting import percent, records
+from eclad_rapids.checks.check import Check, Measurements
+from eclad_rapids.checks.finding import (
+    DOUBT,
+    NOTE,
+    Finding,
+    quoted,
+)
+from eclad_rapids.checks.leakage import accuracy_table
+from eclad_rapids.errors import some_of
+from eclad_rapids.experiments.limits import Limits
+from eclad_rapids.images.splits import is_training_split
+from eclad_rapids.runs.performance import (
+    performance_sentence,
+    performance_table,
+    performance_warnings,
+)
+from eclad_rapids.runs.stored_run import StoredRun
+
+
+def performance_finding(run: StoredRun) -> Finding:
+    """Say how well the model does, in its task's own measures."""
+    text = performance_sentence(run.plan, run.answers)
+    if run.plan.task.has_accuracy:
+        return Finding("accuracy", NOTE, text)
+    table = performance_table(run.plan, run.answers).reset_index()
+    return Finding("performance", NOTE, text, {"rows": records(table)})
+
+
+def _judge(measured: Measurements, _limits: Limits) -> Iterator[Finding]:
+    """Yield the accuracy, whether it is on training images, and the run's cautions."""
+    run, training = measured.run, measured.details.get("training")
+    if not run.plan.task.has_accuracy:
+        yield performance_finding(run)
+        if run.plan.task.is_labelled:
+            text = "That may be on training images, as nothing records which those were."
+            yield Finding("training", NOTE, text)
+        yield from _caution_findings(run)
+        return
+    table = accuracy_table(run)
+    table["right"] = table["images"] * table["accuracy"]
+
+    def accuracy_by(column: str) -> pd.Series:
+        sums = table.groupby(column)[["right", "images"]].sum()
+        return sums["right"] / sums["images"]
+
+    by_class, by_split = accuracy_by("class"), accuracy_by("split").drop("", errors="ignore")
+    text = f"The model is right on {percent(run.accuracy)} of these images"
+    if by_class.nunique() > 1:
+        text += f", and least often on “{by_class.idxmin()}”, at {percent(by_class.min())}"
+    if len(by_split):
+        splits = (f"“{name}” {percent(share)}" for name, share in by_split.items())
+        text += f". By split: {some_of(splits)}"
+    yield Finding("accuracy", NOTE, f"{text}.", {"accuracy": run.accuracy})
+    yield Finding("training", NOTE, _training_sentence(training, by_split.index), training or {})
+    yield from _caution_findings(run)
+
+
+def _caution_findings(run: StoredRun) -> Iterator[Finding]:
+    """Yield the run's warnings. Those about poor accuracy are a doubt, and any other a note."""
+    poor = performance_warnings(run.plan, run.answers, run.attributes["model"]["n_outputs"])
+    if poor:
+        yield Finding(
+            "cautions",
+            DOUBT,
+            " ".join(poor),
+            cause=poor[0].partition(". ")[0].rstrip(".").replace("The ", "the ", 1),
+            next_step="Find out why the model is so often wrong, and check again.",
+            weight=2,  # It can make every other finding meaningless.
+        )
+    if others := [warning for warning in run.attributes["warnings"] if warning not in poor]:
+        yield Finding("cautions", NOTE, " ".join(others))
+
+
+def _training_sentence(training: dict[str, Any] | None, splits: pd.Index) -> str:
+    if training is None:
+        if named := [name for name in splits if is_training_split(name)]:
+            return f"With the split {quoted(named)}, that is partly accuracy on training images."
+        return "The accuracy may be on training images, as nothing records which those were."
+    if not training["seen"]:
+        return (
+            "None of them is a file that the model was trained on, or a twin here of such a file."
+        )
+    text = (
+        f"The model was trained on {training['seen']:,} of these images or on their twins, which "
+        "flatters its accuracy."
+    )
+    if training["new"]:
+        text += f" On the other {training['new']:,} it is {percent(training['accuracy_on_new'])}."
+    return text
+
+
+CHECK = Check(kind="accuracy", revision=1, judge=_judge)

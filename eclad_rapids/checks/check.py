@@ -1,0 +1,74 @@
+"""What a check is, and what it is given to judge."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from eclad_rapids.checks.finding import Finding, cause_id
+from eclad_rapids.experiments.edit import Edit
+from eclad_rapids.experiments.effects import Effect, Test
+from eclad_rapids.experiments.limits import Limits
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.runs.stored_run import StoredRun
+
+NEEDS: dict[str, Callable[[Plan], bool]] = {
+    "answers": lambda plan: plan.task.has_answers,
+    "labels": lambda plan: plan.task.is_labelled,
+    "colour": lambda plan: plan.preprocessing.channels > 1,
+}
+"""What a check can need, each with the way to tell whether a run has it."""
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """Holds all that an audit has measured."""
+
+    run: StoredRun
+    details: Mapping[str, Any]  # the store's attribute `audit`
+    effects: Mapping[Test, Effect]
+    concepts: pd.DataFrame = None  # as `Audit.concepts`
+    shortcuts: pd.DataFrame | None = None  # as `Audit.shortcuts`
+    has_trials: bool = True  # An older audit kept only summaries, and judged no class on its own.
+    earlier: list[Finding] = field(default_factory=list)  # from the checks before this one
+
+    @cached_property
+    def _by_edit(self) -> dict[str, list[Effect]]:
+        found: dict[str, list[Effect]] = {}
+        for effect in self.effects.values():
+            found.setdefault(effect.edit, []).append(effect)
+        return found
+
+    def effects_of(self, *edits: str) -> list[Effect]:
+        return [effect for edit in edits for effect in self._by_edit.get(edit, ())]
+
+    def subject(self, kind: str, classes: tuple[str, ...]) -> str:
+        """Return the id under which a review judges what one test has found."""
+        is_for_all = len(classes) in (0, self.run.plan.n_classes) or not self.has_trials
+        return kind if is_for_all else cause_id(kind, classes[0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """Describes one check. To add one, write its file and list it in `registry.py`."""
+
+    kind: str
+    revision: int  # raised whenever the measurement changes, so that no older audit is reused
+    judge: Callable[[Measurements, Limits], Iterable[Finding]]
+    needs: frozenset[str] = frozenset()
+    if_unmet: str = ""  # why it is untested, if a run lacks something that it needs
+    edits: tuple[str | Edit, ...] = ()
+    """The edits that every class is tested with: keys of the built-in ones, or its own."""
+    is_open: Callable[[Effect, Limits], bool] = lambda _effect, _limits: False
+    """Says whether more pairs could change what one of its tests shows."""
+    subjects: tuple[str, ...] = ()
+    """The kinds of its findings that a review can judge, besides those about a concept."""
+
+    @property
+    def edit_keys(self) -> list[str]:
+        return [edit if isinstance(edit, str) else edit.key for edit in self.edits]
+
+    def applies_to(self, plan: Plan) -> bool:
+        return all(NEEDS[need](plan) for need in self.needs)

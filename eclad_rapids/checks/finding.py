@@ -1,0 +1,79 @@
+"""One statement of a verdict."""
+
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from eclad_rapids.errors import some_of
+from eclad_rapids.experiments.effects import Effect
+from eclad_rapids.models.tasks import Task
+from eclad_rapids.runs.review import EXPECTED
+
+SHORTCUT, DOUBT, NONE_FOUND, NOTE, INCONCLUSIVE, UNTESTED = OUTCOMES = (
+    "shortcut",
+    "doubt",
+    "none-found",
+    "note",
+    "inconclusive",
+    "untested",
+)
+"""The outcomes of a finding, in the order of a report. A verdict has one of the first three."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Holds what one check found, in a sentence or two and in figures."""
+
+    kind: str
+    outcome: str
+    text: str
+    figures: Mapping[str, Any] = field(default_factory=dict)
+    concept: int | None = None
+    cause: str = ""  # for the headline, if the outcome is a shortcut or a doubt
+    next_step: str = ""
+    weight: float = 0  # Of findings with one outcome, the heaviest gives the headline.
+    classes: tuple[str, ...] = ()  # that it is about; none if it is about the whole run
+    subject: int | str | None = None  # the concept or the `cause_id` under which a review judges it
+    name: str = ""  # of its cause, in a few words
+    test: Effect | None = None  # that it rests on, or the worst of several
+    n_tests: int = 1
+    is_near_limit: bool = False  # whether it is inconclusive, although its effect is real
+    topic: str | None = None  # of its pictures in an older audit, if that is not its kind
+    judgement: str | None = None  # from a review
+    by: str | None = None  # who made it
+    is_set_aside: bool = False  # whether it would be a shortcut or a doubt without the review
+
+    @property
+    def is_alarm(self) -> bool:
+        return self.outcome in (SHORTCUT, DOUBT)
+
+    @property
+    def is_expected(self) -> bool:
+        return self.judgement == EXPECTED
+
+    def as_check(self) -> dict[str, Any]:
+        """Return the entry that `Audit.checks` describes."""
+        names = ("kind", "outcome", "concept", "figures", "text", "judgement", "by")
+        return {name: getattr(self, name) for name in names} | {"classes": list(self.classes)}
+
+
+def cause_id(kind: str, class_name: str) -> str:
+    """Return the id of one class's finding, such as `colour:rust`.
+
+    What would end an item of a flag's list is written as in a URL.
+    """
+    return f"{kind}:" + re.sub(r"[%,=]|\s", lambda found: f"%{ord(found[0]):02X}", class_name)
+
+
+def remedies(task: Task, subject: int | str, in_the_data: str) -> str:
+    """Say how to get rid of a shortcut: by a repair if that applies, or by hand."""
+    if task.can_be_repaired:
+        command = f"eclad repair --remove {shlex.quote(str(subject))}"
+        return f"run `{command}` on this store. Or {in_the_data}, and retrain."
+    return f"{in_the_data}, and retrain."
+
+
+def quoted(names: Iterable[str]) -> str:
+    return some_of(f"“{name}”" for name in names)

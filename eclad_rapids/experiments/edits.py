@@ -1,0 +1,105 @@
+"""The edits that checks and repairs make. All work on float (image, y, x, channel) batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from eclad_rapids.experiments import aspects
+from eclad_rapids.experiments.edit import CONCEPT, MASKS, PATTERN, Edit
+from eclad_rapids.experiments.grain import grain
+from eclad_rapids.experiments.texture import texture
+
+_MARGIN = 0.05  # what padding adds to each edge and zooming cuts from it, as a share of the side
+
+
+@dataclass(frozen=True)
+class Aspect:
+    """Gives each image one aspect of its donor, such as the lighting."""
+
+    key: str
+    give: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+    def apply(
+        self, images: torch.Tensor, donors: torch.Tensor, where: torch.Tensor | None
+    ) -> torch.Tensor:
+        return self.give(images, donors)
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Gives each image as much of a pattern as its donor has. `where` is that, of length 1."""
+
+    key: str = PATTERN
+
+    def apply(
+        self, images: torch.Tensor, donors: torch.Tensor, where: torch.Tensor | None
+    ) -> torch.Tensor:
+        assert where is not None
+        where = where.expand_as(images) * (where.shape[-1] / images.shape[-1]) ** 0.5
+        return images + ((donors - images) * where).sum(dim=(1, 2, 3), keepdim=True) * where
+
+
+@dataclass(frozen=True)
+class Blend:
+    """Puts the donor's pixels into a region. `where` has (image, y, x) weights from 0 to 1."""
+
+    key: str
+
+    def apply(
+        self, images: torch.Tensor, donors: torch.Tensor, where: torch.Tensor | None
+    ) -> torch.Tensor:
+        assert where is not None
+        return images.lerp(donors, where[..., None])
+
+
+@dataclass(frozen=True)
+class Framing:
+    """Moves the image's edges a little. It takes no donor, so it has a `sham` of its own."""
+
+    key: str
+    sham: Edit | None = None
+
+    def apply(
+        self, images: torch.Tensor, donors: torch.Tensor, where: torch.Tensor | None
+    ) -> torch.Tensor:
+        planes = images.permute(0, 3, 1, 2)
+        size = height, width = planes.shape[2:]
+        top, left = (max(1, round(_MARGIN * side)) for side in size)
+        if self.key == "zoom":
+            return _resized(planes[..., top:-top, left:-left], *size).permute(0, 2, 3, 1)
+        shrunk = _resized(planes, height - 2 * top, width - 2 * left)
+        if self.key == "padding":
+            return functional.pad(shrunk, (left, left, top, top)).permute(0, 2, 3, 1)
+        return _resized(shrunk, *size).permute(0, 2, 3, 1)
+
+
+def _resized(planes: torch.Tensor, *size: int) -> torch.Tensor:
+    return functional.interpolate(planes, size, mode="bilinear", antialias=True)
+
+
+_RESIZING = Framing("resizing")
+_ALL: tuple[Edit, ...] = (
+    Aspect("frame", aspects.frame),
+    Aspect("lighting", aspects.lighting),
+    Aspect("histogram", aspects.histogram),
+    Aspect("colour", aspects.colour),
+    Aspect("texture", texture),
+    Aspect("grain", grain),
+    Pattern(),
+    Blend(CONCEPT),
+    Blend(MASKS),
+    Framing("padding", _RESIZING),
+    Framing("zoom", _RESIZING),
+)
+EDITS = {edit.key: edit for edit in _ALL}
+
+
+def edited(
+    edit: Edit, images: torch.Tensor, donors: torch.Tensor, where: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Apply an edit, and clip the result to 0–255, or to the wider range that a transform gave."""
+    low = torch.minimum(*(x.amin(dim=(1, 2, 3), keepdim=True) for x in (images, donors)))
+    high = torch.maximum(*(x.amax(dim=(1, 2, 3), keepdim=True) for x in (images, donors)))
+    return edit.apply(images, donors, where).clamp(low.clamp(max=0), high.clamp(min=255))

@@ -1,0 +1,63 @@
+"""Giving images the grain of others: the faint detail itself, such as the blocks of a JPEG file.
+
+A spectrum cannot describe those. The grain is copied in tiles of middling energy and laid out in
+another order, so that no ghost of the other image's defects comes along.
+"""
+
+import math
+
+import torch
+from torch.nn import functional
+
+from eclad_rapids.backend.constants import constant
+
+_BLUR = 2  # pixels; the grain is what such a blur removes
+_TILE = 16  # pixels, which keeps JPEG's grid in step
+_MIDDLING = (0.3, 0.8)  # quantiles of the tiles' energy
+_STRONGEST, _BUSIEST = 0.9, 0.95  # the quantiles above which detail is a thing, and no grain
+
+
+def grain(images: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    """Replace the faint detail of (image, y, x, channel) images by that of the others."""
+    own, theirs = (_detail(batch.permute(0, 3, 1, 2)) for batch in (images, others))
+    size = own.shape[2:]
+    side = min(_TILE, *size)
+    energies = functional.avg_pool2d(theirs.square().mean(dim=1), side).flatten(1)
+    first, last = (round(share * (energies.shape[1] - 1)) for share in _MIDDLING)
+    middling = energies.argsort(dim=1, stable=True)[:, first : last + 1]
+    rows, columns = (math.ceil(length / side) for length in size)
+    turns = constant(_shuffled, images.device, rows * columns)
+    chosen = middling[:, turns % middling.shape[1]]
+    tiles = functional.unfold(_faint(theirs), side, stride=side).take_along_dim(chosen[:, None], 2)
+    laid_out = functional.fold(tiles, (rows * side, columns * side), side, stride=side)
+    return images + (laid_out[:, :, : size[0], : size[1]] - _faint(own)).permute(0, 2, 3, 1)
+
+
+def _shuffled(count: int) -> torch.Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))
+
+
+def _blur_matrix(length: int) -> torch.Tensor:
+    places = torch.arange(float(length))
+    weights = (-(((places[:, None] - places) / _BLUR) ** 2) / 2).softmax(dim=1)
+    return weights.where(weights > 1e-12, 0)  # A CPU computes very slowly with denormal numbers.
+
+
+def _detail(planes: torch.Tensor) -> torch.Tensor:
+    down, across = (constant(_blur_matrix, planes.device, n) for n in planes.shape[2:])
+    planes = planes.contiguous()
+    return planes - down @ (planes @ across.T)
+
+
+def _faint(detail: torch.Tensor) -> torch.Tensor:
+    """Clip the detail, and clear it where it is busiest."""
+
+    def quantile(values: torch.Tensor, share: float) -> torch.Tensor:
+        rank = math.ceil(share * values[0].numel())
+        return values.flatten(1).kthvalue(rank, dim=1).values[:, None, None, None]
+
+    limit = quantile(detail.abs(), _STRONGEST)
+    squares = detail.square().mean(dim=1, keepdim=True)
+    energy = functional.avg_pool2d(squares, 5, 1, 2, count_include_pad=False)
+    is_busy = functional.max_pool2d((energy > quantile(energy, _BUSIEST)).to(detail), 3, 1, 1)
+    return detail.clamp(-limit, limit) * (1 - is_busy)

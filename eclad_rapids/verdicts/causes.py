@@ -1,0 +1,80 @@
+"""Grouping a verdict's findings by their cause, and judging every class by its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from eclad_rapids.checks import coverage
+from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, SHORTCUT, UNTESTED, Finding
+from eclad_rapids.runs.stored_run import StoredRun
+
+CLASS_OUTCOMES = (SHORTCUT, DOUBT, UNTESTED, INCONCLUSIVE, NONE_FOUND)
+"""The outcomes of a class, the worst first."""
+
+
+def causes_of(run: StoredRun, findings: Sequence[Finding]) -> list[dict[str, Any]]:
+    """Return the entries that `Audit.causes` describes. The findings come the worst first."""
+    by_id: dict[str, list[Finding]] = {}
+    for finding in findings:
+        counts = finding.is_alarm or finding.is_near_limit or finding.is_set_aside
+        if counts and (subject := finding.subject) is not None:
+            whole = subject if isinstance(subject, str) else str(run.review.whole(subject))
+            by_id.setdefault(whole, []).append(finding)
+    return [_cause(run, name, alike) for name, alike in by_id.items()]
+
+
+def _cause(run: StoredRun, cause_id: str, findings: list[Finding]) -> dict[str, Any]:
+    first, share = findings[0], None
+    if not isinstance(first.subject, str):
+        presence = run.merged.summary.presence[int(cause_id)]
+        share = {run.plan.class_names[k]: float(presence[k]) for k in np.flatnonzero(presence)}
+    figures: dict[str, float | None] = dict.fromkeys(("flips", "sham_flips", "effect"))
+    if test := next((each.test for each in findings if each.test is not None), None):
+        strongest = test.strongest
+        values = (strongest.raw_flips.mean, strongest.sham_flips.mean, strongest.effect.mean)
+        figures = {n: None if np.isnan(v) else v for n, v in zip(figures, values, strict=True)}
+    return {
+        "id": cause_id,
+        "name": first.name,
+        "outcome": first.outcome,
+        "classes": list(dict.fromkeys(name for each in findings for name in each.classes)),
+        "share": share,
+        **figures,
+        "checks": list(dict.fromkeys(each.kind for each in findings)),
+    }
+
+
+def classes_of(
+    run: StoredRun,
+    findings: Sequence[Finding],
+    causes: Sequence[dict[str, Any]],
+    *,
+    has_trials: bool,
+) -> list[dict[str, Any]]:
+    """Return the entries that `Audit.classes` describes.
+
+    An audit without trials has reported only each aspect's worst class, and so clears no other.
+    """
+    outcomes: dict[str, set[str]] = {name: set() for name in run.plan.class_names}
+    tested, left_out = set[str](), set[str]()
+    for finding in findings:
+        if finding.kind == coverage.KIND:
+            left_out.update(finding.classes)
+            continue
+        if finding.test is not None and (has_trials or len(finding.classes) == len(outcomes)):
+            tested.update(finding.classes)
+        is_expected = finding.is_near_limit and finding.is_expected
+        if finding.outcome in CLASS_OUTCOMES and not is_expected:
+            for name in finding.classes:
+                outcomes[name].add(finding.outcome)
+    ids: dict[str, list[str]] = {name: [] for name in outcomes}
+    for cause in causes:
+        for name in cause["classes"]:
+            ids[name].append(cause["id"])
+    rows = []
+    for name, found in outcomes.items():
+        found.add(NONE_FOUND if name in tested and name not in left_out else UNTESTED)
+        outcome = min(found, key=CLASS_OUTCOMES.index)
+        rows.append({"name": name, "outcome": outcome, "causes": ids[name]})
+    return rows

@@ -1,0 +1,134 @@
+"""The verdict on a run, and on its audit if it has one, in plain words."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from eclad_rapids.checks.accuracy import performance_finding
+from eclad_rapids.checks.check import Check, Measurements
+from eclad_rapids.checks.finding import (
+    DOUBT,
+    INCONCLUSIVE,
+    NONE_FOUND,
+    OUTCOMES,
+    SHORTCUT,
+    UNTESTED,
+    Finding,
+)
+from eclad_rapids.checks.registry import CHECKS
+from eclad_rapids.checks.top_concept import opening_findings
+from eclad_rapids.errors import some_of
+from eclad_rapids.experiments.limits import Limits
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.causes import causes_of, classes_of
+from eclad_rapids.verdicts.judgements import with_review
+
+_BEYOND_REACH = Finding(
+    "scope",
+    UNTESTED,
+    "No test covers a shortcut that looks like a natural thing in a varying place, such as a "
+    "background object, or one that these images do not show. Nor does any test cover "
+    "images from another source.",
+)
+_NO_ANSWERS = Finding(
+    "concepts",
+    DOUBT,
+    "Experiments do not apply to an embedding without labels, which gives no answer that an edit "
+    "could change. Only the data was checked.",
+    cause="without labels, no experiment can show what an embedding goes by",
+    next_step="Put the images into a folder for each class, and check again.",
+)
+_OLDER_AUDIT = Finding(
+    "older-audit",
+    DOUBT,
+    "An earlier release made this audit, with no tests of the whole image or of the data.",
+    cause="this audit lacks most of today's tests",
+    next_step="Run `eclad audit` on this store again.",
+)
+
+
+class Verdict(NamedTuple):
+    """Holds a conclusion, and the findings behind it with the worst first."""
+
+    outcome: str  # UNTESTED for a run without an audit
+    headline: str
+    next_step: str
+    findings: list[Finding]
+    causes: list[dict[str, Any]]
+    classes: list[dict[str, Any]]
+
+
+def verdict_without_audit(run: StoredRun) -> Verdict:
+    headline = "Check that the top concepts lie where they should."
+    if run.attributes["warnings"]:
+        headline = "Read the cautions below first."
+    if run.n_concepts:
+        headline += " No audit has tested the concepts yet."
+    next_step = "Run `eclad audit` on this store to look for shortcuts."
+    findings = with_review(run, [performance_finding(run), *opening_findings(run)], {})
+    return Verdict(UNTESTED, headline, next_step, findings, [], [])
+
+
+def verdict_of(measured: Measurements, limits: Limits) -> Verdict:
+    """Let every check judge what an audit has measured, apply the review, and conclude."""
+    run, found = measured.run, measured.earlier
+    for check in CHECKS:
+        found += list(_findings_of(check, measured, limits))
+    if not run.plan.task.has_answers:
+        found.append(_NO_ANSWERS)
+    elif not _has_experiments(measured):
+        found.append(_OLDER_AUDIT)
+    findings = sorted(with_review(run, [*found, _BEYOND_REACH], measured.effects), key=_rank)
+    causes = causes_of(run, findings)
+    classes = classes_of(run, findings, causes, has_trials=measured.has_trials)
+    n_untested = sum(each["outcome"] == UNTESTED for each in classes) if measured.has_trials else 0
+    return Verdict(*_conclusion(findings, n_untested, len(classes)), findings, causes, classes)
+
+
+def _has_experiments(measured: Measurements) -> bool:
+    """Say whether an audit has the tests that the first release lacked."""
+    return "twins" in measured.details
+
+
+def _findings_of(check: Check, measured: Measurements, limits: Limits) -> Iterator[Finding]:
+    plan, needs_answers = measured.run.plan, "answers" in check.needs
+    if not _has_experiments(measured) and (needs_answers or check.kind == "twins"):
+        return
+    if check.applies_to(plan):
+        yield from check.judge(measured, limits)
+    elif plan.task.has_answers:  # Otherwise one finding says it for all checks.
+        yield Finding(check.kind, UNTESTED, check.if_unmet)
+
+
+def _is_undecided(finding: Finding) -> bool:
+    return finding.is_near_limit and not finding.is_expected
+
+
+def _rank(finding: Finding) -> tuple[float, float]:
+    """Rank a finding by its outcome, and then by its weight. Harmless ones keep their order."""
+    if _is_undecided(finding):
+        return OUTCOMES.index(DOUBT) + 0.5, -finding.weight
+    return OUTCOMES.index(finding.outcome), -finding.weight if finding.is_alarm else 0
+
+
+def _conclusion(findings: list[Finding], n_untested: int, n_classes: int) -> tuple[str, str, str]:
+    """Return the outcome, the headline and the next step."""
+    first = findings[0]
+    if first.outcome == SHORTCUT:
+        return SHORTCUT, f"The model probably relies on a shortcut: {first.cause}.", first.next_step
+    if first.outcome == DOUBT:
+        return DOUBT, f"There are reasons for doubt: {first.cause}.", first.next_step
+    if _is_undecided(first):  # A real effect of an unknown size is no pass.
+        headline = f"There are reasons for doubt: the test of {first.name} is too near a limit."
+        return DOUBT, headline, "Look at its pictures, or check again with more images."
+    n_open = sum(each.n_tests for each in findings if each.outcome == INCONCLUSIVE)
+    caveat = f", but {n_open} of them proved inconclusive" if n_open else ""
+    if n_untested:
+        joined = "and" if n_open else "but"
+        caveat += f", {joined} {n_untested} of the {n_classes} classes went untested"
+    if names := dict.fromkeys(each.by for each in findings if each.is_set_aside):
+        caveat = f" apart from what {some_of(names)} marked as expected{caveat}"
+    return (
+        NONE_FOUND,
+        f"These tests found no shortcut{caveat}. They cannot rule out one of another kind.",
+        "Have an expert look at the top concepts, and test on images from a new source.",
+    )
