@@ -111,28 +111,29 @@ def validation_and_extraction(load: Workload, options: dict[str, Any]) -> dict[s
     return both(load)
 
 
-def check_and_extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
-    """Time a default extraction, and then `check` with its report, after a warm-up."""
+def checking(load: Workload) -> dict[str, Any]:
+    """Time `check` with its report, after a warm-up."""
 
-    def both(load: Workload) -> dict[str, Any]:
-        extracting, _ = timed_extract(load, options)
+    def timed(load: Workload) -> dict[str, Any]:
         model, data, out = load.network(), load.folder(), load.scratch / "check.zarr"
         shutil.rmtree(out, ignore_errors=True)
         chosen = {"out": out, "size": load.size, "device": load.device, "workers": 0}
-        checking = seconds(
+        taken = seconds(
             lambda: eclad.write_report(eclad.check(model, data, **chosen).run), load.device
         )
-        run = eclad.open_run(out)
+        audit = eclad.read_audit(out)
+        attributes = audit.run.attributes
+        stages = attributes["seconds"] | attributes["audit"]["seconds"]
         return {
-            "concepts": len(run.concepts),
-            "seconds_extracting": extracting,
-            "seconds_checking": checking,
-            "of_which_finding_concepts": sum(run.attributes["seconds"].values()),
-            "checking_over_extracting": checking / extracting,
+            "seconds": taken,
+            **{f"seconds_in_{stage}": time for stage, time in stages.items()},
+            "concepts": len(audit.concepts),
+            "pairs": len(audit.trials),
+            "peak_memory_gb": peak_gigabytes(),
         }
 
-    both(warm_up(load))
-    return both(load)
+    timed(warm_up(load))
+    return timed(load)
 
 
 def two_settings(

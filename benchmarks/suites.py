@@ -1,13 +1,14 @@
 """The comparisons that the command offers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from statistics import median
 from typing import Any
 
 from benchmarks.badges import BadgeWorkload
 from benchmarks.measuring import (
-    check_and_extraction,
+    checking,
     distance_transforms,
     extraction,
     isolated,
@@ -182,14 +183,37 @@ def tasks(load: Workload, options: dict[str, Any]) -> Results:
     return results
 
 
-def check(load: Workload, options: dict[str, Any]) -> Results:
-    """Compare the time of `check` with a default `extract`'s, also on ten times the images."""
+def _further(load: Workload, timed: Callable[[Workload], Results]) -> Results:
+    """Time a command on some images and on five times as many, and compare the difference.
+
+    The floor is measured before, between and after, since a shared machine's speed drifts.
+    """
+    cases = (load, replace(load, images=5 * load.images))
+    floors, runs = [isolated(network_floor, load)], []
+    for case in cases:
+        runs.append(timed(case))
+        floors.append(isolated(network_floor, load))
+    floor, sustained = map(median, zip(*floors, strict=True))
+    each = (runs[1]["seconds"] - runs[0]["seconds"]) / (4 * load.images)
+    return {f"{case.images} images": run for case, run in zip(cases, runs, strict=True)} | {
+        "ms_per_further_image": 1000 * each,
+        "further_images_per_second": 1 / each,
+        "floor_ms_per_image": 1000 * floor,
+        "further_image_over_the_floor": each / floor,
+        "further_image_over_the_sustained_floor": each / sustained,
+    }
+
+
+def check(load: Workload, _options: dict[str, Any]) -> Results:
+    """Measure what each further image costs `check`, against one forward and one backward pass."""
     case = BadgeWorkload(**asdict(load))
     isolated(BadgeWorkload.prepare, case)
-    cases = (case, replace(case, images=10 * case.images))
-    return {
-        f"{each.images} images": isolated(check_and_extraction, each, options) for each in cases
-    }
+    return _further(case, partial(isolated, checking))
+
+
+def further(load: Workload, options: dict[str, Any]) -> Results:
+    """Measure what each further image costs ECLAD, against its floor."""
+    return _further(load, lambda case: isolated(extraction, case, options))
 
 
 def validation(load: Workload, options: dict[str, Any]) -> Results:
@@ -209,6 +233,7 @@ SUITES = {  # each with its default number of images
     "evidence": (evidence, 1000),
     "tasks": (tasks, 400),
     "check": (check, 400),
+    "further": (further, 400),
     "validation": (validation, 100),
     "distances": (distances, 100),
 }

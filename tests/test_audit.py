@@ -168,7 +168,9 @@ def test_moved_images_and_datasets(extract, own_patches, tmp_path):
     expected = pd.DataFrame(eclad_json(*command, "--data", moved)["concepts"])
     from_dataset = extract(data=ImageFolder(moved))
     result = eclad.audit(from_dataset, model=tiny_net(), data=ImageFolder(moved), seeds=1)
-    assert_close(result.concepts["removal"], expected["removal"], 1e-3)
+    assert_close(result.concepts["high"], expected["high"], 1e-3)
+    pd.testing.assert_frame_equal(result.trials, eclad.read_audit(run).trials, atol=1e-4)
+    assert len(result.trials)
     shutil.copy(moved / "red/000.png", moved / "red/001.png")
     assert "red/001.png changed since the run" in eclad_cli(*command, "--data", moved).stderr
 

@@ -83,12 +83,14 @@ def test_the_quality_benchmark_scores_every_method(tmp_path, monkeypatch, capsys
     assert "medians of 1 models" in capsys.readouterr().out
 
 
-def test_the_check_suite_gives_a_ratio_for_both_sizes(tmp_path):
+def test_the_check_suite_sets_each_further_image_against_the_floor(tmp_path):
     results = suites.check(workload.Workload(tmp_path, "cpu", images=6, size=48), {})
-    assert list(results) == ["6 images", "60 images"]
-    large = results["60 images"]
-    ratio = large["seconds_checking"] / large["seconds_extracting"]
-    assert large["checking_over_extracting"] == ratio
+    small, large = results["6 images"], results["30 images"]
+    each = 1000 * (large["seconds"] - small["seconds"]) / 24
+    assert results["further_image_over_the_floor"] == pytest.approx(
+        each / results["floor_ms_per_image"]
+    )
+    assert large["pairs"] > small["pairs"]
 
 
 @pytest.mark.parametrize("half", cues.HALVES)

@@ -134,15 +134,15 @@ def test_it_resumes_and_refuses_changes(consistency, extract, tmp_path):
 @pytest.mark.parametrize("gpu", REAL_AND_SIMULATED)
 def test_each_checkpoint_leaves_the_device_before_the_next(consistency, tmp_path, monkeypatch, gpu):
     moves = []
-    for name in ("to", "cpu"):
 
-        def move(explained, *args, name=name):
-            moves.append(name)
-            return getattr(nn.Module, name)(explained, *args)
+    def move(explained, device):
+        moves.append(explained)
+        return nn.Module.to(explained, device)
 
-        monkeypatch.setattr(ExplainedModel, name, move)
+    monkeypatch.setattr(ExplainedModel, "to", move)
     weights = [tmp_path / f"{seed}.pt" for seed in range(2)]
     for seed, path in enumerate(weights):
         torch.save(tiny_net(seed=seed).state_dict(), path)
     consistency(MODEL_FILE, weights=weights, device=gpu, workers=0)
-    assert moves == ["to", "cpu"] * 2
+    first, back, second, back_again = moves
+    assert first is back is not second is back_again

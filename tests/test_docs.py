@@ -8,7 +8,7 @@ import pytest
 from tests import releases
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "stores" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("*.md"), ROOT / "stores" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def anchors(page):

@@ -118,7 +118,7 @@ def test_a_block_is_decoded_once(extract, three_blocks, monkeypatch, options):
 def test_a_gpu_never_reads_descriptors_back(extract, monkeypatch, options, cache_size):
     expected, read, names = extract(**options), Store.read, set()
     monkeypatch.setattr(Store, "read", lambda s, n, *a, **k: names.add(n) or read(s, n, *a, **k))
-    run = extract(device="cuda", cache_size=cache_size, **options)
+    run = extract(device="cuda", cache_size=cache_size, descriptors="store", **options)
     assert names and not [name for name in names if name.startswith(("lads/", "gradients/"))]
     assert_same_result(run, expected)
     np.testing.assert_allclose(run.read("lads/2"), expected.read("lads/2"), atol=1e-6)
@@ -147,3 +147,11 @@ def test_only_bulky_entries_make_way_and_only_for_others():
     assert offer("d", 3) == "ad"
     assert offer("e", 7) == "de"
     assert offer("f", 1) == "de"
+
+
+@pytest.mark.simulated_gpu
+def test_only_a_cpu_stores_descriptors_by_default_and_each_takes_over_the_others_run(extract):
+    for device, other, expected in (("cuda", "cpu", "recompute"), ("cpu", "cuda", "store")):
+        run = extract(device=device)
+        assert extract(device=other, out=run.path).settings["descriptors"] == expected
+        assert ("lads/2" in run.attributes["arrays"]) == (expected == "store")

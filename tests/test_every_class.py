@@ -1,5 +1,6 @@
 """`check` with several classes: each is tested and judged, and each alarm is its own."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -10,12 +11,14 @@ from PIL import Image
 from torch import nn
 
 import eclad_rapids as eclad
+from benchmarks.many_classes import ManyClasses
+from benchmarks.near_limits import CASES
 from eclad_rapids import InputError
 from eclad_rapids.checks.finding import cause_id
 from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.repairs.causes import choose_causes
-from tests.helpers import eclad_cli, eclad_json
+from tests.helpers import eclad_cli, eclad_json, tiny_net
 from tests.scenes import OPTIONS, Reader, write_scenes
 
 CASTS = {"dent, deep": (0, 0, 60), "rust": (60, 0, 0), "sound": (0, 0, 0)}
@@ -95,11 +98,7 @@ def test_the_document_python_the_terminal_and_the_page_give_every_class(
     for key in ("schema", "created", "model", "data", "causes", "classes"):
         assert document[key] == getattr(audit, key) and document[key], key
     assert [each["name"] for each in audit.classes] == list(CASTS)
-    assert any(
-        line.split()[:3] == ["rust", "shortcut", "colour:rust,"]
-        or line.split() == ["rust", "shortcut", "colour:rust"]
-        for line in shown.splitlines()
-    )
+    assert re.search(r"^rust +shortcut +colour:rust", shown, re.MULTILINE)
     page = open_page(store.with_suffix(".html"))
     assert page.locator("#classes tbody tr").count() == 3
     assert (
@@ -116,20 +115,17 @@ def test_a_class_with_too_few_images_is_untested_and_no_pass(tmp_path):
 
 
 def test_every_class_is_tested_however_many_there_are(tmp_path):
-    from benchmarks.many_classes import ManyClasses
-
     load = ManyClasses(classes=24, per_class=8, cued=17)
     audit = load.check(tmp_path / "run.zarr")
     tested = audit.trials.groupby("edit")["target"].nunique()
     assert (tested.drop("concept") == 24).all()
-    assert [each["name"] for each in audit.classes if each["outcome"] != "none-found"] == ["17"]
+    found = outcomes(audit)
+    assert found.pop("17") == "shortcut" and set(found.values()) <= {"none-found", "inconclusive"}
     assert audit.causes[0]["id"] == "colour:17"
     assert len(audit.checks) < 40
 
 
 def test_a_clear_test_stops_early_and_one_near_a_limit_goes_on(tmp_path):
-    from benchmarks.near_limits import CASES
-
     audit = CASES["effect"].check(tmp_path / "run.zarr", seed=0)
     pairs = audit.trials.groupby("edit").size()
     assert (pairs["lighting"], pairs["colour"]) == (16, 240)
@@ -197,8 +193,6 @@ def test_a_dataset_without_a_list_of_labels_is_read_once(tmp_path):
 
 
 def test_an_audit_can_be_added_to_a_store_with_consolidated_metadata(extract):
-    from tests.helpers import tiny_net
-
     run = extract()
     with pytest.warns(UserWarning, match="Consolidated"):
         zarr.consolidate_metadata(str(run.path))

@@ -137,8 +137,8 @@ def test_a_thing_that_the_model_ignores_is_not_confirmed(evidence, tmp_path):
 def test_a_given_number_of_concepts_is_met_or_explained(evidence, extract, tmp_path):
     data = write_shapes(tmp_path, RED_OR_GREEN)
     assert len(evidence(data, n_concepts=1).concepts) == 1
-    assert len(evidence(data, n_concepts=3).concepts) == 3
-    assert "concepts, not 100" in evidence(data, n_concepts=100).warnings[-1]
+    assert len(evidence(data, n_concepts=2).concepts) == 2
+    assert "enough for 2 concepts, not 100" in evidence(data, n_concepts=100).warnings[-1]
     two = write_shapes(tmp_path / "two", {"0 green": ("green",), "1 red": ("red",)})
     run = evidence(two, colour_detector(((0, 1, 0), (2, 0, 0))), n_concepts=1)
     assert run.concepts["class"].tolist() == ["1 red"]
@@ -191,7 +191,7 @@ def assert_identical(run, other):
 
 @pytest.mark.parametrize(
     ("task", "call", "blocks_left"),
-    [("reference", 1, 3), ("regions", 2, 2), ("cluster", 2, 0), ("assign", 2, 0)],
+    [("reference", 1, 3), ("regions", 2, 2), ("gather", 1, 0), ("cluster", 1, 0), ("assign", 2, 0)],
 )
 @pytest.mark.usefixtures("small_blocks")
 def test_an_interrupted_run_resumes(evidence, tmp_path, task, call, blocks_left):

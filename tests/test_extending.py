@@ -1,4 +1,4 @@
-"""A new method and a new option need no more than docs/development.md says."""
+"""A new method, a new option and a new check need no more than docs/development.md says."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ import pytest
 import eclad_rapids
 from tests.helpers import MODEL_FILE, STUDY, write_study
 from tests.releases import FIXTURES
+from tests.scenes import write_scenes
 
 ROOT = Path(__file__).parents[1]
 REGISTRY = 'MethodName = Literal["eclad", "evidence", "ace", "conceptshap"'
@@ -39,6 +40,20 @@ found = {
     "docstring": eclad.extract.__doc__,
     "released": len(eclad.open_run("released/ace.zarr").concepts),
 }
+print(json.dumps(found))
+"""
+CHECK_SCRIPT = """
+import json, sys
+import eclad_rapids as eclad
+from tests.scenes import OPTIONS, Reader
+
+found = {}
+for what in ("cast", "red"):
+    audit = eclad.check(Reader(what), sys.argv[1], out=f"{what}.zarr", **OPTIONS)
+    found[what] = [check["outcome"] for check in audit.checks if check["kind"] == "blue"]
+audit = eclad.read_audit(eclad.review("cast.zarr", expected="blue", reviewer="QA"))
+found["cause"] = [cause for cause in audit.causes if cause["id"] == "blue"]
+found["pictures"] = eclad.write_report(audit.run).read_text().count("another class&#39;s blue")
 print(json.dumps(found))
 """
 
@@ -80,3 +95,21 @@ def test_a_folder_and_two_declarations_reach_every_command(tmp_path, patches):
     assert "conceptshap|channels" in found["help"] and "--cutoff" in found["help"]
     assert "cutoff : float, default=0.0" in found["docstring"]
     assert found["released"] > 0
+
+
+def test_one_file_and_one_line_add_a_check(tmp_path):
+    package = shutil.copytree(Path(eclad_rapids.__file__).parent, tmp_path / "eclad_rapids")
+    manual = (ROOT / "docs" / "development.md").read_text().partition("## Adding a check")[2]
+    (package / "checks" / "blue.py").write_text(manual.split("```")[1].removeprefix("python"))
+    insert_after(package / "checks" / "registry.py", '    "pattern",\n', '    "blue",\n')
+
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    data = write_scenes(tmp_path, "cast", per_class=12)
+    found = json.loads(
+        subprocess.check_output([sys.executable, "-c", CHECK_SCRIPT, data], cwd=tmp_path)
+    )
+    assert (found["cast"], found["red"]) == (["shortcut"], ["none-found"])
+    assert [(cause["outcome"], cause["flips"] > 0.5) for cause in found["cause"]] == [
+        ("note", True)
+    ]
+    assert found["pictures"] > 0

@@ -121,7 +121,7 @@ def test_nvrtc_compiles_the_kernels_for_an_h100(real, label):
 
 @pytest.mark.parametrize("scoring", ["backward", "forward"])
 def test_bf16_is_close_but_not_equal(extract, device_name, scoring):
-    options = {"device": device_name, "workers": 0, "scoring": scoring}
+    options = {"device": device_name, "workers": 0, "scoring": scoring, "descriptors": "store"}
     full, half = (extract(precision=precision, **options) for precision in ("fp32", "bf16"))
     exact, rough = full.read("lads/2"), half.read("lads/2")
     assert rough.dtype == np.float32

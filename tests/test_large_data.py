@@ -16,7 +16,7 @@ from filelock import Timeout
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from eclad_rapids import InputError, RunError
+from eclad_rapids import InputError, RunError, StoreError
 from eclad_rapids.execution.pools import InProcess
 from eclad_rapids.images import decoding_memory, sources
 from eclad_rapids.images.datasets import open_dataset
@@ -149,22 +149,37 @@ def test_checksums_are_taken_of_bytes_long_enough_to_release_the_gil(tmp_path, m
     assert [(type(part), len(part)) for part in parts] == [(bytes, 2**20)] * 4 + [(bytes, 4)]
 
 
-def test_without_flock_a_live_job_keeps_its_lock_and_a_dead_one_loses_it(tmp_path, monkeypatch):
-    def unsupported(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+@pytest.mark.parametrize("flock", ["missing", "local to each node"])
+def test_without_flock_a_live_job_keeps_its_lock_and_a_dead_one_loses_it(
+    tmp_path, monkeypatch, flock
+):
+    def useless(*_):
+        if flock == "missing":
+            raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", unsupported)
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", useless)
     monkeypatch.setattr(locks, "_LEASE_SECONDS", 1.5)
     path, marker = tmp_path / ".run.lock", tmp_path / ".run.lease"
     alive = locks.acquire_lock(path)
     with pytest.raises(Timeout):
         locks.acquire_lock(path)
     shutil.copy(marker, tmp_path / "left")
-    alive.release()
+    alive.close()
     # Nobody renews this marker, and it names a process that exists, as one from another node may.
     (tmp_path / "left").rename(marker)
-    locks.acquire_lock(path).release()
+    locks.acquire_lock(path).close()
     assert not marker.exists()
+
+
+def test_a_job_that_has_lost_its_lease_stops(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.3)
+    steps = []
+    with pytest.raises(StoreError, match="lost its lock"), locks.locked(tmp_path / "run"):
+        (tmp_path / ".run.lease").unlink()  # Another job has taken it for dead.
+        for step in range(400):
+            steps.append(step)
+            time.sleep(0.05)
+    assert len(steps) < 400
 
 
 class Listed(Dataset):

@@ -12,6 +12,7 @@ import eclad_rapids as eclad
 from eclad_rapids import InputError, RunError, doctor
 from eclad_rapids.backend.precision import float32_precision
 from eclad_rapids.models.network import Network
+from eclad_rapids.models.placement import keep_cudnn_from_recurrent_layers
 from tests.faults import disk_full, watching
 from tests.helpers import gpu_flags, tiny_net
 
@@ -27,7 +28,7 @@ def flags(monkeypatch):
 
     # This trial takes gradients too, before the run has a device.
     monkeypatch.setattr("eclad_rapids.models.wiring._lies_on_image", lambda *_: True)
-    watch(Network, "forward")
+    watch(Network, "_run")
     watch(torch.autograd, "grad")
     return seen
 
@@ -136,3 +137,20 @@ def test_doctor_fails_a_gpu_that_rounds_in_fp32(monkeypatch):
     is_healthy, text, distances = doctor._self_test()
     assert (is_healthy, text.splitlines()[0]) == (False, "Failed in fp32.")
     assert 1e-4 < distances["tf32"]["activation_error"] < 1e-3
+
+
+def test_recurrent_layers_follow_the_precision_and_do_without_cudnn():
+    with float32_precision("tf32"), float32_precision("fp32"):
+        assert torch.backends.cudnn.rnn.fp32_precision == "ieee"
+    seen = []
+
+    class Watched(torch.nn.GRU):
+        def forward(self, x):
+            seen.append(torch.backends.cudnn.enabled)
+            return super().forward(x)
+
+    keep_cudnn_from_recurrent_layers(layer := Watched(2, 2))
+    layer(torch.zeros(3, 2))
+    with pytest.raises(RuntimeError):
+        layer(torch.zeros(3, 5))
+    assert seen == [False, False] and torch.backends.cudnn.enabled

@@ -5,6 +5,7 @@ import re
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 
@@ -20,6 +21,13 @@ REQUIRED = r"keyword|position \d+|.*, required"
 RENAMED_DEFAULTS = {
     "python/extract/precision": "keyword, 'auto'",
     "commands/extract/--precision": "value, optional, auto",
+}
+# On a CPU, `auto` stores them as before. CHANGELOG.md has the step for a GPU.
+RENAMED_DEFAULTS |= {
+    f"python/{name}/descriptors": "keyword, 'auto'" for name in ("extract", "check")
+}
+RENAMED_DEFAULTS |= {
+    f"commands/{name}/--descriptors": "value, optional, auto" for name in ("extract", "check")
 }
 
 
@@ -42,12 +50,14 @@ def flattened(value, path=()):
     return {k: v for key, item in items for k, v in flattened(item, (*path, key)).items()}
 
 
-def assert_reads_as_released(folder, kind, tolerance):
+def assert_reads_as_released(folder, kind, tolerance, apart_from=()):
     """A later release may say more about a store, but nothing else."""
     then = flattened(json.loads((folder / "readings.json").read_text())[kind])
     now = flattened(releases.readings(kind, folder / f"{kind}.zarr"))
     assert len(then) > 20
     for key, value in then.items():
+        if key.startswith(apart_from):
+            continue
         is_float = isinstance(value, float)
         assert now[key] == (pytest.approx(value, tolerance, tolerance) if is_float else value), key
 
@@ -56,7 +66,9 @@ def assert_reads_as_released(folder, kind, tolerance):
 def test_every_name_argument_and_flag_is_still_there(release):
     then = flattened(json.loads((FIXTURES / f"{release}-interface.json").read_text()))
     now = flattened(releases.interface())
-    assert {key: now.get(key) for key in then} == then | RENAMED_DEFAULTS
+    assert {key: now.get(key) for key in then} == {
+        k: RENAMED_DEFAULTS.get(k, v) for k, v in then.items()
+    }
     owners = {key.rpartition("/")[0] for key in then}
     added = [key for key in now.keys() - then if key.rpartition("/")[0] in owners]
     assert [key for key in added if re.fullmatch(REQUIRED, now[key])] == []
@@ -115,7 +127,9 @@ def test_a_released_run_takes_a_new_validation_and_audit(folder):
     store = folder / "eclad.zarr"
     zarr.open_group(store, mode="r+").attrs.update(validation=None, audit=None)
     releases.validate_and_audit(store, folder)
-    assert_reads_as_released(folder, "eclad", 1e-3)
+    # Those releases measured removal with a flat colour, in place of another image's pixels.
+    removal = ("audit/concepts/removal", "audit/concepts/random_removal")
+    assert_reads_as_released(folder, "eclad", 1e-3, removal)
 
 
 @pytest.mark.parametrize("kind", ["focus", "ace", "conceptshap"])
@@ -132,3 +146,28 @@ def test_a_stored_run_is_not_held_to_todays_defaults_or_limits(folder, kind):
     assert snapshot(store) == before
     attributes["preprocessing"] |= {"interpolation": "retired", "crop": 0.01}
     assert eclad.open_run(store).settings["interpolation"] == "retired"
+
+
+@pytest.mark.parametrize("name", ["tag", "casts"])
+def test_an_audit_without_trials_and_its_review_give_the_same_verdict(tmp_path, name):
+    shutil.unpack_archive(FIXTURES / "audits-of-release-2.tar.xz", tmp_path, filter="data")
+    audit = eclad.read_audit(tmp_path / f"{name}.zarr")
+    then = json.loads((tmp_path / "readings.json").read_text())[name]
+    now = flattened(releases.as_json({key: getattr(audit, key) for key in then}))
+    assert {key: now[key] for key in flattened(then)} == pytest.approx(flattened(then))
+    assert audit.trials is None and audit.causes[0]["outcome"] == audit.outcome
+    assert "none-found" not in {each["outcome"] for each in audit.classes}
+    assert eclad.write_report(audit.run).read_text().count("Sham: with its own class") >= 12
+
+
+@pytest.mark.parametrize("folder", ["release-2"], indirect=True)
+def test_a_run_that_recorded_no_twins_is_searched_for_them(folder):
+    options = {"model": red_detector(), "data": folder / "images", "seeds": 0, "device": "cpu"}
+    old = eclad.audit(folder / "evidence.zarr", **options)
+    shutil.rmtree(folder / "focus.zarr")
+    new = eclad.audit(releases.write_store("focus", folder), **options)
+    assert "twin_group" in new.run.attributes["arrays"]
+    assert "twin_group" not in old.run.attributes["arrays"]
+    np.testing.assert_array_equal(old.run.read("audit/twin_group"), new.run.read("twin_group"))
+    first, second = (pd.DataFrame(each._details["predictors"]) for each in (old, new))
+    pd.testing.assert_frame_equal(first, second)

@@ -210,7 +210,7 @@ def test_a_run_that_cannot_fit_is_refused_at_once(extract, tmp_path, monkeypatch
 def test_attributes_are_strict_json_with_each_stages_time(red_run):
     text = (red_run.path / "zarr.json").read_text()
     attributes = json.loads(text, parse_constant=pytest.fail)["attributes"]
-    stages = ["capture", "fit", "passes", "radii", "score", "examples"]
+    stages = ["capture", "fit", "passes", "radii", "score", "twins", "examples"]
     assert list(attributes["seconds"]) == stages
     assert attributes["clustering"]["sample_backend"] == "scikit-learn"
 

@@ -141,7 +141,7 @@ def dense(run, model, scores, root):
 )
 def test_importances_are_the_oracles(extract, patches, tmp_path, device_name, case):
     model, options, scores, groups = case(patches, tmp_path)
-    run = extract(model, **options, **PLAIN, device=device_name)
+    run = extract(model, **options, **PLAIN, device=device_name, descriptors="store")
     values, activations, gradients = dense(run, model, scores, patches)
     lads = oracle.descriptors(activations, (32, 32))
     labels = torch.from_numpy(run.read("labels").astype(int))

@@ -89,11 +89,11 @@ def test_the_grouped_reduction_gives_each_tests_own_students_interval():
 
 
 def test_a_thousand_clean_classes_raise_no_more_alarms_than_two():
-    """Each class responds a little, and less than the limit."""
+    """Each class responds a little, and in one direction less than the limit."""
 
     def alarms(tests, seed, chance):
         noisy = trials_with(
-            n=16, tests=tests, edit="frame", spread=2, seed=seed, paste=-3.3, take_out=3.3
+            n=16, tests=tests, edit="frame", spread=2, seed=seed, paste=-1.5, take_out=3.3
         )
         noisy.odds[:, [0, 3]], noisy.wins[:, [0, 3]] = (5, -5), (True, False)
         outcomes = (aspect.aspect_outcome(each, LIMITS) for each in noisy.effects(chance).values())

@@ -97,4 +97,4 @@ def _training_sentence(training: dict[str, Any] | None, splits: pd.Index) -> str
     return text
 
 
-CHECK = Check(kind="accuracy", revision=1, judge=_judge)
+CHECK = Check(kind="performance", revision=1, judge=_judge)
