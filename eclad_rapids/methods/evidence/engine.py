@@ -206,10 +206,12 @@ class Engine(BaseEngine):
         weights = masks * evidence[:, None]
         totals = weights.sum(dim=(2, 3))
         weights /= totals.clamp(min=1e-30)[..., None, None]
-        layers = zip(deviations, self._upsamplers, strict=True)
-        descriptors = torch.cat([regions.weighted_means(weights, *layer) for layer in layers], 2)
-        coarsest = self._upsamplers[self.plan.coarsest_layer]
-        surprises, presence = regions.weighted_means(weights, measures, coarsest).unbind(2)
+        on_cells = regions.on_cells(weights, self._upsamplers, self.device)
+        pairs = zip(on_cells, deviations, strict=True)
+        descriptors = torch.cat([own @ layer.flatten(1, 2) for own, layer in pairs], dim=2)
+        surprises, presence = (on_cells[self.plan.coarsest_layer] @ measures.flatten(1, 2)).unbind(
+            2
+        )
         shares = totals / totals.sum(dim=1, keepdim=True).clamp(min=1e-30)
         numbers = torch.arange(1, masks.shape[1] + 1, dtype=torch.uint8, device=masks.device)
         missing = MAX_REGIONS - masks.shape[1]
@@ -245,4 +247,8 @@ def _side_by_side(
 
 def _of_classes(references: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
     """Return the reference of each image's class. A single one serves every class."""
-    return references if len(references) == 1 else references.index_select(0, classes)
+    if len(references) == 1:
+        return references
+    if len(classes) == 1 and classes.is_cpu:  # A view spares the copy.
+        return references[None, int(classes)]
+    return references.index_select(0, classes)

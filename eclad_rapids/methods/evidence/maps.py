@@ -45,15 +45,16 @@ def evidence_map(
     if may_skip_layers:
         is_used = torch.stack([peaks(pushing) > 0 for pushing in pushes])
         exponents = (is_used / is_used.sum(dim=0)).nan_to_num(1)  # With none, the map is 0.
-    factors: list[torch.Tensor] = []
+    logarithms: list[torch.Tensor] = []  # They are several times quicker than powers.
     for unusual, pushing, (rows, columns) in zip(surprises, pushes, upsamplers, strict=True):
         cells = unusual.sqrt() * pushing
         if 1 < len(rows) / cells.shape[1] < 3:
             # The stride that follows a stem leaves a checkerboard in its gradients.
             cells = functional.avg_pool2d(cells, 3, 1, 1, count_include_pad=False)
-        exponent = 1 / len(upsamplers) if exponents is None else exponents[len(factors)]
-        factors.append((rows @ cells @ columns.T) ** exponent)
-    return torch.stack(factors).prod(dim=0)
+        exponent = 1 / len(upsamplers) if exponents is None else exponents[len(logarithms)]
+        logarithm = (rows @ cells @ columns.T).log_().clamp_(min=torch.finfo(cells.dtype).min / 8)
+        logarithms.append(logarithm.mul_(exponent))
+    return sum(logarithms[1:], logarithms[0]).exp_()
 
 
 def peaks(maps: torch.Tensor) -> torch.Tensor:

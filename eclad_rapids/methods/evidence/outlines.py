@@ -19,6 +19,27 @@ _THICK_FROM = 0.6  # the share of some pixel's surroundings that a large thing f
 _BINS, _BINNED_DEVIATIONS = 12, 5  # per colour channel, and the range that they span
 _PRIOR = 0.005  # the share of all pixels below which a colour says little
 _ISODATA_STEPS = 8
+_TILE = 32  # rows of a matrix
+
+
+class _Band:
+    """Applies a matrix along one axis of maps. A CPU skips the zeros beside its diagonal."""
+
+    def __init__(self, matrix: torch.Tensor, device: Device) -> None:
+        is_whole = device.is_asynchronous or matrix.shape[0] != matrix.shape[1]
+        self._tiles = []
+        for tile in matrix.split(len(matrix) if is_whole else _TILE):
+            used = tile.any(dim=0).nonzero()
+            span = slice(int(used[0]), int(used[-1]) + 1)
+            self._tiles.append((span, device.send(tile[:, span].contiguous())))
+
+    def across(self, maps: torch.Tensor) -> torch.Tensor:
+        parts = [maps[..., span] @ tile.T for span, tile in self._tiles]
+        return torch.cat(parts, dim=-1) if parts[1:] else parts[0]
+
+    def down(self, maps: torch.Tensor) -> torch.Tensor:
+        parts = [tile @ maps[..., span, :] for span, tile in self._tiles]
+        return torch.cat(parts, dim=-2) if parts[1:] else parts[0]
 
 
 class Outliner:
@@ -27,13 +48,16 @@ class Outliner:
     def __init__(self, size: tuple[int, int], cell: float, device: Device) -> None:
         self._may_wait = not device.is_asynchronous
         self._blurs = {
-            width: [[device.send(m) for m in _gaussian_steps(side, width * cell)] for side in size]
+            width: [
+                [_Band(matrix, device) for matrix in _gaussian_steps(side, width * cell)]
+                for side in size
+            ]
             for width in (_SMOOTHING, _SURROUNDINGS, _GRAIN)
         }
 
     def _blur(self, maps: torch.Tensor, width: float) -> torch.Tensor:
         for rows, columns in zip(*self._blurs[width], strict=True):
-            maps = rows @ (maps @ columns.T)
+            maps = rows.down(columns.across(maps))
         return maps
 
     def outline(self, evidence: torch.Tensor, pixels: torch.Tensor) -> torch.Tensor:
@@ -64,7 +88,7 @@ class Outliner:
 
     def _wide(self, smooth: torch.Tensor, colours: torch.Tensor) -> torch.Tensor:
         """Split the whole image in two. The evidence on a large thing is uneven, so flatten it."""
-        flat, everywhere = smooth ** (1 / 3), torch.ones_like(smooth)
+        flat, everywhere = smooth.log().div_(3).exp_(), torch.ones_like(smooth)
         first = self._split(flat * evidence_by_colour(colours, flat, everywhere)).float()
         # That first guess says which colours are the thing's more clearly than the evidence does.
         likeness = self._blur(first, _SMOOTHING) * evidence_by_colour(colours, first, everywhere)
@@ -104,8 +128,8 @@ def evidence_by_colour(
     """
     values, weights = colours.flatten(2), weights.flatten(1)
     weights = weights / weights.sum(dim=1, keepdim=True).clamp(min=1e-30)
-    values = values - values @ weights[..., None]
-    deviation = (values.square() @ weights[..., None]).mean(dim=1, keepdim=True).sqrt()
+    values = values - (weights[:, None] @ values.mT).mT
+    deviation = (weights[:, None] @ values.square().mT).mean(dim=2, keepdim=True).sqrt()
     scale = _BINS / _BINNED_DEVIATIONS / deviation.clamp(min=1e-3)
     levels = values.mul_(scale).add_(_BINS / 2).clamp_(0, _BINS - 1).floor_()
     place_values = _BINS ** torch.arange(colours.shape[1], device=colours.device)

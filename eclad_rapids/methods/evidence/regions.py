@@ -1,5 +1,7 @@
 """An image's regions, which are the connected parts of its outlined evidence, and their means."""
 
+from collections.abc import Sequence
+
 import torch
 
 from eclad_rapids.backend.device import Device
@@ -40,13 +42,20 @@ def _grown(masks: torch.Tensor) -> torch.Tensor:
     return masks
 
 
-def weighted_means(
-    weights: torch.Tensor, cells: torch.Tensor, upsampler: Upsampler
-) -> torch.Tensor:
-    """Return the means of a layer's upsampled cells, without upsampling them.
+def on_cells(
+    weights: torch.Tensor, upsamplers: Sequence[Upsampler], device: Device
+) -> list[torch.Tensor]:
+    """Turn (image, region, y, x) weights into (image, region, cell) weights for each layer.
 
-    `weights` is (image, region, y, x) and adds up to 1 in each region. `cells` is (image, y, x,
-    channel) at the layer's resolution, and the result is (image, region, channel).
+    Their product with a layer's cells is the weighted sum of those cells upsampled.
     """
-    rows, columns = upsampler
-    return (rows.T @ (weights @ columns)).flatten(2) @ cells.flatten(1, 2)
+    maps = weights.flatten(0, 1)
+    # Most images have fewer regions than the one with the most.
+    used = None if device.is_asynchronous else maps.amax(dim=(1, 2)).nonzero()[:, 0]
+    some, found = maps if used is None else maps.index_select(0, used), []
+    for rows, columns in upsamplers:
+        cells = (rows.T @ (some @ columns)).flatten(1)
+        if used is not None:
+            cells = cells.new_zeros((len(maps), cells.shape[1])).index_copy_(0, used, cells)
+        found.append(cells.unflatten(0, weights.shape[:2]))
+    return found
