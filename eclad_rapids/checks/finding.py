@@ -38,7 +38,7 @@ class Finding:
     subject: int | str | None = None  # the concept or the `cause_id` under which a review judges it
     name: str = ""  # of its cause, in a few words
     test: Effect | None = None  # that it rests on, or the worst of several
-    n_tests: int = 1
+    n_tests: int = 1  # that it sums up
     is_near_limit: bool = False  # whether it is inconclusive, although its effect is real
     topic: str | None = None  # of its pictures in an older audit, if that is not its kind
     judgement: str | None = None  # from a review

@@ -1,5 +1,6 @@
 """The verdict on a run, and on its audit if it has one, in plain words."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -80,8 +81,16 @@ def verdict_of(measured: Measurements, limits: Limits) -> Verdict:
     findings = sorted(with_review(run, [*found, _BEYOND_REACH], measured.effects), key=_rank)
     causes = causes_of(run, findings)
     classes = classes_of(run, findings, causes, has_trials=measured.has_trials)
-    n_untested = sum(each["outcome"] == UNTESTED for each in classes) if measured.has_trials else 0
-    return Verdict(*_conclusion(findings, n_untested, len(classes)), findings, causes, classes)
+    caveat = _open_classes(classes) if measured.has_trials else ""
+    return Verdict(*_conclusion(findings, caveat), findings, causes, classes)
+
+
+def _open_classes(classes: list[dict[str, Any]]) -> str:
+    """Return the clause that counts the classes that were not cleared, if there are any."""
+    counts = Counter(each["outcome"] for each in classes)
+    words = {INCONCLUSIVE: "some proved inconclusive for", UNTESTED: "some went untested for"}
+    parts = [f"{text} {counts[outcome]:,}" for outcome, text in words.items() if counts[outcome]]
+    return f", but {' and '.join(parts)} of the {len(classes):,} classes" if parts else ""
 
 
 def _has_experiments(measured: Measurements) -> bool:
@@ -110,7 +119,7 @@ def _rank(finding: Finding) -> tuple[float, float]:
     return OUTCOMES.index(finding.outcome), -finding.weight if finding.is_alarm else 0
 
 
-def _conclusion(findings: list[Finding], n_untested: int, n_classes: int) -> tuple[str, str, str]:
+def _conclusion(findings: list[Finding], caveat: str) -> tuple[str, str, str]:
     """Return the outcome, the headline and the next step."""
     first = findings[0]
     if first.outcome == SHORTCUT:
@@ -120,11 +129,8 @@ def _conclusion(findings: list[Finding], n_untested: int, n_classes: int) -> tup
     if _is_undecided(first):  # A real effect of an unknown size is no pass.
         headline = f"There are reasons for doubt: the test of {first.name} is too near a limit."
         return DOUBT, headline, "Look at its pictures, or check again with more images."
-    n_open = sum(each.n_tests for each in findings if each.outcome == INCONCLUSIVE)
-    caveat = f", but {n_open} of them proved inconclusive" if n_open else ""
-    if n_untested:
-        joined = "and" if n_open else "but"
-        caveat += f", {joined} {n_untested} of the {n_classes} classes went untested"
+    if not caveat and (n_open := sum(each.outcome == INCONCLUSIVE for each in findings)):
+        caveat = f", but {n_open} of them proved inconclusive"
     if names := dict.fromkeys(each.by for each in findings if each.is_set_aside):
         caveat = f" apart from what {some_of(names)} marked as expected{caveat}"
     return (
