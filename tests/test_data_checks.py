@@ -148,6 +148,11 @@ def test_what_predicts_the_class_alone_is_a_doubt_and_no_shortcut(tmp_path):
     assert found == {"camera": "doubt", "class_id": "note"}
     assert "“shift”" in by_kind(result)["predictors"]["text"]
     assert result.outcome == "doubt"
+    for column, outcome in (("class_id", "doubt"), ("camera", "note")):
+        eclad.review(result.run, expected=f"column:{column}")
+        assert [c["outcome"] for c in result.checks if c["figures"].get("column") == "camera"] == [
+            outcome
+        ]
 
 
 @pytest.mark.parametrize("as_text", [False, True])

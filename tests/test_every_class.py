@@ -1,6 +1,7 @@
 """`check` with several classes: each is tested and judged, and each alarm is its own."""
 
 import re
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -18,7 +19,9 @@ from eclad_rapids.checks.finding import cause_id
 from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.repairs.causes import choose_causes
+from eclad_rapids.runs.outcomes import EXPERIMENTS, MEASURES
 from tests.helpers import eclad_cli, eclad_json, tiny_net
+from tests.releases import FIXTURES
 from tests.scenes import OPTIONS, Reader, write_scenes
 
 CASTS = {"dent, deep": (0, 0, 60), "rust": (60, 0, 0), "sound": (0, 0, 0)}
@@ -85,7 +88,8 @@ def test_a_repair_takes_a_causes_id(cast_store):
     run = eclad.open_run(cast_store)._stored
     (cause,) = choose_causes(run, "colour:rust", flagged=False)
     assert (cause.subject, cause.cued_class, cause.exchanged) == ("colour", 1, "colour")
-    assert Counter(each.subject for each in choose_causes(run, None, flagged=True))["colour"] == 1
+    flagged = choose_causes(run, None, flagged=True)
+    assert {0, 1} <= {each.cued_class for each in flagged if each.subject == "colour"}
 
 
 def test_the_document_python_the_terminal_and_the_page_give_every_class(
@@ -135,6 +139,8 @@ def test_a_clear_test_stops_early_and_one_near_a_limit_goes_on(tmp_path):
     first = audit.checks[0]
     assert (audit.outcome, first["kind"], first["outcome"]) == ("doubt", "colour", "inconclusive")
     assert set(outcomes(audit).values()) == {"inconclusive"}
+    eclad.review(audit.run, expected="colour", reviewer="QA")
+    assert audit.outcome == "none-found" and "what QA marked as expected" in audit.verdict
 
 
 def test_the_stored_trials_are_the_models_answers(tmp_path):
@@ -197,3 +203,16 @@ def test_an_audit_can_be_added_to_a_store_with_consolidated_metadata(extract):
     with pytest.warns(UserWarning, match="Consolidated"):
         zarr.consolidate_metadata(str(run.path))
     assert len(eclad.audit(run.path, model=tiny_net(), seeds=0).concepts) == 4
+
+
+def test_a_new_shortcut_in_any_class_is_worse_than_an_audit_without_trials(tmp_path):
+    shutil.unpack_archive(FIXTURES / "audits-of-release-2.tar.xz", tmp_path, filter="data")
+    old = zarr.open_group(tmp_path / "casts.zarr", mode="r+").attrs
+    harmless = {f"{d}_{name}": 0 for d in EXPERIMENTS for name in MEASURES} | {"effect": 0}
+    rows = [row | harmless for row in old["audit"]["aspects"]]
+    old.update(audit=old["audit"] | {"aspects": rows}, review=[])
+    data = write_casts(tmp_path / "data", (6, 6, 6))
+    new = eclad.check(Casts(), data, out=tmp_path / "new.zarr", **SMALL)
+    changes = eclad.compare(tmp_path / "casts.zarr", new.run, out=tmp_path / "compared").findings
+    colour = changes[changes["kind"] == "colour"]
+    assert len(colour) >= 2 and set(colour["change"]) == {"worse"}

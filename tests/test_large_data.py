@@ -17,6 +17,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from eclad_rapids import InputError, RunError, StoreError
+from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pools import InProcess
 from eclad_rapids.images import decoding_memory, sources
 from eclad_rapids.images.datasets import open_dataset
@@ -173,12 +174,19 @@ def test_without_flock_a_live_job_keeps_its_lock_and_a_dead_one_loses_it(
 
 def test_a_job_that_has_lost_its_lease_stops(tmp_path, monkeypatch):
     monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.3)
-    steps = []
-    with pytest.raises(StoreError, match="lost its lock"), locks.locked(tmp_path / "run"):
+    steps, job = [], Job(command="test", path=tmp_path)
+
+    def step(_worker, number):
+        steps.append(number)
+        time.sleep(0.05)
+
+    with (
+        pytest.raises(StoreError, match="lost its lock"),
+        locks.locked(tmp_path / "run"),
+        InProcess("cpu").session(job) as session,
+    ):
         (tmp_path / ".run.lease").unlink()  # Another job has taken it for dead.
-        for step in range(400):
-            steps.append(step)
-            time.sleep(0.05)
+        list(session.map(step, range(400)))
     assert len(steps) < 400
 
 

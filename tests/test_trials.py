@@ -74,6 +74,30 @@ def test_an_aspect_must_surely_work_in_both_directions(edit, odds, outcome, is_o
     assert aspect.is_open(effect, LIMITS) == is_open
 
 
+@pytest.mark.parametrize(
+    ("options", "is_near"),
+    [
+        (
+            {"n": 5, "paste": np.array([2, 3, 5, 9, 14]), "take_out": -np.array([2, 3, 5, 9, 14])},
+            True,
+        ),
+        ({"n": 60, "take_out": np.where(np.arange(60) < 33, -5, 5)}, True),  # one way, 55%
+        ({"n": 60, "paste": 1, "paste_sham": 1}, False),
+    ],
+)
+def test_an_inconclusive_test_that_shows_much_is_no_pass(options, is_near):
+    effect = effect_of(edit="texture", **options)
+    assert aspect.aspect_outcome(effect, LIMITS) == "inconclusive"
+    assert aspect._is_near(effect, LIMITS) == is_near
+
+
+def test_one_large_group_makes_no_flips_real():
+    trials = trials_with(n=256, take_out=np.where(np.arange(256) < 227, -5, 5))
+    trials.pairs["unit"] = (np.arange(256) - 226).clip(0)
+    taken = trials.effects(CHANCE)["concept", 0].take_out
+    assert taken.flips.least > 0.5 and not (taken.flips_are_real or taken.is_real)
+
+
 def test_the_grouped_reduction_gives_each_tests_own_students_interval():
     trials = trials_with(n=24, tests=3, units=8, paste=0, paste_sham=-4, spread=1)
     effects = trials.effects(CHANCE)

@@ -45,8 +45,7 @@ def try_concepts(session: AuditSession, twin_groups: np.ndarray) -> Measured:
         return has_more and concepts.CHECK.is_open(effect, limits)
 
     experiments.run("Testing the concepts", schedules, is_open)
-    table = _outcomes(run, experiments.effects, limits)
-    signs = _signs(session, table.index[table["outcome"] == CONFIRMED].tolist(), twin_groups)
+    signs = _signs(session, _seeming_causes(run, experiments.effects, limits), twin_groups)
     suspects = [(CONCEPT, c) for c, row in signs.items() if artefact.may_be_shortcut(row, limits)]
     is_suspect_open = partial(artefact.CHECK.is_open, limits=limits)  # type: ignore[call-arg]
     experiments.run(
@@ -56,7 +55,7 @@ def try_concepts(session: AuditSession, twin_groups: np.ndarray) -> Measured:
     table = _outcomes(run, experiments.effects, limits)
     order = replace(run.summary, experiments=table).report_order.tolist()
     arrays: Arrays = {name: (_storable(table[name]), ("concept",)) for name in COLUMNS}
-    rows = [signs[c] for c in order if c in signs and table.at[c, "outcome"] == CONFIRMED]
+    rows = [signs[c] for c in order if c in signs]
     found = Measured({"has_experiments": True, "artefacts": rows}, arrays)
     return found | removal(run, experiments.effects) | concept_pictures(session, order)
 
@@ -113,11 +112,22 @@ def _storable(column: pd.Series) -> np.ndarray:
     return column.to_numpy() if is_numeric else np.array(column.tolist(), np.dtypes.StringDType())
 
 
+def _seeming_causes(run: StoredRun, effects: Mapping[Test, Effect], limits: Limits) -> list[int]:
+    """Return the confirmed concepts, and those that only the number of tests keeps from it."""
+    return [
+        concept
+        for (edit, concept), effect in effects.items()
+        if edit == CONCEPT and effect.units >= limits.min_units
+        if run.summary.telling_concepts[concept, run.summary.class_to_test(concept)]
+        if any(concepts.seems_used(each, limits) for each in effect.directions)
+    ]
+
+
 def _signs(
-    session: AuditSession, confirmed: list[int], twin_groups: np.ndarray
+    session: AuditSession, chosen: list[int], twin_groups: np.ndarray
 ) -> dict[int, dict[str, Any]]:
     """Measure the signs of an artefact, in the first images of each concept's pairs."""
-    parts, pairs = {}, session.experiments.trials.of((CONCEPT, c) for c in confirmed).pairs
+    parts, pairs = {}, session.experiments.trials.of((CONCEPT, c) for c in chosen).pairs
     for concept, rows in pairs.drop_duplicates(["target", "image"]).groupby("target"):
         # Twins have anything in the same place, with the same pixels. But a tag on images from a
         # fixed camera makes them all twins, and must still be seen.

@@ -5,11 +5,20 @@ from typing import Any
 
 from eclad_rapids._formatting import listed
 from eclad_rapids.checks.check import Check, Measurements
-from eclad_rapids.checks.finding import DOUBT, NONE_FOUND, NOTE, SHORTCUT, Finding, remedies
+from eclad_rapids.checks.finding import (
+    DOUBT,
+    INCONCLUSIVE,
+    NONE_FOUND,
+    NOTE,
+    SHORTCUT,
+    Finding,
+    remedies,
+)
 from eclad_rapids.experiments.edit import CONCEPT
 from eclad_rapids.experiments.effects import Effect
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs import wording
+from eclad_rapids.runs.outcomes import CONFIRMED
 
 _CONCEPT_BONUS = 1.5  # A concept says more than the frame or the pattern that it is a part of.
 
@@ -40,7 +49,7 @@ def signs_of(row: dict[str, Any], limits: Limits) -> list[str]:
 
 
 def roaming_concepts(rows: list[dict[str, Any]], limits: Limits) -> list[int]:
-    """Return the small confirmed concepts that are not tied to the edge."""
+    """Return the small concepts in use that are not tied to the edge."""
     small = (row for row in rows if row["area"] <= limits.max_artefact_area)
     return [row["concept"] for row in small if AT_EDGE not in signs_of(row, limits)]
 
@@ -92,14 +101,17 @@ def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any
         remark = "So it goes by their surroundings, which may differ where it is used."
     if (row.get("on_masks") or 0) >= limits.on_masks:
         outcome, remark = NOTE, "A tag would do that, but your masks mark it as a real cause."
+    elif tested["outcome"] != CONFIRMED:
+        outcome = INCONCLUSIVE
     elif is_shortcut:
         outcome = SHORTCUT
+    uses = "uses" if tested["outcome"] == CONFIRMED else "may use"
     figures = {key: value for key, value in row.items() if key != "concept"}
     figures |= {name: float(tested[name]) for name in tested.index if name.endswith("flips")}
     return Finding(
         "artefact",
         outcome,
-        f"The model uses {label}, which {description}. {remark} "
+        f"The model {uses} {label}, which {description}. {remark} "
         f"{wording.experiment_sentences(summary, concept)}",
         figures | {"signs": signs, "effect": float(tested["effect"])},
         concept,
@@ -113,6 +125,7 @@ def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any
         subject=concept,
         name=label,
         test=effect,
+        is_near_limit=outcome == INCONCLUSIVE,
     )
 
 

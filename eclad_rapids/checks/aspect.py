@@ -130,7 +130,7 @@ class AspectJudge:
             INCONCLUSIVE: "An effect is neither shown nor ruled out.",
         }.get(outcome, "")
         if is_near_limit:
-            remark = f"{moves} near a limit to judge."
+            remark = f"{moves} near a limit, or rests on too few images, to judge."
         if effect.is_marked:
             marked = "the model finds" if task.is_spatial else "your masks mark"
             remark = f"That shows nothing, since what {marked} lies in the frame."
@@ -156,9 +156,18 @@ class AspectJudge:
 
 
 def _is_near(effect: Effect, limits: Limits) -> bool:
-    """Say whether an effect is real in both directions, and may be large enough for an alarm."""
-    is_real = all(each.is_real for each in effect.directions)
-    return is_real and not effect.is_marked and _possible_alarm(effect, limits) is not None
+    """Say whether an inconclusive test shows too much to pass.
+
+    Either its effect is real and may be large enough for an alarm, or it is large enough as
+    measured, and rests on too few images to be sure.
+    """
+    both = effect.directions
+    size, flips = min(each.effect.mean for each in both), max(each.flips.mean for each in both)
+    return not effect.is_marked and (
+        _alarm(effect, limits, size, flips, all(each.effect.low > 0 for each in both)) is not None
+        or (all(each.is_real for each in both) and _possible_alarm(effect, limits) is not None)
+        or any(each.is_real and each.flips.high >= limits.many_flips for each in both)
+    )
 
 
 def _figures(effect: Effect, name: str) -> dict[str, Any]:

@@ -14,6 +14,11 @@ def is_valid(direction: Direction, limits: Limits) -> bool:
     return direction.sham_flips.mean <= limits.max_sham_flips
 
 
+def seems_used(direction: Direction, limits: Limits) -> bool:
+    """Say whether an experiment would confirm a concept, if it were the only test."""
+    return is_valid(direction, limits) and direction.effect.low > limits.smallest_effect
+
+
 def concept_outcome(effect: Effect, limits: Limits) -> tuple[str, str]:
     """Return the outcome, and for an inconclusive one a sentence that says why."""
     smallest, both = limits.smallest_effect, effect.directions
@@ -23,7 +28,7 @@ def concept_outcome(effect: Effect, limits: Limits) -> tuple[str, str]:
 
     if effect.units < limits.min_units:
         return INCONCLUSIVE, f"A verdict needs at least {limits.min_units} independent pairs."
-    if any(is_valid(each, limits) and each.is_real and each.effect.low > smallest for each in both):
+    if any(each.is_real and seems_used(each, limits) for each in both):
         return CONFIRMED, ""
     if all(
         is_negligible(each.raw_effect) or (is_valid(each, limits) and is_negligible(each.effect))

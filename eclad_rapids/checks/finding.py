@@ -9,7 +9,6 @@ from typing import Any
 from eclad_rapids.errors import some_of
 from eclad_rapids.experiments.effects import Effect
 from eclad_rapids.models.tasks import Task
-from eclad_rapids.runs.review import EXPECTED
 
 SHORTCUT, DOUBT, NONE_FOUND, NOTE, INCONCLUSIVE, UNTESTED = OUTCOMES = (
     "shortcut",
@@ -39,7 +38,7 @@ class Finding:
     name: str = ""  # of its cause, in a few words
     test: Effect | None = None  # that it rests on, or the worst of several
     n_tests: int = 1  # that it sums up
-    is_near_limit: bool = False  # whether it is inconclusive, although its effect is real
+    is_near_limit: bool = False  # whether it is inconclusive, but shows too much to pass
     topic: str | None = None  # of its pictures in an older audit, if that is not its kind
     judgement: str | None = None  # from a review
     by: str | None = None  # who made it
@@ -49,22 +48,18 @@ class Finding:
     def is_alarm(self) -> bool:
         return self.outcome in (SHORTCUT, DOUBT)
 
-    @property
-    def is_expected(self) -> bool:
-        return self.judgement == EXPECTED
-
     def as_check(self) -> dict[str, Any]:
         """Return the entry that `Audit.checks` describes."""
         names = ("kind", "outcome", "concept", "figures", "text", "judgement", "by")
         return {name: getattr(self, name) for name in names} | {"classes": list(self.classes)}
 
 
-def cause_id(kind: str, class_name: str) -> str:
-    """Return the id of one class's finding, such as `colour:rust`.
+def cause_id(kind: str, name: str) -> str:
+    """Return the id of the finding on one class or column, such as `colour:rust`.
 
     What would end an item of a flag's list is written as in a URL.
     """
-    return f"{kind}:" + re.sub(r"[%,=]|\s", lambda found: f"%{ord(found[0]):02X}", class_name)
+    return f"{kind}:" + re.sub(r"[%,=]|\s", lambda found: f"%{ord(found[0]):02X}", name)
 
 
 def remedies(task: Task, subject: int | str, in_the_data: str) -> str:

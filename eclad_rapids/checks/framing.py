@@ -44,6 +44,7 @@ def framing_check(kind: str, *, revision: int, change: str) -> Check:
         flips, sham_flips = changed.raw_flips.mean, changed.sham_flips.mean
         figures = {"images": effect.pairs, "flips": flips, "sham_flips": sham_flips}
         remark = " Whether that is too many cannot be told." if outcome == INCONCLUSIVE else ""
+        shown = changed.flips.high if changed.flips_are_real else changed.flips.mean
         return Finding(
             kind,
             outcome,
@@ -56,9 +57,7 @@ def framing_check(kind: str, *, revision: int, change: str) -> Check:
             subject=measured.subject(kind, classes),
             name=f"a little {kind}",
             test=effect,
-            is_near_limit=outcome == INCONCLUSIVE
-            and changed.flips_are_real
-            and changed.flips.high >= limits.min_flips,
+            is_near_limit=outcome == INCONCLUSIVE and shown >= limits.min_flips,
         )
 
     def judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:

@@ -11,6 +11,7 @@ from eclad_rapids.checks.finding import (
     NOTE,
     UNTESTED,
     Finding,
+    cause_id,
     quoted,
 )
 from eclad_rapids.experiments.limits import Limits
@@ -62,7 +63,7 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
             next_step=f"Test the model on images whose classes do not differ in {name}.",
             weight=gain / 2,
             classes=(row["class"], *others),
-            subject=row["property"],
+            subject=row["property"] if row["column"] is None else cause_id("column", row["column"]),
             name=name,
         )
     if harmless:

@@ -12,6 +12,7 @@ from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.experiments.edit import MASKS
 from eclad_rapids.experiments.effects import Test
 from eclad_rapids.runs.summary import HANDFUL
+from eclad_rapids.verdicts.stored import has_trials
 
 BETTER, WORSE = "better", "worse"
 
@@ -66,7 +67,9 @@ def _raised(
             decides = finding.outcome == SHORTCUT and other.outcome != SHORTCUT
             is_clear = bool(changed.intersection(members)) or (is_new and decides)
         else:
-            counterparts = [each for each in other._verdict.findings if _is_like(each, finding)]
+            counterparts = [
+                each for each in other._verdict.findings if _is_like(each, finding, other)
+            ]
             counterpart = max(counterparts, key=_level, default=None)
             # Only the finding about masks is left out by an audit that has made its test.
             has_passed = finding.kind == "outside-masks" and other.shortcuts is not None
@@ -75,10 +78,15 @@ def _raised(
             yield finding, counterpart, is_clear
 
 
-def _is_like(finding: Finding, other: Finding) -> bool:
-    """Say whether two findings are of one kind, and about a class that they share if about any."""
-    shares = not (finding.classes and other.classes) or {*finding.classes} & {*other.classes}
-    return finding.kind == other.kind and bool(shares)
+def _is_like(own: Finding, finding: Finding, audit: Audit) -> bool:
+    """Say whether an audit's own finding answers for another audit's.
+
+    Both must be of one kind and share a class. An audit without trials reports only the worst one.
+    """
+    is_by_class = own.classes and finding.classes and has_trials(audit._details)
+    return own.kind == finding.kind and not (
+        is_by_class and {*own.classes}.isdisjoint(finding.classes)
+    )
 
 
 def _differ_clearly(finding: Finding, audit: Audit, other: Finding) -> bool:

@@ -14,6 +14,7 @@ from eclad_rapids.backend import precision
 from eclad_rapids.errors import RunError, some_of
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Journal, Record
+from eclad_rapids.store.locks import require_locks_held
 
 Task = Callable[..., Any]
 
@@ -62,6 +63,7 @@ class Session(ABC):
         pending: deque[Any] = deque()
         try:
             for slot, args in calls:
+                require_locks_held()
                 pending.append(self.submit(slot, task, *args))
                 if len(pending) >= self.window:
                     yield self.result(pending.popleft())

@@ -25,5 +25,5 @@ class Stopwatch:
         finally:
             self.seconds[name] = round(self.seconds.get(name, 0) + time.perf_counter() - start, 3)
             if self._store is not None:
-                with suppress(OSError):  # A full disk must not hide an error that the stage raised.
+                with suppress(OSError):  # A full disk must not hide the stage's own error.
                     self._store.update(seconds=self.seconds)

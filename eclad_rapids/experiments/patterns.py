@@ -11,6 +11,7 @@ from eclad_rapids.backend.constants import blurred
 
 _DETAIL = 1 / 24  # the width of the blur whose residue is the detail, as a share of the side
 _CHANCE = 2.5  # A difference fades out below this many times its variance.
+_VALUES_AT_ONCE = 2**24
 _FAINTEST = 1e-3  # in grey levels: any less is no pattern
 
 
@@ -22,10 +23,16 @@ def difference(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     sigma = _DETAIL * max(first.shape[1:3])
     means, variances = [], []
     for images in (first, second):
-        planes = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
-        detail = planes - blurred(planes, sigma)
-        means.append(detail.mean(dim=0))
-        variances.append((detail - means[-1]).square_().mean(dim=0) / (len(detail) - 1))
+        parts = images.split(max(1, _VALUES_AT_ONCE // images[0].numel()))
+        total = squares = images.new_zeros((), dtype=torch.float32)
+        for part in parts:
+            planes = part.permute(0, 3, 1, 2).to(
+                torch.float32, memory_format=torch.contiguous_format
+            )
+            detail = planes - blurred(planes, sigma)
+            total, squares = total + detail.sum(dim=0), squares + detail.square_().sum(dim=0)
+        means.append(total / len(images))
+        variances.append((squares / len(images) - means[-1] ** 2).clamp(min=0) / (len(images) - 1))
     change = means[0] - means[1]
     both = torch.stack([change**2, variances[0] + variances[1]]).mean(dim=1)
     signal, noise = functional.avg_pool2d(functional.pad(both, (1, 1, 1, 1), "replicate"), 3, 1)

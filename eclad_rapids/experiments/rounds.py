@@ -21,6 +21,7 @@ from eclad_rapids.experiments.worker import ExperimentWorker
 PairTask = Callable[[ExperimentWorker, pd.DataFrame], Record]
 
 _MIN_PAIRS_PER_TASK, _BATCHES_PER_TASK = 128, 4
+_PIXELS_PER_TASK = 2**25  # in one image of each pair, which bounds the tasks of large images
 
 
 def _run_and_record(
@@ -90,8 +91,8 @@ class Experiments:
 
     def _tasks(self, tables: Sequence[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         """Join whole tests into tasks. Those of one class follow each other, and share images."""
-        size, waiting = max(_MIN_PAIRS_PER_TASK, _BATCHES_PER_TASK * self.batch_size), []
-        count = 0
+        size = max(_MIN_PAIRS_PER_TASK, _BATCHES_PER_TASK * self.batch_size)
+        size, count, waiting = min(size, _PIXELS_PER_TASK // self.draw.run.plan.n_pixels), 0, []
         for table in tables:
             waiting.append(table)
             if (count := count + len(table)) >= size or table is tables[-1]:

@@ -6,6 +6,7 @@ import torch
 from scipy import ndimage
 
 from eclad_rapids.backend.constants import blurred
+from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.experiments.frame import frame_mask
 from eclad_rapids.experiments.partners import small_masks
@@ -23,7 +24,11 @@ def measure_signs(worker: ExperimentWorker, pairs: pd.DataFrame) -> Record:
 
     def measure() -> dict[str, torch.Tensor]:
         here = worker.upload(masks)
-        matches = likeness(own, here, torch.stack([own.roll(1, dims=0), others]))
+        both, parts = (
+            torch.stack([own.roll(1, dims=0), others]),
+            slices(len(own), worker.batching.batch_size),
+        )
+        matches = torch.cat([likeness(own[p], here[p], both[:, p]) for p in parts], dim=1)
         return {"likeness": matches, "same_place": same_place(small_masks(here))}
 
     found = worker.device.download(worker.batching.retrying(measure))

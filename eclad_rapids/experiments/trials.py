@@ -194,7 +194,9 @@ class _Sample:
         gains, losses = (_means(each, self._tests) for each in (first & ~second, second & ~first))
         chances = (USUAL_CHANCE, self._chance)
         bounds = [difference_bounds(gains, losses, self._pairs, each) for each in chances]
-        is_real = difference_bounds(gains, losses, self._units, self._chance)[0] > 0
+        by_unit = (_means(each, self._cell_of_pair) for each in (first & ~second, second & ~first))
+        ahead, behind = (_means(each, self._test_of_cell) for each in by_unit)
+        is_real = difference_bounds(ahead, behind, self._units, self._chance)[0] > 0
         return self._narrowed(gains - losses, bounds), is_real.tolist()
 
     def _narrowed(self, mean: np.ndarray, bounds: list[tuple[Any, Any]]) -> list[Estimate]:

@@ -1,6 +1,6 @@
 """Choosing what a repair removes: concepts, and aspects of the whole image."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from eclad_rapids._progress import log
@@ -53,13 +53,20 @@ def choose_causes(
             f"Nothing in {run.path} that a repair can remove is a shortcut or is marked as "
             "unexpected. Name what to remove, as in --remove 3,frame."
         )
-    causes: dict[int | str, Cause] = {}
+    causes: dict[tuple[int | str, int], Cause] = {}
     for subject in subjects:
         cause = _cause(run, audit, subject, subject in named)
-        # Of an aspect that is flagged for several classes, the worst comes first and is enough.
-        if subject in named or all(each.subject != cause.subject for each in causes.values()):
-            causes.setdefault(subject, cause)
+        causes.setdefault((cause.subject, cause.cued_class), cause)
+    _warn_of_expected_classes(run, causes.values())
     return sorted(causes.values(), key=lambda cause: not cause.is_concept)
+
+
+def _warn_of_expected_classes(run: StoredRun, causes: Iterable[Cause]) -> None:
+    kinds = {cause.subject for cause in causes}
+    for subject, entry in run.review.findings.items():
+        if entry.judgement == EXPECTED and subject not in kinds and _kind(subject) in kinds:
+            message = "The repair evens out the %s in all classes, though %s marked %s as expected."
+            log.warning(message, _kind(subject), entry.by, subject)
 
 
 def _kind(subject: str) -> str:
@@ -67,7 +74,7 @@ def _kind(subject: str) -> str:
 
 
 def _named(run: StoredRun, given: int | str) -> int | str:
-    ids = finding_ids(run.plan)
+    ids = finding_ids(run)
     aspects = [each for each in ids if _kind(each) in _ASPECTS]
     if given in ids and given not in aspects:
         raise InputError(f"No edit of the images can remove {given!r}. {_REMOVABLE}")

@@ -182,7 +182,10 @@ def _fresh_shortcut(answers: Answers, check: Audit, overlap: Overlap) -> Iterato
     shortcuts = [each for each in check._verdict.findings if each.outcome == SHORTCUT]
     for finding in shortcuts:
         verdict = f"A fresh check finds a shortcut in the new model: {finding.cause}."
-        if finding.concept in survivors or finding.kind in (cause.subject for cause in causes):
+        removed = {
+            answers.plan.class_names[c.cued_class] for c in causes if c.subject == finding.kind
+        }
+        if finding.concept in survivors or removed.intersection(finding.classes):
             yield Conclusion(STILL_RELIES, verdict, TRAIN_MORE)
         else:
             next_step = (

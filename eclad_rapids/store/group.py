@@ -19,6 +19,7 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 from eclad_rapids._checksums import CHECKSUM_BYTES, CHECKSUM_OF_WHOLE, is_intact
 from eclad_rapids._files import flush_folder, flush_to_disk
 from eclad_rapids.errors import EcladError, StoreError, first_line
+from eclad_rapids.store.locks import require_locks_held
 from eclad_rapids.store.plain_chunks import map_plain_chunk, read_plain_chunk, write_plain_chunk
 
 FORMAT = "eclad-rapids"
@@ -200,6 +201,7 @@ class Store:
 
     def update(self, **attributes: Any) -> None:
         """Set attributes, and flush them to the disk."""
+        require_locks_held()
         self._group.update_attributes(json.loads(json.dumps(attributes, allow_nan=False)))
         self.attributes = dict(self._group.attrs)
         flush_to_disk(self.path / "zarr.json")

@@ -1,10 +1,10 @@
 """One writer at a time for each store, also where the file system has no locks."""
 
-import _thread
 import errno
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from filelock import FileLock, SoftFileLease, Timeout
@@ -14,6 +14,7 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, StoreError
 
 _LEASE_SECONDS = 60
+_held: ContextVar[tuple[tuple[Path, threading.Event], ...]] = ContextVar("locks", default=())
 
 
 def hidden_sibling(out: Path, role: str) -> Path:
@@ -23,15 +24,9 @@ def hidden_sibling(out: Path, role: str) -> Path:
 @contextmanager
 def locked(out: Path, *, can_move: bool = True) -> Iterator[None]:
     """Hold a store's lock. `can_move` says that the user could write somewhere else instead."""
-    is_lost, is_main = threading.Event(), threading.current_thread() is threading.main_thread()
-
-    def stop(_loss: object) -> None:
-        is_lost.set()
-        if is_main:
-            _thread.interrupt_main()  # Every command stops cleanly on Ctrl-C.
-
+    is_lost = threading.Event()
     try:
-        lock = acquire_lock(hidden_sibling(out, "lock"), stop)
+        lock = acquire_lock(hidden_sibling(out, "lock"), lambda _loss: is_lost.set())
     except Timeout as error:
         remedy = "Wait for it to end, or choose another --out" if can_move else "Wait for it to end"
         raise StoreError(f"Another process is writing {out}. {remedy}.") from error
@@ -40,17 +35,23 @@ def locked(out: Path, *, can_move: bool = True) -> Iterator[None]:
             raise
         remedy = "Choose another --out" if can_move else "Copy the store to a folder of your own"
         raise InputError(f"Cannot write in {out.parent}: {error.strerror}. {remedy}.") from error
+    token = _held.set((*_held.get(), (out, is_lost)))
     try:
         with lock:
             yield
-    except KeyboardInterrupt:
-        if not is_lost.is_set():
-            raise
-    if is_lost.is_set():
-        raise StoreError(
-            f"This process has lost its lock on {out}, as happens if it stalls for a minute and "
-            "another takes over. Wait for that one to end, and run the same command again."
-        )
+            require_locks_held()
+    finally:
+        _held.reset(token)
+
+
+def require_locks_held() -> None:
+    """Stop a writer that has lost a lock. It calls this between tasks, and before it commits."""
+    for out, is_lost in _held.get():
+        if is_lost.is_set():
+            raise StoreError(
+                f"This process has lost its lock on {out}, as happens if it stalls for a minute "
+                "and another takes over. Wait for that one to end, and run the same command again."
+            )
 
 
 def acquire_lock(path: Path, on_loss: Callable[[object], None] | None = None) -> ExitStack:

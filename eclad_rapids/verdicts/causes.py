@@ -64,8 +64,7 @@ def classes_of(
             continue
         if finding.test is not None and (has_trials or len(finding.classes) == len(outcomes)):
             tested.update(finding.classes)
-        is_expected = finding.is_near_limit and finding.is_expected
-        if finding.outcome in CLASS_OUTCOMES and not is_expected:
+        if finding.outcome in CLASS_OUTCOMES:
             for name in finding.classes:
                 outcomes[name].add(finding.outcome)
     ids: dict[str, list[str]] = {name: [] for name in outcomes}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from eclad_rapids.checks.finding import DOUBT, NOTE, SHORTCUT, Finding, cause_id
-from eclad_rapids.experiments.edit import CONCEPT
+from eclad_rapids.experiments.edit import CONCEPT, MASKS
 from eclad_rapids.experiments.effects import Effect, Test
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.outcomes import CONFIRMED, UNTESTED, WITHOUT_EFFECT
@@ -38,9 +38,9 @@ def _judged(finding: Finding, review: Review) -> Finding:
         return finding
     judged = replace(finding, judgement=entry.judgement, by=entry.by)
     text = f"{finding.text} {entry.by} marked this as {entry.judgement}"
-    if entry.judgement == EXPECTED and finding.is_alarm:
+    if entry.judgement == EXPECTED and (finding.is_alarm or finding.is_near_limit):
         text += ", so it does not count against the model."
-        return replace(judged, outcome=NOTE, text=text, is_set_aside=True)
+        return replace(judged, outcome=NOTE, text=text, is_set_aside=True, is_near_limit=False)
     # An opinion does not make a weak experiment a strong one, so the outcome stays.
     return replace(judged, text=f"{text}.")
 
@@ -50,8 +50,10 @@ def _entry_for(finding: Finding, review: Review) -> Entry:
     if not isinstance(finding.subject, str):
         return Entry() if finding.subject is None else review.entry(finding.subject)
     kind = finding.subject.partition(":")[0]
-    own = [cause_id(kind, name) for name in finding.classes if finding.n_tests == 1]
-    entries = map(review.entry, [*own, kind])
+    # One exchange can test two opposite classes, and then the id of either will do.
+    is_exchange = finding.test is not None and finding.n_tests == 1 and kind != MASKS
+    either = [cause_id(kind, name) for name in finding.classes if is_exchange]
+    entries = map(review.entry, [finding.subject, *either, kind])
     entry = next((each for each in entries if each.judgement), Entry())
     if finding.kind == "outside-masks" and not entry.judgement:
         carriers = [review.entry(concept) for concept in finding.figures["concepts"]]

@@ -134,7 +134,7 @@ def _apply_file(draft: Draft, file: ReviewFile, reviewer: str) -> None:
 
 
 def _apply_flags(draft: Draft, options: ReviewOptions, reviewer: str, run: StoredRun) -> None:
-    n_concepts, ids = run.n_concepts, finding_ids(run.plan)
+    n_concepts, ids = run.n_concepts, finding_ids(run)
 
     def subjects(given: Any) -> list[int | str]:
         return [subject_named(each, draft.review, n_concepts, ids) for each in as_list(given)]

@@ -78,7 +78,7 @@ def _entries(document: dict[str, Any], run: StoredRun) -> Iterator[_Change]:
     for group, known in _FIELDS.items():
         entries = _object(document.get(group, {}), group)
         if group == "findings":
-            _require_known(entries, finding_ids(run.plan), "finding")
+            _require_known(entries, finding_ids(run), "finding")
         if group == "images":
             _require_known(entries, run.store.read("image_name").tolist(), "image")
         for key, entry in entries.items():

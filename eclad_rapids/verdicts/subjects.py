@@ -3,13 +3,15 @@
 from eclad_rapids.checks.finding import cause_id
 from eclad_rapids.checks.registry import CHECKS
 from eclad_rapids.experiments.edit import MASKS
-from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.store.columns import read_columns
 
 KINDS = tuple(kind for check in CHECKS for kind in check.subjects)
 """Each of these stands for the findings of its kind in all classes."""
 
 
-def finding_ids(plan: Plan) -> list[str]:
-    """List the `KINDS`, and then each class's id for the kinds that test it on its own."""
+def finding_ids(run: StoredRun) -> list[str]:
+    """List the `KINDS`, and then the ids of the findings on one class or on one column."""
     by_class = [check.kind for check in CHECKS if check.edits or check.kind == MASKS]
-    return [*KINDS, *(cause_id(kind, name) for kind in by_class for name in plan.class_names)]
+    classes = (cause_id(kind, name) for kind in by_class for name in run.plan.class_names)
+    return [*KINDS, *classes, *(cause_id("column", title) for title in read_columns(run.store))]

@@ -108,13 +108,9 @@ def _findings_of(check: Check, measured: Measurements, limits: Limits) -> Iterat
         yield Finding(check.kind, UNTESTED, check.if_unmet)
 
 
-def _is_undecided(finding: Finding) -> bool:
-    return finding.is_near_limit and not finding.is_expected
-
-
 def _rank(finding: Finding) -> tuple[float, float]:
     """Rank a finding by its outcome, and then by its weight. Harmless ones keep their order."""
-    if _is_undecided(finding):
+    if finding.is_near_limit:
         return OUTCOMES.index(DOUBT) + 0.5, -finding.weight
     return OUTCOMES.index(finding.outcome), -finding.weight if finding.is_alarm else 0
 
@@ -126,8 +122,8 @@ def _conclusion(findings: list[Finding], caveat: str) -> tuple[str, str, str]:
         return SHORTCUT, f"The model probably relies on a shortcut: {first.cause}.", first.next_step
     if first.outcome == DOUBT:
         return DOUBT, f"There are reasons for doubt: {first.cause}.", first.next_step
-    if _is_undecided(first):  # A real effect of an unknown size is no pass.
-        headline = f"There are reasons for doubt: the test of {first.name} is too near a limit."
+    if first.is_near_limit:  # An effect that may reach its limit is no pass.
+        headline = f"There are reasons for doubt: the test of {first.name} cannot clear the model."
         return DOUBT, headline, "Look at its pictures, or check again with more images."
     if not caveat and (n_open := sum(each.outcome == INCONCLUSIVE for each in findings)):
         caveat = f", but {n_open} of them proved inconclusive"
