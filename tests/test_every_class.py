@@ -16,6 +16,8 @@ from benchmarks.many_classes import ManyClasses
 from benchmarks.near_limits import CASES
 from eclad_rapids import InputError
 from eclad_rapids.checks.finding import cause_id
+from eclad_rapids.experiments.draw import Draw
+from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.repairs.causes import choose_causes
@@ -216,3 +218,14 @@ def test_a_new_shortcut_in_any_class_is_worse_than_an_audit_without_trials(tmp_p
     changes = eclad.compare(tmp_path / "casts.zarr", new.run, out=tmp_path / "compared").findings
     colour = changes[changes["kind"] == "colour"]
     assert len(colour) >= 2 and set(colour["change"]) == {"worse"}
+
+
+def test_a_pattern_is_never_tried_on_the_images_that_it_came_from(cast_store):
+    audit = eclad.read_audit(cast_store)
+    everything = np.arange(30)
+    draw = Draw(audit._run, everything, everything, Limits(), only=False)
+    pairs = audit.trials[audit.trials["edit"] == "pattern"]
+    assert pairs.groupby("target")["image"].nunique().tolist() == [10] * 3
+    for pair in pairs.itertuples():
+        source = np.concatenate(draw.pattern_images(pair.target, pair.turn))
+        assert len(source) == 10 and not np.isin([pair.image, pair.donor], source).any()

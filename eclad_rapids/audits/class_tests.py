@@ -9,7 +9,7 @@ from eclad_rapids.audits.pictures import finding_pictures
 from eclad_rapids.audits.session import AuditSession, Measured
 from eclad_rapids.checks.check import Check, Measurements
 from eclad_rapids.experiments.draw import Draw, Schedule, Sides
-from eclad_rapids.experiments.edit import FRAME, own_sham
+from eclad_rapids.experiments.edit import FRAME, PATTERN, own_sham
 from eclad_rapids.experiments.effects import Test
 from eclad_rapids.experiments.frame import frame_mask
 from eclad_rapids.experiments.worker import ExperimentWorker
@@ -35,6 +35,8 @@ def try_classes(session: AuditSession, checks: Sequence[Check], roaming: Sequenc
                 schedules[key, target] = _with_clear_frames(
                     draw, target, exchanged[target], in_frame
                 )
+            elif target in exchanged and key == PATTERN:
+                schedules[key, target] = draw.pattern_exchanges(target, exchanged[target])
             elif target in exchanged:
                 schedules[key, target] = draw.exchanges(key, target, exchanged[target])
     experiments.run(

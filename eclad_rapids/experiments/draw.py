@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids.execution.kept_images import drawing_order
+from eclad_rapids.experiments.edit import PATTERN
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.trials import pair_table
 from eclad_rapids.runs.answers import UNCLEAR
@@ -80,9 +81,9 @@ class Draw:
         fewest = self.limits.min_units
         return len(np.unique(self.units[sides.own])) >= fewest and len(sides.others) >= fewest
 
-    def pattern_images(self, target: int) -> Sides:
-        """Return the images from which a class's fixed pattern is taken."""
-        sides = self.sides(target)
+    def pattern_images(self, target: int, turn: int) -> Sides:
+        """Return the images from which a class's fixed pattern is taken, for the pair at a turn."""
+        sides = _half(self.sides(target), turn + 1)
         wanted = np.clip(_FOR_ALL_PATTERNS // self.run.plan.n_classes, *_PATTERN_IMAGES)
         count = min(wanted, *map(len, sides))
         return Sides(sides.own[:count], sides.others[:count])
@@ -126,6 +127,21 @@ class Draw:
         length = min(self.length(len(own)), len(own) * len(others))
         return Schedule(min(len(own), len(others)), length, pairs)
 
+    def pattern_exchanges(self, target: int, sides: Sides) -> Schedule:
+        """Pair within two halves of the images in turn. Each gets its pattern from the other.
+
+        The images that a pattern came from differ in it even if it is noise, and no sham would.
+        """
+        halves = [self.exchanges(PATTERN, target, _half(sides, half)) for half in range(2)]
+
+        def pairs(turns: np.ndarray) -> pd.DataFrame:
+            parts = (turns[turns % 2 == half] for half in range(2))
+            both = zip(halves, parts, strict=True)
+            return pd.concat(half.pairs(own // 2).assign(turn=own) for half, own in both)
+
+        length = min(self.limits.max_pairs, 2 * halves[1].length + len(sides.own) % 2)
+        return Schedule(min(map(len, sides)), length, pairs)
+
     def _alike(
         self, output: int, side: np.ndarray, images: np.ndarray, laps: np.ndarray
     ) -> np.ndarray:
@@ -162,6 +178,10 @@ class Draw:
             )
 
         return Schedule(len(order), self.length(len(order)), pairs)
+
+
+def _half(sides: Sides, turn: int) -> Sides:
+    return Sides(*(images[turn % 2 :: 2] for images in sides))
 
 
 def _repeats(*keys: np.ndarray) -> np.ndarray:

@@ -123,9 +123,9 @@ class ExperimentWorker(RunWorker):
     def places(self, pairs: pd.DataFrame) -> Callable[[slice], torch.Tensor] | None:
         """Prepare the `where` of one edit's pairs. Return a function that gives some rows of it."""
         if (edit := pairs["edit"].iloc[0]) == PATTERN:
-            targets = pairs["target"].tolist()
-            found = {target: self._pattern(target) for target in set(targets)}
-            return lambda rows: torch.stack([found[target] for target in targets[rows]])
+            keys = list(zip(pairs["target"], pairs["turn"] % 2, strict=True))
+            found = {key: self._pattern(*key) for key in set(keys)}
+            return lambda rows: torch.stack([found[key] for key in keys[rows]])
         if edit not in REGION_EDITS:
             return None
         masks = self._pair_masks(pairs)
@@ -133,13 +133,15 @@ class ExperimentWorker(RunWorker):
         values = constant(torch.tensor, self.device.torch, (1, 2, 4)).byte()[:, None, None]
         return lambda rows: (self.upload(bits[rows]) & values) > 0
 
-    def _pattern(self, target: int) -> torch.Tensor:
-        if (pattern := self._kept.get((PATTERN, target))) is not None:
+    def _pattern(self, target: int, half: int) -> torch.Tensor:
+        if (pattern := self._kept.get((PATTERN, target, half))) is not None:
             return pattern
-        sides = list(map(self.pixels, self.draw.pattern_images(target)))
+        sides = list(map(self.pixels, self.draw.pattern_images(target, half)))
         pattern = self.batching.retrying(lambda: patterns.difference(*sides))
         with self.device.computing():
-            return self._kept.keep((PATTERN, target), patterns.of_length_one(pattern), self.device)
+            return self._kept.keep(
+                (PATTERN, target, half), patterns.of_length_one(pattern), self.device
+            )
 
     def _pair_masks(self, pairs: pd.DataFrame) -> np.ndarray:
         """Return each pair's three (y, x) masks: its region, that moved at random, and what stays.
