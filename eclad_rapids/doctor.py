@@ -171,6 +171,7 @@ def _self_test() -> tuple[bool, str, dict[str, dict[str, Any]]]:
                     out=out,
                     n_concepts=_CONCEPTS,
                     precision=precision,
+                    descriptors="store",
                     device=device,
                     workers=0,
                 )

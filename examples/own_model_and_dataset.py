@@ -30,7 +30,13 @@ def main() -> None:
         optimizer.step()
 
     run = eclad.extract(
-        model, dataset, out="stores/stripes.zarr", layers=["1", "3"], n_concepts=4, overwrite=True
+        model,
+        dataset,
+        out="stores/stripes.zarr",
+        layers=["1", "3"],
+        n_concepts=4,
+        descriptors="store",
+        overwrite=True,
     )
     print(run.concepts[["importance", "evidence_for", "area[0]", "area[1]"]])
 

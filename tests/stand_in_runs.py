@@ -38,8 +38,10 @@ def traffic(command, data, out, **options):
     with eclad_on_stand_in() as counts, patch.dict(budget._SIZES, cuda=budget._SIZES["cpu"]):
         getattr(eclad, command)(Reader("blue"), data, out=out, **ON_GPU | options)
     attributes = eclad.open_run(out).attributes
-    # The number of k-means steps depends on the sample, which is bounded.
-    waits = sum(n for place, n in counts.syncs.items() if not place.startswith("clustering/"))
+    # The number of k-means steps depends on the sample, which is bounded. The model's own
+    # waits are no part of the pipeline.
+    others = ("clustering/", "tests/")
+    waits = sum(n for place, n in counts.syncs.items() if not place.startswith(others))
     return *counts.totals()[:2], waits, math.ceil(attributes["n_images"] / attributes["block_size"])
 
 

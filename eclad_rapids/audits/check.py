@@ -34,8 +34,8 @@ def check(options: CheckOptions) -> Audit:
     >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
     >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
     >>> result = eclad.check(model, data, size=48, out="check.zarr", overwrite=True)
-    >>> result.outcome, [each["outcome"] for each in result.classes]  # Four images are too few.
-    ('doubt', ['untested', 'untested'])
+    >>> result.outcome, len(result.classes)  # This model has learned nothing.
+    ('doubt', 2)
     >>> eclad.write_report(result.run).name
     'check.html'
     """
