@@ -53,7 +53,8 @@ def test_the_command_gives_a_table_and_json(tmp_path, monkeypatch, capsys):
         assert f"{ratio:.2f}" in table
     assert (speed["precision"], speed["fallbacks"]) == ("fp32", 0)
     stages = [time for name, time in speed.items() if name.startswith("seconds_in_")]
-    assert len(stages) == 6 and sum(stages) < speed["seconds"]
+    assert "seconds_in_twins" in speed
+    assert len(stages) == 7 and sum(stages) < speed["seconds"]
     assert len(profile["percent_in_steps"]) == 6 and min(profile["percent_in_steps"].values()) > 0
     assert profile["percent_in_operators"]["convolutions"] > 0
 

@@ -10,7 +10,7 @@ import timm
 import torch
 from distributed import Client, LocalCluster
 
-from eclad_rapids import RunError
+from eclad_rapids import RunError, doctor
 from eclad_rapids.backend import rapids
 from eclad_rapids.backend.device import open_device
 from eclad_rapids.execution.cluster import cluster_options
@@ -166,6 +166,7 @@ def test_doctor_shows_how_far_each_precision_is_from_the_cpu(gpu, is_real, monke
     if not is_real:
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "simulated")
+        monkeypatch.setattr(doctor, "default_workers", lambda _: 0)
     document = eclad_json("doctor")
     assert document["self_test"].startswith("Passed")
     assert list(document["precisions"]) == ["fp32", "tf32"]
