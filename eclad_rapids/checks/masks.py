@@ -157,10 +157,10 @@ def _test_finding(
             f" An image's own mask holds {percent(row['in_own_mask'])} of its evidence, and other "
             f"images' masks hold {percent(row['in_other_masks'])}."
         )
-    outcome, remark = _at_worst(row, effect, limits, is_fallback)
+    outcome, remark = _mask_outcome(row, effect, limits, "low", is_fallback)
     is_near_limit = False
     if measured.has_trials and outcome in (SHORTCUT, DOUBT):
-        outcome, remark = _at_best(row, effect, limits, is_fallback)
+        outcome, remark = _mask_outcome(row, effect, limits, "most", is_fallback)
         if is_near_limit := outcome not in (SHORTCUT, DOUBT):
             outcome, remark = INCONCLUSIVE, "That is too near a limit to judge."
     cause = _CAUSE if outcome == SHORTCUT else f"the masks of {names} do not explain the answers"
@@ -169,34 +169,21 @@ def _test_finding(
     return Finding(MASKS, outcome, text, row, is_near_limit=is_near_limit, **about)
 
 
-def _at_worst(
-    row: dict[str, Any], effect: Effect, limits: Limits, is_fallback: bool
-) -> tuple[str, str]:
-    """Judge by the ends of the intervals that speak against the model. A pass must hold there."""
-    taken = effect.take_out
-    values = (row.get("gain_low") or 0, taken.effect.low, 1 - taken.raw_flips.low)
-    return _mask_outcome(effect, limits, *values, is_fallback)
-
-
-def _at_best(
-    row: dict[str, Any], effect: Effect, limits: Limits, is_fallback: bool
-) -> tuple[str, str]:
-    """Judge by the ends that speak for the model. An alarm must hold there."""
-    taken = effect.take_out
-    values = (row.get("gain_most") or 0, taken.effect.most, 1 - taken.raw_flips.most)
-    return _mask_outcome(effect, limits, *values, is_fallback)
-
-
 def is_open(row: dict[str, Any], effect: Effect, limits: Limits) -> bool:
     """Say whether more pairs could change the outcome. `row` has the gain of the own masks."""
-    worst, best = (judge(row, effect, limits, False)[0] for judge in (_at_worst, _at_best))
+    worst, best = (_mask_outcome(row, effect, limits, end, False)[0] for end in ("low", "most"))
     return effect.units >= limits.min_units and worst in (SHORTCUT, DOUBT) and worst != best
 
 
 def _mask_outcome(
-    effect: Effect, limits: Limits, gain: float, size: float, survive: float, is_fallback: bool
+    row: dict[str, Any], effect: Effect, limits: Limits, end: str, is_fallback: bool
 ) -> tuple[str, str]:
-    """Return the outcome, and a sentence that explains it."""
+    """Return the outcome, and a sentence that explains it, at one end of the intervals.
+
+    A pass must hold at the end "low", which speaks against the model, and an alarm at "most".
+    """
+    gain, size = row.get(f"gain_{end}") or 0, getattr(effect.take_out.effect, end)
+    survive = 1 - getattr(effect.take_out.raw_flips, end)
     is_located, has_effect = gain > limits.min_mask_gain, size > limits.smallest_effect
     survives = survive >= limits.most_survive
     # A seam may look like the class, and so keep the answer, or change it wherever it is.
