@@ -52,10 +52,9 @@ def test_importing_cuml_leaves_cupys_allocator():
     assert output.splitlines()[-1] == b"True"
 
 
-@pytest.mark.parametrize("method", ["eclad", "evidence"])
-def test_one_gpu(extract, monkeypatch, tmp_path, method):
+def test_one_gpu(extract, monkeypatch, tmp_path):
     data = write_patches(tmp_path / "patches", per_class=30)
-    extract = partial(extract, data=data, method=method)
+    extract = partial(extract, data=data)
     rapids.import_cuml()
     from cuml.cluster import KMeans
 
