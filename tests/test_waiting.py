@@ -7,7 +7,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 from eclad_rapids import RunError
-from eclad_rapids.execution import cluster
+from eclad_rapids.execution import cluster, dask_session
 from eclad_rapids.execution.job import Job
 
 RELEASED, TRANSFERS = threading.Event(), []
@@ -16,8 +16,8 @@ RELEASED, TRANSFERS = threading.Event(), []
 @pytest.fixture
 def session(tmp_path, monkeypatch):
     for name in ("_POLL_SECONDS", "_GRACE_SECONDS", "_HUNG_SECONDS"):
-        monkeypatch.setattr(cluster, name, 0.2)
-    monkeypatch.setattr(cluster, "_HUNG_FACTOR", 2)
+        monkeypatch.setattr(dask_session, name, 0.2)
+    monkeypatch.setattr(dask_session, "_HUNG_FACTOR", 2)
     options = cluster.cluster_options("cpu", 1)
     with (
         LocalCluster(processes=False, protocol="tcp", **options) as workers,

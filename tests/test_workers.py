@@ -21,7 +21,7 @@ from distributed import Client, get_worker
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.backend import device, rapids
-from eclad_rapids.execution import cluster, pool_choice
+from eclad_rapids.execution import cluster, dask_session, pool_choice
 from eclad_rapids.methods.eclad import first_centroids, worker
 from tests.helpers import (
     MODEL_FILE,
@@ -227,7 +227,7 @@ def test_a_hang_of_cuml_dask_restarts_the_stuck_worker(extract, as_cuml_dask, mo
 
     as_cuml_dask(hang)
     monkeypatch.setattr(first_centroids, "_CUML_DASK_SECONDS", 1)
-    monkeypatch.setattr(cluster, "_GRACE_SECONDS", 2)
+    monkeypatch.setattr(dask_session, "_GRACE_SECONDS", 2)
     run = extract(workers=2)
     assert "cuml.dask failed (it gave no answer in 1 s)" in run.fallbacks[0]["message"]
     assert_same_result(run, extract())

@@ -21,7 +21,7 @@ from eclad_rapids.methods.eclad.worker import EcladWorker
 from eclad_rapids.pipeline.plan import Plan
 
 if TYPE_CHECKING:
-    from eclad_rapids.execution.cluster import DaskSession
+    from eclad_rapids.execution.dask_session import DaskSession
 
 _CUML_DASK_SECONDS = 180  # The fit takes seconds, but importing cuML on every worker is slow.
 _TRIED_CUML_DASK = "tried-cuml-dask"
