@@ -217,3 +217,15 @@ def test_an_aspect_moves_no_small_thing(tmp_path, aspect):
 
     assert (red_pixels(EDITS[aspect].give(flawed, sound)) >= 0.9 * red_pixels(flawed)).all()
     assert not red_pixels(EDITS[aspect].give(sound, flawed)).any()
+
+
+def test_grain_moves_but_the_edges_of_a_busy_image_stay():
+    generator = torch.Generator().manual_seed(0)
+    squares = torch.rand(2, 16, 16, 3, generator=generator).mul(255)
+    busy = squares.repeat_interleave(4, dim=1).repeat_interleave(4, dim=2)
+    assert (EDITS["grain"].give(busy, busy.flip(0)) - busy).std() < 2
+
+    plain = torch.full_like(busy, 128)
+    noisy = plain + 5 * torch.randn(plain.shape, generator=generator)
+    assert EDITS["grain"].give(plain, noisy).std() > 4
+    assert EDITS["grain"].give(noisy, plain).std() < 2.5

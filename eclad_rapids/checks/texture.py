@@ -6,7 +6,7 @@ CHECK = aspect_check(
     "texture",
     "texture",
     "grain",
-    revision=1,
+    revision=2,
     name="the fine texture (noise, sharpness and compression)",
     suspicion="That usually comes from the camera or the file, unless the classes are materials.",
 )

@@ -14,7 +14,9 @@ from eclad_rapids.backend.constants import constant
 _BLUR = 2  # pixels; the grain is what such a blur removes
 _TILE = 16  # pixels, which keeps JPEG's grid in step
 _MIDDLING = (0.3, 0.8)  # quantiles of the tiles' energy
-_STRONGEST, _BUSIEST = 0.9, 0.95  # the quantiles above which detail is a thing, and no grain
+# Detail is a thing, and no grain, if it is stronger than this or among the image's busiest.
+_STRONGEST = 16  # grey levels
+_BUSIEST = 0.95  # a quantile
 
 
 def grain(images: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
@@ -50,14 +52,10 @@ def _detail(planes: torch.Tensor) -> torch.Tensor:
 
 
 def _faint(detail: torch.Tensor) -> torch.Tensor:
-    """Clip the detail, and clear it where it is busiest."""
-
-    def quantile(values: torch.Tensor, share: float) -> torch.Tensor:
-        rank = math.ceil(share * values[0].numel())
-        return values.flatten(1).kthvalue(rank, dim=1).values[:, None, None, None]
-
-    limit = quantile(detail.abs(), _STRONGEST)
+    """Clear the detail where it is strong or busiest. A photograph's edges must stay in place."""
     squares = detail.square().mean(dim=1, keepdim=True)
     energy = functional.avg_pool2d(squares, 5, 1, 2, count_include_pad=False)
-    is_busy = functional.max_pool2d((energy > quantile(energy, _BUSIEST)).to(detail), 3, 1, 1)
-    return detail.clamp(-limit, limit) * (1 - is_busy)
+    rank = math.ceil(_BUSIEST * energy[0].numel())
+    limit = energy.flatten(1).kthvalue(rank, dim=1).values[:, None, None, None]
+    is_busy = functional.max_pool2d((energy > limit).to(detail), 3, 1, 1)
+    return detail * ((1 - is_busy) / (1 + (energy / _STRONGEST**2) ** 4))

@@ -14,7 +14,7 @@ from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.stored import SECTION, limits_of
 from eclad_rapids.verdicts.subjects import finding_ids
 
-# Each aspect's edits, the gentlest first. Exchanging the grain, say, hides much of an image.
+# Each aspect's edits, the gentlest first.
 _ASPECTS = {c.kind: c.edit_keys for c in CHECKS if isinstance(c.judge, AspectJudge)}
 _REMOVABLE = f"A repair removes concepts, and these aspects: {', '.join(_ASPECTS)}."
 
