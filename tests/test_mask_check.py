@@ -95,3 +95,13 @@ def test_masks_beside_the_data_can_be_ignored(tmp_path):
     (tmp_path / "masks").rename(tmp_path / "ground_truth")
     assert checked(tmp_path, masks=None).shortcuts is not None
     assert checked(tmp_path, masks=None, ignore_masks=True).shortcuts is None
+
+
+def test_images_that_are_paired_again_are_not_counted_as_more_images(tmp_path):
+    write_scenes(tmp_path, "sticker", per_class=10)
+    result = checked(tmp_path, "red or blue", margin=SIDE * 2)
+    (found,) = (check for check in result.checks if "survive" in check["figures"])
+    assert found["figures"]["pairs"] > 10
+    assert found["text"].startswith(f"In {found['figures']['pairs']} pairs with images of")
+    (cause,) = (cause for cause in result.causes if cause["checks"] == ["masks"])
+    assert cause["flips"] is None  # What lies outside the masks was never edited.

@@ -147,8 +147,9 @@ def _test_finding(
         )
         return Finding(MASKS, INCONCLUSIVE, text, row, **about)
     row = row | {"survive": 1 - row["take_out_flips"]}
+    counted = "images" if effect.pairs == effect.units else "pairs with images"
     text = (
-        f"In {row['pairs']} images of {names}, {percent(row['survive'])} of the answers survive "
+        f"In {effect.pairs} {counted} of {names}, {percent(row['survive'])} of the answers survive "
         f"when the marked region is taken out, against {percent(1 - row['take_out_sham_flips'])} "
         "when the same shape is taken out elsewhere."
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from eclad_rapids.checks import coverage
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, SHORTCUT, UNTESTED, Finding
+from eclad_rapids.experiments.edit import MASKS
 from eclad_rapids.runs.stored_run import StoredRun
 
 CLASS_OUTCOMES = (SHORTCUT, DOUBT, UNTESTED, INCONCLUSIVE, NONE_FOUND)
@@ -30,7 +31,8 @@ def _cause(run: StoredRun, cause_id: str, findings: list[Finding]) -> dict[str, 
         presence = run.merged.summary.presence[int(cause_id)]
         share = {run.plan.class_names[k]: float(presence[k]) for k in np.flatnonzero(presence)}
     figures: dict[str, float | None] = dict.fromkeys(("flips", "sham_flips", "effect"))
-    if test := next((each.test for each in findings if each.test is not None), None):
+    # The test of the masks edits the marked region, and its cause is whatever lies outside that.
+    if test := next((f.test for f in findings if f.test and f.test.edit != MASKS), None):
         strongest = test.strongest
         values = (strongest.raw_flips.mean, strongest.sham_flips.mean, strongest.effect.mean)
         figures = {n: None if np.isnan(v) else v for n, v in zip(figures, values, strict=True)}
