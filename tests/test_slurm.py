@@ -1,9 +1,12 @@
 """The job for several nodes, run with small scripts in place of Slurm's and dask's commands."""
 
 import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import pytest
 
@@ -15,14 +18,24 @@ def run_job(folder, job=JOB, **commands):
     for name, body in commands.items():
         (folder / name).write_text(f"#!/bin/sh\n{body}\n")
         (folder / name).chmod(0o755)
-    return subprocess.run(
-        ["bash", job, "my data", "weights", "store"],
-        cwd=folder,
-        env=os.environ | SLURM | {"PATH": f"{folder}:{os.environ['PATH']}"},
-        capture_output=True,
-        text=True,
-        timeout=180,
-    )
+    with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
+        process = subprocess.Popen(
+            ["bash", job, "my data", "weights", "store"],
+            cwd=folder,
+            env=os.environ | SLURM | {"PATH": f"{folder}:{os.environ['PATH']}"},
+            stdout=out,
+            stderr=err,
+            start_new_session=True,
+        )
+        try:
+            process.wait(180)
+        finally:
+            # Slurm kills what a job leaves, such as a worker that hangs while it shuts down.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        out.seek(0)
+        err.seek(0)
+        return subprocess.CompletedProcess(job, process.returncode, out.read(), err.read())
 
 
 def test_workers_get_the_jobs_cores_and_the_job_ends_with_eclads_status(tmp_path):
