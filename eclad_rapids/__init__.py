@@ -12,10 +12,10 @@ from eclad_rapids.errors import EcladError, InputError, RunError, StoreError
 if TYPE_CHECKING:
     from eclad_rapids.audits.audit import audit
     from eclad_rapids.audits.check import check
+    from eclad_rapids.audits.extract import extract
     from eclad_rapids.audits.results import Audit, read_audit
     from eclad_rapids.comparison.compare import compare
     from eclad_rapids.comparison.results import Comparison
-    from eclad_rapids.methods.extract import extract
     from eclad_rapids.models.loading import load_model
     from eclad_rapids.repairs.counterfactuals import Counterfactuals
     from eclad_rapids.repairs.repair import repair
@@ -55,7 +55,7 @@ _HOMES = {
     "check": "audits.check",
     "compare": "comparison.compare",
     "consistency": "scores.consistency",
-    "extract": "methods.extract",
+    "extract": "audits.extract",
     "fairness": "scores.fairness",
     "find": "runs.find_command",
     "load_model": "models.loading",

@@ -135,4 +135,5 @@ def read_csv(path: Path, text_columns: Iterable[str]) -> "pd.DataFrame":
         keep_default_na=False,
         na_values=[""],
     )
+    table = table.rename(columns=without_formula_guard)
     return table.map(lambda cell: without_formula_guard(cell) if isinstance(cell, str) else cell)

@@ -1,11 +1,16 @@
 """Numbers as text, for pages, sentences and terminals, and tables as JSON."""
 
 import math
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# A folder's name may hold single spaces, but neither starts nor ends with one.
+_FOLDERS = re.compile(r"(?<![^\s'\"“(=])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+(?: [^\s/\\]+)*[/\\])+")
 
 
 def percent(share: float) -> str:
@@ -51,3 +56,14 @@ def listed(phrases: Sequence[str]) -> str:
 def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
     """Return a table's rows for JSON, with None for what is undefined."""
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def without_folders(text: object) -> str:
+    """Cut each absolute path down to its last part, since paths name users and pages get sent."""
+    return _FOLDERS.sub("", str(text))
+
+
+def without_home(text: str) -> str:
+    """Write ~ for the user's home. Images' names hold it if they lie both inside and outside it."""
+    folders = Path.home().parts[1:]
+    return text.replace(f"{'/'.join(folders)}/", "~/") if len(folders) > 1 else text

@@ -39,6 +39,7 @@ class Stream(IntEnum):
     REPAIR_PROOF = 28
     REPAIR_CHECKED_IMAGES = 29
     REPAIR_SIDE_EFFECTS = 30
+    AUC_IMAGES = 31
 
 
 def random_generator(seed: int, stream: Stream, *positions: int) -> np.random.Generator:

@@ -47,7 +47,7 @@ class StoreError(InputError):
 
 
 class RunError(EcladError, RuntimeError):
-    """The input was fine, but the work could not finish. A command then exits with 1.
+    """The input was fine, but the work could not finish. A command then exits with 3.
 
     The usual causes are a full disk and lost workers. Calling again resumes the work.
 

@@ -121,6 +121,7 @@ def extract(tmp_path, patches):
     def run(model=None, data=patches, **options):
         defaults = {"out": next(stores), "size": SIZE, "n_concepts": 4, "device": "cpu"}
         defaults["precision"] = "fp32"  # A GPU's results are compared with the CPU's.
+        defaults["test_concepts"] = False
         if "scheduler" not in options:
             defaults["workers"] = 0
         return eclad.extract(tiny_net() if model is None else model, data, **defaults | options)
@@ -133,6 +134,7 @@ def red_run(tmp_path_factory, patches):
     """A run whose answer is known. Tests must not change it."""
     out = tmp_path_factory.mktemp("runs") / "red.zarr"
     options = {"size": SIZE, "n_concepts": 3, "layers": ["1", "2"], "device": "cpu"}
+    options["test_concepts"] = False
     return eclad.extract(red_detector(), patches, out=out, **options)
 
 

@@ -1,14 +1,11 @@
 """`audit`: run every check, and keep the results in the store."""
 
-import copy
-import hashlib
 import json
 import shutil
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,45 +16,48 @@ from eclad_rapids.audits.class_tests import try_classes
 from eclad_rapids.audits.concept_tests import removal, try_concepts
 from eclad_rapids.audits.data_checks import check_data
 from eclad_rapids.audits.mask_check import check_masks
+from eclad_rapids.audits.request import (
+    Details,
+    mask_options,
+    policy_for,
+    request_of,
+    standard_of,
+    with_options_of,
+)
 from eclad_rapids.audits.results import Audit
-from eclad_rapids.audits.session import Arrays, AuditSession, Measured
+from eclad_rapids.audits.session import (
+    Arrays,
+    AuditSession,
+    Measured,
+    Opened,
+    experimenting,
+    journal_folder,
+    journal_for,
+    usual_per_class,
+)
 from eclad_rapids.checks.artefact import roaming_concepts
 from eclad_rapids.checks.check import Check
 from eclad_rapids.checks.registry import CHECKS, own_edits
-from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Journal
 from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.execution.pools import Pool
 from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.experiments.edits import EDITS
-from eclad_rapids.experiments.expected_region import ExpectedRegion, expected_region
+from eclad_rapids.experiments.expected_region import expected_region
 from eclad_rapids.experiments.limits import Limits
-from eclad_rapids.experiments.rounds import Experiments
-from eclad_rapids.experiments.worker import ExperimentWorker, Setup
+from eclad_rapids.experiments.worker import Setup
 from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.images.twins import merged_groups
 from eclad_rapids.options.checks import AuditOptions
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
-from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.original_inputs import inputs_of_run
-from eclad_rapids.runs.review import as_list
 from eclad_rapids.runs.run import Run, refresh_run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
-from eclad_rapids.store.locks import hidden_sibling
 from eclad_rapids.verdicts.stored import SECTION
-
-_DEFAULT_IMAGES = 200
-
-
-class Opened(NamedTuple):
-    """Holds a run's model and images, and the workers, while they are still open."""
-
-    inputs: Inputs
-    pool: Pool
 
 
 @takes_options(AuditOptions)
@@ -66,7 +66,8 @@ def audit(options: AuditOptions) -> Audit:
 
     Every class and every concept is tested on pairs of images, in which concepts and aspects such
     as the lighting are exchanged. A test draws more pairs until its answer is clear. The audit is
-    kept in the run's store, in place of any earlier one. Calling again resumes an interrupted one.
+    kept in the run's store, in place of any earlier one, whose masks, groups and policy it keeps.
+    Calling again resumes an interrupted one.
 
     Returns
     -------
@@ -87,15 +88,29 @@ def audit(options: AuditOptions) -> Audit:
     return complete_audit(options, reuse=False)
 
 
-def complete_audit(options: AuditOptions, opened: Opened | None = None, *, reuse: bool) -> Audit:
-    """Audit a run. With `reuse`, keep its audit if that was made with the same options."""
+def complete_audit(
+    options: AuditOptions,
+    opened: Opened | None = None,
+    *,
+    reuse: bool,
+    predecessor: Details | None = None,
+) -> Audit:
+    """Audit a run. With `reuse`, keep its audit if that was made with the same options.
+
+    Options that are not given are those of the run's last audit, or else of a `predecessor`.
+    """
     path = reopen_run(options.run).path
     with sole_writer(path.resolve()), ExitStack() as stack:
         run, store = StoredRun.open(path), Store.open_finished(path, writable=True)
-        setup = _setup(run, options)
-        request = _request(options, setup)
-        gates = {"fail_on": options.fail_on, "fail_above": options.fail_above}
         earlier = run.attributes.get(SECTION) or {}
+        last = earlier or predecessor or {}
+        policy = policy_for(last, options.policy)
+        policy.require_fit(run)
+        options = with_options_of(last, options, usual_per_class(run))
+        if reuse and not options.seeds:  # Its own default must not cost the run its stability.
+            options = replace(options, seeds=earlier.get("seeds", 0))
+        setup = _setup(run, options, policy.limits)
+        request, gates = request_of(options, setup), standard_of(last, options, policy)
         if reuse and earlier.get("request") == request:
             log.info("%s already holds this audit", path)
             store.update(**{SECTION: earlier | _as_json(gates)})
@@ -103,16 +118,16 @@ def complete_audit(options: AuditOptions, opened: Opened | None = None, *, reuse
             if opened is None:
                 inputs = inputs_of_run(run.store, run.plan, options, setup.audited)
                 opened = Opened(inputs, stack.enter_context(open_pool(options)))
-            found = _measure(run, options, setup, opened, _journal(run, request))
+            found = _measure(run, options, setup, opened, journal_for(run, request))
             details = found.details | found.picture_details() | gates | {"request": request}
             store.replace_section(SECTION, found.arrays | found.picture_arrays(), _as_json(details))
-        shutil.rmtree(_journal_folder(run), ignore_errors=True)
+        shutil.rmtree(journal_folder(run), ignore_errors=True)
     refresh_run(options.run)
     return Audit(Run(path))
 
 
-def _setup(run: StoredRun, options: AuditOptions) -> Setup:
-    per_class = options.max_per_class or max(2, _DEFAULT_IMAGES // len(np.unique(run.classes())))
+def _setup(run: StoredRun, options: AuditOptions, limits: Limits) -> Setup:
+    per_class = options.max_per_class or usual_per_class(run)
     region = expected_region(run, options, per_class)
     groups = uncertainty.resampling_units(run, options.group)
     return Setup(
@@ -121,32 +136,8 @@ def _setup(run: StoredRun, options: AuditOptions) -> Setup:
         audited=np.array(at_most_per_class(run.classes(), per_class, run.plan.settings.seed)),
         only_audited=options.max_per_class is not None,
         region=region,
-        limits=Limits(),
+        limits=limits,
     )
-
-
-def _request(options: AuditOptions, setup: Setup) -> dict[str, Any]:
-    """Return all that decides an audit's measurements, besides its run."""
-    region = setup.region
-    return {
-        "revisions": {check.kind: check.revision for check in CHECKS},
-        "limits": asdict(setup.limits),
-        "group": options.group,
-        "seeds": int(options.seeds),
-        "max_per_class": options.max_per_class and int(options.max_per_class),
-        "masks": region and [str(region.masks.folder), region.margin, region.fingerprint()],
-        "ignore_masks": bool(options.ignore_masks),
-    }
-
-
-def _journal_folder(run: StoredRun) -> Path:
-    """Return where finished trials wait: beside the store, which must stay whole meanwhile."""
-    return hidden_sibling(run.path.resolve(), "trials")
-
-
-def _journal(run: StoredRun, request: dict[str, Any]) -> Journal:
-    key = hashlib.sha256(json.dumps([run.store.identity, request]).encode()).hexdigest()
-    return Journal(_journal_folder(run) / key[:16])
 
 
 def _as_json(details: dict[str, Any]) -> dict[str, Any]:
@@ -163,58 +154,27 @@ def _measure(
     checks = [check for check in CHECKS if check.applies_to(run.plan)]
     per_class = sum(len(check.edits) for check in checks) + (region is not None)
     n_tests = per_class * run.plan.n_classes + run.n_concepts
-    # Without labels, the experiments go by the classes that the model has given.
-    grouped = replace(inputs, images=replace(inputs.images, classes=run.classes()))
-    job, watch = _job(run, grouped, setup, pool, options), Stopwatch()
+    watch = Stopwatch()
     with collecting_fallbacks() as fallbacks:
-        with pool.session(job) as workers:
-            chance = setup.limits.chance_for_each(n_tests)
-            experiments = Experiments(workers, journal, setup.draw(run), chance, job.batch_size)
-            session = AuditSession(workers, run, grouped.images, setup, experiments)
+        with experimenting(run, opened, setup, journal, n_tests, options.batch_size) as session:
             with watch.stage("data"):
-                found = check_data(session, inputs.card.trained_on)
+                found = check_data(session, inputs.card.record)
             found |= _check_model(session, checks, found.arrays["twin_group"][0], watch)
             with watch.stage("intervals"):
                 found |= _describe_concepts(session, options.group)
         stability = _stability(run, inputs, setup.audited, pool, options)
-    trials = experiments.trials
+    trials = session.experiments.trials
     details = {
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "n_tests": n_tests,
         "group": options.group,
         "seeds": options.seeds,
-        "mask_options": region and _mask_options(options, region),
+        "mask_options": region and mask_options(options, region),
         "fallbacks": as_attribute(fallbacks),
         "seconds": watch.seconds,
     }
     arrays: Arrays = {n: (v, ("trial", "variant")[: v.ndim]) for n, v in trials.arrays().items()}
     return found | Measured(details, arrays | {"stability": (stability, ("concept",))})
-
-
-def _mask_options(options: AuditOptions, region: ExpectedRegion) -> dict[str, Any]:
-    """Return the options with which another audit would read the same masks."""
-    return {
-        "masks": str(region.masks.folder.absolute()),
-        "margin": region.margin,
-        "important": sorted(region.legend.important),
-        "mask_type": "labels" if region.legend.white is None else "binary",
-        "unmasked": as_list(options.unmasked),
-    }
-
-
-def _job(run: StoredRun, inputs: Inputs, setup: Setup, pool: Pool, options: AuditOptions) -> Job:
-    return Job(
-        command="audit",
-        path=run.path,
-        worker=ExperimentWorker,
-        # A worker modifies its module, and the check of stability needs the original.
-        model=replace(inputs, module=copy.deepcopy(inputs.module)).model_for(pool),
-        images=inputs.images,
-        extra=setup,
-        kept=inputs.kept,
-        batch_size=options.batch_size or default_batch_size(pool.device, run.plan.n_pixels),
-        precision=run.plan.settings.precision,
-    )
 
 
 def _check_model(

@@ -4,15 +4,19 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from eclad_rapids.audits.audit import Opened, complete_audit
+from eclad_rapids.audits.audit import complete_audit
 from eclad_rapids.audits.results import Audit
+from eclad_rapids.audits.session import Opened
 from eclad_rapids.experiments.expected_region import asks_for_masks
 from eclad_rapids.images.masks import mask_folder
 from eclad_rapids.methods.extract import extraction
 from eclad_rapids.options.checks import CHECK_SUFFIX, AuditOptions, CheckOptions
-from eclad_rapids.options.extraction import ExtractOptions
+from eclad_rapids.options.extraction import RunOptions
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.output import store_path
+from eclad_rapids.store.group import read_attributes
+from eclad_rapids.verdicts.policy import Policy
+from eclad_rapids.verdicts.stored import SECTION
 
 
 @takes_options(CheckOptions)
@@ -42,13 +46,22 @@ def check(options: CheckOptions) -> Audit:
     # These mistakes show without the run, so they need not wait for the extraction.
     if asks_for_masks(options) and options.masks is not None:
         mask_folder(Path(options.masks), None)
+    if options.policy is not None:
+        Policy.read(Path(options.policy))
     out = store_path(options.out, options.data, CHECK_SUFFIX)
-    extracting = ExtractOptions(**_arguments_for(ExtractOptions, options, out=out))
+    replaced = read_attributes(out) or {}
+    extracting = RunOptions(**_arguments_for(RunOptions, options, out=out))
     with extraction(extracting, for_audit=True) as (run, inputs, pool):
         # `max_per_class` has already limited the run, and the audit draws from all of that.
         arguments = _arguments_for(AuditOptions, options, run=run, max_per_class=None)
-        opened = Opened(inputs, pool)
-        return complete_audit(AuditOptions(**arguments), opened, reuse=not options.overwrite)
+        root = run.attributes["data"]["root"]
+        is_same_data = root is not None and replaced.get("data", {}).get("root") == root
+        return complete_audit(
+            AuditOptions(**arguments),
+            Opened(inputs, pool),
+            reuse=not options.overwrite,
+            predecessor=replaced.get(SECTION) if is_same_data else None,
+        )
 
 
 def _arguments_for(options_class: Any, options: CheckOptions, **changed: Any) -> dict[str, Any]:

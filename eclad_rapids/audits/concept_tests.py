@@ -1,6 +1,6 @@
 """Testing every concept on the model, and measuring the signs of those that it uses."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from eclad_rapids.experiments.effects import Effect, Test
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.signs import measure_signs
 from eclad_rapids.experiments.worker import ExperimentWorker
-from eclad_rapids.runs.outcomes import COLUMNS, CONFIRMED, INCONCLUSIVE
+from eclad_rapids.runs.outcomes import COLUMNS, CONFIRMED, INCONCLUSIVE, UNTESTED
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
 
@@ -34,17 +34,39 @@ _EVERYWHERE = (
 )
 
 
-def try_concepts(session: AuditSession, twin_groups: np.ndarray) -> Measured:
-    """Paste each concept in and take it out. Go on with those whose signs make them suspects."""
-    run, experiments, limits = session.run, session.experiments, session.setup.limits
-    schedules = _schedules(session)
+def try_first_concepts(session: AuditSession, chosen: Collection[int]) -> Measured:
+    """Paste some concepts in and take them out. The others stay untested."""
+    schedules = {test: each for test, each in _schedules(session).items() if test[1] in chosen}
+    _run_until_clear(session, schedules)
+    table = _outcomes(session.run, session.experiments.effects, session.setup.limits)
+    table.loc[~table.index.isin(chosen), ["outcome", "reason"]] = UNTESTED, ""
+    return _as_measured(session, table)
 
+
+def _run_until_clear(session: AuditSession, schedules: Mapping[Test, Schedule]) -> None:
     def is_open(effect: Effect) -> bool:
         # Pairing the same images again says no more about whether an effect is real.
         has_more = effect.pairs < schedules[effect.test].per_lap
-        return has_more and concepts.CHECK.is_open(effect, limits)
+        return has_more and concepts.CHECK.is_open(effect, session.setup.limits)
 
-    experiments.run("Testing the concepts", schedules, is_open)
+    session.experiments.run("Testing the concepts", schedules, is_open)
+
+
+def _as_measured(session: AuditSession, table: pd.DataFrame) -> Measured:
+    """Return a table of outcomes as arrays, with pictures of its first concepts' experiments."""
+    arrays: Arrays = {name: (_storable(table[name]), ("concept",)) for name in COLUMNS}
+    pictures = concept_pictures(session, _in_order(session.run, table))
+    return Measured({"has_experiments": True}, arrays) | pictures
+
+
+def _in_order(run: StoredRun, table: pd.DataFrame) -> list[int]:
+    return replace(run.summary, experiments=table).report_order.tolist()
+
+
+def try_concepts(session: AuditSession, twin_groups: np.ndarray) -> Measured:
+    """Paste each concept in and take it out. Go on with those whose signs make them suspects."""
+    run, experiments, limits = session.run, session.experiments, session.setup.limits
+    _run_until_clear(session, schedules := _schedules(session))
     signs = _signs(session, _seeming_causes(run, experiments.effects, limits), twin_groups)
     suspects = [(CONCEPT, c) for c, row in signs.items() if artefact.may_be_shortcut(row, limits)]
     is_suspect_open = partial(artefact.CHECK.is_open, limits=limits)  # type: ignore[call-arg]
@@ -53,11 +75,8 @@ def try_concepts(session: AuditSession, twin_groups: np.ndarray) -> Measured:
     )
 
     table = _outcomes(run, experiments.effects, limits)
-    order = replace(run.summary, experiments=table).report_order.tolist()
-    arrays: Arrays = {name: (_storable(table[name]), ("concept",)) for name in COLUMNS}
-    rows = [signs[c] for c in order if c in signs]
-    found = Measured({"has_experiments": True, "artefacts": rows}, arrays)
-    return found | removal(run, experiments.effects) | concept_pictures(session, order)
+    found = Measured({"artefacts": [signs[c] for c in _in_order(run, table) if c in signs]})
+    return found | removal(run, experiments.effects) | _as_measured(session, table)
 
 
 def _carriers(worker: ExperimentWorker) -> pd.DataFrame:

@@ -10,9 +10,10 @@ from eclad_rapids.execution.journal import Record
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.images import twins
 from eclad_rapids.images.previews import preview
+from eclad_rapids.models.training_record import TrainingRecord
 
 
-def check_data(session: AuditSession, trained_on: tuple[int, ...] | None) -> Measured:
+def check_data(session: AuditSession, record: TrainingRecord) -> Measured:
     """Measure the data, from what the run has recorded of each image while it decoded it."""
     run, images = session.run, session.images
     if "twin_group" in run.store:
@@ -21,6 +22,7 @@ def check_data(session: AuditSession, trained_on: tuple[int, ...] | None) -> Mea
     else:
         groups, are_too_alike, brightness = _scan(session)
     figures, examples = session.on_worker(leakage.twin_figures, groups)
+    trained_on = None if record.trained_on is None else tuple(record.digests)
     details = {
         "twins": figures | {"are_too_alike": are_too_alike},
         "training": session.on_worker(leakage.training_figures, groups, trained_on),

@@ -51,11 +51,12 @@ def check_masks(session: AuditSession) -> Measured:
         "shortcuts": table.to_dict("records"),
         "mask_tests": list(rows.values()),
     }
-    if run.plan.task.is_spatial:
-        details["found_in_masks"] = _overlap_with_masks(session, region.sample)
-    return Measured(
+    measured = Measured(
         details, shortcuts.pictures(found, session.images), mask_pictures(session, effects)
     )
+    if run.plan.task.is_spatial:
+        measured |= _overlap_with_masks(session, region.sample)
+    return measured
 
 
 def _locate_evidence(session: AuditSession, region: ExpectedRegion) -> list[Evidence]:
@@ -101,19 +102,22 @@ def against_other_masks(
     }
 
 
-def _overlap_with_masks(session: AuditSession, marked: np.ndarray) -> dict[str, Any]:
+def _overlap_with_masks(session: AuditSession, marked: np.ndarray) -> Measured:
     """Compare all that a segmenter or detector finds with all that some images' masks mark."""
     parts = session.by_block("Comparing with the masks", _count_pixels, marked, marked)
-    shared, union, in_masks = np.sum(parts, axis=0).tolist()
-    return {
+    shared, union, in_masks = np.concatenate(parts, axis=1)
+    by_image = np.full(session.run.plan.n_images, np.nan)
+    by_image[marked] = np.where(union > 0, shared / union.clip(1), 1)
+    overall = {
         "images": len(marked),
-        "iou": shared / max(1, union),
-        "covered": shared / max(1, in_masks),
+        "iou": shared.sum() / max(1, union.sum()),
+        "covered": shared.sum() / max(1, in_masks.sum()),
     }
+    return Measured({"found_in_masks": overall}, {"mask_overlap": (by_image, ("run_image",))})
 
 
-def _count_pixels(worker: ExperimentWorker, block: int, positions: np.ndarray) -> list[int]:
+def _count_pixels(worker: ExperimentWorker, block: int, positions: np.ndarray) -> np.ndarray:
     chosen = worker.in_block(block, positions)
     found = worker.run.found_classes(chosen) >= 0
     marked = np.stack([worker.region.marked(position) for position in chosen])
-    return [int(each.sum()) for each in (found & marked, found | marked, marked)]
+    return np.array([each.sum(axis=(1, 2)) for each in (found & marked, found | marked, marked)])

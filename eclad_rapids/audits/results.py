@@ -11,12 +11,13 @@ from eclad_rapids._lazy import mpl_figure
 from eclad_rapids.audits import confounders
 from eclad_rapids.checks import leakage
 from eclad_rapids.checks.check import Measurements
-from eclad_rapids.checks.finding import SHORTCUT
 from eclad_rapids.checks.masks import classes_beyond
 from eclad_rapids.experiments.effects import Effect, Test
 from eclad_rapids.runs.run import Run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.verdicts.stored import SECTION, effects_of, has_trials, limits_of, trials_of
+from eclad_rapids.verdicts.gate import gate_failure
+from eclad_rapids.verdicts.policy import Policy
+from eclad_rapids.verdicts.stored import SECTION, effects_of, has_trials, trials_of
 from eclad_rapids.verdicts.verdict import Verdict, verdict_of
 
 SCHEMA = 1
@@ -65,11 +66,11 @@ class Audit:
     >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
     >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
     >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
-    >>> result = eclad.audit(run, model=model, seeds=0)
+    >>> result = eclad.audit(run, model=model, seeds=0, fail_on="shortcut")
     >>> result.outcome  # This untrained model is no better than chance.
     'doubt'
-    >>> result.failed
-    False
+    >>> result.failed  # No test of such a model can clear it.
+    True
     """
 
     def __init__(self, run: Run) -> None:
@@ -83,6 +84,7 @@ class Audit:
         vars(self).pop("_effects", None)
         store = self._opened.store
         self._details: dict[str, Any] = store.attributes[SECTION]
+        self._policy = Policy.of_audit(self._details)
         self._columns = {name: store.read(f"{SECTION}/{name}") for name in CONCEPT_COLUMNS}
         self._error_concepts = store.read(f"{SECTION}/error_concept")
 
@@ -124,7 +126,7 @@ class Audit:
         if self._known_verdict is None:
             details, tables = self._details, (self.concepts, self.shortcuts)
             measured = Measurements(run, details, self._effects, *tables, has_trials(details))
-            self._known_verdict = verdict_of(measured, limits_of(details))
+            self._known_verdict = verdict_of(measured, self._policy)
         return self._known_verdict
 
     @property
@@ -206,6 +208,7 @@ class Audit:
     def checks(self) -> list[dict[str, Any]]:
         """A dict for each finding, with its `kind`, `outcome`, `concept`, `figures` and `text`.
 
+        Its `id` is what `review` and a policy call it.
         Its outcome is one of the verdict's three, or else "note", "inconclusive" or "untested".
         `concept` is None unless the finding is about one. `judgement` and `by` are None unless a
         review has judged it. `classes` names those that it is about.
@@ -250,18 +253,33 @@ class Audit:
 
     @property
     def failed(self) -> bool:
-        """Whether the outcome reaches `fail_on`, or a judged class exceeds `fail_above`."""
-        return self._failure is not None
+        """Whether the audit fails its gate, which is `fail_on`, `fail_above` or the `policy`.
+
+        What could not be tested fails every gate, unless it is marked as expected.
+        """
+        return self.failure is not None
 
     @property
-    def _failure(self) -> str | None:
-        """Say why the audit has failed, if it has."""
-        level, limit = self._details.get("fail_on"), self._details["fail_above"]
-        if level is not None and self.outcome in (SHORTCUT, level):
-            return f"The outcome reaches --fail-on {level}."
-        if limit is not None and not classes_beyond(self.shortcuts, limit).empty:
+    def failure(self) -> str | None:
+        """Why the audit has `failed`, or None."""
+        fail_on = [*filter(None, [self._details.get("fail_on")]), *self._policy.fail_on]
+        if reason := gate_failure(self._verdict.findings, fail_on):
+            return reason
+        if (limit := self._details["fail_above"]) is None or (table := self.shortcuts) is None:
+            return None
+        if not table["judged"].any():
+            return "No class has evidence of its own, so --fail-above had nothing to measure."
+        if not classes_beyond(table, limit).empty:
             return f"A class has over {limit} of its evidence outside the masks."
         return None
+
+    @property
+    def policy(self) -> dict[str, Any]:
+        """The standard that the model was held to, which is the default one if its `name` is None.
+
+        It has `fail_on`, what is `expected`, all `limits`, the `floors` and the `class_floors`.
+        """
+        return self._policy.as_json()
 
     @property
     def concepts(self) -> pd.DataFrame:

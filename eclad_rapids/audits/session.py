@@ -1,19 +1,30 @@
 """What all the parts of one audit share, and what they hand back."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import copy
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from eclad_rapids._progress import track
-from eclad_rapids.execution.pools import Session, Task
+from eclad_rapids.execution.job import Job
+from eclad_rapids.execution.journal import Journal
+from eclad_rapids.execution.pools import Pool, Session, Task
 from eclad_rapids.experiments.rounds import Experiments
 from eclad_rapids.experiments.worker import ExperimentWorker, Setup
 from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.pipeline.budget import default_batch_size
+from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.store.locks import hidden_sibling
 
 Result = TypeVar("Result")
+_USUAL_IMAGES = 200
 
 Arrays = dict[str, tuple[np.ndarray, tuple[str, ...]]]
 """Arrays to store, each with the names of its dimensions."""
@@ -81,3 +92,56 @@ class AuditSession:
         return self.map(
             description, task, self.run.plan.blocks_holding(np.asarray(positions)), *args
         )
+
+
+class Opened(NamedTuple):
+    """Holds a run's model and images, and the workers, while they are still open."""
+
+    inputs: Inputs
+    pool: Pool
+
+
+def usual_per_class(run: StoredRun) -> int:
+    """Return how many images of each class are in the sample, unless the user says otherwise."""
+    return max(2, _USUAL_IMAGES // len(np.unique(run.classes())))
+
+
+def journal_folder(run: StoredRun) -> Path:
+    """Return where finished trials wait: beside the store, which must stay whole meanwhile."""
+    return hidden_sibling(run.path.resolve(), "trials")
+
+
+def journal_for(run: StoredRun, request: object) -> Journal:
+    key = hashlib.sha256(json.dumps([run.store.identity, request]).encode()).hexdigest()
+    return Journal(journal_folder(run) / key[:16])
+
+
+@contextmanager
+def experimenting(
+    run: StoredRun,
+    opened: Opened,
+    setup: Setup,
+    journal: Journal,
+    n_tests: int,
+    batch_size: int | None,
+) -> Iterator[AuditSession]:
+    """Give the workers a run's model and images, for tests that share the false alarms."""
+    inputs, pool = opened
+    # Without labels, the experiments go by the classes that the model has given.
+    images = replace(inputs.images, classes=run.classes())
+    job = Job(
+        command="audit",
+        path=run.path,
+        worker=ExperimentWorker,
+        # A worker modifies its module, and the check of stability needs the original.
+        model=replace(inputs, module=copy.deepcopy(inputs.module)).model_for(pool),
+        images=images,
+        extra=setup,
+        kept=inputs.kept,
+        batch_size=batch_size or default_batch_size(pool.device, run.plan.n_pixels),
+        precision=run.plan.settings.precision,
+    )
+    with pool.session(job) as workers:
+        chance = setup.limits.chance_for_each(n_tests)
+        experiments = Experiments(workers, journal, setup.draw(run), chance, job.batch_size)
+        yield AuditSession(workers, run, images, setup, experiments)

@@ -13,6 +13,7 @@ from eclad_rapids.checks.finding import (
     Finding,
     quoted,
 )
+from eclad_rapids.checks.guesses import guess_in
 from eclad_rapids.checks.leakage import accuracy_table
 from eclad_rapids.errors import some_of
 from eclad_rapids.experiments.limits import Limits
@@ -20,8 +21,8 @@ from eclad_rapids.images.splits import is_training_split
 from eclad_rapids.runs.performance import (
     performance_sentence,
     performance_table,
-    performance_warnings,
 )
+from eclad_rapids.runs.shortfalls import shortfalls
 from eclad_rapids.runs.stored_run import StoredRun
 
 
@@ -64,18 +65,21 @@ def _judge(measured: Measurements, _limits: Limits) -> Iterator[Finding]:
 
 
 def _caution_findings(run: StoredRun) -> Iterator[Finding]:
-    """Yield the run's warnings. Those about poor accuracy are a doubt, and any other a note."""
-    poor = performance_warnings(run.plan, run.answers, run.attributes["model"]["n_outputs"])
-    if poor:
+    """Yield a doubt wherever the model is too poor to test, and the other warnings as a note."""
+    poor = shortfalls(run.plan, run.answers, run.attributes["model"]["n_outputs"])
+    for text, classes in poor:
         yield Finding(
             "cautions",
             DOUBT,
-            " ".join(poor),
-            cause=poor[0].partition(". ")[0].rstrip(".").replace("The ", "the ", 1),
+            text,
+            cause=text.partition(". ")[0].rstrip(".").replace("The ", "the ", 1),
             next_step="Find out why the model is so often wrong, and check again.",
-            weight=2,  # It can make every other finding meaningless.
+            weight=0 if classes else 2,  # For the whole model, it makes every test meaningless.
+            classes=classes,
+            is_gap=True,
         )
-    if others := [warning for warning in run.attributes["warnings"] if warning not in poor]:
+    told = {each.text for each in poor}
+    if others := [w for w in run.attributes["warnings"] if w not in told and not guess_in(w)]:
         yield Finding("cautions", NOTE, " ".join(others))
 
 
@@ -97,4 +101,6 @@ def _training_sentence(training: dict[str, Any] | None, splits: pd.Index) -> str
     return text
 
 
-CHECK = Check(kind="performance", revision=1, judge=_judge)
+CHECK = Check(
+    kind="performance", revision=1, judge=_judge, other_kinds=("accuracy", "training", "cautions")
+)

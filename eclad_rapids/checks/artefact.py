@@ -126,6 +126,9 @@ def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any
         name=label,
         test=effect,
         is_near_limit=outcome == INCONCLUSIVE,
+        is_gap=outcome in (DOUBT, INCONCLUSIVE)
+        and may_be_shortcut(row, limits)
+        and _flips_enough(effect, limits, "high"),
     )
 
 

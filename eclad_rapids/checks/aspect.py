@@ -152,6 +152,8 @@ class AspectJudge:
             name=self.name,
             test=effect,
             is_near_limit=is_near_limit,
+            is_gap=(is_near_limit or outcome == DOUBT)
+            and _possible_alarm(effect, limits) == SHORTCUT,
         )
 
 
@@ -204,5 +206,4 @@ def aspect_check(
         if_unmet=if_unmet,
         edits=edits or (kind,),
         is_open=is_open,
-        subjects=(kind,),
     )

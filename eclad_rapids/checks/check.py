@@ -63,8 +63,8 @@ class Check:
     """The edits that every class is tested with: keys of the built-in ones, or its own."""
     is_open: Callable[[Effect, Limits], bool] = lambda _effect, _limits: False
     """Says whether more pairs could change what one of its tests shows."""
-    subjects: tuple[str, ...] = ()
-    """The kinds of its findings that a review can judge, besides those about a concept."""
+    other_kinds: tuple[str, ...] = ()
+    """The kinds of its findings besides its own, so that a review can judge those too."""
 
     @property
     def edit_keys(self) -> list[str]:

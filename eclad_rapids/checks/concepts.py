@@ -73,6 +73,7 @@ def _judge(measured: Measurements, _limits: Limits) -> Iterator[Finding]:
         counts,
         cause="no experiment shows what the model goes by",
         next_step="Have an expert look at the concepts' pictures, or check again with more images.",
+        is_gap=True,
     )
 
 

@@ -1,6 +1,7 @@
 """Whether the experiments on the whole image could be made, for every class."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from eclad_rapids.checks.check import Check, Measurements
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, UNTESTED, Finding, quoted
@@ -12,6 +13,7 @@ KIND = "whole-image"
 def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
     task, fewest = measured.run.plan.task, limits.min_units
     tested = [finding for finding in measured.earlier if finding.test is not None]
+    gap = partial(Finding, KIND, is_gap=True)
     names = measured.details["classes_with_too_few"]
     if names and not task.has_accuracy and (tested or task.is_spatial):
         # Rare labels, or a thing that every image has, are usual in these tasks.
@@ -19,10 +21,9 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
             f"The whole image was not tested for {quoted(names)}. That takes {fewest} images to "
             "which the model gives that answer, and as many to which it does not."
         )
-        yield Finding(KIND, UNTESTED, text, {"classes": names}, classes=tuple(names))
+        yield gap(UNTESTED, text, {"classes": names}, classes=tuple(names))
     elif names:
-        yield Finding(
-            KIND,
+        yield gap(
             DOUBT,
             f"The whole image could not be tested for {quoted(names)}. That takes {fewest} images "
             "to which the model gives the class, and as many to which it gives others. Copies, and "
@@ -32,17 +33,20 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
             next_step="Check again with more images of each class.",
             classes=tuple(names),
         )
-    elif all(finding.outcome == INCONCLUSIVE for finding in tested):
-        yield Finding(
-            KIND,
+    settled = {name for each in tested if each.outcome != INCONCLUSIVE for name in each.classes}
+    unsettled = dict.fromkeys(n for each in tested for n in each.classes if n not in settled)
+    if (unsettled and measured.has_trials) or not (settled or names):
+        about = f" for {quoted(unsettled)}" if settled else ""
+        yield gap(
             DOUBT,
-            "No experiment on the whole image was conclusive.",
-            cause="no experiment on the whole image was conclusive",
+            f"No experiment on the whole image was conclusive{about}.",
+            cause=f"no experiment on the whole image was conclusive{about}",
             next_step="Check again with more images, or with a model that is surer of its answers.",
+            classes=tuple(unsettled),
         )
     if names := measured.details.get("classes_not_drawn"):  # An older audit tested only twenty.
         text = f"Of so many classes, the whole image was not tested for {quoted(names)}."
-        yield Finding(KIND, UNTESTED, text, {"classes": names}, classes=tuple(names))
+        yield gap(UNTESTED, text, {"classes": names}, classes=tuple(names))
 
 
 CHECK = Check(kind=KIND, revision=1, judge=_judge, needs=frozenset({"answers"}))

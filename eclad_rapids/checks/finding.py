@@ -35,22 +35,43 @@ class Finding:
     weight: float = 0  # Of findings with one outcome, the heaviest gives the headline.
     classes: tuple[str, ...] = ()  # that it is about; none if it is about the whole run
     subject: int | str | None = None  # the concept or the `cause_id` under which a review judges it
-    name: str = ""  # of its cause, in a few words
+    name: str = ""  # of its cause in a few words, if that is a thing in the model or the data
     test: Effect | None = None  # that it rests on, or the worst of several
     n_tests: int = 1  # that it sums up
     is_near_limit: bool = False  # whether it is inconclusive, but shows too much to pass
     topic: str | None = None  # of its pictures in an older audit, if that is not its kind
     judgement: str | None = None  # from a review
     by: str | None = None  # who made it
-    is_set_aside: bool = False  # whether it would be a shortcut or a doubt without the review
+    set_aside_from: str | None = None  # the outcome that it would have if it were not expected
+    is_gap: bool = False  # whether a shortcut could hide behind it, so that no gate may pass
+
+    @property
+    def is_set_aside(self) -> bool:
+        return self.set_aside_from is not None
+
+    @property
+    def id(self) -> str:
+        """What `review` and a policy call it."""
+        return self.kind if self.subject is None else str(self.subject)
+
+    @property
+    def ids(self) -> list[str]:
+        """Its `id`, and one for each of its classes."""
+        kind = self.subject.partition(":")[0] if isinstance(self.subject, str) else self.kind
+        return [self.id, *(cause_id(kind, name) for name in self.classes)]
 
     @property
     def is_alarm(self) -> bool:
         return self.outcome in (SHORTCUT, DOUBT)
 
+    @property
+    def is_concern(self) -> bool:
+        """Whether it counts against the model, until someone marks it as expected."""
+        return self.is_alarm or self.is_near_limit or self.is_gap
+
     def as_check(self) -> dict[str, Any]:
         """Return the entry that `Audit.checks` describes."""
-        names = ("kind", "outcome", "concept", "figures", "text", "judgement", "by")
+        names = ("id", "kind", "outcome", "concept", "figures", "text", "judgement", "by")
         return {name: getattr(self, name) for name in names} | {"classes": list(self.classes)}
 
 

@@ -6,30 +6,27 @@ from eclad_rapids._formatting import percent
 from eclad_rapids.checks.by_class import one_for_each_alarm, severity
 from eclad_rapids.checks.check import Check, Measurements
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, Finding
-from eclad_rapids.experiments.effects import Effect
+from eclad_rapids.experiments.effects import Effect, Estimate
 from eclad_rapids.experiments.limits import Limits
 
 ALL_CLASSES = -1  # the target of an older audit's test
 
 
+def _is_fragile(flips: Estimate, effect: Effect, limits: Limits) -> bool:
+    """Say whether a change surely flips too many answers. A few images show nothing."""
+    return flips.least >= limits.fragile_from and flips.mean * effect.units >= limits.min_units
+
+
 def _outcome(effect: Effect, limits: Limits) -> str:
-    flips = effect.take_out.flips
-    if flips.least >= limits.min_flips and effect.take_out.flips_are_real:
+    """Judge the edit and its sham alike: no answer should depend on either."""
+    both = effect.take_out.raw_flips, effect.take_out.sham_flips
+    if any(_is_fragile(flips, effect, limits) for flips in both):
         return DOUBT
-    # An older audit has passed a test whose sham alone changed many answers.
-    is_spoiled = effect.take_out.sham_flips.mean > limits.max_sham_flips
-    is_ruled_out = flips.high < limits.min_flips and (
-        effect.target == ALL_CLASSES or not is_spoiled
-    )
-    return NONE_FOUND if is_ruled_out else INCONCLUSIVE
+    return NONE_FOUND if all(flips.high < limits.fragile_from for flips in both) else INCONCLUSIVE
 
 
 def _is_open(effect: Effect, limits: Limits) -> bool:
-    changed = effect.take_out
-    may_tell = (
-        changed.flips.high >= limits.min_flips or changed.sham_flips.low <= limits.max_sham_flips
-    )
-    return may_tell and _outcome(effect, limits) == INCONCLUSIVE
+    return _outcome(effect, limits) == INCONCLUSIVE
 
 
 def framing_check(kind: str, *, revision: int, change: str) -> Check:
@@ -44,24 +41,29 @@ def framing_check(kind: str, *, revision: int, change: str) -> Check:
         flips, sham_flips = changed.raw_flips.mean, changed.sham_flips.mean
         figures = {"images": effect.pairs, "flips": flips, "sham_flips": sham_flips}
         remark = " Whether that is too many cannot be told." if outcome == INCONCLUSIVE else ""
-        shown = changed.flips.high if changed.flips_are_real else changed.flips.mean
+        culprit = "resizing alone" if sham_flips >= flips else f"a little {kind}"
+        if outcome == DOUBT and sham_flips >= limits.fragile_from:
+            remark = " So even resizing sways the model."
+        most = max(flips, sham_flips)
+        shows_much = most >= limits.fragile_from and most * effect.units >= limits.min_units
         return Finding(
             kind,
             outcome,
             f"{change} changes {percent(flips)} of {effect.pairs} {answers}, against "
             f"{percent(sham_flips)} for resizing alone.{remark}",
             figures | {"class": classes[0]} if classes else figures,
-            cause=f"a little {kind} changes many {answers}",
-            next_step=f"Frame new images exactly as in training, or train with random {kind}.",
+            cause=f"{culprit} changes many {answers}",
+            next_step=f"Frame new images exactly as in training, or train with random {kind} "
+            "and resizing.",
             classes=classes,
             subject=measured.subject(kind, classes),
-            name=f"a little {kind}",
+            name=culprit,
             test=effect,
-            is_near_limit=outcome == INCONCLUSIVE and shown >= limits.min_flips,
+            is_near_limit=outcome == INCONCLUSIVE and shows_much,
         )
 
     def judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
-        effects = sorted(measured.effects_of(kind), key=lambda each: -each.take_out.flips.mean)
+        effects = sorted(measured.effects_of(kind), key=lambda each: -each.take_out.raw_flips.mean)
         found = (finding(measured, limits, effect) for effect in effects)
         return one_for_each_alarm(measured, sorted(found, key=severity))
 
@@ -72,5 +74,4 @@ def framing_check(kind: str, *, revision: int, change: str) -> Check:
         needs=frozenset({"answers"}),
         edits=(kind,),
         is_open=_is_open,
-        subjects=(kind,),
     )

@@ -99,7 +99,7 @@ def _shared_between_splits(images: pd.DataFrame) -> list[dict[str, Any]] | None:
 def training_figures(
     run: StoredRun, groups: np.ndarray, trained_on: tuple[int, ...] | None
 ) -> dict[str, Any] | None:
-    """Count the images that the model was trained on, or return None if its weights do not say.
+    """Count the images that the model was trained on, or return None if nothing records them.
 
     `trained_on` holds digests of files, so the items of a Dataset cannot be looked up in it.
     """

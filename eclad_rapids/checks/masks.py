@@ -49,7 +49,8 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
         return
     if overlap := details.get("found_in_masks"):
         yield _overlap_finding(run, overlap, limits)
-    limit = limits.evidence_outside if details["fail_above"] is None else details["fail_above"]
+    limit = details.get("outside_limit", details["fail_above"])
+    limit = limits.evidence_outside if limit is None else limit
     for row in classes_beyond(table, limit).to_dict("records"):
         yield _outside_finding(measured, limits, row)
         # An older audit reports only the strongest class, unless a review may set that one aside.
@@ -94,6 +95,7 @@ def _overlap_finding(run: StoredRun, row: dict[str, Any], limits: Limits) -> Fin
         cause="the model does not find what the masks mark",
         next_step="Check the masks, --size, --mean and --std, and that the run has every class.",
         weight=2,  # It can make every other finding meaningless.
+        is_gap=share < limits.min_overlap,
     )
 
 
@@ -114,6 +116,7 @@ def _outside_finding(measured: Measurements, limits: Limits, row: dict[str, Any]
         classes=classes,
         subject=measured.subject(MASKS, classes),
         name=_CAUSE,
+        is_gap=not is_enough,
     )
 
 
@@ -145,7 +148,7 @@ def _test_finding(
             f"The masks of {names} could not be tested. That takes {limits.min_units} marked "
             "images that the model gets right, and as many to which it gives another class."
         )
-        return Finding(MASKS, INCONCLUSIVE, text, row, **about)
+        return Finding(MASKS, INCONCLUSIVE, text, row, is_gap=True, **about)
     row = row | {"survive": 1 - row["take_out_flips"]}
     counted = "images" if effect.pairs == effect.units else "pairs with images"
     text = (
@@ -159,13 +162,14 @@ def _test_finding(
             f"images' masks hold {percent(row['in_other_masks'])}."
         )
     outcome, remark = _mask_outcome(row, effect, limits, "low", is_fallback)
-    is_near_limit = False
+    is_near_limit, may_be_shortcut = False, outcome == SHORTCUT
     if measured.has_trials and outcome in (SHORTCUT, DOUBT):
         outcome, remark = _mask_outcome(row, effect, limits, "most", is_fallback)
         if is_near_limit := outcome not in (SHORTCUT, DOUBT):
             outcome, remark = INCONCLUSIVE, "That is too near a limit to judge."
     cause = _CAUSE if outcome == SHORTCUT else f"the masks of {names} do not explain the answers"
     about |= {"cause": cause, "name": _CAUSE, "next_step": _NEXT_STEP, "test": effect}
+    about["is_gap"] = may_be_shortcut and outcome != SHORTCUT
     text = f"{text} {remark}".rstrip()
     return Finding(MASKS, outcome, text, row, is_near_limit=is_near_limit, **about)
 
@@ -204,4 +208,4 @@ def _mask_outcome(
     return (SHORTCUT if is_shortcut else DOUBT), "So the model often goes by something else."
 
 
-CHECK = Check(kind=MASKS, revision=1, judge=_judge, subjects=(MASKS,))
+CHECK = Check(kind=MASKS, revision=2, judge=_judge, other_kinds=("outside-masks", "overlap"))

@@ -2,4 +2,4 @@
 
 from eclad_rapids.checks.framing import framing_check
 
-CHECK = framing_check("padding", revision=1, change="Padding each edge with 5% of black")
+CHECK = framing_check("padding", revision=2, change="Padding each edge with 5% of black")

@@ -77,5 +77,5 @@ CHECK = Check(
     judge=_judge,
     needs=frozenset({"answers", "labels"}),
     if_unmet="Without labels, nothing shows whether size, format or brightness predicts one.",
-    subjects=(*_PROPERTIES, "column"),
+    other_kinds=(*_PROPERTIES, "column"),
 )

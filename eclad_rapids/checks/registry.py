@@ -6,6 +6,7 @@ from eclad_rapids.checks.check import Check
 from eclad_rapids.experiments.edit import Edit
 
 _FILES = (
+    "guesses",
     "accuracy",
     "top_concept",
     "frame",

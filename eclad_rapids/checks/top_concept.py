@@ -24,5 +24,8 @@ def opening_findings(run: StoredRun) -> Iterator[Finding]:
 
 
 CHECK = Check(
-    kind="top-concept", revision=1, judge=lambda measured, _limits: opening_findings(measured.run)
+    kind="top-concept",
+    revision=1,
+    judge=lambda measured, _limits: opening_findings(measured.run),
+    other_kinds=("no-local-evidence",),
 )

@@ -80,4 +80,6 @@ def _split_finding(rows: list[dict[str, Any]] | None, limits: Limits) -> Finding
     )
 
 
-CHECK = Check(kind="twins", revision=1, judge=_judge, subjects=("twin-labels", "twin-splits"))
+CHECK = Check(
+    kind="twins", revision=2, judge=_judge, other_kinds=("twin-labels", "twin-splits", "near-twins")
+)

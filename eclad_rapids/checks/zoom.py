@@ -2,4 +2,4 @@
 
 from eclad_rapids.checks.framing import framing_check
 
-CHECK = framing_check("zoom", revision=1, change="Zooming in by a tenth")
+CHECK = framing_check("zoom", revision=2, change="Zooming in by a tenth")

@@ -27,9 +27,10 @@ from eclad_rapids.cli import (
     train,
     validate,
 )
-from eclad_rapids.cli.command import as_command
+from eclad_rapids.cli.command import BROKEN, Commands, as_command
 
 app = typer.Typer(
+    cls=Commands,
     help="Find the visual concepts an image model uses, where they are and how much they matter.",
     no_args_is_help=True,
     add_completion=False,
@@ -82,4 +83,6 @@ def main() -> None:
     try:
         app(prog_name="eclad")
     except OSError as error:  # Commands handle their own, so this is the help or the version.
-        sys.exit(f"Error: Cannot print: {error.strerror}. Send the output somewhere else.")
+        message = f"Error: Cannot print: {error.strerror}. Send the output somewhere else."
+        print(message, file=sys.stderr)
+        sys.exit(BROKEN)

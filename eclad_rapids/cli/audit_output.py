@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from eclad_rapids.audits.results import Audit
 
 _MAX_ROWS = 30
+_TO_JUDGE = ("shortcut", "doubt", "inconclusive")
 _SHOWN = [
     *("concept", "outcome", "tested_class", "pairs", "effect"),
     *("paste_flips", "paste_sham_flips", "take_out_flips", "take_out_sham_flips"),
@@ -24,6 +25,8 @@ def describe_audit(
     result: "Audit", report: Path | None, *, with_tables: bool = False, only_alarms: bool = False
 ) -> Outcome:
     """Describe a new audit. The verdict comes last, where a terminal leaves it in view."""
+    from eclad_rapids.runs.performance import confusion_counts
+
     twins = result.twins  # This reads a row for every image.
     assert twins is not None
     shortcuts = None if result.shortcuts is None else result.shortcuts.reset_index()
@@ -42,6 +45,8 @@ def describe_audit(
         "findings": result.findings,
         "checks": result.checks,
         "failed": result.failed,
+        "failure": result.failure,
+        "policy": result.policy,
         "performance": records(result.run.performance.reset_index()),
         "twins": records(twins),
         "shortcuts": None if shortcuts is None else records(shortcuts),
@@ -55,18 +60,24 @@ def describe_audit(
     }
     if result._run.plan.task.has_accuracy:
         document["accuracy"] = records(result.accuracy)
+        document["confusion"] = records(confusion_counts(result._run.plan, result._run.answers))
     shown = experiments.filter([*_SHOWN, "name", "merged_into"])
     tables = (shortcuts, shown, concepts) if with_tables else ()
     parts = [rounded_table(each) for each in tables if each is not None and len(each)]
     checks = [c for c in result.checks if not only_alarms or c["outcome"] in ("shortcut", "doubt")]
-    tables_of_verdict = () if only_alarms else (_causes(result.causes), _classes(result.classes))
+    tables_of_verdict = () if only_alarms else (_causes(result.causes), _classes(result))
     parts += filter(None, [_findings(checks), *tables_of_verdict, conclusion_text(result, report)])
     return Outcome(document, "\n\n".join(parts), failed=result.failed)
 
 
 def _findings(checks: list[dict[str, Any]]) -> str:
+    """List findings, each with the id that a review takes if it may count against the model."""
     width = max((len(check["outcome"]) for check in checks), default=0)
-    return "\n".join(f"{check['outcome']:<{width}}  {printable(check['text'])}" for check in checks)
+    return "\n".join(
+        printable(f"{check['outcome']:<{width}}  {check['text']}")
+        + (printable(f" [{check['id']}]") if check["outcome"] in _TO_JUDGE else "")
+        for check in checks
+    )
 
 
 def _causes(causes: list[dict[str, Any]]) -> str:
@@ -81,13 +92,24 @@ def _causes(causes: list[dict[str, Any]]) -> str:
     return text if len(causes) == len(rows) else f"{text}\n--json lists all {len(causes):,} causes."
 
 
-def _classes(classes: list[dict[str, Any]]) -> str:
-    """List the classes, the worst first, and of many also count the outcomes."""
+def _classes(result: "Audit") -> str:
+    """List the classes with their figures, the worst first, and of many also count the outcomes."""
+    from eclad_rapids.runs.performance import cell_text
     from eclad_rapids.verdicts.causes import CLASS_OUTCOMES
 
+    classes = result.classes
+    figures = result.run.performance.filter(["sensitivity", "specificity", "auc"])
     ranked = sorted(classes, key=lambda each: CLASS_OUTCOMES.index(each["outcome"]))
-    rows = [[each["name"], each["outcome"], some_of(each["causes"])] for each in ranked[:_MAX_ROWS]]
-    text = table([["class", "outcome", "causes"], *rows])
+    rows = [
+        [
+            each["name"],
+            each["outcome"],
+            *(cell_text(title, figures.at[each["name"], title]) for title in figures),
+            some_of(each["causes"]),
+        ]
+        for each in ranked[:_MAX_ROWS]
+    ]
+    text = table([["class", "outcome", *figures, "causes"], *rows])
     if len(classes) == len(rows):
         return text
     counts = ", ".join(f"{n:,} {name}" for name, n in Counter(c["outcome"] for c in ranked).items())
@@ -99,7 +121,8 @@ def conclusion_text(result: "Audit", report: Path | None) -> str:
         "Outcome": result.outcome,
         "Verdict": result.verdict,
         "Next": result.next_step,
-        "Failed": result._failure,
+        "Policy": result.policy["name"],
+        "Failed": result.failure,
         "Store": result.run.path,
         "Report": report,
     }

@@ -5,6 +5,7 @@ import json
 import logging
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
@@ -14,12 +15,16 @@ from types import FrameType
 from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from eclad_rapids._files import is_disk_full
 from eclad_rapids._progress import console, log
 from eclad_rapids._terminal import printable, show
 from eclad_rapids.errors import EcladError, RunError, first_line
 
+SAID_NO, BAD_INPUT, BROKEN = 1, 2, 3  # the exit codes
+
+_CRASH = "The traceback shows where. If that is not in your own code, please report it."
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 
 
@@ -29,7 +34,8 @@ class Outcome:
 
     document: dict[str, Any]
     text: str
-    failed: bool = False
+    failed: bool = False  # whether a gate or a repair has said no
+    is_broken: bool = False  # whether some of the work could not be done
 
 
 class _StderrHandler(logging.Handler):
@@ -82,12 +88,30 @@ def _message_and_code(error: OSError) -> tuple[str, int]:
     """Return a message and an exit code for what the operating system has refused."""
     cause = error.strerror or first_line(error)
     if is_disk_full(error):
-        return f"The disk is full ({cause}). Free some space and run the same command again.", 1
+        return (
+            f"The disk is full ({cause}). Free some space and run the same command again.",
+            BROKEN,
+        )
     if error.filename is None:
-        return f"Reading or writing failed: {cause}. Check the disk, and run the command again.", 1
+        remedy = "Check the disk, and run the command again."
+        return f"Reading or writing failed: {cause}. {remedy}", BROKEN
     if isinstance(error, PermissionError):
-        return f"No permission for {error.filename}. Choose another path.", 2
-    return f"Cannot use {error.filename}: {cause}. Choose another path.", 2
+        return f"No permission for {error.filename}. Choose another path.", BAD_INPUT
+    return f"Cannot use {error.filename}: {cause}. Choose another path.", BAD_INPUT
+
+
+class Commands(TyperGroup):
+    """The group of all commands. With `--json`, even a mistyped command line gives a document."""
+
+    def invoke(self, ctx: Any) -> Any:
+        as_json = "--json" in ctx.args
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # Typer keeps the class of its usage errors private.
+            if as_json and hasattr(error, "format_message"):
+                _fail(error.format_message(), BAD_INPUT, as_json)
+            raise
 
 
 def as_command(function: Callable[..., Outcome]) -> Callable[..., None]:
@@ -103,17 +127,22 @@ def as_command(function: Callable[..., Outcome]) -> Callable[..., None]:
             else:
                 show(outcome.text, sys.stdout)
         except EcladError as error:
-            _fail(str(error), 1 if isinstance(error, RunError) else 2, as_json)
-        except BrokenPipeError:  # Typer ends quietly, as a reader such as `head` expects.
-            raise
+            _fail(str(error), BROKEN if isinstance(error, RunError) else BAD_INPUT, as_json)
+        except BrokenPipeError:  # A reader such as `head` expects a quiet end.
+            sys.stdout = None  # Python would otherwise flush it once more, and complain.
+            raise typer.Exit(128 + signal.SIGPIPE) from None
         except OSError as error:
             message, code = _message_and_code(error)
             _fail(message, code, as_json)
         except KeyboardInterrupt as error:
             code = 128 + (signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT)
             _fail("Interrupted. Run the same command again to go on.", code, as_json)
-        if outcome.failed:
-            raise typer.Exit(1)
+        except (Exception, SystemExit) as error:  # A model's own code may call `sys.exit`.
+            with suppress(OSError):
+                show(traceback.format_exc(), sys.stderr)
+            _fail(f"{type(error).__name__}: {first_line(error)}. {_CRASH}", BROKEN, as_json)
+        if outcome.failed or outcome.is_broken:
+            raise typer.Exit(BROKEN if outcome.is_broken else SAID_NO)
 
     own = inspect.signature(function).parameters.values()
     flag = inspect.Parameter(

@@ -17,7 +17,8 @@ def compare(arguments: Arguments) -> Outcome:
         "Matches": ", ".join(f"{count} {status}" for status, count in counts.items()),
         "Outcome": result.outcome,
         "Verdict": result.verdict,
-        "Failed": result.failed and "The outcome reaches --fail-on worse.",
+        "Failed": result.failed
+        and "--fail-on worse passes only a run that is shown to be no worse.",
         "Report": document["report"],
     }
     changes = table((each["change"], each["text"]) for each in result.changes)

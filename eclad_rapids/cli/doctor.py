@@ -21,4 +21,4 @@ def doctor() -> Outcome:
     text = "\n\n".join(
         f"{title}\n  " + body.replace("\n", "\n  ") for title, body in sections.items()
     )
-    return Outcome(asdict(found), text, failed=not found.healthy)
+    return Outcome(asdict(found), text, is_broken=not found.healthy)

@@ -16,5 +16,6 @@ def fairness(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     outcome = describe_fairness(result, None if no_report else eclad.write_report(result))
     text = outcome.text
     if result.failed:
-        text += f"\n\nFailed: a pair leans beyond {arguments['fail_beyond']}."
-    return Outcome(outcome.document | {"failed": result.failed}, text, failed=result.failed)
+        text += f"\n\nFailed: {result.failure}"
+    gate = {"failed": result.failed, "failure": result.failure}
+    return Outcome(outcome.document | gate, text, failed=result.failed)

@@ -85,7 +85,9 @@ def _parameter(declared: Declared) -> Parameter:
     if option.is_argument:
         choices = f" One of {', '.join(declared.choices)}." if declared.choices else ""
         typer_info = typer.Argument(help=text + choices)
-    elif default is False:  # Naming the flag leaves its --no-... twin out.
+    elif (
+        default is False and not option.has_opposite
+    ):  # Naming the flag leaves its --no-... twin out.
         typer_info = typer.Option(flag(declared.name), help=text)
     else:
         typer_info = typer.Option(help=text, metavar=metavar)

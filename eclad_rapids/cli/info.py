@@ -33,7 +33,7 @@ def info(
     if isinstance(result, eclad.StudyResult):
         for store in result.cells["store"].dropna():
             Store.open_finished(run / store).verify(checksums=verify)
-        return replace(describe_study(result), failed=False)
+        return replace(describe_study(result), is_broken=False)
     Store(run).verify(checksums=verify)
     attributes = result.attributes
     if isinstance(result, eclad.Run):

@@ -80,8 +80,9 @@ def describe_consistency(result: "Consistency", report: Path | None = None) -> O
 
 
 def describe_fairness(result: "Fairness", report: Path | None = None) -> Outcome:
-    columns = ["label", "a", "b", "layer", "score", "spread", "accuracy", "strength", "verdict"]
-    tables = (result.layers[columns], result.pairs.assign(layer="all")[columns])
+    columns = ["label", "a", "b", "layer", "score", "spread", "accuracy", "strength"]
+    columns += ["flips", "verdict"]  # An older store has no flips.
+    tables = (result.layers.filter(columns), result.pairs.assign(layer="all").filter(columns))
     text = "\n\n".join(map(rounded_table, tables))
     return _outcome(result, report, {"without_detection": result.without_detection}, text)
 
@@ -104,7 +105,7 @@ def describe_study(result: "StudyResult") -> Outcome:
         "summary": records(summary),
         "cells": records(result.cells),
     }
-    return Outcome(document, text, failed=failed > 0)
+    return Outcome(document, text, is_broken=failed > 0)
 
 
 def rounded_table(frame: "pd.DataFrame") -> str:

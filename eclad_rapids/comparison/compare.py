@@ -10,6 +10,7 @@ from eclad_rapids._files import make_folder, replacing
 from eclad_rapids._progress import log
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.checks.finding import DOUBT
+from eclad_rapids.comparison.blind_spots import FEW_IMAGES, blind_spots
 from eclad_rapids.comparison.concepts import concept_changes
 from eclad_rapids.comparison.errors import error_changes
 from eclad_rapids.comparison.findings import finding_changes
@@ -23,15 +24,13 @@ from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.runs.run import Run, refresh_run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 
-_FEW_IMAGES = 20
-
 
 @takes_options(CompareOptions)
 def compare(options: CompareOptions) -> Comparison:
     """Compare two runs on the images that they share, such as those of two checkpoints.
 
     Concepts are matched by where they lie. It needs neither the models nor the images, and writes
-    a page and a JSON file.
+    a page and a JSON file. Neither run changes, unless you ask for `carry_review`.
 
     Returns
     -------
@@ -54,7 +53,7 @@ def compare(options: CompareOptions) -> Comparison:
     _require_same_task(first, second)
     if options.fail_on and not first.plan.task.has_answers:
         raise InputError(f"--fail-on does not apply to runs of {first.plan.task.title}. Drop it.")
-    untested = [run.path for run in (first, second) if run.summary.experiments is None]
+    untested = [run.path for run in (first, second) if not run.is_audited]
     if untested and options.fail_on:
         raise InputError(
             f"--fail-on needs the findings of both runs. Run `eclad audit` on {untested[0]} first."
@@ -73,15 +72,17 @@ def compare(options: CompareOptions) -> Comparison:
         second = StoredRun.open(second.path)
     audits = [] if untested else [Audit(Run(run.path)) for run in (first, second)]
     concepts = concept_changes(first, second, overlap, audits)
+    images = changed_images(first, second, predictions)
     result = Comparison(
         folder=folder,
         concepts=concepts,
         findings=finding_changes(audits, overlap, concepts),
         accuracy=accuracy_changes(first.plan.task, predictions),
         errors=error_changes(first, second, positions),
-        images=changed_images(first, second, predictions),
+        images=images,
         carried=carried,
         warnings=[*_warnings(first, second, untested, predictions), *_audit_warnings(audits)],
+        _blind_spots=list(blind_spots((first, second), positions, audits, len(images))),
         _runs=(first, second),
         _outcomes=[audit.outcome for audit in audits],
         _n_shared=len(predictions),
@@ -116,7 +117,7 @@ def _warnings(
         yield "Without labels, an embedding's concepts can only be compared by where they lie."
     elif untested:
         yield (
-            f"No experiments have tested the concepts of {some_of(dict.fromkeys(untested))}, so "
+            f"There is no audit of {some_of(dict.fromkeys(path.name for path in untested))}, so "
             "only importances are compared, and no findings. Run `eclad audit` for those."
         )
     methods = [run.plan.settings.method for run in (first, second)]
@@ -125,7 +126,7 @@ def _warnings(
             f"The runs are of --method {' and '.join(methods)}, so a concept may differ although "
             "the models do not."
         )
-    if len(predictions) < _FEW_IMAGES:
+    if len(predictions) < FEW_IMAGES:
         yield f"The runs share only {len(predictions)} images, in which few changes can show."
     labels = [predictions[f"class_{side}"].str.split("|").map(frozenset) for side in "ab"]
     if relabelled := int((labels[0] != labels[1]).sum()):

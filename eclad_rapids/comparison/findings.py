@@ -1,25 +1,52 @@
-"""Which of the audits' findings differ between two runs, and whether by more than a seed would."""
+"""Which of the audits' findings differ between two runs.
 
+Two outcomes can differ although the models hardly do, and the other way round. So wherever there
+are measurements, their difference is tested. It is shown, ruled out, or cannot be told.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from eclad_rapids.audits.results import Audit
-from eclad_rapids.checks.finding import DOUBT, NONE_FOUND, SHORTCUT, UNTESTED, Finding
+from eclad_rapids.checks import coverage, guesses
+from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, SHORTCUT, Finding
+from eclad_rapids.checks.registry import CHECKS
 from eclad_rapids.comparison.concepts import STRONGER, WEAKER
 from eclad_rapids.comparison.overlap import Overlap
-from eclad_rapids.experiments.edit import MASKS
-from eclad_rapids.experiments.effects import Test
+from eclad_rapids.experiments.edit import CONCEPT, MASKS
+from eclad_rapids.experiments.effects import Effect, Estimate
+from eclad_rapids.experiments.intervals import Interval
+from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.summary import HANDFUL
 from eclad_rapids.verdicts.stored import has_trials
+from eclad_rapids.verdicts.subjects import FLOOR
 
 BETTER, WORSE = "better", "worse"
+SEED_NOISE = 0.2  # in an effect or a share
 
-_SEED_NOISE = 0.2  # in a finding's main figure
-_LEVELS = {SHORTCUT: 2, DOUBT: 1}  # Any other outcome has 0.
-_COLUMNS = ["kind", "concept_a", "concept_b", "outcome_a", "outcome_b", "change", "cause", "text"]
+_SHOWN, _RULED_OUT = "shown", "ruled out"
+_LEVELS = {SHORTCUT: 4, DOUBT: 3, INCONCLUSIVE: 1}  # Near a limit is 2, and anything else 0.
 _ABOUT_A_CONCEPT = ("artefact", "review")
+_WITH_MASKS = (MASKS, "outside-masks", "overlap")
+# These say what was not measured, or depend on the seed, and so show no fault of a model.
+_NO_EVIDENCE = (coverage.KIND, guesses.KIND, "concepts", "older-audit", "confounder", MASKS)
+_COLUMNS = [
+    *("kind", "concept_a", "concept_b", "outcome_a", "outcome_b", "change", "cause", "text"),
+    *("higher_in", "rise", "low", "high"),
+]
+
+
+class _Difference(NamedTuple):
+    """Holds how one audit's finding exceeds its counterpart in another."""
+
+    finding: Finding
+    counterpart: Finding | None
+    state: str  # _SHOWN, _RULED_OUT or INCONCLUSIVE
+    rise: Interval | None = None
 
 
 def finding_changes(
@@ -31,51 +58,56 @@ def finding_changes(
         first, second = audits
         stronger = set(concepts.loc[concepts["change"] == STRONGER, "concept_b"])
         weaker = set(concepts.loc[concepts["change"] == WEAKER, "concept_a"])
-        for alarm, other, is_clear in _raised(second, first, overlap.reversed, stronger):
-            rows.append(_row(other, alarm, alarm) | {"change": WORSE if is_clear else None})
-        for alarm, other, is_clear in _raised(first, second, overlap, weaker):
-            rows.append(_row(alarm, other, alarm) | {"change": BETTER if is_clear else None})
+        for each in _differences(second, first, overlap.reversed, stronger):
+            change = {_SHOWN: WORSE, INCONCLUSIVE: INCONCLUSIVE}.get(each.state)
+            if change or each.finding.is_alarm:
+                rows.append(_row(each, "b", change))
+        for each in _differences(first, second, overlap, weaker):
+            is_unmeasured = each.finding.is_gap and each.state == INCONCLUSIVE and not each.rise
+            if each.finding.is_alarm and not is_unmeasured:
+                rows.append(_row(each, "a", BETTER if each.state == _SHOWN else None))
     table = pd.DataFrame(rows, columns=_COLUMNS)
     return table.astype({"concept_a": "Int64", "concept_b": "Int64"})
 
 
 def _level(finding: Finding | None) -> int:
-    return 0 if finding is None else _LEVELS.get(finding.outcome, 0)
+    """Rank a finding by what was measured, whatever a review has made of it."""
+    if finding is None:
+        return 0
+    return 2 if finding.is_near_limit else _LEVELS.get(finding.set_aside_from or finding.outcome, 0)
 
 
-def _raised(
+def _differences(
     audit: Audit, other: Audit, overlap: Overlap, changed: set[int]
-) -> Iterator[tuple[Finding, Finding | None, bool]]:
-    """Yield each alarm that the other audit has only more mildly, with its counterpart there.
+) -> Iterator[_Difference]:
+    """Yield the findings in which an audit seems worse than another.
 
-    The third value says whether they differ by more than noise. `changed` has the audit's concepts
-    whose effects the other run clearly lacks.
+    `changed` has the audit's concepts whose effects the other run clearly lacks.
     """
-    for finding in filter(_level, audit._verdict.findings):
+    for finding in _concerns(audit):
         if finding.kind in _ABOUT_A_CONCEPT and finding.concept is not None:
-            members = audit._run.review.members(finding.concept)
-            places = {other._run.review.whole(c) for each in members for c in overlap.matches(each)}
-            counterparts = [
-                each
-                for each in other._verdict.findings
-                if each.kind in _ABOUT_A_CONCEPT and each.concept is not None
-                if other._run.review.whole(each.concept) in places
-            ]
-            counterpart = max(counterparts, key=_level, default=None)
-            # An effect too small to stand out still counts if it is new and decides the verdict.
-            is_new = not places and overlap.images[0][members].max() >= HANDFUL
-            decides = finding.outcome == SHORTCUT and other.outcome != SHORTCUT
-            is_clear = bool(changed.intersection(members)) or (is_new and decides)
+            found = _of_concept(finding, audit, other, overlap, changed)
         else:
-            counterparts = [
-                each for each in other._verdict.findings if _is_like(each, finding, other)
-            ]
-            counterpart = max(counterparts, key=_level, default=None)
-            # Only the finding about masks is left out by an audit that has made its test.
-            has_passed = finding.kind == "outside-masks" and other.shortcuts is not None
-            is_clear = _differ_clearly(finding, other, counterpart) if counterpart else has_passed
-        if _level(finding) > _level(counterpart):
-            yield finding, counterpart, is_clear
+            alike = (each for each in other._verdict.findings if _is_like(each, finding, other))
+            counterpart = max(alike, key=_level, default=None)
+            judge = _without_test if finding.test is None else _of_test
+            found = judge(finding, counterpart, audit, other)
+        if found is not None:
+            yield found
+
+
+def _concerns(audit: Audit) -> Iterator[Finding]:
+    """Yield the findings that count against a model, with one for each test."""
+    for finding in audit._verdict.findings:
+        counts = finding.is_alarm or finding.is_gap or (_level(finding) and finding.test)
+        if not counts or finding.judgement == EXPECTED or finding.kind == FLOOR:
+            continue
+        if finding.n_tests == 1:
+            yield finding
+            continue
+        for name in finding.classes:
+            text = f"The test of {finding.name} is inconclusive for “{name}”."
+            yield replace(finding, classes=(name,), text=text, n_tests=1)
 
 
 def _is_like(own: Finding, finding: Finding, audit: Audit) -> bool:
@@ -84,43 +116,135 @@ def _is_like(own: Finding, finding: Finding, audit: Audit) -> bool:
     Both must be of one kind and share a class. An audit without trials reports only the worst one.
     """
     is_by_class = own.classes and finding.classes and has_trials(audit._details)
-    return own.kind == finding.kind and not (
-        is_by_class and {*own.classes}.isdisjoint(finding.classes)
+    return (
+        own.kind == finding.kind
+        and own.figures.get("column") == finding.figures.get("column")
+        and not (is_by_class and {*own.classes}.isdisjoint(finding.classes))
     )
 
 
-def _differ_clearly(finding: Finding, audit: Audit, other: Finding) -> bool:
-    """Say whether an alarm exceeds another audit's finding by more than chance and a seed would."""
-    if other.outcome == UNTESTED:
-        return False
-    if finding.test is not None and other.test is not None and finding.kind != MASKS:
-        theirs = audit._effects.get(_same_test(finding, audit), other.test)
-        return any(
-            first.mean - second.mean > _SEED_NOISE and first.low > second.high
-            for own, their in zip(finding.test.directions, theirs.directions, strict=True)
-            for first, second in ((own.effect, their.effect), (own.flips, their.flips))
-        ) or (finding.outcome, other.outcome) == (SHORTCUT, NONE_FOUND)
-    ours, outside = (each.figures.get("evidence_outside") for each in (finding, other))
-    if ours is not None and outside is not None and ours - outside > _SEED_NOISE:
-        return True
-    return _level(finding) - _level(other) > 1
+def _of_concept(
+    finding: Finding, audit: Audit, other: Audit, overlap: Overlap, changed: set[int]
+) -> _Difference | None:
+    assert finding.concept is not None
+    members, review = audit._run.review.members(finding.concept), other._run.review
+    matches = {match for each in members for match in overlap.matches(each)}
+    places = set(map(review.whole, matches))
+    alike = (
+        each
+        for each in other._verdict.findings
+        if each.kind in _ABOUT_A_CONCEPT and each.concept is not None
+        if review.whole(each.concept) in places and not {*each.classes}.isdisjoint(finding.classes)
+    )
+    counterpart = max(alike, key=_level, default=None)
+    if _level(finding) <= _level(counterpart):
+        return None
+    # An effect too small to stand out still counts if it is new and decides the verdict.
+    is_new = not places and overlap.images[0][members].max() >= HANDFUL
+    decides = finding.outcome == SHORTCUT and other.outcome != SHORTCUT
+    if finding.is_alarm and (changed.intersection(members) or (is_new and decides)):
+        return _Difference(finding, counterpart, _SHOWN)
+    summary = other._run.summary
+    rivals = [
+        _rises(finding.test, other._effects[CONCEPT, match])
+        for match in matches
+        if finding.test is not None and (CONCEPT, match) in other._effects
+        if summary.class_names[summary.class_to_test(match)] in finding.classes
+    ]
+    is_alike = any(rises and all(each.high <= SEED_NOISE for each in rises) for rises in rivals)
+    return _Difference(finding, counterpart, _RULED_OUT if is_alike else INCONCLUSIVE)
 
 
-def _same_test(finding: Finding, audit: Audit) -> Test:
-    """Return what another audit calls the test of the same edit and class."""
-    assert finding.test is not None
+def _of_test(
+    finding: Finding, counterpart: Finding | None, audit: Audit, other: Audit
+) -> _Difference | None:
+    pairs = list(_same_tests(finding, audit, other))
+    if not pairs and finding.test and counterpart and counterpart.test:
+        pairs = [(finding.test, counterpart.test)]  # An older audit kept no test for each class.
+    rises = [rise for ours, theirs in pairs for rise in _rises(ours, theirs)]
+    shown = [rise for rise in rises if rise.mean > SEED_NOISE and rise.low > 0]
+    largest = max(shown or rises, key=lambda rise: rise.mean, default=None)
+    # One is then surely beyond the limit, and the other surely below it.
+    is_apart = counterpart and (finding.outcome, counterpart.outcome) == (SHORTCUT, NONE_FOUND)
+    if finding.is_alarm and (shown or is_apart):
+        return _Difference(finding, counterpart, _SHOWN, largest)
+    if _level(finding) <= _level(counterpart) and not shown:
+        return None
+    # A sham that sways the model more would hide a rise.
+    shams = (
+        _rise(ours.sham_flips, theirs.sham_flips)
+        for both in pairs
+        for ours, theirs in zip(*(each.directions for each in both), strict=True)
+    )
+    is_alike = rises and all(each.high <= SEED_NOISE for each in rises)
+    is_alike = is_alike and not any(each.mean > SEED_NOISE for each in shams)
+    return _Difference(finding, counterpart, _RULED_OUT if is_alike else INCONCLUSIVE, largest)
+
+
+def _same_tests(finding: Finding, audit: Audit, other: Audit) -> Iterator[tuple[Effect, Effect]]:
+    """Yield both audits' results for each edit of a finding's check, on its class."""
+    edits = next((c.edit_keys for c in CHECKS if c.kind == finding.kind), None) or [finding.kind]
+    for edit in edits if finding.classes else ():
+        ours, theirs = (_test_of(each, edit, finding.classes[0]) for each in (audit, other))
+        if ours is not None and theirs is not None:
+            yield ours, theirs
+
+
+def _test_of(audit: Audit, edit: str, name: str) -> Effect | None:
     names = audit._run.plan.class_names
-    is_known = finding.classes and finding.classes[0] in names
-    return finding.test.edit, names.index(finding.classes[0]) if is_known else -1
+    return audit._effects.get((edit, names.index(name))) if name in names else None
 
 
-def _row(old: Finding | None, new: Finding | None, worse: Finding) -> dict[str, Any]:
+def _rises(ours: Effect, theirs: Effect) -> list[Interval]:
+    """Return by how much one result is worse than another, in each measure that they have."""
+    own, other = ours.take_out, theirs.take_out
+    if ours.edit == MASKS:  # Here the answers ought to change.
+        rises = [_rise(other.raw_flips, own.raw_flips)]
+    elif math.isnan(own.effect.mean):  # The edit takes no donor.
+        rises = [_rise(own.raw_flips, other.raw_flips), _rise(own.sham_flips, other.sham_flips)]
+    else:
+        both = zip(ours.directions, theirs.directions, strict=True)
+        rises = [r for a, b in both for r in (_rise(a.effect, b.effect), _rise(a.flips, b.flips))]
+    return [rise for rise in rises if not math.isnan(rise.mean)]
+
+
+def _rise(ours: Estimate, theirs: Estimate) -> Interval:
+    """Return a difference with its 95% interval, from those of its terms (Newcombe, 1998)."""
+    mean = ours.mean - theirs.mean
+    below = math.hypot(ours.mean - ours.low, theirs.high - theirs.mean)
+    above = math.hypot(ours.high - ours.mean, theirs.mean - theirs.low)
+    return Interval(mean, mean - below, mean + above)
+
+
+def _without_test(
+    finding: Finding, counterpart: Finding | None, _audit: Audit, other: Audit
+) -> _Difference | None:
+    table, is_higher = other.shortcuts, _level(finding) > _level(counterpart)
+    if finding.kind == "outside-masks" and table is not None and finding.classes[0] in table.index:
+        own = finding.figures["evidence_outside"]
+        if own - table.at[finding.classes[0], "evidence_outside"] > SEED_NOISE:
+            return _Difference(finding, counterpart, _SHOWN)
+        return _Difference(finding, counterpart, _RULED_OUT) if is_higher else None
+    has_no_masks = finding.kind in _WITH_MASKS and table is None
+    if is_higher and finding.kind not in _NO_EVIDENCE and not has_no_masks:
+        return _Difference(finding, counterpart, _SHOWN)
+    return _Difference(finding, counterpart, INCONCLUSIVE) if is_higher or finding.is_gap else None
+
+
+def _row(difference: _Difference, higher_in: str, change: str | None) -> dict[str, Any]:
+    finding, counterpart, _, rise = difference
+    old, new = (finding, counterpart) if higher_in == "a" else (counterpart, finding)
+    cause = finding.cause
+    if not finding.is_alarm and finding.name:
+        cause = f"{finding.name}, for “{finding.classes[0]}”" if finding.classes else finding.name
     return {
-        "kind": worse.kind,
+        "kind": finding.kind,
         "concept_a": old and old.concept,
         "concept_b": new and new.concept,
         "outcome_a": old and old.outcome,
         "outcome_b": new and new.outcome,
-        "cause": worse.cause,
-        "text": worse.text,
-    }
+        "change": change,
+        "cause": cause,
+        "text": finding.text,
+        "higher_in": higher_in,
+    } | dict(zip(("rise", "low", "high"), rise or (), strict=False))

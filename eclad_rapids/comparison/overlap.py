@@ -62,7 +62,7 @@ def shared_images(first: StoredRun, second: StoredRun) -> tuple[np.ndarray, np.n
 def measure_overlap(first: StoredRun, second: StoredRun) -> Overlap:
     """Count pixels in a sample of the shared images, in the part of each that both models saw."""
     runs, positions = (first, second), shared_images(first, second)
-    sample = _evenly_spread(first.classes()[positions[0]])
+    sample = evenly_spread(first.classes()[positions[0]])
     positions = (positions[0][sample], positions[1][sample])
     windows = _common_windows(runs, positions)
     shrink = max(1, max(first.plan.preprocessing.size) / _MAX_SIDE)
@@ -81,7 +81,7 @@ def measure_overlap(first: StoredRun, second: StoredRun) -> Overlap:
     return Overlap(shared.toarray(), (areas[0], areas[1]), (images[0], images[1]))
 
 
-def _evenly_spread(classes: np.ndarray) -> np.ndarray:
+def evenly_spread(classes: np.ndarray) -> np.ndarray:
     """Return the ascending positions of a bounded number of each class, spread over all of it."""
     members = pd.Series(classes).groupby(classes).indices.values()
     limit = max(_MIN_PER_CLASS, _IMAGES // len(members))

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from eclad_rapids.comparison.findings import BETTER, WORSE
+from eclad_rapids.checks.finding import INCONCLUSIVE
+from eclad_rapids.comparison.findings import BETTER, SEED_NOISE, WORSE
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.experiments.intervals import difference_interval
 from eclad_rapids.models.tasks import FAR_OFF, Task
@@ -12,6 +13,8 @@ from eclad_rapids.runs.answers import Measurements
 from eclad_rapids.runs.stored_run import StoredRun
 
 SIGNIFICANCE_LEVEL = 0.05  # for all rows of the table together
+
+_SEVERAL = 3
 
 
 def shared_predictions(
@@ -59,6 +62,18 @@ def chance_of_flips(first: np.ndarray, second: np.ndarray) -> float:
     return float(2 * stats.binom.cdf(min(gains, losses), gains + losses, 0.5))
 
 
+def is_large_fall(share: float, n_images: int, *, is_overall: bool) -> bool:
+    """Say whether so many more answers are wrong that it must not pass, even if it is not sure."""
+    return share > SEED_NOISE / (2 if is_overall else 1) and round(share * n_images) >= _SEVERAL
+
+
+def change_of(rise: float, *, is_clear: bool, is_large: bool) -> str | None:
+    """Name a rise in some error, or return None if it is neither clear nor large."""
+    if is_clear:
+        return WORSE if rise > 0 else BETTER
+    return INCONCLUSIVE if is_large else None
+
+
 def accuracy_changes(task: Task, predictions: pd.DataFrame) -> pd.DataFrame:
     """Return the table that `Comparison.accuracy` describes."""
     groups = [(None, predictions), *predictions.groupby("class_a")] if task.has_accuracy else []
@@ -68,7 +83,11 @@ def accuracy_changes(task: Task, predictions: pd.DataFrame) -> pd.DataFrame:
         gain = difference_interval(new, old, np.arange(len(images)))
         # With many classes, some would otherwise differ by chance.
         level = SIGNIFICANCE_LEVEL / 2 / (1 if name is None else len(groups) - 1)
-        change = BETTER if gain.mean > 0 else WORSE
+        change = change_of(
+            -gain.mean,
+            is_clear=chance_of_flips(new, old) < level,
+            is_large=is_large_fall(-gain.mean, len(images), is_overall=name is None),
+        )
         rows.append(
             {
                 "class": name,
@@ -77,7 +96,7 @@ def accuracy_changes(task: Task, predictions: pd.DataFrame) -> pd.DataFrame:
                 "accuracy_b": new.mean(),
                 "low": gain.low,
                 "high": gain.high,
-                "change": change if chance_of_flips(new, old) < level else None,
+                "change": change,
             }
         )
     return pd.DataFrame(

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from eclad_rapids._formatting import counted, figure, percent, quantity, records
+from eclad_rapids.checks.finding import INCONCLUSIVE
 from eclad_rapids.comparison.concepts import GAINED, LOST, WEAKER
 from eclad_rapids.comparison.errors import MEAN_ERROR
 from eclad_rapids.comparison.findings import BETTER, WORSE
@@ -18,13 +19,25 @@ SAME, DIFFERENT, MIXED = "same", "different", "mixed"
 PAGE, DOCUMENT = "comparison.html", "comparison.json"
 
 _MILDER = {"doubt": "now only a doubt", "inconclusive": "no longer shown, nor ruled out"}
+_UNSURE = " That may be chance, but a real change cannot be ruled out."
 _HEADLINES = {
     SAME: "No concept, finding or measure differs by more than noise.",
     DIFFERENT: "The runs differ, but neither is shown to be better.",
+    INCONCLUSIVE: "Whether the later run is worse cannot be told.",
     BETTER: "The later run is better.",
     WORSE: "The later run is worse.",
     MIXED: "The later run is worse in some ways, and better in others.",
 }
+
+
+def _cannot_tell(row: dict[str, Any]) -> str:
+    if row["rise"] is None:
+        return f"This cannot be compared with the earlier run. {row['text']}"
+    rise, low, high = (figure(row[name]) for name in ("rise", "low", "high"))
+    return (
+        f"Whether this has grown cannot be told: {row['cause']}. It went from {row['outcome_a']} "
+        f"to {row['outcome_b']}, and the largest difference is {rise} (from {low} to {high})."
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -41,14 +54,16 @@ class Comparison:
         "lost" or "gained" if only one model uses that place, else "kept" or "unmatched". Unless
         both runs are audited, the effects are the sizes of the importances.
     findings : pandas.DataFrame
-        The shortcuts and doubts whose outcome differs. The `change` is "better" or "worse", and is
-        missing if it is within the noise.
+        The findings that are more serious in one run, which `higher_in` names. The `change` is
+        "better", "worse" or "inconclusive", and is missing if none is shown. An experiment's `rise`
+        is the largest difference in its effects and flips, which `low` and `high` bound.
     accuracy : pandas.DataFrame
         The accuracy on all shared images, and then on each `class`. `low` and `high` bound its
         gain, and `change` is as for the findings. It is empty unless the runs are of classifiers.
     errors : pandas.DataFrame
         For the other tasks with labels, each `target`'s `error_a` and `error_b`. Their `measure` is
-        the mean absolute error or the share of wrong answers. `low` and `high` bound the rise.
+        the mean absolute error or the share of wrong answers, or with masks the share of the area
+        on which a segmenter or detector and the masks differ. `low` and `high` bound the rise.
     images : pandas.DataFrame
         The shared images whose prediction differs, with the new errors first. A regressor's must
         differ by over half a standard deviation.
@@ -78,6 +93,7 @@ class Comparison:
     warnings: list[str]
     _runs: tuple[StoredRun, StoredRun]
     _outcomes: list[str]  # of both audits, or of none
+    _blind_spots: list[str]
     _fail_on: str | None
     _n_shared: int
 
@@ -92,24 +108,25 @@ class Comparison:
     def changes(self) -> list[dict[str, str]]:
         """A `text` for each difference beyond the noise, with its `change`, the worst first.
 
-        That is "worse", "better" or "different".
+        That is "worse", "inconclusive", "better" or "different".
         """
         found = [
             *self._finding_changes(),
             *self._accuracy_changes(),
             *self._error_changes(),
             *self._concept_changes(),
+            *((INCONCLUSIVE, text) for text in self._blind_spots),
         ]
-        found.sort(key=lambda each: (WORSE, BETTER, DIFFERENT).index(each[0]))
+        found.sort(key=lambda each: (WORSE, INCONCLUSIVE, BETTER, DIFFERENT).index(each[0]))
         return [{"change": change, "text": text} for change, text in dict.fromkeys(found)]
 
     @property
     def outcome(self) -> str:
-        """The verdict in one word: "same", "different", "better", "worse" or "mixed"."""
+        """One word: "same", "different", "better", "inconclusive", "worse" or "mixed"."""
         kinds = {each["change"] for each in self.changes}
         if kinds >= {BETTER, WORSE}:
             return MIXED
-        return next((kind for kind in (WORSE, BETTER, DIFFERENT) if kind in kinds), SAME)
+        return next((each["change"] for each in self.changes), SAME)
 
     @property
     def verdict(self) -> str:
@@ -126,31 +143,34 @@ class Comparison:
 
     @property
     def failed(self) -> bool:
-        """Whether `fail_on` was given, and the outcome is "worse" or "mixed"."""
-        return self._fail_on is not None and self.outcome in (WORSE, MIXED)
+        """Whether `fail_on` was given, and the outcome is "worse", "mixed" or "inconclusive"."""
+        return self._fail_on is not None and self.outcome in (WORSE, MIXED, INCONCLUSIVE)
 
     def _finding_changes(self) -> Iterator[tuple[str, str]]:
-        for row in self.findings.dropna(subset="change").itertuples():
-            if row.change == WORSE:
-                yield WORSE, f"A new {row.outcome_b}: {row.cause}."
-            else:
-                rest = _MILDER.get(row.outcome_b, "gone")
-                yield BETTER, f"A {row.outcome_a} is {rest}: {row.cause}."
+        for row in records(self.findings):
+            old, new, cause = row["outcome_a"], row["outcome_b"], row["cause"]
+            if row["change"] == WORSE:
+                yield WORSE, f"A {'stronger' if old == new else 'new'} {new}: {cause}."
+            elif row["change"] == BETTER:
+                rest = "weaker" if old == new else _MILDER.get(new, "gone")
+                yield BETTER, f"A {old} is {rest}: {cause}."
+            elif row["change"] == INCONCLUSIVE:
+                yield INCONCLUSIVE, _cannot_tell(row)
 
     def _accuracy_changes(self) -> Iterator[tuple[str, str]]:
         for row in records(self.accuracy.dropna(subset="change")):
             where = "all shared images" if row["class"] is None else f"“{row['class']}”"
             old, new = percent(row["accuracy_a"]), percent(row["accuracy_b"])
-            yield row["change"], f"The accuracy on {where} went from {old} to {new}."
+            unsure = _UNSURE if row["change"] == INCONCLUSIVE else ""
+            yield row["change"], f"The accuracy on {where} went from {old} to {new}.{unsure}"
 
     def _error_changes(self) -> Iterator[tuple[str, str]]:
         for row in records(self.errors.dropna(subset="change")):
             shown = quantity if row["measure"] == MEAN_ERROR else percent
             old, new = shown(row["error_a"]), shown(row["error_b"])
-            yield (
-                row["change"],
-                f"The {row['measure']} for “{row['target']}” went from {old} to {new}.",
-            )
+            unsure = _UNSURE if row["change"] == INCONCLUSIVE else ""
+            text = f"The {row['measure']} for “{row['target']}” went from {old} to {new}.{unsure}"
+            yield row["change"], text
 
     def _concept_changes(self) -> Iterator[tuple[str, str]]:
         measure = self._measure

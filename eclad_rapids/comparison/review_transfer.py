@@ -1,12 +1,20 @@
-"""Carrying one run's review over to another, for the concepts that lie in the same places."""
+"""Carrying one run's review over to another.
+
+"Expected" was said of what the first model does. So it carries over only to the same cause in the
+same class, and never to something that the first run did not show.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from eclad_rapids.audits.results import read_audit
+from eclad_rapids.checks.finding import Finding
 from eclad_rapids.comparison.overlap import Overlap, shared_images
-from eclad_rapids.runs.review import Entry, Review
+from eclad_rapids.runs.review import EXPECTED, Entry, Review
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.judgements import entry_for
 from eclad_rapids.verdicts.review_command import change_review
+from eclad_rapids.verdicts.subjects import finding_ids
 
 
 def carry_review(first: StoredRun, second: StoredRun, overlap: Overlap) -> list[str]:
@@ -41,9 +49,48 @@ def _with_review_of(first: StoredRun, second: StoredRun, overlap: Overlap) -> Re
     return replace(
         own,
         concepts={**dict(_concept_entries(first, second, overlap)), **own.concepts},
-        findings={**first.review.findings, **own.findings},
+        findings={**dict(_finding_entries(first, second)), **own.findings},
         images={**images, **own.images},
     )
+
+
+def _finding_entries(first: StoredRun, second: StoredRun) -> Iterator[tuple[str, Entry]]:
+    known = set(finding_ids(second))
+    for subject, entry in first.review.findings.items():
+        if entry.judgement != EXPECTED and subject in known:
+            yield subject, entry
+    earlier, later = (read_audit(run.path) for run in (first, second))
+    if earlier is None or later is None:
+        return
+    accepted = [each for each in earlier._verdict.findings if each.is_set_aside]
+    for finding in later._verdict.findings:
+        if finding.judgement or isinstance(finding.subject, int) or not finding.is_concern:
+            continue
+        alike = [each for each in accepted if _cause_of(each) == _cause_of(finding)]
+        entries = (entry_for(each, first.review) for each in alike)
+        entry = next((each for each in entries if each.judgement == EXPECTED), Entry())
+        if entry.judgement and set(finding.classes) <= {
+            name for each in alike for name in each.classes
+        }:
+            # The bare kind would stand for every class, and so only does where it is about all.
+            is_partial = 0 < len(finding.classes) < second.plan.n_classes and ":" not in finding.id
+            yield from ((each, entry) for each in (finding.ids[1:] if is_partial else [finding.id]))
+
+
+def _cause_of(finding: Finding) -> tuple[str, str | None]:
+    """Return what a finding is about, apart from its classes."""
+    is_by_class = finding.id == finding.id.partition(":")[0] or finding.id in finding.ids[1:]
+    return finding.kind, None if is_by_class else finding.id
+
+
+def _is_same_cause(
+    first: StoredRun, second: StoredRun, overlap: Overlap, whole: int, concept: int
+) -> bool:
+    """Say whether a later concept is for an earlier one's class, and lies mostly inside it."""
+    members = first.review.members(whole)
+    classes = {first.plan.class_names[first.summary.class_to_test(each)] for each in members}
+    is_inside = 2 * overlap.shared[members, concept].sum() >= overlap.areas[1][concept]
+    return is_inside and second.plan.class_names[second.summary.class_to_test(concept)] in classes
 
 
 def _concept_entries(
@@ -59,6 +106,10 @@ def _concept_entries(
         whole = first.review.whole(matches[0])
         entry = first.review.entry(whole)
         if entry == Entry() and not first.review.parts(whole):
+            continue
+        if entry.judgement == EXPECTED and not _is_same_cause(
+            first, second, overlap, whole, concept
+        ):
             continue
         if entry.name in own.named.values():  # A name must stand for one concept.
             entry = replace(entry, name="")

@@ -22,7 +22,7 @@ import torch
 from dask.system import cpu_count
 from distributed import Client, LocalCluster, WorkerPlugin
 
-from eclad_rapids._version import __version__
+from eclad_rapids._version import source_fingerprint
 from eclad_rapids.backend import precision
 from eclad_rapids.backend.device import INSTALL_GPU_EXTRA, choose_device, limit_cores
 from eclad_rapids.errors import InputError, RunError, first_line
@@ -154,9 +154,9 @@ def _core_group() -> _CoreGroup:
 
 
 def _describe_worker(requested_device: str) -> tuple[str, str, bool, _CoreGroup]:
-    """Return this worker's device, package version, support for TF32 and group of cores."""
+    """Return this worker's device, code's fingerprint, support for TF32 and group of cores."""
     device = choose_device(requested_device)
-    return device, __version__, precision.supports_tf32(device), _core_group()
+    return device, source_fingerprint(), precision.supports_tf32(device), _core_group()
 
 
 class DaskPool:
@@ -168,8 +168,8 @@ class DaskPool:
         devices, versions, have_tf32, core_groups = zip(*described, strict=True)
         if len(set(devices)) > 1:
             raise InputError("Only some workers have a GPU. Stop the others, or use --device cpu.")
-        if set(versions) != {__version__}:
-            raise InputError(f"Install eclad-rapids {__version__} on every worker, as it is here.")
+        if set(versions) != {source_fingerprint()}:
+            raise InputError("Some workers have another eclad-rapids. Install this one on all.")
         self.device: str = devices[0]
         self.size = len(devices)
         self.is_local = is_local

@@ -1,4 +1,4 @@
-"""Every limit that a verdict depends on. An audit stores those that it was made with."""
+"""Every limit that a verdict depends on. A policy can set them, and an audit stores them."""
 
 import math
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ class Limits:
     min_flips: float = 0.25  # beyond the sham's, in the stronger direction
     many_flips: float = 0.5  # enough even if the way back is weak
     max_sham_flips: float = 0.25  # Beyond this, the seam itself decides the answer.
+    fragile_from: float = 0.2  # of the answers, which padding, zoom or resizing changes
     in_frame_from: float = 1 / 3  # the share of a thing from which it moves with the frame
     some_clear_frames: float = 0.2  # of the pairs
 
@@ -43,6 +44,8 @@ class Limits:
     many_twins: float = 0.01  # as a share of the images
     confounded_from: float = 0.25  # for both the explained share of variance and the concept's |RI|
     stable_from: float = 0.5  # for the lower bound of |RI| as a share of it, and the IoU over seeds
+
+    max_repair_loss: float = 0.2  # of a class's accuracy, unless a policy gives it a floor
 
     @property
     def rounds(self) -> int:

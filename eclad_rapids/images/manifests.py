@@ -179,7 +179,7 @@ def _read_table(path: Path, targets: Sequence[str]) -> pd.DataFrame:
     first_line = next((line for line in text.splitlines() if line.strip(f" {_SEPARATORS}")), "")
     for separator in _SEPARATORS:
         titles = next(csv.reader([first_line], delimiter=separator, skipinitialspace=True), [])
-        titles = [title.strip() for title in titles]
+        titles = [without_formula_guard(title.strip()) for title in titles]
         has_targets = {name.lower() for name in targets} <= {title.lower() for title in titles}
         if has_targets and "path" in _with_default_titles(titles, targets):
             break
@@ -190,6 +190,7 @@ def _read_table(path: Path, targets: Sequence[str]) -> pd.DataFrame:
             f"semicolons or tabs between the columns. It starts with {first_line[:80]!r}."
         )
     (_, header), *rows = _parse_rows(path, text, separator)
+    header = list(map(without_formula_guard, header))
     titles = _with_default_titles(header, targets)
     for before, title in zip(header, titles, strict=True):
         if before.lower() != title.lower() and title in _TITLES:

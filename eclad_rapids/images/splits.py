@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +12,8 @@ from eclad_rapids.errors import InputError, some_of
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _SPLIT_WORDS = _SPLITS | {"dev", "eval", "evaluation", "holdout", "fold", "split", "trainval"}
+_VALIDATION = {"val", "valid", "validation", "dev"}
+_MAX_SPLITS = 8
 
 
 def top_folder(name: str) -> str:
@@ -24,16 +27,35 @@ def _split_words(name: str) -> set[str]:
     return _SPLIT_WORDS.intersection(words)
 
 
+def is_training_folder(path: Path) -> bool:
+    """Say whether a folder of classes is named as a training split, and as no other."""
+    words = _split_words(path.name)
+    return bool(words) and all(word.startswith("train") for word in words)
+
+
 def is_training_split(name: str) -> bool:
     return any(word.startswith("train") for word in _split_words(name))
 
 
+def is_validation_split(name: str) -> bool:
+    return not is_training_split(name) and bool(_split_words(name) & _VALIDATION)
+
+
 def split_column(columns: pd.DataFrame) -> pd.Series | None:
-    """Return a manifest's column `split`, if it has one. "Train" and "train" are one split."""
-    for title, cells in columns.items():
-        if str(title).lower() == "split":
-            return cells.groupby(cells.str.normalize("NFKC").str.casefold()).transform("first")
-    return None
+    """Return a manifest's column `split`, or else one that holds nothing but the names of splits.
+
+    "Train" and "train" are one split.
+    """
+
+    def names_splits(cells: pd.Series) -> bool:
+        names = set(cells.unique()) - {""}
+        return 0 < len(names) <= _MAX_SPLITS and all(_split_words(n) - {"fold"} for n in names)
+
+    titled = (cells for title, cells in columns.items() if str(title).lower() == "split")
+    others = (cells for _, cells in columns.items() if names_splits(cells))
+    if (cells := next(chain(titled, others), None)) is None:
+        return None
+    return cells.groupby(cells.str.normalize("NFKC").str.casefold()).transform("first")
 
 
 def _subfolders(names: Sequence[str]) -> dict[str, set[str]]:

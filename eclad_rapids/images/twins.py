@@ -1,7 +1,7 @@
 """Finding *twins*: images that are copies of each other, exactly or nearly.
 
-A near copy may be resized, compressed again or exposed differently. It is found by its *signature*,
-which is the detail of a small grey thumbnail. Mirrored, turned and cropped copies are not found.
+A near copy may be resized, compressed again, exposed differently, mirrored or turned by quarters.
+It is found by its *signature*, the detail of a small grey thumbnail. Cropped copies are not found.
 """
 
 from collections.abc import Iterable
@@ -48,9 +48,17 @@ def looks_of(pixels: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"signature": signature, "brightness": torch.cat(brightness)}
 
 
+def _orientations() -> torch.Tensor:
+    """Return the order of a signature's cells in each of the eight ways to mirror and turn it."""
+    cells = torch.arange(_SIDE**2).view(_SIDE, _SIDE)
+    return torch.stack([side.rot90(k).flatten() for side in (cells, cells.T) for k in range(4)])
+
+
 def _hash_planes(order: int) -> torch.Tensor:
+    """Return random planes that are symmetric, so that every orientation gets the same hash."""
     rng = random_generator(0, Stream.TWIN_HASHES, order)
-    return torch.from_numpy(rng.standard_normal((_SIDE**2, _HASH_BITS), np.float32))
+    planes = torch.from_numpy(rng.standard_normal((_SIDE**2, _HASH_BITS), np.float32))
+    return planes[_orientations()].sum(dim=0)
 
 
 def near_copies(found: torch.Tensor, order: int, at_once: int) -> torch.Tensor:
@@ -77,19 +85,21 @@ def _alike_neighbours(rows: torch.Tensor) -> torch.Tensor:
     """Return (link, 2) rows that are near copies of one of the next few."""
     padded = functional.pad(rows, (0, 0, 0, -len(rows) % _BAND + _NEIGHBOURS))
     lengths = torch.linalg.vector_norm(padded, dim=1)
-    # Bands of the matrix of all products, which hold each row's with its next few.
-    bands = padded[:-_NEIGHBOURS].unflatten(0, (-1, _BAND)) @ padded.unfold(
-        0, _BAND + _NEIGHBOURS, _BAND
-    )
-    steps = range(1, _NEIGHBOURS + 1)
-    products = torch.stack([bands.diagonal(step, 1, 2).flatten() for step in steps], dim=1)
+    orders, steps = constant(_orientations, rows.device), range(1, _NEIGHBOURS + 1)
+    windows, products = padded.unfold(0, _BAND + _NEIGHBOURS, _BAND), []
+    for order in orders:
+        # Bands of the matrix of all products, which hold each row's with its next few.
+        bands = padded[:-_NEIGHBOURS].index_select(1, order).unflatten(0, (-1, _BAND)) @ windows
+        products.append(torch.stack([bands.diagonal(k, 1, 2).flatten() for k in steps], dim=1))
+    best, turns = torch.stack(products).max(dim=0)
     bounds = lengths[:-_NEIGHBOURS, None] * lengths[1:].unfold(0, _NEIGHBOURS, 1)
-    links = (products > _MIN_CORRELATION * bounds).nonzero()
-    links[:, 1] += links[:, 0] + 1
+    first, step = (best > _MIN_CORRELATION * bounds).nonzero().T
+    links = torch.stack([first, first + step + 1, turns[first, step]], dim=1)
     differences = [
-        (rows[x[:, 0]] - rows[x[:, 1]]).abs().amax(dim=1) for x in links.split(len(rows))
+        (rows[x[:, 0]].gather(1, orders[x[:, 2]]) - rows[x[:, 1]]).abs().amax(dim=1)
+        for x in links.split(len(rows))
     ]
-    return links[torch.cat(differences) <= _MAX_DIFFERENCE]
+    return links[torch.cat(differences) <= _MAX_DIFFERENCE][:, :2]
 
 
 def _links_within(groups: np.ndarray) -> np.ndarray:

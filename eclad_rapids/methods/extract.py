@@ -1,4 +1,4 @@
-"""`extract`: from a model and images to a finished store."""
+"""From a model and images to a finished store of concepts."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -27,9 +27,8 @@ from eclad_rapids.methods.base.worker import declare_answers, find_twins
 from eclad_rapids.methods.survey import surveyed
 from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.loading import input_dtype
-from eclad_rapids.options.extraction import ExtractOptions
+from eclad_rapids.options.extraction import RunOptions
 from eclad_rapids.options.shared import layer_names
-from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline import budget
 from eclad_rapids.pipeline.changes import run_changes
 from eclad_rapids.pipeline.inputs import Inputs, open_inputs, select_images
@@ -46,50 +45,18 @@ from eclad_rapids.pipeline.resume import (
 from eclad_rapids.pipeline.run_warnings import run_warnings
 from eclad_rapids.pipeline.settings import Settings, require_task, settings_for
 from eclad_rapids.pipeline.traits import traits_of
-from eclad_rapids.runs.performance import coverage_of_answers, performance_warnings
+from eclad_rapids.runs.performance import coverage_of_answers
 from eclad_rapids.runs.run import Run
 from eclad_rapids.runs.schema import CLASS_MEANS, plan_attributes, read_plan
+from eclad_rapids.runs.shortfalls import shortfalls
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.columns import write_columns
-from eclad_rapids.store.group import CONCEPTS, Store
-
-
-@takes_options(ExtractOptions)
-def extract(options: ExtractOptions) -> Run:
-    """Find the concepts that a model uses, locate them and score their importance.
-
-    The result is written to a store as the work goes on. If the call is interrupted, calling again
-    with the same arguments resumes it.
-
-    Returns
-    -------
-    Run
-        The concepts, read from the finished store.
-
-    Raises
-    ------
-    InputError
-        If the model, an image or an option cannot be used, or `out` holds a run with other inputs.
-    RunError
-        If the run cannot finish, as when the disk is full.
-
-    Examples
-    --------
-    >>> import timm
-    >>> import eclad_rapids as eclad
-    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
-    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
-    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
-    >>> len(run.concepts), run.class_names
-    (3, ['A', 'B'])
-    """
-    with extraction(options) as (run, _, _):
-        return run
+from eclad_rapids.store.group import CONCEPT_TESTS, CONCEPTS, Store
 
 
 @contextmanager
 def extraction(
-    options: ExtractOptions, *, for_audit: bool = False
+    options: RunOptions, *, for_audit: bool = False
 ) -> Iterator[tuple[Run, Inputs, Pool]]:
     """Extract, and yield the run with its inputs and workers while those are still open.
 
@@ -243,9 +210,17 @@ def _run_stages(store: Store, plan: Plan, inputs: Inputs, pool: Pool, job: Job) 
     data = {
         "root": str(images.root) if isinstance(images, ImageFiles) else None,
         "fingerprint": data_fingerprint(store),
+        "targets": list(inputs.targets),
         "skipped": list(inputs.skipped),
     }
-    warnings = performance_warnings(plan, run.answers, inputs.trace.n_outputs)
+    if plan.task.has_accuracy:
+        store.put("class_auc", run.answers.measure_aucs(), "class")
+    warnings = [each.text for each in shortfalls(plan, run.answers, inputs.trace.n_outputs)]
     warnings += coverage_of_answers(plan, run.answers)
     warnings += run_warnings(store, plan, inputs) + details.pop("warnings", [])
-    return details | {"data": data, "warnings": warnings}
+    return details | {
+        "data": data,
+        "warnings": warnings,
+        "assumed": inputs.assumed,
+        CONCEPT_TESTS: None,
+    }

@@ -74,6 +74,15 @@ class Head:
         confidence = self.probabilities(logits).amax(dim=1)
         return torch.stack([logits.argmax(dim=1).to(confidence), confidence], dim=1)
 
+    def class_odds(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return the (image, class) log-odds of each class against all other outputs."""
+        if self.location.ending != "sigmoids":
+            top, logs = logits.argmax(dim=1), logits.log_softmax(dim=1)
+            # Only the top probability can round to 1, which would make the surest answers tie.
+            of_top = self.odds(logits, top)[:, None].to(logs)
+            logits = (logs - (-logs.exp()).log1p()).scatter(1, top[:, None], of_top)
+        return logits[:, self._outputs_on(logits)]
+
     def given_outputs(self, logits: torch.Tensor) -> torch.Tensor:
         """List the outputs that are given, each once for every image that gets it."""
         return logits.argmax(dim=1)

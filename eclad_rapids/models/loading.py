@@ -85,8 +85,9 @@ def _build_and_load(model: str | None, weights: StrPath | None, *, prefers_ema: 
         load_state(module, state, Path(weights), model)
     card = replace(card, name=card_of(module).name) if card else card_of(module)
     if weights is not None and file is not None:
-        path, warnings = str(Path(weights).resolve()), [*card.warnings, *warnings]
-        card = replace(card, weights=path, warnings=tuple(warnings), repairs=file.repairs)
+        warnings = [*card.warnings, *warnings, *file.warnings()]
+        card = replace(card, warnings=tuple(warnings), repairs=file.repairs, record=file.record)
+        card = replace(card, weights=str(Path(weights).resolve()))
     setattr(module, CARD_ATTRIBUTE, card)
     module.eval()  # A model's own `train` may return nothing.
     return module

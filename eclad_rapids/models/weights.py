@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +17,11 @@ from eclad_rapids._files import replacing
 from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.checkpoints import StateDict, load_checkpoint, state_dict_in
+from eclad_rapids.models.training_record import TrainingRecord, read_record
 
 CARD_ATTRIBUTE = "_eclad_card"
 _CARD_KEY, _REPAIRS_KEY = "eclad_rapids", "eclad_repairs"
+_DIGESTS, _PROVEN = "trained_on", ("repaired", "unused")
 # A PyTorch checkpoint has no metadata, and one more key would break `load_state_dict`.
 _METADATA_ATTRIBUTE = "eclad_metadata"
 
@@ -33,7 +35,7 @@ class ModelCard:
     class_names: tuple[str, ...] | None = None
     weights: str | None = None
     warnings: tuple[str, ...] = ()  # about what had to be assumed in order to load it
-    trained_on: tuple[int, ...] | None = None  # the digests of the training images, if known
+    record: TrainingRecord = field(default_factory=TrainingRecord)  # never put into the weights
     repairs: tuple[dict[str, Any], ...] = ()  # what `repair` has done to the weights, in order
 
 
@@ -41,7 +43,7 @@ def card_metadata(card: ModelCard) -> dict[str, str]:
     """Return what a weights file records of a card."""
     metadata = {_REPAIRS_KEY: json.dumps(card.repairs)} if card.repairs else {}
     if card.preprocessing is not None and card.class_names is not None:
-        kept = ("name", "preprocessing", "class_names", "trained_on")
+        kept = ("name", "preprocessing", "class_names")
         metadata[_CARD_KEY] = json.dumps({k: v for k, v in asdict(card).items() if k in kept})
     return metadata
 
@@ -104,13 +106,29 @@ class WeightsFile(NamedTuple):
             return None
         fields = json.loads(self.metadata[_CARD_KEY])
         preprocessing = Preprocessing.from_json(fields["preprocessing"])
-        class_names, digests = tuple(fields["class_names"]), fields.get("trained_on")
-        trained_on = None if digests is None else tuple(digests)
-        return ModelCard(fields["name"], preprocessing, class_names, trained_on=trained_on)
+        return ModelCard(fields["name"], preprocessing, tuple(fields["class_names"]))
 
     @property
     def repairs(self) -> tuple[dict[str, Any], ...]:
-        return tuple(json.loads(self.metadata.get(_REPAIRS_KEY, "[]")))
+        return tuple({k: v for k, v in each.items() if k != _DIGESTS} for each in self._repairs)
+
+    @property
+    def _repairs(self) -> list[dict[str, Any]]:
+        return json.loads(self.metadata.get(_REPAIRS_KEY, "[]"))
+
+    @property
+    def record(self) -> TrainingRecord:
+        """The record beside the file, or else the one that earlier releases put into it."""
+        digests = json.loads(self.metadata.get(_CARD_KEY, "{}")).get(_DIGESTS)
+        repaired_on = tuple(digest for each in self._repairs for digest in each.get(_DIGESTS, ()))
+        return read_record(self.path) or TrainingRecord(digests and tuple(digests), repaired_on)
+
+    def warnings(self) -> list[str]:
+        """Warn if the weights are from a repair that has not passed its proof."""
+        outcome = self.repairs[-1]["outcome"] if self.repairs else _PROVEN[0]
+        state = "was never tested" if outcome is None else f"has failed, as “{outcome}”"
+        text = f"The weights are from a repair that {state}. Do not use them as a repaired model."
+        return [] if outcome in _PROVEN else [text]
 
 
 def _read_safetensors(path: Path) -> tuple[StateDict, dict[str, str]]:

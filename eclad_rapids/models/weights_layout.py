@@ -16,6 +16,7 @@ from eclad_rapids.models import hugging_face
 from eclad_rapids.models.checkpoints import Placeholder, StateDict, is_ema, prefixes_of
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.models.state_keys import matched_state, without_wrapper_prefixes
+from eclad_rapids.models.training_record import write_record
 from eclad_rapids.models.weights import (
     ModelCard,
     WeightsFile,
@@ -29,11 +30,10 @@ from eclad_rapids.models.weights import (
 class WeightsLayout:
     """Holds an old checkpoint, and which of the model's tensors goes into each of its places."""
 
-    out: Path
     checkpoint: Mapping[str, Any]
     names: dict[str, str]  # the model's name for the tensor at each dotted path
     metadata: dict[str, str]
-    key: str | None = None  # that must follow `out` to choose the model, as in `FILE:KEY`
+    key: str | None = None  # that must follow the path to choose the model, as in `FILE:KEY`
 
     @classmethod
     def of(cls, source: ModelSource, module: nn.Module, out: Path) -> "WeightsLayout":
@@ -42,7 +42,7 @@ class WeightsLayout:
             given = source.model if isinstance(source.model, nn.Module) else module
             state = given.state_dict()
             names = dict(zip(state, without_wrapper_prefixes(module.state_dict()), strict=True))
-            return cls(out, state, names, {"format": "pt"})  # transformers asks for that entry.
+            return cls(state, names, {"format": "pt"})  # transformers asks for that entry.
         file = WeightsFile.read(Path(source.weights))
         with quiet():  # Loading the model has said all this.
             state = saved = file.state(prefers_ema=source.prefers_ema)
@@ -63,14 +63,13 @@ class WeightsLayout:
         if objects := [path for path, value in leaves.items() if isinstance(value, Placeholder)]:
             log.warning("%s will hold None for these objects: %s.", out, some_of(objects))
         names = _names_by_path(leaves, matched)
-        return cls(out, checkpoint, names, file.metadata, file.key if is_whole else None)
+        return cls(checkpoint, names, file.metadata, file.key if is_whole else None)
 
-    @property
-    def weights(self) -> Path:
-        """What to give `--weights` to load the new file."""
-        return self.out if self.key is None else Path(f"{self.out}:{self.key}")
+    def weights(self, path: Path) -> Path:
+        """Return what to give `--weights` to load a new file."""
+        return path if self.key is None else Path(f"{path}:{self.key}")
 
-    def write(self, module: nn.Module, card: ModelCard) -> None:
+    def write(self, out: Path, module: nn.Module, card: ModelCard) -> None:
         """Write a module's weights in place of the old ones, and in their number formats."""
         state = without_wrapper_prefixes(module.state_dict())
 
@@ -80,7 +79,8 @@ class WeightsLayout:
             return None if isinstance(old, Placeholder) else old
 
         metadata = self.metadata | card_metadata(card)
-        write_checkpoint(self.out, _mapped(new, self.checkpoint), metadata)
+        write_checkpoint(out, _mapped(new, self.checkpoint), metadata)
+        write_record(out, card.record)
 
 
 def _names_by_path(leaves: dict[str, Any], matched: StateDict) -> dict[str, str]:

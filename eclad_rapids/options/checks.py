@@ -7,7 +7,7 @@ from eclad_rapids._files import StrPath
 from eclad_rapids.options import shared
 from eclad_rapids.options.choices import MethodName
 from eclad_rapids.options.declaration import Option
-from eclad_rapids.options.extraction import ExtractOptions
+from eclad_rapids.options.extraction import RunOptions
 
 CHECK_SUFFIX = "-check"  # of the default store's name
 
@@ -43,7 +43,7 @@ _Masks = Annotated[
     StrPath | None,
     Option(
         "A folder of masks that mark where the evidence should be, for some or all images. "
-        "Default: components or ground_truth beside the data, if there is one."
+        "Default: the last audit's, or else components or ground_truth beside the data."
     ),
 ]
 _Seeds = Annotated[
@@ -58,11 +58,21 @@ class AuditChoices(shared.MaskOptions):
     fail_on: Annotated[
         Literal["shortcut", "doubt"] | None,
         Option(
-            "Exit with 1 if the verdict is this or worse.",
-            python_help="Set `Audit.failed` if the verdict is this or worse.",
+            "Exit with 1 if the verdict is this or worse, or if the tests cannot rule that out.",
+            python_help="Set `Audit.failed` if the verdict is this or worse, or if the tests "
+            "cannot rule that out.",
         ),
     ] = None
-    ignore_masks: Annotated[bool, Option("Use no masks, even if some lie beside the data.")] = False
+    policy: Annotated[
+        StrPath | None,
+        Option(
+            "A TOML file with your own limits, floors, expected causes and gate. Default: that of "
+            "the store's last audit."
+        ),
+    ] = None
+    ignore_masks: Annotated[
+        bool, Option("Use no masks, not even the last audit's or those beside the data.")
+    ] = False
     margin: Annotated[
         float | None,
         Option(
@@ -84,7 +94,10 @@ class AuditChoices(shared.MaskOptions):
     ] = None
     group: Annotated[
         str | None,
-        Option("A manifest's column, such as lot or patient, whose images are resampled together."),
+        Option(
+            "A manifest's column, such as lot or patient, whose images are resampled together. "
+            "Default: the last audit's. An empty name means none."
+        ),
     ] = None
 
 
@@ -104,7 +117,7 @@ class AuditOptions(shared.OriginOptions, AuditChoices, shared.WorkerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckOptions(AuditChoices, ExtractOptions):
+class CheckOptions(AuditChoices, RunOptions):
     """The arguments of `check`."""
 
     masks: _Masks = None

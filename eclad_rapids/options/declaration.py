@@ -22,6 +22,7 @@ class Option:
     high: float | None = None
     title: str | None = None  # its name in error messages, if that is more than its flag
     is_argument: bool = False  # whether the command takes it by position, without a flag
+    has_opposite: bool = False  # whether a flag that is off by default also has its --no-...
     python_only: bool = False
     command_type: Any = None  # needed only if the Python type is written as a string
     before: Any = NOT_GIVEN  # for a stored setting: what runs did before the option existed
@@ -81,10 +82,14 @@ def check_options(options: Any) -> None:
             require_range(option.title or flag(name), value, option.low, option.high)
 
 
+def is_given(options: Any, name: str) -> bool:
+    """Say whether an option has another value than its default."""
+    value, default = getattr(options, name), declarations(type(options))[name].default
+    return value is not None if default is None else bool(value != default)
+
+
 def warn_if_given(options: Any, name: str, circumstance: str) -> None:
     """Say that an option has no effect in some circumstance, unless it has its default."""
-    value, default = getattr(options, name), declarations(type(options))[name].default
-    is_given = value is not None if default is None else value != default
-    if is_given:
-        given = flag(f"no_{name}") if value is False else flag(name)
+    if is_given(options, name):
+        given = flag(f"no_{name}") if getattr(options, name) is False else flag(name)
         log.warning("%s has no effect %s.", given, circumstance)

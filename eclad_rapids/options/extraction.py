@@ -62,8 +62,8 @@ class MethodOptions(shared.SampleOptions):
 
 
 @dataclass(frozen=True)
-class ExtractOptions(MethodOptions, shared.TaskOptions, shared.DataOptions, shared.WorkerOptions):
-    """The arguments of `extract`."""
+class RunOptions(MethodOptions, shared.TaskOptions, shared.DataOptions, shared.WorkerOptions):
+    """The arguments that `extract` and `check` share, from which a run is made."""
 
     model: shared.Model
     data: shared.Data
@@ -95,6 +95,15 @@ class ExtractOptions(MethodOptions, shared.TaskOptions, shared.DataOptions, shar
         ),
     ] = None
     overwrite: shared.Overwrite = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractOptions(RunOptions):
+    """The arguments of `extract`."""
+
+    test_concepts: Annotated[
+        bool, Option("Test the first concepts by experiment, on a bounded sample of the images.")
+    ] = True
 
 
 @dataclass(frozen=True)

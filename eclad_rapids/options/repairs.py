@@ -36,7 +36,9 @@ class RepairOptions(shared.OriginOptions, shared.WorkerOptions):
     train: Annotated[
         "StrPath | torch.utils.data.Dataset | Sequence[tuple[object, int]] | None",
         Option(
-            "The labelled images to fine-tune on. Default: the run's.", command_type=Path | None
+            "The labelled images to fine-tune on. Needed unless the run's own are known to be "
+            "for training.",
+            command_type=Path | None,
         ),
     ] = None
     test: Annotated[
@@ -54,9 +56,19 @@ class RepairOptions(shared.OriginOptions, shared.WorkerOptions):
         str | None,
         Option(
             "A manifest's column, such as lot or patient, whose images are held out together. "
-            "Default: the audit's."
+            "Default: the audit's. An empty name means none."
         ),
     ] = None
+    policy: Annotated[
+        StrPath | None,
+        Option("A TOML file with your own limits and floors. Default: the audit's."),
+    ] = None
+    carry_review: Annotated[
+        bool,
+        Option(
+            "Add the run's review to the fresh check, where the cause and the class are the same."
+        ),
+    ] = False
     last_layer: Annotated[
         bool, Option("Fine-tune the last layer alone, which is quicker and often weaker.")
     ] = False
@@ -108,10 +120,16 @@ class CompareOptions:
     fail_on: Annotated[
         Literal["worse"] | None,
         Option(
-            "Exit with 1 if the later run is worse in any way.",
-            python_help="Set `Comparison.failed` if the later run is worse in any way.",
+            "Exit with 1 if the later run is worse in any way, or if that cannot be ruled out.",
+            python_help="Set `Comparison.failed` if the later run is worse in any way, or if that "
+            "cannot be ruled out.",
         ),
     ] = None
     carry_review: Annotated[
-        bool, Option("Add the earlier run's review to the later run's store, where concepts match.")
-    ] = True
+        bool,
+        Option(
+            "First add the earlier run's review to the later run's store, wherever the cause and "
+            "the class are the same.",
+            has_opposite=True,
+        ),
+    ] = False

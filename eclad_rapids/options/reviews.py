@@ -71,7 +71,8 @@ class ReviewOptions:
         ),
     ] = None
     reviewer: Annotated[
-        str | None, Option("Who decides. Default: the name in the file, or else your login name.")
+        str | None,
+        Option("Who decides, as the report will say. Default: the name in the file, or else none."),
     ] = None
     undo: Annotated[bool, Option("Take back the last change to the review.")] = False
 

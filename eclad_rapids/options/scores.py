@@ -65,7 +65,8 @@ class FairnessOptions(ScoreOptions):
     fail_beyond: Annotated[
         float | None,
         Option(
-            "Exit with 1 if a pair of concepts leans further than this from 0.5.",
+            "Exit with 1 if a pair of concepts leans further than this from 0.5, or cannot be "
+            "tested.",
             python_help="Set `Fairness.failed` if a pair leans further than this from 0.5.",
             low=0,
             high=0.499,

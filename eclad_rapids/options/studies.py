@@ -54,10 +54,28 @@ class TrainOptions(shared.PreprocessingOptions, shared.DeviceOptions):
     from_scratch: Annotated[bool, Option("Start from random weights, not pretrained ones.")] = False
     turns: Annotated[
         bool,
-        Option("Let one-cycle rotate the images. Switch it off if orientation decides the class."),
-    ] = True
+        Option(
+            "Let one-cycle rotate the images, if their orientation says nothing about the class.",
+            has_opposite=True,
+        ),
+    ] = False
+    brightness: Annotated[
+        float,
+        Option(
+            "Let one-cycle vary the brightness by up to this share, such as 0.3, if it says "
+            "nothing about the class.",
+            low=0,
+            high=0.9,
+        ),
+    ] = 0
     held_out: Annotated[
-        float, Option("The share of each class that is kept for testing.", low=0, high=0.9)
+        float,
+        Option(
+            "The share of each class that is kept for testing, unless a manifest has a validation "
+            "split.",
+            low=0,
+            high=0.9,
+        ),
     ] = 0.15
     group: Annotated[
         str | None,

@@ -29,7 +29,7 @@ from eclad_rapids.models import hugging_face, image_processors
 from eclad_rapids.models.behaviour import checked_trace, output_warnings
 from eclad_rapids.models.classes import IMAGENET_CLASSES
 from eclad_rapids.models.detectors import detector_preprocessing, is_torchvision_detector
-from eclad_rapids.models.loading import ModelSource, SharedModel, preprocessing_of
+from eclad_rapids.models.loading import ModelSource, SharedModel, architecture_of, preprocessing_of
 from eclad_rapids.models.tasks import (
     SPATIAL,
     Task,
@@ -63,7 +63,9 @@ class Inputs:
     class_outputs: tuple[int, ...] = ()  # the model's output for each class, if labels are used
     warnings: Sequence[str] = ()  # about the model and what it is fed
     skipped: Sequence[str] = ()  # the names of unreadable images
+    assumed: str | None = None  # the preprocessing that neither the model nor the user has named
     task: Task = field(default_factory=Task)
+    targets: tuple[str, ...] = ()  # the manifest's columns of labels, if the user has named them
     kept: KeptImages | None = None  # some of the images, which an extraction leaves for an audit
 
     def model_record(self) -> ModelRecord:
@@ -124,7 +126,24 @@ def open_inputs(
     task, images, outputs = classes_of(task, images, card, trace, options, asked)
     if task.has_accuracy and asked.task is None and not options.class_map:
         warnings += warnings_of_lists(images, card)
-    return Inputs(source, module, card, trace, images, outputs, warnings, task=task)
+    if images.layout_warning is not None:
+        warnings.append(images.layout_warning)
+    assumed = _assumed_preprocessing(module, card, images, options)
+    about: dict[str, Any] = {"assumed": assumed, "task": task, "targets": asked.target_columns}
+    return Inputs(source, module, card, trace, images, outputs, warnings, **about)
+
+
+def _assumed_preprocessing(
+    module: nn.Module, card: ModelCard, images: ImageSource, options: DataOptions
+) -> str | None:
+    """Name the defaults that stood in for what a model of the user's own code does not say."""
+    is_described = card.preprocessing or architecture_of(module) or hugging_face.is_model(module)
+    if is_described or images.preprocessing.transform or is_torchvision_detector(module):
+        return None
+    size = " × ".join(map(str, images.preprocessing.size))
+    parts = [] if options.size is not None else [f"a size of {size}"]
+    parts += [] if options.sets_colours else ["ImageNet's mean and std"]
+    return " and ".join(parts) or None
 
 
 def _list_files(

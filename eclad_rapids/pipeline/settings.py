@@ -9,7 +9,7 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.models.tasks import CLASSIFICATION, REGRESSION, Task
 from eclad_rapids.options.choices import METHODS
 from eclad_rapids.options.declaration import declarations, flag, warn_if_given
-from eclad_rapids.options.extraction import ExtractOptions, MethodOptions
+from eclad_rapids.options.extraction import MethodOptions, RunOptions
 from eclad_rapids.pipeline.traits import traits_of
 
 
@@ -57,7 +57,7 @@ def require_task(settings: Settings, task: Task) -> None:
         raise InputError(f"--target {settings.target} does not apply to {task.title}. Drop it.")
 
 
-def settings_for(options: ExtractOptions) -> Settings:
+def settings_for(options: RunOptions) -> Settings:
     """Return a new run's settings, and refuse an option that its method would not read.
 
     An option that merely makes no difference here, such as `--cache-size`, draws a warning.

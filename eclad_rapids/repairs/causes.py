@@ -1,5 +1,6 @@
 """Choosing what a repair removes: concepts, and aspects of the whole image."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ from eclad_rapids.checks.registry import CHECKS
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.runs.review import EXPECTED, UNEXPECTED, as_list, subject_named
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.verdicts.stored import SECTION, limits_of
 from eclad_rapids.verdicts.subjects import finding_ids
 
 # Each aspect's edits, the gentlest first.
@@ -90,7 +90,7 @@ def _flagged(run: StoredRun, audit: Audit | None) -> list[int | str]:
     review = run.review
     judged: list[int | str] = [*map(review.whole, review.concepts), *review.findings]
     subjects = [each for each in judged if review.entry(each).judgement == UNEXPECTED]
-    if run.summary.experiments is None and not subjects:
+    if not run.is_audited and not subjects:
         raise InputError(
             f"{run.path} has no audit with experiments, so nothing is flagged. Run `eclad audit`."
         )
@@ -123,8 +123,14 @@ def _cause(run: StoredRun, audit: Audit | None, subject: int | str, is_named: bo
         label += f" for “{names[named_class]}”"
     found = _worst_finding(audit, kind, None if named_class is None else names[named_class])
     if audit is None or found is None or found.test is None:
+        are_opposites = len(names) == 2 and (run.plan.task.is_exclusive or run.plan.task.targets)
+        if named_class is None and len(names) > 1 and not are_opposites:
+            raise InputError(
+                f"No test has shown which class the {kind} stands for. Run `eclad audit`, or name "
+                f"the class, as in --remove {shlex.quote(cause_id(kind, names[-1]))}."
+            )
         return Cause(kind, label, named_class or 0, is_named, edit)
-    gentle, limits = audit._effects[edit, found.test.target], limits_of(run.attributes[SECTION])
+    gentle, limits = audit._effects[edit, found.test.target], audit._policy.limits
     if (found.is_alarm or found.is_set_aside) and aspect_outcome(gentle, limits) != SHORTCUT:
         edit = found.test.edit
     cued_class = found.test.target if named_class is None else named_class
@@ -133,5 +139,5 @@ def _cause(run: StoredRun, audit: Audit | None, subject: int | str, is_named: bo
 
 def _worst_finding(audit: Audit | None, kind: str, class_name: str | None) -> Finding | None:
     findings = [each for each in (audit._verdict.findings if audit else ()) if each.kind == kind]
-    findings.sort(key=lambda each: not (each.is_alarm or each.is_set_aside))
+    findings.sort(key=lambda each: (not (each.is_alarm or each.is_set_aside), -each.weight))
     return next((each for each in findings if class_name in (None, *each.classes)), None)

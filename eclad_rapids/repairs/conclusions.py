@@ -2,16 +2,12 @@
 
 from typing import NamedTuple
 
-NOTHING_ELSE, STILL_RELIES, HARMED, OTHER_SHORTCUT, INCONCLUSIVE, UNUSED, REPAIRED = OUTCOMES = (
-    "nothing-else",
-    "still-relies",
-    "harmed",
-    "other-shortcut",
-    "inconclusive",
-    "unused",
-    "repaired",
-)
-"""The outcomes, from the worst. Only the last two pass."""
+NOTHING_ELSE, STILL_RELIES, HARMED = "nothing-else", "still-relies", "harmed"
+OTHER_SHORTCUT, WEAKENED, INCONCLUSIVE = "other-shortcut", "weakened", "inconclusive"
+UNUSED, REPAIRED = PASSES = ("unused", "repaired")
+
+OUTCOMES = (NOTHING_ELSE, STILL_RELIES, HARMED, OTHER_SHORTCUT, WEAKENED, INCONCLUSIVE, *PASSES)
+"""The outcomes, from the worst."""
 
 TRAIN_MORE = "Repair again with more --steps, and without --last-layer if you gave it."
 

@@ -20,12 +20,13 @@ from eclad_rapids.options.shared import OriginOptions
 from eclad_rapids.pipeline.original_inputs import images_of_run, model_of_run
 from eclad_rapids.pipeline.resume import label_arrays
 from eclad_rapids.repairs.causes import choose_causes
-from eclad_rapids.repairs.division import labelled_images
+from eclad_rapids.repairs.division import labelled_images, require_training_images
 from eclad_rapids.repairs.donors import edits_for
 from eclad_rapids.repairs.edits import counterfactuals
 from eclad_rapids.repairs.masked_images import Scenes, pinned, with_located_masks, with_stored_masks
 from eclad_rapids.repairs.side_effects import without_side_effects
 from eclad_rapids.runs.run import Run, reopen_run
+from eclad_rapids.training.split import by_split
 
 
 class Counterfactuals(Dataset[tuple[torch.Tensor, Any]]):
@@ -42,8 +43,9 @@ class Counterfactuals(Dataset[tuple[torch.Tensor, Any]]):
     run : Run or str or PathLike
         A run, or the path of its store.
     data : str or PathLike or Dataset, default=None
-        The labelled images to wrap, without random augmentation. Default: the run's files. Other
-        images are searched for the concepts once, with the run's model.
+        The labelled images to wrap, without random augmentation. Of a manifest with splits, only
+        the training split is used. They are searched for the concepts once, with the run's model.
+        Default: the run's files, if their folder or manifest says that they are for training.
     remove : Sequence[int or str] or int or str, default=None
         The concepts and aspects, as in [3, "frame"].
     flagged : bool, default=False
@@ -67,7 +69,7 @@ class Counterfactuals(Dataset[tuple[torch.Tensor, Any]]):
     >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
     >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
     >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
-    >>> edited = eclad.Counterfactuals(run, remove="frame")
+    >>> edited = eclad.Counterfactuals(run, data, remove="frame")
     >>> inputs, labels = next(iter(torch.utils.data.DataLoader(edited, 4, shuffle=True)))
     >>> tuple(inputs.shape)
     (4, 3, 48, 48)
@@ -93,14 +95,15 @@ class Counterfactuals(Dataset[tuple[torch.Tensor, Any]]):
             return model_of_run(stored.store, plan, ModelSource(model, weights))[0]
 
         if data is None:
+            require_training_images(stored, (), "Pass your training images as `data`")
             origin = OriginOptions(transform=transform)
             source = pinned(images_of_run(stored.store, plan, origin, np.arange(1)), stored)
-            images = with_stored_masks(stored, causes, source, np.arange(len(source)))
+            images = with_stored_masks(stored, causes, source, by_split(source)[0])
         else:
             source = labelled_images(data, "`data`", plan, transform, pattern)
             with closing(open_device(choose_device(device), plan.settings.precision)) as opened:
-                everything = np.arange(len(source))
-                images = with_located_masks(stored, causes, source, everything, load_model, opened)
+                training = by_split(source)[0]
+                images = with_located_masks(stored, causes, source, training, load_model, opened)
         with closing(Device()) as host:
             edits = edits_for(plan, causes, [images], host, plan.settings.seed)
             self._edits = without_side_effects(plan, causes, edits, load_model, host).edits

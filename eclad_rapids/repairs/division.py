@@ -8,19 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 
 from eclad_rapids._files import is_path
-from eclad_rapids._progress import log, track
+from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
-from eclad_rapids.backend.device import Device, slices
+from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.images import twins
 from eclad_rapids.images.datasets import open_dataset
 from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import FROM_DATASET
 from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.images.splits import is_training_split, split_column
+from eclad_rapids.images.splits import is_training_folder, is_training_split
 from eclad_rapids.images.transforms import Transform
 from eclad_rapids.models.tasks import MULTILABEL
 from eclad_rapids.options.repairs import RepairOptions
@@ -29,29 +27,11 @@ from eclad_rapids.pipeline.original_inputs import transform_of_run
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import HANDFUL
-from eclad_rapids.training.split import (
-    column_groups,
-    split_images,
-    warn_of_splits,
-    with_twins_joined,
-)
+from eclad_rapids.training.split import Part, by_split, split_images, with_units, without_twins_of
 from eclad_rapids.verdicts.stored import SECTION
 
 _HELD_OUT = 0.2
 _MAX_HELD_OUT, _MAX_HELD_OUT_PER_CLASS = 2000, 10  # whichever is more
-_READ_AT_ONCE = 64
-
-
-class Part(NamedTuple):
-    """Holds the images for one purpose: their source, and their ascending positions in it."""
-
-    source: ImageSource
-    positions: np.ndarray
-    digests: np.ndarray
-    units: np.ndarray  # Twins, and the images of one group, have the same number.
-
-    def only(self, chosen: np.ndarray) -> "Part":
-        return Part(self.source, self.positions[chosen], self.digests[chosen], self.units[chosen])
 
 
 class Division(NamedTuple):
@@ -109,7 +89,7 @@ def divide_images(
         source = labelled_images(
             options.train, "--train", run.plan, options.transform, options.pattern
         )
-    candidates, others = _by_split(source)
+    candidates, others = by_split(source)
     candidates = _drawn(source, candidates, limit, options.seed)
     sides = [(source, candidates)]
     if options.test is not None:
@@ -120,9 +100,9 @@ def divide_images(
     elif len(others):
         log.info("Training on the manifest's training split, and testing on its other splits")
         sides.append((source, others))
-    train, *given = _with_units(sides, _group_column(run, source, options), device)
+    train, *given = with_units(sides, _group_column(run, sides, options), device)
     if given:
-        division = Division(_without_twins_of(given[0], train), given[0])
+        division = Division(without_twins_of(given[0], train), given[0])
     else:
         n_held = max(_MAX_HELD_OUT, _MAX_HELD_OUT_PER_CLASS * run.plan.n_classes)
         share = min(_HELD_OUT, n_held / len(candidates))
@@ -133,13 +113,19 @@ def divide_images(
     return division
 
 
-def _by_split(source: ImageSource) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions in a manifest's training split, or else all, and those of the rest."""
-    splits = split_column(source.manifest_columns())
-    if splits is None or not (is_training := splits.map(is_training_split).to_numpy()).any():
-        warn_of_splits(source)
-        return np.arange(len(source)), np.arange(0)
-    return np.flatnonzero(is_training), np.flatnonzero(~is_training)
+def require_training_images(run: StoredRun, known: Sequence[int], remedy: str) -> None:
+    """Refuse to train on a run's own images, unless something shows that they are for training.
+
+    A run is usually made on test images. `known` has the digests of the model's training images.
+    """
+    is_listed = (splits := run.splits()) is not None and any(map(is_training_split, set(splits)))
+    is_named = splits is None and run.image_root is not None and is_training_folder(run.image_root)
+    is_seen = np.isin(run.store.read("image_digest"), np.array(known, np.uint64)).mean() > 0.5
+    if not (is_listed or is_named or is_seen):
+        raise InputError(
+            "Nothing shows that the run's images are for training, and training on test images "
+            f"would spoil them. {remedy}, even if they are the same."
+        )
 
 
 def _drawn(source: ImageSource, positions: np.ndarray, limit: int, seed: int) -> np.ndarray:
@@ -152,55 +138,17 @@ def _drawn(source: ImageSource, positions: np.ndarray, limit: int, seed: int) ->
     return np.sort(np.concatenate(kept))
 
 
-def _group_column(run: StoredRun, source: ImageSource, options: RepairOptions) -> str | None:
+def _group_column(
+    run: StoredRun, sides: list[tuple[ImageSource, np.ndarray]], options: RepairOptions
+) -> str | None:
     audited = (run.attributes.get(SECTION) or {}).get("group")
-    column = options.group or (audited if audited in source.manifest_columns() else None)
-    column_groups(source, column)  # This refuses a column that is missing or has gaps.
-    return column
-
-
-def _with_units(
-    sides: list[tuple[ImageSource, np.ndarray]], column: str | None, device: Device
-) -> list[Part]:
-    """Read some images of each source, and number their twins and groups across all of them."""
-    digests, signatures, values = [], [], []
-    for source, positions in sides:
-        parts = slices(len(positions), _READ_AT_ONCE)
-        for part in track(parts, "Looking for twins", len(parts)):
-            batch = source.read_many(positions[part].tolist(), device)
-            digests.append(batch.digests)
-            signatures.append(twins.looks_of(batch.pixels)["signature"])
-        table = source.manifest_columns()
-        if column is not None and column not in table:
-            log.warning(
-                "The images of --test have no column %s, so their groups may be trained on. Give "
-                "it a manifest with that column.",
-                column,
-            )
-        values.append(table.reindex(positions, columns=[column])[column].astype(object))
-    groups, _ = pd.factorize(pd.concat(values))
-    groups = np.where(groups < 0, -1 - np.arange(len(groups)), groups)
-    found = np.concatenate(digests)
-    units = with_twins_joined(groups, torch.cat(signatures), found)
-    ends = np.cumsum([len(positions) for _, positions in sides])[:-1]
-    pieces = zip(sides, np.split(found, ends), np.split(units, ends), strict=True)
-    return [Part(*side, own_digests, own_units) for side, own_digests, own_units in pieces]
-
-
-def _without_twins_of(test: Part, train: Part) -> Part:
-    is_tested = np.isin(train.units, test.units)
-    if is_tested.all():
+    column = audited if options.group is None else options.group or None
+    if column and any(column not in source.manifest_columns() for source, _ in sides):
         raise InputError(
-            "Every image to train on is among those for the proof, or is a twin of one or in its "
-            "group. Give other images with --train or --test."
+            f"The images must be grouped by {column!r}, so that no group is both trained and "
+            "tested on, but some lack that column. Give manifests with it, or else --group ''."
         )
-    if is_tested.any():
-        log.warning(
-            "%d images are left out of the fine-tuning, since the proof uses them, their twins or "
-            "their groups.",
-            is_tested.sum(),
-        )
-    return train.only(~is_tested)
+    return column
 
 
 def _require_all_classes(plan: Plan, cued: Sequence[int], division: Division) -> None:

@@ -10,6 +10,7 @@ import pandas as pd
 from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.audits.audit import complete_audit
+from eclad_rapids.audits.request import masks_of_audit
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.comparison.overlap import Overlap, measure_overlap
 from eclad_rapids.comparison.review_transfer import carry_review
@@ -38,10 +39,15 @@ def sample_to_check(run: StoredRun, trained_on: np.ndarray) -> np.ndarray:
     return np.sort(pd.Series(order).groupby(run.classes()[order]).head(per_class).to_numpy())
 
 
+def require_masks(run: StoredRun) -> None:
+    """Refuse, before any training, if the fresh check could not be as strict as the run's audit."""
+    masks_of_audit(run.attributes.get(SECTION) or {}, AuditOptions(run.path))
+
+
 def check_again(
     run: StoredRun, repaired: Inputs, sample: np.ndarray, path: Path, options: RepairOptions
 ) -> tuple[Audit, Overlap]:
-    """Extract and audit with the run's own settings, and carry its review over.
+    """Extract and audit with the run's own settings, masks, groups and policy.
 
     An earlier check of the same weights goes on or stays, with any review of its own.
     """
@@ -61,24 +67,13 @@ def check_again(
     where = {field.name: getattr(options, field.name) for field in fields(WorkerOptions)}
     origin: dict[str, Any] = {"model": model, "weights": weights, "transform": options.transform}
     origin["data"] = options.data if run.image_root is None else None
-    arguments = where | origin | _as_audited(run)
+    arguments: dict[str, Any] = where | origin | {"policy": options.policy}
     if not run.traits.overlapping:  # Those methods take no seeds.
         arguments["seeds"] = 0
-    complete_audit(AuditOptions(path, **arguments), reuse=True)
+    audited = run.attributes.get(SECTION)
+    complete_audit(AuditOptions(path, **arguments), reuse=True, predecessor=audited)
     checked = StoredRun.open(path)
-    carry_review(run, checked, overlap := measure_overlap(run, checked))
+    overlap = measure_overlap(run, checked)
+    if options.carry_review:
+        carry_review(run, checked, overlap)
     return Audit(Run(path)), overlap
-
-
-def _as_audited(run: StoredRun) -> dict[str, Any]:
-    """Return the groups and the masks that the run's audit has used."""
-    if (details := run.attributes.get(SECTION)) is None:
-        return {}
-    masks = details.get("mask_options")
-    if details["masks"] is not None and not (masks and Path(masks["masks"]).is_dir()):
-        log.warning(
-            "The fresh check uses no masks, since the run's have moved or its audit is an older "
-            "one. Run `eclad audit --masks` on the fresh check's store to add them."
-        )
-        masks = None
-    return {"group": details["group"]} | (masks or {"ignore_masks": True})

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,28 +23,42 @@ from eclad_rapids.repairs.conclusions import (
     STILL_RELIES,
     TRAIN_MORE,
     UNUSED,
+    WEAKENED,
     Conclusion,
 )
 from eclad_rapids.repairs.regression_outcome import value_conclusions, value_sentences, was_moved
+from eclad_rapids.runs.outcomes import CONFIRMED
+from eclad_rapids.runs.review import UNEXPECTED
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.policy import Policy
 
 _CHANCE = 0.5  # of telling one class from the rest
 _LITTLE_LEFT = 1 / 3  # of the old model's lead over chance
 _SIGNS_OF_A_SOURCE = ("size", "aspect", "format")  # kinds of finding about the files
+_ROUNDING = 1e-9
 _MAX_CLASSES = 5  # that get a sentence of their own
 
 
-def conclude(answers: Answers, check: Audit, overlap: Overlap) -> Conclusion:
-    """Return the worst conclusion that the measurements allow.
+class FreshCheck(NamedTuple):
+    """Holds the new model's audit, the old run, and how their concepts overlap."""
 
-    `overlap` is that of the old run's concepts with the fresh check's.
-    """
+    audit: Audit
+    old_run: StoredRun
+    overlap: Overlap
+
+
+def conclude(answers: Answers, fresh: FreshCheck, policy: Policy) -> Conclusion:
+    """Return the worst conclusion that the measurements allow."""
+    limits = policy.limits
     found = [
-        *_what_is_left(answers),
-        *_remaining_reliance(answers),
-        *_harm(answers),
-        *(value_conclusions(answers) if isinstance(answers, Values) else ()),
-        *_fresh_shortcut(answers, check, overlap),
-        _success(answers, check),
+        *_what_is_left(answers, limits),
+        *_remaining_reliance(answers, limits),
+        *_harm(answers, limits),
+        *(value_conclusions(answers, limits) if isinstance(answers, Values) else ()),
+        *_fresh_shortcut(answers, fresh),
+        *_weakness(answers, policy),
+        *_fresh_doubts(answers, fresh.audit),
+        _success(answers, fresh.audit, limits),
     ]
     return min(found, key=lambda each: OUTCOMES.index(each.outcome))
 
@@ -92,19 +107,19 @@ def _falls(answers: Answers) -> dict[str, Interval]:
     }
 
 
-def _classes_at_stake(answers: Answers) -> list[int]:
+def _classes_at_stake(answers: Answers, limits: Limits) -> list[int]:
     """Return the cued classes, and any other whose accuracy has surely fallen."""
     positions = [answers.cued_class(experiment) for experiment in answers.experiments]
     falls = _falls(answers)
     for position, name in enumerate(answers.class_names):
         has_both_sides = all(map(len, answers.sides(position)))
-        if has_both_sides and falls[name].low > Limits.smallest_effect:
+        if has_both_sides and falls[name].low > limits.smallest_effect:
             positions.append(position)
     return list(dict.fromkeys(positions))
 
 
-def _what_is_left(answers: Answers) -> Iterator[Conclusion]:
-    for position in _classes_at_stake(answers):
+def _what_is_left(answers: Answers, limits: Limits) -> Iterator[Conclusion]:
+    for position in _classes_at_stake(answers, limits):
         left, measured = _accuracy_left(answers, position), _what_is_left_of(answers, position)
         at_best = [hits.mean(axis=1).max() for hits in _tells_class(answers, BEFORE, position)]
         if left.mean - _CHANCE < _LITTLE_LEFT * (np.mean(at_best) - _CHANCE):
@@ -131,7 +146,7 @@ def _largest_reliance(answers: Answers, model: int, experiment: Experiment) -> t
     return max(found.items(), key=lambda item: (item[1].low, item[1].mean))
 
 
-def _remaining_reliance(answers: Answers) -> Iterator[Conclusion]:
+def _remaining_reliance(answers: Answers, limits: Limits) -> Iterator[Conclusion]:
     for experiment in answers.experiments:
         subject = experiment.subject
         name, reliance = _largest_reliance(answers, AFTER, experiment)
@@ -140,7 +155,7 @@ def _remaining_reliance(answers: Answers) -> Iterator[Conclusion]:
         widest = max(pooled, key=lambda each: each.high)
         _, old = _largest_reliance(answers, BEFORE, experiment)
         has_not_halved = old.low > 0 and reliance.mean > old.mean / 2
-        if reliance.low > 0 and (reliance.mean > Limits.smallest_effect or has_not_halved):
+        if reliance.low > 0 and (reliance.mean > limits.smallest_effect or has_not_halved):
             yield Conclusion(
                 STILL_RELIES,
                 f"The model still relies on {subject}, which moves the {answers.measure} on "
@@ -148,7 +163,7 @@ def _remaining_reliance(answers: Answers) -> Iterator[Conclusion]:
                 f"{TRAIN_MORE} If the pictures show that an edit also moves a real cause, leave "
                 "that edit out with --remove.",
             )
-        elif widest.high > Limits.min_flips or has_not_halved:
+        elif widest.high > limits.min_flips or has_not_halved:
             yield Conclusion(
                 INCONCLUSIVE,
                 f"The proof cannot rule out that the model still relies on {subject}, which moves "
@@ -157,7 +172,7 @@ def _remaining_reliance(answers: Answers) -> Iterator[Conclusion]:
             )
 
 
-def _harm(answers: Answers) -> Iterator[Conclusion]:
+def _harm(answers: Answers, limits: Limits) -> Iterator[Conclusion]:
     """Yield a loss of accuracy beyond what the old model owed to the causes."""
     experiment = answers.experiments[-1]
     as_is, given, removed = answers.is_right[BEFORE, [UNEDITED, *experiment.versions.values()]]
@@ -165,7 +180,7 @@ def _harm(answers: Answers) -> Iterator[Conclusion]:
     for name, rows in answers.by_class():
         now = answers.is_right[AFTER, UNEDITED, rows]
         loss = difference_interval(unaided[rows], now, answers.units[rows])
-        if loss.low > Limits.smallest_effect:
+        if loss.low > limits.smallest_effect:
             yield Conclusion(
                 HARMED,
                 f"The repair has lowered the {answers.measure} on “{name}” by {_points(loss)}, "
@@ -174,26 +189,77 @@ def _harm(answers: Answers) -> Iterator[Conclusion]:
             )
 
 
-def _fresh_shortcut(answers: Answers, check: Audit, overlap: Overlap) -> Iterator[Conclusion]:
-    causes = answers.experiments[-1].causes
+def _weakness(answers: Answers, policy: Policy) -> Iterator[Conclusion]:
+    """Yield the class that the new model knows far worse than the old one did with its shortcut."""
+    by_version = [UNEDITED, *answers.experiments[-1].versions.values()]
+    for name, rows in answers.by_class():
+        before, after = answers.is_right[:, by_version][..., rows].mean(axis=2)
+        floor = policy.floors_of(name).get("sensitivity")
+        if floor is None:
+            floor = before.max() - policy.limits.max_repair_loss
+        if after.min() < floor - _ROUNDING:
+            yield Conclusion(
+                WEAKENED,
+                f"The new model's {answers.measure} on “{name}” is as low as "
+                f"{percent(after.min())}, where the old one reached {percent(before.max())} with "
+                f"the help of {answers.experiments[-1].subject}.",
+                "Give more images with --train. If that is all that these images allow, set a "
+                "floor for that class's sensitivity in a --policy, and run this command again.",
+            )
+
+
+def _fresh_shortcut(answers: Answers, fresh: FreshCheck) -> Iterator[Conclusion]:
+    causes, overlap, review = answers.experiments[-1].causes, fresh.overlap, fresh.old_run.review
     survivors = {
         match for cause in causes for part in cause.parts for match in overlap.matches(part)
     }
-    shortcuts = [each for each in check._verdict.findings if each.outcome == SHORTCUT]
-    for finding in shortcuts:
-        verdict = f"A fresh check finds a shortcut in the new model: {finding.cause}."
-        removed = {
-            answers.plan.class_names[c.cued_class] for c in causes if c.subject == finding.kind
-        }
-        if finding.concept in survivors or removed.intersection(finding.classes):
-            yield Conclusion(STILL_RELIES, verdict, TRAIN_MORE)
-        else:
-            next_step = (
-                "Look at the fresh check's report. If that is a real cause, mark it with `eclad "
-                "review --expected` in that store, and run this command again. If not, check "
-                "the new weights on all the images, and repair that run."
+    found: list[tuple[str, bool]] = []  # each shortcut, and whether it was to be removed
+    for finding in fresh.audit._verdict.findings:
+        if finding.outcome == SHORTCUT:
+            names = answers.plan.class_names
+            removed = {names[c.cued_class] for c in causes if c.subject == finding.kind}
+            is_old = finding.concept in survivors or not removed.isdisjoint(finding.classes)
+            found.append((finding.cause, is_old))
+    # No test calls a natural thing a shortcut, so the old review says which places to look at.
+    new = fresh.audit._run
+    for concept in (c for c in review.concepts if review.entry(c).judgement == UNEXPECTED):
+        for match in overlap.matches(concept)[:1]:
+            if new.summary.outcome(match) == CONFIRMED and not new.review.entry(match).judgement:
+                cause = f"concept {match}, which lies where the old {review.label(concept)} did"
+                found.append((cause, match in survivors))
+    for cause, is_old in found:
+        verdict = f"A fresh check finds a shortcut in the new model: {cause}."
+        next_step = (
+            "Look at the fresh check's report. If that is a real cause, mark it with `eclad review "
+            "--expected` in that store, and run this command again. If the old run's review has it "
+            "already, add --carry-review. If not, check the new weights, and repair that run."
+        )
+        yield (
+            Conclusion(STILL_RELIES, verdict, TRAIN_MORE)
+            if is_old
+            else Conclusion(OTHER_SHORTCUT, verdict, next_step)
+        )
+
+
+def _fresh_doubts(answers: Answers, check: Audit) -> Iterator[Conclusion]:
+    """Yield whatever keeps the fresh check from clearing the new model."""
+    accept = "mark {} as expected in the fresh check's store, and run this command again."
+    for finding in check._verdict.findings:
+        if finding.is_gap:
+            yield Conclusion(
+                INCONCLUSIVE,
+                f"The fresh check cannot clear the new model. {finding.text}",
+                f"Look at its report. If you accept that, {accept.format(finding.id)}",
             )
-            yield Conclusion(OTHER_SHORTCUT, verdict, next_step)
+        elif finding.outcome == DOUBT and finding.kind in _SIGNS_OF_A_SOURCE:
+            yield Conclusion(
+                INCONCLUSIVE,
+                f"The classes seem to come from different sources, since {finding.cause}. So these "
+                "images cannot show whether the model now goes by the subject, or by other traces "
+                f"of the source than {answers.experiments[-1].subject}.",
+                "Repair a run in which all classes come from one source. Or, if they do, "
+                + accept.format(finding.id),
+            )
 
 
 def _price(answers: Answers) -> str:
@@ -207,14 +273,14 @@ def _price(answers: Answers) -> str:
     return f" Its {answers.measure} on “{name}” has fallen from {before} to {after}."
 
 
-def _success(answers: Answers, check: Audit) -> Conclusion:
+def _success(answers: Answers, check: Audit, limits: Limits) -> Conclusion:
     subject = answers.experiments[-1].subject
     doubts = [each for each in check._verdict.findings if each.outcome == DOUBT]
     checked = "A fresh check finds no shortcut"
     checked += f", but has doubts: {'; '.join(each.cause for each in doubts)}." if doubts else "."
     old = [_largest_reliance(answers, BEFORE, each)[1] for each in answers.experiments]
     was_used = any(reliance.low > 0 for reliance in old)
-    if not (was_used or (isinstance(answers, Values) and was_moved(answers))):
+    if not (was_used or (isinstance(answers, Values) and was_moved(answers, limits))):
         return Conclusion(
             UNUSED,
             f"On these images, neither the old nor the new model relies on {subject}."
@@ -223,19 +289,11 @@ def _success(answers: Answers, check: Audit) -> Conclusion:
             "old weights needed no repair.",
         )
     verdict = f"The model no longer relies on {subject}.{_price(answers)}"
-    if any(each.kind in _SIGNS_OF_A_SOURCE for each in doubts):
-        return Conclusion(
-            REPAIRED,
-            f"{verdict} But the classes seem to come from different sources, and these images "
-            "cannot show whether it now goes by the subject or by other traces of the source.",
-            "Do not trust it until you have tested it on images in which all classes "
-            "come from one source.",
-        )
     next_step = "Compare the two runs, and test the new model on images from another source."
     return Conclusion(REPAIRED, f"{verdict} {checked}", next_step)
 
 
-def finding_sentences(answers: Answers, check: Audit) -> Iterator[str]:
+def finding_sentences(answers: Answers, check: Audit, limits: Limits) -> Iterator[str]:
     """Yield what the proof has measured, and what the fresh check is concerned about."""
     before, after = (answers.accuracy(model, UNEDITED) for model in (BEFORE, AFTER))
     yield (
@@ -252,7 +310,7 @@ def finding_sentences(answers: Answers, check: Audit) -> Iterator[str]:
             f"Giving and removing {experiment.subject} moved the {answers.measure} on {name} by "
             f"{_points(old)}. The most now is {_points(new)}, on {new_name}."
         )
-    for position in _classes_at_stake(answers)[:_MAX_CLASSES]:
+    for position in _classes_at_stake(answers, limits)[:_MAX_CLASSES]:
         yield _what_is_left_of(answers, position)
     yield "Any other difference between the classes' images, such as their source, helps it there."
     alarms = (each for each in check.checks if each["outcome"] in (SHORTCUT, DOUBT))

@@ -38,21 +38,21 @@ def shift(answers: Values, model: int, experiment: Experiment, target: int) -> I
     return _interval(answers, given - removed if is_upward else removed - given, target)
 
 
-def value_conclusions(answers: Values) -> Iterator[Conclusion]:
+def value_conclusions(answers: Values, limits: Limits) -> Iterator[Conclusion]:
     """Yield any shift that remains, and any error beyond what the old model owed to the causes."""
     task, last = answers.plan.task, answers.experiments[-1]
     for target, (name, spread) in enumerate(zip(task.targets, task.spreads, strict=True)):
         for experiment in answers.experiments:
             left = shift(answers, AFTER, experiment, target)
             moves = f"{experiment.subject}, which moves “{name}” by {_text(left)}."
-            if left.low > 0 and left.mean > Limits.smallest_effect * spread:
+            if left.low > 0 and left.mean > limits.smallest_effect * spread:
                 yield Conclusion(STILL_RELIES, f"The model still relies on {moves}", TRAIN_MORE)
             elif not left.high <= _LARGEST_UNSURE * spread:
                 verdict = f"The proof cannot rule out that the model still relies on {moves}"
                 yield Conclusion(INCONCLUSIVE, verdict, "Give more images with --test.")
         at_worst = answers.errors[BEFORE, [UNEDITED, *last.versions.values()]].max(axis=0)
         rise = _interval(answers, answers.errors[AFTER, UNEDITED] - at_worst, target)
-        if rise.low > Limits.smallest_effect * spread:
+        if rise.low > limits.smallest_effect * spread:
             yield Conclusion(
                 HARMED,
                 f"The repair has raised the mean absolute error of “{name}” by {_text(rise)}, "
@@ -61,10 +61,10 @@ def value_conclusions(answers: Values) -> Iterator[Conclusion]:
             )
 
 
-def was_moved(answers: Values) -> bool:
+def was_moved(answers: Values, limits: Limits) -> bool:
     """Say whether any of the causes moved any of the old model's outputs."""
     return any(
-        shift(answers, BEFORE, experiment, target).low > Limits.smallest_effect * spread
+        shift(answers, BEFORE, experiment, target).low > limits.smallest_effect * spread
         for experiment in answers.experiments
         for target, spread in enumerate(answers.plan.task.spreads)
     )

@@ -13,6 +13,8 @@ import numpy as np
 
 from eclad_rapids._files import is_path
 from eclad_rapids._progress import log
+from eclad_rapids.audits.request import policy_for
+from eclad_rapids.audits.results import Audit
 from eclad_rapids.backend.device import Device, choose_device, open_device
 from eclad_rapids.errors import some_of
 from eclad_rapids.options.declaration import warn_if_given
@@ -21,23 +23,26 @@ from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.original_inputs import inputs_of_run
 from eclad_rapids.repairs.causes import Cause, choose_causes
-from eclad_rapids.repairs.division import Part, divide_images
+from eclad_rapids.repairs.division import divide_images, require_training_images
 from eclad_rapids.repairs.donors import edits_for
 from eclad_rapids.repairs.fine_tuning import Schedule, fine_tune, most_images, schedule_for
-from eclad_rapids.repairs.fresh_check import check_again, sample_to_check
+from eclad_rapids.repairs.fresh_check import check_again, require_masks, sample_to_check
 from eclad_rapids.repairs.masked_images import (
     MaskedImages,
     pinned,
     with_located_masks,
     with_stored_masks,
 )
-from eclad_rapids.repairs.new_weights import NewWeights
-from eclad_rapids.repairs.outcome import conclude, finding_sentences
+from eclad_rapids.repairs.new_weights import NewWeights, reserving
+from eclad_rapids.repairs.outcome import FreshCheck, conclude, finding_sentences
 from eclad_rapids.repairs.proof import Proof
 from eclad_rapids.repairs.results import Repair, check_store_of
 from eclad_rapids.repairs.side_effects import without_side_effects
-from eclad_rapids.runs.run import reopen_run
+from eclad_rapids.runs.run import Run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.training.split import Part
+from eclad_rapids.verdicts.policy import Policy
+from eclad_rapids.verdicts.stored import SECTION
 
 
 @takes_options(RepairOptions)
@@ -46,8 +51,8 @@ def repair(options: RepairOptions) -> Repair:
 
     A copy of the model is fine-tuned on images into which they are pasted, or out of which they are
     taken, whatever the class. The proof uses other images, and a fresh check follows. The new
-    weights have the old ones' keys, and are written even if the repair has failed. If the call is
-    interrupted after the fine-tuning, calling again goes on with the proof.
+    weights have the old ones' keys. They go to `out` if the repair has worked, and else to a file
+    beside it. If the call is interrupted after the fine-tuning, calling again goes on from there.
 
     Returns
     -------
@@ -61,7 +66,9 @@ def repair(options: RepairOptions) -> Repair:
     >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
     >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
     >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
-    >>> result = eclad.repair(run, remove="frame", out="fixed.safetensors", model=model, steps=2)
+    >>> result = eclad.repair(
+    ...     run, remove="frame", train=data, out="fixed.safetensors", model=model, steps=2
+    ... )
     >>> result.failed  # Two steps and two images prove nothing.
     True
     >>> fixed = eclad.load_model("resnet10t", result.weights)
@@ -70,9 +77,24 @@ def repair(options: RepairOptions) -> Repair:
     causes = choose_causes(run, options.remove, flagged=options.flagged)
     if not (is_path(options.train) or is_path(options.test)):
         warn_if_given(options, "pattern", "without a folder or a manifest in --train or --test")
+    policy = policy_for(run.attributes.get(SECTION) or {}, options.policy)
+    policy.require_fit(run)
+    require_masks(run)
+    with reserving(out := Path(options.out).absolute()):
+        log.info("Removing %s", some_of((cause.label for cause in causes), 20))
+        return _repair(run, causes, out, policy, options)
+
+
+def _repair(
+    run: StoredRun, causes: list[Cause], out: Path, policy: Policy, options: RepairOptions
+) -> Repair:
     old = inputs_of_run(run.store, run.plan, options, sample_to_check(run, np.arange(0)))
     old = replace(old, images=pinned(old.images, run))
-    weights = NewWeights(Path(options.out).absolute(), old, run, overwrite=options.overwrite)
+    weights = NewWeights(out, old, run, overwrite=options.overwrite)
+    if options.train is None:
+        require_training_images(
+            run, old.card.record.digests, "Give your training images with --train"
+        )
     plan, seed, copy_of_old = run.plan, options.seed, partial(copy.deepcopy, old.module)
     with closing(open_device(choose_device(options.device), plan.settings.precision)) as device:
         cued = [cause.cued_class for cause in causes]
@@ -91,27 +113,27 @@ def repair(options: RepairOptions) -> Repair:
         if weights.already_hold(record):
             log.info("%s already holds this repair's weights", weights.path)
         else:
-            labels = some_of((cause.label for cause in causes), 20)
-            log.info(
-                "Removing %s on %d images, with %d for the proof", labels, len(train), len(test)
-            )
+            log.info("Training on %d images, with %d others for the proof", len(train), len(test))
             module = copy_of_old()
             fine_tune(module, run, train, edits, schedule, device)
-            weights.write(module, record)
+            weights.write(module, record, division.train.digests)
         new = weights.load()
         answers = proof.answers_of((old.module, new.module), division.test.units, device)
-    check, overlap = check_again(run, new, sample, check_store_of(weights.path), options)
-    conclusion = conclude(answers, check, overlap)
-    weights.write(new.module, record | {"outcome": conclusion.outcome})
+    check, overlap = check_again(run, new, sample, check_store_of(out), options)
+    conclusion = conclude(answers, FreshCheck(check, run, overlap), policy)
+    weights.write(new.module, record | {"outcome": conclusion.outcome}, division.train.digests)
     origin = {"run": run.path, "old_weights": old.card.weights or old.card.name}
+    remarks += _flattery(old, division.test)
+    findings = [*finding_sentences(answers, check, policy.limits), *remarks]
     return Repair(
         weights=weights.path,
         removed=tuple(cause.subject for cause in causes),
         **conclusion._asdict(),
-        findings=[*finding_sentences(answers, check), *remarks, *_flattery(old, division.test)],
+        findings=findings,
         accuracy=answers.accuracy_table(),
         reliance=answers.reliance_table(),
-        check=check,
+        check=Audit(Run(check.run.path)),
+        _out=out,
         _answers=answers,
         _settings=origin | record["training"],
     )
@@ -143,16 +165,15 @@ def _record(
         "removed": removed,
         "run": run.store.identity,
         "training": schedule._asdict() | {"images": len(train.positions)},
-        "trained_on": train.digests.tolist(),
+        "images": hashlib.sha256(train.digests.tobytes()).hexdigest(),
         "labels": hashlib.sha256(labels[train.positions].tobytes()).hexdigest(),
         "outcome": None,
     }
 
 
 def _flattery(old: Inputs, test: Part) -> list[str]:
-    """Say how many of the proof's images the old model was trained on, if its weights tell."""
-    repaired_on = (digest for record in old.card.repairs for digest in record["trained_on"])
-    digests = np.array([*(old.card.trained_on or ()), *repaired_on], np.uint64)
+    """Say how many of the proof's images the old model was trained on, if that is recorded."""
+    digests = np.array(old.card.record.digests, np.uint64)
     seen = int(np.isin(test.digests, digests).sum())
     sentence = (
         f"The old model was trained on {seen:,} of the proof's images, which may flatter both "

@@ -7,12 +7,17 @@ import pandas as pd
 
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.repairs.answers import Answers
-from eclad_rapids.repairs.conclusions import REPAIRED, UNUSED
+from eclad_rapids.repairs.conclusions import PASSES
 
 
 def check_store_of(weights: Path) -> Path:
     """Return where the fresh check of some new weights is kept."""
     return weights.with_name(f"{weights.stem}-check.zarr")
+
+
+def unproven_weights_of(out: Path) -> Path:
+    """Return where new weights wait for their proof, and stay if they fail it."""
+    return out.with_stem(f"{out.stem}-unproven")
 
 
 def page_of(weights: Path) -> Path:
@@ -27,12 +32,13 @@ class Repair:
     Attributes
     ----------
     weights : pathlib.Path
-        The new weights.
+        The new weights. They are in `out` only if the repair has not `failed`.
     removed : tuple of int or str
         The concepts' numbers and the aspects that the model was taught to ignore.
     outcome : str
         "repaired", or "unused" if the old model did not rely on them either. A repair that has
-        `failed` has "nothing-else", "still-relies", "harmed", "other-shortcut" or "inconclusive".
+        `failed` has "nothing-else", "still-relies", "harmed", "other-shortcut", "weakened" or
+        "inconclusive".
     verdict, next_step : str
         The reason for the outcome, and what to do about it.
     findings : list of str
@@ -55,7 +61,9 @@ class Repair:
     >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
     >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
     >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
-    >>> result = eclad.repair(run, remove="frame", out="fixed.safetensors", model=model, steps=2)
+    >>> result = eclad.repair(
+    ...     run, remove="frame", train=data, out="fixed.safetensors", model=model, steps=2
+    ... )
     >>> result.accuracy["version"].unique().tolist()
     ['unedited', 'with', 'without']
     """
@@ -69,6 +77,7 @@ class Repair:
     accuracy: pd.DataFrame
     reliance: pd.DataFrame
     check: Audit
+    _out: Path
     _answers: Answers = field(repr=False)
     _settings: dict[str, object] = field(repr=False)
 
@@ -78,4 +87,4 @@ class Repair:
     @property
     def failed(self) -> bool:
         """Whether the proof or the fresh check speaks against the new weights, or is too weak."""
-        return self.outcome not in (REPAIRED, UNUSED)
+        return self.outcome not in PASSES

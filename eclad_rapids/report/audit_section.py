@@ -4,6 +4,7 @@ from typing import Any
 
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.report import pictures
+from eclad_rapids.runs.outcomes import tested_in
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.stored import SECTION
 
@@ -55,12 +56,12 @@ def _split_rows(audit: Audit) -> list[dict[str, Any]]:
 
 
 def pair_pictures(run: StoredRun) -> dict[int, list[dict[str, Any]]]:
-    """Draw the images of one pair for each concept that the audit has kept them for."""
-    experiments = run.summary.experiments
-    if experiments is None or f"{SECTION}/pair_concept" not in run.attributes["arrays"]:
+    """Draw the images of one pair for each concept whose experiments have kept them."""
+    experiments, section = run.summary.experiments, tested_in(run.store)
+    if experiments is None or f"{section}/pair_concept" not in run.attributes["arrays"]:
         return {}
     names = ("pair_concept", "pair_pixels", "pair_mask", "pair_odds")
-    arrays = (run.store.read(f"{SECTION}/{name}") for name in names)
+    arrays = (run.store.read(f"{section}/{name}") for name in names)
     found = {}
     for concept, pixels, mask, odds in zip(*arrays, strict=True):
         drawn = [pictures.outlined(pixels[0], mask > 0), *pixels[1:]]

@@ -55,7 +55,7 @@ class PageData:
             "review": review_document(run, run.review),
             "reviewStep": f"{len(history)} {history[-1]['time']}" if history else "",
             "file": file,
-            "command": shlex.join(["eclad", "review", str(run.path), "--from", file]),
+            "command": shlex.join(["eclad", "review", run.path.name, "--from", file]),
             "words": page_words(run.plan.task),
             "maxNameLength": MAX_NAME_LENGTH,
             "grid": list(run.plan.preprocessing.size),

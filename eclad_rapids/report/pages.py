@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from eclad_rapids._files import replacing
-from eclad_rapids._formatting import figure, percent
+from eclad_rapids._formatting import figure, percent, without_folders, without_home
 from eclad_rapids._version import __version__
 from eclad_rapids.errors import InputError
 
@@ -74,11 +74,11 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=percent, figure=figure)
+    environment.filters.update(percent=percent, figure=figure, without_folders=without_folders)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template(template).render(version=__version__, **values)
 
 
 def write_page(path: Path, page: str) -> None:
     with replacing(path) as partial:
-        partial.write_text(page, encoding="utf-8")
+        partial.write_text(without_home(page), encoding="utf-8")

@@ -1,5 +1,6 @@
 """The report of one run."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from eclad_rapids._progress import log
 from eclad_rapids.audits.results import read_audit
+from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.options.reviews import DEFAULT_CASES
 from eclad_rapids.report import charts, pictures
 from eclad_rapids.report.audit_section import audit_values, pair_pictures
@@ -15,7 +17,13 @@ from eclad_rapids.report.page_data import PageData
 from eclad_rapids.report.pages import as_text, render, script_values
 from eclad_rapids.report.verdict_section import verdict_values
 from eclad_rapids.runs import wording
-from eclad_rapids.runs.performance import TITLES, cell_text, performance_table
+from eclad_rapids.runs.performance import (
+    TITLES,
+    cell_text,
+    confusion_counts,
+    confusion_matrix,
+    performance_table,
+)
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.validation.results import Correctness, Validation, read_validation
 
@@ -57,7 +65,6 @@ def _values(run: StoredRun, pairs: dict[int, Any]) -> dict[str, Any]:
         "name": run.path.name.removesuffix(".zarr"),
         "model": Path(run.attributes["model"]["name"]).name,
         "method": run.traits,
-        "warnings": run.attributes["warnings"],
         "n_images": run.plan.n_images,
         "n_classes": run.plan.n_classes,
         "n_concepts": len(summary.ranking),
@@ -65,25 +72,41 @@ def _values(run: StoredRun, pairs: dict[int, Any]) -> dict[str, Any]:
         "task": run.plan.task,
         "accuracy": run.accuracy if run.plan.task.has_accuracy else None,
         "performance": _performance(run),
+        "confusion": _confusion(run) if run.plan.task.has_accuracy else None,
         "unsure_below": UNSURE_BELOW,
         "concepts": ranking_rows(run, _MAX_RANKED),
         "is_tested": summary.experiments is not None,
         "validation": _validation(run),
-        "settings": _settings(run),
+        "settings": _settings(run) | ({} if audit is None else _policy(audit.policy)),
     }
 
 
 def _performance(run: StoredRun) -> dict[str, Any]:
     """Return the titles and the rows of the table of how well the model does."""
     table, task = performance_table(run.plan, run.answers), run.plan.task
+    table = table.drop(columns=["accuracy", "recall"], errors="ignore")  # the sensitivity again
     first = "Output" if task.targets else task.noun.capitalize()
     if len(table) > _MAX_PERFORMANCE_ROWS and task.is_labelled:
-        table = table.nsmallest(_MAX_PERFORMANCE_ROWS, table.columns[-1])
+        table = table.nsmallest(
+            _MAX_PERFORMANCE_ROWS, "sensitivity" if task.has_accuracy else table.columns[-1]
+        )
         first = "Least accurate classes" if task.has_accuracy else "The weakest"
     elif len(table) > _MAX_PERFORMANCE_ROWS:
         table, first = table.nlargest(_MAX_PERFORMANCE_ROWS, "images"), "The most common"
     rows = [(name, *map(cell_text, table.columns, row)) for name, row in table.iterrows()]
     return {"titles": [first, *(TITLES[column] for column in table)], "rows": rows}
+
+
+def _confusion(run: StoredRun) -> dict[str, Any]:
+    """Return the confusion matrix, or if that would be too large the commonest confusions."""
+    counts = confusion_counts(run.plan, run.answers)
+    if len({*counts["class"], *counts["predicted"]}) <= _MAX_PERFORMANCE_ROWS:
+        matrix = confusion_matrix(run.plan, run.answers)
+        titles = ["Class", *(f"Called {name}" for name in matrix)]
+        return {"titles": titles, "rows": list(matrix.map("{:,}".format).itertuples())}
+    errors = counts[counts["class"] != counts["predicted"]]
+    rows = errors.nlargest(_MAX_PERFORMANCE_ROWS, "images").itertuples(index=False)
+    return {"titles": ["Commonest confusions", "Called", "Images"], "rows": list(rows)}
 
 
 def ranking_rows(run: StoredRun, limit: int) -> list[dict[str, Any]]:
@@ -136,3 +159,19 @@ def _settings(run: StoredRun) -> dict[str, str]:
         "versions": [" ".join(pair) for pair in attributes["versions"].items()],
     }
     return as_text(facts)
+
+
+def _policy(policy: dict[str, Any]) -> dict[str, str]:
+    """Describe the standard that the model was held to, if it is the user's own."""
+    usual = asdict(Limits())
+    floors = [f"{figure} {floor}" for figure, floor in policy["floors"].items()]
+    for name, own in policy["class_floors"].items():
+        floors += [f"{figure} {floor} for {name}" for figure, floor in own.items()]
+    facts = {
+        "policy": policy["name"],
+        "policy's gate": policy["fail_on"],
+        "policy's expected causes": policy["expected"],
+        "policy's floors": floors,
+        "policy's limits": [f"{n} {v}" for n, v in policy["limits"].items() if v != usual[n]],
+    }
+    return as_text({title: value or None for title, value in facts.items()})

@@ -65,7 +65,7 @@ def write_report(
     if isinstance(run, Repair):
         if cases is not None or data is not None:
             log.warning("--cases and --data have no effect on the report of a repair.")
-        path = page_of(run.weights) if out is None else Path(out)
+        path = page_of(run._out) if out is None else Path(out)
         check_page_path(path, overwrite=overwrite)
         write_page(path, repair_page(run))
         return path

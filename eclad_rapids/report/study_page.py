@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from eclad_rapids._formatting import without_folders
 from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.report import charts, pictures
 from eclad_rapids.report.pages import render, write_page
@@ -71,6 +72,7 @@ def _side_by_side(cell: Any, folder: Path) -> dict[str, Any]:
 
 
 def write_study_report(cells: pd.DataFrame, folder: Path, name: str, path: Path) -> None:
+    cells = cells.assign(model=cells["model"].map(without_folders))
     cells, summary = _labelled(cells), _labelled(summarise(cells))
     # Only the first model and seed are compared side by side.
     first = (cells["model"] == cells["model"].iloc[0]) & (cells["seed"] == cells["seed"].iloc[0])

@@ -5,6 +5,7 @@ from typing import Any
 
 from scipy.special import logit
 
+from eclad_rapids._formatting import without_folders
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.checks.finding import (
     INCONCLUSIVE,
@@ -43,27 +44,27 @@ def verdict_values(run: StoredRun, audit: Audit | None, pairs: dict[int, Any]) -
         part = run.merged.summary.measured_as(finding.concept) if is_whole else finding.concept
         return pairs.get(part, [])
 
-    # The cautions have boxes of their own on the page.
-    findings = [finding for finding in verdict.findings if finding.kind != "cautions"]
+    # A caution that is no more than a note has a box of its own on the page.
+    findings = [f for f in verdict.findings if f.kind != "cautions" or f.is_alarm or f.is_set_aside]
+    told = [finding.text for finding in findings]
+    warnings = map(without_folders, run.attributes["warnings"])
+    boxes = [text for text in warnings if not any(each.startswith(text) for each in told)]
     opening: list[dict[str, Any]] = []
     lists: dict[str, list[dict[str, Any]]] = {title: [] for title in _LISTS}
     n_pictured = 0
     for finding in findings:
         row: dict[str, Any] = {"finding": finding, "subject": finding.subject, "pictures": []}
+        if finding.subject is None and (finding.is_concern or finding.is_set_aside):
+            row["subject"] = finding.id
         if n_pictured < _MAX_PICTURED and shown(finding):
             row["pictures"], n_pictured = shown(finding), n_pictured + 1
-        if (
-            finding.is_alarm
-            or finding.is_near_limit
-            or finding.judgement
-            or finding.kind == "top-concept"
-        ):
+        if finding.is_concern or finding.judgement or finding.kind == "top-concept":
             opening.append(row)
         else:
             next(lists[t] for t, kinds in _LISTS.items() if finding.outcome in kinds).append(row)
     ranked = sorted(verdict.classes, key=lambda each: CLASS_OUTCOMES.index(each["outcome"]))
     values = {"opening": _with_pictures_early(opening), "lists": lists, "classes": ranked}
-    return verdict._asdict() | values
+    return verdict._asdict() | values | {"boxes": boxes, "failure": audit and audit.failure}
 
 
 def _with_pictures_early(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

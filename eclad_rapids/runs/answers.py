@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from eclad_rapids._formatting import quantity
+from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.images.groups import main_classes
 from eclad_rapids.models.tasks import FAR_OFF, REGRESSION
 from eclad_rapids.pipeline.plan import Plan
@@ -16,6 +17,7 @@ LACKS, UNCLEAR = -1, -2
 """What `sides` has for an image that is not given the class, and for one that is too close."""
 
 _UNCLEAR_SHARE = 1 / 3  # of a regressor's answers, which lie nearest to the mean
+_ODDS_AT_ONCE = 2**23
 
 Rows = slice | np.ndarray
 
@@ -93,6 +95,27 @@ class Answers:
             return self._store.read("confidence")
         return np.full(self._plan.n_images, np.nan)
 
+    def aucs(self) -> np.ndarray:
+        """Return each class's AUC against the rest. An older run has NaN, as it kept no odds."""
+        if "class_auc" in self._store:
+            return self._store.read("class_auc")
+        return np.full(self._plan.n_classes, np.nan)
+
+    def measure_aucs(self) -> np.ndarray:
+        """Rank each class's images among the others, or among a bounded sample of very many."""
+        plan, classes = self._plan, self.classes()
+        rng = random_generator(plan.settings.seed, Stream.AUC_IMAGES)
+        is_drawn = rng.permutation(plan.n_images) < _ODDS_AT_ONCE // plan.n_classes
+        own, drawn = [], []
+        for rows in map(plan.rows, range(plan.n_blocks)):
+            odds = self._store.read("class_odds", rows)
+            own.append(odds[np.arange(len(odds)), classes[rows]])
+            drawn.append(odds[is_drawn[rows]])
+        of_own, of_drawn, others = np.concatenate(own), np.concatenate(drawn), classes[is_drawn]
+        return np.array(
+            [_auc(of_own[classes == k], of_drawn[others != k, k]) for k in range(plan.n_classes)]
+        )
+
     def hardest_first(self) -> np.ndarray:
         """Order the images: errors from the most confident down, then the others from the least."""
         is_wrong, confidence = self.is_wrong(), np.nan_to_num(self.confidence())
@@ -167,6 +190,10 @@ class SeveralAnswers(Answers):
 
     def is_wrong(self) -> np.ndarray:
         return self.errors().sum(axis=1) > 0
+
+    def aucs(self) -> np.ndarray:
+        pairs = zip(self._is_member.T, self.odds.T, strict=True)
+        return np.array([_auc(odds[has_it], odds[~has_it]) for has_it, odds in pairs])
 
     def mistaken_classes(self) -> np.ndarray:
         """Return the class that each wrong answer gives most surely without cause, or −1."""
@@ -264,6 +291,15 @@ class Measurements(SeveralAnswers):
             for title, values in tables.items()
             for k, name in enumerate(self._task.targets)
         }
+
+
+def _auc(own: np.ndarray, others: np.ndarray) -> float:
+    """Return the chance that one of a class's odds exceeds another image's. A tie counts half."""
+    if not (len(own) and len(others)):
+        return np.nan
+    ranked = np.sort(others)
+    below, up_to = ranked.searchsorted(own), ranked.searchsorted(own, "right")
+    return float((below + up_to).mean() / 2 / len(others))
 
 
 def answer_text(plan: Plan, row: np.ndarray) -> str:

@@ -1,5 +1,6 @@
 """Finding a run's images by concept, class, error and confidence, from the store alone."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from eclad_rapids.options.reviews import FindOptions
 from eclad_rapids.runs import mask_export
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
+from eclad_rapids.store.columns import CONCEPT_TITLES, free_title, read_columns
 
 
 def find_images(run: StoredRun, options: FindOptions) -> pd.DataFrame:
@@ -28,19 +30,23 @@ def find_images(run: StoredRun, options: FindOptions) -> pd.DataFrame:
     pngs = {}
     if options.save_masks is not None:
         pngs = mask_export.png_paths(run, images, Path(options.save_masks))
-    files = [Path(path) for path in (options.out, options.save_coco) if path is not None]
-    _check_paths(run, [*files, *pngs.values()], overwrite=options.overwrite)
     if pngs or options.save_coco is not None:
         mask_export.require_known_windows(run, images)
+    # An interrupted call has left these, and they need no permission to stay.
+    done = set() if concept is None else mask_export.already_written(run, concept, pngs)
+    files = [Path(path) for path in (options.out, options.save_coco) if path is not None]
+    _check_paths(run, [*files, *pngs.values()], done, overwrite=options.overwrite)
 
-    if options.save_masks is not None and concept is not None:
-        mask_export.write_pngs(run, concept, pngs)
-    if options.save_coco is not None:
-        concepts = sorted(run.summary.ranking.tolist()) if concept is None else [concept]
-        mask_export.write_coco(run, concepts, images, Path(options.save_coco))
-    if options.out is not None:
-        with replacing(Path(options.out)) as partial:
-            partial.write_text(to_csv(_as_manifest(run, table)), encoding="utf-8")
+    if concept is not None and pngs:
+        mask_export.write_pngs(run, concept, {i: p for i, p in pngs.items() if p not in done})
+    with ExitStack() as together:
+        if options.save_coco is not None:
+            concepts = sorted(run.summary.ranking.tolist()) if concept is None else [concept]
+            partial = together.enter_context(replacing(Path(options.save_coco)))
+            mask_export.write_coco(run, concepts, images, partial)
+        if options.out is not None:
+            text = to_csv(_as_manifest(run, table, has_concept=concept is not None))
+            together.enter_context(replacing(Path(options.out))).write_text(text, encoding="utf-8")
     return table
 
 
@@ -109,14 +115,14 @@ def _position(option: str, name: str, known: list[str]) -> int:
     return known.index(str(name))
 
 
-def _check_paths(run: StoredRun, paths: list[Path], *, overwrite: bool) -> None:
+def _check_paths(run: StoredRun, paths: list[Path], done: set[Path], *, overwrite: bool) -> None:
     """Refuse, before anything is written, to write over the store, the images or other files."""
     store, resolved = run.path.resolve(), [path.resolve() for path in paths]
     if inside := [path for path in resolved if path.is_relative_to(store)]:
         raise InputError(f"{inside[0]} lies inside the store. Write beside it.")
     if len(set(resolved)) < len(resolved):
         raise InputError("Two of the results would go into one file. Give each a path of its own.")
-    existing = [path for path in resolved if path.exists()]
+    existing = [path.resolve() for path in paths if path.exists() and path not in done]
     if folders := [path for path in existing if path.is_dir()]:
         raise InputError(f"{folders[0]} is a folder. Give the name of a file.")
     if existing and run.image_root is not None:
@@ -129,13 +135,43 @@ def _check_paths(run: StoredRun, paths: list[Path], *, overwrite: bool) -> None:
         )
 
 
-def _as_manifest(run: StoredRun, table: pd.DataFrame) -> pd.DataFrame:
-    """Give the table the columns `path` and `label`, so that other commands can read it."""
+def _as_manifest(run: StoredRun, table: pd.DataFrame, *, has_concept: bool) -> pd.DataFrame:
+    """Return some rows as a manifest. The user's columns keep their titles, and ours make way."""
+    rows, names = table.index, table["name"]
     if run.image_root is None:
         log.warning("The run's images came from a Dataset, so the table has indices and no paths.")
         return table
-    paths = [str(run.image_root / name) for name in table["name"]]
+    paths = [str(run.image_root / name) for name in names]
     if paths and not Path(paths[0]).exists():
         log.warning("The table's paths lead to %s, where the images no longer are.", run.image_root)
-    table = table.drop(columns="path", errors="ignore")  # as the run's own manifest spelt it
-    return table.assign(name=paths).rename(columns={"name": "path", "class": "label"})
+    answers = pd.DataFrame(run.answers.columns() | run.answers.last_columns()).reindex(rows)
+    own = _own_columns(run).reindex(rows)
+    answers = answers.drop(columns=list(run.plan.task.targets), errors="ignore")
+    taken = {title.casefold() for title in own}
+    first = pd.DataFrame({"path": paths}, rows)
+    if "class" in answers and "label" not in taken:
+        first["label"] = answers["class"]
+    answers = answers.drop(columns="class", errors="ignore")
+    if has_concept:
+        answers = answers.assign(**table[list(CONCEPT_TITLES)])
+    answers.columns = [free_title(title, taken) for title in answers]
+    return pd.concat([first, own, answers], axis=1)
+
+
+def _own_columns(run: StoredRun) -> pd.DataFrame:
+    """Return the columns of labels that `--targets` has named, and a manifest's other columns."""
+    task, others = run.plan.task, read_columns(run.store).drop(columns="path", errors="ignore")
+    titles = run.attributes["data"].get("targets") or task.label_columns
+    if len(titles) == 1:  # Reading has made that one `label`, and moved any other aside.
+        others = others.rename(columns={"label_manifest": "label"})
+    if not task.is_labelled or not (titles or task.targets):
+        return others
+    if task.targets:
+        labels = pd.DataFrame(run.store.read("image_label"), columns=task.targets)
+    elif len(titles) == 1:
+        labels = pd.DataFrame({titles[0]: run.answers.label_texts()})
+    else:
+        groups = pd.DataFrame(run.groups().toarray().astype(int), columns=run.plan.class_names)
+        # A classifier's run has no class for a column that no image has.
+        labels = groups.reindex(columns=titles, fill_value=0) if task.has_one_label else groups
+    return pd.concat([labels, others], axis=1)

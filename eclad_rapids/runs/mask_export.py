@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -59,13 +60,27 @@ def _own_size_masks(
                 yield image, concept, labels_in_image(mask, window, size, False)
 
 
-def write_pngs(run: StoredRun, concept: int, paths: Mapping[int, Path]) -> None:
-    """Write a concept's mask for each image in `paths`, as 255 on 0."""
+def _pngs(run: StoredRun, concept: int, images: Iterable[int]) -> Iterator[tuple[int, bytes]]:
+    """Yield some images with the file of a concept's mask in each, as 255 on 0."""
     title = PngInfo()
     title.add_itxt("Title", run.review.title(concept))
-    for image, _, mask in _own_size_masks(run, [concept], paths):
+    for image, _, mask in _own_size_masks(run, [concept], images):
+        Image.fromarray(mask.astype(np.uint8) * 255).save(file := BytesIO(), "PNG", pnginfo=title)
+        yield image, file.getvalue()
+
+
+def already_written(run: StoredRun, concept: int, paths: Mapping[int, Path]) -> set[Path]:
+    """Return the paths that hold just what `write_pngs` would write."""
+    existing = [image for image, path in paths.items() if path.is_file()]
+    files = _pngs(run, concept, existing) if existing else ()
+    return {paths[image] for image, content in files if paths[image].read_bytes() == content}
+
+
+def write_pngs(run: StoredRun, concept: int, paths: Mapping[int, Path]) -> None:
+    """Write a concept's mask for each image in `paths`."""
+    for image, content in _pngs(run, concept, paths):
         with replacing(paths[image], flush=False) as partial:
-            Image.fromarray(mask.astype(np.uint8) * 255).save(partial, "PNG", pnginfo=title)
+            partial.write_bytes(content)
 
 
 def write_coco(run: StoredRun, concepts: Sequence[int], images: np.ndarray, path: Path) -> None:
@@ -84,7 +99,7 @@ def write_coco(run: StoredRun, concepts: Sequence[int], images: np.ndarray, path
     }
     found = (each for each in _own_size_masks(run, concepts, images.tolist()) if each[2].any())
     # The annotations of a large run would not fit into memory, so each is written as it comes.
-    with replacing(path) as partial, partial.open("w", encoding="ascii") as file:
+    with path.open("w", encoding="ascii") as file:
         file.write(json.dumps(header).removesuffix("}") + ', "annotations": [')
         for number, (image, concept, mask) in enumerate(found, start=1):
             ids = {"id": number, "image_id": image + 1, "category_id": concept + 1}

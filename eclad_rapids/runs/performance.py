@@ -2,18 +2,18 @@
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import roc_auc_score
 
 from eclad_rapids._formatting import counted, figure, percent, quantity
 from eclad_rapids.errors import some_of
 from eclad_rapids.models.tasks import EMBEDDING, REGRESSION
-from eclad_rapids.pipeline.accuracy import accuracy_warnings
 from eclad_rapids.pipeline.plan import Plan
-from eclad_rapids.runs.answers import Answers, Measurements, SeveralAnswers
+from eclad_rapids.runs.answers import Answers, Measurements
 
 TITLES = {
     "images": "Images",
     "accuracy": "Accuracy",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
     "nearest": "Nearest to its own mean",
     "given": "Given by the model",
     "precision": "Precision",
@@ -26,9 +26,7 @@ TITLES = {
 }
 """What a page calls each column of `performance_table`."""
 
-_SHARES = ("accuracy", "nearest", "precision", "recall")
-_POOR_AUC, _POOR_R2, _POOR_NEAREST = 0.7, 0.5, 0.5
-_CHECK = "Check the weights, --size, --mean and --std"
+_SHARES = ("accuracy", "sensitivity", "specificity", "nearest", "precision", "recall")
 
 
 def performance_table(plan: Plan, answers: Answers) -> pd.DataFrame:
@@ -42,14 +40,33 @@ def performance_table(plan: Plan, answers: Answers) -> pd.DataFrame:
         return table
     given = answers.given()
     hits = pd.Series(groups.multiply(given).sum(axis=0), table.index)
-    if not isinstance(answers, SeveralAnswers):
-        return table.assign(**{"nearest" if task.name == EMBEDDING else "accuracy": hits / sizes})
-    aucs = [
-        roc_auc_score(labels, odds) if np.ptp(labels) else np.nan
-        for labels, odds in zip(answers.labels.T, answers.odds.T, strict=True)
-    ]
+    if task.name == EMBEDDING:
+        return table.assign(nearest=hits / sizes)
     calls = given.sum(axis=0).astype(int)
-    return table.assign(given=calls, precision=hits / calls, recall=hits / sizes, auc=aucs)
+    rates = {
+        "sensitivity": hits / sizes,
+        "specificity": 1 - (calls - hits) / (plan.n_images - sizes),
+        "auc": answers.aucs(),
+    }
+    if task.has_accuracy:
+        return table.assign(accuracy=hits / sizes, **rates)
+    return table.assign(given=calls, precision=hits / calls, recall=hits / sizes, **rates)
+
+
+def confusion_counts(plan: Plan, answers: Answers) -> pd.DataFrame:
+    """Count a classifier's `images` for each `class` and `predicted` name that occur together."""
+    pairs = np.column_stack([answers.classes(), answers.main_outputs()])
+    pairs, counts = np.unique(pairs, axis=0, return_counts=True)
+    names = [(plan.class_names[k], plan.output_name(output)) for k, output in pairs.tolist()]
+    return pd.DataFrame(names, columns=["class", "predicted"]).assign(images=counts)
+
+
+def confusion_matrix(plan: Plan, answers: Answers) -> pd.DataFrame:
+    """Return the table that `Run.confusion` describes."""
+    counts = confusion_counts(plan, answers).groupby(["class", "predicted"])["images"].sum()
+    matrix = counts.unstack(fill_value=0)
+    columns = list(dict.fromkeys([*plan.class_names, *matrix.columns]))
+    return matrix.reindex(index=list(plan.class_names), columns=columns, fill_value=0)
 
 
 def _regression_table(plan: Plan, answers: Measurements) -> pd.DataFrame:
@@ -98,30 +115,6 @@ def performance_sentence(plan: Plan, answers: Answers) -> str:
         return text
     lowest = f", and lowest for “{aucs.idxmin()}”, at {figure(aucs.min())}" if len(aucs) > 1 else ""
     return f"{text} Its mean AUC is {figure(aucs.mean())}{lowest}."
-
-
-def performance_warnings(plan: Plan, answers: Answers, n_outputs: int) -> list[str]:
-    """Warn if the model does so poorly that its concepts may mean little."""
-    task = plan.task
-    if not task.is_labelled:
-        return []
-    if task.has_accuracy:
-        names, outputs = plan.class_names, plan.class_outputs
-        return accuracy_warnings(
-            answers.classes(), answers.main_outputs(), names, outputs, n_outputs
-        )
-    table = performance_table(plan, answers)
-    if task.name == EMBEDDING:
-        measure, limit, remedy = "nearest", _POOR_NEAREST, "and that the folders differ"
-        opening = "The embedding puts under half of the images nearest to their own mean in"
-    elif task.name == REGRESSION:
-        measure, limit, remedy = "r2", _POOR_R2, "the order of --targets and the labels' units"
-        opening = "The model explains under half of the variance in"
-    else:
-        measure, limit, remedy = "auc", _POOR_AUC, "and the order of --targets or --class-map"
-        opening = f"The model has an AUC under {_POOR_AUC} for"
-    poor = [f"“{name}”" for name in table.index[table[measure] < limit]]
-    return [f"{opening} {some_of(poor)}. {_CHECK}, {remedy}."] if poor else []
 
 
 def coverage_of_answers(plan: Plan, answers: Answers) -> list[str]:

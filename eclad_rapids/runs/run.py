@@ -18,7 +18,7 @@ from eclad_rapids.options.signatures import method_takes_options
 from eclad_rapids.runs.examples import dimmed
 from eclad_rapids.runs.explanation import Explanation
 from eclad_rapids.runs.find import find_images
-from eclad_rapids.runs.performance import performance_table
+from eclad_rapids.runs.performance import confusion_matrix, performance_table
 from eclad_rapids.runs.regions import merge_regions
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store import dense
@@ -171,7 +171,7 @@ class Run:
 
     @property
     def concepts(self) -> pd.DataFrame:
-        """A table with one row per concept, the most important first.
+        """A table with one row per concept: by outcome and effect, or else by importance.
 
         `importance` is relative: the strongest concept has a size of 1. `evidence_for` is the class
         that the concept speaks for, if any. `area` is the share of an image that it covers on
@@ -181,8 +181,8 @@ class Run:
         `contrastive_sensitivity[class]`. In place of the last two, the evidence method has `class`
         and `share`, ACE has `class`, `tcav` and `p_value`, and ConceptSHAP has `shapley_value`.
 
-        Last come `outcome`, which is "untested" until an audit makes it "confirmed", "without
-        effect" or "inconclusive", and `caveat`, which is "rare", "both ways", "position", "halo" or
+        Last come `outcome`, which is "confirmed", "without effect", "inconclusive" or
+        "untested", and `caveat`, which is "rare", "both ways", "position", "halo" or
         missing. Only a confirmed or untested concept with no caveat has an `evidence_for`.
 
         A review fills in `name`, `judgement`, and `merged`, which lists the concepts that were
@@ -233,13 +233,23 @@ class Run:
     def performance(self) -> pd.DataFrame:
         """A table of how well the model does, with the number of `images` of each class or target.
 
-        A classifier has `accuracy`, and an embedding the share of images that lie `nearest` to
-        their own class's mean. A regressor has `mae`, its mean absolute error, and `r2`. The other
-        tasks have how often a class is `given`, its `precision`, `recall` and `auc`. Without
-        labels, a class's images are those that the model gives it, and a regressor has the `mean`
-        and the `std` of its outputs.
+        A classifier has each class's `sensitivity`, which is also its `accuracy`, and its
+        `specificity` and `auc` against the rest. An embedding has the share of images that lie
+        `nearest` to their own class's mean. A regressor has `mae`, its mean absolute error, and
+        `r2`. The other tasks have how often a class is `given`, its `precision` and `recall`, and a
+        classifier's last three. Without labels, a class's images are those that the model gives
+        it, and a regressor has the `mean` and the `std` of its outputs.
         """
         return performance_table(self._stored.plan, self._stored.answers)
+
+    @property
+    def confusion(self) -> pd.DataFrame:
+        """The confusion matrix, which counts the images of each `class` by what is `predicted`.
+
+        Only a classifier's run on labelled images has one. Any other raises InputError.
+        """
+        self._stored.require_accuracy()
+        return confusion_matrix(self._stored.plan, self._stored.answers)
 
     @method_takes_options(FindOptions)
     def find(self, options: FindOptions) -> pd.DataFrame:

@@ -18,7 +18,7 @@ from eclad_rapids.pipeline.settings import settings_in_use
 from eclad_rapids.runs.answers import Answers, answers_of
 from eclad_rapids.runs.examples import Examples
 from eclad_rapids.runs.layout import Layout
-from eclad_rapids.runs.outcomes import read_outcomes
+from eclad_rapids.runs.outcomes import read_outcomes, tested_in
 from eclad_rapids.runs.regions import merge_regions, merge_totals
 from eclad_rapids.runs.review import Review
 from eclad_rapids.runs.schema import read_plan
@@ -52,6 +52,11 @@ class StoredRun:
     @property
     def attributes(self) -> dict[str, Any]:
         return self.store.attributes
+
+    @property
+    def is_audited(self) -> bool:
+        """Whether an audit has run experiments on the model."""
+        return tested_in(self.store) == "audit"
 
     @cached_property
     def review(self) -> Review:

@@ -195,4 +195,4 @@ class Summary:
         )
         judgements = [self.review.entry(concept).judgement or None for concept in concepts]
         columns["judgement"] = np.array(judgements, object)
-        return pd.DataFrame(columns).rename_axis("concept").iloc[self.ranking]
+        return pd.DataFrame(columns).rename_axis("concept").iloc[self.report_order]

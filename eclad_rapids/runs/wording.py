@@ -6,13 +6,13 @@ from eclad_rapids.runs.outcomes import CONFIRMED, INCONCLUSIVE, WITHOUT_EFFECT
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import Caveat, Summary
 
+SOME_FROM = 0.25  # the size of an importance that is no longer weak
+
 
 def _strength(importance: float) -> str:
     if abs(importance) >= 0.6:
         return "Strong"
-    if abs(importance) >= 0.25:
-        return "Some"
-    return "Weak"
+    return "Some" if abs(importance) >= SOME_FROM else "Weak"
 
 
 def headline(summary: Summary, concept: int) -> str:
@@ -50,10 +50,10 @@ def _untested_headline(summary: Summary, concept: int) -> str:
         return f"{_strength(importance)} {'gain' if importance > 0 else 'loss'} in accuracy"
     if (favoured := summary.evidence_for(concept)) is not None:
         if summary.task.targets:
-            return f"{_push(summary, favoured)} ({_strength(importance).lower()} effect, untested)"
-        return f"{_strength(importance)} evidence for “{names[favoured]}” (untested)"
+            return f"{_push(summary, favoured)}, by an estimate (untested)"
+        return f"May speak for “{names[favoured]}” (untested)"
     if support.min() < 0:
-        return f"{_strength(importance)} evidence against “{names[support.argmin()]}” (untested)"
+        return f"May speak against “{names[support.argmin()]}” (untested)"
     return "Too rare to count as evidence for a class"
 
 
@@ -102,7 +102,7 @@ def _merge_sentence(summary: Summary, concept: int) -> str:
 
 
 def experiment_sentences(summary: Summary, concept: int) -> str:
-    """Say what pasting a concept in and taking it out did. Say nothing before an audit."""
+    """Say what pasting a concept in and taking it out did. Say nothing if that was not tried."""
     if summary.experiments is None:
         return ""
     row = summary.experiments.loc[concept]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -199,6 +200,8 @@ def run_blocks(
 
     def has_intact_maps(_stage: str, block: int) -> bool:
         rows = slice(block * size, (block + 1) * size)
+        if shared.concept_examples is not None:  # An earlier release's blocks lack the experiment.
+            return "shifted" in journal.load(f"model-{position}/{block}")
         return "maps" not in store or store.is_intact("maps", position, rows)
 
     with Stopwatch(store).stage("attributions"), pool.session(job) as session:
@@ -209,13 +212,19 @@ def run_blocks(
     return {name: np.concatenate([r[name] for r in records if name in r]) for name in records[0]}
 
 
+def _distinct_ends(paths: Sequence[str]) -> list[str]:
+    """Return paths without the folders that they share, which a page must not give away."""
+    shared = len(os.path.commonprefix([Path(path).parts[:-1] for path in paths]))  # noqa: RUF071
+    return [Path(*Path(path).parts[shared:]).as_posix() for path in paths]
+
+
 def write_predictions(
     store: Store, models: Sequence[ScoredModel], records: Sequence[dict[str, np.ndarray]]
 ) -> dict[str, Any]:
     """Store what was explained in each image, and return the attributes that go with it."""
     paths = [model.inputs.card.weights or model.inputs.card.name for model in models]
     file_names = [Path(path).name for path in paths]
-    titles = file_names if len(set(file_names)) == len(file_names) else paths
+    titles = file_names if len(set(file_names)) == len(file_names) else _distinct_ends(paths)
     inputs = models[0].inputs
     outputs = np.stack([record["output"] for record in records])
     warnings = [*inputs.warnings, *skipped_warnings(inputs.skipped)]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
@@ -116,6 +117,7 @@ def _write_scores(
     details = write_predictions(store, [model], [record])
     settings = store.attributes["settings"]
     store.put("products", record["products"], "image", "layer", "view", "example")
+    store.put("shifted", record["shifted"], "image", "layer", "concept")
     store.put("gram", record["gram"], "layer", "view", "example", "other_example")
     store.put("example_concept", examples.classes, "example")
     pictured = at_most_per_class(examples.classes, _PICTURES_PER_CONCEPT, settings["seed"])
@@ -134,18 +136,33 @@ def _write_scores(
             "images."
         )
     trained = relative_tcav.train_pairs(record["gram"], examples.classes, settings["seed"])
+    small = [_thumbnail(preview(examples, image)) for image in range(len(examples))]
+    are_different = relative_tcav.differ_in_pixels(
+        np.stack(small), examples.classes, settings["seed"]
+    )
+    # Of two outputs, one leans exactly as the other does not.
+    unscored = [model.head.names[output] for output in few if len(model.head.names) > 2]
     names = examples.class_names
     pairs, layers = [], []
     for output, count in sizes.drop(few).items():
-        for pair in trained:
-            products = record["products"][record["output"] == output]
+        products, shifted = (record[n][record["output"] == output] for n in ("products", "shifted"))
+        for pair, differ in zip(trained, are_different, strict=True):
             overall, per_layer = relative_tcav.score_pair(
-                pair, products, names, channels, settings["seed"]
+                pair, products, shifted, names, channels, settings["seed"]
             )
             key = {"label": model.head.names[output], "a": names[pair.a], "b": names[pair.b]}
-            pairs.append(key | overall | {"images": count})
+            pairs.append(key | overall | {"images": count, "pixels_differ": differ})
             layers += [
                 key | {"layer": layer} | row
                 for layer, row in zip(settings["layers"], per_layer, strict=True)
             ]
-    return details | {"concept_names": names, "pairs": pairs, "layers": layers}
+    return details | {
+        "concept_names": names,
+        "pairs": pairs,
+        "layers": layers,
+        "unscored": unscored,
+    }
+
+
+def _thumbnail(pixels: np.ndarray) -> np.ndarray:
+    return np.asarray(Image.fromarray(pixels).resize((4, 4), Image.Resampling.BOX))

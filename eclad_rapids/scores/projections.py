@@ -6,7 +6,7 @@ leave its worker.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -121,6 +121,35 @@ class FairnessWorker(ScoreWorker):
             for layer in self.layers
         ]
 
+    @torch.no_grad()
+    def answers_when_shifted(
+        self, inputs: torch.Tensor, prediction: Prediction, images: np.ndarray
+    ) -> torch.Tensor:
+        """Say whether the explained output wins if a layer is moved towards one concept.
+
+        The result is (image, layer, concept). Each image takes one example of every concept, and is
+        moved by how far one of those differs from the others.
+        """
+        assert self.shared.concept_examples is not None
+        concept_of = self.shared.concept_examples.classes
+        members = [np.flatnonzero(concept_of == k) for k in range(concept_of.max() + 1)]
+        drawn = self.device.send(torch.tensor(np.stack([m[images % len(m)] for m in members])))
+        found = []
+        wholes = self.examples[:: len(VIEWS)]
+        for layer, module, examples in zip(self.shared.layers, self.layers, wholes, strict=True):
+            total = sum(examples[rows] for rows in drawn)
+            for rows in drawn:
+                shift = examples[rows] - (total - examples[rows]) / (len(members) - 1)
+                with module.register_forward_hook(partial(_add, layer, shift)):
+                    logits = self.explained.logits(inputs.clone(), prediction.boxes)
+                found.append(self.explained.head.gives(logits, prediction.outputs))
+        return torch.stack(found, dim=1).unflatten(1, (-1, len(members))).float()
+
+
+def _add(layer: Layer, shift: torch.Tensor, _module: nn.Module, _inputs: Any, output: Any) -> None:
+    grid = layer.as_grid(main_tensor(output))
+    grid += shift.view(grid.shape)
+
 
 def project_block(worker: FairnessWorker, block: int, _model: int) -> Record:
     """Return the products of one block's unit-length attributions with the concept examples."""
@@ -132,11 +161,14 @@ def project_block(worker: FairnessWorker, block: int, _model: int) -> Record:
     shape = (len(worker.layers), len(VIEWS), len(examples[0]))
 
     def measure(
-        inputs: torch.Tensor, prediction: Prediction, _images: np.ndarray
+        inputs: torch.Tensor, prediction: Prediction, images: np.ndarray
     ) -> dict[str, torch.Tensor]:
         pairs = zip(worker.views(worker.attributions(inputs, prediction)), examples, strict=True)
         products = [normalize(view, dim=1, eps=1e-30).to(x.dtype) @ x.T for view, x in pairs]
-        return {"products": torch.stack(products, dim=1).view(-1, *shape)}
+        shifted = worker.answers_when_shifted(inputs, prediction, images)
+        return {"products": torch.stack(products, dim=1).view(-1, *shape), "shifted": shifted}
 
-    record = worker.measure_block(block, measure, {"products": shape})
+    assert worker.shared.concept_examples is not None
+    by_concept = (len(worker.layers), len(worker.shared.concept_examples.class_names))
+    record = worker.measure_block(block, measure, {"products": shape, "shifted": by_concept})
     return {**record, "gram": np.stack(grams).reshape(*shape, -1)} if grams else record

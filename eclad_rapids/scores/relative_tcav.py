@@ -21,6 +21,7 @@ _MIN_ACCURACY = 0.7
 _MAX_P_VALUE = 0.001  # Guessing may reach the needed accuracy at most this often.
 _SIGMAS = 2  # how many standard deviations beyond chance a strength must be
 _ALWAYS_STRONG = 0.5  # a strength that is enough however few channels the layer has
+_MIN_FLIPS = 0.25  # the share of answers that a shift must change, if the strength is less
 _INTERVAL = (0.05, 0.95)
 _MIN_OFFSET = 0.1  # how far from 0.5 a layer's score must be to count as being on one side
 
@@ -93,11 +94,32 @@ def layer_verdict(
     # The score counts signs, so even a faint effect takes it to 0 or 1 if it is steady. So the
     # strength must also be beyond chance: unrelated directions have a cosine of about ±1/√channels.
     chance = min(_SIGMAS / math.sqrt(channels), _ALWAYS_STRONG)
-    if row["low"] > 0.5 and row["strength"] > chance:
+    # A cosine depends on the channels' scales and their number, so an experiment can overrule it.
+    flips = row["flips"] if row["flips_chance"] < _MAX_P_VALUE else 0
+    if (row["low"] > 0.5 and row["strength"] > chance) or (flips >= _MIN_FLIPS and row["high"] > 0):
         return leans_to(names[0])
-    if row["high"] < 0.5 and row["strength"] < -chance:
+    if (row["high"] < 0.5 and row["strength"] < -chance) or (
+        flips <= -_MIN_FLIPS and row["low"] < 1
+    ):
         return leans_to(names[1])
     return NO_EVIDENCE
+
+
+def _flips(shifted: np.ndarray) -> dict[str, float]:
+    """Compare the (image, 2) answers under a shift to each concept, by McNemar's exact test."""
+    ahead, behind = (int((shifted[:, k] > shifted[:, 1 - k]).sum()) for k in range(2))
+    chance = 2 * stats.binom.cdf(min(ahead, behind), ahead + behind, 0.5)
+    return {"flips": (ahead - behind) / len(shifted), "flips_chance": min(1.0, float(chance))}
+
+
+def differ_in_pixels(thumbnails: np.ndarray, concept_of: np.ndarray, seed: int) -> list[bool]:
+    """Say for each pair of concepts whether their examples' pixels tell them apart."""
+    rows = thumbnails.reshape(len(thumbnails), -1).astype(float)
+    rows -= rows.mean(axis=0)
+    pairs = train_pairs(
+        np.broadcast_to(rows @ rows.T, (1, 2, len(rows), len(rows))).copy(), concept_of, seed
+    )
+    return [bool(np.mean(pair.cavs[0].accuracy) >= pair.needed_accuracy) for pair in pairs]
 
 
 def overall_verdict(layers: Sequence[dict[str, Any]]) -> tuple[str, float]:
@@ -111,18 +133,25 @@ def overall_verdict(layers: Sequence[dict[str, Any]]) -> tuple[str, float]:
         return INSEPARABLE, 0.0
     if not leaning:
         return NO_EVIDENCE, 0.0
+    flips = max(abs(row["flips"]) for row in leaning) / 2  # on the scale of a score less 0.5
     sided = [*leaning, *(row for row in separable if abs(row["score"] - 0.5) >= _MIN_OFFSET)]
     if len({row["score"] > 0.5 for row in sided}) > 1:
-        return DISAGREE, max(abs(row["score"] - 0.5) for row in leaning)
-    return leaning[0]["verdict"], abs(fmean(row["score"] for row in separable) - 0.5)
+        return DISAGREE, max(flips, *(abs(row["score"] - 0.5) for row in leaning))
+    return leaning[0]["verdict"], max(flips, abs(fmean(row["score"] for row in separable) - 0.5))
 
 
 def score_pair(
-    pair: PairCavs, products: np.ndarray, names: Sequence[str], channels: Sequence[int], seed: int
+    pair: PairCavs,
+    products: np.ndarray,
+    shifted: np.ndarray,
+    names: Sequence[str],
+    channels: Sequence[int],
+    seed: int,
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Score one pair of concepts, and return its overall row and a row for each layer.
 
     `products` is (image, layer, view, example), from attributions scaled to unit length.
+    `shifted` is (image, layer, concept), from `answers_when_shifted`.
     """
     pair_names = (names[pair.a], names[pair.b])
     draws = random_generator(seed, Stream.FAIRNESS_BOOTSTRAP).integers(
@@ -140,6 +169,7 @@ def score_pair(
         )
         strength = fmean(pair.pooled[position] @ products[:, position, 1].mean(axis=0))
         row = _summary(scores[-1], np.array(resampled[-1]), float(np.mean(cavs.accuracy)), strength)
+        row |= _flips(shifted[:, position, [pair.a, pair.b]])
         row["verdict"] = layer_verdict(row, pair.needed_accuracy, channels[position], pair_names)
         layers.append(row)
     overall = _summary(
@@ -149,4 +179,5 @@ def score_pair(
         strength=fmean([row["strength"] for row in layers]),
     )
     verdict, lean = overall_verdict(layers)
-    return overall | {"verdict": verdict, "lean": lean}, layers
+    flips = max((row["flips"] for row in layers), key=abs)
+    return overall | {"flips": flips, "verdict": verdict, "lean": lean}, layers

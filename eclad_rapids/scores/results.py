@@ -10,7 +10,7 @@ import pandas as pd
 
 from eclad_rapids._files import StrPath
 from eclad_rapids._lazy import mpl_figure
-from eclad_rapids.errors import require_range
+from eclad_rapids.errors import require_range, some_of
 from eclad_rapids.store import dense
 from eclad_rapids.store.group import Store
 
@@ -195,8 +195,8 @@ class Fairness(ScoreResult):
     >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
     >>> colours = eclad.synthesize("colorGB", "colours", per_class=10, size=48)
     >>> result = eclad.fairness(model, data, colours, size=48, label="0", overwrite=True)
-    >>> result.pairs[["a", "b"]].values.tolist(), result.failed
-    ([['B', 'G']], False)
+    >>> result.pairs[["a", "b"]].values.tolist()
+    [['B', 'G']]
     """
 
     kind = "fairness"
@@ -225,9 +225,29 @@ class Fairness(ScoreResult):
 
     @property
     def failed(self) -> bool:
-        """Whether `fail_beyond` was given, and a pair of concepts leans further than that."""
-        limit = self._fail_beyond
-        return limit is not None and bool((self.pairs["lean"] > limit).any())
+        """Whether `fail_beyond` was given, and a pair leans further, or could not be tested."""
+        return self.failure is not None
+
+    @property
+    def failure(self) -> str | None:
+        """Why the model has `failed`, or None."""
+        if (limit := self._fail_beyond) is None:
+            return None
+        pairs = self.pairs
+        if (pairs["lean"] > limit).any():
+            return f"A pair leans beyond {limit}."
+        if "flips" not in pairs:
+            return "An earlier release made this score, with no experiment. Add --overwrite."
+        # A model that cannot tell apart what plainly differs is blind to it, and so is fair.
+        unknown = pairs[(pairs["verdict"] == INSEPARABLE) & ~pairs["pixels_differ"]]
+        for pair in unknown.itertuples():
+            return (
+                f"The examples of {pair.a} and {pair.b} cannot be told apart, so a lean could not "
+                "be tested. Give more examples, or clearer ones."
+            )
+        if unscored := self.attributes["unscored"]:
+            return f"Too few images are given {some_of(unscored)} to score that. Choose a --label."
+        return None
 
     @property
     def pairs(self) -> pd.DataFrame:
@@ -235,8 +255,9 @@ class Fairness(ScoreResult):
 
         A `score` above 0.5 leans to `a`, and one below to `b`. It is the mean over the layers.
         Beside it are the `verdict`, the score's `spread` and its 90% interval from `low` to `high`,
-        the `accuracy` with which the two concepts are told apart, the `strength` of the effect, and
-        the `lean` that `fail_beyond` is compared with.
+        the `accuracy` with which the two concepts are told apart, the `strength` of the effect, the
+        share of answers that a shift from `b` to `a` `flips`, and the `lean` that `fail_beyond` is
+        compared with.
         """
         return pd.DataFrame(self.attributes["pairs"])
 

@@ -1,14 +1,15 @@
 """Claiming the store at `--out`: start, resume, replace or refuse, with one writer at a time."""
 
-import json
+import itertools
 import re
+import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from eclad_rapids._files import flush_folder, is_disk_full, make_folder, replacing
+from eclad_rapids._files import flush_folder, is_disk_full, make_folder
 from eclad_rapids._progress import log
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, RunError, StoreError, some_of
@@ -88,7 +89,7 @@ def claim(
         if discarded.exists():  # The last process died while swapping in the replacement.
             if not out.exists() and replacement.exists():
                 replacement.rename(out)
-            shutil.rmtree(discarded)
+            _discard(discarded, out)
         target = out
         if _holds_run(out) and overwrite and not can_resume(out, even_if_complete=False):
             _refuse_foreign_files(out)
@@ -113,7 +114,7 @@ def claim(
             out.rename(discarded)
             target.rename(out)
             flush_folder(out.parent)
-            shutil.rmtree(discarded)
+            _discard(discarded, out)
 
 
 @contextmanager
@@ -135,17 +136,43 @@ def _keeping_finished_work(store: Store) -> Iterator[None]:
 
 
 def _keep_review(out: Path, replacement: Store) -> None:
-    """Save the review of a run that is being replaced, since no command could make it again."""
+    """Give a new run what holds for it of the old one's review.
+
+    That is all of it if their results are the same, and else only the notes on unchanged images.
+    """
     old = read_attributes(out) or {}
     if not (history := old.get(REVIEW)):
         return
     if identity_of(old) == replacement.identity:
         replacement.update(**{REVIEW: history})
+    elif replacement.kind == old["kind"] and (notes := history[-1]["images"]):
+        with suppress(StoreError):  # A damaged store cannot say what its images were.
+            before, now = _digests_by_name(Store(out)), _digests_by_name(replacement)
+            kept = {name: notes[name] for name in notes if before[name] == now.get(name)}
+            fresh = {"run": replacement.identity, "note": "", "concepts": {}, "findings": {}}
+            replacement.update(**{REVIEW: [history[-1] | fresh | {"images": kept}]})
+
+
+def _digests_by_name(store: Store) -> dict[str, int]:
+    names, digests = (store.read(name).tolist() for name in ("image_name", "image_digest"))
+    return dict(zip(names, digests, strict=True))
+
+
+def _discard(discarded: Path, out: Path) -> None:
+    """Delete a replaced run, unless it has a review, which means nothing without its concepts."""
+    old, new = read_attributes(discarded) or {}, read_attributes(out) or {}
+    if not old.get(REVIEW) or old[REVIEW] == new.get(REVIEW):
+        shutil.rmtree(discarded)
         return
-    path = out.with_name(f"{out.name.removesuffix('.zarr')}-review-{identity_of(old)[:8]}.json")
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(history[-1], indent=2, ensure_ascii=False), encoding="utf-8")
-    log.warning("The new run differs from the old one, whose review is now in %s.", path)
+    names = (f"{out.name.removesuffix('.zarr')}-reviewed-{n}.zarr" for n in itertools.count(1))
+    kept = next(path for path in map(out.with_name, names) if not path.exists())
+    discarded.rename(kept)
+    log.warning(
+        "The old run has a review, so it is kept as %s. To bring its names and judgements over, "
+        "run: %s",
+        kept,
+        shlex.join(["eclad", "compare", str(kept), str(out), "--carry-review"]),
+    )
 
 
 def _holds_run(path: Path) -> bool:

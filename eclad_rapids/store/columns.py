@@ -2,12 +2,16 @@
 
 import re
 import shutil
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
 from eclad_rapids.store.group import Store
 
+CONCEPT_TITLES = ("concept", "concept_name", "area")
+
+_SUFFIX = "_found"
 _TITLES, _CELLS = "manifest/column", "manifest/cell"
 _ANSWERS = ("predicted", "correct", "predicted_name", "confidence")
 _ANSWER_FOR_CLASS = re.compile(r"(probability|predicted|error)\[.+\]")
@@ -27,14 +31,23 @@ def read_columns(store: Store) -> pd.DataFrame:
     return pd.DataFrame(store.read(_CELLS).tolist(), columns=store.read(_TITLES).tolist())
 
 
+def free_title(title: str, taken: Collection[str]) -> str:
+    """Return a title for one of `find`'s columns. `taken` has the user's, in lower case."""
+    return free_title(title + _SUFFIX, taken) if title.casefold() in taken else title
+
+
 def read_circumstances(store: Store) -> pd.DataFrame:
-    """Return a manifest's columns, less the model's own answers if `find` wrote the manifest."""
+    """Return a manifest's columns, less those that `find` has added, if it wrote the manifest."""
     table = read_columns(store)
-    by_class = [title for title in table if _ANSWER_FOR_CLASS.fullmatch(title)]
-    if by_class or set(_ANSWERS) <= set(table):
-        added = [*_ANSWERS, *by_class, "concept", "concept_name", "area"]
-        return table.drop(columns=added, errors="ignore")
-    return table
+    while True:
+        # Of two columns with one title, `find` has given its own the suffix.
+        latest = {re.sub(f"({_SUFFIX})+$", "", title): title for title in sorted(table, key=len)}
+        by_class = [title for title in latest if _ANSWER_FOR_CLASS.fullmatch(title)]
+        if not (by_class or {"predicted_name", "confidence"} <= latest.keys()):
+            return table
+        added = [*_ANSWERS, *by_class, *(CONCEPT_TITLES if "concept_name" in latest else ())]
+        added += ["label", "label_manifest"] if by_class else []  # It repeats the other labels.
+        table = table.drop(columns=[latest[title] for title in added if title in latest])
 
 
 def as_numbers(cells: pd.Series) -> pd.Series:

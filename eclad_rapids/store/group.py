@@ -27,14 +27,16 @@ FORMAT_VERSION = 2  # the newest. A store gets the oldest version that can descr
 CONCEPTS = "concepts"  # the kind of store that extraction writes
 JOURNAL_FOLDER = "unfinished"
 REVIEW = "review"  # the attribute that lists each state of a run's review, the latest last
+CONCEPT_TESTS = "concept_tests"  # the section with the experiments of `extract`
 
 Index = int | slice
 
+_NEXT, _IS_STAGED = ".next", "is_staged"  # see `replace_section`
 _HEADER = {"format_version", "kind", "complete"}
 # These may differ between two stores with the same results, or are added to a finished store.
 _INCIDENTAL = {
     *("seconds", "hardware", "versions", "fallbacks"),
-    *("arrays", "validation", "audit", REVIEW),
+    *("arrays", "validation", "audit", CONCEPT_TESTS, REVIEW),
 }
 
 
@@ -94,10 +96,6 @@ def _impossible_value(dtype: np.dtype) -> Any:
 
 def _is_uncompressed(array: Any) -> bool:
     return len(array.compressors) == 1  # Zarr counts the checksum as a compressor.
-
-
-def _chunk_key(name: str, chunk: Sequence[int]) -> str:
-    return "/".join([name, "c", *map(str, chunk)])
 
 
 def _is_first_axis_chunk(array: Any, index: Sequence[Index]) -> bool:
@@ -207,7 +205,7 @@ class Store:
         flush_to_disk(self.path / "zarr.json")
 
     def __contains__(self, name: str) -> bool:
-        return (self.path / name / "zarr.json").is_file()
+        return (self.path / self._located(name) / "zarr.json").is_file()
 
     def declare(
         self,
@@ -263,7 +261,7 @@ class Store:
         """
         array = self.array(name)
         pieces = values if isinstance(values, list) else [values]
-        paths = [self.path / _chunk_key(name, chunk) for chunk in self._chunks(name, index)]
+        paths = [self.path / self._chunk_key(name, chunk) for chunk in self._chunks(name, index)]
         if _is_uncompressed(array) and _is_one_whole_chunk(array, pieces):
             write_plain_chunk(paths[0], pieces, array.dtype)
         else:
@@ -286,28 +284,30 @@ class Store:
             if _is_uncompressed(array) and _is_first_axis_chunk(array, index):
                 (chunk,) = self._chunks(name, index)
                 reader = map_plain_chunk if mapped else read_plain_chunk
-                return reader(self.path / _chunk_key(name, chunk), array.chunks, array.dtype)
+                return reader(self.path / self._chunk_key(name, chunk), array.chunks, array.dtype)
             return np.asarray(array[(*index, ...)])
         except (ValueError, RuntimeError) as error:
             raise self._damaged(f"{name} fails its checksum") from error
 
     def is_intact(self, name: str, *index: Index) -> bool:
         """Say whether the chunks of a part of an array are there and pass their checksums."""
-        return all(is_intact(self.path / _chunk_key(name, c)) for c in self._chunks(name, index))
+        return all(
+            is_intact(self.path / self._chunk_key(name, c)) for c in self._chunks(name, index)
+        )
 
     def prefetch(self, name: str, *index: Index) -> None:
         """Have the system load chunks in the background. A missing one is for `read` to report."""
         if not hasattr(os, "posix_fadvise"):
             return
         for chunk in self._chunks(name, index):
-            with suppress(OSError), (self.path / _chunk_key(name, chunk)).open("rb") as file:
+            with suppress(OSError), (self.path / self._chunk_key(name, chunk)).open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def array(self, name: str) -> Any:
         """Return a Zarr array, which is opened once and then kept."""
         if (array := self._arrays.get(name)) is None:
             try:
-                array = self._group[name]
+                array = self._group[self._located(name)]
             except (LookupError, ValueError, TypeError, AttributeError) as error:
                 raise self._damaged(f"cannot open {name} ({first_line(error)})") from error
             array = self._arrays[name] = array.with_config({"write_empty_chunks": True})
@@ -328,7 +328,7 @@ class Store:
         for name in self.attributes["arrays"]:
             array = self.array(name)
             self._require_chunks(name, ())
-            for key in (_chunk_key(name, chunk) for chunk in self._chunks(name, ())):
+            for key in (self._chunk_key(name, chunk) for chunk in self._chunks(name, ())):
                 if _is_uncompressed(array):
                     size = math.prod(array.chunks) * array.dtype.itemsize + CHECKSUM_BYTES
                     is_whole = (self.path / key).stat().st_size == size
@@ -354,16 +354,42 @@ class Store:
     def replace_section(
         self, name: str, arrays: Mapping[str, tuple[np.ndarray, tuple[str, ...]]], details: Any
     ) -> None:
-        """Add a subgroup to a finished run, or replace it.
+        """Add a subgroup to a finished run, or replace it, and set the attribute of that name.
 
-        The attribute `name` is set to `details` last, and so shows that the subgroup is whole.
+        The arrays are written beside the old ones, and one change of the attributes makes them
+        count. So whenever the process dies, the store has the old section or the new one, whole.
         """
-        others = [array for array in self.attributes["arrays"] if not array.startswith(f"{name}/")]
-        self.update(**{name: None}, arrays=others)
-        shutil.rmtree(self.path / name, ignore_errors=True)
+        self._move_into_place(name)  # what a process that died has left
+        shutil.rmtree(self.path / f"{name}{_NEXT}", ignore_errors=True)
         for title, (values, dimensions) in arrays.items():
-            self.put(f"{name}/{title}", values, *dimensions)
-        self.update(**{name: details}, arrays=sorted([*others, *(f"{name}/{a}" for a in arrays)]))
+            self.put(f"{name}{_NEXT}/{title}", values, *dimensions)
+        others = [array for array in self.attributes["arrays"] if not array.startswith(f"{name}/")]
+        names = sorted([*others, *(f"{name}/{title}" for title in arrays)])
+        self.update(**{name: details | {_IS_STAGED: True}}, arrays=names)
+        self._move_into_place(name)
+
+    def _move_into_place(self, section: str) -> None:
+        details = dict(self.attributes.get(section) or {})
+        if not details.pop(_IS_STAGED, False):
+            return
+        if (staged := self.path / f"{section}{_NEXT}").exists():
+            shutil.rmtree(self.path / section, ignore_errors=True)
+            staged.rename(self.path / section)
+            flush_folder(self.path)
+        self._arrays.clear()
+        self.update(**{section: details})
+
+    def _located(self, name: str) -> str:
+        """Return where an array lies, which differs from its name while its section is staged."""
+        section, _, title = name.partition("/")
+        details = self.attributes.get(section)
+        is_staged = title and isinstance(details, dict) and details.get(_IS_STAGED)
+        if is_staged and (self.path / f"{section}{_NEXT}").exists():
+            return f"{section}{_NEXT}/{title}"
+        return name
+
+    def _chunk_key(self, name: str, chunk: Sequence[int]) -> str:
+        return "/".join([self._located(name), "c", *map(str, chunk)])
 
     def size_on_disk(self) -> int:
         return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
@@ -389,7 +415,7 @@ class Store:
 
     def _require_chunks(self, name: str, index: Sequence[Index]) -> None:
         for chunk in self._chunks(name, index):
-            key = _chunk_key(name, chunk)
+            key = self._chunk_key(name, chunk)
             if not (self.path / key).is_file():
                 raise self._damaged(f"the chunk {key} is missing")
 

@@ -15,17 +15,17 @@ from typing import Any, cast
 
 from eclad_rapids._files import replacing
 from eclad_rapids._progress import quiet
+from eclad_rapids.audits.extract import extract
 from eclad_rapids.errors import EcladError, first_line
 from eclad_rapids.execution.job import Job, Worker
 from eclad_rapids.images.file_names import files_below
 from eclad_rapids.images.manifests import find_files, is_manifest
 from eclad_rapids.images.masks import mask_folder
-from eclad_rapids.methods.extract import extract
 from eclad_rapids.options.choices import DeviceName
 from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.study.definition import Cell, Dataset, Model
 from eclad_rapids.synthetic.synthesize import synthesize
-from eclad_rapids.training.train import train
+from eclad_rapids.training.train import REVISION, train
 from eclad_rapids.validation.results import Validation
 from eclad_rapids.validation.validate import validate
 
@@ -84,7 +84,7 @@ class Layout:
         if isinstance(step, Model):
             file = Path(step.source.rpartition(":")[0])
             code = file.read_bytes() if file.is_file() else None
-            key = _digest(self.name(step.dataset), step.name, code, step.options)
+            key = _digest(self.name(step.dataset), step.name, code, step.options, REVISION)
             return _slug(step.dataset.name, Path(step.name).name, step.seed, key)
         model = step.model
         key = _digest(self.name(model), step.extract)
@@ -168,6 +168,7 @@ def evaluate(worker: StudyWorker, cell: Cell) -> Result:
     layout, model = worker.layout, cell.model
     on_this_worker: dict[str, Any] = {"device": worker.device.kind, "workers": 0}
     defaults = dict(on_this_worker)
+    defaults |= {"test_concepts": False}  # A study scores them against masks.
     if traits_of(cell.method).uses_lads:
         # A grid's LADs would fill a disk, and nothing in a study reads them.
         defaults["descriptors"] = "recompute"

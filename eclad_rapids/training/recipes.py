@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
+from eclad_rapids.options.studies import TrainOptions
+
 
 def _uniform(low: float, high: float, like: torch.Tensor, *shape: int) -> torch.Tensor:
     """Draw uniform numbers of that shape for each image in `like`.
@@ -43,18 +45,17 @@ class Recipe(ABC):
 class OneCycle(Recipe):
     """The recipe for small datasets.
 
-    It uses AdamW with one cycle up to a rate of 2e-3, quarter turns, and brightness within ±30%.
+    It uses AdamW with one cycle up to a rate of 2e-3. It changes no image unless it is asked to,
+    since any change might be the very thing that tells the classes apart.
     """
 
-    def __init__(
-        self, module: nn.Module, steps_per_epoch: int, epochs: int | None, turns: bool
-    ) -> None:
+    def __init__(self, module: nn.Module, steps_per_epoch: int, options: TrainOptions) -> None:
         # A few dozen images need as many steps as a few hundred do.
-        self.epochs = epochs or max(14, math.ceil(120 / steps_per_epoch))
+        self.epochs = options.epochs or max(14, math.ceil(120 / steps_per_epoch))
         self.optimizer = torch.optim.AdamW(module.parameters(), weight_decay=0.01)
         steps = max(4, self.epochs * steps_per_epoch)
         self._schedule = lr_scheduler.OneCycleLR(self.optimizer, 2e-3, total_steps=steps)
-        self._turns = turns
+        self._turns, self._brightness = options.turns, options.brightness
 
     def order(self, classes: torch.Tensor) -> torch.Tensor:
         return torch.randperm(len(classes))
@@ -65,7 +66,9 @@ class OneCycle(Recipe):
             step = 1 if images.shape[1] == images.shape[2] else 2
             turns = (torch.randint(4, (len(images),)) * step).tolist()
             images = torch.stack([image.rot90(k) for image, k in zip(images, turns, strict=True)])
-        return (images * _uniform(0.7, 1.3, images, 1, 1, 1)).clamp(0, 255)
+        if reach := self._brightness:
+            images = (images * _uniform(1 - reach, 1 + reach, images, 1, 1, 1)).clamp(0, 255)
+        return images
 
     def after_step(self) -> None:
         self._schedule.step()
@@ -78,10 +81,8 @@ class Paper(Recipe):
     The appendix gives no patience, stopping rule or strengths for the augmentation. These are ours.
     """
 
-    def __init__(
-        self, module: nn.Module, steps_per_epoch: int, epochs: int | None, turns: bool
-    ) -> None:
-        self.epochs = epochs or 60
+    def __init__(self, module: nn.Module, steps_per_epoch: int, options: TrainOptions) -> None:
+        self.epochs = options.epochs or 60
         self.optimizer = torch.optim.SGD(module.parameters(), lr=0.1, momentum=0.9)
         self._schedule = lr_scheduler.ReduceLROnPlateau(self.optimizer, factor=0.1, patience=3)
 

@@ -1,28 +1,89 @@
 """Choosing the images that training holds out, so that none has a twin or a group on both sides."""
 
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 
-from eclad_rapids._progress import log
+from eclad_rapids._progress import log, track
 from eclad_rapids._random import Stream, random_generator
-from eclad_rapids.backend.device import Device
+from eclad_rapids.backend.device import Device, slices
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images import twins
 from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.images.splits import split_column
+from eclad_rapids.images.splits import is_training_split, split_column
+
+_READ_AT_ONCE = 64
 
 
-def warn_of_splits(images: ImageSource) -> None:
-    splits = split_column(images.manifest_columns())
-    if splits is not None and splits.nunique() > 1:
-        log.warning(
-            "The manifest has the splits %s, and training draws on all of them. To keep a split "
-            "out of training, give a manifest without its rows.",
-            some_of(sorted(splits.unique())),
+class Part(NamedTuple):
+    """Holds the images for one purpose: their source, and their ascending positions in it."""
+
+    source: ImageSource
+    positions: np.ndarray
+    digests: np.ndarray
+    units: np.ndarray  # Twins, and the images of one group, have the same number.
+
+    def only(self, chosen: np.ndarray) -> "Part":
+        return Part(self.source, self.positions[chosen], self.digests[chosen], self.units[chosen])
+
+
+def by_split(images: ImageSource) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions in a manifest's training split, and those of the rest.
+
+    Without splits, all images are for training.
+    """
+    if (splits := split_column(images.manifest_columns())) is None:
+        return np.arange(len(images)), np.arange(0)
+    is_training = splits.isin(filter(is_training_split, splits.unique())).to_numpy()
+    if not is_training.any():
+        raise InputError(
+            f"The manifest's column {splits.name} has {some_of(map(repr, splits.unique()))}, and "
+            "none of those is for training. Call the rows to train on “train”, or give others."
         )
+    return np.flatnonzero(is_training), np.flatnonzero(~is_training)
+
+
+def with_units(
+    sides: list[tuple[ImageSource, np.ndarray]], column: str | None, device: Device
+) -> list[Part]:
+    """Read some images of each source, and number their twins and groups across all of them."""
+    for source, _ in sides:
+        column_groups(source, column)  # This refuses a column that is missing or has gaps.
+    digests, signatures, values = [], [], []
+    for source, positions in sides:
+        parts = slices(len(positions), _READ_AT_ONCE)
+        for part in track(parts, "Looking for twins", len(parts)):
+            batch = source.read_many(positions[part].tolist(), device)
+            digests.append(batch.digests)
+            signatures.append(twins.looks_of(batch.pixels)["signature"])
+        if column is not None:
+            values.append(source.manifest_columns()[column].iloc[positions])
+    found = np.concatenate(digests)
+    groups = pd.factorize(pd.concat(values))[0] if values else np.arange(len(found))
+    units = with_twins_joined(groups, torch.cat(signatures), found)
+    ends = np.cumsum([len(positions) for _, positions in sides])[:-1]
+    pieces = zip(sides, np.split(found, ends), np.split(units, ends), strict=True)
+    return [Part(*side, own_digests, own_units) for side, own_digests, own_units in pieces]
+
+
+def without_twins_of(test: Part, train: Part) -> Part:
+    """Leave out of the training whatever the test has, or has a twin or the group of."""
+    is_tested = np.isin(train.units, test.units)
+    if is_tested.all():
+        raise InputError(
+            "Every image to train on is among those to test on, or is a twin of one or in its "
+            "group. Divide the images in another way."
+        )
+    if is_tested.any():
+        log.warning(
+            "%d images are left out of the training, since they, their twins or their groups are "
+            "among those to test on.",
+            is_tested.sum(),
+        )
+    return train.only(~is_tested)
 
 
 def column_groups(images: ImageSource, column: str | None) -> np.ndarray:
@@ -31,7 +92,7 @@ def column_groups(images: ImageSource, column: str | None) -> np.ndarray:
         return np.arange(len(images))
     table = images.manifest_columns()
     if column not in table:
-        hint = f"It has {some_of(table, 20)}" if len(table) else "Train from a manifest CSV"
+        hint = f"It has {some_of(table, 20)}" if len(table) else "Give a manifest CSV"
         raise InputError(f"--group takes a manifest's column, and there is no {column!r}. {hint}.")
     if (table[column] == "").any():
         raise InputError(f"The column {column} has empty cells. Put every image into a group.")

@@ -20,6 +20,7 @@ from eclad_rapids.images.labels import are_measurements, lists_several_names
 from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.images.sources import Batch, ImageSource
+from eclad_rapids.images.splits import is_validation_split, split_column
 from eclad_rapids.images.tensors import normalise
 from eclad_rapids.images.twins import looks_of
 from eclad_rapids.models.architectures import build_model, library_of
@@ -29,18 +30,24 @@ from eclad_rapids.models.logits import run_for_logits
 from eclad_rapids.models.network import fastest_memory_format
 from eclad_rapids.models.placement import moved_to
 from eclad_rapids.models.tracing import Trace, trace
+from eclad_rapids.models.training_record import TrainingRecord, record_path, write_record
 from eclad_rapids.models.weights import ModelCard, write_weights
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import TrainOptions
 from eclad_rapids.pipeline.unused_preprocessing import warn_of_unused_preprocessing
+from eclad_rapids.store.locks import locked
 from eclad_rapids.training.recipes import RECIPES, Recipe
 from eclad_rapids.training.split import (
+    by_split,
     column_groups,
     split_images,
-    warn_of_splits,
     with_twins_joined,
+    with_units,
+    without_twins_of,
 )
+
+REVISION = 2  # raised whenever the same options train another model, so that no study reuses one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,8 +94,9 @@ def train(options: TrainOptions) -> TrainingResult:
     """Train a classifier, and write a weights file that describes itself.
 
     The file names the architecture, the classes and the preprocessing, so `extract` needs nothing
-    else. It also records the training images, so that an audit can tell them from new ones. Twins,
-    which are exact or near copies, are held out together. All images are held in memory.
+    else. A file beside it records the training images, so that an audit can tell them from new
+    ones. Of a manifest with splits, only the training split is trained on. Twins, which are exact
+    or near copies, are held out together. All images are held in memory.
 
     Returns
     -------
@@ -106,16 +114,28 @@ def train(options: TrainOptions) -> TrainingResult:
     >>> result.weights.name
     'letters.safetensors'
     """
+    out = Path(options.out)
+    if out.suffix != ".safetensors" or out.is_dir():
+        raise InputError(f"--out must be a file that ends in .safetensors, not {out}.")
+    make_folder(out.parent)
+    with locked(out.resolve()):
+        if out.exists() and not options.overwrite:
+            raise InputError(
+                f"{out} exists. Choose another --out, or add --overwrite to replace it."
+            )
+        return _train(options, out)
+
+
+def _train(options: TrainOptions, out: Path) -> TrainingResult:
     model, data, seed = options.model, options.data, options.seed
     if options.recipe == "paper":
         warn_if_given(options, "turns", "with --recipe paper")
+        warn_if_given(options, "brightness", "with --recipe paper")
     if not options.held_out:
         warn_if_given(options, "group", "with --held-out 0")
     if library_of(model) is None:
         warn_if_given(options, "from_scratch", "on a model that your own function builds")
     device = torch.device(choose_torch_device(options.device))
-    out = Path(options.out)
-    _check_out(out, options.overwrite)
     images: ImageSource = find_files(Path(data), options.pattern)
     if are_measurements(images):
         raise InputError(
@@ -123,13 +143,15 @@ def train(options: TrainOptions) -> TrainingResult:
             "makes only classifiers. If they are grades, give each a name."
         )
     if lists_several_names(images):
-        log.warning("Some labels look like lists of names. `train` takes each list as one class.")
+        raise InputError(
+            "Some labels look like lists of names, and `train` makes only models that give one "
+            "class. If each list is a class, give it a plain name."
+        )
     n_classes = len(images.class_names)
     if n_classes < 2:
         raise InputError(f"{data} has one class, and a classifier needs two or more.")
-    warn_of_splits(images)
-    groups = column_groups(images, options.group)
-    make_folder(out.parent)
+    by_split(images)  # These two refuse a bad manifest before a model is downloaded.
+    column_groups(images, options.group)
     sizes = zip(images.class_names, np.bincount(images.classes), strict=True)
     log.info("Images per class: %s", some_of((f"{name} {size}" for name, size in sizes), 50))
 
@@ -151,16 +173,11 @@ def train(options: TrainOptions) -> TrainingResult:
         }
         images = images.prepared_by(preprocessing, None)
         warn_of_unused_preprocessing(options, images)
-        batch = _read_all(images)
-        if options.held_out:
-            groups = with_twins_joined(groups, looks_of(batch.pixels)["signature"], batch.digests)
-        kept, held = split_images(images.classes, groups, options.held_out, seed)
+        images, batch, kept, held = _read_and_divide(images, options)
         trainer = _Trainer(
             moved_to(module, device), locations, images, batch.pixels, options.batch_size, device
         )
-        recipe = RECIPES[options.recipe](
-            module, trainer.steps(len(kept)), options.epochs, options.turns
-        )
+        recipe = RECIPES[options.recipe](module, trainer.steps(len(kept)), options)
         epochs_run = trainer.fit(recipe, kept, held)
         result = TrainingResult(
             weights=out,
@@ -170,9 +187,10 @@ def train(options: TrainOptions) -> TrainingResult:
             held_out_accuracy=trainer.evaluate(held)[1] if len(held) else None,
             held_out_images=len(held),
         )
-    trained_on = tuple(batch.digests[kept.numpy()].tolist())
-    card = ModelCard(card_of(module).name, preprocessing, images.class_names, trained_on=trained_on)
-    write_weights(out, module, card)
+    record = TrainingRecord(tuple(batch.digests[kept.numpy()].tolist()))
+    write_weights(out, module, ModelCard(card_of(module).name, preprocessing, images.class_names))
+    write_record(out, record)
+    log.info("%s records the training images. Keep it private if they are.", record_path(out))
     return result
 
 
@@ -187,11 +205,36 @@ def _location_in_training(
     return trace(twin, preprocessing, n_classes=traced.n_outputs).logit_location
 
 
-def _check_out(out: Path, overwrite: bool) -> None:
-    if out.suffix != ".safetensors" or out.is_dir():
-        raise InputError(f"--out must be a file that ends in .safetensors, not {out}.")
-    if out.exists() and not overwrite:
-        raise InputError(f"{out} exists. Choose another --out, or add --overwrite to replace it.")
+def _read_and_divide(
+    listed: ImageSource, options: TrainOptions
+) -> tuple[ImageSource, Batch, torch.Tensor, torch.Tensor]:
+    """Read the images to use. Also return their positions for training, and those held out.
+
+    A manifest's validation split is what is held out, if it has one. Its test split is not used.
+    """
+    training, others = by_split(listed)
+    validation = others[:0]
+    if len(others):
+        with closing(Device()) as host:
+            own, rest = with_units([(listed, training), (listed, others)], options.group, host)
+        training = without_twins_of(rest, own).positions
+        splits = split_column(listed.manifest_columns())
+        assert splits is not None
+        if options.held_out:
+            validation = np.flatnonzero(splits.map(is_validation_split))
+        log.info("Training on the manifest's training split, and not on %d others", len(others))
+    if missing := set(listed.classes) - set(listed.classes[training]):
+        names = (listed.class_names[k] for k in sorted(missing))
+        raise InputError(f"No image of {some_of(names)} is left to train on. Add some.")
+    images = listed.subset([*training, *validation])
+    batch = _read_all(images)
+    if len(validation):
+        positions = torch.arange(len(images))
+        return images, batch, positions[: len(training)], positions[len(training) :]
+    groups = column_groups(images, options.group)
+    if options.held_out:
+        groups = with_twins_joined(groups, looks_of(batch.pixels)["signature"], batch.digests)
+    return images, batch, *split_images(images.classes, groups, options.held_out, options.seed)
 
 
 def _read_all(images: ImageSource) -> Batch:

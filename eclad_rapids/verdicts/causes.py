@@ -19,7 +19,7 @@ def causes_of(run: StoredRun, findings: Sequence[Finding]) -> list[dict[str, Any
     by_id: dict[str, list[Finding]] = {}
     for finding in findings:
         counts = finding.is_alarm or finding.is_near_limit or finding.is_set_aside
-        if counts and (subject := finding.subject) is not None:
+        if counts and finding.name and (subject := finding.subject) is not None:
             whole = subject if isinstance(subject, str) else str(run.review.whole(subject))
             by_id.setdefault(whole, []).append(finding)
     return [_cause(run, name, alike) for name, alike in by_id.items()]
@@ -62,7 +62,7 @@ def classes_of(
     tested, left_out = set[str](), set[str]()
     for finding in findings:
         if finding.kind == coverage.KIND:
-            left_out.update(finding.classes)
+            left_out.update(finding.figures.get("classes", ()))
             continue
         if finding.test is not None and (has_trials or len(finding.classes) == len(outcomes)):
             tested.update(finding.classes)

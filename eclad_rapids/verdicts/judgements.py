@@ -3,27 +3,30 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from eclad_rapids.checks.finding import DOUBT, NOTE, SHORTCUT, Finding, cause_id
+from eclad_rapids.checks.finding import DOUBT, NOTE, SHORTCUT, Finding
 from eclad_rapids.experiments.edit import CONCEPT, MASKS
 from eclad_rapids.experiments.effects import Effect, Test
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.outcomes import CONFIRMED, UNTESTED, WITHOUT_EFFECT
 from eclad_rapids.runs.review import EXPECTED, UNEXPECTED, Entry, Review
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.policy import Policy
 
 _WEIGHT = 10  # What a person has rejected, and an experiment has shown, gives the headline.
 _NEXT_STEP = "Run `eclad repair --flagged` on this store, or remove {} from the data and retrain."
 
 
 def with_review(
-    run: StoredRun, findings: list[Finding], effects: Mapping[Test, Effect]
+    run: StoredRun, findings: list[Finding], effects: Mapping[Test, Effect], policy: Policy
 ) -> list[Finding]:
     """Set aside the findings that are expected, and add one for each unexpected concept."""
     rejected = list(_unexpected_concepts(run, effects))
     # A finding on a rejected concept takes the place of those on its signs of an artefact.
     concepts = {finding.concept for finding in rejected if finding.outcome == SHORTCUT}
+    by_policy = dict.fromkeys(policy.expected, Entry(judgement=EXPECTED, by="The policy"))
+    reviews = (run.review, Review(findings=by_policy))
     kept = [
-        _judged(finding, run.review)
+        _judged(finding, [entry_for(finding, review) for review in reviews])
         for finding in findings
         if finding.kind != "artefact"
         or finding.concept is None
@@ -32,28 +35,32 @@ def with_review(
     return [*kept, *rejected]
 
 
-def _judged(finding: Finding, review: Review) -> Finding:
-    entry = _entry_for(finding, review)
+def _judged(finding: Finding, entries: list[Entry]) -> Finding:
+    """Apply the first of some entries that has a judgement."""
+    entry = next((each for each in entries if each.judgement), Entry())
     if not entry.judgement:
         return finding
     judged = replace(finding, judgement=entry.judgement, by=entry.by)
     text = f"{finding.text} {entry.by} marked this as {entry.judgement}"
-    if entry.judgement == EXPECTED and (finding.is_alarm or finding.is_near_limit):
+    if entry.judgement == EXPECTED and finding.is_concern:
         text += ", so it does not count against the model."
-        return replace(judged, outcome=NOTE, text=text, is_set_aside=True, is_near_limit=False)
+        cleared = replace(judged, outcome=NOTE, is_near_limit=False, is_gap=False)
+        return replace(cleared, text=text, set_aside_from=finding.outcome)
     # An opinion does not make a weak experiment a strong one, so the outcome stays.
     return replace(judged, text=f"{text}.")
 
 
-def _entry_for(finding: Finding, review: Review) -> Entry:
+def entry_for(finding: Finding, review: Review) -> Entry:
     """Return what a review says of a finding: for its own class, or else for all of its kind."""
-    if not isinstance(finding.subject, str):
-        return Entry() if finding.subject is None else review.entry(finding.subject)
-    kind = finding.subject.partition(":")[0]
+    own, *of_classes = finding.ids
+    by_class = [entry for entry in map(review.entry, of_classes) if entry.judgement]
     # One exchange can test two opposite classes, and then the id of either will do.
-    is_exchange = finding.test is not None and finding.n_tests == 1 and kind != MASKS
-    either = [cause_id(kind, name) for name in finding.classes if is_exchange]
-    entries = map(review.entry, [finding.subject, *either, kind])
+    is_exchange = finding.test is not None and finding.n_tests == 1 and finding.kind != MASKS
+    if not is_exchange and len(by_class) < len(of_classes):
+        by_class = []
+    by_class.sort(key=lambda each: each.judgement == EXPECTED)
+    first = review.entry(own if finding.subject is None else finding.subject)
+    entries = [first, *by_class, review.entry(own.partition(":")[0]), review.entry(finding.kind)]
     entry = next((each for each in entries if each.judgement), Entry())
     if finding.kind == "outside-masks" and not entry.judgement:
         carriers = [review.entry(concept) for concept in finding.figures["concepts"]]
@@ -96,6 +103,7 @@ def _unexpected_concepts(run: StoredRun, effects: Mapping[Test, Effect]) -> Iter
             by=entry.by,
             classes=(summary.class_names[summary.class_to_test(concept)],),
             subject=concept,
+            is_gap=outcome == DOUBT,
             name=label,
             test=effects.get((CONCEPT, summary.measured_as(concept))),
         )

@@ -1,6 +1,5 @@
 """`review`: keep a person's names, merges, judgements and notes in a run's store."""
 
-import getpass
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from functools import partial
@@ -29,6 +28,7 @@ from eclad_rapids.verdicts.review_file import ReviewFile, read_review_file, revi
 from eclad_rapids.verdicts.subjects import finding_ids
 
 _CHANGES = ("from_", "separate", "clear", "merge", "name", "expected", "unexpected", "note")
+_ANONYMOUS = "The reviewer"  # A login name would end up in pages that are sent to others.
 _WHOLE_RUN = "run"  # the subject of a note on no concept or finding
 
 
@@ -101,17 +101,10 @@ def _draft(run: StoredRun, options: ReviewOptions) -> tuple[Review, str]:
     reviewer = checked_name(options.reviewer or (file.reviewer if file else ""))
     if file is not None:
         _apply_file(draft, file, reviewer)
-    reviewer = reviewer or _login_name()
+    reviewer = reviewer or _ANONYMOUS
     _apply_flags(draft, options, reviewer, run)
     draft.warn_of_overruled(reviewer)
     return draft.review, reviewer
-
-
-def _login_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError) as error:
-        raise InputError("This account has no name. Say who decides, with --reviewer.") from error
 
 
 def _apply_file(draft: Draft, file: ReviewFile, reviewer: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from eclad_rapids._formatting import without_home
 from eclad_rapids.errors import InputError, did_you_mean, first_line, some_of
 from eclad_rapids.runs.review import JUDGEMENTS, Review
 from eclad_rapids.runs.stored_run import StoredRun
@@ -80,7 +81,10 @@ def _entries(document: dict[str, Any], run: StoredRun) -> Iterator[_Change]:
         if group == "findings":
             _require_known(entries, finding_ids(run), "finding")
         if group == "images":
-            _require_known(entries, run.store.read("image_name").tolist(), "image")
+            names = run.store.read("image_name").tolist()
+            of_page = {without_home(name): name for name in names}
+            entries = {of_page.get(name, name): entry for name, entry in entries.items()}
+            _require_known(entries, names, "image")
         for key, entry in entries.items():
             place = f"{group}/{key}"
             _require_known(_object(entry, place), known, f"field in {place}")

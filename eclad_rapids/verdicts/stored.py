@@ -1,29 +1,20 @@
-"""Reading an audit's limits and effects from its store, whichever release has written it."""
+"""Reading an audit's trials and effects from its store, whichever release has written it."""
 
 from collections.abc import Iterator
-from dataclasses import fields
 from typing import Any
 
 from eclad_rapids.checks.framing import ALL_CLASSES
 from eclad_rapids.experiments.edit import CONCEPT, MASKS
 from eclad_rapids.experiments.effects import Effect, Test
-from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.trials import Trials
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.policy import Policy
 
 SECTION = "audit"
 
 
 def has_trials(details: dict[str, Any]) -> bool:
     return "n_tests" in details
-
-
-def limits_of(details: dict[str, Any]) -> Limits:
-    """Return the limits that an audit was made with. Older ones stored none."""
-    stored = details.get("request", {}).get("limits", {})
-    return Limits(
-        **{each.name: stored[each.name] for each in fields(Limits) if each.name in stored}
-    )
 
 
 def trials_of(run: StoredRun) -> Trials | None:
@@ -34,7 +25,7 @@ def effects_of(run: StoredRun) -> dict[Test, Effect]:
     details = run.attributes[SECTION]
     if (trials := trials_of(run)) is None:
         return {effect.test: effect for effect in _summaries(run, details)}
-    return trials.effects(limits_of(details).chance_for_each(details["n_tests"]))
+    return trials.effects(Policy.of_audit(details).limits.chance_for_each(details["n_tests"]))
 
 
 def _summaries(run: StoredRun, details: dict[str, Any]) -> Iterator[Effect]:

@@ -1,5 +1,6 @@
 """The verdict on a run, and on its audit if it has one, in plain words."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,7 +22,9 @@ from eclad_rapids.errors import some_of
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.causes import causes_of, classes_of
+from eclad_rapids.verdicts.floors import floor_findings
 from eclad_rapids.verdicts.judgements import with_review
+from eclad_rapids.verdicts.policy import Policy
 
 _BEYOND_REACH = Finding(
     "scope",
@@ -37,6 +40,7 @@ _NO_ANSWERS = Finding(
     "could change. Only the data was checked.",
     cause="without labels, no experiment can show what an embedding goes by",
     next_step="Put the images into a folder for each class, and check again.",
+    is_gap=True,
 )
 _OLDER_AUDIT = Finding(
     "older-audit",
@@ -44,6 +48,7 @@ _OLDER_AUDIT = Finding(
     "An earlier release made this audit, with no tests of the whole image or of the data.",
     cause="this audit lacks most of today's tests",
     next_step="Run `eclad audit` on this store again.",
+    is_gap=True,
 )
 
 
@@ -63,26 +68,30 @@ def verdict_without_audit(run: StoredRun) -> Verdict:
     if run.attributes["warnings"]:
         headline = "Read the cautions below first."
     if run.n_concepts:
-        headline += " No audit has tested the concepts yet."
+        headline += " No audit has looked for shortcuts yet."
     next_step = "Run `eclad audit` on this store to look for shortcuts."
-    findings = with_review(run, [performance_finding(run), *opening_findings(run)], {})
+    findings = with_review(run, [performance_finding(run), *opening_findings(run)], {}, Policy())
     return Verdict(UNTESTED, headline, next_step, findings, [], [])
 
 
-def verdict_of(measured: Measurements, limits: Limits) -> Verdict:
+def verdict_of(measured: Measurements, policy: Policy) -> Verdict:
     """Let every check judge what an audit has measured, apply the review, and conclude."""
     run, found = measured.run, measured.earlier
     for check in CHECKS:
-        found += list(_findings_of(check, measured, limits))
+        found += list(_findings_of(check, measured, policy.limits))
     if not run.plan.task.has_answers:
         found.append(_NO_ANSWERS)
     elif not _has_experiments(measured):
         found.append(_OLDER_AUDIT)
-    findings = sorted(with_review(run, [*found, _BEYOND_REACH], measured.effects), key=_rank)
+    found += [*floor_findings(run, policy), _BEYOND_REACH]
+    findings = sorted(with_review(run, found, measured.effects, policy), key=_rank)
     causes = causes_of(run, findings)
     classes = classes_of(run, findings, causes, has_trials=measured.has_trials)
     caveat = _open_classes(classes) if measured.has_trials else ""
-    return Verdict(*_conclusion(findings, caveat), findings, causes, classes)
+    outcome, headline, next_step = _conclusion(findings, caveat)
+    if assumed := run.attributes.get("assumed"):
+        headline += f" This assumes that the model was trained with {assumed}."
+    return Verdict(outcome, headline, next_step, findings, causes, classes)
 
 
 def _open_classes(classes: list[dict[str, Any]]) -> str:
@@ -127,7 +136,8 @@ def _conclusion(findings: list[Finding], caveat: str) -> tuple[str, str, str]:
         return DOUBT, headline, "Look at its pictures, or check again with more images."
     if not caveat and (n_open := sum(each.outcome == INCONCLUSIVE for each in findings)):
         caveat = f", but {n_open} of them proved inconclusive"
-    if names := dict.fromkeys(each.by for each in findings if each.is_set_aside):
+    judges = (str(each.by) for each in findings if each.is_set_aside)
+    if names := dict.fromkeys(re.sub("^The ", "the ", name) for name in judges):
         caveat = f" apart from what {some_of(names)} marked as expected{caveat}"
     return (
         NONE_FOUND,

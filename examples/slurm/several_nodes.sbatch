@@ -34,7 +34,7 @@ deadline=$((SECONDS + 300))
 until [ -s "$scheduler_file" ]; do
     if ! kill -0 "$scheduler" 2>/dev/null || ((SECONDS > deadline)); then
         echo "The dask scheduler did not start. See its messages above." >&2
-        exit 1
+        exit 3
     fi
     sleep 1
 done

@@ -195,11 +195,13 @@ def _found_dtype(plan: Plan) -> str:
 def _answer_arrays(plan: Plan, rows: np.ndarray) -> dict[str, np.ndarray]:
     """Split the rows that `Head.answers` gives into the store's arrays."""
     if plan.task.is_exclusive:
-        outputs, confidence = rows.T
-        return {
-            "predicted_class": outputs.astype(np.int64),
-            "confidence": confidence.astype(np.float32),
+        arrays: dict[str, np.ndarray] = {
+            "predicted_class": rows[:, 0].astype(np.int64),
+            "confidence": rows[:, 1].astype(np.float32),
         }
+        if plan.task.has_accuracy:
+            arrays["class_odds"] = rows[:, 2:].astype(np.float32)
+        return arrays
     odds, places = np.split(rows, [plan.n_classes], axis=1)
     arrays = {"class_odds": odds.astype(np.float32)}
     if plan.task.is_spatial:
@@ -215,8 +217,8 @@ def declare_answers(store: Store, plan: Plan) -> None:
         store.declare("predicted_class", images, "int64", block)
         if not is_from_first_release(store.attributes):
             store.declare("confidence", images, "float32", block)
-        return
-    store.declare("class_odds", images | {"class": plan.n_classes}, "float32", block)
+    if plan.task.has_accuracy or not plan.task.is_exclusive:
+        store.declare("class_odds", images | {"class": plan.n_classes}, "float32", block)
     if plan.task.is_spatial:
         grid = dict(zip(("found_y", "found_x"), found_size(plan.preprocessing.size), strict=True))
         store.declare("found_class", images | grid, _found_dtype(plan), block)

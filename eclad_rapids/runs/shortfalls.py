@@ -1,35 +1,78 @@
-"""Warnings about poor accuracy, and about classes that seem matched to the wrong outputs."""
+"""Finding where a model does so poorly that no test of it means anything.
+
+How good it must be beyond that is for the user to say, in a policy.
+"""
 
 import shlex
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 from eclad_rapids.errors import some_of
+from eclad_rapids.models.tasks import EMBEDDING, REGRESSION
+from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.runs.answers import Answers
+from eclad_rapids.runs.performance import performance_table
 
-_FEW_OUTPUTS = 10
-_MIN_ACCURACY_FEW_OUTPUTS = 0.9
-_MIN_ACCURACY_MANY_OUTPUTS = 0.5
+_LEAD = 0.1  # over chance, below which a model is near it
 _CONVINCING = 0.6  # the share of their images that reassigned classes must get right
 _DISTRUST = "Until then, do not trust the concepts' classes or importances."
+_CHECK = "Check the weights, --size, --mean and --std"
 
 
-def accuracy_warnings(
+class Shortfall(NamedTuple):
+    """Holds a warning, and the classes that it is about unless that is the whole model."""
+
+    text: str
+    classes: tuple[str, ...] = ()
+
+
+def _near_chance(n_choices: int) -> float:
+    return min(1 / n_choices + _LEAD, 3 / n_choices)
+
+
+def shortfalls(plan: Plan, answers: Answers, n_outputs: int) -> list[Shortfall]:
+    """Say where a model with labels does no better than chance, or hardly so."""
+    task = plan.task
+    if not task.is_labelled:
+        return []
+    if task.has_accuracy:
+        names, outputs = plan.class_names, plan.class_outputs
+        return of_classifier(answers.classes(), answers.main_outputs(), names, outputs, n_outputs)
+    table = performance_table(plan, answers)
+    if task.name == EMBEDDING:
+        measure, remedy = "nearest", "and that the folders differ"
+        limit = min(1, _near_chance(plan.n_classes))
+        opening = "The embedding is near chance at telling the images of"
+    elif task.name == REGRESSION:
+        measure, limit, remedy = "r2", _LEAD, "the order of --targets and the labels' units"
+        opening = "The model explains under a tenth of the variance in"
+    else:
+        measure, limit, remedy = "auc", _near_chance(2), "and the order of --targets or --class-map"
+        opening = f"The model is near chance, with an AUC under {limit:g}, for"
+    poor = table.index[table[measure] < limit].tolist()
+    text = f"{opening} {some_of(f'“{name}”' for name in poor)}. {_CHECK}, {remedy}."
+    is_whole = task.name == REGRESSION or len(poor) == len(table)
+    return [Shortfall(text, () if is_whole else tuple(poor))] if poor else []
+
+
+def of_classifier(
     classes: np.ndarray,
     predicted: np.ndarray,
     names: Sequence[str],
     outputs: Sequence[int],
     n_outputs: int,
-) -> list[str]:
-    """Warn of poor predictions. `classes` holds positions in `names` and `outputs`."""
+) -> list[Shortfall]:
+    """Judge a classifier's predictions. `classes` holds positions in `names` and `outputs`."""
     correct = predicted == np.take(outputs, classes)
     recalls = np.bincount(classes, correct) / np.bincount(classes)
     accuracy = correct.mean()
     chance = 1 / n_outputs
     # Average over classes, or a model that always predicts the largest class would look good.
-    is_near_chance = recalls.mean() < min(chance + 0.1, 3 * chance)
+    is_near_chance = recalls.mean() < _near_chance(n_outputs)
     level = None
     if accuracy < chance:
         level = "below chance"
@@ -42,30 +85,25 @@ def accuracy_warnings(
 
     if (better := _better_outputs(classes, predicted, np.array(outputs), n_outputs)) is not None:
         pairs = ",".join(f"{name}={output}" for name, output in zip(names, better, strict=True))
-        return [
+        text = (
             f"{opening} Some classes seem to be matched to the wrong outputs, since it would be "
             f"{(predicted == better[classes]).mean():.0%} with --class-map {shlex.quote(pairs)} "
             f"--overwrite. {_DISTRUST}"
-        ]
-    min_accuracy = (
-        _MIN_ACCURACY_FEW_OUTPUTS if n_outputs <= _FEW_OUTPUTS else _MIN_ACCURACY_MANY_OUTPUTS
-    )
+        )
+        return [Shortfall(text)]
     found = []
     if level:
-        found.append(
+        text = (
             f"{opening} Check that it is the trained classifier, that --size, --mean and --std "
             f"are those of its training, and --class-map. {_DISTRUST}"
         )
-    elif accuracy < min_accuracy:
-        found.append(
-            f"The model's accuracy on these images is only {accuracy:.0%}. A model that has not "
-            "converged gives vague concepts. Check --size, --mean and --std, or train for longer."
-        )
-    if missed := [names[position] for position in np.flatnonzero(recalls == 0).tolist()]:
-        found.append(
+        found.append(Shortfall(text))
+    if missed := tuple(names[position] for position in np.flatnonzero(recalls == 0).tolist()):
+        text = (
             f"The model recognises no image of {some_of(missed)}, so concepts say little about "
             "how it would. Check the labels and --class-map."
         )
+        found.append(Shortfall(text, missed))
     return found
 
 

@@ -1,0 +1,135 @@
+"""A user's own standard: limits, floors, expected causes, and what fails the gate."""
+
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from eclad_rapids.checks.finding import DOUBT, SHORTCUT
+from eclad_rapids.errors import InputError, did_you_mean, first_line, some_of
+from eclad_rapids.experiments.limits import Limits
+from eclad_rapids.runs.performance import performance_table
+from eclad_rapids.runs.review import tidy_name
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.subjects import finding_ids
+
+FIGURES = ("accuracy", "sensitivity", "specificity", "auc", "precision", "recall", "nearest", "r2")
+"""The columns of `Run.performance` that can have a floor."""
+
+_KEYS = ("fail_on", "expected", "limits", "floors")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """Holds a policy. The default one has the usual limits, and nothing else."""
+
+    name: str | None = None  # of its file
+    fail_on: tuple[str, ...] = ()  # outcomes, and the ids of findings
+    expected: tuple[str, ...] = ()
+    limits: Limits = field(default_factory=Limits)
+    floors: Mapping[str, float] = field(default_factory=dict)  # by figure, for every class
+    class_floors: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Policy":
+        """Read a TOML file, and refuse anything in it that would have no effect."""
+        try:
+            document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check --policy.") from error
+        except ValueError as error:
+            raise InputError(
+                f"{path} is not valid TOML in UTF-8: {first_line(error)}. Correct that."
+            ) from error
+        try:
+            _require_known(document, _KEYS, "key")
+            floors = _table(document, "floors")
+            by_class = {name: each for name, each in floors.items() if isinstance(each, dict)}
+            return cls(
+                name=path.name,
+                fail_on=_ids(document, "fail_on"),
+                expected=_ids(document, "expected"),
+                limits=_limits(_table(document, "limits")),
+                floors=_floors({name: floors[name] for name in floors if name not in by_class}),
+                class_floors={name: _floors(each) for name, each in by_class.items()},
+            )
+        except InputError as error:
+            raise InputError(f"Cannot use {path}. {error}") from None
+
+    @classmethod
+    def of_audit(cls, details: Mapping[str, Any]) -> "Policy":
+        """Return the policy that an audit was made with. An older one has the default."""
+        if (stored := details.get("policy")) is None:
+            return cls()
+        known = {each.name for each in fields(Limits)}
+        limits = Limits(**{name: v for name, v in stored["limits"].items() if name in known})
+        lists = {name: tuple(stored[name]) for name in ("fail_on", "expected")}
+        return cls(**stored | lists | {"limits": limits})
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"fail_on": list(self.fail_on), "expected": list(self.expected)}
+
+    def floors_of(self, name: str) -> dict[str, float]:
+        """Return one class's floors. The accuracy's common floor is for all images together."""
+        common = {figure: floor for figure, floor in self.floors.items() if figure != "accuracy"}
+        return common | dict(self.class_floors.get(name, {}))
+
+    def require_fit(self, run: StoredRun) -> None:
+        """Refuse a policy that names a finding, a class or a figure that a run cannot have."""
+        ids, table = finding_ids(run), performance_table(run.plan, run.answers)
+        try:
+            _require_known(self.expected, ids, "finding")
+            _require_known(self.fail_on, [SHORTCUT, DOUBT, *ids], "outcome or finding")
+            _require_known(self.class_floors, table.index, "class")
+            for floors in (self.floors, *self.class_floors.values()):
+                _require_known(floors, table.columns.intersection(FIGURES), "figure")
+        except InputError as error:
+            raise InputError(f"The policy {self.name} does not fit this run. {error}") from None
+
+
+def _require_known(names: Collection[str], known: Collection[str], what: str) -> None:
+    if unknown := sorted(set(names) - set(known)):
+        others = f" Use one of {some_of(known, 30)}." if len(known) else " Remove it."
+        hint = did_you_mean(unknown[0], known) or others
+        raise InputError(f"There is no {what} {unknown[0]!r}.{hint}")
+
+
+def _table(document: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(table := document.get(key, {}), dict):
+        raise InputError(f"{key} must be a table, which starts with the line [{key}].")
+    return table
+
+
+def _ids(document: dict[str, Any], key: str) -> tuple[str, ...]:
+    given = document.get(key, [])
+    ids = [given] if isinstance(given, str) else given
+    if not isinstance(ids, list) or not all(isinstance(each, str) for each in ids):
+        raise InputError(f"{key} must be a list of names in quotation marks, not {given!r}.")
+    return tuple(map(tidy_name, ids))
+
+
+def _floors(table: dict[str, Any]) -> dict[str, float]:
+    _require_known(table, FIGURES, "figure")
+    for name, value in table.items():
+        if type(value) not in (int, float) or not 0 <= value <= 1:
+            raise InputError(f"The floor of {name} must be a number from 0 to 1, not {value!r}.")
+    return table
+
+
+def _limits(table: dict[str, Any]) -> Limits:
+    defaults = asdict(Limits())
+    _require_known(table, defaults, "limit")
+    for name, value in table.items():
+        if isinstance(defaults[name], int):
+            if type(value) is not int or not 2 <= value <= 100_000:
+                raise InputError(f"{name} must be a whole number from 2 to 100000, not {value!r}.")
+        elif type(value) not in (int, float) or not 0 < value <= 1:
+            raise InputError(f"{name} must be a share above 0 and up to 1, not {value!r}.")
+    limits = Limits(**table)
+    if not limits.min_units <= limits.first_pairs <= limits.max_pairs:
+        raise InputError(
+            f"min_units, first_pairs and max_pairs are {limits.min_units}, {limits.first_pairs} "
+            f"and {limits.max_pairs}. Make each at least as large as the one before."
+        )
+    return limits
