@@ -66,7 +66,8 @@ class CuedData:
         """Return the weights of a ResNet-18, and train it unless an earlier call has."""
         if not (path := self.folder / "weights.safetensors").exists():
             images, start = self.images("train"), time.process_time()
-            eclad.train("resnet18", images, out=path, size=self.size, seed=self.seed)
+            options = {"size": self.size, "seed": self.seed, "turns": True, "brightness": 0.3}
+            eclad.train("resnet18", images, out=path, **options)
             path.with_suffix(".json").write_text(json.dumps(time.process_time() - start))
         return path
 

@@ -59,6 +59,7 @@ def timed_extract(load: Workload, options: dict[str, Any]) -> tuple[float, eclad
     out = load.scratch / "run.zarr"
     shutil.rmtree(out, ignore_errors=True)
     options = {"size": load.size, "n_concepts": load.concepts, "device": load.device, **options}
+    options.setdefault("test_concepts", False)  # `speed` gives that cost on its own.
     taken = seconds(lambda: eclad.extract(model, data, out=out, workers=0, **options), load.device)
     return taken, eclad.open_run(out)
 
@@ -78,6 +79,8 @@ def extraction(load: Workload, options: dict[str, Any]) -> dict[str, Any]:
         "stored_gb": sum(p.stat().st_size for p in run.path.rglob("*") if p.is_file()) / 1e9,
         "peak_memory_gb": peak_gigabytes(),
     }
+    if tests := attributes["concept_tests"]:
+        result["seconds_in_concept_tests"] = tests["seconds"]["concepts"]
     if run.settings["method"] == "evidence":
         if run.task == "classification":
             result["accuracy"] = run.accuracy

@@ -67,6 +67,7 @@ def colour_run(root: Path, n_images: int, n_classes: int = 1000) -> eclad.Run:
         write_images(root, n_images, n_classes),
         out=root / "run.zarr",
         method="evidence",
+        test_concepts=False,
         layers=["seen", "pooled"],
         class_map={f"colour {k:03d}": k for k in range(n_classes)},
         size=32,

@@ -90,7 +90,7 @@ class Trial:
     def weights(self) -> Path:
         """Return the weights of a ResNet-18, and train it unless an earlier call has."""
         if not (path := self.folder / "weights.safetensors").exists():
-            options = {"size": self.size, "epochs": _EPOCHS, "held_out": 0, "turns": False}
+            options = {"size": self.size, "epochs": _EPOCHS, "held_out": 0, "brightness": 0.3}
             eclad.train("resnet18", self.images("train"), out=path, **options)
         return path
 

@@ -53,6 +53,7 @@ class Dataset:
         path = self.folder / f"{self.size}px-{self.epochs or 'auto'}-epochs-{seed}.safetensors"
         if not path.exists():
             options = {"size": self.size, "epochs": self.epochs, "seed": seed}
+            options |= {"turns": True, "brightness": 0.3}
             eclad.train("resnet18", self.images, out=path, **options)
         return path
 
@@ -76,7 +77,8 @@ def score_model(dataset: Dataset, seed: int, args: argparse.Namespace) -> dict[s
         dataset.half(half).to_csv(manifest, index=False)
         for name in args.methods:
             out = Path(scratch, f"{name}.zarr")
-            run = eclad.extract(None, manifest, weights=weights, out=out, **_METHODS[name])
+            options = {"weights": weights, "out": out, "test_concepts": False, **_METHODS[name]}
+            run = eclad.extract(None, manifest, **options)
             truth = mask_scores.Truth.of(run, args.masks, args.unmasked, args.important)
             scores[name] = mask_scores.concept_scores(run, truth)
             if dataset.is_synthetic:

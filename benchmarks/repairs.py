@@ -90,7 +90,7 @@ def _worst_group(data: CuedData, weights: Path) -> float:
 
 def _reviewers_choice(data: CuedData, check: eclad.Audit) -> list[int]:
     """Return the most important concept of a model with a local cue, unless it is flagged."""
-    top = int(check.run.concepts.index[0])
+    top = int(check.concepts.index[0])
     flagged = [each["concept"] for each in check.checks if each["outcome"] == "shortcut"]
     return [top] if data.cue in _LOCAL and top not in flagged else []
 

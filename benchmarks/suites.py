@@ -31,6 +31,7 @@ def speed(load: Workload, options: dict[str, Any]) -> Results:
     """Time extraction, also with 50 concepts, against the network floor and the dense baseline.
 
     A shared machine's speed drifts, so the four take turns, and each one's median is given.
+    One more run times the tests of the concepts, which the others leave out.
     """
     turns = [
         (
@@ -43,8 +44,11 @@ def speed(load: Workload, options: dict[str, Any]) -> Results:
     ]
     runs, floors, runs_with_many, denses = zip(*turns, strict=True)
     default = _against_dense(_against_floor(load, runs, floors), median(denses))
+    tested = isolated(extraction, load, options | {"test_concepts": True})
+    cost = tested["seconds_in_concept_tests"]
     return default | {
-        f"with_{_MANY_CONCEPTS}_concepts": _against_floor(load, runs_with_many, floors)
+        "concept_tests": {"seconds": cost, "over_the_rest": cost / (tested["seconds"] - cost)},
+        f"with_{_MANY_CONCEPTS}_concepts": _against_floor(load, runs_with_many, floors),
     }
 
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pandas as pd
 
-# A folder's name may hold single spaces, but neither starts nor ends with one.
-_FOLDERS = re.compile(r"(?<![^\s'\"“(=])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+(?: [^\s/\\]+)*[/\\])+")
+# A folder's name may hold single spaces, but none at either end, and no comma or quotation mark.
+_WORD = r"[^\s/\\,'\"“”]+"
+_FOLDERS = re.compile(rf"(?<![^\s'\"“(=])(?:[A-Za-z]:)?[/\\](?:{_WORD}(?: {_WORD})*[/\\])+")
 
 
 def percent(share: float) -> str:
@@ -63,7 +64,8 @@ def without_folders(text: object) -> str:
     return _FOLDERS.sub("", str(text))
 
 
-def without_home(text: str) -> str:
-    """Write ~ for the user's home. Images' names hold it if they lie both inside and outside it."""
-    folders = Path.home().parts[1:]
-    return text.replace(f"{'/'.join(folders)}/", "~/") if len(folders) > 1 else text
+def without_home(text: str, root: Path | None) -> str:
+    """Write ~ for the user's home in names that start at a `root` above it."""
+    if root is None or root not in Path.home().parents:
+        return text
+    return re.sub(rf"(?<![\w/+]){re.escape(Path.home().relative_to(root).as_posix())}/", "~/", text)

@@ -74,7 +74,7 @@ CUES = {
 }
 
 
-def write_scenes(root, cue=None, per_class=24, *, central=False, seed=0):
+def write_scenes(root, cue=None, per_class=24, *, central=False, seed=0, into="images"):
     """Write "sound" and "flawed" images. The latter have a ragged red flaw, and the cue if any.
 
     The flaws' masks go into `masks`, which no command finds by itself.
@@ -92,12 +92,12 @@ def write_scenes(root, cue=None, per_class=24, *, central=False, seed=0):
                 if cue:
                     CUES[cue](pixels, rng)
             for folder, values in (
-                ("images", pixels.clip(0, 255).astype(np.uint8)),
+                (into, pixels.clip(0, 255).astype(np.uint8)),
                 ("masks", mask),
             ):
                 (root / folder / name).mkdir(parents=True, exist_ok=True)
                 Image.fromarray(values).save(root / folder / name / f"{index:03d}.png")
-    return root / "images"
+    return root / into
 
 
 def _spot(channel):

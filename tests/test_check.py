@@ -140,7 +140,7 @@ def test_the_terminal_the_json_and_python_agree_and_fail_on_gates(tmp_path):
     assert (document["checks"], document["findings"]) == (result.checks, result.findings)
     assert [check["text"] for check in result.checks] == result.findings
     for check in result.checks:
-        assert re.search(f"^{check['outcome']} +{re.escape(check['text'])}$", shown.stdout, re.M)
+        assert re.search(f"^{check['outcome']} +{re.escape(check['text'])}", shown.stdout, re.M)
     assert f"Verdict: {result.verdict}" in shown.stdout and store.with_suffix(".html").is_file()
 
 
@@ -148,7 +148,7 @@ def test_the_terminal_the_json_and_python_agree_and_fail_on_gates(tmp_path):
     ("central", "failures"), [(False, [False, False]), (True, [False, True])], ids=["none", "doubt"]
 )
 def test_each_gate_fails_from_its_own_outcome_on(tmp_path, central, failures):
-    data = write_scenes(tmp_path, per_class=12, central=central)
+    data = write_scenes(tmp_path, central=central)
     gated = (checked(tmp_path, "red", data, fail_on=level) for level in ("shortcut", "doubt"))
     assert [result.failed for result in gated] == failures
 

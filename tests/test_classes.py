@@ -11,8 +11,8 @@ from torchvision.datasets import ImageFolder
 
 from eclad_rapids import InputError
 from eclad_rapids.cli.flags import class_outputs
-from eclad_rapids.pipeline.accuracy import accuracy_warnings
 from eclad_rapids.pipeline.traits import traits_of
+from eclad_rapids.runs.shortfalls import of_classifier
 from eclad_rapids.runs.summary import Overall, Summary
 from tests.helpers import opened_inputs, tiny_net
 
@@ -78,7 +78,8 @@ def warnings(classes, predicted, n_outputs=None, names=None):
     n_classes = max(classes) + 1
     names = names or [f"c{k}" for k in range(n_classes)]
     arrays = np.array(classes), np.array(predicted)
-    return accuracy_warnings(*arrays, names, range(n_classes), n_outputs or n_classes)
+    found = of_classifier(*arrays, names, range(n_classes), n_outputs or n_classes)
+    return [each.text for each in found]
 
 
 @pytest.mark.parametrize("n_classes", [2, 12, 1000])

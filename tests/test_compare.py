@@ -72,8 +72,8 @@ def test_an_audit_that_could_not_test_clears_nothing(checked_scenes, sticker, tm
     options = OPTIONS | {"max_per_class": 4, "out": tmp_path / "few.zarr"}
     few = eclad.check(Reader("blue"), checked_scenes / "images", **options).run
     for runs in ((sticker, few), (few, sticker)):
-        result = compare(*runs)
-        assert result.outcome == "same" and len(result.findings) > 0
+        result = compare(*runs, fail_on="worse")
+        assert result.outcome == "inconclusive" and result.failed
         assert any("few.zarr cannot be compared" in text for text in result.warnings)
 
 
@@ -119,20 +119,20 @@ def test_a_review_carries_over_to_what_matches(
     eclad.review(sticker, reviewer="QA", **options)
     later = copy_of(reseeded.path)
     before = snapshot(later.path)
-    assert compare(sticker, later, carry_review=False).carried == []
+    assert compare(sticker, later).carried == []
     assert snapshot(later.path) == before
 
-    result = compare(sticker, later)
-    assert result.carried == [f"concept 0 (“{name}”)", "frame"] and result.outcome == "same"
-    assert later.review.equals(sticker.review)
+    result = compare(sticker, later, carry_review=True)
+    assert result.carried == [f"concept 0 (“{name}”)"] and result.outcome == "same"
+    assert later.review.equals(sticker.review[:1])  # The frame had raised no alarm to expect.
     assert name in open_page(result.folder / "comparison.html").inner_text("#concepts")
-    assert compare(sticker, later).carried == []
+    assert compare(sticker, later, carry_review=True).carried == []
     assert eclad.review(later, undo=True).review.empty
 
     eclad.review(later, expected=0, reviewer="Lab")
-    assert compare(sticker, later).carried == ["frame"]
+    assert compare(sticker, later, carry_review=True).carried == []
     assert later.concepts.at[0, "judgement"] == "expected"
-    assert compare(sticker, flaw).carried == ["frame"]  # Its concept 0 lies elsewhere.
+    assert compare(sticker, flaw, carry_review=True).carried == []  # Its concept 0 lies elsewhere.
 
 
 def test_the_parts_of_a_named_concept_are_merged(checked_scenes, tmp_path, compare):
@@ -141,7 +141,7 @@ def test_the_parts_of_a_named_concept_are_merged(checked_scenes, tmp_path, compa
         eclad.extract(Reader("red"), data, n_concepts=n, out=tmp_path / f"{n}.zarr", **options)
         for n in (1, 2)
     )
-    compare(eclad.review(whole, name={0: "flaw"}, reviewer="QA"), parts)
+    compare(eclad.review(whole, name={0: "flaw"}, reviewer="QA"), parts, carry_review=True)
     assert parts.concepts["name"].tolist() == ["flaw"]
     assert len(parts.find(concept="flaw")) == 24
 

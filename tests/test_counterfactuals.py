@@ -23,8 +23,19 @@ def share_with(reader, dataset, passes=3):
     return [float(is_found[labels == label].float().mean()) for label in (0, 1)]
 
 
+def of_sticker(root, **options):
+    return eclad.Counterfactuals(
+        root / "sticker.zarr", root / "images", model=reads_blue(), **options
+    )
+
+
+def test_only_training_images_are_wrapped(checked_scenes):
+    with pytest.raises(eclad.InputError, match="Pass your training images"):
+        eclad.Counterfactuals(checked_scenes / "sticker.zarr", flagged=True)
+
+
 def test_the_sticker_no_longer_tells_the_class_and_the_flaw_still_does(checked_scenes):
-    dataset = eclad.Counterfactuals(checked_scenes / "sticker.zarr", flagged=True)
+    dataset = of_sticker(checked_scenes, flagged=True)
     assert len(dataset) == 48 and dataset[0][0].shape == (3, 48, 48)
     assert share_with(reads_blue(), dataset) == pytest.approx([0.5, 0.5], abs=0.15)
     flawed, sound = share_with(reads_red(), dataset)
@@ -46,7 +57,7 @@ def test_it_wraps_another_dataset_in_its_own_order(checked_scenes, tmp_path):
 
 @pytest.mark.slow
 def test_items_follow_the_seed_in_worker_processes(checked_scenes):
-    dataset = eclad.Counterfactuals(checked_scenes / "sticker.zarr", remove=[0, "pattern"])
+    dataset = of_sticker(checked_scenes, remove=[0, "pattern"])
 
     def first_batch(seed):
         torch.manual_seed(seed)
@@ -58,7 +69,7 @@ def test_items_follow_the_seed_in_worker_processes(checked_scenes):
 
 
 def test_a_changed_file_is_refused(tmp_path):
-    data = write_scenes(tmp_path, "tag", 6)
+    data = write_scenes(tmp_path, "tag", 6, into="train")
     run = eclad.extract(Reader("blue"), data, out=tmp_path / "run.zarr", **OPTIONS)
     dataset = eclad.Counterfactuals(run, remove="frame")
     (data / "flawed" / "000.png").write_bytes((data / "flawed" / "001.png").read_bytes())

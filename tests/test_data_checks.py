@@ -78,6 +78,16 @@ def test_the_comparisons_grow_with_the_images_and_not_with_their_pairs():
     assert len(links) <= 8 * 2000 and not twins.groups_from(2000, [links]).any()
 
 
+def test_mirrored_and_turned_copies_are_twins():
+    pixels = smooth_images(64)
+    turned = [
+        (image.flip(1) if index // 4 % 2 else image).rot90(index % 4)
+        for index, image in enumerate(pixels)
+    ]
+    groups, _ = groups_of(torch.cat([pixels, 0.9 * torch.stack(turned)]))
+    assert np.array_equal(groups[:64], groups[64:]) and len(set(groups)) == 64
+
+
 def test_a_shared_background_makes_no_twins_and_a_fixed_camera_is_named():
     pixels = smooth_images(1).repeat(30, 1, 1, 1)
     for index, image in enumerate(pixels[:4]):

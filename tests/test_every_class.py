@@ -86,6 +86,14 @@ def test_an_expected_finding_clears_only_its_own_class(cast_store, copy_of):
         eclad.review(audit.run, expected="colour:rusty")
 
 
+def test_an_expected_cause_carries_over_only_for_its_class(cast_store, copy_of, tmp_path):
+    earlier = eclad.review(copy_of(cast_store), expected="colour:rust")
+    later = shutil.copytree(cast_store, tmp_path / "later.zarr")
+    result = eclad.compare(earlier, later, carry_review=True, out=tmp_path / "compared")
+    assert result.carried == ["colour:rust"]
+    assert outcomes(eclad.read_audit(later))["dent, deep"] == "shortcut"
+
+
 def test_a_repair_takes_a_causes_id(cast_store):
     run = eclad.open_run(cast_store)._stored
     (cause,) = choose_causes(run, "colour:rust", flagged=False)
@@ -104,7 +112,7 @@ def test_the_document_python_the_terminal_and_the_page_give_every_class(
     for key in ("schema", "created", "model", "data", "causes", "classes"):
         assert document[key] == getattr(audit, key) and document[key], key
     assert [each["name"] for each in audit.classes] == list(CASTS)
-    assert re.search(r"^rust +shortcut +colour:rust", shown, re.MULTILINE)
+    assert re.search(r"^rust +shortcut +100% +100% +1.00 +colour:rust", shown, re.MULTILINE)
     page = open_page(store.with_suffix(".html"))
     assert page.locator("#classes tbody tr").count() == 3
     assert (
@@ -138,6 +146,7 @@ def test_a_clear_test_stops_early_and_one_near_a_limit_goes_on(tmp_path):
     colour = audit.trials[audit.trials["edit"] == "colour"]
     assert not colour.duplicated(["image", "donor"]).any()
     assert set(colour["image"].value_counts()) == {4}
+    eclad.review(audit.run, expected=["padding", "zoom"], reviewer="QA")  # Its answers are close.
     first = audit.checks[0]
     assert (audit.outcome, first["kind"], first["outcome"]) == ("doubt", "colour", "inconclusive")
     assert set(outcomes(audit).values()) == {"inconclusive"}

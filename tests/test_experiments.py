@@ -139,7 +139,7 @@ def test_too_few_images_or_a_single_answer_is_inconclusive(extract, data):
 @pytest.mark.parametrize(
     ("presence", "support", "phrase"),
     [
-        ((1, 0), (1, 0), "Strong evidence for “a” (untested)"),
+        ((1, 0), (1, 0), "May speak for “a” (untested)"),
         ((0.04, 0), (1, 0), "In too few images to speak for a class, only 4 (untested)"),
         ((1, 1), (1, 0.6), "Pushes both ways, towards “a” and “b” (untested)"),
     ],

@@ -97,6 +97,7 @@ def test_a_folder_and_two_declarations_reach_every_command(tmp_path, patches):
     assert found["released"] > 0
 
 
+@pytest.mark.slow
 def test_one_file_and_one_line_add_a_check(tmp_path):
     package = shutil.copytree(Path(eclad_rapids.__file__).parent, tmp_path / "eclad_rapids")
     manual = (ROOT / "docs" / "development.md").read_text().partition("## Adding a check")[2]

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torchvision import datasets, transforms
 
+import eclad_rapids as eclad
 from eclad_rapids import InputError, RunError
 from eclad_rapids.methods.eclad.engine import Engine
 from tests import oracle
@@ -19,6 +20,7 @@ from tests.helpers import (
     assert_same_result,
     model_inputs,
     red_detector,
+    snapshot,
     tiny_net,
     write_patches,
 )
@@ -217,3 +219,28 @@ def test_running_out_of_memory_halves_the_batch(extract, monkeypatch, caplog):
     limit_batches(monkeypatch, 0)
     with pytest.raises(RunError, match="single image"):
         extract()
+
+
+def test_the_words_and_the_order_follow_a_test_of_the_concepts(extract, tmp_path, caplog):
+    data = write_patches(tmp_path / "data", 16)
+    options = {"model": red_detector(), "data": data, "layers": ["1", "2"], "n_concepts": 3}
+    plain = extract(**options)
+    importance = plain.read("relative_importance")
+    assert set(plain.concepts["outcome"]) == {"untested"}
+    run = extract(**options, out=plain.path, test_concepts=True)
+    assert np.array_equal(run.read("relative_importance"), importance)
+    assert run.concepts["outcome"].tolist() == ["confirmed", "without effect", "without effect"]
+    assert run.concepts["evidence_for"].tolist() == ["red", None, None]
+    assert eclad.read_audit(run) is None
+    page = eclad.write_report(run).read_text()
+    assert "Confirmed evidence for “red”" in page and "Sham: taken out elsewhere" in page
+    before = snapshot(run.path)
+    extract(**options, out=run.path, test_concepts=True)
+    assert snapshot(run.path) == before
+
+
+def test_only_the_first_concepts_are_tested(extract, monkeypatch):
+    monkeypatch.setattr("eclad_rapids.audits.extract._MAX_CONCEPTS", 1)
+    run = extract(red_detector(), layers=["1", "2"], n_concepts=3, test_concepts=True)
+    assert run.concepts["outcome"].tolist().count("untested") == 2
+    assert "<table" in eclad.write_report(run).read_text()

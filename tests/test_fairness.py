@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 import timm
+import torch
 from PIL import Image, ImageDraw
 from torch import nn
 from torchvision.models.detection import fasterrcnn_resnet50_fpn
@@ -102,7 +103,9 @@ def test_a_planted_bias_is_found(fairness, tmp_path, seed):
             tmp_path / f"{odds}.safetensors",
         )
         model = f"{__file__}:shape_net"
-        result = eclad.train(model, data, out=weights, size=32, seed=seed, device="cpu")
+        result = eclad.train(
+            model, data, out=weights, size=32, seed=seed, device="cpu", turns=True, brightness=0.3
+        )
         assert result.held_out_accuracy > 0.9
         return fairness(model, data, weights=weights, label="disc").pairs.iloc[0]
 
@@ -127,7 +130,7 @@ def test_a_planted_bias_is_found(fairness, tmp_path, seed):
     ],
 )
 def test_opposite_leans_are_never_averaged_into_fair(layers, verdict, lean):
-    rows = [{"score": score, "verdict": said} for score, said in layers]
+    rows = [{"score": score, "verdict": said, "flips": 0} for score, said in layers]
     assert relative_tcav.overall_verdict(rows) == (verdict, pytest.approx(lean))
 
 
@@ -154,3 +157,43 @@ def test_the_command_fails_beyond_a_limit(patches, concepts, tmp_path, open_page
 def test_too_few_examples(fairness, tmp_path):
     with pytest.raises(InputError, match="Too few concept examples: plain has 6, red has 6"):
         fairness(tiny_net(), concepts=write_patches(tmp_path / "few"))
+
+
+def with_a_faint_channel(colour_weight):
+    """Answers by colour, and by a channel whose tiny scale gives it nearly all of the gradient."""
+    model = red_detector()
+    model[0], model[5] = nn.Conv2d(3, 3, 1), nn.Linear(3, 2)
+    model.requires_grad_(False)
+    model[0].weight.copy_(torch.tensor([[1.0, -1, 0], [0, -1, 1], [0, 1e-4, 0]])[..., None, None])
+    model[0].bias.copy_(torch.tensor([-1, -1, 1e-3]))
+    model[5].weight.copy_(torch.tensor([[0, 0, 0], [colour_weight, -colour_weight, 1000]]))
+    model[5].bias.zero_()
+    return model
+
+
+@pytest.mark.parametrize(("weight", "verdict"), [(10, "leans to red"), (0.01, NO_EVIDENCE)])
+def test_a_lean_that_changes_answers_fails_whatever_the_channels_scales(
+    fairness, concepts, weight, verdict
+):
+    options = {"layers": ["2"], "label": 1, "fail_beyond": 0.2}
+    result = fairness(with_a_faint_channel(weight), concepts, **options)
+    (pair,) = result.pairs.itertuples()
+    assert abs(pair.strength) < 0.05
+    assert (pair.verdict, result.failed) == (verdict, verdict != NO_EVIDENCE)
+
+
+@pytest.mark.parametrize(
+    ("flips", "verdict"), [(0.95, "leans to a"), (0.7, "inconclusive"), (0.3, NO_EVIDENCE)]
+)
+def test_many_flips_are_never_taken_for_fair(flips, verdict):
+    row = {"accuracy": 1, "low": 1, "high": 1, "strength": 0, "flips": flips, "flips_chance": 0}
+    assert relative_tcav.layer_verdict(row, 0.7, 64, "ab") == verdict
+
+
+def test_the_gate_passes_a_blind_model_but_not_examples_that_are_alike(fairness, tmp_path):
+    blind = tiny_net().requires_grad_(False)
+    blind[0][0].weight[:, [0, 2]] = 0
+    result = fairness(blind, fail_beyond=0.2)
+    assert set(result.pairs["verdict"]) == {INSEPARABLE} and not result.failed
+    halves = write_concepts(tmp_path / "halves", dict.fromkeys("ab", COLOURS["red"]))
+    assert "could not be tested" in fairness(blind, concepts=halves, fail_beyond=0.2).failure

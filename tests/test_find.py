@@ -11,9 +11,19 @@ from pycocotools.coco import COCO
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
+from eclad_rapids._files import read_csv
 from eclad_rapids.runs.mask_export import _annotation
+from eclad_rapids.store.columns import read_circumstances
 from tests import releases
-from tests.helpers import SIZE, eclad_cli, eclad_json, red_detector, snapshot, write_patches
+from tests.helpers import (
+    SIZE,
+    eclad_cli,
+    eclad_json,
+    red_detector,
+    snapshot,
+    tiny_net,
+    write_patches,
+)
 from tests.scenes import OPTIONS, Reader
 
 CLASSES = {"-ve": 0, "+ve": 1}
@@ -156,3 +166,49 @@ def test_a_released_run_says_that_it_has_no_confidence(tmp_path):
     assert len(eclad_json("find", tmp_path / "ace.zarr", "--concept", 0)["images"]) > 0
     with pytest.raises(InputError, match="stored no confidence"):
         eclad.find(tmp_path / "ace.zarr", max_confidence=0.5)
+
+
+def with_columns(patches, path, **columns):
+    files = sorted(patches.glob("*/*.png"))
+    pd.DataFrame({"path": files} | columns).to_csv(path, index=False)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("labels", "n_outputs"),
+    [
+        ({"grade": ["plain"] * 6 + ["red"] * 6}, 2),
+        ({"Area": [1.5 + i for i in range(12)]}, 1),
+        ({"spot": [0, 1, 1] * 4, "block": [0, 1] * 6}, 2),
+    ],
+    ids=["classes", "measurement", "several"],
+)
+def test_the_table_keeps_the_users_columns(extract, patches, tmp_path, labels, n_outputs):
+    others = {
+        name: [f"{name} {i}" for i in range(12)]
+        for name in ("label", "confidence", "name", "+/- x")
+    }
+    data = with_columns(patches, tmp_path / "list.csv", **labels, **others)
+    options, found = {"model": tiny_net(n_outputs), "targets": list(labels)}, tmp_path / "found.csv"
+    run = extract(data=data, **options)
+    n_found = len(run.find(concept=int(run.concepts["presence"].idxmax()), out=found))
+    given, written = (read_csv(path, ()).set_index("path") for path in (data, found))
+    pd.testing.assert_frame_equal(written[given.columns], given.loc[written.index])
+    assert n_found == 12 and "concept_name" in written
+    again = extract(data=found, **options)
+    assert {"name", "confidence", "+/- x"} <= set(read_circumstances(again._stored.store))
+    assert "concept_name" not in read_circumstances(again._stored.store)
+    pd.testing.assert_frame_equal(again.performance, run.performance)
+
+
+def test_interrupted_masks_go_on_and_other_files_stay(red_run, tmp_path):
+    options = {"concept": int(red_run.concepts.index[0]), "save_masks": tmp_path}
+    red_run.find(**options)
+    first, second, *_ = files = sorted(tmp_path.rglob("*.png"))
+    content = first.read_bytes()
+    first.unlink()
+    red_run.find(**options)
+    assert first.read_bytes() == content and sorted(tmp_path.rglob("*.png")) == files
+    second.write_text("mine")
+    with pytest.raises(InputError, match="would be replaced"):
+        red_run.find(**options)

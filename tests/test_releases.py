@@ -29,6 +29,14 @@ RENAMED_DEFAULTS |= {
 RENAMED_DEFAULTS |= {
     f"commands/{name}/--descriptors": "value, optional, auto" for name in ("extract", "check")
 }
+# These could spoil a result. CHANGELOG.md has the steps.
+RENAMED_DEFAULTS |= {"python/train/turns": "keyword, False"}
+RENAMED_DEFAULTS |= {"python/compare/carry_review": "keyword, False"}
+RENAMED_DEFAULTS |= {
+    f"commands/{command}/--{prefix}{name}": "flag, optional, False"
+    for command, name in (("train", "turns"), ("compare", "carry-review"))
+    for prefix in ("", "no-")
+}
 
 
 @pytest.fixture(params=RELEASES)

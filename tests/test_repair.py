@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -20,14 +21,17 @@ from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.models import heads
 from eclad_rapids.models.weights import fingerprint
 from eclad_rapids.repairs import fine_tuning
-from eclad_rapids.repairs.outcome import conclude
+from eclad_rapids.repairs.causes import choose_causes
+from eclad_rapids.repairs.outcome import FreshCheck, conclude
+from eclad_rapids.verdicts.policy import Policy
 from tests import scenes
-from tests.helpers import eclad_cli, eclad_json, snapshot
-from tests.scenes import CUES, OPTIONS, Learner, write_scenes
+from tests.helpers import eclad_cli, eclad_json, snapshot, tiny_net, write_patches
+from tests.scenes import CUES, OPTIONS, Learner
 from tests.simulated_gpu import REAL_AND_SIMULATED
 
 MODEL = f"{scenes.__file__}:learner"
 QUICK = {"learning_rate": 0.2, "steps": 30, "device": "cpu", "workers": 0}
+write_scenes = partial(scenes.write_scenes, into="train")
 
 
 @pytest.fixture(scope="module")
@@ -137,11 +141,21 @@ def test_it_says_so_if_the_reliance_is_only_weaker(repair, monkeypatch):
 
 def test_a_model_with_nothing_else_to_go_on_exits_with_one(checked_scenes, tmp_path):
     flags = ["--model", f"{scenes.__file__}:reads_blue", "--steps", 5, "--device", "cpu", "--json"]
-    out = tmp_path / "fixed.safetensors"
+    out, flags = tmp_path / "fixed.safetensors", [*flags, "--train", checked_scenes / "images"]
     result = eclad_cli("repair", checked_scenes / "sticker.zarr", "--flagged", "--out", out, *flags)
     document = json.loads(result.stdout)
     assert (result.exit_code, document["outcome"]) == (1, "nothing-else")
-    assert out.is_file() and (tmp_path / "fixed-repair.html").is_file()
+    assert not out.exists() and (tmp_path / "fixed-repair.html").is_file()
+    assert document["weights"] == str(tmp_path / "fixed-unproven.safetensors")
+    again = eclad.check(
+        f"{scenes.__file__}:reads_blue",
+        checked_scenes / "images",
+        weights=document["weights"],
+        out=tmp_path / "again.zarr",
+        max_per_class=2,
+        **OPTIONS,
+    )
+    assert {each["id"]: each["outcome"] for each in again.checks}["guess:repair"] == "doubt"
     assert result.stderr.count("At a rate of") == 3  # It has tried harder before it says so.
 
 
@@ -154,9 +168,16 @@ def test_the_fresh_check_finds_the_shortcut_that_takes_over(tmp_path, monkeypatc
     assert (result.outcome, result.failed) == ("other-shortcut", True)
     assert "colour" in result.verdict
     assert fingerprint(model) == fingerprint(Learner("blue", ["cast"]))
-    eclad.review(run, expected="frame", reviewer="QA")
-    eclad.review(result.check.run, expected="colour", reviewer="QA")
-    assert eclad.repair(run, **options).outcome == "repaired"
+    # The old model did not go by the colour, so nobody can have accepted that.
+    eclad.review(run, expected="colour", reviewer="QA")
+    for carry_review in (False, True):
+        again = eclad.repair(run, carry_review=carry_review, **options)
+        assert again.outcome == "other-shortcut" and again.check.run.review.empty
+    eclad.review(result.check.run, expected=["colour", "concepts"], reviewer="QA")
+    result = eclad.repair(run, **options)
+    assert (result.outcome, result.weights) == ("repaired", tmp_path / "fixed.pt")
+    assert result.check.run.attributes["model"]["weights"] == str(result.weights)
+    assert not list(tmp_path.glob("*unproven*"))
 
 
 @pytest.mark.parametrize(
@@ -218,11 +239,60 @@ def test_a_small_reliance_must_have_fallen(repaired, before, after, outcome):
     top[0, 1, -before or 200 :] = top[1, 1, -after or 200 :] = 0  # The tag misleads that many.
     answers = replace(repaired._answers, classes=classes, units=np.arange(200), top=top)
     overlap = Overlap(np.zeros((1, 0)), (np.ones(1), np.ones(0)), (np.ones(1), np.ones(0)))
-    conclusion = conclude(answers, repaired.check, overlap)
+    fresh = FreshCheck(repaired.check, repaired.check._run, overlap)
+    conclusion = conclude(answers, fresh, Policy())
     assert conclusion.outcome == outcome and "has fallen" not in conclusion.verdict
     top[1, 0, :8] = 1  # The new model misses some unedited images.
-    fallen = conclude(replace(answers, top=top), repaired.check, overlap).verdict
+    fallen = conclude(replace(answers, top=top), fresh, Policy()).verdict
     assert ("from 100% to 92%" in fallen) == (outcome in ("repaired", "unused"))
+
+
+@pytest.mark.parametrize(
+    ("missed", "floors", "outcome"),
+    [(40, {}, "weakened"), (15, {}, "repaired"), (40, {"sensitivity": 0.6}, "repaired")],
+)
+def test_a_class_that_is_left_weak_is_no_repair(repaired, missed, floors, outcome):
+    classes = np.repeat([0, 1], 100)
+    top = np.tile(classes, (2, 3, 1))
+    top[0, 2, :100] = 1  # Without the tag, the old model misses the first class.
+    top[1, :, :missed] = 1
+    answers = replace(repaired._answers, classes=classes, units=np.arange(200), top=top)
+    overlap = Overlap(np.zeros((1, 0)), (np.ones(1), np.ones(0)), (np.ones(1), np.ones(0)))
+    fresh = FreshCheck(repaired.check, repaired.check._run, overlap)
+    assert conclude(answers, fresh, Policy(floors=floors)).outcome == outcome
+
+
+def test_it_trains_on_the_runs_images_only_if_they_are_for_training(
+    checked_scenes, tmp_path, without_training
+):
+    options = QUICK | {"remove": 0, "model": scenes.reads_blue(), "out": tmp_path / "a.pt"}
+    with pytest.raises(InputError, match="Give your training images with --train"):
+        eclad.repair(checked_scenes / "sticker.zarr", **options)
+    names = sorted(checked_scenes.glob("images/*/*.png"))
+    table = pd.DataFrame({"path": names, "label": [name.parent.name for name in names]})
+    table.assign(set="test").to_csv(tmp_path / "list.csv", index=False)
+    with pytest.raises(InputError, match="none of those is for training"):
+        eclad.repair(checked_scenes / "sticker.zarr", train=tmp_path / "list.csv", **options)
+    assert without_training == []
+
+
+def test_two_repairs_never_share_their_files(repair, tmp_path, monkeypatch):
+    def meanwhile(*_arguments):
+        for name in ("fixed.safetensors", "fixed.pt"):  # These would share a page and a check.
+            with pytest.raises(InputError, match="Another process is writing"):
+                repair(remove="frame", out=tmp_path / name, overwrite=True)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", meanwhile)
+    with pytest.raises(KeyboardInterrupt):
+        repair(remove=0)
+
+
+def test_an_aspect_is_never_taken_for_the_first_class(extract, tmp_path):
+    run = extract(tiny_net(3), write_patches(tmp_path / "train", 2, "abc"))
+    with pytest.raises(InputError, match="No test has shown which class the lighting"):
+        choose_causes(run._stored, "lighting", flagged=False)
+    assert choose_causes(run._stored, "lighting:b", flagged=False)[0].cued_class == 1
 
 
 def test_too_few_images_prove_nothing(repair, tmp_path):
@@ -235,9 +305,9 @@ def test_other_images_can_be_trained_and_tested_on(repair, tmp_path, caplog):
     shutil.copy(train / "sound" / "000.png", test / "sound" / "copy.png")
     result = repair(remove=0, train=train, test=test, last_layer=True)
     assert result.outcome == "repaired"
-    assert "1 images are left out of the fine-tuning" in caplog.text
+    assert "1 images are left out of the training" in caplog.text
     assert result.reliance["images"].tolist() == [30, 31]
-    with pytest.raises(InputError, match="Every image to train on is among those for the proof"):
+    with pytest.raises(InputError, match="Every image to train on is among those to test on"):
         repair(remove=0, train=train, test=train, overwrite=True)
     (test / "sound").rename(test / "good")
     with pytest.raises(InputError, match="have the classes good, which the run lacks"):
@@ -309,7 +379,7 @@ def test_an_interrupted_repair_goes_on_and_other_files_stay(repair, tagged, tmp_
         ({"remove": "frme"}, "Did you mean frame"),
         ({"remove": "padding"}, "No edit of the images can remove 'padding'"),
         ({"remove": 0, "out": "fixed.onnx"}, "--out must be a file that ends in"),
-        ({"remove": 0, "group": "lot"}, "there is no 'lot'"),
+        ({"remove": 0, "group": "lot"}, "must be grouped by 'lot'"),
         ({"remove": 0, "model": None}, "Name it yourself with --model"),
     ],
 )
@@ -321,6 +391,7 @@ def test_a_mistake_gets_a_message_and_writes_nothing(repair, tmp_path, options, 
 
 def test_flagged_follows_the_review(checked_scenes, copy_of, red_run, tmp_path):
     options = QUICK | {"flagged": True, "out": tmp_path / "a.pt", "steps": 1}
+    options["train"] = checked_scenes / "images"
     with pytest.raises(InputError, match="has no audit"):
         eclad.repair(red_run, **options)
     run, model = copy_of(checked_scenes / "flaw.zarr"), scenes.reads_red()

@@ -31,8 +31,8 @@ def rewritten(weights, out, model=MODEL_FILE):
     layout, new = WeightsLayout.of(source, module, out), copy.deepcopy(module)
     for weight in new.parameters():
         weight.fill_(0.5)
-    layout.write(new, ModelCard("new", repairs=(RECORD,)))
-    assert fingerprint(eclad.load_model(model, layout.weights)) == fingerprint(new)
+    layout.write(out, new, ModelCard("new", repairs=(RECORD,)))
+    assert fingerprint(eclad.load_model(model, layout.weights(out))) == fingerprint(new)
     assert WeightsFile.read(out).repairs == (RECORD,)
     return new
 
@@ -88,7 +88,7 @@ def test_a_renamed_last_layer_keeps_its_name(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_hugging_face_folder_takes_the_file_in_place_of_its_own(tmp_path, extract):
+def test_a_hugging_face_folder_takes_the_file_in_place_of_its_own(tmp_path, extract, patches):
     from transformers import ViTConfig, ViTForImageClassification
 
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16, "patch_size": 8}
@@ -97,7 +97,9 @@ def test_a_hugging_face_folder_takes_the_file_in_place_of_its_own(tmp_path, extr
     own = folder / "model.safetensors"
     for weights in (None, own):
         run = extract(str(folder), weights=weights, mean=0.5, std=0.5)
-        result = eclad.repair(run, out=tmp_path / "new.safetensors", overwrite=True, **QUICK)
+        result = eclad.repair(
+            run, out=tmp_path / "new.safetensors", overwrite=True, train=patches, **QUICK
+        )
         expected = fingerprint(eclad.load_model(str(folder), result.weights))
         assert expected != run.attributes["model"]["fingerprint"]
         result.weights.replace(own)
@@ -109,12 +111,12 @@ def test_a_file_from_train_still_describes_itself(tmp_path, patches):
     eclad.train("resnet10t", patches, out=weights, from_scratch=True, size=SIZE, epochs=1)
     run = eclad.extract(None, patches, weights=weights, out=tmp_path / "run.zarr", workers=0)
     result = eclad.repair(run, out=out, last_layer=True, learning_rate=0.1, **QUICK)
-    old, new = load_file(weights), load_file(out)
+    old, new = load_file(weights), load_file(result.weights)
     assert {key for key in old if not torch.equal(old[key], new[key])} == {"fc.weight", "fc.bias"}
     again = eclad.repair(result.check.run, out=tmp_path / "third.pt", learning_rate=0.01, **QUICK)
     cards = [WeightsFile.read(each) for each in (weights, again.weights)]
     assert cards[1].card.preprocessing == cards[0].card.preprocessing
-    assert set(cards[1].card.trained_on) >= set(cards[0].card.trained_on)
+    assert set(cards[1].record.digests) >= set(cards[0].record.trained_on)
     assert len(cards[1].repairs) == 2
 
 
@@ -124,7 +126,7 @@ def test_a_module_with_one_sigmoid_is_repaired_on_a_datasets_tensors(tmp_path, e
     model = Wrapped(lambda net, x: {"p": net(x).sigmoid()}, tiny_net(1)).double()
     run = extract(model, data)
     concept = int(run.concepts["area"].idxmax())
-    options = QUICK | {"remove": concept, "model": model, "data": data}
+    options = QUICK | {"remove": concept, "model": model, "data": data, "train": data}
     result = eclad.repair(run, out=tmp_path / "new.safetensors", **options)
     before = fingerprint(model)
     model.load_state_dict(load_file(result.weights))

@@ -64,7 +64,7 @@ def test_it_shows_the_verdict_then_concepts_by_class_then_cases(red_run, open_pa
     tops = [page.locator(each).bounding_box()["y"] for each in ("#verdict", "#concepts", "#cases")]
     assert tops == sorted(tops)
     red, plain, loose = page.locator("section.class").all()
-    assert "Class “red”" in red.inner_text() and "Strong evidence for “red”" in red.inner_text()
+    assert "Class “red”" in red.inner_text() and "May speak for “red”" in red.inner_text()
     assert "100% of the “red” images and in 0% of the others" in red.inner_text()
     assert red.locator(".tile strong").all_inner_texts() == ["red"] * 4
     assert plain.locator(".tile strong").all_inner_texts() == ["plain"] * 4
@@ -333,6 +333,6 @@ def test_a_search_shows_a_class_with_its_own_examples(n_classes, open_page, tmp_
     assert name not in page.locator("#class-list h3").all_inner_texts()
     page.get_by_label("Find a class").fill(name.upper())
     (section,) = page.locator("#class-list .class").all()
-    assert f"evidence for “{name}”" in section.inner_text()
+    assert f"for “{name}”" in section.inner_text()
     assert section.locator(".tile").first.get_attribute("title").startswith(f"{name}/")
     assert section.locator(".tile").first.locator(".outline").count() == 1

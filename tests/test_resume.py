@@ -71,7 +71,7 @@ def test_a_full_disk_during_minibatches(three_blocks, tmp_path):
     arguments = command(three_blocks, out, "--clusterer", "minibatch")
     with watching("minibatch", 2, disk_full):
         result = eclad_cli(*arguments)
-    assert (result.exit_code, "The disk is full" in result.stderr) == (1, True)
+    assert (result.exit_code, "The disk is full" in result.stderr) == (3, True)
     assert counted_run(arguments) == {"minibatch": 1, "score": 3, "examples": 1}
     for name in ("labels", "sensitivity_sum"):
         np.testing.assert_allclose(*(eclad.open_run(p).read(name) for p in (out, whole)), rtol=1e-5)
@@ -82,7 +82,7 @@ def test_an_interrupted_overwrite_keeps_the_old_run_and_resumes(three_blocks, tm
     counted_run(command(three_blocks, out))
     arguments = command(three_blocks, out, "--seed", 1, "--overwrite")
     with watching("score", 2, disk_full):
-        assert eclad_cli(*arguments).exit_code == 1
+        assert eclad_cli(*arguments).exit_code == 3
     assert eclad.open_run(out).settings["seed"] == 0
     assert counted_run(arguments) == {"score": 2, "examples": 1}
     assert eclad.open_run(out).settings["seed"] == 1

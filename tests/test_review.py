@@ -228,7 +228,7 @@ def test_a_bad_flag_changes_nothing(run, flags, message):
         ({"concepts": {"0": {"name": 5}}}, "must be text"),
         ({"concepts": {"0": {"judgement": "fine"}}}, "must be expected, unexpected or empty"),
         ({"concepts": {"0": {"judgement": "expected"}}}, "who made it"),
-        ({"findings": {"twins": {}}}, "no finding 'twins'"),
+        ({"findings": {"triplets": {}}}, "no finding 'triplets'"),
         ({"images": {"red/0.png": {"note": "x"}}}, "no image 'red/0.png'"),
     ],
 )
@@ -250,13 +250,19 @@ def test_a_store_that_is_being_written_is_left_alone(run):
         eclad.review(run, name={0: "tag"})
 
 
-def test_replacing_a_run_loses_no_review(extract, tmp_path, caplog):
-    out = tmp_path / "kept.zarr"
-    eclad.review(extract(out=out), name={0: "tag"})
-    assert extract(out=out, overwrite=True).concepts.at[0, "name"] == "tag"
-    other = extract(out=out, overwrite=True, seed=1)
-    (file,) = tmp_path.glob("kept-review-*.json")
-    assert other.review.empty and str(file) in caplog.text
-    with pytest.raises(InputError, match="another run"):
-        eclad.review(other, from_=file)
-    assert eclad.review(extract(), from_=file).concepts.at[0, "name"] == "tag"
+def test_replacing_a_run_loses_no_review(extract, own_patches, tmp_path, caplog):
+    options = {"data": own_patches, "out": tmp_path / "kept.zarr", "overwrite": True}
+    notes = {name: {"note": "Odd"} for name in ("red/000.png", "red/001.png")}
+    run = eclad.review(extract(**options), name={0: "tag"}, expected="frame")
+    eclad.review(run, from_=review_file(run, tmp_path / "notes.json", images=notes))
+    assert extract(**options).concepts.at[0, "name"] == "tag"
+    assert not list(tmp_path.glob("kept-reviewed*"))
+
+    (own_patches / "red" / "001.png").write_bytes((own_patches / "red" / "002.png").read_bytes())
+    new = extract(**options)
+    assert new.review["subject"].tolist() == ["red/000.png"]
+    old = eclad.open_run(tmp_path / "kept-reviewed-1.zarr")
+    old.verify()
+    assert len(old.review) == 4 and f"{old.path} {new.path} --carry-review" in caplog.text
+    eclad.compare(old, new, carry_review=True, out=tmp_path / "compared")
+    assert "tag" in new.concepts["name"].tolist()

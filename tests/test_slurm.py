@@ -54,7 +54,7 @@ def test_workers_get_the_jobs_cores_and_the_job_ends_with_eclads_status(tmp_path
 
 def test_a_dead_scheduler_ends_the_job(tmp_path):
     result = run_job(tmp_path, dask="exit 1")
-    assert result.returncode == 1
+    assert result.returncode == 3
     assert "scheduler did not start" in result.stderr
 
 

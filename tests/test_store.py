@@ -79,7 +79,7 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
     assert_close(run.read("sensitivity_sum")[..., 1].sum(axis=1), products, 1e-5)
     (explanation,) = run.explain(red_detector(), run.read("examples/pixels")[-1], device="cpu")
     np.testing.assert_array_equal(explanation.labels, run.read("examples/labels")[-1])
-    assert "evidence for “red”" in eclad.write_report(run).read_text()
+    assert "May speak for “red”" in eclad.write_report(run).read_text()
 
 
 def test_a_newer_format_is_refused(extract):

@@ -53,7 +53,7 @@ def test_a_grid_trains_each_model_once_and_resumes(tmp_path, open_page):
 
 def test_a_failed_cell_is_recorded_and_the_rest_go_on(tmp_path, open_page):
     study, out = write_study(tmp_path, STUDY.replace('"2"]', '"<b>9"]')), tmp_path / "out"
-    assert eclad_cli("study", study, "--out", out, "--device", "cpu").exit_code == 1
+    assert eclad_cli("study", study, "--out", out, "--device", "cpu").exit_code == 3
     errors = pd.read_csv(out / "results.csv")["error"]
     assert errors.isna().tolist() == [True, False, True, False]
     page = open_page(out / "report.html")

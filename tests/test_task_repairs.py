@@ -34,6 +34,7 @@ def cheat():
 def write_cued(root, task, count=120):
     """Draw images in which a blue square comes with the red one."""
     rng, rows = np.random.default_rng(0), []
+    root.mkdir(exist_ok=True)
     for i in range(count):
         counts = {"red": i % 2, "green": i // 2 % 2, "blue": i % 2}
         Image.fromarray(draw(rng, counts)).save(root / f"{i:03d}.png")
@@ -52,7 +53,10 @@ def cued(request, tmp_path_factory):
     save_file(cheat().state_dict(), root / "old.safetensors")
     options = {"weights": root / "old.safetensors", "targets": "red,green", **OPTIONS}
     result = eclad.check(
-        f"{__file__}:cheat", write_cued(root, request.param), out=root / "run.zarr", **options
+        f"{__file__}:cheat",
+        write_cued(root / "train", request.param),
+        out=root / "run.zarr",
+        **options,
     )
     table = result.run.concepts
     return result.run, int(table.index[table["evidence_for"].isin(["red", "higher red"])][0])

@@ -191,7 +191,7 @@ def test_the_measures_and_the_errors_are_those_worked_out_by_hand(extract, root)
         1 - (labels**2).mean() / labels.var(ddof=0), abs=0.02
     )
     assert run.find(wrong=True)["error[net]"].abs().is_monotonic_decreasing
-    assert "under half of the variance in “net”" in run.warnings[0]
+    assert "under a tenth of the variance in “net”" in run.warnings[0]
 
 
 @pytest.mark.parametrize("task", ["multilabel", "regression"])

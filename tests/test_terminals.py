@@ -24,7 +24,7 @@ from tests.helpers import MODEL_FILE, eclad_cli, write_patches
 
 @pytest.mark.parametrize(
     ("number", "code", "message"),
-    [(errno.ENOSPC, 1, "The disk is full"), (errno.EROFS, 2, "Read-only file system")],
+    [(errno.ENOSPC, 3, "The disk is full"), (errno.EROFS, 2, "Read-only file system")],
 )
 def test_a_disk_that_refuses_gives_one_message(red_run, patches, tmp_path, number, code, message):
     commands = [

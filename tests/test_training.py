@@ -1,10 +1,16 @@
+import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.models.weights import fingerprint
-from tests.helpers import MODEL_FILE, eclad_json, write_patches
+from eclad_rapids.images.decoding import digest
+from eclad_rapids.models.weights import WeightsFile, fingerprint
+from eclad_rapids.options.studies import TrainOptions
+from eclad_rapids.store.locks import reserved
+from eclad_rapids.training.recipes import OneCycle
+from tests.helpers import MODEL_FILE, eclad_json, tiny_net, write_patches
 
 
 @pytest.mark.parametrize(
@@ -47,3 +53,37 @@ def test_training_is_seeded_and_keeps_what_exists(tmp_path, patches):
         trained("a", 1)
     with pytest.raises(InputError, match="Name the model with --model"):
         eclad.load_model(weights=tmp_path / "a.safetensors")
+
+
+def trained_on(weights):
+    return set(WeightsFile.read(weights).record.trained_on)
+
+
+@pytest.mark.parametrize("title", ["Split", "partition"])
+def test_only_a_manifests_training_split_is_trained_on(tmp_path, own_patches, title):
+    names = sorted(own_patches.glob("*/*.png"))
+    splits = ["train", "Train", "train", "train", "val", "test"] * 2
+    Image.open(names[5]).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(names[0])
+    table = pd.DataFrame({"path": names, "label": [name.parent.name for name in names]})
+    table.assign(**{title: splits}).to_csv(data := tmp_path / "list.csv", index=False)
+    options = {"out": tmp_path / "w.safetensors", "size": 32, "epochs": 1, "device": "cpu"}
+    assert eclad.train(MODEL_FILE, data, **options).held_out_images == 2
+    allowed = [names[i] for i in (1, 2, 3, 6, 7, 8, 9)]  # The first is a test image's twin.
+    assert trained_on(options["out"]) == {digest(name.read_bytes()) for name in allowed}
+    table.assign(split=[0, 1] * 6).to_csv(data, index=False)
+    with pytest.raises(InputError, match="none of those is for training"):
+        eclad.train(MODEL_FILE, data, overwrite=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_changed"), [({}, False), ({"turns": True}, True), ({"brightness": 0.3}, True)]
+)
+def test_no_image_is_changed_unasked(asked, is_changed):
+    images = 100 * torch.rand(16, 8, 8, 3, generator=torch.Generator().manual_seed(0))
+    recipe = OneCycle(tiny_net(), 1, TrainOptions("", "", out="", **asked))
+    assert torch.equal(recipe.augment(images), images) != is_changed
+
+
+def test_two_trainings_never_share_a_file(tmp_path, patches):
+    with reserved(out := tmp_path / "w.safetensors"), pytest.raises(InputError, match="Another"):
+        eclad.train(MODEL_FILE, patches, out=out, size=32, epochs=1, device="cpu")

@@ -12,7 +12,7 @@ KIND = "guess"
 # A store keeps its warnings as text, whichever release wrote it, so each is known by a phrase.
 GUESSES = {
     "transparency": ("have transparent parts", "how the model saw transparent parts is a guess"),
-    "normalisation": ("mean and std are a guess", "the model's mean and std are a guess"),
+    "normalisation": ("without its image processor", "the model's mean and std are a guess"),
     "intensity": ("images are nearly black", "the images' range of intensities is a guess"),
     "transform-input": ("with transform_input=True", "the model's scaling of its input is a guess"),
     "checkpoint": ("no place for the checkpoint's", "the model ignores a part of its checkpoint"),

@@ -6,6 +6,11 @@ from eclad_rapids.cli.flags import Arguments, with_flags
 from eclad_rapids.cli.output import labelled_lines, table
 from eclad_rapids.options.repairs import CompareOptions
 
+_WHY = (
+    "--fail-on worse passes only a run that is shown to be no worse. A finding that you mark as "
+    "expected in the later run stops counting."
+)
+
 
 @with_flags(CompareOptions)
 def compare(arguments: Arguments) -> Outcome:
@@ -17,8 +22,7 @@ def compare(arguments: Arguments) -> Outcome:
         "Matches": ", ".join(f"{count} {status}" for status, count in counts.items()),
         "Outcome": result.outcome,
         "Verdict": result.verdict,
-        "Failed": result.failed
-        and "--fail-on worse passes only a run that is shown to be no worse.",
+        "Failed": result.failed and _WHY,
         "Report": document["report"],
     }
     changes = table((each["change"], each["text"]) for each in result.changes)

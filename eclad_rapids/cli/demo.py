@@ -12,8 +12,8 @@ from eclad_rapids.cli.flags import Arguments, with_flags
 from eclad_rapids.cli.output import describe_run
 from eclad_rapids.options.shared import DeviceOptions
 
-_CLEAN: dict[str, Any] = {"size": 128, "epochs": 12}
-_TAGGED: dict[str, Any] = {"size": 96, "epochs": 4, "turns": False}  # A shortcut is quick to learn.
+_CLEAN: dict[str, Any] = {"size": 128, "epochs": 12, "turns": True, "brightness": 0.3}
+_TAGGED: dict[str, Any] = {"size": 96, "epochs": 4, "brightness": 0.3}  # It learns quickly.
 
 
 @with_flags(DeviceOptions)

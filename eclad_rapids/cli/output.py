@@ -40,7 +40,7 @@ def describe_run(result: "Run", report: Path | None = None) -> Outcome:
     from eclad_rapids.runs.wording import headline, no_local_evidence
 
     run = reopen_run(result).merged
-    concepts, attributes = run.summary.table(), run.attributes
+    concepts, attributes = run.concepts(), run.attributes
     rows = [
         (
             concept_cell(run.review, n),

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from eclad_rapids._files import make_folder, replacing
+from eclad_rapids._formatting import records
 from eclad_rapids._progress import log
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.checks.finding import DOUBT
@@ -23,6 +24,8 @@ from eclad_rapids.options.repairs import CompareOptions
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.runs.run import Run, refresh_run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
+
+_MAX_UNSHOWN = 10
 
 
 @takes_options(CompareOptions)
@@ -72,16 +75,21 @@ def compare(options: CompareOptions) -> Comparison:
         second = StoredRun.open(second.path)
     audits = [] if untested else [Audit(Run(run.path)) for run in (first, second)]
     concepts = concept_changes(first, second, overlap, audits)
+    findings = finding_changes(audits, overlap, concepts)
     images = changed_images(first, second, predictions)
     result = Comparison(
         folder=folder,
         concepts=concepts,
-        findings=finding_changes(audits, overlap, concepts),
+        findings=findings,
         accuracy=accuracy_changes(first.plan.task, predictions),
         errors=error_changes(first, second, positions),
         images=images,
         carried=carried,
-        warnings=[*_warnings(first, second, untested, predictions), *_audit_warnings(audits)],
+        warnings=[
+            *_warnings(first, second, untested, predictions),
+            *_audit_warnings(audits),
+            *_unshown(findings),
+        ],
         _blind_spots=list(blind_spots((first, second), positions, audits, len(images))),
         _runs=(first, second),
         _outcomes=[audit.outcome for audit in audits],
@@ -144,3 +152,13 @@ def _audit_warnings(audits: list[Audit]) -> Iterator[str]:
                 yield f"Some findings of {name} cannot be compared. {check['text']}"
             if check["kind"] == "training" and (seen := check["figures"].get("seen")):
                 yield f"The accuracy in {name} is partly on training images: {seen:,} of them."
+
+
+def _unshown(findings: pd.DataFrame) -> Iterator[str]:
+    """Say where two outcomes differ, although the measurements cannot be told apart."""
+    for row in records(findings[findings["change"].isna()].head(_MAX_UNSHOWN)):
+        old, new = (row[f"outcome_{side}"] or "no finding" for side in "ab")
+        yield (
+            f"One finding went from {old} to {new}: {row['cause']}. But the two models cannot be "
+            "told apart in that."
+        )

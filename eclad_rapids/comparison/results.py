@@ -93,7 +93,7 @@ class Comparison:
     warnings: list[str]
     _runs: tuple[StoredRun, StoredRun]
     _outcomes: list[str]  # of both audits, or of none
-    _blind_spots: list[str]
+    _blind_spots: list[str] = field(default_factory=list)
     _fail_on: str | None
     _n_shared: int
 

@@ -13,7 +13,7 @@ from eclad_rapids.errors import InputError, some_of
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _SPLIT_WORDS = _SPLITS | {"dev", "eval", "evaluation", "holdout", "fold", "split", "trainval"}
 _VALIDATION = {"val", "valid", "validation", "dev"}
-_MAX_SPLITS = 8
+_SPLIT_NAME = re.compile(rf"({'|'.join(_SPLIT_WORDS - {'fold', 'split'})})[ _-]?(set)?\d*", re.I)
 
 
 def top_folder(name: str) -> str:
@@ -49,7 +49,7 @@ def split_column(columns: pd.DataFrame) -> pd.Series | None:
 
     def names_splits(cells: pd.Series) -> bool:
         names = set(cells.unique()) - {""}
-        return 0 < len(names) <= _MAX_SPLITS and all(_split_words(n) - {"fold"} for n in names)
+        return bool(names) and all(map(_SPLIT_NAME.fullmatch, names))
 
     titled = (cells for title, cells in columns.items() if str(title).lower() == "split")
     others = (cells for _, cells in columns.items() if names_splits(cells))

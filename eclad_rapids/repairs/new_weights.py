@@ -27,7 +27,7 @@ from eclad_rapids.repairs.conclusions import PASSES
 from eclad_rapids.repairs.results import check_store_of, page_of, unproven_weights_of
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import Store, read_attributes
-from eclad_rapids.store.locks import locked
+from eclad_rapids.store.locks import locked, reserved
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def reserving(out: Path) -> Iterator[None]:
             f"--out must be a file that ends in {', '.join(WEIGHTS_SUFFIXES)}, not {out}."
         )
     make_folder(out.parent)
-    with locked(out.resolve()), locked(page_of(out).resolve()):
+    with reserved(out), reserved(page_of(out)):
         yield
 
 

@@ -133,7 +133,6 @@ def _repair(
         accuracy=answers.accuracy_table(),
         reliance=answers.reliance_table(),
         check=Audit(Run(check.run.path)),
-        _out=out,
         _answers=answers,
         _settings=origin | record["training"],
     )

@@ -77,12 +77,17 @@ class Repair:
     accuracy: pd.DataFrame
     reliance: pd.DataFrame
     check: Audit
-    _out: Path
     _answers: Answers = field(repr=False)
     _settings: dict[str, object] = field(repr=False)
 
     def __repr__(self) -> str:
         return f"<Repair in {self.weights}: {self.verdict}>"
+
+    @property
+    def _page(self) -> Path:
+        """The default path of its page, which is named after `out` wherever the weights are."""
+        store = self.check.run.path
+        return page_of(store.with_stem(store.stem.removesuffix("-check")))
 
     @property
     def failed(self) -> bool:

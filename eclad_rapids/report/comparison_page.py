@@ -47,7 +47,7 @@ def write_comparison_page(result: Comparison) -> None:
         accuracy=[*overall, *by_class[:_MAX_ROWS]],
         images=list(_changed_images(result)),
     )
-    write_page(result.folder / PAGE, page)
+    write_page(result.folder / PAGE, page, first.image_root)
 
 
 def _pictured(row: dict[str, Any], result: Comparison) -> dict[str, Any]:

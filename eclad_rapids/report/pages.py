@@ -79,6 +79,6 @@ def render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(version=__version__, **values)
 
 
-def write_page(path: Path, page: str) -> None:
+def write_page(path: Path, page: str, image_root: Path | None = None) -> None:
     with replacing(path) as partial:
-        partial.write_text(without_home(page), encoding="utf-8")
+        partial.write_text(without_home(page, image_root), encoding="utf-8")

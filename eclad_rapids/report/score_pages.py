@@ -11,6 +11,7 @@ from eclad_rapids.report.pictures import jpeg_uri
 from eclad_rapids.scores.results import (
     ATTRIBUTIONS,
     DISAGREE,
+    INCONCLUSIVE,
     INSEPARABLE,
     NO_EVIDENCE,
     Consistency,
@@ -24,7 +25,7 @@ from eclad_rapids.scores.results import (
 _MAX_MODELS, _MAX_LABELS, _MAX_LISTED = 6, 10, 200
 
 # The CSS class of a cell whose verdict names no concept.
-_VERDICT_STYLES = {DISAGREE: "mixed", INSEPARABLE: "void", NO_EVIDENCE: ""}
+_VERDICT_STYLES = {DISAGREE: "mixed", INCONCLUSIVE: "mixed", INSEPARABLE: "void", NO_EVIDENCE: ""}
 
 
 def _shared_values(result: ScoreResult) -> dict[str, Any]:

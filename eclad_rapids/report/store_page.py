@@ -8,7 +8,7 @@ from eclad_rapids._lazy import torch
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, require_range
 from eclad_rapids.options.reviews import DEFAULT_CASES
-from eclad_rapids.repairs.results import Repair, page_of
+from eclad_rapids.repairs.results import Repair
 from eclad_rapids.report.pages import check_page_path, default_report_path, render, write_page
 from eclad_rapids.report.repair_page import repair_page
 from eclad_rapids.report.run_page import run_page
@@ -65,9 +65,9 @@ def write_report(
     if isinstance(run, Repair):
         if cases is not None or data is not None:
             log.warning("--cases and --data have no effect on the report of a repair.")
-        path = page_of(run._out) if out is None else Path(out)
+        path = run._page if out is None else Path(out)
         check_page_path(path, overwrite=overwrite)
-        write_page(path, repair_page(run))
+        write_page(path, repair_page(run), run.check._run.image_root)
         return path
     store = _store_of(run)
     path = default_report_path(store.path) if out is None else Path(out)
@@ -82,7 +82,8 @@ def write_report(
         page = render("fairness.html", **fairness_values(Fairness(store.path)))
     else:
         page = run_page(StoredRun.open(store.path), DEFAULT_CASES if cases is None else cases, data)
-    write_page(path, page)
+    root = store.attributes.get("data", {}).get("root")
+    write_page(path, page, root and Path(root))
     return path
 
 

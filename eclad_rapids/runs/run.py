@@ -189,7 +189,7 @@ class Run:
         merged into this one. Those have no rows. The area and the presence are then the union's,
         and the other figures are the strongest part's.
         """
-        return self._stored.merged.summary.table()
+        return self._stored.merged.concepts()
 
     @property
     def review(self) -> pd.DataFrame:

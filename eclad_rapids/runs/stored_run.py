@@ -24,7 +24,7 @@ from eclad_rapids.runs.review import Review
 from eclad_rapids.runs.schema import read_plan
 from eclad_rapids.runs.summary import Overall, Summary, is_present
 from eclad_rapids.store.columns import read_columns
-from eclad_rapids.store.group import Store
+from eclad_rapids.store.group import CONCEPT_TESTS, Store
 
 _COUNTS_AT_ONCE = 2**22
 
@@ -216,6 +216,11 @@ class StoredRun:
             support=support,
             columns=columns,
         )
+
+    def concepts(self) -> pd.DataFrame:
+        """Return the table that `Run.concepts` describes. An older store keeps its order."""
+        summary, is_older = self.summary, CONCEPT_TESTS not in self.attributes
+        return summary.table(summary.ranking if is_older else summary.report_order)
 
     def examples(self) -> Examples:
         return Examples(self.store, self.traits.region_array, self.n_concepts, {})

@@ -168,8 +168,8 @@ class Summary:
             order = order[self.area[concept, order] > 0]
         return order if named is None else np.r_[named, order[order != named]]
 
-    def table(self) -> pd.DataFrame:
-        """Return the table that `Run.concepts` describes."""
+    def table(self, order: np.ndarray) -> pd.DataFrame:
+        """Return some rows of the table that `Run.concepts` describes."""
         class_names, concepts = self.class_names, range(len(self.importance))
         evidence = [self.evidence_for(concept) for concept in concepts]
         columns = {
@@ -195,4 +195,4 @@ class Summary:
         )
         judgements = [self.review.entry(concept).judgement or None for concept in concepts]
         columns["judgement"] = np.array(judgements, object)
-        return pd.DataFrame(columns).rename_axis("concept").iloc[self.report_order]
+        return pd.DataFrame(columns).rename_axis("concept").iloc[order]

@@ -22,7 +22,7 @@ from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.execution.pools import BlockRunner, Pool, Task
 from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.images.selection import skipped_warnings
-from eclad_rapids.images.sources import ImageSource
+from eclad_rapids.images.sources import ImageFiles, ImageSource
 from eclad_rapids.images.transforms import is_same_transform
 from eclad_rapids.models.classes import name_of_output, output_for_label
 from eclad_rapids.models.detectors import BoxClassifierHead, is_faster_rcnn
@@ -249,4 +249,10 @@ def write_predictions(
     names = {str(o): name for m in reversed(models) for o, name in enumerate(m.head.names)}
     explained = map(str, np.unique(outputs[outputs != NO_DETECTION]))
     output_names = {output: names[output] for output in explained}
-    return {"model_names": titles, "output_names": output_names, "warnings": warnings}
+    root = str(inputs.images.root) if isinstance(inputs.images, ImageFiles) else None
+    return {
+        "data": {"root": root},
+        "model_names": titles,
+        "output_names": output_names,
+        "warnings": warnings,
+    }

@@ -13,7 +13,7 @@ from scipy import stats
 
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.methods.ace import tcav
-from eclad_rapids.scores.results import DISAGREE, INSEPARABLE, NO_EVIDENCE, leans_to
+from eclad_rapids.scores.results import DISAGREE, INCONCLUSIVE, INSEPARABLE, NO_EVIDENCE, leans_to
 
 MIN_EXAMPLES = 10
 REPETITIONS = 40
@@ -21,7 +21,8 @@ _MIN_ACCURACY = 0.7
 _MAX_P_VALUE = 0.001  # Guessing may reach the needed accuracy at most this often.
 _SIGMAS = 2  # how many standard deviations beyond chance a strength must be
 _ALWAYS_STRONG = 0.5  # a strength that is enough however few channels the layer has
-_MIN_FLIPS = 0.25  # the share of answers that a shift must change, if the strength is less
+# A shift is a large change, which can flip many answers even of a model with no lean.
+_MIN_FLIPS, _UNSURE_FROM = 0.9, 0.5
 _INTERVAL = (0.05, 0.95)
 _MIN_OFFSET = 0.1  # how far from 0.5 a layer's score must be to count as being on one side
 
@@ -102,7 +103,7 @@ def layer_verdict(
         flips <= -_MIN_FLIPS and row["low"] < 1
     ):
         return leans_to(names[1])
-    return NO_EVIDENCE
+    return INCONCLUSIVE if abs(flips) >= _UNSURE_FROM else NO_EVIDENCE
 
 
 def _flips(shifted: np.ndarray) -> dict[str, float]:
@@ -128,11 +129,12 @@ def overall_verdict(layers: Sequence[dict[str, Any]]) -> tuple[str, float]:
     A mean score near 0.5 may hide opposite leans, so both come from the layers' own rows.
     """
     separable = [row for row in layers if row["verdict"] != INSEPARABLE]
-    leaning = [row for row in separable if row["verdict"] != NO_EVIDENCE]
+    leaning = [row for row in separable if row["verdict"] not in (NO_EVIDENCE, INCONCLUSIVE)]
     if not separable:
         return INSEPARABLE, 0.0
     if not leaning:
-        return NO_EVIDENCE, 0.0
+        is_unsure = any(row["verdict"] == INCONCLUSIVE for row in separable)
+        return INCONCLUSIVE if is_unsure else NO_EVIDENCE, 0.0
     flips = max(abs(row["flips"]) for row in leaning) / 2  # on the scale of a score less 0.5
     sided = [*leaning, *(row for row in separable if abs(row["score"] - 0.5) >= _MIN_OFFSET)]
     if len({row["score"] > 0.5 for row in sided}) > 1:

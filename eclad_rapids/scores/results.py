@@ -25,6 +25,7 @@ ATTRIBUTIONS = (
 
 # The verdicts of fairness that name no concept.
 NO_EVIDENCE = "no evidence of a lean"
+INCONCLUSIVE = "inconclusive"
 DISAGREE = "the layers disagree"
 INSEPARABLE = "the concepts cannot be told apart"
 
@@ -238,6 +239,11 @@ class Fairness(ScoreResult):
             return f"A pair leans beyond {limit}."
         if "flips" not in pairs:
             return "An earlier release made this score, with no experiment. Add --overwrite."
+        for pair in pairs[pairs["verdict"] == INCONCLUSIVE].itertuples():
+            return (
+                f"A shift between {pair.a} and {pair.b} changes {abs(pair.flips):.0%} of the "
+                "answers, so a lean cannot be ruled out. Give examples that look like your images."
+            )
         # A model that cannot tell apart what plainly differs is blind to it, and so is fair.
         unknown = pairs[(pairs["verdict"] == INSEPARABLE) & ~pairs["pixels_differ"]]
         for pair in unknown.itertuples():

@@ -45,7 +45,9 @@ def read_circumstances(store: Store) -> pd.DataFrame:
         by_class = [title for title in latest if _ANSWER_FOR_CLASS.fullmatch(title)]
         if not (by_class or {"predicted_name", "confidence"} <= latest.keys()):
             return table
-        added = [*_ANSWERS, *by_class, *(CONCEPT_TITLES if "concept_name" in latest else ())]
+        is_regressor = any(title.startswith("predicted[") for title in by_class)
+        added = [*(("predicted_name",) if is_regressor else _ANSWERS), *by_class]
+        added += CONCEPT_TITLES if "concept_name" in latest else ()
         added += ["label", "label_manifest"] if by_class else []  # It repeats the other labels.
         table = table.drop(columns=[latest[title] for title in added if title in latest])
 

@@ -44,6 +44,16 @@ def locked(out: Path, *, can_move: bool = True) -> Iterator[None]:
         _held.reset(token)
 
 
+@contextmanager
+def reserved(file: Path) -> Iterator[None]:
+    """Keep other processes from writing a file, and leave no lock beside it afterwards."""
+    with locked(file := file.resolve()):
+        try:
+            yield
+        finally:  # Whoever has opened it meanwhile still needs the lease, which is held.
+            hidden_sibling(file, "lock").unlink(missing_ok=True)
+
+
 def require_locks_held() -> None:
     """Stop a writer that has lost a lock. It calls this between tasks, and before it commits."""
     for out, is_lost in _held.get():

@@ -36,7 +36,7 @@ from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import TrainOptions
 from eclad_rapids.pipeline.unused_preprocessing import warn_of_unused_preprocessing
-from eclad_rapids.store.locks import locked
+from eclad_rapids.store.locks import reserved
 from eclad_rapids.training.recipes import RECIPES, Recipe
 from eclad_rapids.training.split import (
     by_split,
@@ -118,7 +118,7 @@ def train(options: TrainOptions) -> TrainingResult:
     if out.suffix != ".safetensors" or out.is_dir():
         raise InputError(f"--out must be a file that ends in .safetensors, not {out}.")
     make_folder(out.parent)
-    with locked(out.resolve()):
+    with reserved(out):
         if out.exists() and not options.overwrite:
             raise InputError(
                 f"{out} exists. Choose another --out, or add --overwrite to replace it."

@@ -82,7 +82,7 @@ def _entries(document: dict[str, Any], run: StoredRun) -> Iterator[_Change]:
             _require_known(entries, finding_ids(run), "finding")
         if group == "images":
             names = run.store.read("image_name").tolist()
-            of_page = {without_home(name): name for name in names}
+            of_page = {without_home(name, run.image_root): name for name in names}
             entries = {of_page.get(name, name): entry for name, entry in entries.items()}
             _require_known(entries, names, "image")
         for key, entry in entries.items():
