@@ -157,7 +157,7 @@ def test_a_class_is_withheld_with_its_reason(presence, support, phrase):
         columns={},
     )
     assert wording.headline(summary, 0) == phrase
-    assert (summary.evidence_for(0) is None) == ("evidence" not in phrase)
+    assert (summary.evidence_for(0) is None) == ("May speak" not in phrase)
 
 
 def test_a_halo_surrounds_its_core_closely():

@@ -230,7 +230,7 @@ def test_the_words_and_the_order_follow_a_test_of_the_concepts(extract, tmp_path
     run = extract(**options, out=plain.path, test_concepts=True)
     assert np.array_equal(run.read("relative_importance"), importance)
     assert run.concepts["outcome"].tolist() == ["confirmed", "without effect", "without effect"]
-    assert run.concepts["evidence_for"].tolist() == ["red", None, None]
+    assert run.concepts["evidence_for"].fillna("").tolist() == ["red", "", ""]
     assert eclad.read_audit(run) is None
     page = eclad.write_report(run).read_text()
     assert "Confirmed evidence for “red”" in page and "Sham: taken out elsewhere" in page

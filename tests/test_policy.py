@@ -52,7 +52,7 @@ def test_floors_fail_the_gate_and_are_kept_until_another_policy_is_given(check):
     assert [each["outcome"] for each in result.classes] == ["doubt", "none-found"]
     assert check().policy == result.policy and check().failed
     assert "sensitivity 0.9 for flawed" in eclad.write_report(result.run).read_text()
-    assert not check("").failed
+    assert not check("fail_on = []").failed
 
 
 def test_limits_and_expected_causes_decide_the_verdict(check):
@@ -72,6 +72,7 @@ def test_limits_and_expected_causes_decide_the_verdict(check):
     ("text", "message"),
     [
         ("fail_on = shortcut", "not valid TOML"),
+        ("", "It is empty"),
         ('failon = "doubt"', "Did you mean fail_on"),
         ("[limits]\nmin_flip = 0.1", "Did you mean min_flips"),
         ("[limits]\nmin_flips = 25", "must be a share"),

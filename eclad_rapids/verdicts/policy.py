@@ -43,6 +43,8 @@ class Policy:
                 f"{path} is not valid TOML in UTF-8: {first_line(error)}. Correct that."
             ) from error
         try:
+            if not document:  # A failed copy leaves such a file, and would switch the gate off.
+                raise InputError("It is empty. If you want no policy, write `fail_on = []` in it.")
             _require_known(document, _KEYS, "key")
             floors = _table(document, "floors")
             by_class = {name: each for name, each in floors.items() if isinstance(each, dict)}
