@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 StrPath = str | PathLike[str]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NUMBER = re.compile(r"-\d+([.,]\d+)?([eE][+-]?\d+)?")
 _URL_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+:")
 
 
@@ -114,7 +115,7 @@ def to_csv(table: "pd.DataFrame") -> str:
 
     def as_text(cell: object) -> object:
         is_formula = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS)
-        return f"'{cell}" if is_formula else cell
+        return f"'{cell}" if is_formula and not _NUMBER.fullmatch(str(cell)) else cell
 
     safe = table.map(as_text).rename(columns=as_text)
     return safe.to_csv(index=False, lineterminator="\n")

@@ -1,6 +1,7 @@
 """Numbers as text, for pages, sentences and terminals, and tables as JSON."""
 
 import math
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # A folder's name may hold single spaces, but none at either end, and no comma or quotation mark.
-_WORD = r"[^\s/\\,'\"“”]+"
+_WORD = r"(?:[^\s/\\,'\"“”]|\b'\b)+"
 _FOLDERS = re.compile(rf"(?<![^\s'\"“(=])(?:[A-Za-z]:)?[/\\](?:{_WORD}(?: {_WORD})*[/\\])+")
 
 
@@ -61,11 +62,16 @@ def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
 
 def without_folders(text: object) -> str:
     """Cut each absolute path down to its last part, since paths name users and pages get sent."""
-    return _FOLDERS.sub("", str(text))
+    # The home's own name may be beyond the pattern, as "Doe, Jane" is.
+    return _FOLDERS.sub("", str(text).replace(f"{Path.home()}{os.sep}", "/home/"))
 
 
 def without_home(text: str, root: Path | None) -> str:
-    """Write ~ for the user's home in names that start at a `root` above it."""
-    if root is None or root not in Path.home().parents:
+    """Write ~ for the user's home, and for any other folder of that name such as one for scratch.
+
+    Only names that start at a `root` above the home can hold those.
+    """
+    if root is None or root not in (home := Path.home()).parents:
         return text
-    return re.sub(rf"(?<![\w/+]){re.escape(Path.home().relative_to(root).as_posix())}/", "~/", text)
+    text = re.sub(rf"(?<![\w/+]){re.escape(home.relative_to(root).as_posix())}/", "~/", text)
+    return re.sub(rf"(?<![\w/+])((?:[\w.-]{{1,40}}/){{1,3}}){re.escape(home.name)}/", r"\1~/", text)

@@ -133,6 +133,7 @@ def test_a_pretrained_torchvision_model_gets_a_new_head_for_training(tmp_path, f
     )
 
 
+@pytest.mark.slow
 def test_a_saved_hugging_face_model_brings_its_classes_and_preprocessing(tmp_path, few):
     model, folder = hugging_face_vit(id2label={0: "red", 1: "plain"}), tmp_path / "saved"
     model.save_pretrained(folder)
@@ -203,6 +204,7 @@ def test_timms_interpolation_is_the_default(name, wanted):
     assert preprocessing_of(timm.create_model(name)).interpolation == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [eclad.extract, eclad.consistency])
 def test_a_bilinear_store_is_taken_over_by_the_command_that_began_it(
     tmp_path, few, caplog, command

@@ -160,6 +160,7 @@ def test_errors_and_confounders(extract, tmp_path, open_page):
     assert "“lot” explains" in page.inner_text("#verdict")
 
 
+@pytest.mark.slow
 def test_moved_images_and_datasets(extract, own_patches, tmp_path):
     run = extract(f"{__file__}:tiny_net", own_patches)
     command = ("audit", run.path, "--model", f"{__file__}:tiny_net", "--seeds", 1, "--no-report")

@@ -13,6 +13,7 @@ from eclad_rapids.store.group import Store
 from tests.scenes import OPTIONS, Reader, write_scenes
 
 
+@pytest.mark.slow
 def test_masks_and_groups_are_kept_until_they_are_dropped(tmp_path):
     names = sorted(write_scenes(tmp_path, "tag", 6).glob("*/*.png"))
     table = pd.DataFrame({"path": names, "label": [name.parent.name for name in names]})
@@ -80,3 +81,18 @@ def test_an_audit_of_another_revision_is_made_again(checked_scenes, copy_of, cap
     Store(run.path, writable=True).update(audit=details)
     again = eclad.check(Reader("red"), checked_scenes / "images", out=run.path, **OPTIONS)
     assert again._details["seconds"] != details["seconds"]
+
+
+def test_overwriting_keeps_the_standard_wherever_it_stops(tmp_path):
+    data, others = (write_scenes(tmp_path / name, per_class=4) for name in "ab")
+    (policy := tmp_path / "policy.toml").write_text('fail_on = "shortcut"')
+    model, options = Reader("red"), OPTIONS | {"out": tmp_path / "run.zarr"}
+    eclad.check(model, data, policy=policy, masks=tmp_path / "a/masks", **options)
+    for _ in range(2):  # Each leaves a run without an audit, as an interruption would.
+        eclad.extract(model, data, overwrite=True, test_concepts=False, n_concepts=2, **options)
+    again = eclad.audit(options["out"], model=model, seeds=0)
+    assert again.failed and again.shortcuts is not None
+    with pytest.raises(InputError, match="was of other images"):
+        eclad.check(model, others, overwrite=True, **options)
+    elsewhere = eclad.check(model, others, ignore_masks=True, **options)
+    assert elsewhere.failed and elsewhere.policy["name"] == "policy.toml"

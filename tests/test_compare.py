@@ -68,6 +68,7 @@ def test_two_seeds_of_one_model_do_not_differ(sticker, reseeded, compare):
     assert 0 < result.concepts.at[0, "noise"] < 0.6
 
 
+@pytest.mark.slow
 def test_an_audit_that_could_not_test_clears_nothing(checked_scenes, sticker, tmp_path, compare):
     options = OPTIONS | {"max_per_class": 4, "out": tmp_path / "few.zarr"}
     few = eclad.check(Reader("blue"), checked_scenes / "images", **options).run
@@ -89,6 +90,7 @@ def test_a_new_shortcut_is_worse_although_no_answer_changes(flaw, sticker, compa
     assert "It was expected" in compare(sticker, flaw, fail_on="worse").changes[0]["text"]
 
 
+@pytest.mark.slow
 def test_a_weaker_effect_and_lost_accuracy_are_named(checked_scenes, tmp_path, compare, open_page):
     runs = {}
     for name, (blue, red, bias) in {"a": (4, 0, 0), "b": (1, 4, 0), "c": (0, 4, -19)}.items():
@@ -111,6 +113,7 @@ def test_a_weaker_effect_and_lost_accuracy_are_named(checked_scenes, tmp_path, c
     assert (document["outcome"], len(document["images"])) == (result.outcome, len(errors))
 
 
+@pytest.mark.slow
 def test_a_review_carries_over_to_what_matches(
     sticker, reseeded, flaw, copy_of, compare, open_page
 ):
@@ -135,6 +138,7 @@ def test_a_review_carries_over_to_what_matches(
     assert compare(sticker, flaw, carry_review=True).carried == []  # Its concept 0 lies elsewhere.
 
 
+@pytest.mark.slow
 def test_the_parts_of_a_named_concept_are_merged(checked_scenes, tmp_path, compare):
     data, options = checked_scenes / "images", OPTIONS | {"method": "evidence"}
     whole, parts = (
@@ -158,6 +162,7 @@ def test_what_cannot_be_compared_gets_a_message(flaw, extract, tmp_path):
         eclad.compare(flaw, flaw, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_runs_without_concepts_or_images_are_compared(tmp_path, compare):
     data = write_scenes(tmp_path, "cast", 8)
     runs = [

@@ -198,6 +198,7 @@ def test_a_class_that_is_one_group_stays_in_training(caplog):
     assert classes[held].tolist() == [1, 1] and "No image is held out of 1" in caplog.text
 
 
+@pytest.mark.slow
 def test_training_keeps_twins_and_groups_together_and_the_audit_knows_its_images(tmp_path):
     data = write_scenes(tmp_path, per_class=12)
     for file in list(data.rglob("*.png")):

@@ -102,6 +102,7 @@ def test_a_repair_takes_a_causes_id(cast_store):
     assert {0, 1} <= {each.cued_class for each in flagged if each.subject == "colour"}
 
 
+@pytest.mark.slow
 def test_the_document_python_the_terminal_and_the_page_give_every_class(
     cast_store, copy_of, open_page
 ):
@@ -128,6 +129,7 @@ def test_a_class_with_too_few_images_is_untested_and_no_pass(tmp_path):
     assert outcomes(audit)["rust"] == "untested" and outcomes(audit)["dent, deep"] == "shortcut"
 
 
+@pytest.mark.slow
 def test_every_class_is_tested_however_many_there_are(tmp_path):
     load = ManyClasses(classes=24, per_class=8, cued=17)
     audit = load.check(tmp_path / "run.zarr")
@@ -139,6 +141,7 @@ def test_every_class_is_tested_however_many_there_are(tmp_path):
     assert len(audit.checks) < 40
 
 
+@pytest.mark.slow
 def test_a_clear_test_stops_early_and_one_near_a_limit_goes_on(tmp_path):
     audit = CASES["effect"].check(tmp_path / "run.zarr", seed=0)
     pairs = audit.trials.groupby("edit").size()
@@ -178,6 +181,7 @@ def test_the_stored_trials_are_the_models_answers(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_check_loads_its_model_once_and_decodes_no_further_image_twice(tmp_path, monkeypatch):
     loads, load, reads, read = [], ModelSource.load, [], ImageFiles.read
     monkeypatch.setattr(ModelSource, "load", lambda source: loads.append(1) or load(source))
@@ -216,6 +220,7 @@ def test_an_audit_can_be_added_to_a_store_with_consolidated_metadata(extract):
     assert len(eclad.audit(run.path, model=tiny_net(), seeds=0).concepts) == 4
 
 
+@pytest.mark.slow
 def test_a_new_shortcut_in_any_class_is_worse_than_an_audit_without_trials(tmp_path):
     shutil.unpack_archive(FIXTURES / "audits-of-release-2.tar.xz", tmp_path, filter="data")
     old = zarr.open_group(tmp_path / "casts.zarr", mode="r+").attrs

@@ -204,6 +204,7 @@ def test_an_interrupted_run_resumes(evidence, tmp_path, task, call, blocks_left)
     assert_identical(resumed, evidence(data))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_blocks")
 def test_a_damaged_chunk_or_a_shorter_list_gives_a_fresh_runs_result(evidence, tmp_path):
     data, out = write_shapes(tmp_path, RED_OR_GREEN, per_class=40), tmp_path / "damaged.zarr"

@@ -46,6 +46,7 @@ def test_the_real_cause_is_confirmed_and_the_rest_is_not(extract, data, device_n
     assert run.concepts["evidence_for"].dropna().to_dict() == {red: "1 marked"}
 
 
+@pytest.mark.slow
 def test_an_evidence_run_gets_every_check_and_its_pictures(extract, data, open_page):
     run = extract(colour_detector(), data, method="evidence", **OPTIONS)
     result = audited(run, seeds=1, fail_above=0.1)
@@ -65,6 +66,7 @@ def test_an_evidence_run_gets_every_check_and_its_pictures(extract, data, open_p
     assert document["experiments"][0]["outcome"] == "confirmed"
 
 
+@pytest.mark.slow
 def test_the_mask_check_of_an_evidence_run_can_fail(extract, data, tmp_path):
     run = extract(colour_detector(), data, method="evidence", **OPTIONS)
     elsewhere = write_shapes(tmp_path, RED, shape=(3, 3)).parent / "ground_truth"
@@ -84,6 +86,7 @@ def write_squares(root, squares):
     return data
 
 
+@pytest.mark.slow
 def test_things_in_one_place_are_confirmed_only_if_they_count_themselves(extract, tmp_path):
     data = write_squares(tmp_path, {"0 green": [("green", 18, 12)], "1 red": [("red", 18, 12)]})
     for green, expected in ((1, {"0 green", "1 red"}), (0, {"1 red"})):
@@ -125,6 +128,7 @@ def test_the_other_methods_concepts_are_tested_too(extract, data, method, outcom
         audited(run, fail_above=0.5)
 
 
+@pytest.mark.slow
 def test_too_few_images_or_a_single_answer_is_inconclusive(extract, data):
     run = extract(colour_detector(), data, method="evidence", **OPTIONS)
     row = audited(run, max_per_class=3).experiments.loc[0]

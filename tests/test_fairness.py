@@ -183,10 +183,23 @@ def test_a_lean_that_changes_answers_fails_whatever_the_channels_scales(
 
 
 @pytest.mark.parametrize(
-    ("flips", "verdict"), [(0.95, "leans to a"), (0.7, "inconclusive"), (0.3, NO_EVIDENCE)]
+    ("flips", "chance", "verdict"),
+    [
+        (0.95, 0, "leans to a"),
+        (0.7, 0, "inconclusive"),
+        (1, 0.002, "inconclusive"),
+        (0.3, 0, NO_EVIDENCE),
+    ],
 )
-def test_many_flips_are_never_taken_for_fair(flips, verdict):
-    row = {"accuracy": 1, "low": 1, "high": 1, "strength": 0, "flips": flips, "flips_chance": 0}
+def test_many_flips_are_never_taken_for_fair(flips, chance, verdict):
+    row = {
+        "accuracy": 1,
+        "low": 1,
+        "high": 1,
+        "strength": 0,
+        "flips": flips,
+        "flips_chance": chance,
+    }
     assert relative_tcav.layer_verdict(row, 0.7, 64, "ab") == verdict
 
 

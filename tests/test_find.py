@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids._files import read_csv
+from eclad_rapids._files import read_csv, to_csv
 from eclad_rapids.runs.mask_export import _annotation
 from eclad_rapids.store.columns import read_circumstances
 from tests import releases
@@ -81,6 +81,7 @@ def test_the_table_is_a_manifest_that_extract_reads(run, extract, tmp_path):
     result = eclad_cli("find", run.path, "--split", "test", "--out", tmp_path / "found.csv")
     assert "8 images" in result.stdout
     assert set(pd.read_csv(tmp_path / "found.csv")["label"]) == {"'+ve", "'-ve"}  # no formulas
+    assert to_csv(pd.DataFrame({"a": ["-1.5", "-1+1"]})) == "a\n-1.5\n'-1+1\n"
     again = extract(red_detector(), tmp_path / "found.csv", class_map=CLASSES)
     expected = run.find(split="test").sort_index()
     assert again.images[["name", "class"]].values.tolist() == (

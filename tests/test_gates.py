@@ -1,11 +1,13 @@
 """No gate passes because it could not look, and every exit code means what it says."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 
@@ -17,7 +19,7 @@ from eclad_rapids.comparison.predictions import change_of, is_large_fall
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.trials import Trials, pair_table
 from tests import counted_things as things
-from tests.helpers import MODEL_FILE, eclad_cli, snapshot
+from tests.helpers import MODEL_FILE, eclad_cli, snapshot, tiny_net, write_patches
 from tests.scenes import OPTIONS, Reader, write_scenes
 
 
@@ -91,6 +93,7 @@ def test_every_finding_has_an_id_that_a_review_takes(checked_scenes, copy_of):
     assert audit.outcome == "none-found"
 
 
+@pytest.mark.slow
 def test_a_guess_about_the_input_is_a_doubt(tmp_path):
     data = write_scenes(tmp_path)
     for file in data.glob("*/*.png"):
@@ -116,6 +119,13 @@ def test_default_preprocessing_is_named_in_the_headline(tmp_path, patches):
     assert result.verdict.endswith("was trained with ImageNet's mean and std.")
 
 
+def test_a_bare_checkpoint_says_nothing_of_its_preprocessing(tmp_path, patches):
+    torch.save(timm.create_model("resnet10t", num_classes=2).state_dict(), tmp_path / "w.pt")
+    options = {"size": 32, "max_per_class": 2, "out": tmp_path / "r.zarr"}
+    result = eclad.check("resnet10t", patches, weights=tmp_path / "w.pt", **options)
+    assert result.verdict.endswith("was trained with its architecture's mean and std.")
+
+
 def test_comparing_changes_neither_run(checked_scenes, copy_of, tmp_path):
     flaw, sticker = (copy_of(checked_scenes / f"{name}.zarr") for name in ("flaw", "sticker"))
     eclad.review(flaw, expected=[0, "artefact", "frame", "colour"])
@@ -124,6 +134,15 @@ def test_comparing_changes_neither_run(checked_scenes, copy_of, tmp_path):
     assert snapshot(flaw.path) | snapshot(sticker.path) == before
     carried = eclad.compare(flaw, sticker, fail_on="worse", carry_review=True, out=tmp_path / "out")
     assert carried.failed and eclad.read_audit(sticker).outcome == "shortcut"
+
+
+def test_a_class_that_the_later_run_lacks_is_not_cleared(extract, tmp_path):
+    data = write_patches(tmp_path / "data", 12, "abc")
+    old = extract(tiny_net(3), data)
+    shutil.rmtree(data / "c")
+    new = extract(tiny_net(2), data)
+    changes = eclad.compare(old, new, out=tmp_path / "out").changes
+    assert any(each["change"] == "inconclusive" and "lacks “c”" in each["text"] for each in changes)
 
 
 def coarse_regions(cells):
@@ -145,6 +164,7 @@ def test_a_segmenter_that_got_worse_never_passes(tmp_path):
         "old": things.regions,
         "coarse": coarse_regions,
         "dead": lambda x: things.regions(x + 1),
+        "swapped": lambda x: things.regions(x[:, [1, 0, 2]]),
     }
 
     def compared(name, **masks):
@@ -158,6 +178,8 @@ def test_a_segmenter_that_got_worse_never_passes(tmp_path):
 
     assert any("IoU of only" in each["text"] for each in compared("dead").changes)
     assert not compared("old", masks=tmp_path / "masks").failed
+    swapped = compared("swapped", masks=tmp_path / "masks")
+    assert swapped.failed and any("mostly disagree" in each["text"] for each in swapped.changes)
     for name in ("coarse", "dead"):
         result = compared(name, masks=tmp_path / "masks")
         assert result.failed and result.errors["change"].tolist() == ["worse"]

@@ -102,6 +102,7 @@ def test_a_wrong_call_names_the_function():
         eclad.extract(None, "data", "out.zarr")
 
 
+@pytest.mark.slow
 def test_results_are_opened_and_shown_without_torch(released):
     code = """
 import sys, eclad_rapids as eclad
@@ -125,6 +126,7 @@ def test_one_function_opens_every_kind_of_store(released):
         eclad.open_result(released / "images")
 
 
+@pytest.mark.slow
 def test_it_opens_a_study_too(tmp_path, caplog):
     text = STUDY.replace("[0, 1]", "[0]").replace('"five"', '"007"').replace("= 5", "= 0")
     result = eclad.run_study(

@@ -222,6 +222,7 @@ def test_a_list_that_the_items_contradict_is_not_used():
     assert labels_of(Listed(4, relabelled=range(4))) == {0: 1, 1: 0, 2: 1, 3: 0}
 
 
+@pytest.mark.slow
 def test_one_item_that_contradicts_the_list_still_gives_the_right_run(extract, caplog):
     dataset = Listed(relabelled=[37])
     run = extract(data=dataset)

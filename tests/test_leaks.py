@@ -1,14 +1,16 @@
 """What gets sent to others names no folder, no account and no training image."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
 from safetensors import safe_open
 
 import eclad_rapids as eclad
-from eclad_rapids._formatting import without_folders
+from eclad_rapids._formatting import without_folders, without_home
 from eclad_rapids.models.training_record import record_path
 from eclad_rapids.models.weights import WeightsFile, write_checkpoint
 from tests.helpers import MODEL_FILE, page_data, write_concepts, write_patches
@@ -27,6 +29,7 @@ def home(tmp_path, monkeypatch):
     ("text", "shown"),
     [
         ("Put /home/Jane Doe/parts/a.png back, or '/x/y.csv'.", "Put a.png back, or 'y.csv'."),
+        ("See '/home/o'brien/w.pt'.", "See 'w.pt'."),
         (r"C:\Users\jane\net.py:build", "net.py:build"),
         (
             "timm/resnet18 and/or 1 / 2, in crack/1.png",
@@ -38,6 +41,13 @@ def test_only_absolute_paths_are_cut(text, shown):
     assert without_folders(text) == shown
 
 
+def test_the_account_is_cut_whatever_it_is_called(monkeypatch):
+    monkeypatch.setenv("HOME", "/users/Doe, Jane")
+    assert without_folders("See /users/Doe, Jane/parts/a.png.") == "See a.png."
+    assert without_home("scratch/Doe, Jane/a.png", Path("/")) == "scratch/~/a.png"
+
+
+@pytest.mark.slow
 def test_no_page_names_a_folder_or_the_account(tmp_path, monkeypatch):
     monkeypatch.setenv("LOGNAME", "Jane Doe")
     root = tmp_path / "Jane Doe"
@@ -63,8 +73,8 @@ def test_no_page_names_a_folder_or_the_account(tmp_path, monkeypatch):
     pages.append(eclad.write_report(run, root / "lacking.html"))
     shutil.rmtree(data)
     pages.append(eclad.write_report(run, root / "moved.html"))
-    for page in pages:
-        assert "Jane" not in page.read_text() and tmp_path.name not in page.read_text(), page.name
+    for file in (*pages, root / "vs/comparison.json", weights, results[0].weights):
+        assert not re.search(f"Jane Doe|{tmp_path.name}".encode(), file.read_bytes()), file.name
 
 
 def test_names_that_lead_through_the_home_are_shortened_and_still_take_notes(home, extract):

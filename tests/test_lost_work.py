@@ -135,6 +135,7 @@ def test_a_refusal_never_lets_the_next_command_delete_the_run(three_blocks, unfi
     assert snapshot(unfinished) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bad", "options", "captures"),
     [

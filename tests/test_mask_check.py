@@ -24,6 +24,7 @@ def flaw_masks(tmp_path):
     return sorted((tmp_path / "masks" / "flawed").iterdir())
 
 
+@pytest.mark.slow
 def test_the_true_masks_pass_and_shuffled_or_central_ones_do_not(tmp_path, device_name):
     write_scenes(tmp_path)
     result = checked(tmp_path, device=device_name)
@@ -42,6 +43,7 @@ def test_the_true_masks_pass_and_shuffled_or_central_ones_do_not(tmp_path, devic
         assert figures["in_own_mask"] == pytest.approx(figures["in_other_masks"], abs=0.15)
 
 
+@pytest.mark.slow
 def test_evidence_inside_does_not_pass_an_answer_that_survives_without_it(tmp_path):
     write_scenes(tmp_path, "sticker")
     result = checked(tmp_path, "red or blue", margin=SIDE * 2)
@@ -50,6 +52,7 @@ def test_evidence_inside_does_not_pass_an_answer_that_survives_without_it(tmp_pa
     assert outcome == "shortcut" and figures["survive"] > 0.75
 
 
+@pytest.mark.slow
 def test_masks_that_are_all_alike_cannot_pass_but_do_not_accuse(tmp_path):
     write_scenes(tmp_path, central=True)
     result = checked(tmp_path)
@@ -58,6 +61,7 @@ def test_masks_that_are_all_alike_cannot_pass_but_do_not_accuse(tmp_path):
     assert [c["outcome"] for c in result.checks if c["kind"] == "artefact"] == ["note"]
 
 
+@pytest.mark.slow
 def test_a_frame_is_no_shortcut_if_the_masks_mark_what_lies_in_it(tmp_path):
     write_scenes(tmp_path, "tag", per_class=8)
     assert checked(tmp_path, "blue").outcome == "shortcut"
@@ -67,6 +71,7 @@ def test_a_frame_is_no_shortcut_if_the_masks_mark_what_lies_in_it(tmp_path):
     assert (found["frame"], found["artefact"]) == ("inconclusive", "note")
 
 
+@pytest.mark.slow
 def test_masks_for_some_images_are_enough_wherever_they_are_in_the_data(tmp_path):
     write_scenes(tmp_path, per_class=40)
     shutil.rmtree(tmp_path / "masks" / "sound")
@@ -90,6 +95,7 @@ def test_a_few_masks_or_those_of_a_featureless_class_are_no_shortcut(tmp_path, n
     assert checked(tmp_path, masks=tmp_path / "some").outcome == "doubt"
 
 
+@pytest.mark.slow
 def test_masks_beside_the_data_can_be_ignored(tmp_path):
     write_scenes(tmp_path, per_class=6)
     (tmp_path / "masks").rename(tmp_path / "ground_truth")
@@ -97,6 +103,7 @@ def test_masks_beside_the_data_can_be_ignored(tmp_path):
     assert checked(tmp_path, masks=None, ignore_masks=True).shortcuts is None
 
 
+@pytest.mark.slow
 def test_images_that_are_paired_again_are_not_counted_as_more_images(tmp_path):
     write_scenes(tmp_path, "sticker", per_class=10)
     result = checked(tmp_path, "red or blue", margin=SIDE * 2)

@@ -29,6 +29,7 @@ def released(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_every_result_shows_itself_with_names_as_text(released, checked_scenes, copy_of):
     run = eclad.open_run(released / "eclad.zarr")
     checked = eclad.review(copy_of(checked_scenes / "sticker.zarr"), name={0: NAME})

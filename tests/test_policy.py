@@ -1,12 +1,16 @@
 """`--policy`: the user's own limits, floors, expected causes and gate; and the figures for it."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
+from eclad_rapids.images.decoding import digest
+from eclad_rapids.models.training_record import TrainingRecord
+from eclad_rapids.models.weights import CARD_ATTRIBUTE, ModelCard
 from eclad_rapids.verdicts.policy import Policy
 from tests.helpers import Wrapped, eclad_json, model_inputs, tiny_net, write_patches
 from tests.scenes import OPTIONS, Reader, write_scenes
@@ -55,6 +59,39 @@ def test_floors_fail_the_gate_and_are_kept_until_another_policy_is_given(check):
     assert not check("fail_on = []").failed
 
 
+def test_accepting_one_missed_floor_accepts_no_other(check):
+    result = check("[floors.flawed]\nsensitivity = 0.9\naccuracy = 0.9")
+    eclad.review(result.run, expected="floor-sensitivity:flawed")
+    assert "mark floor-accuracy:flawed as expected" in result.failure
+
+
+@pytest.mark.parametrize("name", ["twin-splits", "outside-masks:flawed"])
+def test_a_named_test_that_was_not_made_fails(check, name):
+    assert "names a test that was not made" in check(f"fail_on = {name!r}").failure
+
+
+@pytest.mark.parametrize("known_by", ["split", "record"])
+def test_floors_leave_out_the_training_images(ordinary, tmp_path, known_by):
+    files = sorted(ordinary.glob("images/*/*.png"))
+    is_test = [file.stem.startswith("hidden") or file.stem.endswith("1") for file in files]
+    table = pd.DataFrame({"path": files, "label": [file.parent.name for file in files]})
+    model = Reader("red")
+    if known_by == "split":
+        table["split"] = np.where(is_test, "test", "train")
+    else:
+        seen = tuple(digest(file.read_bytes()) for file in table["path"][~np.array(is_test)])
+        setattr(model, CARD_ATTRIBUTE, ModelCard("reader", record=TrainingRecord(seen)))
+    table.to_csv(data := tmp_path / "list.csv", index=False)
+    (policy := tmp_path / "policy.toml").write_text("[floors]\naccuracy = 0.8\nauc = 1")
+    result = eclad.check(model, data, policy=policy, out=tmp_path / "run.zarr", **OPTIONS)
+    missed = {each["id"]: each["figures"].get("value") for each in result.checks}
+    assert result.run.accuracy == 0.875 and missed["floor-accuracy"] == pytest.approx(7 / 17)
+    odds = result.run.read("class_odds")[is_test, 0]
+    expected = roc_auc_score(table["label"][is_test] == "flawed", odds)
+    assert missed["floor-auc:flawed"] == pytest.approx(expected)
+
+
+@pytest.mark.slow
 def test_limits_and_expected_causes_decide_the_verdict(check):
     strict = "[limits]\nat_edge = 0.01"
     result = check(f'fail_on = "doubt"\n{strict}')

@@ -77,6 +77,7 @@ def test_masks_line_up_with_the_upright_image(extract, wide, how):
     assert eclad.validate(run, device="cpu").jaccard.loc[1, top] > 0.7
 
 
+@pytest.mark.slow
 def test_options_a_transform_and_a_dataset_agree(extract, patches):
     cropped, transformed = extract(crop=0.8), extract(size=None, transform=CROPPING)
     assert_same_result(transformed, cropped)

@@ -19,13 +19,13 @@ from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.experiments.intervals import difference_interval, share_interval
 from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.models import heads
-from eclad_rapids.models.weights import fingerprint
+from eclad_rapids.models.weights import WeightsFile, fingerprint
 from eclad_rapids.repairs import fine_tuning
 from eclad_rapids.repairs.causes import choose_causes
 from eclad_rapids.repairs.outcome import FreshCheck, conclude
 from eclad_rapids.verdicts.policy import Policy
 from tests import scenes
-from tests.helpers import eclad_cli, eclad_json, snapshot, tiny_net, write_patches
+from tests.helpers import MODEL_FILE, eclad_cli, eclad_json, snapshot, tiny_net, write_patches
 from tests.scenes import CUES, OPTIONS, Learner
 from tests.simulated_gpu import REAL_AND_SIMULATED
 
@@ -139,6 +139,7 @@ def test_it_says_so_if_the_reliance_is_only_weaker(repair, monkeypatch):
     assert "“sound”" in result.verdict
 
 
+@pytest.mark.slow
 def test_a_model_with_nothing_else_to_go_on_exits_with_one(checked_scenes, tmp_path):
     flags = ["--model", f"{scenes.__file__}:reads_blue", "--steps", 5, "--device", "cpu", "--json"]
     out, flags = tmp_path / "fixed.safetensors", [*flags, "--train", checked_scenes / "images"]
@@ -159,6 +160,7 @@ def test_a_model_with_nothing_else_to_go_on_exits_with_one(checked_scenes, tmp_p
     assert result.stderr.count("At a rate of") == 3  # It has tried harder before it says so.
 
 
+@pytest.mark.slow
 def test_the_fresh_check_finds_the_shortcut_that_takes_over(tmp_path, monkeypatch):
     monkeypatch.setitem(CUES, "both", lambda *args: (CUES["tag"](*args), CUES["cast"](*args)))
     data, model = write_scenes(tmp_path, "both", 60), Learner("blue", ["cast"])
@@ -180,6 +182,7 @@ def test_the_fresh_check_finds_the_shortcut_that_takes_over(tmp_path, monkeypatc
     assert not list(tmp_path.glob("*unproven*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cue", "aspect"),
     [
@@ -197,6 +200,7 @@ def test_an_aspect_of_the_whole_image_is_removed(tmp_path, cue, aspect):
     assert result.reliance["before"].min() > 0.8
 
 
+@pytest.mark.slow
 def test_removing_what_is_not_used_is_called_so_and_harm_is_noticed(tmp_path, monkeypatch):
     data, model = write_scenes(tmp_path, None, 100), Learner("red", ["blue"])
     run = eclad.extract(model, data, method="evidence", out=tmp_path / "run.zarr", **OPTIONS)
@@ -212,6 +216,7 @@ def test_removing_what_is_not_used_is_called_so_and_harm_is_noticed(tmp_path, mo
     assert eclad.repair(run, out=tmp_path / "b.pt", **options).outcome == "harmed"
 
 
+@pytest.mark.slow
 def test_a_class_that_had_only_its_tag_is_not_given_up_in_silence(tmp_path, monkeypatch):
     monkeypatch.setitem(scenes.READERS, "green", (scenes._spot(1), 0.008))
     data = write_scenes(tmp_path, "tag", 60)
@@ -295,11 +300,13 @@ def test_an_aspect_is_never_taken_for_the_first_class(extract, tmp_path):
     assert choose_causes(run._stored, "lighting:b", flagged=False)[0].cued_class == 1
 
 
+@pytest.mark.slow
 def test_too_few_images_prove_nothing(repair, tmp_path):
     result = repair(remove=0, test=write_scenes(tmp_path / "few", "tag", 3))
     assert (result.outcome, result.failed) == ("inconclusive", True)
 
 
+@pytest.mark.slow
 def test_other_images_can_be_trained_and_tested_on(repair, tmp_path, caplog):
     train, test = (write_scenes(tmp_path / n, "tag", 30, seed=s) for s, n in enumerate("ab", 1))
     shutil.copy(train / "sound" / "000.png", test / "sound" / "copy.png")
@@ -314,6 +321,7 @@ def test_other_images_can_be_trained_and_tested_on(repair, tmp_path, caplog):
         repair(remove=0, test=test, overwrite=True)
 
 
+@pytest.mark.slow
 def test_no_twin_or_group_of_a_tested_image_is_trained_on(tmp_path, without_training):
     data = write_scenes(tmp_path, "tag", 20)
     for file in sorted(data.glob("*/*.png")):
@@ -341,6 +349,36 @@ def test_a_manifests_splits_are_obeyed(tmp_path, without_training):
     assert result.reliance["images"].tolist() == [6, 6]
 
 
+def test_copies_of_the_runs_test_images_are_not_trained_on(tmp_path, without_training):
+    test = write_scenes(tmp_path, "tag", 6, into="test")
+    train = write_scenes(tmp_path / "other", "tag", 6, seed=1)
+    for file in test.glob("*/*.png"):
+        shutil.copy(file, train / file.parent.name / f"copy{file.name}")
+    run = eclad.extract(Learner(), test, out=tmp_path / "run.zarr", **OPTIONS)
+    eclad.repair(run, remove="frame", model=Learner(), train=train, out=tmp_path / "a.pt", **QUICK)
+    assert without_training and not any("copy" in name for name in without_training)
+
+
+def test_what_train_has_held_out_stays_held_out(tmp_path, patches):
+    weights, here = tmp_path / "w.safetensors", {"device": "cpu", "workers": 0}
+    eclad.train(MODEL_FILE, patches, out=weights, size=32, epochs=1, device="cpu", seed=3)
+    run = eclad.extract(MODEL_FILE, patches, weights=weights, out=tmp_path / "r.zarr", **here)
+    new = eclad.repair(
+        run, remove="frame", model=MODEL_FILE, steps=1, out=tmp_path / "a.pt", **here
+    )
+    record = WeightsFile.read(new.weights).record
+    assert record.repaired_on and set(record.repaired_on) < set(record.trained_on)
+
+
+@pytest.mark.slow
+def test_delivered_weights_stay_if_a_stricter_proof_fails(repair, tmp_path):
+    delivered = repair(remove=0).weights
+    content = delivered.read_bytes()
+    (policy := tmp_path / "policy.toml").write_text("[limits]\nmin_units = 99\nfirst_pairs = 99")
+    again = repair(remove=0, policy=policy)
+    assert again.failed and again.weights != delivered and delivered.read_bytes() == content
+
+
 def test_it_reads_only_as_many_images_as_it_can_use(repair, without_training, monkeypatch):
     monkeypatch.setattr("eclad_rapids.repairs.division._MAX_HELD_OUT", 10)
     sizes, read_many = [], ImageFiles.read_many
@@ -352,6 +390,7 @@ def test_it_reads_only_as_many_images_as_it_can_use(repair, without_training, mo
     assert max(sizes) < 140
 
 
+@pytest.mark.slow
 def test_an_interrupted_repair_goes_on_and_other_files_stay(repair, tagged, tmp_path, monkeypatch):
     def interrupt(*_arguments):
         raise KeyboardInterrupt
@@ -413,6 +452,7 @@ def test_a_round_that_does_no_better_is_undone(repair, monkeypatch):
     assert weights["head.bias"].tolist() == pytest.approx([0.0015 + 0.005] * 2)
 
 
+@pytest.mark.slow
 def test_a_shortage_of_memory_changes_no_step(repair, tmp_path, monkeypatch):
     expected = load_file(repair(remove=0, steps=3, out=tmp_path / "a.safetensors").weights)
     run_for_logits = heads.run_for_logits
@@ -426,6 +466,7 @@ def test_a_shortage_of_memory_changes_no_step(repair, tmp_path, monkeypatch):
     torch.testing.assert_close(load_file(repair(remove=0, steps=3).weights), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", REAL_AND_SIMULATED)
 def test_a_gpu_gives_the_cpus_repair(repair, repaired, where):
     result = repair(flagged=True, device=where)

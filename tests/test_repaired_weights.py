@@ -106,6 +106,7 @@ def test_a_hugging_face_folder_takes_the_file_in_place_of_its_own(tmp_path, extr
         assert fingerprint(ViTForImageClassification.from_pretrained(folder)) == expected
 
 
+@pytest.mark.slow
 def test_a_file_from_train_still_describes_itself(tmp_path, patches):
     weights, out = tmp_path / "old.safetensors", tmp_path / "new.safetensors"
     eclad.train("resnet10t", patches, out=weights, from_scratch=True, size=SIZE, epochs=1)
@@ -120,6 +121,7 @@ def test_a_file_from_train_still_describes_itself(tmp_path, patches):
     assert len(cards[1].repairs) == 2
 
 
+@pytest.mark.slow
 def test_a_module_with_one_sigmoid_is_repaired_on_a_datasets_tensors(tmp_path, extract):
     images = torch.rand(24, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0))
     data = TensorDataset(images, torch.arange(24) % 2)

@@ -89,6 +89,7 @@ def test_the_store_alone_has_pictures_of_errors(extract):
     assert set(run.find(wrong=True, limit=24)["name"]) < shown and len(shown) < 120
 
 
+@pytest.mark.slow
 def test_cases_favour_errors_and_an_option_gives_more(extract, tmp_path):
     data = write_patches(tmp_path / "many", 60)
     for index in range(10):
@@ -100,6 +101,7 @@ def test_cases_favour_errors_and_an_option_gives_more(extract, tmp_path):
     assert [case["name"] for case in many] == run.find()["name"].tolist()
 
 
+@pytest.mark.slow
 def test_large_pictures_shrink_until_the_page_fits(extract, own_patches, monkeypatch):
     rng = np.random.default_rng(0)
     for path in own_patches.rglob("*.png"):
@@ -114,6 +116,7 @@ def test_large_pictures_shrink_until_the_page_fits(extract, own_patches, monkeyp
         assert width / height == pytest.approx(2, abs=0.03)
 
 
+@pytest.mark.slow
 def test_every_class_has_examples_of_its_own(extract, tmp_path):
     data = write_patches(tmp_path / "many", 5, [f"class {k}" for k in range(40)])
     content = page_data(eclad.write_report(extract(tiny_net(40), data, n_concepts=2), cases=0))

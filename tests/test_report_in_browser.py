@@ -74,6 +74,7 @@ def test_it_shows_the_verdict_then_concepts_by_class_then_cases(red_run, open_pa
     assert page.inner_text("#accuracy") == "100%" and "bilinear" in page.inner_text("#settings")
 
 
+@pytest.mark.slow
 def test_the_filters_give_what_find_gives(mixed, open_page):
     page, top = open_page(eclad.write_report(mixed)), red_patch(mixed)
     assert "30 of 30 images, among them 4 of 4 wrong" in page.inner_text("#census")
@@ -268,6 +269,7 @@ def test_an_older_tab_cancels_nothing(red_run, copy_of, open_page):
     assert "2 changes" in new.inner_text("#pending")
 
 
+@pytest.mark.slow
 def test_a_saved_review_opens_only_in_its_own_runs_page(red_run, mixed, open_page, tmp_path):
     report = eclad.write_report(red_run, tmp_path / "page.html")
     page = open_page(report)
@@ -325,6 +327,7 @@ def test_class_names_stay_text_and_warnings_come_first(extract, open_page, tmp_p
     assert "below chance" in page.locator("#verdict").get_by_role("alert").inner_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_classes", [30, pytest.param(1000, marks=pytest.mark.slow)])
 def test_a_search_shows_a_class_with_its_own_examples(n_classes, open_page, tmp_path):
     report = eclad.write_report(colour_run(tmp_path, 3 * n_classes, n_classes))

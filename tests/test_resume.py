@@ -65,6 +65,7 @@ def test_a_killed_run_resumes(three_blocks, tmp_path, task, call, fault, more, l
     assert_identical(out, whole)
 
 
+@pytest.mark.slow
 def test_a_full_disk_during_minibatches(three_blocks, tmp_path):
     whole, out = tmp_path / "whole.zarr", tmp_path / "run.zarr"
     counted_run(command(three_blocks, whole, "--clusterer", "minibatch"))
@@ -77,6 +78,7 @@ def test_a_full_disk_during_minibatches(three_blocks, tmp_path):
         np.testing.assert_allclose(*(eclad.open_run(p).read(name) for p in (out, whole)), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_interrupted_overwrite_keeps_the_old_run_and_resumes(three_blocks, tmp_path):
     out = tmp_path / "run.zarr"
     counted_run(command(three_blocks, out))

@@ -42,7 +42,7 @@ def is_red(run, data):
     return np.stack([Image.open(data / name) for name in run.images["name"]])[..., 0] == 230
 
 
-@pytest.fixture(scope="module", params=OPTIONS)
+@pytest.fixture(scope="module", params=["ace", pytest.param("conceptshap", marks=pytest.mark.slow)])
 def run(request, data, tmp_path_factory):
     out, options = tmp_path_factory.mktemp("runs") / "run.zarr", OPTIONS[request.param]
     return eclad.extract(
@@ -66,6 +66,7 @@ def test_the_planted_feature_comes_first(run, data):
         assert on_red > 0 >= on_blue
 
 
+@pytest.mark.slow
 def test_validation_the_report_and_explain(run, data, tmp_path, open_page):
     for name, mask in zip(run.images["name"], is_red(run, data), strict=True):
         (tmp_path / "masks" / name).parent.mkdir(parents=True, exist_ok=True)

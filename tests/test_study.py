@@ -51,6 +51,7 @@ def test_a_grid_trains_each_model_once_and_resumes(tmp_path, open_page):
     )
 
 
+@pytest.mark.slow
 def test_a_failed_cell_is_recorded_and_the_rest_go_on(tmp_path, open_page):
     study, out = write_study(tmp_path, STUDY.replace('"2"]', '"<b>9"]')), tmp_path / "out"
     assert eclad_cli("study", study, "--out", out, "--device", "cpu").exit_code == 3

@@ -136,6 +136,7 @@ def test_what_is_found_is_compared_with_masks(extract, root, tmp_path, task, mar
     assert (result.concepts["stability"] > 0.9).all()
 
 
+@pytest.mark.slow
 def test_every_command_uses_the_tasks_own_words(checked, root, tmp_path, copy_of, open_page):
     run = copy_of(checked.run.path)
     model = Squares(TASKS[run.task][0])
@@ -225,6 +226,7 @@ def test_a_found_table_is_a_manifest_again(extract, tmp_path, task):
     pd.testing.assert_frame_equal(again.performance.sort_index(), run.performance.sort_index())
 
 
+@pytest.mark.slow
 def test_what_does_not_apply_is_refused_by_name(extract, root, tmp_path):
     for task, options, message in [
         ("detection", {"method": "ace"}, "--method ace .* does not apply to --task detection"),

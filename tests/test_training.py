@@ -6,10 +6,12 @@ from PIL import Image
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.images.decoding import digest
+from eclad_rapids.images.manifests import find_files
 from eclad_rapids.models.weights import WeightsFile, fingerprint
 from eclad_rapids.options.studies import TrainOptions
 from eclad_rapids.store.locks import reserved
 from eclad_rapids.training.recipes import OneCycle
+from eclad_rapids.training.split import by_split
 from tests.helpers import MODEL_FILE, eclad_json, tiny_net, write_patches
 
 
@@ -73,6 +75,38 @@ def test_only_a_manifests_training_split_is_trained_on(tmp_path, own_patches, ti
     table.assign(split=[0, 1] * 6).to_csv(data, index=False)
     with pytest.raises(InputError, match="none of those is for training"):
         eclad.train(MODEL_FILE, data, overwrite=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("title", "values", "n_training"),
+    [
+        ("Usage", ("Training", "PublicTest"), 6),
+        ("subset", ("train", "held-out"), 6),
+        ("origin", ("TRAIN", "TEST_A"), 6),
+        ("split", ("train_2", "non-train"), 6),
+        ("split", ("train", "train_eval"), 6),
+        ("vehicle", ("train", "bus"), 12),
+        ("is_valid", ("False", "True"), None),
+        ("test", (0, 1), None),
+    ],
+)
+def test_splits_are_known_by_other_names_or_refused(tmp_path, patches, title, values, n_training):
+    names = sorted(patches.glob("*/*.png"))
+    table = pd.DataFrame({"path": names, "label": [name.parent.name for name in names]})
+    table.assign(**{title: values * 6}).to_csv(data := tmp_path / "list.csv", index=False)
+    if n_training is None:
+        with pytest.raises(InputError, match="not for training"):
+            by_split(find_files(data, None))
+    else:
+        assert by_split(find_files(data, None))[0].tolist() == [*range(0, 12, 12 // n_training)]
+
+
+def test_folders_of_splits_inside_the_classes_are_refused(own_patches):
+    for number, file in enumerate(sorted(own_patches.glob("*/*.png"))):
+        (folder := file.parent / ("train", "test")[number % 2]).mkdir(exist_ok=True)
+        file.rename(folder / file.name)
+    with pytest.raises(InputError, match="lie in the folders"):
+        by_split(find_files(own_patches, None))
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,7 @@ def test_images_are_never_taken_for_their_own_masks(run):
         eclad.validate(run)
 
 
+@pytest.mark.slow
 def test_a_synthetic_set_needs_no_flags_and_goes_into_the_store_and_report(
     extract, tmp_path, open_page
 ):

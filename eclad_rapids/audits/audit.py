@@ -20,6 +20,7 @@ from eclad_rapids.audits.request import (
     Details,
     mask_options,
     policy_for,
+    replaced_audit,
     request_of,
     standard_of,
     with_options_of,
@@ -97,16 +98,17 @@ def complete_audit(
 ) -> Audit:
     """Audit a run. With `reuse`, keep its audit if that was made with the same options.
 
-    Options that are not given are those of the run's last audit, or else of a `predecessor`.
+    Options that are not given are those of the run's last audit, or else of a `predecessor`, or
+    else of the run that this one has replaced.
     """
     path = reopen_run(options.run).path
     with sole_writer(path.resolve()), ExitStack() as stack:
         run, store = StoredRun.open(path), Store.open_finished(path, writable=True)
         earlier = run.attributes.get(SECTION) or {}
-        last = earlier or predecessor or {}
+        last = earlier or predecessor or replaced_audit(run, options)
         policy = policy_for(last, options.policy)
         policy.require_fit(run)
-        options = with_options_of(last, options, usual_per_class(run))
+        options = with_options_of(last, options, run)
         if reuse and not options.seeds:  # Its own default must not cost the run its stability.
             options = replace(options, seeds=earlier.get("seeds", 0))
         setup = _setup(run, options, policy.limits)

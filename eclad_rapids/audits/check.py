@@ -14,9 +14,7 @@ from eclad_rapids.options.checks import CHECK_SUFFIX, AuditOptions, CheckOptions
 from eclad_rapids.options.extraction import RunOptions
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.output import store_path
-from eclad_rapids.store.group import read_attributes
 from eclad_rapids.verdicts.policy import Policy
-from eclad_rapids.verdicts.stored import SECTION
 
 
 @takes_options(CheckOptions)
@@ -49,19 +47,12 @@ def check(options: CheckOptions) -> Audit:
     if options.policy is not None:
         Policy.read(Path(options.policy))
     out = store_path(options.out, options.data, CHECK_SUFFIX)
-    replaced = read_attributes(out) or {}
     extracting = RunOptions(**_arguments_for(RunOptions, options, out=out))
     with extraction(extracting, for_audit=True) as (run, inputs, pool):
         # `max_per_class` has already limited the run, and the audit draws from all of that.
         arguments = _arguments_for(AuditOptions, options, run=run, max_per_class=None)
-        root = run.attributes["data"]["root"]
-        is_same_data = root is not None and replaced.get("data", {}).get("root") == root
-        return complete_audit(
-            AuditOptions(**arguments),
-            Opened(inputs, pool),
-            reuse=not options.overwrite,
-            predecessor=replaced.get(SECTION) if is_same_data else None,
-        )
+        opened = Opened(inputs, pool)
+        return complete_audit(AuditOptions(**arguments), opened, reuse=not options.overwrite)
 
 
 def _arguments_for(options_class: Any, options: CheckOptions, **changed: Any) -> dict[str, Any]:

@@ -23,9 +23,10 @@ def check_data(session: AuditSession, record: TrainingRecord) -> Measured:
         groups, are_too_alike, brightness = _scan(session)
     figures, examples = session.on_worker(leakage.twin_figures, groups)
     trained_on = None if record.trained_on is None else tuple(record.digests)
+    is_seen = leakage.seen_in_training(run, groups, trained_on)
     details = {
         "twins": figures | {"are_too_alike": are_too_alike},
-        "training": session.on_worker(leakage.training_figures, groups, trained_on),
+        "training": None if is_seen is None else leakage.training_figures(run, is_seen),
         "predictors": session.workers.call(cross_validate_predictors, groups, brightness),
     }
     pictures = [
@@ -34,6 +35,8 @@ def check_data(session: AuditSession, record: TrainingRecord) -> Measured:
         for position in positions
     ]
     arrays: Arrays = {"twin_group": (groups, ("run_image",))}
+    if is_seen is not None:
+        arrays["seen_in_training"] = (is_seen, ("run_image",))
     return Measured(details, arrays, pictures)
 
 

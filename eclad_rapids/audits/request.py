@@ -6,24 +6,41 @@ from pathlib import Path
 from typing import Any
 
 from eclad_rapids._progress import log
+from eclad_rapids.audits.session import usual_per_class
 from eclad_rapids.checks.registry import CHECKS
 from eclad_rapids.errors import InputError
-from eclad_rapids.experiments.expected_region import ExpectedRegion, asks_for_masks
+from eclad_rapids.experiments.expected_region import ExpectedRegion, asks_for_masks, expected_region
 from eclad_rapids.experiments.worker import Setup
 from eclad_rapids.options.checks import AuditOptions
 from eclad_rapids.options.declaration import flag, is_given
 from eclad_rapids.runs.review import as_list
+from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.store.group import REPLACED_AUDIT
 from eclad_rapids.verdicts.policy import Policy
 
 Details = Mapping[str, Any]
 """The attribute `audit` of a store, which is empty if there is none."""
 
 
-def with_options_of(earlier: Details, options: AuditOptions, usual_per_class: int) -> AuditOptions:
+def replaced_audit(run: StoredRun, options: AuditOptions) -> Details:
+    """Return the options with which the run that was overwritten by this one had been audited."""
+    earlier = run.attributes.get(REPLACED_AUDIT, {})
+    if earlier.get("masks") is None or earlier["root"] == run.attributes["data"]["root"]:
+        return earlier
+    # The old masks could fit other images by their names, and would then mark the wrong things.
+    if not (options.ignore_masks or expected_region(run, options, usual_per_class(run))):
+        raise InputError(
+            f"The run that this one has replaced was of other images, and had the masks in "
+            f"{earlier['masks']}. Give these images' masks with --masks, or add --ignore-masks."
+        )
+    return earlier | {"masks": None}
+
+
+def with_options_of(earlier: Details, options: AuditOptions, run: StoredRun) -> AuditOptions:
     """Fill in an earlier audit's options, so that a later one is never weaker by accident."""
     request = earlier.get("request", {})
     kept = {"group": earlier.get("group"), **masks_of_audit(earlier, options)}
-    if (request.get("max_per_class") or 0) > usual_per_class:
+    if (request.get("max_per_class") or 0) > usual_per_class(run):
         kept["max_per_class"] = request["max_per_class"]
     kept = {name: v for name, v in kept.items() if v is not None and not is_given(options, name)}
     for name in sorted(kept.keys() & {"masks", "group", "max_per_class"}):

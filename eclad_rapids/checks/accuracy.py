@@ -102,5 +102,5 @@ def _training_sentence(training: dict[str, Any] | None, splits: pd.Index) -> str
 
 
 CHECK = Check(
-    kind="performance", revision=1, judge=_judge, other_kinds=("accuracy", "training", "cautions")
+    kind="performance", revision=2, judge=_judge, other_kinds=("accuracy", "training", "cautions")
 )

@@ -96,20 +96,24 @@ def _shared_between_splits(images: pd.DataFrame) -> list[dict[str, Any]] | None:
     )
 
 
-def training_figures(
+def seen_in_training(
     run: StoredRun, groups: np.ndarray, trained_on: tuple[int, ...] | None
-) -> dict[str, Any] | None:
-    """Count the images that the model was trained on, or return None if nothing records them.
+) -> np.ndarray | None:
+    """Flag the images that the model was trained on, and their twins, if anything records them.
 
     `trained_on` holds digests of files, so the items of a Dataset cannot be looked up in it.
     """
     if trained_on is None or run.image_root is None or not run.plan.task.has_accuracy:
         return None
     is_listed = np.isin(run.store.read("image_digest"), np.array(trained_on, np.uint64))
-    is_new = ~np.isin(groups, groups[is_listed])
-    is_correct = ~run.is_wrong()
+    return np.isin(groups, groups[is_listed])
+
+
+def training_figures(run: StoredRun, is_seen: np.ndarray) -> dict[str, Any]:
+    """Count the images that training has seen, and give the accuracy on the others."""
+    is_correct = ~run.is_wrong()[~is_seen]
     return {
-        "seen": int((~is_new).sum()),
-        "new": int(is_new.sum()),
-        "accuracy_on_new": float(is_correct[is_new].mean()) if is_new.any() else None,
+        "seen": int(is_seen.sum()),
+        "new": len(is_correct),
+        "accuracy_on_new": float(is_correct.mean()) if len(is_correct) else None,
     }

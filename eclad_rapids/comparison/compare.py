@@ -17,7 +17,7 @@ from eclad_rapids.comparison.errors import error_changes
 from eclad_rapids.comparison.findings import finding_changes
 from eclad_rapids.comparison.overlap import measure_overlap, shared_images
 from eclad_rapids.comparison.predictions import accuracy_changes, changed_images, shared_predictions
-from eclad_rapids.comparison.results import DOCUMENT, Comparison
+from eclad_rapids.comparison.results import DOCUMENT, PAGE, Comparison
 from eclad_rapids.comparison.review_transfer import carry_review
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.options.repairs import CompareOptions
@@ -100,7 +100,9 @@ def compare(options: CompareOptions) -> Comparison:
         log.warning("%s", warning)
     write_comparison_page(result)
     with replacing(folder / DOCUMENT) as partial:
-        partial.write_text(json.dumps(result._document(), indent=2, allow_nan=False))
+        # The folder gets sent on, and paths name users.
+        files = {"run_a": first.path.name, "run_b": second.path.name, "report": PAGE}
+        partial.write_text(json.dumps(result._document() | files, indent=2, allow_nan=False))
     return result
 
 

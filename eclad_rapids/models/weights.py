@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +44,8 @@ def card_metadata(card: ModelCard) -> dict[str, str]:
     metadata = {_REPAIRS_KEY: json.dumps(card.repairs)} if card.repairs else {}
     if card.preprocessing is not None and card.class_names is not None:
         kept = ("name", "preprocessing", "class_names")
+        if card.name.rpartition(":")[0].endswith(".py") or Path(card.name).is_absolute():
+            card = replace(card, name=Path(card.name).name)  # Paths name users.
         metadata[_CARD_KEY] = json.dumps({k: v for k, v in asdict(card).items() if k in kept})
     return metadata
 

@@ -136,13 +136,17 @@ def open_inputs(
 def _assumed_preprocessing(
     module: nn.Module, card: ModelCard, images: ImageSource, options: DataOptions
 ) -> str | None:
-    """Name the defaults that stood in for what a model of the user's own code does not say."""
-    is_described = card.preprocessing or architecture_of(module) or hugging_face.is_model(module)
+    """Name the defaults that stood in for what the user's own model or weights do not say."""
+    is_from_library = bool(card.preprocessing or architecture_of(module))
+    is_trained_here = card.preprocessing and card.class_names
+    is_pretrained = is_from_library and card.weights is None
+    is_described = is_trained_here or is_pretrained or hugging_face.is_model(module)
     if is_described or images.preprocessing.transform or is_torchvision_detector(module):
         return None
     size = " × ".join(map(str, images.preprocessing.size))
     parts = [] if options.size is not None else [f"a size of {size}"]
-    parts += [] if options.sets_colours else ["ImageNet's mean and std"]
+    if not options.sets_colours:
+        parts.append(f"{'its architecture' if is_from_library else 'ImageNet'}'s mean and std")
     return " and ".join(parts) or None
 
 

@@ -18,10 +18,12 @@ from eclad_rapids.images.datasets import open_dataset
 from eclad_rapids.images.manifests import find_files
 from eclad_rapids.images.preprocessing import FROM_DATASET
 from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.images.splits import is_training_folder, is_training_split
+from eclad_rapids.images.splits import in_training_split, is_test_folder, is_training_folder
 from eclad_rapids.images.transforms import Transform
 from eclad_rapids.models.tasks import MULTILABEL
+from eclad_rapids.models.training_record import TrainingRecord
 from eclad_rapids.options.repairs import RepairOptions
+from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.label_tables import labelled_groups, with_labels_of_run
 from eclad_rapids.pipeline.original_inputs import transform_of_run
 from eclad_rapids.pipeline.plan import Plan
@@ -74,7 +76,7 @@ def labelled_images(
 
 def divide_images(
     run: StoredRun,
-    own: ImageSource,
+    old: Inputs,
     cued: Sequence[int],
     options: RepairOptions,
     limit: int,
@@ -82,9 +84,9 @@ def divide_images(
 ) -> Division:
     """Choose up to about `limit` images to train on, and those for the proof. Read each once.
 
-    `own` has the run's images, and `cued` the classes that the causes are signs of.
+    `old` has the run's model and images, and `cued` the classes that the causes are signs of.
     """
-    source = own
+    source = old.images
     if options.train is not None:
         source = labelled_images(
             options.train, "--train", run.plan, options.transform, options.pattern
@@ -101,16 +103,34 @@ def divide_images(
         log.info("Training on the manifest's training split, and testing on its other splits")
         sides.append((source, others))
     train, *given = with_units(sides, _group_column(run, sides, options), device)
+    is_test = np.isin(train.digests, _test_digests(run, old.card.record, options))
+    is_test = np.isin(train.units, train.units[is_test])
+    if is_test.all():  # The user has named these very images for training.
+        is_test[:] = False
+    if is_test.any():
+        log.info("%d of the run's test images, or their twins, are not trained on", is_test.sum())
     if given:
-        division = Division(without_twins_of(given[0], train), given[0])
+        division = Division(without_twins_of(given[0], train.only(~is_test)), given[0])
     else:
         n_held = max(_MAX_HELD_OUT, _MAX_HELD_OUT_PER_CLASS * run.plan.n_classes)
         share = min(_HELD_OUT, n_held / len(candidates))
         strata = np.unique(source.classes[candidates], return_inverse=True)[1]
-        rows = split_images(strata, train.units, share, options.seed)
-        division = Division(*(train.only(each.numpy()) for each in rows))
+        is_test[split_images(strata, train.units, share, options.seed)[1].numpy()] = True
+        division = Division(train.only(~is_test), train.only(is_test))
     _require_all_classes(run.plan, cued, division)
     return division
+
+
+def _test_digests(run: StoredRun, record: TrainingRecord, options: RepairOptions) -> np.ndarray:
+    """Return the digests of those of a run's images that are known not to be for training."""
+    digests = run.store.read("image_digest")
+    if (splits := run.splits()) is not None:
+        return digests[~in_training_split(splits)]
+    if run.image_root is not None and is_test_folder(run.image_root):
+        return digests
+    if options.train is None and record.trained_on is not None:  # `train` has held these out.
+        return np.setdiff1d(digests, np.array(record.digests, np.uint64))
+    return digests[:0]
 
 
 def require_training_images(run: StoredRun, known: Sequence[int], remedy: str) -> None:
@@ -118,7 +138,7 @@ def require_training_images(run: StoredRun, known: Sequence[int], remedy: str) -
 
     A run is usually made on test images. `known` has the digests of the model's training images.
     """
-    is_listed = (splits := run.splits()) is not None and any(map(is_training_split, set(splits)))
+    is_listed = (splits := run.splits()) is not None and in_training_split(splits).any()
     is_named = splits is None and run.image_root is not None and is_training_folder(run.image_root)
     is_seen = np.isin(run.store.read("image_digest"), np.array(known, np.uint64)).mean() > 0.5
     if not (is_listed or is_named or is_seen):

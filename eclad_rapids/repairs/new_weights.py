@@ -106,7 +106,7 @@ class NewWeights:
         )
         if record["outcome"] is not None:
             self._tell_fresh_check()
-        if self.path != before:
+        if self.path != before == self._unproven:  # What has once been delivered stays.
             before.unlink()
             record_path(before).unlink(missing_ok=True)
 

@@ -98,7 +98,7 @@ def _repair(
     plan, seed, copy_of_old = run.plan, options.seed, partial(copy.deepcopy, old.module)
     with closing(open_device(choose_device(options.device), plan.settings.precision)) as device:
         cued = [cause.cued_class for cause in causes]
-        division = divide_images(run, old.images, cued, options, most_images(options), device)
+        division = divide_images(run, old, cued, options, most_images(options), device)
         train, test = (_with_masks(run, causes, old, part, device) for part in division)
         edits = edits_for(plan, causes, [train], device, seed)
         causes, edits, remarks = without_side_effects(plan, causes, edits, copy_of_old, device)

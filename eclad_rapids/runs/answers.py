@@ -95,17 +95,20 @@ class Answers:
             return self._store.read("confidence")
         return np.full(self._plan.n_images, np.nan)
 
-    def aucs(self) -> np.ndarray:
-        """Return each class's AUC against the rest. An older run has NaN, as it kept no odds."""
-        if "class_auc" in self._store:
-            return self._store.read("class_auc")
-        return np.full(self._plan.n_classes, np.nan)
+    def aucs(self, counts: np.ndarray) -> np.ndarray:
+        """Return each class's AUC against the rest, among the images that `counts` flags.
 
-    def measure_aucs(self) -> np.ndarray:
+        An older run has NaN, as it kept no odds.
+        """
+        if "class_auc" not in self._store:
+            return np.full(self._plan.n_classes, np.nan)
+        return self._store.read("class_auc") if counts.all() else self.measure_aucs(counts)
+
+    def measure_aucs(self, counts: np.ndarray | bool = True) -> np.ndarray:
         """Rank each class's images among the others, or among a bounded sample of very many."""
-        plan, classes = self._plan, self.classes()
+        plan, classes = self._plan, np.where(counts, self.classes(), -1)
         rng = random_generator(plan.settings.seed, Stream.AUC_IMAGES)
-        is_drawn = rng.permutation(plan.n_images) < _ODDS_AT_ONCE // plan.n_classes
+        is_drawn = (rng.permutation(plan.n_images) < _ODDS_AT_ONCE // plan.n_classes) & counts
         own, drawn = [], []
         for rows in map(plan.rows, range(plan.n_blocks)):
             odds = self._store.read("class_odds", rows)
@@ -191,8 +194,8 @@ class SeveralAnswers(Answers):
     def is_wrong(self) -> np.ndarray:
         return self.errors().sum(axis=1) > 0
 
-    def aucs(self) -> np.ndarray:
-        pairs = zip(self._is_member.T, self.odds.T, strict=True)
+    def aucs(self, counts: np.ndarray) -> np.ndarray:
+        pairs = zip(self._is_member[counts].T, self.odds[counts].T, strict=True)
         return np.array([_auc(odds[has_it], odds[~has_it]) for has_it, odds in pairs])
 
     def mistaken_classes(self) -> np.ndarray:

@@ -29,24 +29,27 @@ TITLES = {
 _SHARES = ("accuracy", "sensitivity", "specificity", "nearest", "precision", "recall")
 
 
-def performance_table(plan: Plan, answers: Answers) -> pd.DataFrame:
-    """Return the table that `Run.performance` describes."""
+def performance_table(
+    plan: Plan, answers: Answers, counts: np.ndarray | None = None
+) -> pd.DataFrame:
+    """Return the table that `Run.performance` describes, for the images that `counts` flags."""
+    counts = np.ones(plan.n_images, bool) if counts is None else counts
     if isinstance(answers, Measurements):
-        return _regression_table(plan, answers)
-    task, groups = plan.task, answers.groups()
+        return _regression_table(plan, answers, counts)
+    task, groups = plan.task, answers.groups()[counts]
     sizes = groups.sum(axis=0)
     table = pd.DataFrame({"images": sizes.astype(int)}, pd.Index(plan.class_names, name="class"))
     if not task.is_labelled:
         return table
-    given = answers.given()
+    given = answers.given()[counts]
     hits = pd.Series(groups.multiply(given).sum(axis=0), table.index)
     if task.name == EMBEDDING:
         return table.assign(nearest=hits / sizes)
-    calls = given.sum(axis=0).astype(int)
+    calls, others = given.sum(axis=0).astype(int), counts.sum() - sizes
     rates = {
         "sensitivity": hits / sizes,
-        "specificity": 1 - (calls - hits) / (plan.n_images - sizes),
-        "auc": answers.aucs(),
+        "specificity": (others - (calls - hits)) / others,
+        "auc": answers.aucs(counts),
     }
     if task.has_accuracy:
         return table.assign(accuracy=hits / sizes, **rates)
@@ -69,12 +72,15 @@ def confusion_matrix(plan: Plan, answers: Answers) -> pd.DataFrame:
     return matrix.reindex(index=list(plan.class_names), columns=columns, fill_value=0)
 
 
-def _regression_table(plan: Plan, answers: Measurements) -> pd.DataFrame:
-    values = pd.DataFrame(answers.values, columns=pd.Index(plan.task.targets, name="target"))
+def _regression_table(plan: Plan, answers: Measurements, counts: np.ndarray) -> pd.DataFrame:
+    values = pd.DataFrame(
+        answers.values[counts], columns=pd.Index(plan.task.targets, name="target")
+    )
     if not plan.task.is_labelled:
         return pd.DataFrame({"images": len(values), "mean": values.mean(), "std": values.std()})
-    errors = values - answers.labels
-    r2 = (1 - (errors**2).mean() / answers.labels.var(axis=0)).replace(-np.inf, np.nan)
+    labels = pd.DataFrame(answers.labels[counts], columns=values.columns)
+    errors = values - labels
+    r2 = (1 - (errors**2).mean() / labels.var(ddof=0)).replace(-np.inf, np.nan)
     return pd.DataFrame({"images": len(values), "mae": errors.abs().mean(), "r2": r2})
 
 

@@ -103,7 +103,8 @@ def layer_verdict(
         flips <= -_MIN_FLIPS and row["low"] < 1
     ):
         return leans_to(names[1])
-    return INCONCLUSIVE if abs(flips) >= _UNSURE_FROM else NO_EVIDENCE
+    # Many flips in too few images to be sure are no pass either.
+    return INCONCLUSIVE if abs(row["flips"]) >= _UNSURE_FROM else NO_EVIDENCE
 
 
 def _flips(shifted: np.ndarray) -> dict[str, float]:

@@ -242,7 +242,8 @@ class Fairness(ScoreResult):
         for pair in pairs[pairs["verdict"] == INCONCLUSIVE].itertuples():
             return (
                 f"A shift between {pair.a} and {pair.b} changes {abs(pair.flips):.0%} of the "
-                "answers, so a lean cannot be ruled out. Give examples that look like your images."
+                "answers, so a lean cannot be ruled out. Give more images, and examples that look "
+                "like them."
             )
         # A model that cannot tell apart what plainly differs is blind to it, and so is fair.
         unknown = pairs[(pairs["verdict"] == INSEPARABLE) & ~pairs["pixels_differ"]]

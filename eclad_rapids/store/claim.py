@@ -16,6 +16,7 @@ from eclad_rapids.errors import InputError, RunError, StoreError, some_of
 from eclad_rapids.store.group import (
     FORMAT_VERSION,
     JOURNAL_FOLDER,
+    REPLACED_AUDIT,
     REVIEW,
     Store,
     has_store_files,
@@ -27,6 +28,10 @@ from eclad_rapids.store.locks import hidden_sibling, locked
 _OWN_FILE = re.compile(
     rf"{JOURNAL_FOLDER}/.*\.npz|.*/c(/\d+)+"
     r"|(.*/)?(zarr\.json|\.DS_Store|Thumbs\.db|desktop\.ini|[^/]*\.partial)"
+)
+_AUDIT_OPTIONS = (
+    *("request", "policy", "group", "masks", "margin", "mask_options"),
+    *("fail_above", "outside_limit"),
 )
 
 
@@ -111,6 +116,7 @@ def claim(
             yield store
         if target != out:
             _keep_review(out, Store(target, writable=True))
+            _keep_audit_options(out, Store(target, writable=True))
             out.rename(discarded)
             target.rename(out)
             flush_folder(out.parent)
@@ -151,6 +157,16 @@ def _keep_review(out: Path, replacement: Store) -> None:
             kept = {name: notes[name] for name in notes if before[name] == now.get(name)}
             fresh = {"run": replacement.identity, "note": "", "concepts": {}, "findings": {}}
             replacement.update(**{REVIEW: [history[-1] | fresh | {"images": kept}]})
+
+
+def _keep_audit_options(out: Path, replacement: Store) -> None:
+    """Record how the old run was audited, so that the new one's audit is no weaker by accident."""
+    old = read_attributes(out) or {}
+    if audit := old.get("audit"):
+        kept = {name: audit[name] for name in _AUDIT_OPTIONS if name in audit}
+        replacement.update(**{REPLACED_AUDIT: kept | {"root": old["data"]["root"]}})
+    elif REPLACED_AUDIT in old:
+        replacement.update(**{REPLACED_AUDIT: old[REPLACED_AUDIT]})
 
 
 def _digests_by_name(store: Store) -> dict[str, int]:

@@ -27,6 +27,7 @@ FORMAT_VERSION = 2  # the newest. A store gets the oldest version that can descr
 CONCEPTS = "concepts"  # the kind of store that extraction writes
 JOURNAL_FOLDER = "unfinished"
 REVIEW = "review"  # the attribute that lists each state of a run's review, the latest last
+REPLACED_AUDIT = "replaced_audit"  # how the run that was overwritten by this one had been audited
 CONCEPT_TESTS = "concept_tests"  # the section with the experiments of `extract`
 
 Index = int | slice
@@ -36,7 +37,7 @@ _HEADER = {"format_version", "kind", "complete"}
 # These may differ between two stores with the same results, or are added to a finished store.
 _INCIDENTAL = {
     *("seconds", "hardware", "versions", "fallbacks"),
-    *("arrays", "validation", "audit", CONCEPT_TESTS, REVIEW),
+    *("arrays", "validation", "audit", REPLACED_AUDIT, CONCEPT_TESTS, REVIEW),
 }
 
 

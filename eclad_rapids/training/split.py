@@ -13,7 +13,7 @@ from eclad_rapids.backend.device import Device, slices
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.images import twins
 from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.images.splits import is_training_split, split_column
+from eclad_rapids.images.splits import in_training_split, refuse_unnamed_splits, split_column
 
 _READ_AT_ONCE = 64
 
@@ -36,8 +36,9 @@ def by_split(images: ImageSource) -> tuple[np.ndarray, np.ndarray]:
     Without splits, all images are for training.
     """
     if (splits := split_column(images.manifest_columns())) is None:
+        refuse_unnamed_splits(images.names, images.class_names, images.manifest_columns())
         return np.arange(len(images)), np.arange(0)
-    is_training = splits.isin(filter(is_training_split, splits.unique())).to_numpy()
+    is_training = in_training_split(splits)
     if not is_training.any():
         raise InputError(
             f"The manifest's column {splits.name} has {some_of(map(repr, splits.unique()))}, and "

@@ -2,9 +2,12 @@
 
 from collections.abc import Collection, Sequence
 
-from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, SHORTCUT, Finding
+from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, SHORTCUT, UNTESTED, Finding
+from eclad_rapids.checks.registry import CHECKS
 from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.verdicts.subjects import FLOOR
+
+_KINDS_OF_CHECK = {check.kind: (check.kind, *check.other_kinds) for check in CHECKS}
 
 
 def gate_failure(findings: Sequence[Finding], fail_on: Collection[str]) -> str | None:
@@ -24,6 +27,11 @@ def _reason(finding: Finding, fail_on: Collection[str]) -> str | None:
         return f"The check has found a shortcut: {finding.cause}."
     if finding.is_gap:
         return f"The tests cannot clear the model. {finding.text}"
+    if finding.outcome == UNTESTED and any(
+        each.partition(":")[0] in _KINDS_OF_CHECK.get(finding.kind, [finding.kind])
+        for each in fail_on
+    ):
+        return f"The policy names a test that was not made. {finding.text}"
     is_listed = not {DOUBT, finding.kind, *finding.ids}.isdisjoint(fail_on)
     if is_listed and finding.outcome == DOUBT:
         return f"The check has a doubt: {finding.cause}."

@@ -12,10 +12,7 @@ from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs.performance import performance_table
 from eclad_rapids.runs.review import tidy_name
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.verdicts.subjects import finding_ids
-
-FIGURES = ("accuracy", "sensitivity", "specificity", "auc", "precision", "recall", "nearest", "r2")
-"""The columns of `Run.performance` that can have a floor."""
+from eclad_rapids.verdicts.subjects import FIGURES, finding_ids
 
 _KEYS = ("fail_on", "expected", "limits", "floors")
 

@@ -7,9 +7,12 @@ from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.columns import read_columns
 
 FLOOR = "floor"
+FIGURES = ("accuracy", "sensitivity", "specificity", "auc", "precision", "recall", "nearest", "r2")
+"""The columns of `Run.performance` that can have a floor."""
 
 KINDS = (
     *(kind for check in CHECKS for kind in (check.kind, *check.other_kinds)),
+    *(f"{FLOOR}-{figure}" for figure in FIGURES),
     *(FLOOR, "scope", "older-audit"),
 )
 """Each of these stands for the findings of its kind in all classes."""
