@@ -184,7 +184,7 @@ def test_python_fails_beyond_a_limit_as_the_command_does(released):
         ("audit focus.zarr --data images --seeds 0", "--mask-type binary"),
         ("consistency images --steps 2 --max-per-class 1", "--class-map red=1"),
         ("fairness images --concepts concepts --layers 2", "--steps 9"),
-        ("train images --recipe paper --epochs 1 --out a.safetensors", "--no-turns"),
+        ("train images --recipe paper --epochs 1 --out a.safetensors", "--turns"),
         ("train images --epochs 1 --out a.safetensors", "--from-scratch"),
     ],
 )

@@ -57,7 +57,7 @@ def test_too_few_inodes_are_refused_at_once(extract, tmp_path, monkeypatch):
 def test_a_million_images_take_larger_blocks(extract):
     plan = replace(extract(descriptors="recompute")._stored.plan, n_images=1_281_167)
     plan = replace(plan, block_size=budget.block_size(plan, InProcess("cpu"), None))
-    assert budget.file_count(plan) < 170_000
+    assert budget.file_count(plan) < 190_000
 
 
 def test_the_estimate_of_memory_counts_the_largest_image(extract, own_patches):

@@ -21,8 +21,8 @@ from eclad_rapids.store.group import Store
 
 _GPU_CACHE_SHARE = 0.5
 _MAX_BLOCKS = 10_000
-_FILES_PER_BLOCK = 16  # 14 for the seven per-image arrays, and two records in the journal
-_FIXED_FILES = 160
+_FILES_PER_BLOCK = 18  # 16 for the per-image arrays, and two records in the journal
+_FIXED_FILES = 170
 _SIGNATURE_BYTES = 1024  # of each image, kept until the run finishes
 _FILES_PER_LAYER = 16
 
@@ -128,7 +128,7 @@ def disk_bytes(plan: Plan) -> int:
     Labels are counted at a quarter of their raw size, though they compress further.
     """
     n_concepts = plan.settings.n_concepts
-    results = plan.mask_bytes // 4 + n_concepts * (8 + 4 * plan.n_classes)
+    results = plan.mask_bytes // 4 + n_concepts * (8 + 4 * plan.n_classes) + 4 * plan.n_classes
     results += plan.traits.captured_bytes(plan) + _SIGNATURE_BYTES
     if plan.stores_gradients:
         results += plan.n_targets * plan.map_bytes  # sensitivity maps, kept until the run finishes
