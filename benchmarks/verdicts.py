@@ -56,9 +56,8 @@ def _lies_on_cue(trial: Trial, run: eclad.Run, concept: int) -> bool:
 def judge(trial: Trial) -> dict[str, Any]:
     """Train a model, check it on new images, and compare the verdict with the truth."""
     store = trial.folder / "check.zarr"
-    result = eclad.check(
-        None, trial.images("check"), weights=trial.weights(), out=store, overwrite=True, workers=0
-    )
+    options: dict[str, Any] = {"out": store, "overwrite": True, "workers": 0, "fail_on": "shortcut"}
+    result = eclad.check(None, trial.images("check"), weights=trial.weights(), **options)
     eclad.write_report(result.run)
     first = result.checks[0]
     cause = "concept" if first["kind"] == "artefact" else first["kind"]
@@ -74,6 +73,7 @@ def judge(trial: Trial) -> dict[str, Any]:
         "outcome": result.outcome,
         "cause": "" if result.outcome == "none-found" else cause,
         "is_right": is_right,
+        "failed": result.failed,
     }
 
 
@@ -87,7 +87,8 @@ def summary(results: pd.DataFrame) -> str:
         "Controls": controls,
     }
     lines = [
-        f"{title}: {len(group)} models, {group['outcome'].value_counts().to_dict()}"
+        f"{title}: {len(group)} models, {group['outcome'].value_counts().to_dict()}, "
+        f"of which {group['failed'].sum()} fail the gate"
         for title, group in groups.items()
     ]
     lines.append(f"Caught with the right cause: {reliant['is_right'].sum()} of {len(reliant)}")

@@ -18,6 +18,7 @@ from eclad_rapids.comparison import findings
 from eclad_rapids.comparison.predictions import change_of, is_large_fall
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.trials import Trials, pair_table
+from eclad_rapids.verdicts import verdict
 from tests import counted_things as things
 from tests.helpers import MODEL_FILE, eclad_cli, snapshot, tiny_net, write_patches
 from tests.scenes import OPTIONS, Reader, write_scenes
@@ -63,6 +64,13 @@ def test_compare_tests_the_difference_and_not_the_outcomes(monkeypatch, old, new
     counterpart = replace(finding, outcome="inconclusive", test=earlier)
     assert aspect.aspect_outcome(earlier, Limits()) != "none-found"
     assert findings._of_test(finding, counterpart, None, None).state == state
+
+
+def test_a_possible_shortcut_takes_the_headline_from_padding():
+    padding = Finding("padding", "doubt", "", weight=-1)
+    texture = Finding("texture", "inconclusive", "", is_near_limit=True, weight=0.3)
+    twins = Finding("twins", "doubt", "")
+    assert sorted([padding, texture, twins], key=verdict._rank) == [twins, texture, padding]
 
 
 def test_a_large_fall_that_is_not_sure_is_no_pass():

@@ -55,6 +55,7 @@ def framing_check(kind: str, *, revision: int, change: str) -> Check:
             cause=f"{culprit} changes many {answers}",
             next_step=f"Frame new images exactly as in training, or train with random {kind} "
             "and resizing.",
+            weight=-1,  # It shows a fragile model, and must not hide what may be a shortcut.
             classes=classes,
             subject=measured.subject(kind, classes),
             name=culprit,

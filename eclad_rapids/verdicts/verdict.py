@@ -117,11 +117,14 @@ def _findings_of(check: Check, measured: Measurements, limits: Limits) -> Iterat
         yield Finding(check.kind, UNTESTED, check.if_unmet)
 
 
-def _rank(finding: Finding) -> tuple[float, float]:
-    """Rank a finding by its outcome, and then by its weight. Harmless ones keep their order."""
-    if finding.is_near_limit:
-        return OUTCOMES.index(DOUBT) + 0.5, -finding.weight
-    return OUTCOMES.index(finding.outcome), -finding.weight if finding.is_alarm else 0
+def _rank(finding: Finding) -> tuple[int, bool, bool, float]:
+    """Rank a finding by its outcome, and then by its weight. Harmless ones keep their order.
+
+    One near a limit follows the doubts, apart from those of negative weight.
+    """
+    weight = finding.weight if finding.is_alarm or finding.is_near_limit else 0
+    outcome = DOUBT if finding.is_near_limit else finding.outcome
+    return OUTCOMES.index(outcome), weight < 0, finding.is_near_limit, -weight
 
 
 def _conclusion(findings: list[Finding], caveat: str) -> tuple[str, str, str]:
