@@ -22,7 +22,11 @@ def floor_findings(run: StoredRun, policy: Policy) -> Iterator[Finding]:
         return
     is_new = ~_seen_in_training(run)
     table = performance_table(run.plan, run.answers, is_new)
-    where = "" if is_new.all() else f", in {counted(int(is_new.sum()), 'image')} not trained on"
+    where = (
+        ""
+        if is_new.all()
+        else f", judged on the {counted(int(is_new.sum()), 'image')} not trained on"
+    )
     floors = [
         (name, figure, table.at[name, figure], floor)
         for name in table.index
