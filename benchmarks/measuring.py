@@ -39,7 +39,7 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
 
     Other warnings are kept, since they may say that a slow path ran.
     """
-    return record.funcName != "log_warnings"
+    return record.funcName not in ("log_warnings", "_warn_of_unconfirmed")
 
 
 def warm_up(load: Workload) -> Workload:

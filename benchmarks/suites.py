@@ -44,12 +44,19 @@ def speed(load: Workload, options: dict[str, Any]) -> Results:
     ]
     runs, floors, runs_with_many, denses = zip(*turns, strict=True)
     default = _against_dense(_against_floor(load, runs, floors), median(denses))
-    tested = isolated(extraction, load, options | {"test_concepts": True})
-    cost = tested["seconds_in_concept_tests"]
     return default | {
-        "concept_tests": {"seconds": cost, "over_the_rest": cost / (tested["seconds"] - cost)},
+        "concept_tests": concept_tests(load, options),
         f"with_{_MANY_CONCEPTS}_concepts": _against_floor(load, runs_with_many, floors),
     }
+
+
+def concept_tests(load: Workload, options: dict[str, Any]) -> Results:
+    """Time the experiments of `extract`, on a fitted model. A random one gives nothing to pair."""
+    case = BadgeWorkload(**asdict(load))
+    isolated(BadgeWorkload.prepare, case)
+    tested = isolated(extraction, case, options | {"test_concepts": True})
+    cost = tested["seconds_in_concept_tests"]
+    return {"seconds": cost, "over_the_rest": cost / (tested["seconds"] - cost)}
 
 
 def _against_floor(load: Workload, runs: Sequence[Results], floors: Sequence[Floor]) -> Results:
@@ -227,6 +234,7 @@ def validation(load: Workload, options: dict[str, Any]) -> Results:
 
 SUITES = {  # each with its default number of images
     "speed": (speed, 400),
+    "concept-tests": (concept_tests, 400),
     "profile": (profile, 400),
     "rival": (rival, 400),
     "shapes": (shapes, 100),
