@@ -18,9 +18,8 @@ def printable(text: str) -> str:
 
 
 def show(text: str, stream: TextIO) -> None:
-    """Print lines of text, with escapes for what the stream cannot encode."""
+    """Print lines of text, with ASCII's punctuation unless the stream takes Unicode."""
     text = "\n".join(map(printable, text.split("\n")))
-    encoding = stream.encoding or "utf-8"
-    if not encoding.lower().startswith("utf"):
-        text = text.translate(_ASCII_FORMS).encode(encoding, "backslashreplace").decode(encoding)
+    if not (stream.encoding or "utf-8").lower().startswith("utf"):
+        text = text.translate(_ASCII_FORMS)
     print(text, file=stream, flush=True)

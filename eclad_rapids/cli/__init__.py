@@ -6,27 +6,7 @@ import sys
 import typer
 
 from eclad_rapids._version import __version__
-from eclad_rapids.cli import (
-    audit,
-    check,
-    compare,
-    consistency,
-    demo,
-    doctor,
-    explain,
-    extract,
-    fairness,
-    find,
-    info,
-    layers,
-    repair,
-    report,
-    review,
-    study,
-    synth,
-    train,
-    validate,
-)
+from eclad_rapids.cli import checks, first_steps, repairs, review, runs, scores, stores, studies
 from eclad_rapids.cli.command import BROKEN, Commands, as_command
 
 app = typer.Typer(
@@ -39,25 +19,25 @@ app = typer.Typer(
 )
 
 for _function in (
-    demo.demo,
-    check.check,
-    extract.extract,
-    explain.explain,
-    report.report,
+    first_steps.demo,
+    checks.check,
+    runs.extract,
+    runs.explain,
+    stores.report,
     review.review,
-    find.find,
-    repair.repair,
-    compare.compare,
-    info.info,
-    layers.layers,
-    doctor.doctor,
-    synth.synth,
-    train.train,
-    audit.audit,
-    validate.validate,
-    study.study,
-    consistency.consistency,
-    fairness.fairness,
+    runs.find,
+    repairs.repair,
+    repairs.compare,
+    stores.info,
+    runs.layers,
+    first_steps.doctor,
+    studies.synth,
+    studies.train,
+    checks.audit,
+    studies.validate,
+    studies.study,
+    scores.consistency,
+    scores.fairness,
 ):
     app.command()(as_command(_function))
 
@@ -78,7 +58,7 @@ def _options(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # for the help, which Typer prints
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Python does this for stderr already.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="eclad")

@@ -88,10 +88,8 @@ def _message_and_code(error: OSError) -> tuple[str, int]:
     """Return a message and an exit code for what the operating system has refused."""
     cause = error.strerror or first_line(error)
     if is_disk_full(error):
-        return (
-            f"The disk is full ({cause}). Free some space and run the same command again.",
-            BROKEN,
-        )
+        remedy = "Free some space and run the same command again."
+        return f"The disk is full ({cause}). {remedy}", BROKEN
     if error.filename is None:
         remedy = "Check the disk, and run the command again."
         return f"Reading or writing failed: {cause}. {remedy}", BROKEN
@@ -132,8 +130,7 @@ def as_command(function: Callable[..., Outcome]) -> Callable[..., None]:
             sys.stdout = None  # Python would otherwise flush it once more, and complain.
             raise typer.Exit(128 + signal.SIGPIPE) from None
         except OSError as error:
-            message, code = _message_and_code(error)
-            _fail(message, code, as_json)
+            _fail(*_message_and_code(error), as_json)
         except KeyboardInterrupt as error:
             code = 128 + (signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT)
             _fail("Interrupted. Run the same command again to go on.", code, as_json)

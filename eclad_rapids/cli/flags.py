@@ -70,29 +70,20 @@ def with_flags(
 
 def _parameter(declared: Declared) -> Parameter:
     """Describe an option as Typer wants it."""
-    option = declared.option
-    kind = _command_type(declared)
-    default = declared.default
-    metavar = "|".join(declared.choices) or None
-    if kind == list[str] | None:
-        metavar = "TEXT"
-    text = option.help
-    if _parser(declared) is not None:
-        default = None
-        metavar = "TEXT"
-    elif default is Parameter.empty and NoneType in get_args(kind):
+    option, kind, default = declared.option, _command_type(declared), declared.default
+    is_parsed = _parser(declared) is not None
+    if is_parsed or (default is Parameter.empty and NoneType in get_args(kind)):
         default = None
     if option.is_argument:
         choices = f" One of {', '.join(declared.choices)}." if declared.choices else ""
-        typer_info = typer.Argument(help=text + choices)
-    elif (
-        default is False and not option.has_opposite
-    ):  # Naming the flag leaves its --no-... twin out.
-        typer_info = typer.Option(flag(declared.name), help=text)
+        typer_info = typer.Argument(help=option.help + choices)
     else:
-        typer_info = typer.Option(help=text, metavar=metavar)
-        if declared.name.endswith("_"):  # The flag is a keyword in Python, such as --from.
-            typer_info = typer.Option(flag(declared.name), help=text, metavar=metavar)
+        is_text = is_parsed or kind == list[str] | None
+        metavar = "TEXT" if is_text else "|".join(declared.choices) or None
+        # Typer would give a switch a --no-... twin, and keep the last character of `from_`.
+        is_named = (default is False and not option.has_opposite) or declared.name.endswith("_")
+        names = [flag(declared.name)] if is_named else []
+        typer_info = typer.Option(*names, help=option.help, metavar=metavar)
     annotation: Any = Annotated[kind, typer_info]
     return Parameter(declared.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
@@ -143,8 +134,8 @@ def _numbers(option: str, kind: type, text: str) -> list[Any]:
         raise InputError(f"{option} takes {what} with commas between, not {text!r}.") from error
 
 
-def split_names(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",")]
+def split_names(*texts: str) -> list[str]:
+    return [part.strip() for text in texts for part in text.split(",")]
 
 
 def class_outputs(text: str) -> dict[str, int]:

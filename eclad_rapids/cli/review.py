@@ -6,7 +6,7 @@ from typing import Any
 import eclad_rapids as eclad
 from eclad_rapids._formatting import records
 from eclad_rapids._progress import log
-from eclad_rapids.cli.audit_output import conclusion_text
+from eclad_rapids.cli.checks import conclusion_text
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, Cases, MovedData, NoReport, split_names, with_flags
 from eclad_rapids.cli.output import check_report_path, table
@@ -49,18 +49,14 @@ def review(
 
 def _parsed_flags(arguments: Arguments) -> dict[str, Any]:
     """Turn the texts of the repeated flags into the Python function's lists and mappings."""
-
-    def texts(name: str) -> list[str]:
-        return list(arguments[name] or ())
-
-    names = [pair for text in texts("name") for pair in _NEXT_NAME.split(text)]
+    names = [pair for text in arguments["name"] or () for pair in _NEXT_NAME.split(text)]
     parsed: dict[str, Any] = {
         "name": _pairs("--name", names),
-        "note": _pairs("--note", texts("note")),
-        "merge": [split_names(text) for text in texts("merge")],
+        "note": _pairs("--note", arguments["note"] or []),
+        "merge": [split_names(text) for text in arguments["merge"] or ()],
     }
     for name in ("expected", "unexpected", "separate", "clear"):
-        parsed[name] = [item for text in texts(name) for item in split_names(text)]
+        parsed[name] = split_names(*arguments[name] or ())
     return {name: value or None for name, value in parsed.items()}
 
 

@@ -1,17 +1,23 @@
-"""An audit as text and as JSON, for `check` and `audit`."""
+"""The commands that give a verdict on a model: `check` and `audit`."""
 
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import eclad_rapids as eclad
 from eclad_rapids._formatting import percent, records
 from eclad_rapids._terminal import printable
 from eclad_rapids.cli.command import Outcome
-from eclad_rapids.cli.output import labelled_lines, rounded_table, table
+from eclad_rapids.cli.flags import Arguments, NoReport, with_flags
+from eclad_rapids.cli.output import (
+    check_new_report_path,
+    check_report_path,
+    labelled_lines,
+    rounded_table,
+    table,
+)
 from eclad_rapids.errors import some_of
-
-if TYPE_CHECKING:
-    from eclad_rapids.audits.results import Audit
+from eclad_rapids.options.checks import CHECK_SUFFIX, AuditOptions, CheckOptions
 
 _MAX_ROWS = 30
 _TO_JUDGE = ("shortcut", "doubt", "inconclusive")
@@ -21,8 +27,31 @@ _SHOWN = [
 ]
 
 
+@with_flags(CheckOptions)
+def check(arguments: Arguments, no_report: NoReport = False) -> Outcome:
+    """Look for shortcuts in a model, and give a verdict. The same command again resumes."""
+    if not no_report:
+        check_new_report_path(arguments, CHECK_SUFFIX)
+    result = eclad.check(**arguments)
+    return describe_audit(result, None if no_report else eclad.write_report(result.run))
+
+
+@with_flags(AuditOptions)
+def audit(arguments: Arguments, no_report: NoReport = False) -> Outcome:
+    """Test a run's concepts on the model, and check it for shortcuts."""
+    if not no_report:
+        check_report_path(arguments["run"])
+    result = eclad.audit(**arguments)
+    report = None if no_report else eclad.write_report(arguments["run"], data=arguments["data"])
+    return describe_audit(result, report, with_tables=True)
+
+
 def describe_audit(
-    result: "Audit", report: Path | None, *, with_tables: bool = False, only_alarms: bool = False
+    result: "eclad.Audit",
+    report: Path | None,
+    *,
+    with_tables: bool = False,
+    only_alarms: bool = False,
 ) -> Outcome:
     """Describe a new audit. The verdict comes last, where a terminal leaves it in view."""
     from eclad_rapids.runs.performance import confusion_counts
@@ -42,7 +71,6 @@ def describe_audit(
         "next_step": result.next_step,
         "causes": result.causes,
         "classes": result.classes,
-        "findings": result.findings,
         "checks": result.checks,
         "failed": result.failed,
         "failure": result.failure,
@@ -92,7 +120,7 @@ def _causes(causes: list[dict[str, Any]]) -> str:
     return text if len(causes) == len(rows) else f"{text}\n--json lists all {len(causes):,} causes."
 
 
-def _classes(result: "Audit") -> str:
+def _classes(result: "eclad.Audit") -> str:
     """List the classes with their figures, the worst first, and of many also count the outcomes."""
     from eclad_rapids.runs.performance import cell_text
     from eclad_rapids.verdicts.causes import CLASS_OUTCOMES
@@ -116,7 +144,7 @@ def _classes(result: "Audit") -> str:
     return f"{text}\nOf all {len(classes):,} classes, which --json lists: {counts}."
 
 
-def conclusion_text(result: "Audit", report: Path | None) -> str:
+def conclusion_text(result: "eclad.Audit", report: Path | None) -> str:
     lines = {
         "Outcome": result.outcome,
         "Verdict": result.verdict,

@@ -1,4 +1,4 @@
-"""`eclad info`."""
+"""The commands that show any kind of store: `report` and `info`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,15 +9,24 @@ from typer import Option
 import eclad_rapids as eclad
 from eclad_rapids._progress import log
 from eclad_rapids.cli.command import Outcome
-from eclad_rapids.cli.flags import StorePath
-from eclad_rapids.cli.output import (
-    describe_consistency,
-    describe_fairness,
-    describe_run,
-    describe_study,
-    table,
-)
+from eclad_rapids.cli.flags import Cases, MovedData, Overwrite, StorePath
+from eclad_rapids.cli.output import table
+from eclad_rapids.cli.runs import describe_run
+from eclad_rapids.cli.scores import describe_consistency, describe_fairness
+from eclad_rapids.cli.studies import describe_study
 from eclad_rapids.options.choices import WEIGHTS_SUFFIXES
+
+
+def report(
+    run: StorePath,
+    out: Annotated[Path | None, Option(help="The HTML file. Default: beside the store.")] = None,
+    overwrite: Overwrite = False,
+    cases: Cases = None,
+    data: MovedData = None,
+) -> Outcome:
+    """Write a run's report, as one offline HTML file."""
+    path = eclad.write_report(run, out, overwrite=overwrite, cases=cases, data=data).absolute()
+    return Outcome({"report": str(path)}, f"Report: {path}")
 
 
 def info(

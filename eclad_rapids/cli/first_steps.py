@@ -1,15 +1,17 @@
-"""`eclad demo`."""
+"""The commands that try an installation: `demo` and `doctor`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 import eclad_rapids as eclad
-from eclad_rapids.cli.audit_output import describe_audit
+from eclad_rapids.cli.checks import describe_audit
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, with_flags
-from eclad_rapids.cli.output import describe_run
+from eclad_rapids.cli.output import table
+from eclad_rapids.cli.runs import describe_run
 from eclad_rapids.options.shared import DeviceOptions
 
 _CLEAN: dict[str, Any] = {"size": 128, "epochs": 12, "turns": True, "brightness": 0.3}
@@ -51,3 +53,21 @@ def _trained(data: Path, weights: Path, **options: Any) -> Path:
     if not weights.exists():
         eclad.train("resnet18", data, out=weights, from_scratch=True, **options)
     return weights
+
+
+def doctor() -> Outcome:
+    """Say what is installed, what will be used, and how to get what is missing."""
+    from eclad_rapids.doctor import diagnose
+
+    found = diagnose()
+    packages = ((name, version or "not installed") for name, version in found.packages.items())
+    sections = {
+        "Installed": table(packages),
+        "Will be used": table(found.will_use.items()),
+        "GPU against CPU": found.self_test,
+        "To do": "\n".join(found.advice) or "Nothing.",
+    }
+    text = "\n\n".join(
+        f"{title}\n  " + body.replace("\n", "\n  ") for title, body in sections.items()
+    )
+    return Outcome(asdict(found), text, is_broken=not found.healthy)

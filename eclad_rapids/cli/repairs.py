@@ -1,4 +1,4 @@
-"""`eclad repair`."""
+"""The commands that change a model and show the change: `repair` and `compare`."""
 
 from pathlib import Path
 
@@ -8,7 +8,12 @@ from eclad_rapids._terminal import printable
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, NoReport, split_names, with_flags
 from eclad_rapids.cli.output import check_report_path, labelled_lines, table
-from eclad_rapids.options.repairs import RepairOptions
+from eclad_rapids.options.repairs import CompareOptions, RepairOptions
+
+_WHY = (
+    "--fail-on worse passes only a run that is shown to be no worse. A finding that you mark as "
+    "expected in the later run stops counting."
+)
 
 
 @with_flags(RepairOptions)
@@ -21,7 +26,7 @@ def repair(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     if not no_report:
         check_page_path(page_of(out))
         check_report_path(check_store_of(out))
-    arguments["remove"] = [name for text in arguments["remove"] or () for name in split_names(text)]
+    arguments["remove"] = split_names(*arguments["remove"] or ())
     result = eclad.repair(**arguments)
     report, check_report = (
         None if no_report else eclad.write_report(r) for r in (result, result.check.run)
@@ -82,3 +87,21 @@ def _accuracy_table(result: "eclad.Repair") -> str:
 def _with_interval(row: dict[str, float], model: str) -> str:
     low, high = percent(row[f"{model}_low"]), percent(row[f"{model}_high"])
     return f"{percent(row[model]):>5} ({low} to {high})"
+
+
+@with_flags(CompareOptions)
+def compare(arguments: Arguments) -> Outcome:
+    """Show which concepts, findings and answers differ between two runs on the same images."""
+    result = eclad.compare(**arguments)
+    document = result._document()
+    counts = result.concepts["status"].value_counts(sort=False)
+    conclusion = {
+        "Matches": ", ".join(f"{count} {status}" for status, count in counts.items()),
+        "Outcome": result.outcome,
+        "Verdict": result.verdict,
+        "Failed": result.failed and _WHY,
+        "Report": document["report"],
+    }
+    changes = table((each["change"], each["text"]) for each in result.changes)
+    text = "\n\n".join(filter(None, [changes, labelled_lines(conclusion)]))
+    return Outcome(document, text, failed=result.failed)
