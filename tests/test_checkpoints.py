@@ -14,7 +14,7 @@ from torch import nn
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.models.loading import ModelSource, card_of, preprocessing_of
+from eclad_rapids.models.loading import card_of, preprocessing_of
 
 NAME = "test_resnet"
 
@@ -94,10 +94,9 @@ def test_ema_weights_are_used_and_the_others_can_be_chosen(saved, caplog, wrap):
         assert_loads(remedy, state(0))
 
 
-def test_a_run_of_the_first_release_keeps_its_plain_weights(saved):
+def test_the_plain_weights_that_the_first_release_took_can_be_chosen(saved):
     path = saved({"state_dict": state(0), "state_dict_ema": state(1)})
-    module, _ = ModelSource(NAME, path, prefers_ema=False).load()
-    assert module.fc.weight.equal(state(0)["fc.weight"])
+    assert_loads(f"{path}:state_dict", state(0))
 
 
 @pytest.mark.parametrize(

@@ -61,12 +61,8 @@ def checked_trace(
         """Run a batch of these test pictures, and return the first one's logits."""
         try:
             with torch.no_grad(), without_autocast(probe):
-                return (
-                    run_for_logits(traced.logit_location, module, probe[pictures])[0]
-                    .cpu()
-                    .double()
-                    .numpy()
-                )
+                logits = run_for_logits(traced.logit_location, module, probe[pictures])
+                return logits[0].cpu().double().numpy()
         except OUT_OF_MEMORY as error:
             raise trial_out_of_memory_error(error) from error
         except (RuntimeError, ValueError, IndexError) as error:

@@ -68,7 +68,7 @@ def load_checkpoint(path: Path) -> Any:
         ) from error
 
 
-def state_dict_in(checkpoint: Any, path: Path, key: str | None, *, prefers_ema: bool) -> StateDict:
+def state_dict_in(checkpoint: Any, path: Path, key: str | None) -> StateDict:
     """Choose among a checkpoint's state dicts. `key` is the user's choice."""
     found = dict(_state_dicts(checkpoint))
     if not found:
@@ -91,11 +91,11 @@ def state_dict_in(checkpoint: Any, path: Path, key: str | None, *, prefers_ema: 
     averaged = [
         n for n in large if is_ema(n) and n != chosen and _is_complete(found[n], found[chosen])
     ]
-    if averaged and prefers_ema:
+    if averaged:
         announce_ema(path, averaged[0], chosen)
         return found[averaged[0]]
     passed_over = [name for name in checkpoint if is_ema(str(name))] if chosen else []
-    if passed_over and prefers_ema and not is_ema(chosen):
+    if passed_over and not is_ema(chosen):
         log.warning(
             "%s holds EMA entries (%s) that are no whole state dict, so those under %s are used.",
             path,

@@ -21,26 +21,21 @@ def match_outputs(
     dataset_labels: Mapping[str, int] | None = None,
 ) -> tuple[int, ...]:
     """Find the model's output for each class, from the most reliable source available."""
+    is_imagenet = n_outputs == IMAGENET_CLASSES
     if class_map is not None:
         outputs = _look_up_outputs(classes, class_map, "--class-map")
     elif trained_names is not None:
         positions = {name: position for position, name in enumerate(trained_names)}
         outputs = _look_up_outputs(classes, positions, "The weights file")
-    elif n_outputs == IMAGENET_CLASSES and all(
-        len(_imagenet_outputs(name)) == 1 for name in classes
-    ):
+    elif is_imagenet and all(len(_imagenet_outputs(name)) == 1 for name in classes):
         outputs = [_imagenet_outputs(name)[0] for name in classes]
-        log.info("Matched by ImageNet name: %s", _describe_matches(classes, outputs))
+        _log_matches("Matched by ImageNet name", classes, outputs)
     elif dataset_labels is not None and _are_outputs(dataset_labels, n_outputs):
         outputs = [dataset_labels[name] for name in classes]
-        log.info(
-            "Taking the dataset's own labels as outputs: %s", _describe_matches(classes, outputs)
-        )
+        _log_matches("Taking the dataset's own labels as outputs", classes, outputs)
     elif n_outputs == len(classes):
         outputs = list(range(n_outputs))
-        log.info(
-            "Taking the outputs in the classes' order: %s", _describe_matches(classes, outputs)
-        )
+        _log_matches("Taking the outputs in the classes' order", classes, outputs)
     else:
         raise InputError(_why_unmatched(classes, n_outputs))
     if beyond := [output for output in outputs if not 0 <= output < n_outputs]:
@@ -95,8 +90,8 @@ def _are_outputs(labels: Mapping[str, int], n_outputs: int) -> bool:
     return len(labels) == n_outputs if is_counted else max(labels.values()) < n_outputs
 
 
-def _describe_matches(classes: Sequence[str], outputs: Sequence[int]) -> str:
-    return some_of(f"{name}={output}" for name, output in zip(classes, outputs, strict=True))
+def _log_matches(how: str, classes: Sequence[str], outputs: Sequence[int]) -> None:
+    log.info("%s: %s", how, some_of(map("{}={}".format, classes, outputs)))
 
 
 def _look_up_outputs(classes: Sequence[str], known: Mapping[str, int], source: str) -> list[int]:

@@ -59,16 +59,16 @@ def load_model(model: str | None = None, weights: StrPath | None = None) -> nn.M
     >>> eclad.load_model(weights=result.weights).num_classes
     2
     """
-    module = _build_and_load(model, weights, prefers_ema=True)
+    module = _build_and_load(model, weights)
     for warning in card_of(module).warnings:
         log.warning("%s", warning)
     return module
 
 
-def _build_and_load(model: str | None, weights: StrPath | None, *, prefers_ema: bool) -> nn.Module:
+def _build_and_load(model: str | None, weights: StrPath | None) -> nn.Module:
     """Build the model, load any weights into it, and attach its `ModelCard`."""
     file = None if weights is None else WeightsFile.read(Path(weights))
-    state, card = (file.state(prefers_ema=prefers_ema), file.card) if file else (None, None)
+    state, card = (file.state(), file.card) if file else (None, None)
     if model is None:
         # A file may name a library's architecture, but never code to run.
         if card is None or library_of(card.name) is None:
@@ -99,8 +99,6 @@ class ModelSource:
 
     model: nn.Module | str | None
     weights: StrPath | None = None
-    # False for runs stored by the first release, which were made with the non-EMA weights.
-    prefers_ema: bool = True
 
     def load(self) -> tuple[nn.Module, ModelCard]:
         """Return a frozen copy in evaluation mode, and its card. The caller's module is intact."""
@@ -112,7 +110,7 @@ class ModelSource:
                     )
                 module = _copy_of(_unwrapped(self.model))
             elif self.model is None or isinstance(self.model, str):
-                module = _build_and_load(self.model, self.weights, prefers_ema=self.prefers_ema)
+                module = _build_and_load(self.model, self.weights)
             else:
                 kind = type(self.model).__name__
                 raise InputError(f"The model must be a torch.nn.Module or a name, not a {kind}.")
@@ -133,11 +131,8 @@ class ModelSource:
         """
         if same_process or isinstance(self.model, nn.Module):
             return SharedModel(loaded)
-        source = self
-        if self.model:
-            source = replace(source, model=absolute_name(self.model))
-        if self.weights:
-            source = replace(source, weights=Path(self.weights).resolve())
+        weights = Path(self.weights).resolve() if self.weights else None
+        source = ModelSource(self.model and absolute_name(self.model), weights)
         return SharedModel(source, fingerprint(loaded))
 
 

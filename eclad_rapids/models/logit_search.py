@@ -11,7 +11,7 @@ from torch import nn
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.models import graph
 from eclad_rapids.models.logit_location import CLASSES, ROWS, Key, LogitLocation
-from eclad_rapids.models.logits import Squashing, as_rows, is_rows, part_of
+from eclad_rapids.models.logits import as_rows, is_rows, part_of
 from eclad_rapids.models.spatial_outputs import locate_detections, locate_map, task_of_output
 from eclad_rapids.models.tasks import DETECTION, EMBEDDING, MULTILABEL, REGRESSION, SEGMENTATION
 
@@ -36,7 +36,7 @@ class FoundLogits(NamedTuple):
 def find_logits(
     module: nn.Module,
     output: Any,
-    calls: Sequence[Squashing],
+    calls: Sequence[torch.Tensor],
     last_linear: torch.Tensor | None,
     batch: int,
     n_classes: int | None,
@@ -167,7 +167,7 @@ def _ending_between(logits: torch.Tensor, scores: torch.Tensor) -> str | None:
 
 
 def _exact_ending(
-    scores: torch.Tensor, calls: Sequence[Squashing], batch: int
+    scores: torch.Tensor, calls: Sequence[torch.Tensor], batch: int
 ) -> tuple[str | None, int | None]:
     """Find the softmax or sigmoid call that takes the logits, and return its ending and position.
 
@@ -175,7 +175,7 @@ def _exact_ending(
     """
     found: tuple[str | None, int | None] = (None, None)
     for position in range(-1, -len(calls) - 1, -1):
-        before = calls[position].before
+        before = calls[position]
         # Saturated members of an ensemble each equal their mean, so the values are not enough.
         if is_rows(before, batch) and graph.depends_only_on(scores, {before.grad_fn}):
             ending = _ending_between(before.reshape(batch, -1), scores.reshape(batch, -1))

@@ -1,7 +1,8 @@
 """Getting a model's logits, wherever in its output they are and whatever it does to them last."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -14,26 +15,18 @@ from eclad_rapids.models.spatial_outputs import is_map, main_map, read_detection
 _SQUASHING_FUNCTIONS = {"softmax", "log_softmax", "sigmoid", "log_sigmoid", "expit"}
 
 
-class Squashing(NamedTuple):
-    """Holds the argument and the result of one call of a softmax or a sigmoid."""
-
-    before: torch.Tensor
-    after: torch.Tensor
-
-
 class SquashingRecorder(TorchFunctionMode):
     """Notes the softmaxes and sigmoids of rows of scores, however the model's code calls them."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Squashing] = []
+        self.calls: list[torch.Tensor] = []  # the argument of each
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").removeprefix("special_")
         if name in _SQUASHING_FUNCTIONS and args and args[0].shape[2:].numel() == 1:
-            self.calls.append(Squashing(args[0], result))
-        return result
+            self.calls.append(args[0])
+        return func(*args, **(kwargs or {}))
 
 
 def run_for_logits(
@@ -41,16 +34,13 @@ def run_for_logits(
 ) -> torch.Tensor:
     """Run the model and return its logits, as (image, output)."""
     recorder = SquashingRecorder()
-    if location.call is None:
+    with nullcontext() if location.call is None else recorder:
         output = model(inputs)
-    else:
-        with recorder:
-            output = model(inputs)
     return read_logits(location, output, recorder.calls, len(inputs))
 
 
 def read_logits(
-    location: LogitLocation, output: Any, calls: list[Squashing], batch: int
+    location: LogitLocation, output: Any, calls: list[torch.Tensor], batch: int
 ) -> torch.Tensor:
     """Take the logits from a pass. A single logit z becomes −z/2 and z/2, which keeps the odds.
 
@@ -61,7 +51,7 @@ def read_logits(
     if location.form == DETECTIONS:
         return read_detections(location, output, (1, 1))[..., 5].amax(dim=1, keepdim=True).sigmoid()
     if location.call is not None:
-        logits = as_rows(calls[location.call].before, batch)
+        logits = as_rows(calls[location.call], batch)
     else:
         logits = undo_ending(location.ending, as_rows(part_of(output, location.part), batch))
     is_one_for_two = logits.shape[1] == 1 and location.form == CLASSES
@@ -104,13 +94,9 @@ def as_rows(value: Any, batch: int) -> torch.Tensor:
         is_tensor = isinstance(value, torch.Tensor)
         kind = type(value).__name__
         found = f"shape {tuple(value.shape)} of {value.dtype}" if is_tensor else f"a {kind}"
-        hint = (
-            " If those are class scores for each pixel, add --task segmentation."
-            if is_map(value)
-            else ""
-        )
+        hint = " If those are class scores for each pixel, add --task segmentation."
         raise InputError(
             f"For {batch} images the model returned {found}, not one row of class scores per "
-            f"image. Wrap it in a module that returns its logits.{hint}"
+            f"image. Wrap it in a module that returns its logits.{hint if is_map(value) else ''}"
         )
     return value.reshape(batch, -1)

@@ -237,20 +237,18 @@ class Network:
     def _tapped(self, tap: _Tap) -> Iterator[None]:
         calls: Counter[int] = Counter()
 
-        def hook(position: int, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        def hook(position: int, *seen: Any) -> Any:
+            output = seen[-1]  # For a hook that runs before the module, these are its inputs.
             calls[position] += 1
             if calls[position] != self.layers[position].call:
                 return None
             return _replace_main(output, tap(position, main_tensor(output)))
 
-        def pre_hook(position: int, module: nn.Module, inputs: Any) -> Any:
-            return hook(position, module, None, inputs)
-
         with ExitStack() as hooks:
             for position, layer in enumerate(self.layers):
                 part = self._module.get_submodule(layer.module)
                 if layer.layout == "input":
-                    hooks.enter_context(part.register_forward_pre_hook(partial(pre_hook, position)))
+                    hooks.enter_context(part.register_forward_pre_hook(partial(hook, position)))
                 else:
                     hooks.enter_context(part.register_forward_hook(partial(hook, position)))
             yield

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 
@@ -28,15 +29,6 @@ class _Step:
     arguments: Any  # (args, kwargs), with slots for the values that depend on the layer
     results: list[int]  # the slots that it fills
     changes_first: bool  # whether it changes its first argument in place
-
-
-def _map_leaves(value: Any, leaf: Callable[[Any], Any]) -> Any:
-    """Apply `leaf` to every value inside nested dicts, tuples and lists."""
-    if isinstance(value, dict):
-        return {key: _map_leaves(item, leaf) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(_map_leaves(item, leaf) for item in value)
-    return leaf(value)
 
 
 def _tensors_in(result: Any) -> list[torch.Tensor]:
@@ -77,10 +69,10 @@ class Tape(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = (args, kwargs or {})
         seen: list[Any] = []
-        _map_leaves(arguments, seen.append)
+        map_aggregate(arguments, seen.append)
         if not any(id(value) in self._slots for value in seen):
             return func(*args, **arguments[1])
-        noted = _map_leaves(arguments, self._recorded_argument)
+        noted = map_aggregate(arguments, self._recorded_argument)
         first = args[0] if args and isinstance(args[0], torch.Tensor) else None
         version = None if first is None else first._version
         result = func(*args, **arguments[1])
@@ -101,7 +93,7 @@ class Tape(TorchFunctionMode):
         """Replay the pass with `source` as the layer's output. The result is differentiable."""
         values: dict[int | None, torch.Tensor] = {0: source}
         for step in self._steps:
-            args, kwargs = _map_leaves(
+            args, kwargs = map_aggregate(
                 step.arguments, lambda v: values[v.number] if isinstance(v, _Slot) else v
             )
             if step.changes_first and not isinstance(step.arguments[0][0], _Slot):

@@ -38,11 +38,16 @@ class ModelCard:
     record: TrainingRecord = field(default_factory=TrainingRecord)  # never put into the weights
     repairs: tuple[dict[str, Any], ...] = ()  # what `repair` has done to the weights, in order
 
+    @property
+    def is_trained_here(self) -> bool:
+        """Whether it knows both the preprocessing and the classes, as weights from `train` do."""
+        return self.preprocessing is not None and self.class_names is not None
+
 
 def card_metadata(card: ModelCard) -> dict[str, str]:
     """Return what a weights file records of a card."""
     metadata = {_REPAIRS_KEY: json.dumps(card.repairs)} if card.repairs else {}
-    if card.preprocessing is not None and card.class_names is not None:
+    if card.is_trained_here:
         kept = ("name", "preprocessing", "class_names")
         if card.name.rpartition(":")[0].endswith(".py") or Path(card.name).is_absolute():
             card = replace(card, name=Path(card.name).name)  # Paths name users.
@@ -98,8 +103,8 @@ class WeightsFile(NamedTuple):
         checkpoint = load_checkpoint(file)
         return cls(file, key, checkpoint, getattr(checkpoint, _METADATA_ATTRIBUTE, {}))
 
-    def state(self, *, prefers_ema: bool = True) -> StateDict:
-        return state_dict_in(self.checkpoint, self.path, self.key, prefers_ema=prefers_ema)
+    def state(self) -> StateDict:
+        return state_dict_in(self.checkpoint, self.path, self.key)
 
     @property
     def card(self) -> ModelCard | None:

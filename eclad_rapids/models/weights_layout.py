@@ -2,7 +2,7 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ class WeightsLayout:
             return cls(state, names, {"format": "pt"})  # transformers asks for that entry.
         file = WeightsFile.read(Path(source.weights))
         with quiet():  # Loading the model has said all this.
-            state = saved = file.state(prefers_ema=source.prefers_ema)
+            state = saved = file.state()
             if hugging_face.is_model(module):
                 state = hugging_face.with_current_keys(module, saved)
             matched, _ = matched_state(module, state, file.path)
@@ -59,7 +59,8 @@ class WeightsLayout:
                 file.path.name,
                 file.path.suffix,
             )
-        leaves = dict(_leaves(checkpoint))
+        leaves: dict[str, Any] = {}
+        _mapped(leaves.__setitem__, checkpoint)
         if objects := [path for path, value in leaves.items() if isinstance(value, Placeholder)]:
             log.warning("%s will hold None for these objects: %s.", out, some_of(objects))
         names = _names_by_path(leaves, matched)
@@ -105,17 +106,8 @@ def _names_by_path(leaves: dict[str, Any], matched: StateDict) -> dict[str, str]
     return names
 
 
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield whatever is in some nested containers, with the dotted keys that lead to it."""
-    if isinstance(value, Mapping | list) or type(value) is tuple:
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{path}{key}.")
-    else:
-        yield path.removesuffix("."), value
-
-
 def _mapped(function: Callable[[str, Any], Any], value: Any, path: str = "") -> Any:
-    """Copy nested containers, with `function(path, leaf)` in place of each of their `_leaves`."""
+    """Copy nested containers, with `function(dotted path, leaf)` in place of each leaf."""
     if isinstance(value, Mapping):
         items = {key: _mapped(function, item, f"{path}{key}.") for key, item in value.items()}
         if not isinstance(value, OrderedDict):
