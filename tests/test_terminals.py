@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,8 +18,9 @@ from matplotlib.figure import Figure
 
 from eclad_rapids._progress import log
 from eclad_rapids._terminal import show
+from eclad_rapids.cli import main
 from eclad_rapids.cli.output import table
-from eclad_rapids.report.fonts import ChartFonts
+from eclad_rapids.report.charts import font_style, legible
 from tests.helpers import MODEL_FILE, eclad_cli, write_patches
 
 
@@ -66,8 +68,16 @@ def test_a_url_is_no_place_to_write(red_run, patches, tmp_path, monkeypatch):
 
 def test_text_is_shown_on_any_terminal():
     stream = io.TextIOWrapper(io.BytesIO(), "latin-1", newline="\n")
-    show("“é缺”\n\x1b[2J", stream)
+    with (
+        patch("eclad_rapids.cli.app", lambda **_: show("“é缺”\n\x1b[2J", sys.stdout)),
+        redirect_stdout(stream),
+    ):
+        main()
     assert stream.buffer.getvalue() == b'"\xe9\\u7f3a"\n\\x1b[2J\n'
+
+
+def test_wide_characters_keep_the_columns_in_line():
+    assert table([["缺陷", "a"], ["ok", "b"]]) == "缺陷  a\nok    b"
 
 
 def test_names_cannot_steer_a_terminal_or_forge_a_line(caplog):
@@ -78,10 +88,9 @@ def test_names_cannot_steer_a_terminal_or_forge_a_line(caplog):
 
 def test_names_in_charts_are_drawn_and_can_be_told_apart():
     names = ["缺陷", "良品", "Öl $x^$", "\U000f0000"]
-    fonts = ChartFonts(names)
-    texts = [fonts.legible(name) for name in names]
+    texts = [legible(name) for name in names]
     assert (len(set(texts)), texts[2:]) == (4, ["Öl $x^$", r"\U000f0000"])
-    with matplotlib.rc_context(fonts.style), warnings.catch_warnings(action="error"):
+    with matplotlib.rc_context(font_style(names)), warnings.catch_warnings(action="error"):
         figure = Figure()
         figure.suptitle(" ".join(texts))
         figure.savefig(io.BytesIO(), format="png")

@@ -10,8 +10,8 @@ import pandas as pd
 from eclad_rapids._formatting import counted, figure, percent, quantity, records
 from eclad_rapids.checks.finding import INCONCLUSIVE
 from eclad_rapids.comparison.concepts import GAINED, LOST, WEAKER
-from eclad_rapids.comparison.errors import MEAN_ERROR
 from eclad_rapids.comparison.findings import BETTER, WORSE
+from eclad_rapids.comparison.predictions import MEAN_ERROR
 from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
 
@@ -28,6 +28,11 @@ _HEADLINES = {
     WORSE: "The later run is worse.",
     MIXED: "The later run is worse in some ways, and better in others.",
 }
+
+
+def _went(change: str, what: str, old: str, new: str) -> tuple[str, str]:
+    unsure = _UNSURE if change == INCONCLUSIVE else ""
+    return change, f"The {what} went from {old} to {new}.{unsure}"
 
 
 def _cannot_tell(row: dict[str, Any]) -> str:
@@ -112,8 +117,7 @@ class Comparison:
         """
         found = [
             *self._finding_changes(),
-            *self._accuracy_changes(),
-            *self._error_changes(),
+            *self._answer_changes(),
             *self._concept_changes(),
             *((INCONCLUSIVE, text) for text in self._blind_spots),
         ]
@@ -123,10 +127,8 @@ class Comparison:
     @property
     def outcome(self) -> str:
         """One word: "same", "different", "better", "inconclusive", "worse" or "mixed"."""
-        kinds = {each["change"] for each in self.changes}
-        if kinds >= {BETTER, WORSE}:
-            return MIXED
-        return next((each["change"] for each in self.changes), SAME)
+        kinds = [each["change"] for each in self.changes]
+        return MIXED if BETTER in kinds and WORSE in kinds else next(iter(kinds), SAME)
 
     @property
     def verdict(self) -> str:
@@ -157,47 +159,37 @@ class Comparison:
             elif row["change"] == INCONCLUSIVE:
                 yield INCONCLUSIVE, _cannot_tell(row)
 
-    def _accuracy_changes(self) -> Iterator[tuple[str, str]]:
+    def _answer_changes(self) -> Iterator[tuple[str, str]]:
         for row in records(self.accuracy.dropna(subset="change")):
             where = "all shared images" if row["class"] is None else f"“{row['class']}”"
             old, new = percent(row["accuracy_a"]), percent(row["accuracy_b"])
-            unsure = _UNSURE if row["change"] == INCONCLUSIVE else ""
-            yield row["change"], f"The accuracy on {where} went from {old} to {new}.{unsure}"
-
-    def _error_changes(self) -> Iterator[tuple[str, str]]:
+            yield _went(row["change"], f"accuracy on {where}", old, new)
         for row in records(self.errors.dropna(subset="change")):
             shown = quantity if row["measure"] == MEAN_ERROR else percent
             old, new = shown(row["error_a"]), shown(row["error_b"])
-            unsure = _UNSURE if row["change"] == INCONCLUSIVE else ""
-            text = f"The {row['measure']} for “{row['target']}” went from {old} to {new}.{unsure}"
-            yield row["change"], text
+            yield _went(row["change"], f"{row['measure']} for “{row['target']}”", old, new)
+
+    def _stronger(self, row: dict[str, Any]) -> tuple[StoredRun, int]:
+        """Return the run in which a changed concept is the stronger, and its number there."""
+        if row["change"] == WEAKER:
+            return self._runs[0], row["concept_a"]
+        return self._runs[1], row["concept_b"]
 
     def _concept_changes(self) -> Iterator[tuple[str, str]]:
         measure = self._measure
         for row in records(self.concepts.dropna(subset="change")):
-            is_weaker = row["change"] == WEAKER
-            run, concept = (
-                (self._runs[0], row["concept_a"])
-                if is_weaker
-                else (self._runs[1], row["concept_b"])
-            )
-            label, old, new = (
-                run.review.label(concept),
-                figure(row["effect_a"]),
-                figure(row["effect_b"]),
-            )
+            run, concept = self._stronger(row)
+            which = "earlier" if row["change"] == WEAKER else "later"
+            label = f"{run.review.label(concept)} of the {which} run"
+            old, new = figure(row["effect_a"]), figure(row["effect_b"])
             if row["status"] == LOST:
                 is_missed = run.review.entry(concept).judgement == EXPECTED
-                text = f"Lost: {label} of the earlier run, whose {measure} was {old}."
+                text = f"Lost: {label}, whose {measure} was {old}."
                 yield (WORSE, f"{text} It was expected.") if is_missed else (DIFFERENT, text)
             elif row["status"] == GAINED:
-                yield DIFFERENT, f"Gained: {label} of the later run, whose {measure} is {new}."
+                yield DIFFERENT, f"Gained: {label}, whose {measure} is {new}."
             else:
-                which = "earlier" if is_weaker else "later"
-                yield (
-                    DIFFERENT,
-                    f"The {measure} of {label} of the {which} run went from {old} to {new}.",
-                )
+                yield _went(DIFFERENT, f"{measure} of {label}", old, new)
 
     def _document(self) -> dict[str, Any]:
         """Return what comparison.json holds."""

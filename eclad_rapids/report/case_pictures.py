@@ -1,8 +1,9 @@
-"""Reading a run's images for its report: the originals, or else the store's small previews."""
+"""Reading a run's images for its pages: the originals, or else the store's small previews."""
 
 import io
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.images import decoding
 from eclad_rapids.images.decoding_memory import room_to_decode
 from eclad_rapids.images.windows import Size, Window
+from eclad_rapids.report.pictures import jpeg_uri, outlined
 from eclad_rapids.runs.stored_run import StoredRun
 
 _MAX_SIDE = 1536
@@ -66,7 +68,9 @@ class CasePictures:
         self._failures: list[str] = []
         self.remark = ""
         """Why the page lacks some or all of the originals, if it does."""
-        self._read = self._reader(data)
+        root = run.image_root
+        self._read = self._dataset_reader(data) if root is None else self._file_reader(root, data)
+        """Reads an original. It is None if they are out of reach."""
 
     def is_available(self) -> np.ndarray:
         """Say for each image whether there may be a picture of it."""
@@ -93,11 +97,6 @@ class CasePictures:
             )
         if self.remark:
             log.warning("%s", self.remark)
-
-    def _reader(self, data: Any) -> Callable[[int], CasePicture] | None:
-        """Return the function that reads an original, or None if they are out of reach."""
-        root = self._run.image_root
-        return self._dataset_reader(data) if root is None else self._file_reader(root, data)
 
     def _dataset_reader(self, data: Any) -> Callable[[int], CasePicture] | None:
         if data is None:
@@ -151,3 +150,29 @@ class CasePictures:
         if is_whole:
             return whole_picture(pixels, window, self._sizes[image])
         return preview_picture(pixels, window)
+
+
+class Tile(NamedTuple):
+    """Holds one example of a concept, as the model was shown it."""
+
+    image: int  # its position in the run
+    name: str
+    pixels: np.ndarray
+    mask: np.ndarray
+
+
+def typical_tiles(run: StoredRun, concept: int, limit: int) -> list[Tile]:
+    """Return up to `limit` examples, taken in turn from the concept's main classes."""
+    names, classes = run.store.read("image_name"), run.classes()
+    by_class: dict[int, list[Tile]] = {k: [] for k in run.summary.classes_to_show(concept).tolist()}
+    for image, pixels, masks in run.examples().of(concept):
+        tile = Tile(image, str(names[image]), pixels, masks[concept])
+        by_class.setdefault(classes[image], []).append(tile)
+    turns = zip_longest(*by_class.values())
+    return list(islice(filter(None, chain.from_iterable(turns)), limit))
+
+
+def outlined_tiles(run: StoredRun, concept: int, limit: int) -> list[tuple[str, str]]:
+    """Return the name of each of the `typical_tiles`, and a data URI with the concept outlined."""
+    tiles = typical_tiles(run, concept, limit)
+    return [(tile.name, jpeg_uri(outlined(tile.pixels, tile.mask))) for tile in tiles]

@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from eclad_rapids._formatting import percent, quantity, records
-from eclad_rapids.comparison.concepts import GAINED, LOST, STRONGER
+from eclad_rapids.comparison.concepts import GAINED, LOST
 from eclad_rapids.comparison.results import DOCUMENT, PAGE, Comparison
 from eclad_rapids.errors import InputError
 from eclad_rapids.report import pictures
-from eclad_rapids.report.case_pictures import CasePictures
+from eclad_rapids.report.case_pictures import CasePictures, outlined_tiles
 from eclad_rapids.report.pages import check_page_path, render, write_page
-from eclad_rapids.report.tiles import typical_tiles
 from eclad_rapids.runs.stored_run import StoredRun
 
 _MAX_ROWS, _MAX_PICTURED, _TILES = 100, 12, 6
@@ -51,17 +50,11 @@ def write_comparison_page(result: Comparison) -> None:
 
 
 def _pictured(row: dict[str, Any], result: Comparison) -> dict[str, Any]:
-    """Outline a changed concept in its examples, from the run in which it is the stronger."""
-    is_later = row["change"] == STRONGER
-    run, concept = (
-        (result._runs[1], row["concept_b"]) if is_later else (result._runs[0], row["concept_a"])
-    )
+    """Outline a changed concept in its examples."""
+    run, concept = result._stronger(row)
     word = row["status"] if row["status"] in (LOST, GAINED) else row["change"]
-    tiles = typical_tiles(run, concept, _TILES)
-    return {
-        "title": f"{word.capitalize()}: {run.review.label(concept)} of {run.path.name}",
-        "tiles": [(t.name, pictures.jpeg_uri(pictures.outlined(t.pixels, t.mask))) for t in tiles],
-    }
+    title = f"{word.capitalize()}: {run.review.label(concept)} of {run.path.name}"
+    return {"title": title, "tiles": outlined_tiles(run, concept, _TILES)}
 
 
 def _changed_images(result: Comparison) -> Iterator[dict[str, Any]]:

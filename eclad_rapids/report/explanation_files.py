@@ -1,5 +1,8 @@
-"""The files that `eclad explain` writes."""
+"""The files that `eclad explain` writes, and how it resumes."""
 
+import hashlib
+import json
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -12,22 +15,82 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from PIL import Image
 
+from eclad_rapids._checksums import checksum
 from eclad_rapids._files import make_folder, refuse_url, replacing, to_csv
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.execution.journal import Journal
 from eclad_rapids.images.decoding import digest, for_display, read_flattened
 from eclad_rapids.report import pictures
-from eclad_rapids.report.explanation_progress import Progress
-from eclad_rapids.report.fonts import ChartFonts
+from eclad_rapids.report.charts import font_style, legible
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.explanation import Explanation
 from eclad_rapids.runs.mask_export import file_stems
 from eclad_rapids.runs.stored_run import StoredRun
 
-_TABLE, _LEGEND = "importance.csv", "legend.png"
+_TABLE, _LEGEND, _JOURNAL = "importance.csv", "legend.png", ".unfinished-explain"
 _MAX_LEGEND_ROWS = 50
 
 _Files = Sequence[tuple[str, Path]]  # each image's name and path
+
+
+class _Progress:
+    """A journal with a record for each finished image.
+
+    `key` stands for everything other than the image that decides its results.
+    """
+
+    def __init__(self, out: Path, key: str) -> None:
+        self._out = out
+        self._key = key
+        self._journal = Journal(out / _JOURNAL)
+
+    def begun(self) -> set[str]:
+        """Return the images that an earlier attempt set out to explain.
+
+        Their result files are that attempt's, and not the user's, so they may be replaced.
+        """
+        saved = self._journal.get(self._record_name("begun"))
+        return set() if saved is None else set(saved["names"].tolist())
+
+    def begin(self, names: Sequence[str]) -> None:
+        """Add `names` to the images that `begun` returns."""
+        all_names = set(names) | self.begun()
+        self._journal.save(self._record_name("begun"), {"names": np.array(list(all_names))})
+
+    def is_done(self, name: str, source: Path) -> bool:
+        """Say whether an image has a record, and neither it nor its results have changed since."""
+        if (saved := self._journal.get(self._record_name(f"image {name}"))) is None:
+            return False
+        files = [source, *(self._out / file for file in saved["files"].tolist())]
+        return all(map(Path.is_file, files)) and _checksums(files) == saved["checksums"].tolist()
+
+    def save(self, name: str, source: Path, files: Sequence[Path], result: dict[str, Any]) -> None:
+        """Record an image's result, with the checksums of its source and of the files written."""
+        record = {
+            "files": np.array([str(file.relative_to(self._out)) for file in files]),
+            "checksums": _checksums([source, *files]),
+            "result": json.dumps(result),
+        }
+        self._journal.save(self._record_name(f"image {name}"), record)
+
+    def result(self, name: str) -> dict[str, Any]:
+        return json.loads(str(self._journal.load(self._record_name(f"image {name}"))["result"]))
+
+    def finish(self) -> None:
+        """Delete the journal."""
+        shutil.rmtree(self._journal.folder)
+
+    def _record_name(self, title: str) -> str:
+        return hashlib.sha256(json.dumps([self._key, title]).encode()).hexdigest()[:32]
+
+
+def _checksums(files: Sequence[Path]) -> list[int]:
+    found = []
+    for path in files:
+        with path.open("rb") as file:
+            found.append(checksum(file))
+    return found
 
 
 def _targets(out: Path, stem: str) -> dict[str, Path]:
@@ -74,7 +137,7 @@ def write_explanations(
     if run.review:
         labels = [run.review.label(concept) for concept in sorted(run.review.concepts)]
         identity += f" {digest(repr(labels).encode())}"
-    progress = Progress(out, identity)
+    progress = _Progress(out, identity)
     begun = progress.begun()
     if begun:
         # If `out` is inside the images' folder, `files` also lists the earlier attempt's pictures.
@@ -99,24 +162,21 @@ def write_explanations(
         pixels = for_display(read_flattened(path, used.intensity_range), used)
         written = _write_pictures(run, explanation, pixels, colours, _targets(out, stems[name]))
         header, _, rows = to_csv(_rows(explanation)).partition("\n")
-        result: dict[str, Any] = {
-            "predicted": explanation.predicted,
-            "novel_area": explanation.novel_area,
-        }
+        result = {"predicted": explanation.predicted, "novel_area": explanation.novel_area}
         progress.save(stems[name], path, written, result | {"header": header, "rows": rows})
 
     index: list[dict[str, Any]] = []
     with replacing(out / _TABLE) as partial, partial.open("w", encoding="utf-8") as table:
         for name, stem in stems.items():
-            result = progress.result(stem)
-            header, rows = result.pop("header"), result.pop("rows")
+            saved = progress.result(stem)
+            header, rows = saved.pop("header"), saved.pop("rows")
             if not index:
                 table.write(f"{header}\n")
             table.write(rows)
             paths = {kind: str(path) for kind, path in _targets(out, stem).items()}
             if not run.traits.overlapping:
                 del paths["masks"]
-            index.append({"image": name} | result | paths)
+            index.append({"image": name} | saved | paths)
     _write_legend(run, colours, out / _LEGEND)
     progress.finish()
     return index
@@ -130,7 +190,13 @@ def _write_pictures(
     targets: dict[str, Path],
 ) -> list[Path]:
     """Write one image's label map, overlay and any masks, and return their paths."""
-    by_path = {targets[kind]: p for kind, p in _pictures(explanation, pixels, colours).items()}
+    label_map = Image.fromarray(explanation.labels)
+    if label_map.mode == "L":
+        # A palette makes the map visible, and its values stay the concepts' numbers.
+        label_map.putpalette(colours.tobytes().ljust(3 * 256, b"\0"))
+    overlay = pictures.overlay(pixels, explanation.labels, colours)
+    overlay = pictures.hatched(overlay, explanation.novel)
+    by_path = {targets["labels"]: label_map, targets["overlays"]: Image.fromarray(overlay)}
     if run.traits.overlapping:  # A label map cannot show concepts that overlap.
         for concept, mask in enumerate(explanation.masks):
             if concept not in run.review.merges:
@@ -139,21 +205,6 @@ def _write_pictures(
         make_folder(path.parent)
         picture.save(path, compress_level=1)
     return list(by_path)
-
-
-def _pictures(
-    explanation: Explanation, pixels: np.ndarray, colours: np.ndarray
-) -> dict[str, Image.Image]:
-    labels = explanation.labels
-    label_map = Image.fromarray(labels)
-    overlay = pictures.overlay(pixels, labels, colours)
-    if label_map.mode == "L":
-        # A palette makes the map visible, and its values stay the concepts' numbers.
-        label_map.putpalette(colours.tobytes().ljust(3 * 256, b"\0"))
-    return {
-        "labels": label_map,
-        "overlays": Image.fromarray(pictures.hatched(overlay, explanation.novel)),
-    }
 
 
 def _rows(explanation: Explanation) -> pd.DataFrame:
@@ -186,7 +237,6 @@ def _write_legend(run: StoredRun, colours: np.ndarray, path: Path) -> None:
         titles.append("Novel: unlike anything in the run's images")
     if not titles:
         handles, titles = [Patch(color="white")], ["The run has no concepts."]
-    fonts = ChartFonts(titles)
-    with matplotlib.rc_context(fonts.style), replacing(path) as partial:
-        figure.legend(handles, list(map(fonts.legible, titles)), frameon=False)
+    with matplotlib.rc_context(font_style(titles)), replacing(path) as partial:
+        figure.legend(handles, list(map(legible, titles)), frameon=False)
         figure.savefig(partial, format="png", dpi=120, bbox_inches="tight")

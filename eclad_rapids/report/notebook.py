@@ -17,12 +17,16 @@ from eclad_rapids.audits.results import Audit
 from eclad_rapids.checks.finding import DOUBT, SHORTCUT
 from eclad_rapids.images.decoding import for_display, read_flattened
 from eclad_rapids.images.windows import Window
-from eclad_rapids.report import charts, pictures
-from eclad_rapids.report.case_pictures import CasePicture, preview_picture, whole_picture
-from eclad_rapids.report.fonts import ChartFonts
+from eclad_rapids.report import pictures
+from eclad_rapids.report.case_pictures import (
+    CasePicture,
+    preview_picture,
+    typical_tiles,
+    whole_picture,
+)
+from eclad_rapids.report.charts import legible, new_figure, png_uri
 from eclad_rapids.report.pages import render
 from eclad_rapids.report.run_page import ranking_rows
-from eclad_rapids.report.tiles import typical_tiles
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.explanation import Explanation
 from eclad_rapids.runs.outcomes import EXPERIMENTS
@@ -44,7 +48,7 @@ def _html(title: str, sentences: Iterable[str], table: pd.DataFrame, figure: Fig
         sentences=list(sentences),
         table=shown,
         n_rows=len(table),
-        chart=charts.png_uri(figure),
+        chart=png_uri(figure),
     )
 
 
@@ -69,14 +73,13 @@ def run_html(run: StoredRun) -> str:
 def run_figure(run: StoredRun, top: int) -> Figure:
     rows, windows = ranking_rows(run, top), run.store.read("image_window")
     titles = [f"{run.review.title(row['number'])}: {row['headline']}" for row in rows]
-    fonts = ChartFonts(titles)
-    with charts.new_figure(8, 0.2 + 2.1 * len(rows), fonts) as figure:
+    with new_figure(8, 0.2 + 2.1 * len(rows), titles) as figure:
         if not rows:
             figure.text(0.5, 0.5, "The run has no concepts.", ha="center", va="center")
             return figure
         panels = figure.subfigures(len(rows), squeeze=False)[:, 0]
         for panel, row, title in zip(panels, rows, titles, strict=True):
-            panel.suptitle(fill(fonts.legible(title), 100), x=0.01, ha="left", fontsize=10)
+            panel.suptitle(fill(legible(title), 100), x=0.01, ha="left", fontsize=10)
             places = panel.subplots(1, _TILES)
             for axes in places:
                 axes.set_axis_off()
@@ -144,9 +147,8 @@ def explanation_figure(explanation: Explanation, top: int) -> Figure:
     colours = pictures.concept_colours(explanation._ranking) / 255
     titles = [explanation._review.title(concept) for concept in concepts]
     heading = f"{explanation.name}: the model {_answer_phrase(explanation)}"
-    fonts = ChartFonts([*titles, heading])
-    with charts.new_figure(9, 4, fonts) as figure:
-        figure.suptitle(fonts.legible(heading))
+    with new_figure(9, 4, [*titles, heading]) as figure:
+        figure.suptitle(legible(heading))
         plain, outlined = figure.subplots(1, 2)
         _show(plain, case)
         _show(outlined, case)
@@ -156,7 +158,7 @@ def explanation_figure(explanation: Explanation, top: int) -> Figure:
             _outline(outlined, case, mask, colours[concept], style)
             handles.append(Line2D([], [], color=colours[concept], linestyle=style))
         if handles:
-            labels = list(map(fonts.legible, titles))
+            labels = list(map(legible, titles))
             figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
         return figure
 
@@ -183,9 +185,8 @@ def audit_figure(audit: Audit) -> Figure:
             about = f" of “{check['figures']['class']}”" if len(audit.classes) > 2 else ""
             if len(rows) < 3 * _MAX_ROWS:
                 rows[f"The {check['kind']}{about}: {outcome}"] = check["figures"]
-    fonts = ChartFonts(rows)
-    with charts.new_figure(8, 1.3 + 0.35 * len(rows), fonts) as figure:
-        axes = _rows_axes(figure, list(rows), fonts, neutral=0)
+    with new_figure(8, 1.3 + 0.35 * len(rows), rows) as figure:
+        axes = _rows_axes(figure, list(rows), neutral=0)
         styles = (("Brought in", "o", -0.14), ("Taken out", "s", 0.14))
         for name, (label, marker, shift) in zip(EXPERIMENTS, styles, strict=True):
             low, effect, high = (
@@ -200,10 +201,10 @@ def audit_figure(audit: Audit) -> Figure:
         return figure
 
 
-def _rows_axes(figure: Figure, titles: list[str], fonts: ChartFonts, *, neutral: float) -> Axes:
+def _rows_axes(figure: Figure, titles: list[str], *, neutral: float) -> Axes:
     """Make axes with a titled row for each thing, and a line at the value that means nothing."""
     axes = figure.subplots()
-    axes.set_yticks(range(len(titles)), [fill(fonts.legible(title), 48) for title in titles])
+    axes.set_yticks(range(len(titles)), [fill(legible(title), 48) for title in titles])
     axes.set_ylim(max(1, len(titles)) - 0.5, -0.5)
     axes.axvline(neutral, color="grey", linestyle="--", linewidth=1)
     return axes
@@ -217,7 +218,7 @@ def consistency_html(result: Consistency) -> str:
 
 def consistency_figure(result: Consistency) -> Figure:
     matrix = result.matrix
-    with charts.new_figure(6, 4.6, ChartFonts([])) as figure:
+    with new_figure(6, 4.6) as figure:
         axes = figure.subplots()
         axes.imshow(matrix, cmap="Blues", vmin=min(0, matrix.min(axis=None)), vmax=1)
         axes.set_xticks(range(len(matrix)), matrix.columns, rotation=30, ha="right")
@@ -238,9 +239,8 @@ def fairness_html(result: Fairness) -> str:
 def fairness_figure(result: Fairness) -> Figure:
     pairs = result.pairs.sort_values("lean", ascending=False, kind="stable").head(_MAX_PAIRS)
     titles = [f"“{p.label}”: {p.a} against {p.b}, {p.verdict}" for p in pairs.itertuples()]
-    fonts = ChartFonts(titles)
-    with charts.new_figure(8, 1 + 0.35 * len(pairs), fonts) as figure:
-        axes = _rows_axes(figure, titles, fonts, neutral=0.5)
+    with new_figure(8, 1 + 0.35 * len(pairs), titles) as figure:
+        axes = _rows_axes(figure, titles, neutral=0.5)
         axes.plot(pairs["score"], range(len(pairs)), "o")
         axes.hlines(range(len(pairs)), pairs["low"], pairs["high"])
         axes.set_xlim(-0.03, 1.03)
@@ -249,11 +249,8 @@ def fairness_figure(result: Fairness) -> Figure:
 
 
 def validation_html(validation: Validation) -> str:
-    concepts = validation.concepts
-    table = concepts[["importance", "primitive_pixels", "dst_pixels", "aligned_pixels"]]
-    table = table.assign(concept=list(map(validation._review.title, concepts.index)))
+    table = validation.concepts[["importance", "primitive_pixels", "dst_pixels", "aligned_pixels"]]
+    table.insert(0, "concept", list(map(validation._review.title, table.index)))
     scores = validation.per_pixel
     sentences = [f"Concepts that are aligned with an important primitive: {scores.aligned}."]
-    return _html(
-        "Validation", sentences, table[["concept", *table.columns[:-1]]], validation.plot()
-    )
+    return _html("Validation", sentences, table, validation.plot())

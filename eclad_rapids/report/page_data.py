@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from eclad_rapids._formatting import figure, percent
-from eclad_rapids.models.tasks import EMBEDDING
+from eclad_rapids._formatting import counted, figure, percent
+from eclad_rapids.models.tasks import EMBEDDING, REGRESSION, Task
 from eclad_rapids.report import pictures
 from eclad_rapids.report.case_choice import choose_cases, class_examples, unsure_answers
 from eclad_rapids.report.case_drawing import draw_case, found_path
 from eclad_rapids.report.case_pictures import CasePictures
-from eclad_rapids.report.task_words import class_facts, page_words
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.examples import WHOLE_IMAGE
+from eclad_rapids.runs.performance import performance_table
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
 from eclad_rapids.store.group import REVIEW
@@ -56,12 +56,10 @@ class PageData:
             "reviewStep": f"{len(history)} {history[-1]['time']}" if history else "",
             "file": file,
             "command": shlex.join(["eclad", "review", run.path.name, "--from", file]),
-            "words": page_words(run.plan.task),
+            "words": _page_words(run.plan.task),
             "maxNameLength": MAX_NAME_LENGTH,
             "grid": list(run.plan.preprocessing.size),
-            "colours": list(
-                map(pictures.hex_colour, pictures.concept_colours(run.summary.ranking))
-            ),
+            "colours": pictures.hex_colours(run.summary.ranking),
             "concepts": concepts + [self._part(run, part) for part in run.review.merges],
             "classes": self._classes(run, of_classes),
             "cases": self._cases,
@@ -85,15 +83,13 @@ class PageData:
         areas = (
             f"{percent(summary.area[concept, k])} of “{summary.class_names[k]}”" for k in shown
         )
+        details = wording.details(summary, concept)
+        if summary.task.has_answers:
+            details = f"Importance {summary.importance[concept]:z.2f}. {details}"
         return {
             "number": concept,
             "headline": wording.headline(summary, concept),
-            "details": (
-                f"Importance {summary.importance[concept]:z.2f}. "
-                if summary.task.has_answers
-                else ""
-            )
-            + wording.details(summary, concept),
+            "details": details,
             "areas": ", ".join(areas),
             "matters": bool(summary.matters(concept)),
             "examples": examples,
@@ -102,16 +98,14 @@ class PageData:
 
     def _part(self, found: StoredRun, part: int) -> dict[str, Any]:
         """Describe a merged part, for the card that it gets if the reader separates it."""
-        headline, details = (
-            wording.headline(found.summary, part),
-            wording.details(found.summary, part),
-        )
+        headline = wording.headline(found.summary, part)
+        details = wording.details(found.summary, part)
         return {"number": part, "headline": headline, "details": details, "examples": []}
 
     def _classes(self, found: StoredRun, examples: list[list[int]]) -> list[dict[str, Any]]:
         """Describe the classes. Those of the first concepts come first."""
         run, names = self._run, self._summary.class_names
-        facts = class_facts(run)
+        facts = _class_facts(run)
         without_evidence = set(run.no_local_evidence)
         parts: dict[int | None, list[int]] = {}
         for part in run.review.merges:
@@ -211,3 +205,43 @@ class PageData:
         images = [case["id"] for case in self._cases]
         kinds = {"all": np.ones_like(is_wrong), "wrong": is_wrong, "unsure": is_unsure}
         return {kind: (int(is_so[images].sum()), int(is_so.sum())) for kind, is_so in kinds.items()}
+
+
+def _page_words(task: Task) -> dict[str, Any]:
+    """Return the words for the page's scripts. `outcomes` has those that the task can have."""
+    outcomes = {"wrong": "✗ Wrong", "unsure": "? Unsure", "right": "✓ Right"}
+    filters = {"wrong": "Wrong", "unsure": "Right but unsure", "right": "Right and sure"}
+    if not task.is_labelled:
+        outcomes, filters = {}, {}
+    elif task.name == REGRESSION:
+        outcomes = {"wrong": "✗ Far off", "right": "✓ Close"}
+        filters = {"wrong": "Far off", "right": "Close"}
+    elif task.name == EMBEDDING:
+        filters = {"wrong": "Nearer to another mean", "right": "Nearest to its own mean"}
+    return {
+        "noun": task.noun,
+        "nouns": task.nouns,
+        "outcomes": outcomes,
+        "filters": list(filters.items()),
+        "confidence": {REGRESSION: None, EMBEDDING: "Similarity"}.get(task.name, "Confidence"),
+        "showsEveryAnswer": not task.has_one_label,
+        "hasAnswers": task.has_answers,
+    }
+
+
+def _class_facts(run: StoredRun) -> list[str]:
+    """Say for each class how many images it has, and how well the model does on them."""
+    task, table = run.plan.task, performance_table(run.plan, run.answers)
+    facts = [counted(int(size), "image") for size in run.summary.class_sizes]
+    if task.name == REGRESSION:
+        return [f"{fact} {'below' if k % 2 else 'above'} the mean" for k, fact in enumerate(facts)]
+    if not task.is_labelled:
+        return facts
+    if task.is_exclusive:
+        meaning = "right" if task.has_accuracy else "nearest to their own mean"
+        measures = [f"{percent(share)} {meaning}" for share in table.iloc[:, 1]]
+    else:
+        measures = [
+            f"recall {percent(row.recall)}, AUC {figure(row.auc)}" for row in table.itertuples()
+        ]
+    return [f"{fact}, {measure}" for fact, measure in zip(facts, measures, strict=True)]

@@ -27,8 +27,9 @@ def concept_colours(ranking: np.ndarray) -> np.ndarray:
     return (palette[np.argsort(ranking)] * 255).round().astype(np.uint8)
 
 
-def hex_colour(colour: np.ndarray) -> str:
-    return "#" + colour.tobytes().hex()
+def hex_colours(ranking: np.ndarray) -> list[str]:
+    """Return the `concept_colours` as CSS has them."""
+    return [f"#{colour.tobytes().hex()}" for colour in concept_colours(ranking)]
 
 
 def overlay(pixels: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> np.ndarray:

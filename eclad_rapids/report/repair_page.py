@@ -41,12 +41,10 @@ def repair_page(result: Repair) -> str:
 
 def classes_to_show(result: Repair) -> list[str]:
     """Return all classes, or of many the cued ones and those on which a cause has most effect."""
-    names = result._answers.class_names
-    if len(names) <= _MAX_CLASSES:
+    answers = result._answers
+    if len(names := answers.class_names) <= _MAX_CLASSES:
         return list(names)
-    cued = [
-        names[result._answers.cued_class(experiment)] for experiment in result._answers.experiments
-    ]
+    cued = [names[answers.cued_class(experiment)] for experiment in answers.experiments]
     ranked = result.reliance.sort_values(["after", "before"], ascending=False)["class"]
     return list(dict.fromkeys([*cued, *ranked]))[:_MAX_CLASSES]
 
@@ -60,20 +58,10 @@ def _examples(answers: Answers, experiment: Experiment) -> list[dict[str, Any]]:
     for image in (int(np.argmax(is_cued)), int(np.argmin(is_cued))):
         (example,) = (each for each in answers.examples if each.row == image)
         row = answers.row_of(image, cued)
+        about = {"name": example.name, "class": answers.class_names[answers.classes[row]]}
         for caption, version in versions.items():
-            shown.append(
-                {
-                    "src": jpeg_uri(example.pixels[version], 88),
-                    "name": example.name,
-                    "class": answers.class_names[answers.classes[row]],
-                    "caption": caption,
-                    "answers": [
-                        (
-                            answers.answer_text(m, version, row),
-                            answers.is_right[m, version, row],
-                        )
-                        for m in (BEFORE, AFTER)
-                    ],
-                }
-            )
+            texts = [answers.answer_text(model, version, row) for model in (BEFORE, AFTER)]
+            said = list(zip(texts, answers.is_right[:, version, row], strict=True))
+            source = jpeg_uri(example.pixels[version], 88)
+            shown.append(about | {"src": source, "caption": caption, "answers": said})
     return shown

@@ -11,11 +11,10 @@ from eclad_rapids.audits.results import read_audit
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.options.reviews import DEFAULT_CASES
 from eclad_rapids.report import charts, pictures
-from eclad_rapids.report.audit_section import audit_values, pair_pictures
+from eclad_rapids.report.audit_sections import audit_values, pair_pictures, verdict_values
 from eclad_rapids.report.case_choice import UNSURE_BELOW
 from eclad_rapids.report.page_data import PageData
 from eclad_rapids.report.pages import as_text, render, script_values
-from eclad_rapids.report.verdict_section import verdict_values
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.performance import (
     TITLES,
@@ -65,8 +64,7 @@ def _values(run: StoredRun, pairs: dict[int, Any]) -> dict[str, Any]:
         "name": run.path.name.removesuffix(".zarr"),
         "model": Path(run.attributes["model"]["name"]).name,
         "method": run.traits,
-        "n_images": run.plan.n_images,
-        "n_classes": run.plan.n_classes,
+        "plan": run.plan,
         "n_concepts": len(summary.ranking),
         "n_measured": run.n_concepts,
         "task": run.plan.task,
@@ -111,7 +109,7 @@ def _confusion(run: StoredRun) -> dict[str, Any]:
 
 def ranking_rows(run: StoredRun, limit: int) -> list[dict[str, Any]]:
     """Describe the first concepts, for a table."""
-    summary, colours = run.merged.summary, pictures.concept_colours(run.summary.ranking)
+    summary, colours = run.merged.summary, pictures.hex_colours(run.summary.ranking)
     rows = []
     for concept in summary.report_order[:limit].tolist():
         importance, experiments = summary.importance[concept], summary.experiments
@@ -119,7 +117,7 @@ def ranking_rows(run: StoredRun, limit: int) -> list[dict[str, Any]]:
         rows.append(
             {
                 "number": concept,
-                "colour": pictures.hex_colour(colours[concept]),
+                "colour": colours[concept],
                 "importance": importance,
                 "area": summary.overall.area[concept],
                 "headline": wording.headline(summary, concept),

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw
 
-from eclad_rapids.report.pages import as_text
+from eclad_rapids.report.pages import as_text, render
 from eclad_rapids.report.pictures import jpeg_uri
 from eclad_rapids.scores.results import (
     ATTRIBUTIONS,
@@ -28,16 +28,18 @@ _MAX_MODELS, _MAX_LABELS, _MAX_LISTED = 6, 10, 200
 _VERDICT_STYLES = {DISAGREE: "mixed", INCONCLUSIVE: "mixed", INSEPARABLE: "void", NO_EVIDENCE: ""}
 
 
-def _shared_values(result: ScoreResult) -> dict[str, Any]:
-    """Return the template values that both reports use."""
+def _page(template: str, result: ScoreResult, **values: Any) -> str:
+    """Render a template with its own values, and those that both reports use."""
     attributes = result.attributes
     models = {"model": attributes["models"][0]["name"], "weights": attributes["model_names"]}
-    return {
-        "name": result.path.name.removesuffix(".zarr"),
-        "warnings": result.warnings,
-        "missed": result.without_detection[:_MAX_LISTED],
-        "settings": as_text(models | attributes["settings"]),
-    }
+    return render(
+        template,
+        name=result.path.name.removesuffix(".zarr"),
+        warnings=result.warnings,
+        missed=result.without_detection[:_MAX_LISTED],
+        settings=as_text(models | attributes["settings"]),
+        **values,
+    )
 
 
 def _heat_map(values: np.ndarray, size: tuple[int, int], signed: bool) -> str:
@@ -46,7 +48,7 @@ def _heat_map(values: np.ndarray, size: tuple[int, int], signed: bool) -> str:
     scaled = values / (np.quantile(np.abs(values), 0.995) or 1)
     colours = colormaps["RdBu_r"]((scaled + 1) / 2) if signed else colormaps["inferno"](scaled)
     picture = Image.fromarray((colours[..., :3] * 255).astype(np.uint8))
-    return jpeg_uri(np.asarray(picture.resize(size, Image.Resampling.BILINEAR)))
+    return jpeg_uri(picture.resize(size, Image.Resampling.BILINEAR))
 
 
 def _picture_row(result: Consistency, model: int, image: int) -> dict[str, Any]:
@@ -63,11 +65,10 @@ def _picture_row(result: Consistency, model: int, image: int) -> dict[str, Any]:
     lengths = np.linalg.norm(maps, axis=(1, 2), keepdims=True).clip(1e-12)
     mean_map = (maps / lengths).mean(axis=0)
     heat = [_heat_map(m, picture.size, settings["signed"]) for m in (*maps, mean_map)]
-    return {"pictures": [jpeg_uri(np.asarray(picture)), *heat]}
+    return {"pictures": [jpeg_uri(picture), *heat]}
 
 
-def consistency_values(result: Consistency) -> dict[str, Any]:
-    """Return the values for the template of a consistency report."""
+def consistency_page(result: Consistency) -> str:
     images, cosine = result.images, result.read("cosine")
     sections = [
         {
@@ -85,15 +86,10 @@ def consistency_values(result: Consistency) -> dict[str, Any]:
         for model, shown in enumerate(result.attributes["shown"][:_MAX_MODELS])
     ]
     models = result.models.to_dict("records")
-    return _shared_values(result) | {
-        "models": models,
-        "sections": sections,
-        "methods": ATTRIBUTIONS,
-    }
+    return _page("consistency.html", result, models=models, sections=sections, methods=ATTRIBUTIONS)
 
 
-def fairness_values(result: Fairness) -> dict[str, Any]:
-    """Return the values for the template of a fairness report."""
+def fairness_page(result: Fairness) -> str:
     names, layers = result.attributes["concept_names"], result.layers
     sections = []
     for label, rows in list(result.pairs.groupby("label", sort=False))[:_MAX_LABELS]:
@@ -105,11 +101,7 @@ def fairness_values(result: Fairness) -> dict[str, Any]:
             for row, column, score in (("a", "b", pair["score"]), ("b", "a", 1 - pair["score"])):
                 side = "towards" if pair["verdict"] == leans_to(pair[row]) else "away"
                 style = _VERDICT_STYLES.get(pair["verdict"], side)
-                cells[pair[row], pair[column]] = {
-                    "score": score,
-                    "verdict": pair["verdict"],
-                    "style": style,
-                }
+                cells[pair[row], pair[column]] = (score, pair["verdict"], style)
         sections.append(
             {"label": label, "images": pairs[0]["images"], "cells": cells, "pairs": pairs}
         )
@@ -118,8 +110,4 @@ def fairness_values(result: Fairness) -> dict[str, Any]:
         name: [jpeg_uri(p) for p in pixels[concept_of == k]] for k, name in enumerate(names)
     }
     n_labels = result.pairs["label"].nunique()
-    return _shared_values(result) | {
-        "sections": sections,
-        "examples": examples,
-        "n_labels": n_labels,
-    }
+    return _page("fairness.html", result, sections=sections, examples=examples, n_labels=n_labels)

@@ -9,10 +9,10 @@ from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, require_range
 from eclad_rapids.options.reviews import DEFAULT_CASES
 from eclad_rapids.repairs.results import Repair
-from eclad_rapids.report.pages import check_page_path, default_report_path, render, write_page
+from eclad_rapids.report.pages import check_page_path, default_report_path, write_page
 from eclad_rapids.report.repair_page import repair_page
 from eclad_rapids.report.run_page import run_page
-from eclad_rapids.report.score_pages import consistency_values, fairness_values
+from eclad_rapids.report.score_pages import consistency_page, fairness_page
 from eclad_rapids.runs.run import Run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.scores.results import Consistency, Fairness, ScoreResult, store_of
@@ -77,9 +77,9 @@ def write_report(
     if store.kind != CONCEPTS and (cases is not None or data is not None):
         log.warning("--cases and --data have no effect on the report of a score.")
     if store.kind == Consistency.kind:
-        page = render("consistency.html", **consistency_values(Consistency(store.path)))
+        page = consistency_page(Consistency(store.path))
     elif store.kind == Fairness.kind:
-        page = render("fairness.html", **fairness_values(Fairness(store.path)))
+        page = fairness_page(Fairness(store.path))
     else:
         page = run_page(StoredRun.open(store.path), DEFAULT_CASES if cases is None else cases, data)
     root = store.attributes.get("data", {}).get("root")

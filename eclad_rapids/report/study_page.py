@@ -7,9 +7,9 @@ import pandas as pd
 
 from eclad_rapids._formatting import without_folders
 from eclad_rapids.pipeline.traits import traits_of
-from eclad_rapids.report import charts, pictures
+from eclad_rapids.report import charts
+from eclad_rapids.report.case_pictures import outlined_tiles
 from eclad_rapids.report.pages import render, write_page
-from eclad_rapids.report.tiles import typical_tiles
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.wording import headline
 from eclad_rapids.validation.results import read_validation
@@ -61,10 +61,7 @@ def _side_by_side(cell: Any, folder: Path) -> dict[str, Any]:
                 "title": run.review.title(concept),
                 "importance": run.summary.importance[concept],
                 "headline": headline(run.summary, concept),
-                "tiles": [
-                    {"name": name, "src": pictures.jpeg_uri(pictures.outlined(pixels, mask))}
-                    for _, name, pixels, mask in typical_tiles(run, concept, _TILES_SHOWN)
-                ],
+                "tiles": outlined_tiles(run, concept, _TILES_SHOWN),
             }
             for concept in run.summary.ranking[:_CONCEPTS_SHOWN].tolist()
         ],
