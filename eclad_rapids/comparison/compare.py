@@ -13,10 +13,14 @@ from eclad_rapids.audits.results import Audit
 from eclad_rapids.checks.finding import DOUBT
 from eclad_rapids.comparison.blind_spots import FEW_IMAGES, blind_spots
 from eclad_rapids.comparison.concepts import concept_changes
-from eclad_rapids.comparison.errors import error_changes
 from eclad_rapids.comparison.findings import finding_changes
 from eclad_rapids.comparison.overlap import measure_overlap, shared_images
-from eclad_rapids.comparison.predictions import accuracy_changes, changed_images, shared_predictions
+from eclad_rapids.comparison.predictions import (
+    accuracy_changes,
+    changed_images,
+    error_changes,
+    shared_predictions,
+)
 from eclad_rapids.comparison.results import DOCUMENT, PAGE, Comparison
 from eclad_rapids.comparison.review_transfer import carry_review
 from eclad_rapids.errors import InputError, some_of

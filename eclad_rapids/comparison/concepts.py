@@ -133,12 +133,10 @@ def concept_changes(
     pairs += [(best(backwards, concept), concept) for concept in rest]
     rows = []
     for ours, theirs in pairs:
-        names = (
-            None if ours is None else first.review.name(ours),
-            None if theirs is None else second.review.name(theirs),
-        )
+        name = None if ours is None else first.review.name(ours)
+        name = name or (None if theirs is None else second.review.name(theirs))
         row = _compared(forwards, backwards, ours, theirs)
-        rows.append(row | {"concept_a": ours, "concept_b": theirs, "name": names[0] or names[1]})
+        rows.append(row | {"concept_a": ours, "concept_b": theirs, "name": name})
     table = pd.DataFrame(rows, columns=_COLUMNS)
     table = table.astype(
         {"concept_a": "Int64", "concept_b": "Int64"}

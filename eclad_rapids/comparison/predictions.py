@@ -1,4 +1,4 @@
-"""The shared images that two models answer differently, and each model's accuracy on them."""
+"""How two models answer the shared images: which answers differ, and whose are better."""
 
 import numpy as np
 import pandas as pd
@@ -7,14 +7,20 @@ from scipy import stats
 from eclad_rapids.checks.finding import INCONCLUSIVE
 from eclad_rapids.comparison.findings import BETTER, SEED_NOISE, WORSE
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.experiments.intervals import difference_interval
+from eclad_rapids.experiments.intervals import Interval, difference_interval
 from eclad_rapids.models.tasks import FAR_OFF, Task
-from eclad_rapids.runs.answers import Measurements
+from eclad_rapids.runs.answers import Measurements, SeveralAnswers
 from eclad_rapids.runs.stored_run import StoredRun
 
-SIGNIFICANCE_LEVEL = 0.05  # for all rows of the table together
+MEAN_ERROR, SHARE_WRONG = "mean absolute error", "share of wrong answers"
+AREA_WRONG = "share of wrong area"
 
+_SIGNIFICANCE_LEVEL = 0.05  # for all rows of a table together
 _SEVERAL = 3
+_SMALLEST = 0.05  # change, as a share of a mean error or of the area
+_OVERLAP = "audit/mask_overlap"
+_ACCURACY_COLUMNS = ["class", "images", "accuracy_a", "accuracy_b", "low", "high", "change"]
+_ERROR_COLUMNS = ["target", "measure", "images", "error_a", "error_b", "low", "high", "change"]
 
 
 def shared_predictions(
@@ -43,10 +49,8 @@ def changed_images(first: StoredRun, second: StoredRun, predictions: pd.DataFram
     """Return the table that `Comparison.images` describes."""
     differs = predictions["predicted_a"] != predictions["predicted_b"]
     if isinstance(first.answers, Measurements) and isinstance(second.answers, Measurements):
-        old, new = (
-            first.answers.values[predictions["image_a"]],
-            second.answers.values[predictions["image_b"]],
-        )
+        old = first.answers.values[predictions["image_a"]]
+        new = second.answers.values[predictions["image_b"]]
         differs = (abs(new - old) > FAR_OFF * np.array(first.plan.task.spreads)).any(axis=1)
     elif not first.plan.task.is_exclusive:  # The runs may list their classes in another order.
         names = [predictions[f"predicted_{side}"].str.split("|").map(frozenset) for side in "ab"]
@@ -59,7 +63,7 @@ def changed_images(first: StoredRun, second: StoredRun, predictions: pd.DataFram
 def chance_of_flips(first: np.ndarray, second: np.ndarray) -> float:
     """Return the p-value of McNemar's exact test, for two flags of the same images."""
     gains, losses = int((first & ~second).sum()), int((second & ~first).sum())
-    return float(2 * stats.binom.cdf(min(gains, losses), gains + losses, 0.5))
+    return stats.binomtest(gains, gains + losses).pvalue if gains != losses else 1
 
 
 def is_large_fall(share: float, n_images: int, *, is_overall: bool) -> bool:
@@ -82,23 +86,53 @@ def accuracy_changes(task: Task, predictions: pd.DataFrame) -> pd.DataFrame:
         old, new = images["correct_a"].to_numpy(), images["correct_b"].to_numpy()
         gain = difference_interval(new, old, np.arange(len(images)))
         # With many classes, some would otherwise differ by chance.
-        level = SIGNIFICANCE_LEVEL / 2 / (1 if name is None else len(groups) - 1)
+        level = _SIGNIFICANCE_LEVEL / 2 / (1 if name is None else len(groups) - 1)
         change = change_of(
             -gain.mean,
             is_clear=chance_of_flips(new, old) < level,
             is_large=is_large_fall(-gain.mean, len(images), is_overall=name is None),
         )
-        rows.append(
-            {
-                "class": name,
-                "images": len(images),
-                "accuracy_a": old.mean(),
-                "accuracy_b": new.mean(),
-                "low": gain.low,
-                "high": gain.high,
-                "change": change,
-            }
-        )
-    return pd.DataFrame(
-        rows, columns=["class", "images", "accuracy_a", "accuracy_b", "low", "high", "change"]
-    )
+        rows.append((name, len(images), old.mean(), new.mean(), gain.low, gain.high, change))
+    return pd.DataFrame(rows, columns=_ACCURACY_COLUMNS)
+
+
+def _errors_by_target(run: StoredRun, rows: np.ndarray) -> pd.DataFrame:
+    if isinstance(answers := run.answers, SeveralAnswers):
+        names = run.plan.task.targets or run.plan.class_names
+        return pd.DataFrame(answers.errors()[rows], columns=names)
+    return pd.DataFrame({"all groups": run.is_wrong()[rows].astype(float)})
+
+
+def error_changes(
+    first: StoredRun, second: StoredRun, positions: tuple[np.ndarray, np.ndarray]
+) -> pd.DataFrame:
+    """Return the table that `Comparison.errors` describes."""
+    task, runs, measured = first.plan.task, (first, second), []
+    if all(run.plan.task.is_labelled for run in runs) and not task.has_accuracy:
+        before, after = map(_errors_by_target, runs, positions)
+        measure = MEAN_ERROR if task.targets else SHARE_WRONG
+        shared = before.columns.intersection(after.columns)
+        measured += [(target, measure, before[target], after[target]) for target in shared]
+    if all(_OVERLAP in run.attributes["arrays"] for run in runs):
+        both = zip(runs, positions, strict=True)
+        errors = pd.DataFrame([1 - run.store.read(_OVERLAP)[rows] for run, rows in both]).T.dropna()
+        measured += [("the masks", AREA_WRONG, errors[0], errors[1])] if len(errors) else []
+    level = _SIGNIFICANCE_LEVEL / max(1, len(measured))
+    return pd.DataFrame([_error_row(*each, level) for each in measured], columns=_ERROR_COLUMNS)
+
+
+def _error_row(
+    target: str, measure: str, old: pd.Series, new: pd.Series, level: float
+) -> tuple[object, ...]:
+    if measure == SHARE_WRONG:
+        flags = new.to_numpy(bool), old.to_numpy(bool)
+        rise, chance = difference_interval(*flags, old.index.to_numpy()), chance_of_flips(*flags)
+        is_large = is_large_fall(rise.mean, len(old), is_overall=True)
+    else:
+        rise = Interval.of(new - old, old.index.to_series())
+        scale = old.mean() if measure == MEAN_ERROR else 1
+        chance = stats.wilcoxon(new - old).pvalue if abs(rise.mean) > _SMALLEST * scale else 1
+        is_large = rise.mean > SEED_NOISE * scale
+    is_clear = chance < level and not rise.low <= 0 <= rise.high
+    change = change_of(rise.mean, is_clear=is_clear, is_large=is_large)
+    return target, measure, len(old), old.mean(), new.mean(), rise.low, rise.high, change

@@ -31,9 +31,8 @@ def carry_review(first: StoredRun, second: StoredRun, overlap: Overlap) -> list[
         return []
     change_review(second.path, carried)
     concepts = dict.fromkeys(new.whole(each) for each in new.concepts if each not in old.concepts)
-    others = [
-        each for each in (*new.findings, *new.images) if each not in {**old.findings, **old.images}
-    ]
+    known = {*old.findings, *old.images}
+    others = [each for each in (*new.findings, *new.images) if each not in known]
     return [*map(new.label, concepts), *others]
 
 
@@ -69,9 +68,8 @@ def _finding_entries(first: StoredRun, second: StoredRun) -> Iterator[tuple[str,
         alike = [each for each in accepted if _cause_of(each) == _cause_of(finding)]
         entries = (entry_for(each, first.review) for each in alike)
         entry = next((each for each in entries if each.judgement == EXPECTED), Entry())
-        if entry.judgement and set(finding.classes) <= {
-            name for each in alike for name in each.classes
-        }:
+        covered = {name for each in alike for name in each.classes}
+        if entry.judgement and covered.issuperset(finding.classes):
             # The bare kind would stand for every class, and so only does where it is about all.
             is_partial = 0 < len(finding.classes) < second.plan.n_classes and ":" not in finding.id
             yield from ((each, entry) for each in (finding.ids[1:] if is_partial else [finding.id]))
@@ -107,9 +105,8 @@ def _concept_entries(
         entry = first.review.entry(whole)
         if entry == Entry() and not first.review.parts(whole):
             continue
-        if entry.judgement == EXPECTED and not _is_same_cause(
-            first, second, overlap, whole, concept
-        ):
+        is_expected = entry.judgement == EXPECTED
+        if is_expected and not _is_same_cause(first, second, overlap, whole, concept):
             continue
         if entry.name in own.named.values():  # A name must stand for one concept.
             entry = replace(entry, name="")

@@ -28,10 +28,6 @@ class Experiment(NamedTuple):
     removed: int
 
     @property
-    def cued_class(self) -> int:
-        return self.causes[0].cued_class
-
-    @property
     def subject(self) -> str:
         return listed([cause.label for cause in self.causes])
 
@@ -83,7 +79,7 @@ class Answers:
         return self.plan.class_outputs
 
     def cued_class(self, experiment: Experiment) -> int:
-        return experiment.cued_class
+        return experiment.causes[0].cued_class
 
     def sides(self, position: int) -> list[np.ndarray]:
         """Return the rows of one class, and those that it must be told from."""
@@ -165,7 +161,7 @@ class Labels(Answers):
         return tuple(range(2 * self.plan.n_targets))
 
     def cued_class(self, experiment: Experiment) -> int:
-        return 2 * experiment.cued_class
+        return 2 * experiment.causes[0].cued_class
 
     def sides(self, position: int) -> list[np.ndarray]:
         return [np.flatnonzero(self.classes == each) for each in (position, position ^ 1)]
@@ -191,13 +187,10 @@ class Values(Labels):
         return self.plan.class_names
 
     def cued_class(self, experiment: Experiment) -> int:
-        return experiment.cued_class
+        return experiment.causes[0].cued_class
 
     def answer_text(self, model: int, version: int, row: int) -> str:
         return f"{quantity(self.values[model, version, row])} for {quantity(self.labels[row])}"
-
-    def rows_of_target(self, target: int) -> slice:
-        return slice(target, None, self.plan.n_targets)
 
     @cached_property
     def errors(self) -> np.ndarray:

@@ -21,8 +21,7 @@ from eclad_rapids.pipeline.original_inputs import images_of_run, model_of_run
 from eclad_rapids.pipeline.resume import label_arrays
 from eclad_rapids.repairs.causes import choose_causes
 from eclad_rapids.repairs.division import labelled_images, require_training_images
-from eclad_rapids.repairs.donors import edits_for
-from eclad_rapids.repairs.edits import counterfactuals
+from eclad_rapids.repairs.edits import counterfactuals, edits_for
 from eclad_rapids.repairs.masked_images import Scenes, pinned, with_located_masks, with_stored_masks
 from eclad_rapids.repairs.side_effects import without_side_effects
 from eclad_rapids.runs.run import Run, reopen_run
@@ -106,7 +105,7 @@ class Counterfactuals(Dataset[tuple[torch.Tensor, Any]]):
                 images = with_located_masks(stored, causes, source, training, load_model, opened)
         with closing(Device()) as host:
             edits = edits_for(plan, causes, [images], host, plan.settings.seed)
-            self._edits = without_side_effects(plan, causes, edits, load_model, host).edits
+            _, self._edits, _ = without_side_effects(plan, causes, edits, load_model, host)
         self._images = images
         (self._labels,) = label_arrays(plan, source).values()
         self._order = images.positions

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,13 +59,11 @@ def labelled_images(
     else:
         images = open_dataset(data, used, own, knows_normalisation=True, use_listed_labels=False)
     if not plan.task.is_exclusive:
-        return replace(
-            with_labels_of_run(images, plan.task, class_names, option), preprocessing=used
-        )
+        images = with_labels_of_run(images, plan.task, class_names, option)
+        return replace(images, preprocessing=used)
     if images.numbered and not set(images.class_names) <= set(class_names):
-        images = replace(
-            images, class_names=tuple(plan.output_name(int(n)) for n in images.class_names)
-        )
+        named = tuple(plan.output_name(int(number)) for number in images.class_names)
+        images = replace(images, class_names=named)
     if unknown := sorted(set(images.class_names) - set(class_names)):
         raise InputError(
             f"The images of {option} have the classes {some_of(unknown)}, which the run lacks. "
@@ -86,18 +85,15 @@ def divide_images(
 
     `old` has the run's model and images, and `cued` the classes that the causes are signs of.
     """
-    source = old.images
-    if options.train is not None:
-        source = labelled_images(
-            options.train, "--train", run.plan, options.transform, options.pattern
-        )
+    opened = partial(
+        labelled_images, plan=run.plan, transform=options.transform, pattern=options.pattern
+    )
+    source = old.images if options.train is None else opened(options.train, "--train")
     candidates, others = by_split(source)
     candidates = _drawn(source, candidates, limit, options.seed)
     sides = [(source, candidates)]
     if options.test is not None:
-        tested = labelled_images(
-            options.test, "--test", run.plan, options.transform, options.pattern
-        )
+        tested = opened(options.test, "--test")
         sides.append((tested, np.arange(len(tested))))
     elif len(others):
         log.info("Training on the manifest's training split, and testing on its other splits")

@@ -10,7 +10,6 @@ import pandas as pd
 from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.audits.audit import complete_audit
-from eclad_rapids.audits.request import masks_of_audit
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.comparison.overlap import Overlap, measure_overlap
 from eclad_rapids.comparison.review_transfer import carry_review
@@ -37,11 +36,6 @@ def sample_to_check(run: StoredRun, trained_on: np.ndarray) -> np.ndarray:
     order = np.lexsort((rng.random(run.plan.n_images), is_trained_on))
     per_class = max(_MIN_PER_CLASS, _IMAGES // run.plan.n_classes)
     return np.sort(pd.Series(order).groupby(run.classes()[order]).head(per_class).to_numpy())
-
-
-def require_masks(run: StoredRun) -> None:
-    """Refuse, before any training, if the fresh check could not be as strict as the run's audit."""
-    masks_of_audit(run.attributes.get(SECTION) or {}, AuditOptions(run.path))
 
 
 def check_again(

@@ -61,9 +61,6 @@ class MaskedImages:
             return self.classes == position
         return labelled_groups(task, self.source, self.positions)[:, position]
 
-    def only(self, positions: np.ndarray) -> "MaskedImages":
-        return replace(self, positions=positions)
-
     def masks_at(self, position: int) -> np.ndarray:
         shape = (-1, *self.source.preprocessing.size)
         return np.frombuffer(zlib.decompress(self.masks[position]), bool).reshape(shape)

@@ -23,8 +23,7 @@ from eclad_rapids.models.weights import CARD_ATTRIBUTE, WeightsFile
 from eclad_rapids.models.weights_layout import WeightsLayout
 from eclad_rapids.options.choices import WEIGHTS_SUFFIXES
 from eclad_rapids.pipeline.inputs import Inputs
-from eclad_rapids.repairs.conclusions import PASSES
-from eclad_rapids.repairs.results import check_store_of, page_of, unproven_weights_of
+from eclad_rapids.repairs.results import PASSES, check_store_of, page_of, unproven_weights_of
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import Store, read_attributes
 from eclad_rapids.store.locks import locked, reserved
@@ -136,8 +135,5 @@ class NewWeights:
         # What was guessed about the old model's input holds for the new one too.
         guessed = [text for text in self._run.attributes["warnings"] if guess_in(text)]
         guessed = [text for text in guessed if guess_in(text) != "repair"]
-        about: dict[str, Any] = {
-            "warnings": guessed,
-            "assumed": self._run.attributes.get("assumed"),
-        }
-        return replace(old, source=source, module=module, card=card, trace=traced, **about)
+        old = replace(old, warnings=guessed, assumed=self._run.attributes.get("assumed"))
+        return replace(old, source=source, module=module, card=card, trace=traced)

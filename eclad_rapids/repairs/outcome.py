@@ -1,42 +1,51 @@
-"""Judging a repair by its proof and its fresh check, in plain words."""
+"""Judging a repair by its proof and its fresh check, in plain words.
+
+A regressor is judged by its outputs too, and not only by their side of the mean.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from eclad_rapids._formatting import percent
+from eclad_rapids._formatting import percent, quantity
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.checks.finding import DOUBT, SHORTCUT
 from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.experiments.intervals import Interval, difference_interval, share_interval
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Answers, Experiment, Values
-from eclad_rapids.repairs.conclusions import (
-    HARMED,
-    INCONCLUSIVE,
-    NOTHING_ELSE,
-    OTHER_SHORTCUT,
-    OUTCOMES,
-    REPAIRED,
-    STILL_RELIES,
-    TRAIN_MORE,
-    UNUSED,
-    WEAKENED,
-    Conclusion,
-)
-from eclad_rapids.repairs.regression_outcome import value_conclusions, value_sentences, was_moved
+from eclad_rapids.repairs.results import PASSES, REPAIRED, UNUSED
 from eclad_rapids.runs.outcomes import CONFIRMED
 from eclad_rapids.runs.review import UNEXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.policy import Policy
+
+NOTHING_ELSE, STILL_RELIES, HARMED = "nothing-else", "still-relies", "harmed"
+OTHER_SHORTCUT, WEAKENED, INCONCLUSIVE = "other-shortcut", "weakened", "inconclusive"
+
+_OUTCOMES = (NOTHING_ELSE, STILL_RELIES, HARMED, OTHER_SHORTCUT, WEAKENED, INCONCLUSIVE, *PASSES)
+"""The outcomes, from the worst."""
+
+_TRAIN_MORE = "Repair again with more --steps, and without --last-layer if you gave it."
+_TRAIN_GENTLY = "Repair again with a lower --learning-rate, or with more images in --train."
 
 _CHANCE = 0.5  # of telling one class from the rest
 _LITTLE_LEFT = 1 / 3  # of the old model's lead over chance
 _SIGNS_OF_A_SOURCE = ("size", "aspect", "format")  # kinds of finding about the files
 _ROUNDING = 1e-9
 _MAX_CLASSES = 5  # that get a sentence of their own
+_LARGEST_UNSURE = 0.25  # the shift, in standard deviations, that a proof must rule out
+
+
+class Conclusion(NamedTuple):
+    """Holds an outcome, the reason for it, and what to do next."""
+
+    outcome: str
+    verdict: str
+    next_step: str
 
 
 class FreshCheck(NamedTuple):
@@ -54,22 +63,22 @@ def conclude(answers: Answers, fresh: FreshCheck, policy: Policy) -> Conclusion:
         *_what_is_left(answers, limits),
         *_remaining_reliance(answers, limits),
         *_harm(answers, limits),
-        *(value_conclusions(answers, limits) if isinstance(answers, Values) else ()),
+        *(_value_conclusions(answers, limits) if isinstance(answers, Values) else ()),
         *_fresh_shortcut(answers, fresh),
         *_weakness(answers, policy),
         *_fresh_doubts(answers, fresh.audit),
         _success(answers, fresh.audit, limits),
     ]
-    return min(found, key=lambda each: OUTCOMES.index(each.outcome))
+    return min(found, key=lambda each: _OUTCOMES.index(each.outcome))
+
+
+def _text(interval: Interval, shown: Callable[[float], str] = percent, unit: str = "") -> str:
+    mean, low, high = map(shown, interval)
+    return f"{mean}{unit} (from {low} to {high})"
 
 
 def _points(interval: Interval) -> str:
-    mean, low, high = (f"{100 * value:z.0f}" for value in interval)
-    return f"{mean} points (from {low} to {high})"
-
-
-def _share(interval: Interval) -> str:
-    return f"{percent(interval.mean)} (from {percent(interval.low)} to {percent(interval.high)})"
+    return _text(interval, lambda share: f"{100 * share:z.0f}", " points")
 
 
 def _tells_class(answers: Answers, model: int, position: int) -> list[np.ndarray]:
@@ -93,7 +102,7 @@ def _what_is_left_of(answers: Answers, position: int) -> str:
     return (
         f"With no help from {answers.experiments[-1].subject}, the new model tells "
         f"“{answers.class_names[position]}” from the rest in "
-        f"{_share(_accuracy_left(answers, position))} of the images, where chance is "
+        f"{_text(_accuracy_left(answers, position))} of the images, where chance is "
         f"{percent(_CHANCE)}."
     )
 
@@ -126,7 +135,7 @@ def _what_is_left(answers: Answers, limits: Limits) -> Iterator[Conclusion]:
             yield Conclusion(
                 NOTHING_ELSE,
                 f"The model has found little else to go on. {measured}",
-                f"{TRAIN_MORE} If that changes nothing, these images cannot teach the task, "
+                f"{_TRAIN_MORE} If that changes nothing, these images cannot teach the task, "
                 "and you need others.",
             )
         elif left.low <= _CHANCE:
@@ -160,7 +169,7 @@ def _remaining_reliance(answers: Answers, limits: Limits) -> Iterator[Conclusion
                 STILL_RELIES,
                 f"The model still relies on {subject}, which moves the {answers.measure} on "
                 f"{name} by {_points(reliance)}.",
-                f"{TRAIN_MORE} If the pictures show that an edit also moves a real cause, leave "
+                f"{_TRAIN_MORE} If the pictures show that an edit also moves a real cause, leave "
                 "that edit out with --remove.",
             )
         elif widest.high > limits.min_flips or has_not_halved:
@@ -185,7 +194,7 @@ def _harm(answers: Answers, limits: Limits) -> Iterator[Conclusion]:
                 HARMED,
                 f"The repair has lowered the {answers.measure} on “{name}” by {_points(loss)}, "
                 f"beyond what the model owed to {experiment.subject}.",
-                "Repair again with a lower --learning-rate, or with more images in --train.",
+                _TRAIN_GENTLY,
             )
 
 
@@ -227,18 +236,15 @@ def _fresh_shortcut(answers: Answers, fresh: FreshCheck) -> Iterator[Conclusion]
             if new.summary.outcome(match) == CONFIRMED and not new.review.entry(match).judgement:
                 cause = f"concept {match}, which lies where the old {review.label(concept)} did"
                 found.append((cause, match in survivors))
+    next_step = (
+        "Look at the fresh check's report. If that is a real cause, mark it with `eclad review "
+        "--expected` in that store, and run this command again. If the old run's review has it "
+        "already, add --carry-review. If not, check the new weights, and repair that run."
+    )
     for cause, is_old in found:
+        outcome, step = (STILL_RELIES, _TRAIN_MORE) if is_old else (OTHER_SHORTCUT, next_step)
         verdict = f"A fresh check finds a shortcut in the new model: {cause}."
-        next_step = (
-            "Look at the fresh check's report. If that is a real cause, mark it with `eclad review "
-            "--expected` in that store, and run this command again. If the old run's review has it "
-            "already, add --carry-review. If not, check the new weights, and repair that run."
-        )
-        yield (
-            Conclusion(STILL_RELIES, verdict, TRAIN_MORE)
-            if is_old
-            else Conclusion(OTHER_SHORTCUT, verdict, next_step)
-        )
+        yield Conclusion(outcome, verdict, step)
 
 
 def _fresh_doubts(answers: Answers, check: Audit) -> Iterator[Conclusion]:
@@ -267,9 +273,8 @@ def _price(answers: Answers) -> str:
     least, name = max((fall.low, name) for name, fall in _falls(answers).items())
     if least <= 0:
         return ""
-    before, after = map(
-        percent, answers.is_right[:, UNEDITED, dict(answers.by_class())[name]].mean(axis=1)
-    )
+    rows = dict(answers.by_class())[name]
+    before, after = map(percent, answers.is_right[:, UNEDITED, rows].mean(axis=1))
     return f" Its {answers.measure} on “{name}” has fallen from {before} to {after}."
 
 
@@ -280,7 +285,7 @@ def _success(answers: Answers, check: Audit, limits: Limits) -> Conclusion:
     checked += f", but has doubts: {'; '.join(each.cause for each in doubts)}." if doubts else "."
     old = [_largest_reliance(answers, BEFORE, each)[1] for each in answers.experiments]
     was_used = any(reliance.low > 0 for reliance in old)
-    if not (was_used or (isinstance(answers, Values) and was_moved(answers, limits))):
+    if not (was_used or (isinstance(answers, Values) and _was_moved(answers, limits))):
         return Conclusion(
             UNUSED,
             f"On these images, neither the old nor the new model relies on {subject}."
@@ -298,10 +303,10 @@ def finding_sentences(answers: Answers, check: Audit, limits: Limits) -> Iterato
     before, after = (answers.accuracy(model, UNEDITED) for model in (BEFORE, AFTER))
     yield (
         f"On {answers.n_images:,} unedited images that the repair never trained on, the "
-        f"{answers.measure} was {_share(before)}, and is now {_share(after)}."
+        f"{answers.measure} was {_text(before)}, and is now {_text(after)}."
     )
     if isinstance(answers, Values):
-        yield from value_sentences(answers)
+        yield from _value_sentences(answers)
     for experiment in answers.experiments:
         (name, old), (new_name, new) = (
             _largest_reliance(answers, model, experiment) for model in (BEFORE, AFTER)
@@ -315,3 +320,59 @@ def finding_sentences(answers: Answers, check: Audit, limits: Limits) -> Iterato
     yield "Any other difference between the classes' images, such as their source, helps it there."
     alarms = (each for each in check.checks if each["outcome"] in (SHORTCUT, DOUBT))
     yield from (f"The fresh check ({each['outcome']}): {each['text']}" for each in alarms)
+
+
+def _interval(answers: Values, values: np.ndarray, target: int) -> Interval:
+    """Return the mean over one target's rows, from a value for every row."""
+    rows = slice(target, None, answers.plan.n_targets)
+    return Interval.of(pd.Series(values[rows]), pd.Series(answers.units[rows]))
+
+
+def _shift(answers: Values, model: int, experiment: Experiment, target: int) -> Interval:
+    """Return how far a cause moves an output, whichever way."""
+    given, removed = answers.values[model, [experiment.given, experiment.removed]]
+    is_upward = _interval(answers, given - removed, target).mean >= 0
+    return _interval(answers, given - removed if is_upward else removed - given, target)
+
+
+def _value_conclusions(answers: Values, limits: Limits) -> Iterator[Conclusion]:
+    """Yield any shift that remains, and any error beyond what the old model owed to the causes."""
+    task, last = answers.plan.task, answers.experiments[-1]
+    for target, (name, spread) in enumerate(zip(task.targets, task.spreads, strict=True)):
+        for experiment in answers.experiments:
+            left = _shift(answers, AFTER, experiment, target)
+            moves = f"{experiment.subject}, which moves “{name}” by {_text(left, quantity)}."
+            if left.low > 0 and left.mean > limits.smallest_effect * spread:
+                yield Conclusion(STILL_RELIES, f"The model still relies on {moves}", _TRAIN_MORE)
+            elif not left.high <= _LARGEST_UNSURE * spread:
+                verdict = f"The proof cannot rule out that the model still relies on {moves}"
+                yield Conclusion(INCONCLUSIVE, verdict, "Give more images with --test.")
+        at_worst = answers.errors[BEFORE, [UNEDITED, *last.versions.values()]].max(axis=0)
+        rise = _interval(answers, answers.errors[AFTER, UNEDITED] - at_worst, target)
+        if rise.low > limits.smallest_effect * spread:
+            yield Conclusion(
+                HARMED,
+                f"The repair has raised the mean absolute error of “{name}” by "
+                f"{_text(rise, quantity)}, beyond what the model owed to {last.subject}.",
+                _TRAIN_GENTLY,
+            )
+
+
+def _was_moved(answers: Values, limits: Limits) -> bool:
+    """Say whether any of the causes moved any of the old model's outputs."""
+    return any(
+        _shift(answers, BEFORE, experiment, target).low > limits.smallest_effect * spread
+        for experiment in answers.experiments
+        for target, spread in enumerate(answers.plan.task.spreads)
+    )
+
+
+def _value_sentences(answers: Values) -> Iterator[str]:
+    for target, name in enumerate(answers.plan.task.targets):
+        old, new = (_interval(answers, each[UNEDITED], target) for each in answers.errors)
+        was, now = _text(old, quantity), _text(new, quantity)
+        yield f"Unedited, the mean absolute error of “{name}” was {was}, and is now {now}."
+        for experiment in answers.experiments:
+            old, new = (_shift(answers, model, experiment, target) for model in (BEFORE, AFTER))
+            was, now = _text(old, quantity), _text(new, quantity)
+            yield f"“{name}” used to move by {was} with {experiment.subject}, and now by {now}."

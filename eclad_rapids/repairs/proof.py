@@ -73,9 +73,8 @@ class Proof:
                 examples.append(Example(row, name, np.stack(list(shown))))
         found, experiments = np.concatenate(outputs, axis=2), experiments_on(self.causes)
         if images.source.labels is None:
-            return Answers(
-                self.plan, experiments, images.classes, units, found[..., 0].astype(int), examples
-            )
+            top = found[..., 0].astype(int)
+            return Answers(self.plan, experiments, images.classes, units, top, examples)
         labels = images.source.labels[images.positions]
         return answers_by_target(self.plan, experiments, labels, units, found, examples)
 

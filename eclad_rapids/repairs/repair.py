@@ -13,10 +13,11 @@ import numpy as np
 
 from eclad_rapids._files import is_path
 from eclad_rapids._progress import log
-from eclad_rapids.audits.request import policy_for
+from eclad_rapids.audits.request import masks_of_audit, policy_for
 from eclad_rapids.audits.results import Audit
-from eclad_rapids.backend.device import Device, choose_device, open_device
+from eclad_rapids.backend.device import choose_device, open_device
 from eclad_rapids.errors import some_of
+from eclad_rapids.options.checks import AuditOptions
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.repairs import RepairOptions
 from eclad_rapids.options.signatures import takes_options
@@ -24,15 +25,10 @@ from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.original_inputs import inputs_of_run
 from eclad_rapids.repairs.causes import Cause, choose_causes
 from eclad_rapids.repairs.division import divide_images, require_training_images
-from eclad_rapids.repairs.donors import edits_for
+from eclad_rapids.repairs.edits import edits_for
 from eclad_rapids.repairs.fine_tuning import Schedule, fine_tune, most_images, schedule_for
-from eclad_rapids.repairs.fresh_check import check_again, require_masks, sample_to_check
-from eclad_rapids.repairs.masked_images import (
-    MaskedImages,
-    pinned,
-    with_located_masks,
-    with_stored_masks,
-)
+from eclad_rapids.repairs.fresh_check import check_again, sample_to_check
+from eclad_rapids.repairs.masked_images import pinned, with_located_masks, with_stored_masks
 from eclad_rapids.repairs.new_weights import NewWeights, reserving
 from eclad_rapids.repairs.outcome import FreshCheck, conclude, finding_sentences
 from eclad_rapids.repairs.proof import Proof
@@ -77,9 +73,11 @@ def repair(options: RepairOptions) -> Repair:
     causes = choose_causes(run, options.remove, flagged=options.flagged)
     if not (is_path(options.train) or is_path(options.test)):
         warn_if_given(options, "pattern", "without a folder or a manifest in --train or --test")
-    policy = policy_for(run.attributes.get(SECTION) or {}, options.policy)
+    audited = run.attributes.get(SECTION) or {}
+    policy = policy_for(audited, options.policy)
     policy.require_fit(run)
-    require_masks(run)
+    # This refuses, before any training, if the fresh check could not be as strict as the audit.
+    masks_of_audit(audited, AuditOptions(run.path))
     with reserving(out := Path(options.out).absolute()):
         log.info("Removing %s", some_of((cause.label for cause in causes), 20))
         return _repair(run, causes, out, policy, options)
@@ -92,14 +90,18 @@ def _repair(
     old = replace(old, images=pinned(old.images, run))
     weights = NewWeights(out, old, run, overwrite=options.overwrite)
     if options.train is None:
-        require_training_images(
-            run, old.card.record.digests, "Give your training images with --train"
-        )
+        remedy = "Give your training images with --train"
+        require_training_images(run, old.card.record.digests, remedy)
     plan, seed, copy_of_old = run.plan, options.seed, partial(copy.deepcopy, old.module)
     with closing(open_device(choose_device(options.device), plan.settings.precision)) as device:
         cued = [cause.cued_class for cause in causes]
         division = divide_images(run, old, cued, options, most_images(options), device)
-        train, test = (_with_masks(run, causes, old, part, device) for part in division)
+        train, test = (
+            with_stored_masks(run, causes, part.source, part.positions)
+            if part.source is old.images
+            else with_located_masks(run, causes, part.source, part.positions, copy_of_old, device)
+            for part in division
+        )
         edits = edits_for(plan, causes, [train], device, seed)
         causes, edits, remarks = without_side_effects(plan, causes, edits, copy_of_old, device)
         sample = sample_to_check(run, division.train.digests)
@@ -136,15 +138,6 @@ def _repair(
         _answers=answers,
         _settings=origin | record["training"],
     )
-
-
-def _with_masks(
-    run: StoredRun, causes: Sequence[Cause], old: Inputs, part: Part, device: Device
-) -> MaskedImages:
-    if part.source is old.images:
-        return with_stored_masks(run, causes, part.source, part.positions)
-    load_model = partial(copy.deepcopy, old.module)
-    return with_located_masks(run, causes, part.source, part.positions, load_model, device)
 
 
 def _record(

@@ -7,7 +7,8 @@ import pandas as pd
 
 from eclad_rapids.audits.results import Audit
 from eclad_rapids.repairs.answers import Answers
-from eclad_rapids.repairs.conclusions import PASSES
+
+UNUSED, REPAIRED = PASSES = ("unused", "repaired")
 
 
 def check_store_of(weights: Path) -> Path:

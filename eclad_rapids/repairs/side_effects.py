@@ -7,7 +7,6 @@ well would move real defects between the classes, and so spoil both the training
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,24 +27,17 @@ _BROAD = ("pattern", "frame")  # These carry parts of other causes with them.
 _IMAGES = 24  # of the cued class, and as many of the others
 
 
-class Needed(NamedTuple):
-    """Holds the causes that need an edit of their own, and a sentence on each of the others."""
-
-    causes: list[Cause]
-    edits: list[Donors]
-    remarks: list[str]
-
-
 def without_side_effects(
     plan: Plan,
     causes: Sequence[Cause],
     edits: Sequence[Donors],
     load_model: Callable[[], nn.Module],
     device: Device,
-) -> Needed:
+) -> tuple[list[Cause], list[Donors], list[str]]:
     """Drop each broad aspect that loses most of its effect once the other causes are evened out.
 
-    One that a person has named or judged always stays.
+    Return the causes that stay, their edits, and a sentence on each of the others. One that a
+    person has named or judged always stays.
     """
     answerer = cache(lambda: Answerer(load_model(), plan, device))
     kept = dict(zip(causes, edits, strict=True))
@@ -65,7 +57,7 @@ def without_side_effects(
                 "once the rest is alike in all images."
             )
             log.info("%s", remarks[-1])
-    return Needed(list(kept), list(kept.values()), remarks)
+    return list(kept), list(kept.values()), remarks
 
 
 def _evened_out(cause: Cause, edit: Donors, others: Sequence[Donors], are_given: bool) -> Donors:
