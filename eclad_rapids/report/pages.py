@@ -28,6 +28,17 @@ _SCRIPTS = (
     "main",
 )
 
+# There is only one, so that each template is compiled once.
+_JINJA = Environment(
+    loader=PackageLoader("eclad_rapids.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_JINJA.filters.update(percent=percent, figure=figure, without_folders=without_folders)
+_JINJA.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+
 
 def as_text(facts: Mapping[str, Any]) -> dict[str, str]:
     """Format names and values for a table of settings, leaving out the values that are None."""
@@ -67,16 +78,7 @@ def script_values() -> dict[str, str]:
 
 
 def render(template: str, **values: Any) -> str:
-    environment = Environment(
-        loader=PackageLoader("eclad_rapids.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(percent=percent, figure=figure, without_folders=without_folders)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    return environment.get_template(template).render(version=__version__, **values)
+    return _JINJA.get_template(template).render(version=__version__, **values)
 
 
 def write_page(path: Path, page: str, image_root: Path | None = None) -> None:
