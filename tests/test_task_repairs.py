@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import eclad_rapids as eclad
-from tests.counted_things import OPTIONS, Squares, counts_of, draw
+from tests.counted_things import COLOURS, OPTIONS, SIDE, SIZE, Squares, counts_of
 from tests.simulated_gpu import REAL_AND_SIMULATED
 
 pytestmark = pytest.mark.slow
@@ -29,6 +29,21 @@ def cheat():
         model.head.weight.copy_(torch.tensor([[0.0, 0, 4], [0, 4, 0]]))
         model.head.bias.zero_()
     return model
+
+
+def draw(rng, counts):
+    """Draw a blue square, and red and green things of the same area that no test takes for a tag.
+
+    Those are ragged, lie anywhere but in the frame, and keep clear of the square.
+    """
+    pixels = rng.integers(110, 140, (SIZE, SIZE, 3), dtype=np.uint8)
+    if counts["blue"]:
+        pixels[:SIDE, :SIDE] = COLOURS["blue"]
+    for colour, cell in zip(("red", "green"), rng.permutation([1, 2, 3]), strict=False):
+        top, left = 8 + 16 * np.array(divmod(cell, 2)) + rng.integers(5, size=2)
+        rows, columns = divmod(rng.permutation(12**2)[: counts[colour] * SIDE**2], 12)
+        pixels[top + rows, left + columns] = COLOURS[colour]
+    return pixels
 
 
 def write_cued(root, task, count=120):
@@ -72,8 +87,7 @@ def test_the_repaired_model_goes_by_red(cued, tmp_path, where, open_page):
     result = repair(cued, tmp_path / "fixed.safetensors", device=where)
     (red, _, blue), (_, green, _) = load_file(result.weights)["head.weight"]
     assert red > 3 and abs(blue) < 0.15 * red and green > 3
-    # The squares all have the same pixels, which the fresh check takes for a tag.
-    assert result.outcome in ("repaired", "other-shortcut")
+    assert result.outcome == "repaired", result.verdict
     reliance = result.reliance.set_index("class").iloc[0]
     assert reliance["before"] > 0.9 and reliance["after"] == 0
     assert result.check.run.task == cued[0].task
@@ -90,10 +104,7 @@ def test_a_repair_that_changes_little_fails(cued, tmp_path):
     )
     options = {"learning_rate": 1e-4, "steps": 2, "train": manifest, "test": tmp_path / "test.csv"}
     result = repair(cued, tmp_path / "fixed.safetensors", **options)
-    assert (
-        result.outcome in ("still-relies", "nothing-else")
-        and "On 40 unedited" in result.findings[0]
-    )
+    assert result.outcome == "nothing-else" and "On 40 unedited" in result.findings[0]
 
 
 def test_a_regressor_that_is_still_shifted_is_not_repaired(cued, tmp_path, monkeypatch):
@@ -105,7 +116,7 @@ def test_a_regressor_that_is_still_shifted_is_not_repaired(cued, tmp_path, monke
     monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", half_repair)
     result = repair(cued, tmp_path / "fixed.safetensors")
     assert (result.reliance["after"] < 0.1).all()
-    assert (result.outcome == "still-relies") == (cued[0].task == "regression")
+    assert result.outcome == {"regression": "still-relies", "multilabel": "repaired"}[cued[0].task]
 
 
 def test_counterfactuals_keep_their_rows_of_labels(cued):
