@@ -19,6 +19,7 @@ from eclad_rapids.models.tracing import trace
 from eclad_rapids.models.weights import fingerprint
 from tests.helpers import (
     MODEL_FILE,
+    SIZE,
     assert_close,
     assert_matches_oracle,
     assert_same_result,
@@ -56,6 +57,14 @@ class Wrapped(nn.Module):
         return self.finish(self.inner(x))
 
 
+@pytest.fixture(scope="module")
+def plain(patches, tmp_path_factory):
+    """What the fixture `extract` gives without arguments."""
+    options = {"size": SIZE, "n_concepts": 4, "device": "cpu", "workers": 0, "test_concepts": False}
+    out = tmp_path_factory.mktemp("plain") / "plain.zarr"
+    return eclad.extract(tiny_net(), patches, out=out, **options)
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -63,21 +72,21 @@ class Wrapped(nn.Module):
         lambda: Wrapped(lambda y: {"features": 2 * y, "logits": y}),
         lambda: Wrapped(lambda y: SimpleNamespace(logits=y)),
         lambda: nn.DataParallel(tiny_net()),
-        lambda: torch.compile(tiny_net()),
+        lambda: torch.compile(tiny_net(), backend="eager"),
         lambda: tiny_net().requires_grad_(False),
     ],
 )
-def test_wrappers_change_nothing(extract, wrap):
-    assert_same_result(extract(wrap()), extract(), 1, 1e-6)
+def test_wrappers_change_nothing(extract, plain, wrap):
+    assert_same_result(extract(wrap()), plain, 1, 1e-6)
 
 
 @pytest.mark.parametrize(
     "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
 )
-def test_the_callers_mode_changes_nothing(extract, mode):
+def test_the_callers_mode_changes_nothing(extract, plain, mode):
     with mode():
         run = extract(tiny_net())
-    assert_same_result(run, extract(), 1, 0)
+    assert_same_result(run, plain, 1, 0)
 
 
 def test_in_place_activation_after_a_tapped_convolution(extract):
@@ -121,8 +130,8 @@ def test_a_module_called_twice_needs_its_call(extract):
     model = torchvision.models.resnet18(num_classes=2)
     with pytest.raises(InputError, match=r"layer1.0.relu@1, layer1.0.relu@2"):
         extract(model, layers=["layer1.0.relu"])
-    second, block = (extract(model, layers=[name]) for name in ("layer1.0.relu@2", "layer1.0"))
-    assert_close(second.read("gradients/layer1.0.relu@2"), block.read("gradients/layer1.0"), 1e-7)
+    run = extract(model, layers=["layer1.0.relu@2", "layer1.0"])
+    assert_close(run.read("gradients/layer1.0.relu@2"), run.read("gradients/layer1.0"), 1e-7)
 
 
 def test_a_model_that_views_its_activations(extract, patches):
@@ -151,13 +160,12 @@ def test_half_precision_with_large_activations(extract, patches, dtype):
     assert next(model.parameters()).dtype == dtype
 
 
-def test_a_tapped_layer_that_returns_a_tuple(extract):
-    plain = tiny_net()
-    paired = copy.deepcopy(plain)
+def test_a_tapped_layer_that_returns_a_tuple(extract, plain):
+    paired = tiny_net()
     paired[1] = Wrapped(lambda y: (y, "more"), paired[1])
     paired[2].register_forward_pre_hook(lambda _, arguments: arguments[0][:1])
-    runs = [extract(model, layers=["1", "3"]) for model in (plain, paired)]
-    assert_close(runs[1].read("gradients/1"), runs[0].read("gradients/1"), 1e-7)
+    run = extract(paired, layers=["1", "3"])
+    assert_close(run.read("gradients/1"), plain.read("gradients/1"), 1e-7)
 
 
 def test_an_error_in_the_second_batch_surfaces_and_leaves_no_hook(extract):

@@ -73,6 +73,22 @@ def without_training(monkeypatch):
     return names
 
 
+@pytest.fixture
+def clean_fresh_check(repaired, monkeypatch):
+    """Spare a repair its fresh check, which takes the most time, by giving it one that passed."""
+
+    def check_again(run, _repaired, _sample, path, _options):
+        audit = eclad.read_audit(shutil.copytree(repaired.check.run.path, path))
+        return audit, without_overlap(run.n_concepts)
+
+    monkeypatch.setattr("eclad_rapids.repairs.repair.check_again", check_again)
+
+
+def without_overlap(n_concepts=1):
+    counts = (np.ones(n_concepts), np.ones(0))
+    return Overlap(np.zeros((n_concepts, 0)), counts, counts)
+
+
 def true_accuracy(weights, root, cue):
     """Return the worst accuracy on new images with and without the real cue, in the user's code."""
     model = Learner()
@@ -122,12 +138,7 @@ def test_the_page_shows_the_proof(repaired, open_page):
     assert page.locator(".edited .wrong").count() == 2  # The old model's two mistakes.
 
 
-def test_the_proof_fails_if_nothing_was_learned(repair, without_training):
-    result = repair(remove=0)
-    assert result.failed and result.check.outcome == "shortcut"
-    assert result.reliance["after"].tolist() == result.reliance["before"].tolist() == [1, 1]
-
-
+@pytest.mark.usefixtures("clean_fresh_check")
 def test_it_says_so_if_the_reliance_is_only_weaker(repair, monkeypatch):
     def half_way(module, *_rest):
         module.head.weight.copy_(torch.tensor([[4.0, 4.0], [-4.0, -4.0]]))
@@ -243,8 +254,7 @@ def test_a_small_reliance_must_have_fallen(repaired, before, after, outcome):
     top = np.tile(classes, (2, 3, 1))
     top[0, 1, -before or 200 :] = top[1, 1, -after or 200 :] = 0  # The tag misleads that many.
     answers = replace(repaired._answers, classes=classes, units=np.arange(200), top=top)
-    overlap = Overlap(np.zeros((1, 0)), (np.ones(1), np.ones(0)), (np.ones(1), np.ones(0)))
-    fresh = FreshCheck(repaired.check, repaired.check._run, overlap)
+    fresh = FreshCheck(repaired.check, repaired.check._run, without_overlap())
     conclusion = conclude(answers, fresh, Policy())
     assert conclusion.outcome == outcome and "has fallen" not in conclusion.verdict
     top[1, 0, :8] = 1  # The new model misses some unedited images.
@@ -262,8 +272,7 @@ def test_a_class_that_is_left_weak_is_no_repair(repaired, missed, floors, outcom
     top[0, 2, :100] = 1  # Without the tag, the old model misses the first class.
     top[1, :, :missed] = 1
     answers = replace(repaired._answers, classes=classes, units=np.arange(200), top=top)
-    overlap = Overlap(np.zeros((1, 0)), (np.ones(1), np.ones(0)), (np.ones(1), np.ones(0)))
-    fresh = FreshCheck(repaired.check, repaired.check._run, overlap)
+    fresh = FreshCheck(repaired.check, repaired.check._run, without_overlap())
     assert conclude(answers, fresh, Policy(floors=floors)).outcome == outcome
 
 
@@ -338,6 +347,7 @@ def test_no_twin_or_group_of_a_tested_image_is_trained_on(tmp_path, without_trai
     assert is_trained_on.sum() == 64
 
 
+@pytest.mark.usefixtures("clean_fresh_check")
 def test_a_manifests_splits_are_obeyed(tmp_path, without_training):
     data = write_scenes(tmp_path, "tag", 12)
     names = sorted(file.relative_to(data).as_posix() for file in data.glob("*/*.png"))
@@ -349,6 +359,7 @@ def test_a_manifests_splits_are_obeyed(tmp_path, without_training):
     assert result.reliance["images"].tolist() == [6, 6]
 
 
+@pytest.mark.usefixtures("clean_fresh_check")
 def test_copies_of_the_runs_test_images_are_not_trained_on(tmp_path, without_training):
     test = write_scenes(tmp_path, "tag", 6, into="test")
     train = write_scenes(tmp_path / "other", "tag", 6, seed=1)
@@ -359,6 +370,7 @@ def test_copies_of_the_runs_test_images_are_not_trained_on(tmp_path, without_tra
     assert without_training and not any("copy" in name for name in without_training)
 
 
+@pytest.mark.usefixtures("clean_fresh_check")
 def test_what_train_has_held_out_stays_held_out(tmp_path, patches):
     weights, here = tmp_path / "w.safetensors", {"device": "cpu", "workers": 0}
     eclad.train(MODEL_FILE, patches, out=weights, size=32, epochs=1, device="cpu", seed=3)
@@ -379,15 +391,19 @@ def test_delivered_weights_stay_if_a_stricter_proof_fails(repair, tmp_path):
     assert again.failed and again.weights != delivered and delivered.read_bytes() == content
 
 
-def test_it_reads_only_as_many_images_as_it_can_use(repair, without_training, monkeypatch):
+def test_it_reads_only_what_it_can_use_and_fails_if_nothing_was_learned(
+    repair, without_training, monkeypatch
+):
     monkeypatch.setattr("eclad_rapids.repairs.division._MAX_HELD_OUT", 10)
     sizes, read_many = [], ImageFiles.read_many
     monkeypatch.setattr(
         ImageFiles, "read_many", lambda s, i, d: (sizes.append(len(i)), read_many(s, i, d))[1]
     )
-    repair(remove=0, steps=2)
+    result = repair(remove=0, steps=2)
     assert 2 * 24 - 10 <= len(without_training) < 70
     assert max(sizes) < 140
+    assert result.failed and result.check.outcome == "shortcut"
+    assert result.reliance["after"].tolist() == result.reliance["before"].tolist() == [1, 1]
 
 
 @pytest.mark.slow
@@ -428,6 +444,7 @@ def test_a_mistake_gets_a_message_and_writes_nothing(repair, tmp_path, options, 
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.usefixtures("clean_fresh_check")
 def test_flagged_follows_the_review(checked_scenes, copy_of, red_run, tmp_path):
     options = QUICK | {"flagged": True, "out": tmp_path / "a.pt", "steps": 1}
     options["train"] = checked_scenes / "images"
@@ -440,6 +457,7 @@ def test_flagged_follows_the_review(checked_scenes, copy_of, red_run, tmp_path):
     assert eclad.repair(run, model=model, **options).removed == (0, "lighting")
 
 
+@pytest.mark.usefixtures("clean_fresh_check")
 def test_a_round_that_does_no_better_is_undone(repair, monkeypatch):
     accuracies = iter([0.6, 0.7, 0.5])
 

@@ -33,6 +33,22 @@ def mixed(tmp_path_factory):
     return eclad.extract(red_detector(), root / "list.csv", out=root / "mixed.zarr", **options)
 
 
+@pytest.fixture(scope="module")
+def mixed_report(mixed):
+    return eclad.write_report(mixed)
+
+
+@pytest.fixture(scope="module")
+def red_report(red_run, tmp_path_factory):
+    return eclad.write_report(red_run, tmp_path_factory.mktemp("red") / "page.html")
+
+
+@pytest.fixture(scope="module")
+def sticker_report(checked_scenes, tmp_path_factory):
+    out = tmp_path_factory.mktemp("sticker") / "page.html"
+    return eclad.write_report(checked_scenes / "sticker.zarr", out)
+
+
 def red_patch(run):
     return int(run.concepts["area"].idxmin())
 
@@ -58,8 +74,8 @@ def pixels_of(locator):
     return np.asarray(Image.open(io.BytesIO(locator.screenshot())).convert("RGB"), int)
 
 
-def test_it_shows_the_verdict_then_concepts_by_class_then_cases(red_run, open_page, tmp_path):
-    page = open_page(eclad.write_report(red_run, tmp_path / "report.html"))
+def test_it_shows_the_verdict_then_concepts_by_class_then_cases(red_run, red_report, open_page):
+    page = open_page(red_report)
     assert page.locator("#verdict .tile").first.bounding_box()["y"] < 400
     tops = [page.locator(each).bounding_box()["y"] for each in ("#verdict", "#concepts", "#cases")]
     assert tops == sorted(tops)
@@ -75,8 +91,8 @@ def test_it_shows_the_verdict_then_concepts_by_class_then_cases(red_run, open_pa
 
 
 @pytest.mark.slow
-def test_the_filters_give_what_find_gives(mixed, open_page):
-    page, top = open_page(eclad.write_report(mixed)), red_patch(mixed)
+def test_the_filters_give_what_find_gives(mixed, mixed_report, open_page):
+    page, top = open_page(mixed_report), red_patch(mixed)
     assert "30 of 30 images, among them 4 of 4 wrong" in page.inner_text("#census")
     assert listed(page) == mixed.find()["name"].tolist()
     assert all("Wrong" in text for text in page.locator("#case-list .tile").all_inner_texts()[:4])
@@ -97,11 +113,8 @@ def test_the_filters_give_what_find_gives(mixed, open_page):
     assert len(listed(page)) == 15
 
 
-def test_the_viewer_by_keyboard(mixed, open_page):
-    page, (first, second) = (
-        open_page(eclad.write_report(mixed)),
-        mixed.find()[:2].to_dict("records"),
-    )
+def test_the_viewer_by_keyboard(mixed, mixed_report, open_page):
+    page, (first, second) = open_page(mixed_report), mixed.find()[:2].to_dict("records")
     page.locator("#case-list .tile").first.focus()
     page.keyboard.press("Enter")
     assert page.inner_text("#viewer-name") == first["name"]
@@ -126,8 +139,8 @@ def test_the_viewer_by_keyboard(mixed, open_page):
     assert page.evaluate("document.activeElement.title") == first["name"]
 
 
-def test_an_outline_lies_on_its_concept_and_can_be_switched_off(mixed, open_page):
-    page = open_page(eclad.write_report(mixed))
+def test_an_outline_lies_on_its_concept_and_can_be_switched_off(mixed, mixed_report, open_page):
+    page = open_page(mixed_report)
     card(page, red_patch(mixed)).locator(".tile").first.click()
     assert "only the part inside the dashed line" in page.inner_text("#viewer-remark")
     picture = page.locator("#pane .picture")
@@ -143,8 +156,8 @@ def test_an_outline_lies_on_its_concept_and_can_be_switched_off(mixed, open_page
     assert 0 < (outlined != plain).any(axis=2).mean() < 0.05  # Nothing is dimmed.
 
 
-def test_the_evidence_map_and_the_original_beside_it(checked_scenes, open_page, tmp_path):
-    page = open_page(eclad.write_report(checked_scenes / "sticker.zarr", tmp_path / "page.html"))
+def test_the_evidence_map_and_the_original_beside_it(sticker_report, open_page):
+    page = open_page(sticker_report)
     page.locator(".concept .tile").first.click()
     page.uncheck("#show-outlines")
     plain = pixels_of(page.locator("#pane .picture"))
@@ -286,8 +299,8 @@ def test_a_saved_review_opens_only_in_its_own_runs_page(red_run, mixed, open_pag
         assert card(elsewhere, 0).get_by_label("Name").input_value() == name
 
 
-def test_opening_a_review_asks_before_it_replaces_a_change(red_run, open_page, tmp_path):
-    page = open_page(eclad.write_report(red_run, tmp_path / "page.html"))
+def test_opening_a_review_asks_before_it_replaces_a_change(red_report, open_page, tmp_path):
+    page = open_page(red_report)
     name = card(page, 0).get_by_label("Name")
     name.fill("saved")
     file = saved(page, tmp_path)
@@ -298,8 +311,8 @@ def test_opening_a_review_asks_before_it_replaces_a_change(red_run, open_page, t
     assert name.input_value() == "newer"
 
 
-def test_it_fits_a_phone_and_prints_its_decisions(checked_scenes, open_page, tmp_path):
-    page = open_page(eclad.write_report(checked_scenes / "sticker.zarr", tmp_path / "page.html"))
+def test_it_fits_a_phone_and_prints_its_decisions(sticker_report, open_page):
+    page = open_page(sticker_report)
     page.set_viewport_size({"width": 360, "height": 700})
     page.locator(".concept").first.get_by_label("Name").fill("a long name " * 6)
     page.locator(".concept").first.get_by_label("Unexpected").check()
