@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,7 @@ class Comparison:
     def _measure(self) -> str:
         return "effect" if self._outcomes else "importance"
 
-    @property
+    @cached_property
     def changes(self) -> list[dict[str, str]]:
         """A `text` for each difference beyond the noise, with its `change`, the worst first.
 
