@@ -1,4 +1,4 @@
-"""The worked example's commands, from the demo's folder of tagged images to the comparison."""
+"""The tutorial's commands, from the demo to the comparison, and its Python."""
 
 import json
 import re
@@ -8,32 +8,33 @@ from pathlib import Path
 import pytest
 
 import eclad_rapids as eclad
-from eclad_rapids.synthetic.tags import copy_with_tag
 from tests.helpers import eclad_cli
 
 TUTORIAL = Path(__file__).parents[1] / "docs" / "tutorial.md"
 
 
 @pytest.mark.slow
-def test_a_shortcut_is_found_reviewed_repaired_and_gone(tmp_path, monkeypatch):
+def test_a_shortcut_is_found_reviewed_repaired_and_gone(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    data = eclad.synthesize("AB", "stores/demo/data", per_class=80, size=128)
-    copy_with_tag(data, "A", Path("stores/demo/tagged"))
-    text = TUTORIAL.read_text().partition("## 5. ")[2]
-    printed = {}
+    text, printed, codes = TUTORIAL.read_text(), {}, []
     for line in re.findall(r"(?m)^eclad (.+)", text):
         if "--expected 0" in line:  # As a reader would, take the numbers of this model's letters.
+            assert printed["repair"]["outcome"] == "other-shortcut"
             line = line.replace("--expected 0", f"--expected {letters_in(printed['repair'])}")
         result = eclad_cli(*(words := shlex.split(line)), "--json")
         printed[words[0]] = json.loads(result.stdout)
-        assert result.exit_code == printed[words[0]].get("failed", False)
-    assert list(printed) == ["train", "check", "review", "find", "repair", "compare"]
+        codes.append((words[0], result.exit_code))
+    assert [each for each in codes if each[1]] == [("repair", 1)]
+    assert " ".join(printed) == "demo synth explain check review find repair compare"
+    assert len(list(Path("stores/explained/overlays").rglob("*.png"))) == 60
     assert printed["check"]["outcome"] == "shortcut"
-    # With 16 images of a class, two errors on another CPU would leave the proof too weak.
-    assert printed["repair"]["outcome"] in ("repaired", "inconclusive")
+    assert printed["repair"]["outcome"] == "repaired"
+    assert Path("stores/demo/fixed.safetensors").is_file()
     assert all(row["before"] > 0.8 and row["after"] < 0.2 for row in printed["repair"]["reliance"])
     lost = [row["name"] for row in printed["compare"]["concepts"] if row["status"] == "lost"]
     assert "tag" in lost
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})
+    assert "which QA marked as unexpected" in capsys.readouterr().out
 
 
 def letters_in(repair):
