@@ -1,6 +1,9 @@
 """Take the manual's pictures of reports, which are all of synthetic data.
 
-Run the commands in tutorial.md first. This needs chromium.
+This needs chromium. Run the commands in tutorial.md first, and then this one:
+
+    eclad extract stores/demo/data/train --weights stores/demo/weights.safetensors \
+        --method evidence --out stores/demo/evidence.zarr
 """
 
 import io
@@ -14,7 +17,6 @@ DOCS, STORES = Path(__file__).parent, Path("stores")
 _WIDTH, _MARGIN = 1000, 12
 # For each picture: the report, and the first and the last element that it shows.
 _PICTURES = {
-    "ranking.png": ("demo/demo.html", "#ranking", "#ranking"),
     "concept.png": ("demo/demo.html", ".concept", ".concept"),
     "evidence.png": ("demo/evidence.html", ".concept", ".concept"),
     "report.png": ("demo/tagged.html", "nav", ".finding"),

@@ -368,7 +368,7 @@ def test_a_detection_needs_no_deep_layer_to_have_evidence(tmp_path):
 
 
 def test_the_manuals_adapter_works(tmp_path):
-    text, names = (Path(__file__).parents[1] / "docs" / "tasks.md").read_text(), {}
+    text, names = (Path(__file__).parents[1] / "docs" / "inputs.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
     data, model = write_squares(tmp_path, 16) / "images", names["YoloAdapter"](GridDetector())
     run = eclad.extract(model, data, method="evidence", out=tmp_path / "run.zarr", **OPTIONS)
