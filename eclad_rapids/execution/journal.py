@@ -21,6 +21,8 @@ from eclad_rapids.store.group import JOURNAL_FOLDER, Store
 Record = Mapping[str, Any]
 """Named arrays and numbers."""
 
+_REVISION = 1  # raised whenever a stage records other things, so that older work is done again
+
 
 @dataclass(frozen=True)
 class Journal:
@@ -47,31 +49,30 @@ class Journal:
 
     def save(self, name: str, record: Record) -> None:
         with replacing(self._path(name)) as partial, partial.open("wb+") as file:
-            np.savez(file, **record)
+            np.savez(file, **record, _revision=_REVISION)
             append_checksum(file)  # A zip file's own checksums do not cover its directory.
 
-    def load(self, name: str) -> Record:
-        path = self._path(name)
-        try:
-            if is_intact(path) or _has_no_checksum(path):
-                with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-                    return dict(arrays)
-        except (zipfile.BadZipFile, FileNotFoundError, ValueError, EOFError, RuntimeError):
-            pass
-        raise StoreError(f"{path} is damaged. Run the same command again to redo its work.")
-
     def get(self, name: str) -> Record | None:
-        """Load a record, or return None if it is missing or damaged."""
-        try:
-            return self.load(name)
-        except StoreError:
+        """Load a record, or return None if it is missing, damaged or of another revision."""
+        if not is_intact(path := self._path(name)):
             return None
+        try:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+                record = dict(arrays)
+        except (zipfile.BadZipFile, FileNotFoundError, ValueError, EOFError, RuntimeError):
+            return None
+        return record if record.pop("_revision", None) == _REVISION else None
+
+    def load(self, name: str) -> Record:
+        if (record := self.get(name)) is None:
+            raise StoreError(
+                f"{self._path(name)} is damaged. Run the same command again to redo its work."
+            )
+        return record
 
     def damaged(self) -> list[str]:
-        """Read every record, and name those that fail their checksum."""
-        # The first release's records have no checksum, but still load.
-        failing = (name for name in self.names() if not is_intact(self._path(name)))
-        return [name for name in failing if self.get(name) is None]
+        """Read every record, and name those that cannot be used."""
+        return [name for name in self.names() if self.get(name) is None]
 
     def forget(self, name: str) -> None:
         self._path(name).unlink(missing_ok=True)
@@ -79,9 +80,7 @@ class Journal:
 
     def forget_damaged(self, names: Sequence[str]) -> None:
         if names:
-            log.warning(
-                "These records are damaged, so their work is done again: %s", some_of(names)
-            )
+            log.warning("Doing again the work of damaged or outdated records: %s", some_of(names))
         for name in names:
             self.forget(name)
 
@@ -106,10 +105,3 @@ class Journal:
     def fallbacks(self) -> list[Fallback]:
         records = (self.load(path.stem) for path in self.folder.glob("fallback-*.npz"))
         return [Fallback(str(record["kind"]), str(record["message"])) for record in records]
-
-
-def _has_no_checksum(path: Path) -> bool:
-    """Recognise a record of the first release, which ends where its zip directory does."""
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 22))
-        return file.read(4) == b"PK\x05\x06"

@@ -35,7 +35,7 @@ from eclad_rapids.pipeline.output import Output, complete_store, log_warnings
 from eclad_rapids.pipeline.provenance import ModelRecord, differences
 from eclad_rapids.scores.results import NO_DETECTION
 from eclad_rapids.scores.worker import ScoreInputs, ScoreWorker
-from eclad_rapids.store.group import Store, is_from_first_release
+from eclad_rapids.store.group import Store
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ def _changes(new: Mapping[str, Any], store: Store) -> list[str]:
 
 def _explained_outputs(store: Store) -> list[int | None] | None:
     """Return the output that `--label` meant for each model, if the store shows it."""
-    if not is_from_first_release(store.attributes) or not store.complete:
+    if "label_outputs" in store.attributes or not store.complete:
         return store.attributes.get("label_outputs")
     return store.read("output").max(axis=1).tolist()  # The first release did not record it.
 
@@ -200,8 +200,6 @@ def run_blocks(
 
     def has_intact_maps(_stage: str, block: int) -> bool:
         rows = slice(block * size, (block + 1) * size)
-        if shared.concept_examples is not None:  # An earlier release's blocks lack the experiment.
-            return "shifted" in journal.load(f"model-{position}/{block}")
         return "maps" not in store or store.is_intact("maps", position, rows)
 
     with Stopwatch(store).stage("attributions"), pool.session(job) as session:

@@ -20,7 +20,7 @@ from eclad_rapids.models.tasks import found_size
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.resume import CAPTURE_STAGE, REDRAW_STAGE
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.store.group import Store, is_from_first_release
+from eclad_rapids.store.group import Store
 
 LOOKS = ("signature", "brightness")
 
@@ -134,8 +134,6 @@ class ExtractionWorker(RunWorker):
             "image_size": batch.sizes,
             "image_window": batch.windows,
         }
-        if "confidence" not in self.store:  # Stores of the first release have no such array.
-            facts.pop("confidence", None)
         self.write([*writes, *self.block_writes(block, facts)])
         # An image is blank if it has a single colour. `all` stops at the first that has more.
         blank = all(image.equal(image[0, 0].expand_as(image)) for image in batch.pixels)
@@ -173,8 +171,6 @@ def find_twins(worker: ExtractionWorker) -> tuple[np.ndarray, bool, np.ndarray]:
     device, signatures, brightness = worker.device, [], []
     for block in range(worker.plan.n_blocks):
         record = worker.capture_record(block)
-        if "signature" not in record:  # An earlier release has captured this block.
-            record = device.fetch(worker.looks(block, worker.pixels(block)))
         brightness.append(record["brightness"])
         with device.computing():
             kept = worker.signatures.pop(block, None)
@@ -215,8 +211,7 @@ def declare_answers(store: Store, plan: Plan) -> None:
     images, block = {"image": plan.n_images}, [plan.block_size]
     if plan.task.is_exclusive:
         store.declare("predicted_class", images, "int64", block)
-        if not is_from_first_release(store.attributes):
-            store.declare("confidence", images, "float32", block)
+        store.declare("confidence", images, "float32", block)
     if plan.task.has_accuracy or not plan.task.is_exclusive:
         store.declare("class_odds", images | {"class": plan.n_classes}, "float32", block)
     if plan.task.is_spatial:

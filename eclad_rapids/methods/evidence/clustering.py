@@ -106,8 +106,7 @@ def _echoes(worker: EvidenceWorker, k: int, descriptors: np.ndarray) -> np.ndarr
     """Say how strongly class `k`'s regions recur in the reference's images of other classes."""
     arrays, layer = worker.reference_arrays, worker.plan.coarsest_layer
     means = arrays[f"mean_{layer}"]
-    # A run that an earlier release began has recorded one class for each image.
-    is_own = arrays["groups"][:, k] if "groups" in arrays else arrays["classes"] == k
+    is_own = arrays["groups"][:, k]
     if is_own.all():
         return np.zeros(len(descriptors))
     others = arrays["cells"][~is_own]
