@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eclad_rapids.lads import assignment, importance, sensitivity
+from eclad_rapids.lads import assignment, importance
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.steps import Steps
-from eclad_rapids.lads.upsampling import Upsampling, densify, reach
+from eclad_rapids.lads.upsampling import densify, reach
 from eclad_rapids.models.interpolation import upsampling_matrices
 from tests import oracle
 from tests.helpers import assert_close
@@ -45,8 +45,7 @@ class Case:
     def on(self, device):
         activations = [device.from_host(layer) for layer in self.activations]
         labels = device.from_host(self.labels.numpy().astype(np.uint8))
-        masks = assignment.concept_masks(labels, len(self.centroids))
-        return activations, masks, Upsampling.on_device_of(self.matrices, activations[0])
+        return activations, labels, Steps(self.matrices, len(self.centroids), activations[0])
 
 
 @st.composite
@@ -73,29 +72,28 @@ def cases(draw):
 
 @given(cases())
 def test_labels(device, case):
-    activations, _, upsampling = case.on(device)
+    activations, _, steps = case.on(device)
     rule = assignment.NearestCentroid.on_device_of(case.centroids, case.scale, activations)
-    labels = device.to_host(assignment.assign(activations, rule, upsampling))
+    labels = device.to_host(steps.assign(activations, rule))
     assert (labels == case.labels.numpy()).mean() >= 0.9999
 
 
 @given(cases())
 def test_sums_and_counts_under_masks(device, case):
-    activations, masks, upsampling = case.on(device)
+    activations, on_device, steps = case.on(device)
     lads, labels = case.dense(case.activations), case.labels
     concepts = range(len(case.centroids))
-    sums = device.to_host(assignment.lad_sums(activations, masks, upsampling))
+    sums = device.to_host(steps.lad_sums(activations, on_device))
     assert sums.dtype == np.float64
     assert_close(sums, torch.stack([lads[labels == j].sum(dim=0) for j in concepts]), 1e-5)
-    counts = device.to_host(assignment.pixel_counts(masks))
+    counts = device.to_host(steps.counts(on_device))
     assert counts.dtype == np.int64
     assert counts.tolist() == [[int((image == j).sum()) for j in concepts] for image in labels]
 
 
 @given(cases())
 def test_sensitivities_cs_and_ri(device, case):
-    activations, masks, _ = case.on(device)
-    steps = Steps(case.matrices, len(case.centroids), activations[0])
+    activations, on_device, steps = case.on(device)
     lads = case.dense(case.activations)
     expected = [oracle.sensitivities(lads, case.dense(gradients)) for gradients in case.gradients]
     sums = []
@@ -103,9 +101,9 @@ def test_sensitivities_cs_and_ri(device, case):
         gradients = [device.from_host(layer) for layer in gradients]
         pixels = steps.sensitivities(activations, gradients)
         assert_close(device.to_host(pixels), dense, 1e-5)
-        sums.append(device.to_host(sensitivity.sums_under_masks(masks, pixels[:, None, ...])))
+        sums.append(device.to_host(steps.map_sums(on_device, pixels[:, None, ...])))
     classes = np.arange(3) % len(case.gradients)
-    counts = device.to_host(assignment.pixel_counts(masks))
+    counts = device.to_host(steps.counts(on_device))
     totals = importance.class_totals(
         np.concatenate(sums, axis=2), counts, classes[:, None] == np.arange(len(sums))
     )
@@ -155,7 +153,7 @@ def test_ties_go_to_the_lower_concept_also_past_255(device):
     centroids[4] = 3
     rule = assignment.NearestCentroid.on_device_of(centroids, np.ones(1), activations)
     matrices = [upsampling_matrices((1, 2), (1, 2), "nearest", False)]
-    labels = assignment.assign(activations, rule, Upsampling.on_device_of(matrices, activations[0]))
+    labels = Steps(matrices, 300, activations[0]).assign(activations, rule)
     assert device.to_host(labels).tolist() == [[[3, 299]]]
 
 

@@ -1,4 +1,4 @@
-"""The two steps of k-means over every pixel: nearest centroid (Eq. 2) and sums under masks."""
+"""The nearest centroid (Eq. 2) as a linear rule, and the labels and masks that it gives."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from eclad_rapids.backend.arrays import Array, arange_on_device_of, namespace, on_device_of
-from eclad_rapids.lads.upsampling import Upsampling
 
 
 def label_dtype(n_concepts: int) -> str:
@@ -45,10 +44,6 @@ class NearestCentroid:
             on_device_of((bias - bias.mean())[:, None], like, like.dtype),
         )
 
-    @property
-    def n_concepts(self) -> int:
-        return int(self.bias.shape[0])
-
     def _cell_scores(self, activations: Sequence[Array]) -> list[Array]:
         """Return each layer's share of the scores, (concept, image × y × x)."""
         xp = namespace(self.bias)
@@ -77,42 +72,6 @@ class NearestCentroid:
         return namespace(self.bias).concat(self._cell_scores(activations), axis=1)
 
 
-def assign(activations: Sequence[Array], rule: NearestCentroid, upsampling: Upsampling) -> Array:
-    """Return the concept of every pixel, (image, y, x). A tie goes to the lower number."""
-    xp = namespace(rule.bias)
-    scores = upsampling.linear.spread(rule.scores(activations))
-    dtype = getattr(xp, label_dtype(rule.n_concepts))
-    # NumPy's argmax along a middle axis is several times slower than these two reductions.
-    is_best = xp.astype(scores == xp.max(scores, axis=1, keepdims=True), dtype)
-    last = rule.n_concepts - 1
-    countdown = last - arange_on_device_of(rule.n_concepts, is_best)
-    return last - xp.max(is_best * countdown[:, None, None], axis=1)
-
-
 def concept_masks(labels: Array, n_concepts: int) -> Array:
     """Turn labels into boolean masks, (image, concept, y, x)."""
     return labels[:, None, :, :] == arange_on_device_of(n_concepts, labels)[:, None, None]
-
-
-def pixel_counts(masks: Array) -> Array:
-    """Return the area of each mask, (image, concept), in int64."""
-    xp = namespace(masks)
-    rows = xp.sum(xp.astype(masks, xp.uint16), axis=2, dtype=xp.uint16)
-    return xp.sum(rows, axis=2, dtype=xp.int64)
-
-
-def lad_sums(activations: Sequence[Array], masks: Array, upsampling: Upsampling) -> Array:
-    """Sum all LADs under each concept's masks, into (concept, channel), in float64."""
-    weights = namespace(masks).astype(masks, upsampling.linear.dtype)
-    return weighted_sums(activations, upsampling.linear.gather(weights))
-
-
-def weighted_sums(activations: Sequence[Array], shares: Sequence[Array]) -> Array:
-    """Sum the layers' cells, weighted by (image, concept, ...) shares, into (concept, channel)."""
-    xp = namespace(shares[0])
-    n, n_concepts = shares[0].shape[:2]
-    per_image = [
-        xp.reshape(share, (n, n_concepts, -1)) @ xp.reshape(layer, (n, -1, layer.shape[-1]))
-        for share, layer in zip(shares, activations, strict=True)
-    ]
-    return xp.sum(xp.concat(per_image, axis=2), axis=0, dtype=xp.float64)

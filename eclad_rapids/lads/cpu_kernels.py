@@ -146,7 +146,7 @@ def run_sums(labels: Host, maps: Host, sums: Host, counts: Host) -> None:
 
 @_compiled
 def shifted_products(activation: Host, gradient: Host, ry: int, rx: int, products: Host) -> None:
-    """Write the result of `sensitivity.shifted_products` into `products`, which starts at zero."""
+    """Write the result of `Steps._shifted_products` into `products`, which starts at zero."""
     n, height, width, channels = activation.shape
     for image in range(n):
         for y in range(height):
@@ -161,7 +161,7 @@ def shifted_products(activation: Host, gradient: Host, ry: int, rx: int, product
 
 @_compiled
 def weighted_shifts(activation: Host, weights: Host, ry: int, rx: int, totals: Host) -> None:
-    """Add the result of `sensitivity.weighted_shifts` to `totals`."""
+    """Add the result of `Steps._weighted_shifts` to `totals`."""
     n, height, width, channels = activation.shape
     for image in range(n):
         for y in range(height):

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from eclad_rapids.lads import assignment, cpu_kernels
+from eclad_rapids.lads import cpu_kernels
+from eclad_rapids.lads.assignment import NearestCentroid, label_dtype
 from eclad_rapids.lads.cpu_kernels import Host
 from eclad_rapids.lads.steps import Steps
 from eclad_rapids.lads.upsampling import Matrices, layout_of, pair_weights, tap_tables
@@ -32,8 +33,6 @@ class CpuSteps(Steps):
     def __init__(self, matrices: Sequence[Matrices], n_concepts: int, like: Host) -> None:
         super().__init__(matrices, n_concepts, like)
         along_y, along_x = [m.y for m in matrices], [m.x for m in matrices]
-        self._dtype = like.dtype
-        self._size = self.upsampling.linear.size
         self._layout = layout_of(matrices)
         self._y, self._x = tap_tables(along_y, like.dtype), tap_tables(along_x, like.dtype)
         # The `assign` loop takes eight taps at once along y, and two along x.
@@ -45,30 +44,26 @@ class CpuSteps(Steps):
             [table for u in layer for table in _nonzero_taps(pair_weights(u), like.dtype, 2)]
             for layer in matrices
         ]
-        self._running_sums_x = np.zeros(
-            (len(matrices), self._size[1] + 1, self._layout[:, 1].max())
-        )
+        self._running_sums_x = np.zeros((len(matrices), self.size[1] + 1, self._layout[:, 1].max()))
         for summed, matrix in zip(self._running_sums_x, along_x, strict=True):
             summed[1:, : matrix.shape[1]] = matrix.cumsum(axis=0)
 
-    def assign(self, activations: Sequence[Host], rule: assignment.NearestCentroid) -> Host:
+    def assign(self, activations: Sequence[Host], rule: NearestCentroid) -> Host:
         return self._assign(activations, rule)[0]
 
-    def best_scores(self, activations: Sequence[Host], rule: assignment.NearestCentroid) -> Host:
+    def best_scores(self, activations: Sequence[Host], rule: NearestCentroid) -> Host:
         return self._assign(activations, rule)[1]
 
-    def _assign(
-        self, activations: Sequence[Host], rule: assignment.NearestCentroid
-    ) -> tuple[Host, Host]:
+    def _assign(self, activations: Sequence[Host], rule: NearestCentroid) -> tuple[Host, Host]:
         """Return each pixel's concept and that concept's score, (image, y, x) each."""
-        best = np.empty((len(activations[0]), *self._size), self._dtype)
-        labels = np.empty(best.shape, assignment.label_dtype(self.n_concepts))
+        best = np.empty((len(activations[0]), *self.size), self._dtype)
+        labels = np.empty(best.shape, label_dtype(self.n_concepts))
         scores = rule.flat_scores(activations)
         cpu_kernels.assign(scores, self._layout, *self._assign_taps, labels, best)
         return labels, best
 
     def counts(self, labels: Host) -> Host:
-        no_maps = np.empty((len(labels), 0, *self._size), self._dtype)
+        no_maps = np.empty((len(labels), 0, *self.size), self._dtype)
         return self._sums_and_counts(labels, no_maps)[1]
 
     def lad_sums(self, activations: Sequence[Host], labels: Host) -> Host:
@@ -92,7 +87,7 @@ class CpuSteps(Steps):
         return sums, counts
 
     def _spread_pairs(self, products: Sequence[Host]) -> Host:
-        maps = np.zeros((len(products[0]), *self._size), self._dtype)
+        maps = np.zeros((len(products[0]), *self.size), self._dtype)
         for small, tables in zip(products, self._pair_taps, strict=True):
             cpu_kernels.add_spread(small, *tables, maps)
         return maps

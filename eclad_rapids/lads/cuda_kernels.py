@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from eclad_rapids.backend.arrays import Array, namespace, on_device_of
-from eclad_rapids.lads import assignment
+from eclad_rapids.backend.arrays import Array, on_device_of
+from eclad_rapids.lads.assignment import NearestCentroid, label_dtype
 from eclad_rapids.lads.steps import Steps
 from eclad_rapids.lads.upsampling import Matrices, layout_of, tap_tables
 
@@ -50,13 +50,12 @@ class CudaSteps(Steps):
         compiler: Callable[[str], Launcher],
     ) -> None:
         super().__init__(matrices, n_concepts, like)
-        self._xp = namespace(like)
-        self._label_dtype = assignment.label_dtype(n_concepts)
+        self._label_dtype = label_dtype(n_concepts)
         self._launcher = compiler(source_for(str(like.dtype), self._label_dtype))
-        self._size = self.upsampling.linear.size
         y, x = (tap_tables(axis, like.dtype) for axis in zip(*matrices, strict=True))
         self._taps = (y[0].shape[2], x[0].shape[2])
         self._tables = [on_device_of(table, like) for table in (layout_of(matrices), *y, *x)]
+        self._grids = [(m.y.shape[1], m.x.shape[1]) for m in matrices]
         self._adjoints = [
             [
                 on_device_of(table, like)
@@ -72,10 +71,10 @@ class CudaSteps(Steps):
         pointers = [self._xp.ascontiguousarray(array) for array in arrays]
         self._launcher(name, threads, [np.int64(threads), *pointers, *map(np.int64, sizes)])
 
-    def assign(self, activations: Sequence[Array], rule: assignment.NearestCentroid) -> Array:
+    def assign(self, activations: Sequence[Array], rule: NearestCentroid) -> Array:
         scores = rule.flat_scores(activations)
-        labels = self._xp.empty((len(activations[0]), *self._size), dtype=self._label_dtype)
-        sizes = (*self._size, len(activations), *self._taps, *scores.shape)
+        labels = self._xp.empty((len(activations[0]), *self.size), dtype=self._label_dtype)
+        sizes = (*self.size, len(activations), *self._taps, *scores.shape)
         self._launch("assign", labels.size, [scores, *self._tables, labels], *sizes)
         return labels
 
@@ -85,14 +84,13 @@ class CudaSteps(Steps):
         self._launch("column_counts", n * width, [labels, columns], height, width, self.n_concepts)
         return self._xp.sum(columns, axis=2, dtype=self._xp.int64)
 
-    def lad_sums(self, activations: Sequence[Array], labels: Array) -> Array:
-        shares = []
-        for layer, adjoint in zip(activations, self._adjoints, strict=True):
-            n, *grid, _ = layer.shape
-            shares.append(self._xp.zeros((n, self.n_concepts, *grid), dtype=layer.dtype))
-            sizes = (*self._size, *grid, self.n_concepts)
+    def _shares(self, labels: Array) -> list[Array]:
+        n, shares = len(labels), []
+        for adjoint, grid in zip(self._adjoints, self._grids, strict=True):
+            shares.append(self._xp.zeros((n, self.n_concepts, *grid), dtype=self._dtype))
+            sizes = (*self.size, *grid, self.n_concepts)
             self._launch("shares", n * math.prod(grid), [labels, *adjoint, shares[-1]], *sizes)
-        return assignment.weighted_sums(activations, shares)
+        return shares
 
     def map_sums(self, labels: Array, maps: Array) -> Array:
         n, n_classes, height, width = maps.shape

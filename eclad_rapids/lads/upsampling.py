@@ -1,7 +1,6 @@
 """Upsampling as a linear map, and its adjoint."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -69,8 +68,6 @@ class Separable:
         self._y = on_device_of(np.hstack([m.y for m in matrices]), like, like.dtype)
         self._x = [on_device_of(m.x, like, like.dtype) for m in matrices]
         self._edges = np.cumsum([0] + [m.y.shape[1] for m in matrices]).tolist()
-        self.dtype = like.dtype
-        self.size = (matrices[0].y.shape[0], matrices[0].x.shape[0])
 
     def spread(self, maps: Sequence[Array]) -> Array:
         """Upsample one (..., h, w) array per layer and add them up, into (..., H, W)."""
@@ -90,21 +87,6 @@ def _flat_matmul(stack: Array, matrix: Array) -> Array:
     xp = namespace(stack)
     flat = xp.reshape(stack, (-1, stack.shape[-1])) @ matrix
     return xp.reshape(flat, (*stack.shape[:-1], matrix.shape[1]))
-
-
-@dataclass(frozen=True)
-class Upsampling:
-    """All layers' upsampling, on one device."""
-
-    linear: Separable  # for maps that are linear in the activations
-    pairs: Separable  # for products of two upsampled maps
-    reaches: tuple[tuple[int, int], ...]
-
-    @classmethod
-    def on_device_of(cls, matrices: Sequence[Matrices], like: Array) -> "Upsampling":
-        pairs = [Matrices(pair_weights(m.y), pair_weights(m.x)) for m in matrices]
-        reaches = tuple((reach(m.y), reach(m.x)) for m in matrices)
-        return cls(Separable(matrices, like), Separable(pairs, like), reaches)
 
 
 def densify(native: np.ndarray, matrices: Matrices) -> np.ndarray:

@@ -63,7 +63,7 @@ def _first_difference(
     centroids = rng.normal(size=(plain.n_concepts, channels * len(matrices)))
     rule = NearestCentroid.on_device_of(centroids, np.ones(centroids.shape[1]), activations)
     labels = plain.assign(activations, rule)
-    maps = random(n_images, 2, *plain.upsampling.linear.size)
+    maps = random(n_images, 2, *plain.size)
     if device.to_host(fused.assign(activations, rule) == labels).mean() < _MIN_AGREEMENT:
         return "the labels differ"
 
