@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,13 @@ Record = Mapping[str, Any]
 """Named arrays and numbers."""
 
 _REVISION = 1  # raised whenever a stage records other things, so that older work is done again
+
+
+def joined(records: Iterable[Record]) -> dict[str, np.ndarray]:
+    """Concatenate the arrays that records hold under one name."""
+    records = list(records)
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: np.concatenate([r[name] for r in records if name in r]) for name in names}
 
 
 @dataclass(frozen=True)

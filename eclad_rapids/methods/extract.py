@@ -21,12 +21,14 @@ from eclad_rapids.execution.timing import Stopwatch
 from eclad_rapids.images.datasets import ListedLabelError, StoredLabelsDifferError
 from eclad_rapids.images.device_decoding import require_device_decoding
 from eclad_rapids.images.sources import ImageFiles, ImageSource
+from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.methods.base.examples import write_examples
 from eclad_rapids.methods.base.method import Extraction, method_named
-from eclad_rapids.methods.base.worker import declare_answers, find_twins
+from eclad_rapids.methods.base.worker import find_twins
 from eclad_rapids.methods.survey import surveyed
 from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.loading import input_dtype
+from eclad_rapids.models.tasks import found_size
 from eclad_rapids.options.extraction import RunOptions
 from eclad_rapids.options.shared import layer_names
 from eclad_rapids.pipeline import budget
@@ -179,27 +181,34 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
     )
 
 
-def _lay_out(store: Store, plan: Plan, images: ImageSource) -> None:
-    """Write the list of images, and declare the arrays that the capture stage fills."""
-    along_images, block = {"image": plan.n_images}, [plan.block_size]
+def _lay_out(run: Extraction, images: ImageSource) -> None:
+    """Write the list of images, and declare the arrays that every method's capture fills."""
+    store, plan = run.store, run.plan
     store.put_text("image_name", images.names, "image")
     for name, labels in label_arrays(plan, images).items():
         store.put(name, labels, *("image", "target")[: labels.ndim])
-    declare_answers(store, plan)
-    store.declare("image_digest", along_images, "uint64", block)
-    store.declare("image_size", along_images | {"axis": 2}, "int64", block)
-    store.declare("image_window", along_images | {"edge": 4}, float, block)
     write_columns(store, images.manifest_columns())
+    run.declare("image_digest", "uint64")
+    run.declare("image_size", "int64", {"axis": 2})
+    run.declare("image_window", "float64", {"edge": 4})
+    if plan.task.is_exclusive:
+        run.declare("predicted_class", "int64")
+        run.declare("confidence", "float32")
+    if plan.task.has_accuracy or not plan.task.is_exclusive:
+        run.declare("class_odds", "float32", {"class": plan.n_classes})
+    if plan.task.is_spatial:
+        grid = dict(zip(("found_y", "found_x"), found_size(plan.preprocessing.size), strict=True))
+        run.declare("found_class", label_dtype(plan.n_classes + 1), grid)
 
 
 def _run_stages(store: Store, plan: Plan, inputs: Inputs, pool: Pool, job: Job) -> dict[str, Any]:
     """Fill the store's arrays, and return the attributes that go with them."""
     images, watch = inputs.images, Stopwatch(store)
-    _lay_out(store, plan, images)
     with pool.session(job) as session:
         is_intact = partial(has_intact_chunks, store, plan)
         runner = BlockRunner(session, Journal.of(store), plan.n_blocks, is_intact)
         stages = Extraction(plan, store, pool, runner, watch)
+        _lay_out(stages, images)
         details = method_named(plan.settings.method).find_concepts(stages)
         with watch.stage("twins"):
             groups, details["are_too_alike"], brightness = session.call(find_twins)

@@ -9,7 +9,7 @@ from torch.nn.functional import interpolate
 from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.methods.base.engine import BaseEngine, located_by_masks
 from eclad_rapids.methods.base.method import Method
-from eclad_rapids.methods.base.worker import ExtractionWorker, declare_masks
+from eclad_rapids.methods.base.worker import ExtractionWorker
 from eclad_rapids.models.layer_choice import choose_one_layer
 
 
@@ -35,7 +35,7 @@ def _prepare(inputs, _settings, names):
 
 def _capture(worker, block):
     batch = worker.first_decode(block)
-    return worker.finish_capture(block, batch, worker.engine.locate(batch.pixels).predicted)
+    return worker.finish_capture(block, batch, worker.engine.predict(batch.pixels))
 
 
 def _locate(worker, block):
@@ -44,10 +44,8 @@ def _locate(worker, block):
 
 def _find_concepts(run):
     run.capture(_capture)
-    declare_masks(run.store, run.plan, run.plan.settings.n_concepts)
-    run.runner.run("locate", "Locating the concepts", _locate)
-    spread = run.store.read("pixel_count").std(axis=0)
-    run.store.put("relative_importance", spread / spread.max(), "concept")
+    run.locate(run.plan.settings.n_concepts, _locate)
+    run.put_importance(run.store.read("pixel_count").std(axis=0))
     return {}
 
 

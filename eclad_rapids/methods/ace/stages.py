@@ -9,10 +9,8 @@ from torch import nn
 
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.batching import Batching
-from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods.ace import clusters, tcav, worker
 from eclad_rapids.methods.base.method import Extraction, Locator, Method
-from eclad_rapids.methods.base.worker import declare_masks
 from eclad_rapids.models.layer_choice import choose_one_layer
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.options.choices import MAX_CONCEPTS
@@ -72,12 +70,8 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     )
     table = _significant(accepted.reset_index("class"), plan)
     concepts = worker.Concepts(centres, table["class"].to_numpy(), table["cluster"].to_numpy(int))
-    with run.watch.stage("locate"):
-        declare_masks(store, plan, len(table))
-        runner.run("locate", "Locating the concepts", worker.locate, concepts)
-    importance = 2 * table["tcav"].to_numpy() - 1
-    store.put("relative_importance", mean_or_zero(importance, np.abs(importance).max()), "concept")
-    store.put("importance", importance, "concept")
+    run.locate(len(table), worker.locate, concepts)
+    run.put_importance(2 * table["tcav"].to_numpy() - 1)
     store.put("ace/centres", centres, "class", "cluster", "feature")
     store.put("ace/concept_class", concepts.classes, "concept")
     store.put("ace/concept_cluster", concepts.clusters, "concept")

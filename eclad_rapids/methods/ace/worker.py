@@ -45,14 +45,11 @@ class Engine(BaseEngine):
     """ACE's steps for a handful of images, on one device."""
 
     @retry_on_out_of_memory
-    def describe(self, pixels: torch.Tensor, groups: np.ndarray | None = None) -> list[np.ndarray]:
-        """Return the predictions, the embeddings and, if `groups` is given, the gradients."""
+    def describe(self, pixels: torch.Tensor, groups: np.ndarray) -> list[np.ndarray]:
+        """Return the predictions, the embeddings and the gradients."""
         batches = []
         for rows in slices(len(pixels), self.batching.batch_size):
-            batch_groups = None if groups is None else groups[rows]
-            forward = self.network.forward(
-                pixels[rows], differentiate=batch_groups is not None, groups=batch_groups
-            )
+            forward = self.network.forward(pixels[rows], differentiate=True, groups=groups[rows])
             flat = [layers[0].flatten(1) for layers in (forward.activations, *forward.gradients)]
             batches.append([self.checked_predictions(forward), *(t.cpu().numpy() for t in flat)])
         return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
@@ -91,7 +88,7 @@ class Engine(BaseEngine):
         return np.stack(masks)
 
     def locate(self, pixels: torch.Tensor, concepts: Concepts) -> Located:
-        predicted = self.describe(pixels)[0]
+        predicted = self.predict(pixels)
         masks = self.masks(self.cut(list(pixels)), concepts)
         return located_by_masks([predicted], masks)
 

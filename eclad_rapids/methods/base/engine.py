@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from eclad_rapids.errors import InputError
-from eclad_rapids.execution.batching import Batching
+from eclad_rapids.execution.batching import Batching, retry_on_out_of_memory
 from eclad_rapids.lads.upsampling import Matrices
 from eclad_rapids.models.head_choice import head_for
 from eclad_rapids.models.heads import Head
@@ -58,6 +58,16 @@ class BaseEngine:
         self.plan = plan
         with device.computing():
             self.network = network_for(module, plan, device.torch)
+
+    @retry_on_out_of_memory
+    def send(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.device.send(pixels)
+
+    @retry_on_out_of_memory
+    def predict(self, pixels: torch.Tensor) -> np.ndarray:
+        parts = pixels.split(self.batching.batch_size)
+        passes = (self.network.forward(part, differentiate=False) for part in parts)
+        return np.concatenate([self.checked_predictions(forward) for forward in passes])
 
     def checked_predictions(self, forward: ForwardPass) -> np.ndarray:
         """Return the `predictions` of a forward pass. This waits for the device."""

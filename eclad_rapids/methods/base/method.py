@@ -1,9 +1,10 @@
 """What a method of concept extraction provides: concepts, their importances, and their masks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -11,6 +12,8 @@ from eclad_rapids.execution.batching import Batching
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import BlockRunner, Pool, Task
 from eclad_rapids.execution.timing import Stopwatch
+from eclad_rapids.lads.assignment import label_dtype
+from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods.base.engine import Located
 from eclad_rapids.methods.base.worker import ExtractionWorker
 from eclad_rapids.models.layers import Layer
@@ -42,6 +45,37 @@ class Extraction:
             self.runner.run(CAPTURE_STAGE, "Running the network", task)
             if kept := self.store.attributes.get("kept_blocks", 0):
                 self.runner.over(kept).run(REDRAW_STAGE, "Sampling again", redraw or _draw_nothing)
+
+    @property
+    def grid(self) -> dict[str, int]:
+        """The axes of an array that has a value for each pixel."""
+        return dict(zip("yx", self.plan.preprocessing.size, strict=True))
+
+    def declare(self, name: str, dtype: str, axes: Mapping[str, int] | None = None) -> None:
+        """Declare an array that has a row for each image, and a chunk for each block."""
+        dimensions = {"image": self.plan.n_images, **(axes or {})}
+        self.store.declare(name, dimensions, dtype, [self.plan.block_size])
+
+    def declare_regions(self, n_concepts: int) -> None:
+        """Declare the concepts' areas, and their masks if they may overlap, or else the labels."""
+        concepts = {"concept": n_concepts}
+        self.declare("pixel_count", "int64", concepts)
+        if self.plan.traits.overlapping:
+            self.declare("masks", "uint8", concepts | self.grid)
+        else:
+            self.declare("labels", label_dtype(n_concepts), self.grid)
+
+    def locate(self, n_concepts: int, task: Task, *args: Any) -> None:
+        """Run the stage in which `task` writes each block's masks."""
+        with self.watch.stage("locate"):
+            self.declare_regions(n_concepts)
+            self.runner.run("locate", "Locating the concepts", task, *args)
+
+    def put_importance(self, values: np.ndarray) -> None:
+        """Store the concepts' importances, also as shares of the largest in magnitude."""
+        self.store.put("importance", values, "concept")
+        relative = mean_or_zero(values, np.abs(values).max(initial=0))
+        self.store.put("relative_importance", relative, "concept")
 
 
 def _draw_nothing(_worker: ExtractionWorker, _block: int) -> Record:

@@ -10,17 +10,16 @@ import torch
 
 from eclad_rapids.backend.arrays import Array
 from eclad_rapids.errors import InputError
+from eclad_rapids.execution.cache import BlockCache
 from eclad_rapids.execution.job import Job, Worker
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.images import twins
 from eclad_rapids.images.device_decoding import DeviceDecoder
 from eclad_rapids.images.sources import Batch, ImageFiles
-from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.models.tasks import found_size
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.resume import CAPTURE_STAGE, REDRAW_STAGE
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.store.group import Store
 
 LOOKS = ("signature", "brightness")
 
@@ -54,8 +53,15 @@ class ExtractionWorker(RunWorker):
         # Writers wait for the disk, which must not hold the decoders up.
         self._writers = ThreadPoolExecutor(self.device.n_threads, "eclad-writer")
         self.signatures: dict[int, torch.Tensor] = {}  # by block, of those that a GPU has captured
+        self.cache = BlockCache(self.cache_capacity())
+        self.batching.free_memory = self.cache.shrink
+
+    def cache_capacity(self) -> int:
+        """Return how many bytes the method may keep on the device between its stages."""
+        return 0
 
     def close(self) -> None:
+        self.cache.clear()
         self._writers.shutdown()
         super().close()
 
@@ -89,11 +95,10 @@ class ExtractionWorker(RunWorker):
 
     def write(self, writes: Sequence[Write]) -> None:
         """Write to the store in parallel, and wait until every write has ended."""
-
-        def write_one(write: Write) -> None:
-            self.store.write(write.name, write.values, *write.place, evict=write.evict)
-
-        pending = [self._writers.submit(write_one, write) for write in writes]
+        pending = [
+            self._writers.submit(self.store.write, name, values, *place, evict=evict)
+            for name, values, place, evict in writes
+        ]
         wait(pending)  # After an error, too, nothing may still be writing.
         for future in pending:
             future.result()
@@ -184,44 +189,13 @@ def find_twins(worker: ExtractionWorker) -> tuple[np.ndarray, bool, np.ndarray]:
     return groups, are_too_alike, np.concatenate(brightness)
 
 
-def _found_dtype(plan: Plan) -> str:
-    return label_dtype(plan.n_classes + 1)
-
-
 def _answer_arrays(plan: Plan, rows: np.ndarray) -> dict[str, np.ndarray]:
-    """Split the rows that `Head.answers` gives into the store's arrays."""
+    """Split the rows that `Head.answers` gives into the store's arrays, whose dtypes they get."""
     if plan.task.is_exclusive:
-        arrays: dict[str, np.ndarray] = {
-            "predicted_class": rows[:, 0].astype(np.int64),
-            "confidence": rows[:, 1].astype(np.float32),
-        }
-        if plan.task.has_accuracy:
-            arrays["class_odds"] = rows[:, 2:].astype(np.float32)
-        return arrays
+        arrays = {"predicted_class": rows[:, 0], "confidence": rows[:, 1]}
+        return arrays | {"class_odds": rows[:, 2:]} if plan.task.has_accuracy else arrays
     odds, places = np.split(rows, [plan.n_classes], axis=1)
-    arrays = {"class_odds": odds.astype(np.float32)}
+    arrays = {"class_odds": odds}
     if plan.task.is_spatial:
-        shape = (len(rows), *found_size(plan.preprocessing.size))
-        arrays["found_class"] = (places + 1).reshape(shape).astype(_found_dtype(plan))
+        arrays["found_class"] = (places + 1).reshape(-1, *found_size(plan.preprocessing.size))
     return arrays
-
-
-def declare_answers(store: Store, plan: Plan) -> None:
-    """Declare the arrays that hold the model's answers."""
-    images, block = {"image": plan.n_images}, [plan.block_size]
-    if plan.task.is_exclusive:
-        store.declare("predicted_class", images, "int64", block)
-        store.declare("confidence", images, "float32", block)
-    if plan.task.has_accuracy or not plan.task.is_exclusive:
-        store.declare("class_odds", images | {"class": plan.n_classes}, "float32", block)
-    if plan.task.is_spatial:
-        grid = dict(zip(("found_y", "found_x"), found_size(plan.preprocessing.size), strict=True))
-        store.declare("found_class", images | grid, _found_dtype(plan), block)
-
-
-def declare_masks(store: Store, plan: Plan, n_concepts: int) -> None:
-    """Declare the arrays of masks and areas, for methods whose concepts may overlap."""
-    shape = {"image": plan.n_images, "concept": n_concepts}
-    grid = dict(zip("yx", plan.preprocessing.size, strict=True))
-    store.declare("masks", shape | grid, "uint8", [plan.block_size])
-    store.declare("pixel_count", shape, "int64", [plan.block_size])

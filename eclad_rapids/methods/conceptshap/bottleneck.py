@@ -100,13 +100,11 @@ def retrained(weights: Weights, batches: Sequence[CachedBatch], subset: torch.Te
 
 
 def accuracy(
-    batches: Sequence[CachedBatch], logits: Callable[[CachedBatch], torch.Tensor]
+    batches: Sequence[CachedBatch], weights: Weights | None = None, subset: torch.Tensor | float = 1
 ) -> torch.Tensor:
-    return torch.cat([logits(b).argmax(dim=1) == b.classes for b in batches]).double().mean()
-
-
-def accuracy_with(
-    weights: Weights, batches: Sequence[CachedBatch], subset: torch.Tensor
-) -> torch.Tensor:
-    """Return the accuracy when the activations are rebuilt from a subset of the concepts."""
-    return accuracy(batches, lambda batch: _logits(weights, batch, subset))
+    """Return the model's accuracy. With `weights`, its activations are rebuilt from the subset."""
+    hits = []
+    for batch in batches:
+        logits = _logits(weights, batch, subset) if weights else batch.rest(batch.activations)
+        hits.append(logits.argmax(dim=1) == batch.classes)
+    return torch.cat(hits).double().mean()

@@ -10,9 +10,7 @@ from torch import nn
 from eclad_rapids._progress import track
 from eclad_rapids.errors import InputError, require_range
 from eclad_rapids.execution.batching import Batching
-from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods.base.method import Extraction, Locator, Method
-from eclad_rapids.methods.base.worker import declare_masks
 from eclad_rapids.methods.conceptshap import worker
 from eclad_rapids.methods.conceptshap.shapley import shapley_design
 from eclad_rapids.models.behaviour import aligned_layers
@@ -53,16 +51,12 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
         tasks = runner.over(math.ceil(len(subsets) / worker.SUBSETS_PER_TASK))
         records = tasks.each("subsets", "Evaluating subsets", worker.evaluate_subsets, subsets)
     concepts = worker.Concepts(fitted["vectors"].T, fitted["thresholds"])
-    with run.watch.stage("locate"):
-        declare_masks(store, plan, plan.settings.n_concepts)
-        runner.run("locate", "Locating the concepts", worker.locate, concepts)
+    run.locate(plan.settings.n_concepts, worker.locate, concepts)
     chance = 1 / plan.n_classes
     accuracies = np.concatenate([record["accuracy"] for record in records])
     completeness = (accuracies - chance) / (fitted["accuracy"] - chance)
     # Rounding would otherwise turn values that are all zero into a ranking.
-    values = (weights @ completeness).round(12)
-    store.put("relative_importance", mean_or_zero(values, np.abs(values).max()), "concept")
-    store.put("importance", values, "concept")
+    run.put_importance((weights @ completeness).round(12))
     store.put("conceptshap/vectors", concepts.vectors, "concept", "channel")
     store.put("conceptshap/thresholds", concepts.thresholds, "concept")
     details = {"completeness": completeness[-1], "completeness_of_none": completeness[0]}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy import stats
+from torch.nn.functional import interpolate
 from torch.utils.checkpoint import checkpoint
 
 from eclad_rapids._random import Stream, random_generator
@@ -39,12 +40,6 @@ class Engine(BaseEngine):
     """ConceptSHAP's steps for a handful of images, on one device."""
 
     @retry_on_out_of_memory
-    def predict(self, pixels: torch.Tensor) -> np.ndarray:
-        parts = pixels.split(self.batching.batch_size)
-        passes = (self.network.forward(part, differentiate=False) for part in parts)
-        return np.concatenate([self.checked_predictions(forward) for forward in passes])
-
-    @retry_on_out_of_memory
     def locate(self, pixels: torch.Tensor, concepts: Concepts) -> Located:
         """Mask the pixels at which each concept's upsampled projection exceeds its threshold."""
         predicted, masks = [], []
@@ -54,9 +49,7 @@ class Engine(BaseEngine):
             vectors = layer.new_tensor(concepts.vectors.T)
             excess = layer @ vectors - layer.new_tensor(concepts.thresholds)
             size = self.plan.preprocessing.size
-            full = torch.nn.functional.interpolate(
-                excess.permute(0, 3, 1, 2), size, mode="bilinear"
-            )
+            full = interpolate(excess.permute(0, 3, 1, 2), size, mode="bilinear")
             masks.append((full > 0).contiguous().cpu().numpy())
             predicted.append(self.checked_predictions(forward))
         return located_by_masks(predicted, np.concatenate(masks))
@@ -129,17 +122,13 @@ def capture(worker: ConceptShapWorker, block: int) -> Record:
     return worker.finish_capture(block, batch, worker.engine.predict(batch.pixels))
 
 
-def _original_logits(batch: CachedBatch) -> torch.Tensor:
-    return batch.rest(batch.activations)
-
-
 def _require_above_chance(
     kept: list[CachedBatch], held: list[CachedBatch], n_classes: int
 ) -> float:
     """Return the held-out accuracy. Raise unless the model beats guessing the commonest class."""
     classes = torch.cat([batch.classes for batch in (*kept, *held)])
-    overall = float(bottleneck.accuracy([*kept, *held], _original_logits))
-    held_out = float(bottleneck.accuracy(held, _original_logits))
+    overall = float(bottleneck.accuracy([*kept, *held]))
+    held_out = float(bottleneck.accuracy(held))
     guessing = int(classes.bincount().max()) / len(classes)
     test = stats.binomtest(round(overall * len(classes)), len(classes), guessing, "greater")
     if test.pvalue > 0.05 or held_out <= 1 / n_classes:
@@ -153,7 +142,7 @@ def _require_above_chance(
 
 def fit(worker: ConceptShapWorker) -> Record:
     """Learn the concepts, and return the weights, mask `thresholds` and the model's `accuracy`."""
-    worker.capture_records()  # This raises if every image is blank.
+    worker.require_some_content()
     return worker.step_batching.retrying(lambda: _fit(worker))
 
 
@@ -192,7 +181,7 @@ def _evaluate_subsets(worker: ConceptShapWorker, task: int, subsets: np.ndarray)
             used = weights
             if worker.plan.settings.retrain:
                 used = bottleneck.retrained(weights, worker.batches(held_out=False), subset)
-            accuracies.append(bottleneck.accuracy_with(used, worker.batches(held_out=True), subset))
+            accuracies.append(bottleneck.accuracy(worker.batches(held_out=True), used, subset))
         return {"accuracy": torch.stack(accuracies).cpu().numpy()}
 
 

@@ -15,7 +15,7 @@ import torch
 from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.batching import retry_on_out_of_memory
-from eclad_rapids.lads import assignment
+from eclad_rapids.lads.assignment import NearestCentroid
 from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.steps import Steps
@@ -57,8 +57,9 @@ def _join_layers(pieces: Sequence[Sequence[Array]]) -> list[Array]:
     return [_join(parts) for parts in zip(*pieces, strict=True)]
 
 
-def _rows(layers: Sequence[Array], rows: slice) -> list[Array]:
-    return [layer[rows, ...] for layer in layers]
+def _rows(values: Array | Sequence[Array], rows: slice) -> Array:
+    """Return some images' part of an array, or of each layer in a list."""
+    return [a[rows, ...] for a in values] if isinstance(values, Sequence) else values[rows, ...]
 
 
 class Engine(BaseEngine):
@@ -73,25 +74,27 @@ class Engine(BaseEngine):
         plan = self.plan
         return steps_for(self.device, self.matrices, plan.settings.n_concepts, plan.dtype)
 
-    def _map(self, work: Callable[[Steps, slice], T], like: Array, bytes_each: int = 0) -> list[T]:
-        """Apply `work` to slices of the images of `like`, each small enough for the device.
+    def _map(
+        self, step: Callable[..., T], *inputs: Array | Sequence[Array], bytes_each: int = 0
+    ) -> list[T]:
+        """Apply a step to slices of the images, each small enough for the device.
 
-        `bytes_each` is the memory that one image needs. Its default suits steps that hold a map per
-        concept, at full size or at the layers' own resolution.
+        Each input has a row for every image, or is a list of layers that have. `bytes_each` is the
+        memory that one image needs. Its default suits steps that hold a map per concept, at full
+        size or at the layers' own resolution.
         """
         plan, steps = self.plan, self._steps
         cells = sum(layer.height * layer.width for layer in plan.layers)
         per_concept = plan.map_bytes if steps.builds_full_size_maps else 8 * cells
         bytes_each = bytes_each or steps.n_concepts * per_concept + plan.map_bytes
-        return self.device.map_slices(partial(work, steps), like.shape[0], bytes_each)
+        first = inputs[0][0] if isinstance(inputs[0], Sequence) else inputs[0]
+        return self.device.map_slices(
+            lambda rows: step(*(_rows(each, rows) for each in inputs)), first.shape[0], bytes_each
+        )
 
     @retry_on_out_of_memory
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Array]:
         return [self.device.from_host(array) for array in arrays]
-
-    @retry_on_out_of_memory
-    def send(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self.device.send(pixels)
 
     @retry_on_out_of_memory
     def describe(
@@ -131,10 +134,8 @@ class Engine(BaseEngine):
         )
 
     def _sensitivities(self, activations: Sequence[Array], gradients: Sequence[Array]) -> Array:
-        def work(steps: Steps, rows: slice) -> Array:
-            return steps.sensitivities(_rows(activations, rows), _rows(gradients, rows))
-
-        return _join(self._map(work, activations[0], self.plan.activation_bytes))
+        step, size = self._steps.sensitivities, self.plan.activation_bytes
+        return _join(self._map(step, activations, gradients, bytes_each=size))
 
     @retry_on_out_of_memory
     def sensitivities(
@@ -179,68 +180,47 @@ class Engine(BaseEngine):
     @retry_on_out_of_memory
     def assign(self, activations: Sequence[Array], concepts: Concepts) -> Array:
         """Label each pixel with its nearest concept, as (image, y, x)."""
-        rule = assignment.NearestCentroid.on_device_of(
-            concepts.centroids, concepts.scale, activations
-        )
-
-        def work(steps: Steps, rows: slice) -> Array:
-            return steps.assign(_rows(activations, rows), rule)
-
-        return _join(self._map(work, activations[0]))
+        rule = NearestCentroid.on_device_of(concepts.centroids, concepts.scale, activations)
+        return _join(self._map(partial(self._steps.assign, rule=rule), activations))
 
     @retry_on_out_of_memory
     def count_moved(self, labels: Array, earlier: Array) -> Array:
         return namespace(labels).count_nonzero(labels != earlier, axis=(1, 2))
 
     @retry_on_out_of_memory
-    def counts(self, labels: Array) -> Array:
+    def _counts(self, labels: Array) -> Array:
         """Count each concept's pixels in each image, as (image, concept)."""
-        return _join(self._map(lambda steps, rows: steps.counts(labels[rows, ...]), labels))
+        return _join(self._map(self._steps.counts, labels))
 
     @retry_on_out_of_memory
     def lad_sums(self, activations: Sequence[Array], labels: Array) -> dict[str, Array]:
         """Return the `sums` of each concept's LADs, and each image's `counts` of them."""
+        sums = self._map(self._steps.lad_sums, activations, labels)
+        return {"sums": sum(sums[1:], sums[0]), "counts": self._counts(labels)}
 
-        def work(steps: Steps, rows: slice) -> tuple[Array, Array]:
-            here = labels[rows, ...]
-            return steps.lad_sums(_rows(activations, rows), here), steps.counts(here)
+    def score(
+        self, labels: Array, pixels: torch.Tensor | None, layers: Sequence[Array], maps: Array
+    ) -> dict[str, Array]:
+        """Return the (image, concept, class) `sums` of sensitivities, and the concepts' `counts`.
 
-        sums, counts = zip(*self._map(work, labels), strict=True)
-        return {"sums": sum(sums[1:], sums[0]), "counts": _join(counts)}
+        Backward scoring sums the sensitivity `maps`. Forward scoring needs the `pixels` and their
+        `layers`, and takes one pass per concept for all classes.
+        """
+        counts = self._counts(labels)
+        if self.plan.scoring == "backward":
+            sums = self._map_sums(labels, maps)
+        elif self.plan.scoring == "forward":
+            assert pixels is not None
+            # Waiting for the counts pays off: each concept that a batch lacks saves a pass.
+            is_present = self.device.fetch({"counts": counts})["counts"] > 0
+            sums = self._derivatives(labels, pixels, layers, is_present)
+        else:  # The model has no answer to be sensitive to.
+            (sums,) = self.upload([np.zeros((*counts.shape, 1), self.plan.dtype)])
+        return {"sums": sums, "counts": counts}
 
     @retry_on_out_of_memory
-    def score_maps(self, labels: Array, maps: Array) -> dict[str, Array]:
-        """Sum sensitivity maps over each concept's pixels.
-
-        The result has (image, concept, class) `sums` and (image, concept) `counts`.
-        """
-
-        def work(steps: Steps, rows: slice) -> tuple[Array, Array]:
-            here = labels[rows, ...]
-            return steps.map_sums(here, maps[rows, ...]), steps.counts(here)
-
-        sums, counts = zip(*self._map(work, labels), strict=True)
-        return {"sums": _join(sums), "counts": _join(counts)}
-
-    def score_nothing(self, labels: Array) -> dict[str, Array]:
-        """Return what `score_maps` does, for a model that has no answer to be sensitive to."""
-        counts = self.counts(labels)
-        return {
-            "sums": self.upload([np.zeros((*counts.shape, 1), self.plan.dtype)])[0],
-            "counts": counts,
-        }
-
-    def score_forward(
-        self, labels: Array, pixels: torch.Tensor, activations: Sequence[Array]
-    ) -> dict[str, Array]:
-        """Score as `score_maps` does, with one forward-mode pass per concept for all classes."""
-        counts = self.counts(labels)
-        # Waiting for the counts pays off: each concept that a batch lacks saves a pass.
-        is_present = self.device.fetch({"counts": counts})["counts"] > 0
-        return {
-            "sums": self._derivatives(labels, pixels, activations, is_present),
-            "counts": counts,
-        }
+    def _map_sums(self, labels: Array, maps: Array) -> Array:
+        return _join(self._map(self._steps.map_sums, labels, maps))
 
     @retry_on_out_of_memory
     def _derivatives(
@@ -266,18 +246,13 @@ class Engine(BaseEngine):
 
     @retry_on_out_of_memory
     def _squared_distances(self, activations: Sequence[Array], concepts: Concepts) -> Array:
-        def work(steps: Steps, rows: slice) -> Array:
-            here = _rows(activations, rows)
-            return squared_distances(here, concepts.centroids, concepts.scale, steps)
-
-        bytes_each = len(concepts.centroids) * self.plan.map_bytes + 2 * self.plan.activation_bytes
-        return _join(self._map(work, activations[0], bytes_each))
+        centroids, scale = concepts.centroids, concepts.scale
+        step = partial(squared_distances, centroids=centroids, scale=scale, steps=self._steps)
+        size = len(centroids) * self.plan.map_bytes + 2 * self.plan.activation_bytes
+        return _join(self._map(step, activations, bytes_each=size))
 
     def _tangents(self, activations: Sequence[Array], mask: Array) -> list[torch.Tensor]:
         """Return, per layer, the tangent whose product with a gradient is a mask's sensitivity."""
-
-        def work(steps: Steps, rows: slice) -> list[Array]:
-            return steps.tangents(_rows(activations, rows), mask[rows, ...])
-
-        pieces = self._map(work, mask, 2 * self.plan.activation_bytes)
+        size = 2 * self.plan.activation_bytes
+        pieces = self._map(self._steps.tangents, activations, mask, bytes_each=size)
         return [self.device.to_torch(layer) for layer in _join_layers(pieces)]

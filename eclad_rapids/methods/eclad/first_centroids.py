@@ -15,7 +15,6 @@ from eclad_rapids.clustering.sample import sample_size
 from eclad_rapids.errors import EcladError, first_line
 from eclad_rapids.execution.journal import Journal, Record
 from eclad_rapids.execution.pools import BlockRunner, Pool
-from eclad_rapids.methods.base.clustering import refine_with_best_library
 from eclad_rapids.methods.eclad.focus import layer_shares
 from eclad_rapids.methods.eclad.worker import EcladWorker
 from eclad_rapids.pipeline.plan import Plan
@@ -29,14 +28,10 @@ _TRIED_CUML_DASK = "tried-cuml-dask"
 
 def fit_sample(runner: BlockRunner, pool: Pool, plan: Plan) -> Record:
     """Cluster the sample. Return the `centroids`, the channels' `scale` and the `backend` used."""
-    session = runner.session
-    if plan.settings.clusterer == "minibatch":
-        return session.call(_fit_on_one_device, True)
-    if _has_several_gpus(pool):
-        fitted = _try_across_gpus(cast("DaskSession", session), runner.journal, plan)
-        if fitted is not None:
-            return fitted
-    return session.call(_fit_on_one_device, False)
+    fitted = None
+    if plan.settings.clusterer != "minibatch" and _has_several_gpus(pool):
+        fitted = _try_across_gpus(cast("DaskSession", runner.session), runner.journal, plan)
+    return fitted or runner.session.call(_fit_on_one_device)
 
 
 def _has_several_gpus(pool: Pool) -> bool:
@@ -65,13 +60,25 @@ def _fitted(frame: Frame, centroids: np.ndarray, backend: str) -> Record:
     return {"centroids": frame.leave(centroids), "scale": frame.scale, "backend": backend}
 
 
-def _fit_on_one_device(worker: EcladWorker, seeding_only: bool) -> Record:
-    """Seed the centroids, and refine them unless `seeding_only`."""
+def _fit_on_one_device(worker: EcladWorker) -> Record:
+    """Seed the centroids, and refine them by the best library, unless mini-batches will."""
+    device, backend = worker.device, kmeans.backend_for(worker.device.kind)
     points, frame, seeds = worker.batching.retrying(lambda: _seeded(worker))
-    if seeding_only:
+    if worker.plan.settings.clusterer == "minibatch":
         return _fitted(frame, seeds, "seeding only")
-    centroids, backend = refine_with_best_library(points, seeds, frame.tolerance, worker.batching)
-    return _fitted(frame, centroids, backend)
+    refine = partial(kmeans.refine, points, seeds, frame.tolerance, device)
+    cause = "cuML is not installed" if device.kind == "cuda" else None
+    if backend == "cuml":
+        try:
+            rapids.import_cuml()
+            torch.cuda.empty_cache()  # cuML cannot draw on PyTorch's pool.
+            with device.computing():
+                return _fitted(frame, refine(backend), backend)
+        except Exception as error:  # RAPIDS has many error types, and none need end the run.
+            cause, backend = f"cuML failed ({first_line(error)})", "built-in"
+    if cause:
+        report_fallback("library", f"{cause}, so the built-in k-means clustered the sample.")
+    return _fitted(frame, worker.batching.retrying(partial(refine, backend)), backend)
 
 
 def _try_across_gpus(session: "DaskSession", journal: Journal, plan: Plan) -> Record | None:

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads.steps import Steps
@@ -25,10 +26,7 @@ def measure_radii(runner: BlockRunner, plan: Plan, concepts: Concepts) -> np.nda
     A concept that is in none of those images gets the largest radius.
     """
     images = np.unique(np.linspace(0, plan.n_images - 1, _MEASURED_IMAGES).round().astype(int))
-    units = [
-        images[start : start + _IMAGES_PER_TASK].tolist()
-        for start in range(0, len(images), _IMAGES_PER_TASK)
-    ]
+    units = [images[part].tolist() for part in slices(len(images), _IMAGES_PER_TASK)]
     records = runner.over(len(units)).each("radii", "Measuring spreads", _radii, units, concepts)
     radii = np.max([record["radii"] for record in records], axis=0)
     return np.where(radii < 0, radii.max(), radii.clip(_MIN_RADIUS * radii.max()))
@@ -62,12 +60,9 @@ class Explainer(Engine):
         nearest, distances = self.nearest(described.activations, concepts)
         found = np.where(distances > limits[nearest], no_concept(nearest.dtype), nearest)
         (labels,) = self.upload([found])
-        if self.plan.scoring == "backward":
-            scores = self.score_maps(labels, described.sensitivities)
-        elif self.plan.scoring == "forward":
-            scores = self.score_forward(labels, pixels, described.activations)
-        else:
-            return Located(predicted, found, self.device.to_host(self.counts(labels)), None)
-        scores = self.device.fetch(scores)
+        scores = self.device.fetch(
+            self.score(labels, pixels, described.activations, described.sensitivities)
+        )
         sums = self.plan.task.by_class(require_finite_gradients(scores["sums"]))
-        return Located(predicted, found, scores["counts"], sums)
+        is_scored = self.plan.scoring != "none"
+        return Located(predicted, found, scores["counts"], sums if is_scored else None)

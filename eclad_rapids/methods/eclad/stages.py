@@ -1,8 +1,8 @@
 """ECLAD from start to finish: capture, cluster, score."""
 
 import copy
-import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,11 @@ from torch import nn
 from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids._progress import log, track
 from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.backend.device import slices
 from eclad_rapids.clustering.kmeans import moved_to_means
 from eclad_rapids.execution.batching import Batching
-from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads import importance
-from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.methods.base.engine import matrices_for
 from eclad_rapids.methods.base.method import Extraction, Locator, Method
 from eclad_rapids.methods.eclad import worker
@@ -85,14 +84,13 @@ def _choose_scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...
     return "forward"
 
 
-def _declare_arrays(store: Store, plan: Plan) -> None:
+def _declare_arrays(run: Extraction) -> None:
+    store, plan = run.store, run.plan
     images, block = {"image": plan.n_images}, plan.block_size
-    concepts, classes = {"concept": plan.settings.n_concepts}, {"class": plan.n_classes}
+    classes = {"class": plan.n_classes}
     targets = {"target": plan.n_targets} if plan.task.targets else classes
-    grid = dict(zip("yx", plan.preprocessing.size, strict=True))
-    store.declare("labels", images | grid, label_dtype(plan.settings.n_concepts), [block])
-    store.declare("pixel_count", images | concepts, "int64", [block])
-    store.declare("sensitivity_sum", images | concepts | classes, plan.dtype, [block])
+    run.declare_regions(plan.settings.n_concepts)
+    run.declare("sensitivity_sum", plan.dtype, {"concept": plan.settings.n_concepts} | classes)
     write_matrices(store, matrices_for(plan))
     for position, layer in enumerate(plan.layers):
         axes = (f"{axis}_{position}" for axis in ("y", "x", "channel"))
@@ -108,7 +106,7 @@ def _declare_arrays(store: Store, plan: Plan) -> None:
 
 def _find_concepts(run: Extraction) -> dict[str, Any]:
     plan, store, runner, watch = run.plan, run.store, run.runner, run.watch
-    _declare_arrays(store, plan)
+    _declare_arrays(run)
     run.capture(worker.capture, worker.redraw)
     with watch.stage("fit"):
         fitted = runner.journal.once("fit", lambda: fit_sample(runner, run.pool, plan))
@@ -141,14 +139,8 @@ def _exact_passes(
     earlier = None
     moved = []
     for number in range(1, plan.settings.max_passes + 1):
-        totals = runner.total(
-            f"pass-{number}",
-            f"Refining, pass {number}",
-            worker.lloyd_pass,
-            number,
-            concepts,
-            earlier,
-        )
+        stage, title = f"pass-{number}", f"Refining, pass {number}"
+        totals = runner.total(stage, title, worker.lloyd_pass, number, concepts, earlier)
         centroids = moved_to_means(concepts.centroids, totals["sums"], totals["counts"])
         earlier = concepts
         concepts = Concepts(centroids, concepts.scale)
@@ -166,20 +158,13 @@ def _minibatch(runner: BlockRunner, plan: Plan, concepts: Concepts) -> Concepts:
     """
     rng = random_generator(plan.settings.seed, Stream.MINIBATCH_ORDER)
     order = rng.permutation(plan.n_images).tolist()
-    step = _MINIBATCHES_PER_RECORD * worker.IMAGES_PER_MINIBATCH
-    state: Record = {
-        "centroids": concepts.centroids,
-        "seen": np.zeros(len(concepts.centroids), int),
-    }
-    for start in track(range(0, len(order), step), "Mini-batches", math.ceil(len(order) / step)):
-        name = f"minibatch-{start}"
-        if name not in runner.journal:
-            current = Concepts(state["centroids"], concepts.scale)
-            images = order[start : start + step]
-            result = runner.session.call(worker.minibatch_steps, images, current, state["seen"])
-            runner.journal.save(name, result)
-        state = runner.journal.load(name)
-    return Concepts(state["centroids"], concepts.scale)
+    parts = slices(len(order), _MINIBATCHES_PER_RECORD * worker.IMAGES_PER_MINIBATCH)
+    seen = np.zeros(len(concepts.centroids), int)
+    for part in track(parts, "Mini-batches", len(parts)):
+        steps = partial(runner.session.call, worker.minibatch_steps, order[part], concepts, seen)
+        record = runner.journal.once(f"minibatch-{part.start}", steps)
+        concepts, seen = Concepts(record["centroids"], concepts.scale), record["seen"]
+    return concepts
 
 
 def _write_results(

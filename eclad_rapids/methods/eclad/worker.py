@@ -12,8 +12,6 @@ from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.clustering.kmeans import minibatch_step
 from eclad_rapids.clustering.sample import sample_positions, sample_size
-from eclad_rapids.execution.batching import Batching
-from eclad_rapids.execution.cache import BlockCache
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.lads.importance import class_totals
@@ -34,18 +32,14 @@ class EcladWorker(ExtractionWorker):
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
         plan = self.plan
-        cache_size = job.extra
-        self.cache = BlockCache(budget.cache_capacity(plan, cache_size, self.device))
-        self.batching = Batching(
-            self.device, min(job.batch_size, plan.block_size), self.cache.shrink
-        )
+        self.batching.batch_size = min(job.batch_size, plan.block_size)
         self.engine = Engine(self.load_model(), plan, self.batching)
         self.reads_lads = budget.reads_lads(plan, self.device.kind)
         self.reads_gradients = budget.reads_gradients(plan, self.device.kind)
 
-    def close(self) -> None:
-        self.cache.clear()
-        super().close()
+    def cache_capacity(self) -> int:
+        cache_size = self.job.extra
+        return budget.cache_capacity(self.plan, cache_size, self.device)
 
     @cached_property
     def sample_positions(self) -> np.ndarray:
@@ -107,9 +101,7 @@ def capture(worker: EcladWorker, block: int) -> Record:
     if fits and not worker.reads_lads:
         worker.cache.offer(("activations", block), described.activations, evictable=True)
     maps = [described.sensitivities]
-    maps_are_cached = False
-    if differentiate:
-        maps_are_cached = worker.cache.offer(("sensitivities", block), maps)
+    maps_are_cached = differentiate and worker.cache.offer(("sensitivities", block), maps)
 
     chunks = _descriptor_writes(worker, described, rows)
     wanted: dict[Hashable, Array] = {
@@ -243,18 +235,13 @@ def activations_of(worker: EcladWorker, images: Sequence[int]) -> list[Array]:
 def score(worker: EcladWorker, block: int, concepts: Concepts) -> Record:
     """Write a block's labels, areas and sums of sensitivities, and total them by class."""
     plan, engine, rows = worker.plan, worker.engine, worker.plan.rows(block)
-    if plan.scoring == "forward":
-        pixels = worker.pixels(block)
-        activations = worker.activations(block, pixels)
-        labels = engine.assign(activations, concepts)
-        scores = engine.score_forward(labels, pixels, activations)
-    elif plan.scoring == "none":
-        labels = engine.assign(worker.activations(block), concepts)
-        scores = engine.score_nothing(labels)
-    else:
+    pixels = worker.pixels(block) if plan.scoring == "forward" else None
+    if plan.scoring == "backward":
         activations, maps = _activations_and_sensitivities(worker, block)
-        labels = engine.assign(activations, concepts)
-        scores = engine.score_maps(labels, maps)
+    else:
+        activations, maps = worker.activations(block, pixels), None
+    labels = engine.assign(activations, concepts)
+    scores = engine.score(labels, pixels, activations, maps)
     found = worker.device.fetch({"labels": labels, **scores})
     sums, counts = plan.task.by_class(require_finite_gradients(found["sums"])), found["counts"]
     results = {"labels": found["labels"], "pixel_count": counts, "sensitivity_sum": sums}
@@ -268,10 +255,8 @@ def _activations_and_sensitivities(
     """Return a block's activations and sensitivity maps, from the cheapest place that has them."""
     if (cached := worker.cache.take(("sensitivities", block))) is not None:
         return worker.activations(block), cached[0]
-    if f"{SENSITIVITY_STAGE}/{block}" in worker.journal:
-        (maps,) = worker.engine.upload(
-            [worker.journal.load(f"{SENSITIVITY_STAGE}/{block}")["maps"]]
-        )
+    if (name := f"{SENSITIVITY_STAGE}/{block}") in worker.journal:
+        (maps,) = worker.engine.upload([worker.journal.load(name)["maps"]])
         return worker.activations(block), maps
     if worker.reads_gradients:  # The worker that had the maps in its cache is gone.
         activations = worker.activations(block)

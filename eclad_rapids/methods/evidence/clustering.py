@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import slices
 from eclad_rapids.clustering.batched import kmeans_of_sets
-from eclad_rapids.execution.journal import Record
+from eclad_rapids.execution.journal import Record, joined
 from eclad_rapids.methods.evidence import locality
 from eclad_rapids.methods.evidence.concepts import directions, layer_parts
 from eclad_rapids.methods.evidence.traits import MAX_REGIONS
@@ -22,7 +21,7 @@ from eclad_rapids.runs.regions import region_classes
 
 SAMPLE_STAGE = "gather"
 
-_IMAGES_TO_CLUSTER = 500  # per class
+IMAGES_TO_CLUSTER = 500  # per class
 _CLUSTERS = 16  # per class, before they are merged
 _TOLERANCE = 1e-7  # on the centroids' squared movement, for points of unit length
 _VALUES_AT_ONCE, _MAX_CLASSES_AT_ONCE = 2**26, 64
@@ -30,18 +29,9 @@ _BLOCKS_PER_SPAN, _MAX_SPANS = 32, 64
 _MEASURES = ("share", "presence", "surprise", "descriptor")
 
 
-class _Regions(NamedTuple):
-    """Holds the sampled regions of one class."""
-
-    share: np.ndarray
-    presence: np.ndarray
-    surprise: np.ndarray
-    descriptor: np.ndarray
-
-
 def class_batches(plan: Plan) -> list[slice]:
     """Cut the classes into those that are clustered together."""
-    most = _VALUES_AT_ONCE // (_IMAGES_TO_CLUSTER * MAX_REGIONS * plan.n_channels)
+    most = _VALUES_AT_ONCE // (IMAGES_TO_CLUSTER * MAX_REGIONS * plan.n_channels)
     return slices(plan.n_classes, min(max(1, most), _MAX_CLASSES_AT_ONCE))
 
 
@@ -57,7 +47,7 @@ def _sampled(worker: EvidenceWorker) -> np.ndarray:
     for k, places in pd.Series(classes.ravel()).groupby(classes.ravel()).indices.items():
         if k >= 0:
             rng = random_generator(worker.plan.settings.seed, Stream.CLUSTERED_IMAGES, k)
-            is_drawn[rng.permutation(places)[:_IMAGES_TO_CLUSTER]] = True
+            is_drawn[rng.permutation(places)[:IMAGES_TO_CLUSTER]] = True
     return is_drawn.reshape(classes.shape)
 
 
@@ -73,9 +63,7 @@ def gather(worker: EvidenceWorker, span: int) -> Record:
             found["class"] = region_classes(drawn[rows], found["share"].shape[1])
             is_kept = (found["class"] >= 0) & (found["share"] > 0)
             parts.append({name: values[is_kept] for name, values in found.items()})
-    sample = (
-        {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
-    )
+    sample = joined(parts)
     for number, batch in enumerate(class_batches(plan)):
         classes = sample.get("class", np.empty(0))
         is_here = (batch.start <= classes) & (classes < batch.stop)
@@ -84,22 +72,21 @@ def gather(worker: EvidenceWorker, span: int) -> Record:
     return {}
 
 
-def _regions_by_class(worker: EvidenceWorker, batch: int) -> Iterator[tuple[int, _Regions]]:
+def _regions_by_class(worker: EvidenceWorker, batch: int) -> Iterator[tuple[int, Record]]:
+    """Yield each class of a batch with the `_MEASURES` of its sampled regions."""
     names = (f"{SAMPLE_STAGE}/{span}-{batch}" for span in range(len(spans(worker.plan))))
-    if records := list(filter(None, map(worker.journal.load, names))):
-        sample = {name: np.concatenate([each[name] for each in records]) for name in records[0]}
+    if sample := joined(map(worker.journal.load, names)):
         for k, rows in pd.Series(sample["class"]).groupby(sample["class"]).indices.items():
-            yield int(k), _Regions(*(sample[name][rows] for name in _MEASURES))
+            yield int(k), {name: sample[name][rows] for name in _MEASURES}
 
 
-def _has_local_evidence(worker: EvidenceWorker, k: int, regions: _Regions, is_faint: bool) -> bool:
-    if locality.mark_absence(regions.share, regions.presence):
+def _has_local_evidence(worker: EvidenceWorker, k: int, regions: Record, is_faint: bool) -> bool:
+    if locality.mark_absence(regions["share"], regions["presence"]):
         return False
     if not is_faint:
         return True
-    return locality.stand_out(
-        regions.share, regions.surprise, _echoes(worker, k, regions.descriptor)
-    )
+    echoes = _echoes(worker, k, regions["descriptor"])
+    return locality.stand_out(regions["share"], regions["surprise"], echoes)
 
 
 def _echoes(worker: EvidenceWorker, k: int, descriptors: np.ndarray) -> np.ndarray:
@@ -130,9 +117,9 @@ def cluster_classes(worker: EvidenceWorker, batch: int, are_faint: np.ndarray) -
     if not by_class:
         return {"class": np.empty(0, int)}
     count, sets = max(_CLUSTERS, plan.settings.n_concepts), by_class.values()
-    sizes = np.array([len(regions.share) for regions in sets])
-    shares = [torch.from_numpy(regions.share / regions.share.sum()) for regions in sets]
-    descriptors = [torch.from_numpy(regions.descriptor) for regions in sets]
+    sizes = np.array([len(regions["share"]) for regions in sets])
+    shares = [torch.from_numpy(regions["share"] / regions["share"].sum()) for regions in sets]
+    descriptors = [torch.from_numpy(regions["descriptor"]) for regions in sets]
 
     def cluster() -> dict[str, torch.Tensor]:
         points, weights = (
@@ -150,8 +137,3 @@ def cluster_classes(worker: EvidenceWorker, batch: int, are_faint: np.ndarray) -
         "means": found["sums"][exists] / found["shares"][exists][:, None],
         "shares": found["shares"][exists],
     }
-
-
-def clustered_images(sizes: np.ndarray) -> np.ndarray:
-    """Return how many of each class's images are clustered."""
-    return sizes.clip(max=_IMAGES_TO_CLUSTER)

@@ -9,8 +9,7 @@ from torch import nn
 
 from eclad_rapids.errors import some_of
 from eclad_rapids.execution.batching import Batching
-from eclad_rapids.lads.assignment import label_dtype
-from eclad_rapids.lads.importance import importance_from_shares, mean_or_zero
+from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.methods.base.engine import Located
 from eclad_rapids.methods.base.method import Extraction, Locator, Method
 from eclad_rapids.methods.evidence import clustering, locality, worker
@@ -52,7 +51,7 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     plan, store, runner = run.plan, run.store, run.runner
     with run.watch.stage("reference"):
         runner.over(1).run(worker.REFERENCE_STAGE, "Measuring the usual", worker.measure_reference)
-    _declare_captured(store, plan)
+    _declare_arrays(run)
     # Another list of images gives another reference, so kept blocks are captured again.
     run.capture(worker.capture, redraw=worker.capture)
     with run.watch.stage("cluster"):
@@ -60,15 +59,18 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
         strengths = locality.class_strengths(peaks, classes, plan.n_classes)
         sizes = np.bincount(classes[classes != NO_CLASS], minlength=plan.n_classes)
         clustered = _cluster(run, locality.are_faint(strengths))
-        images = clustering.clustered_images(sizes)
+        images = sizes.clip(max=clustering.IMAGES_TO_CLUSTER)
         by_class, warnings = _choose_clusters(clustered, images, strengths, plan)
         concepts = Concepts.of(by_class, plan.n_channels)
     with run.watch.stage("assign"):
         store.put("centroids", concepts.centroids, "concept", "channel")
         store.put("concept_class", concepts.classes, "concept")
-        _declare_assigned(store, plan, len(concepts.classes))
+        run.declare_regions(len(concepts.classes))
         totals = runner.total("assign", "Locating the concepts", worker.assign)
-        _write_results(run, mean_or_zero(totals["shares"], sizes[concepts.classes]))
+        run.put_importance(mean_or_zero(totals["shares"], sizes[concepts.classes]))
+        reference = runner.journal.load(worker.REFERENCE_RECORD)
+        for name, axes in _reference_axes(plan).items():
+            store.put(f"reference/{name}", reference[name], *axes)
 
     names = np.array(plan.class_names)
     if not sizes.all():
@@ -130,29 +132,19 @@ def _choose_clusters(
     return {k: clusters for k, clusters in by_class.items() if k not in left_out}, warnings
 
 
-def _declare_captured(store: Store, plan: Plan) -> None:
-    images, block = {"image": plan.n_images}, [plan.block_size]
-    pixels = images | dict(zip("yx", plan.preprocessing.size, strict=True))
-    regions = images | {"region": plan.n_slots * MAX_REGIONS}
-    slots = images | ({"slot": plan.n_slots} if plan.n_slots > 1 else {})
-    store.declare("evidence", pixels, "uint8", block)
-    store.declare("evidence_peak", slots, "float32", block)
-    store.declare("evidence_class", slots, "int64", block)
-    store.declare("regions/map", pixels, "uint8", block)
+def _declare_arrays(run: Extraction) -> None:
+    plan = run.plan
+    regions = {"region": plan.n_slots * MAX_REGIONS}
+    slots = {"slot": plan.n_slots} if plan.n_slots > 1 else {}
+    run.declare("evidence", "uint8", run.grid)
+    run.declare("evidence_peak", "float32", slots)
+    run.declare("evidence_class", "int64", slots)
+    run.declare("regions/map", "uint8", run.grid)
     for name in ("share", "surprise", "presence"):
-        store.declare(f"regions/{name}", regions, "float32", block)
-    store.declare("regions/descriptor", regions | {"channel": plan.n_channels}, "float32", block)
-
-
-def _declare_assigned(store: Store, plan: Plan, n_concepts: int) -> None:
-    images, block = {"image": plan.n_images}, [plan.block_size]
-    pixels = images | dict(zip("yx", plan.preprocessing.size, strict=True))
-    store.declare("labels", pixels, label_dtype(n_concepts), block)
-    store.declare("pixel_count", images | {"concept": n_concepts}, "int64", block)
+        run.declare(f"regions/{name}", "float32", regions)
+    run.declare("regions/descriptor", "float32", regions | {"channel": plan.n_channels})
     for name in ("concept", "area"):
-        store.declare(
-            f"regions/{name}", images | {"region": plan.n_slots * MAX_REGIONS}, "int64", block
-        )
+        run.declare(f"regions/{name}", "int64", regions)
 
 
 def _reference_axes(plan: Plan) -> dict[str, tuple[str, ...]]:
@@ -162,15 +154,6 @@ def _reference_axes(plan: Plan) -> dict[str, tuple[str, ...]]:
         for name in ("mean", "spread")
         for i in range(len(plan.layers))
     }
-
-
-def _write_results(run: Extraction, shares: np.ndarray) -> None:
-    store = run.store
-    store.put("importance", shares, "concept")
-    store.put("relative_importance", importance_from_shares(shares), "concept")
-    reference = run.runner.journal.load(worker.REFERENCE_RECORD)
-    for name, axes in _reference_axes(run.plan).items():
-        store.put(f"reference/{name}", reference[name], *axes)
 
 
 def _locator(run: StoredRun, module: nn.Module, batching: Batching) -> Locator:

@@ -5,7 +5,6 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from eclad_rapids.execution.cache import BlockCache
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.methods.base.worker import ExtractionWorker
@@ -26,15 +25,12 @@ class EvidenceWorker(ExtractionWorker):
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
-        # A GPU keeps what it will paint from. On a CPU, the store is as near as a cache would be.
-        size = None if self.device.kind == "cuda" else 0
-        self.cache = BlockCache(budget.cache_capacity(self.plan, size, self.device))
-        self.batching.free_memory = self.cache.shrink
         self.engine = Engine(self.load_model(), self.plan, self.batching)
 
-    def close(self) -> None:
-        self.cache.clear()
-        super().close()
+    def cache_capacity(self) -> int:
+        # A GPU keeps what it will paint from. On a CPU, the store is as near as a cache would be.
+        is_gpu = self.device.kind == "cuda"
+        return budget.cache_capacity(self.plan, None, self.device) if is_gpu else 0
 
     @cached_property
     def painter(self) -> Painter:
@@ -76,7 +72,7 @@ def capture(worker: EvidenceWorker, block: int) -> Record:
     """Run the network on a block, and store its evidence maps and their regions."""
     batch = worker.first_decode(block)
     device, reference = worker.device, worker.reference
-    pixels = worker.batching.retrying(lambda: device.send(batch.pixels))
+    pixels = worker.engine.send(batch.pixels)
     described = worker.engine.describe(pixels, reference)
     worker.cache.offer(block, [described[name] for name in PAINTED_FROM])
     with device.computing():
