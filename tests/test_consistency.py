@@ -10,7 +10,7 @@ from torch import nn
 import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.scores.consistency import bootstrap_interval
-from eclad_rapids.scores.explained_model import ExplainedModel
+from eclad_rapids.scores.worker import ExplainedModel
 from tests.faults import disk_full, watching
 from tests.helpers import MODEL_FILE, assert_close, eclad_json, tiny_net
 from tests.simulated_gpu import REAL_AND_SIMULATED

@@ -13,7 +13,7 @@ import eclad_rapids as eclad
 from eclad_rapids import Correctness, InputError
 from eclad_rapids.validation.distances import add_totals, measure
 from eclad_rapids.validation.results import correctness
-from eclad_rapids.validation.totals import default_thresholds
+from eclad_rapids.validation.totals import choose_thresholds
 from examples.compare_distances import OVERLAP_SCORES, shifted, surrounded
 
 
@@ -98,9 +98,9 @@ def test_undefined_scores_come_with_the_reason():
 
 
 def test_thresholds_scale_with_the_image():
-    assert default_thresholds((224, 224))[0] == pytest.approx(1e6)
-    assert default_thresholds((448, 448))[0] == pytest.approx(8e6)
-    assert default_thresholds((300, 400))[1] == 50
+    assert choose_thresholds((224, 224), None, None)[0] == pytest.approx(1e6)
+    assert choose_thresholds((448, 448), None, None)[0] == pytest.approx(8e6)
+    assert choose_thresholds((300, 400), None, None)[1] == 50
 
 
 def test_an_outside_method_worked_out_by_hand(device_name):

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class _HasBatching(Protocol):
-    """An object whose methods `on_device` can decorate."""
+    """An object whose methods `retry_on_out_of_memory` can decorate."""
 
     batching: "Batching"
 

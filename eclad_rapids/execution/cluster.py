@@ -10,7 +10,7 @@ import socket
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from multiprocessing import resource_tracker
 from pathlib import Path
@@ -34,8 +34,6 @@ _MAIN_GUARD_ADVICE = (
     'Each worker imports your script, so put its work under `if __name__ == "__main__":`. '
     "Or stay in this process with workers=0."
 )
-
-_CoreGroup = str
 
 
 def cluster_options(device: str, n_workers: int) -> dict[str, Any]:
@@ -113,8 +111,8 @@ def join_cluster(scheduler: Any, device: str, n_workers: int | None) -> Iterator
 
     A Client that was passed in stays open.
     """
-    client = scheduler if isinstance(scheduler, Client) else _connect(os.fspath(scheduler))
-    try:
+    is_given = isinstance(scheduler, Client)
+    with nullcontext(scheduler) if is_given else closing(_connect(os.fspath(scheduler))) as client:
         try:
             client.wait_for_workers(n_workers or 1, timeout=PATIENCE_SECONDS)
         except TimeoutError as error:
@@ -123,9 +121,6 @@ def join_cluster(scheduler: Any, device: str, n_workers: int | None) -> Iterator
                 f"{PATIENCE_SECONDS} s. Start them with `dask cuda worker` or `dask worker`."
             ) from error
         yield DaskPool(client, device)
-    finally:
-        if client is not scheduler:
-            client.close()
 
 
 def _connect(scheduler: str) -> Any:
@@ -147,13 +142,13 @@ def _connect(scheduler: str) -> Any:
         ) from error
 
 
-def _core_group() -> _CoreGroup:
+def _core_group() -> str:
     """Identify the cores that this process may use. dask-cuda pins a worker to its GPU's socket."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     return f"{socket.gethostname()} {cores}"
 
 
-def _describe_worker(requested_device: str) -> tuple[str, str, bool, _CoreGroup]:
+def _describe_worker(requested_device: str) -> tuple[str, str, bool, str]:
     """Return this worker's device, code's fingerprint, support for TF32 and group of cores."""
     device = choose_device(requested_device)
     return device, source_fingerprint(), precision.supports_tf32(device), _core_group()
@@ -180,7 +175,7 @@ class DaskPool:
     @contextmanager
     def session(self, job: Job) -> Iterator[Session]:
         # A rerun gets the same plugin name, and so frees what a killed run left on the workers.
-        name = "eclad-" + hashlib.sha256(job.key.encode()).hexdigest()[:16]
+        name = "eclad-" + hashlib.sha256(f"{job.path}/{job.command}".encode()).hexdigest()[:16]
         try:
             payload = cloudpickle.dumps(job)
         except (TypeError, RuntimeError, AttributeError) as error:
@@ -201,7 +196,7 @@ class DaskPool:
 class _JobPlugin(WorkerPlugin):
     """A plugin that holds a job's state on each worker, even one that joins or restarts later."""
 
-    def __init__(self, payload: bytes, device: str, sharing: Counter[_CoreGroup] | None) -> None:
+    def __init__(self, payload: bytes, device: str, sharing: Counter[str] | None) -> None:
         """Keep the pickled job. `sharing` counts the workers that run on each group of cores."""
         self._payload, self._device, self._sharing = payload, device, sharing
 

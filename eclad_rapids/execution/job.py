@@ -60,11 +60,6 @@ class Job:
     runs_concurrently: bool = True  # whether a worker gains from running several tasks at once
     has_even_tasks: bool = True  # whether one that takes far longer than its like must hang
 
-    @property
-    def key(self) -> str:
-        """A name that is the same for two attempts at the same work."""
-        return f"{self.path}/{self.command}"
-
     def start(self, device: str) -> Worker:
         """Build the job's state in this process, on that kind of device."""
         return self.worker(self, device)

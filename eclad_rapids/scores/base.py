@@ -17,7 +17,7 @@ from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.job import Job
-from eclad_rapids.execution.journal import Journal
+from eclad_rapids.execution.journal import Journal, joined
 from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.execution.pools import BlockRunner, Pool, Task
 from eclad_rapids.execution.timing import Stopwatch
@@ -43,8 +43,7 @@ class ScoredModel:
     """One model to score. Its head has a target for every output."""
 
     inputs: Inputs
-    head: Head
-    label: int | None  # the output to explain, or None for each image's prediction
+    shared: ScoreInputs
 
 
 def open_models(
@@ -79,9 +78,9 @@ def _open_model(options: ScoreOptions, weights: StrPath | None, output: Output) 
         location=inputs.trace.logit_location,
     )
     if options.label is None:
-        return ScoredModel(inputs, head, None)
+        return ScoredModel(inputs, ScoreInputs(head, None))
     label = output_for_label(options.label, n_outputs, class_names, options.outputs_by_class)
-    return ScoredModel(inputs, head, label)
+    return ScoredModel(inputs, ScoreInputs(head, label))
 
 
 def _images_of_label(images: ImageSource, label: str | int | None) -> ImageSource:
@@ -100,15 +99,14 @@ def complete_score(
     models: Sequence[ScoredModel],
     own_settings: Mapping[str, Any],
     fill: Callable[[Store, Pool], dict[str, Any]],
-    concept_examples: ImageSource | None = None,
 ) -> None:
     """Start a score's store, or do what is left of it, as `complete_store` does."""
     images = models[0].inputs.images
     settings = {"label": options.label, **own_settings}
     settings |= {"steps": options.steps, "target": options.target, "seed": options.seed}
     fingerprints = {"images": _content_fingerprint(images)}
-    if concept_examples is not None:
-        fingerprints["concept examples"] = _content_fingerprint(concept_examples)
+    if (examples := models[0].shared.concept_examples) is not None:
+        fingerprints["concept examples"] = _content_fingerprint(examples)
     with collecting_fallbacks(), open_pool(options) as pool:
         attributes = {
             "kind": kind,
@@ -117,7 +115,7 @@ def complete_score(
                 json.dumps(settings | images.preprocessing.in_use(), default=int)
             ),
             "models": [asdict(model.inputs.model_record()) for model in models],
-            "label_outputs": [model.label for model in models],
+            "label_outputs": [model.shared.label for model in models],
             "fingerprints": fingerprints,
             "block_size": min(
                 _batch_size(options, images, pool), math.ceil(len(images) / pool.size)
@@ -174,9 +172,8 @@ def run_blocks(
     store: Store,
     pool: Pool,
     options: ScoreOptions,
-    inputs: Inputs,
+    model: ScoredModel,
     worker: type[ScoreWorker],
-    shared: ScoreInputs,
     task: Task,
     position: int = 0,
 ) -> dict[str, np.ndarray]:
@@ -184,13 +181,14 @@ def run_blocks(
 
     `position` is the model's place along the store's `model` axis.
     """
+    inputs = model.inputs
     job = Job(
         command=store.kind,
         path=store.path,
         worker=worker,
         model=inputs.model_for(pool),
         images=inputs.images,
-        extra=shared,
+        extra=model.shared,
         batch_size=_batch_size(options, inputs.images, pool),
         writes=True,
     )
@@ -206,8 +204,7 @@ def run_blocks(
         runner = BlockRunner(
             session, journal, math.ceil(len(inputs.images) / size), has_intact_maps
         )
-        records = runner.each(f"model-{position}", "Attributing", task, position)
-    return {name: np.concatenate([r[name] for r in records if name in r]) for name in records[0]}
+        return joined(runner.each(f"model-{position}", "Attributing", task, position))
 
 
 def _distinct_ends(paths: Sequence[str]) -> list[str]:
@@ -244,7 +241,7 @@ def write_predictions(
     store.put("box", np.stack([r["box"] for r in records]), "model", "image", "corner")
     # Checkpoints may have different numbers of outputs. Each output gets its name from the first
     # checkpoint that has it.
-    names = {str(o): name for m in reversed(models) for o, name in enumerate(m.head.names)}
+    names = {str(o): name for m in reversed(models) for o, name in enumerate(m.shared.head.names)}
     explained = map(str, np.unique(outputs[outputs != NO_DETECTION]))
     output_names = {output: names[output] for output in explained}
     root = str(inputs.images.root) if isinstance(inputs.images, ImageFiles) else None

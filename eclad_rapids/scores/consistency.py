@@ -18,7 +18,7 @@ from eclad_rapids.options.scores import ConsistencyOptions
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.budget import require_disk
 from eclad_rapids.pipeline.output import Output, store_path
-from eclad_rapids.scores.attributions import compare_block, mean_over_pairs
+from eclad_rapids.scores.attributions import ConsistencyWorker, compare_block, mean_over_pairs
 from eclad_rapids.scores.base import (
     ScoredModel,
     complete_score,
@@ -27,7 +27,6 @@ from eclad_rapids.scores.base import (
     write_predictions,
 )
 from eclad_rapids.scores.results import ATTRIBUTIONS, Consistency
-from eclad_rapids.scores.worker import ScoreInputs, ScoreWorker
 from eclad_rapids.store.group import Store
 
 _RESAMPLES = 2000
@@ -63,14 +62,10 @@ def consistency(options: ConsistencyOptions) -> Consistency:
 
     def fill(store: Store, pool: Pool) -> dict[str, Any]:
         _declare_maps(store, models[0].inputs.images, len(models))
-        records = []
-        for position, model in enumerate(models):
-            shared = ScoreInputs(model.head, model.label)
-            records.append(
-                run_blocks(
-                    store, pool, options, model.inputs, ScoreWorker, shared, compare_block, position
-                )
-            )
+        records = [
+            run_blocks(store, pool, options, model, ConsistencyWorker, compare_block, position)
+            for position, model in enumerate(models)
+        ]
         return _write_scores(store, models, records, options.seed)
 
     complete_score(Consistency.kind, options, output, models, {"signed": options.signed}, fill)

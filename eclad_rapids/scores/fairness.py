@@ -1,5 +1,6 @@
 """Label-free fairness: whether a model leans to one concept over another, by relative TCAV."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,6 @@ from eclad_rapids.scores.base import (
 )
 from eclad_rapids.scores.projections import FairnessWorker, fairness_layers, project_block
 from eclad_rapids.scores.results import NO_DETECTION, Fairness
-from eclad_rapids.scores.worker import ScoreInputs
 from eclad_rapids.store.group import Store
 
 _MAX_CONCEPTS = 20
@@ -74,13 +74,13 @@ def fairness(options: FairnessOptions) -> Fairness:
     examples, _ = with_digests(
         examples.prepared_by(inputs.images.preprocessing, inputs.images.transform)
     )
+    model = replace(model, shared=model.shared._replace(concept_examples=examples, layers=layers))
 
     def fill(store: Store, pool: Pool) -> dict[str, Any]:
-        shared = ScoreInputs(model.head, model.label, examples, layers)
-        record = run_blocks(store, pool, options, inputs, FairnessWorker, shared, project_block)
-        return _write_scores(store, model, examples, record, [layer.channels for layer in layers])
+        record = run_blocks(store, pool, options, model, FairnessWorker, project_block)
+        return _write_scores(store, model, examples, record)
 
-    complete_score(Fairness.kind, options, output, [model], settings, fill, examples)
+    complete_score(Fairness.kind, options, output, [model], settings, fill)
     return Fairness(path, fail_beyond=options.fail_beyond)
 
 
@@ -107,15 +107,12 @@ def _concept_examples(folder: Path, seed: int) -> ImageSource:
 
 
 def _write_scores(
-    store: Store,
-    model: ScoredModel,
-    examples: ImageSource,
-    record: dict[str, np.ndarray],
-    channels: list[int],
+    store: Store, model: ScoredModel, examples: ImageSource, record: dict[str, np.ndarray]
 ) -> dict[str, Any]:
     """Write the products and the report's pictures, and return the tables as attributes."""
     details = write_predictions(store, [model], [record])
-    settings = store.attributes["settings"]
+    settings, labels = store.attributes["settings"], model.shared.head.names
+    channels = [layer.channels for layer in model.shared.layers]
     store.put("products", record["products"], "image", "layer", "view", "example")
     store.put("shifted", record["shifted"], "image", "layer", "concept")
     store.put("gram", record["gram"], "layer", "view", "example", "other_example")
@@ -132,7 +129,7 @@ def _write_scores(
     if len(few):
         details["warnings"].append(
             f"Labels with under {_MIN_IMAGES_PER_LABEL} images get no score: "
-            f"{some_of(model.head.names[output] for output in few)}. --label scores one on all "
+            f"{some_of(labels[output] for output in few)}. --label scores one on all "
             "images."
         )
     trained = relative_tcav.train_pairs(record["gram"], examples.classes, settings["seed"])
@@ -141,7 +138,7 @@ def _write_scores(
         np.stack(small), examples.classes, settings["seed"]
     )
     # Of two outputs, one leans exactly as the other does not.
-    unscored = [model.head.names[output] for output in few if len(model.head.names) > 2]
+    unscored = [labels[output] for output in few if len(labels) > 2]
     names = examples.class_names
     pairs, layers = [], []
     for output, count in sizes.drop(few).items():
@@ -150,7 +147,7 @@ def _write_scores(
             overall, per_layer = relative_tcav.score_pair(
                 pair, products, shifted, names, channels, settings["seed"]
             )
-            key = {"label": model.head.names[output], "a": names[pair.a], "b": names[pair.b]}
+            key = {"label": labels[output], "a": names[pair.a], "b": names[pair.b]}
             pairs.append(key | overall | {"images": count, "pixels_differ": differ})
             layers += [
                 key | {"layer": layer} | row

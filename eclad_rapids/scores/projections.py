@@ -17,14 +17,13 @@ from torch.nn.functional import normalize
 
 from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError
-from eclad_rapids.execution.batching import retry_on_out_of_memory
+from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.models.grids import main_tensor
 from eclad_rapids.models.heads import Prediction
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.layers import Layer
-from eclad_rapids.scores.explained_model import require_finite
-from eclad_rapids.scores.worker import ScoreWorker
+from eclad_rapids.scores.worker import ScoreWorker, require_finite
 
 VIEWS = ("whole", "pooled over positions")
 _MAX_BLOCK_CONVOLUTIONS = 4
@@ -69,9 +68,11 @@ def _views(layer: Layer, output: Any) -> tuple[torch.Tensor, torch.Tensor]:
 class FairnessWorker(ScoreWorker):
     """A score worker that also holds the concept examples' activations at the chosen layers."""
 
-    @cached_property
-    def layers(self) -> list[nn.Module]:
-        return [self.explained.model.get_submodule(layer.module) for layer in self.shared.layers]
+    def __init__(self, job: Job, device: str) -> None:
+        super().__init__(job, device)
+        assert self.shared.concept_examples is not None
+        self.concepts = self.shared.concept_examples
+        self.layers = [self.explained.model.get_submodule(x.module) for x in self.shared.layers]
 
     def views(self, outputs: Sequence[Any]) -> list[torch.Tensor]:
         """Return the views of the layers' outputs in one list, ordered by layer, then by view."""
@@ -81,13 +82,10 @@ class FairnessWorker(ScoreWorker):
     @cached_property
     def examples(self) -> list[torch.Tensor]:
         """The views of the examples' centred activations."""
-        return self._embed()
+        return self.batching.retrying(self._embed)
 
-    @retry_on_out_of_memory
     def _embed(self) -> list[torch.Tensor]:
-        """Run the examples through the model, and centre each view of their activations."""
-        concepts = self.shared.concept_examples
-        assert concepts is not None
+        concepts = self.concepts
         parts = []
         tap = attr.LayerActivation(self.explained.logits, self.layers)
         for rows in slices(len(concepts), self.batching.batch_size):
@@ -130,8 +128,7 @@ class FairnessWorker(ScoreWorker):
         The result is (image, layer, concept). Each image takes one example of every concept, and is
         moved by how far one of those differs from the others.
         """
-        assert self.shared.concept_examples is not None
-        concept_of = self.shared.concept_examples.classes
+        concept_of = self.concepts.classes
         members = [np.flatnonzero(concept_of == k) for k in range(concept_of.max() + 1)]
         drawn = self.device.send(torch.tensor(np.stack([m[images % len(m)] for m in members])))
         found = []
@@ -145,6 +142,17 @@ class FairnessWorker(ScoreWorker):
                 found.append(self.explained.head.gives(logits, prediction.outputs))
         return torch.stack(found, dim=1).unflatten(1, (-1, len(members))).float()
 
+    def measure(
+        self, inputs: torch.Tensor, prediction: Prediction, images: np.ndarray
+    ) -> dict[str, torch.Tensor]:
+        """Return the unit attributions' `products` with the examples, and the `shifted` answers."""
+        pairs = zip(self.views(self.attributions(inputs, prediction)), self.examples, strict=True)
+        products = [normalize(view, dim=1, eps=1e-30).to(x.dtype) @ x.T for view, x in pairs]
+        return {
+            "products": torch.stack(products, dim=1).unflatten(1, (-1, len(VIEWS))),
+            "shifted": self.answers_when_shifted(inputs, prediction, images),
+        }
+
 
 def _add(layer: Layer, shift: torch.Tensor, _module: nn.Module, _inputs: Any, output: Any) -> None:
     grid = layer.as_grid(main_tensor(output))
@@ -157,18 +165,7 @@ def project_block(worker: FairnessWorker, block: int, _model: int) -> Record:
         examples = worker.examples
         # The first block's record also carries what the CAVs are trained on.
         grams = [(x @ x.T).double().cpu().numpy() for x in examples] if block == 0 else []
-
     shape = (len(worker.layers), len(VIEWS), len(examples[0]))
-
-    def measure(
-        inputs: torch.Tensor, prediction: Prediction, images: np.ndarray
-    ) -> dict[str, torch.Tensor]:
-        pairs = zip(worker.views(worker.attributions(inputs, prediction)), examples, strict=True)
-        products = [normalize(view, dim=1, eps=1e-30).to(x.dtype) @ x.T for view, x in pairs]
-        shifted = worker.answers_when_shifted(inputs, prediction, images)
-        return {"products": torch.stack(products, dim=1).view(-1, *shape), "shifted": shifted}
-
-    assert worker.shared.concept_examples is not None
-    by_concept = (len(worker.layers), len(worker.shared.concept_examples.class_names))
-    record = worker.measure_block(block, measure, {"products": shape, "shifted": by_concept})
+    by_concept = (len(worker.layers), len(worker.concepts.class_names))
+    record = worker.measure_block(block, {"products": shape, "shifted": by_concept})
     return {**record, "gram": np.stack(grams).reshape(*shape, -1)} if grams else record

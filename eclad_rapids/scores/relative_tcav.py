@@ -50,14 +50,10 @@ def train_pairs(grams: np.ndarray, concept_of: np.ndarray, seed: int) -> list[Pa
     """
     members = [np.flatnonzero(concept_of == concept) for concept in range(concept_of.max() + 1)]
     # A concept's draws depend on its size alone, so that renaming two concepts swaps them exactly.
-    orders = [
-        own[
-            tcav.draw_sets(
-                len(own), len(own), REPETITIONS, random_generator(seed, Stream.FAIRNESS_CAVS)
-            )
-        ]
-        for own in members
-    ]
+    orders = []
+    for own in members:
+        rng = random_generator(seed, Stream.FAIRNESS_CAVS)
+        orders.append(own[tcav.draw_sets(len(own), len(own), REPETITIONS, rng)])
     pairs = []
     for a, b in itertools.combinations(range(len(members)), 2):
         size = min(len(members[a]), len(members[b]))

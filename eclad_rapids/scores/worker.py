@@ -1,28 +1,56 @@
 """The worker of both scores, which holds the images and the model to explain on a device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from warnings import catch_warnings
 
 import numpy as np
 import torch
+from torch import nn
 
 from eclad_rapids.backend.device import slices
+from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.execution.job import Job, Worker
-from eclad_rapids.execution.journal import Record
 from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.images.tensors import normalise
 from eclad_rapids.models.heads import Head, Prediction
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.placement import keep_cudnn_from_recurrent_layers, moved_to
-from eclad_rapids.scores.explained_model import ExplainedModel, require_finite
 from eclad_rapids.scores.results import NO_DETECTION
 
-Measure = Callable[[torch.Tensor, Prediction, np.ndarray], dict[str, torch.Tensor]]
-"""Takes inputs, what to explain in them, and their indices in the run. Returns values per image."""
+
+class ExplainedModel(nn.Module):
+    """A model that gives each image's score for one chosen output.
+
+    The head must have a target for every output.
+    """
+
+    def __init__(self, model: nn.Module, head: Head) -> None:
+        super().__init__()
+        self.model = model
+        self.head = head
+        for part in model.modules():
+            # Captum's hooks need the values that an in-place activation would overwrite.
+            if getattr(part, "inplace", False):
+                part.inplace = False  # type: ignore[assignment]
+
+    def logits(self, inputs: torch.Tensor, boxes: torch.Tensor | None = None) -> torch.Tensor:
+        return self.head.logits(self.model, inputs, boxes)
+
+    def forward(
+        self, inputs: torch.Tensor, outputs: torch.Tensor, boxes: torch.Tensor
+    ) -> torch.Tensor:
+        return self.head.scores(self.logits(inputs, boxes)).gather(1, outputs[:, None])[:, 0]
+
+
+def require_finite(values: torch.Tensor, what: str) -> torch.Tensor:
+    """Return `values`, or raise an error that calls them `what` if any is NaN or infinite."""
+    if not values.isfinite().all():
+        raise InputError(f"{what} are NaN or infinite. Check the weights, --mean and --std.")
+    return values
 
 
 class ScoreInputs(NamedTuple):
@@ -71,25 +99,25 @@ class ScoreWorker(Worker):
     def rows(self, block: int) -> slice:
         return slices(len(self.images), self.store.attributes["block_size"])[block]
 
-    def measure_block(
-        self, block: int, measure: Measure, shapes: dict[str, tuple[int, ...]]
-    ) -> Record:
+    def measure(
+        self, inputs: torch.Tensor, prediction: Prediction, images: np.ndarray
+    ) -> dict[str, torch.Tensor]:
+        """Return the score's values for a batch. `images` are its positions in the run."""
+        raise NotImplementedError
+
+    def measure_block(self, block: int, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
         """Return the prediction and the measured values for each image of a block.
 
         `shapes` gives each value's shape for one image. An image with no detection gets NaN.
         """
         images = np.arange(len(self.images))[self.rows(block)]
         pixels = self.images.read_many(images.tolist(), self.device).pixels
-        return self._measure(pixels, images, measure, shapes)
+        return self._measure_batches(pixels, images, shapes)
 
     @retry_on_out_of_memory
-    def _measure(
-        self,
-        pixels: torch.Tensor,
-        images: np.ndarray,
-        measure: Measure,
-        shapes: dict[str, tuple[int, ...]],
-    ) -> Record:
+    def _measure_batches(
+        self, pixels: torch.Tensor, images: np.ndarray, shapes: dict[str, tuple[int, ...]]
+    ) -> dict[str, Any]:
         values = {name: np.full((len(images), *shape), np.nan) for name, shape in shapes.items()}
         predictions = []
         with self.differentiating():
@@ -105,7 +133,7 @@ class ScoreWorker(Worker):
                 detected = np.flatnonzero(outputs != NO_DETECTION)
                 if len(detected):
                     chosen = Prediction(*(part[detected] for part in prediction))
-                    measured = measure(inputs[detected], chosen, images[rows][detected])
+                    measured = self.measure(inputs[detected], chosen, images[rows][detected])
                     for name, value in measured.items():
                         checked = require_finite(value.detach(), "The attributions")
                         values[name][rows.start + detected] = checked.cpu().numpy()

@@ -72,13 +72,6 @@ def identity_of(attributes: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink()
-
-
 def _file_status(path: Path) -> tuple[int, ...] | None:
     """Return numbers that change when a file does, or None if it cannot be reached."""
     try:
@@ -243,7 +236,7 @@ class Store:
             return
         for entry in (self.path / name).glob("c/*"):
             if entry.name.isdecimal() and int(entry.name) * array.chunks[0] >= shape[0]:
-                _remove(entry)
+                (shutil.rmtree if entry.is_dir() else os.remove)(entry)
 
     def put(self, name: str, values: np.ndarray, *dimensions: str) -> None:
         """Create and write a small array."""
@@ -262,7 +255,7 @@ class Store:
         """
         array = self.array(name)
         pieces = values if isinstance(values, list) else [values]
-        paths = [self.path / self._chunk_key(name, chunk) for chunk in self._chunks(name, index)]
+        paths = self._chunk_files(name, index)
         if _is_uncompressed(array) and _is_one_whole_chunk(array, pieces):
             write_plain_chunk(paths[0], pieces, array.dtype)
         else:
@@ -279,29 +272,26 @@ class Store:
             self.require_same_run()
 
     def _read(self, name: str, index: Sequence[Index], mapped: bool) -> np.ndarray:
-        self._require_chunks(name, index)
+        files = self._require_chunks(name, index)
         array = self.array(name)
         try:
             if _is_uncompressed(array) and _is_first_axis_chunk(array, index):
-                (chunk,) = self._chunks(name, index)
                 reader = map_plain_chunk if mapped else read_plain_chunk
-                return reader(self.path / self._chunk_key(name, chunk), array.chunks, array.dtype)
+                return reader(files[0], array.chunks, array.dtype)
             return np.asarray(array[(*index, ...)])
         except (ValueError, RuntimeError) as error:
             raise self._damaged(f"{name} fails its checksum") from error
 
     def is_intact(self, name: str, *index: Index) -> bool:
         """Say whether the chunks of a part of an array are there and pass their checksums."""
-        return all(
-            is_intact(self.path / self._chunk_key(name, c)) for c in self._chunks(name, index)
-        )
+        return all(map(is_intact, self._chunk_files(name, index)))
 
     def prefetch(self, name: str, *index: Index) -> None:
         """Have the system load chunks in the background. A missing one is for `read` to report."""
         if not hasattr(os, "posix_fadvise"):
             return
-        for chunk in self._chunks(name, index):
-            with suppress(OSError), (self.path / self._chunk_key(name, chunk)).open("rb") as file:
+        for path in self._chunk_files(name, index):
+            with suppress(OSError), path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def array(self, name: str) -> Any:
@@ -316,7 +306,7 @@ class Store:
 
     def array_names(self) -> list[str]:
         found = (*self.path.glob("*/zarr.json"), *self.path.glob("*/*/zarr.json"))
-        names = sorted(file.parent.relative_to(self.path).as_posix() for file in found)
+        names = sorted(self._key(file.parent) for file in found)
         groups = {name.partition("/")[0] for name in names if "/" in name}
         return [name for name in names if name not in groups]
 
@@ -328,17 +318,16 @@ class Store:
         sha = hashlib.sha256()
         for name in self.attributes["arrays"]:
             array = self.array(name)
-            self._require_chunks(name, ())
-            for key in (self._chunk_key(name, chunk) for chunk in self._chunks(name, ())):
+            for file in self._require_chunks(name, ()):
                 if _is_uncompressed(array):
                     size = math.prod(array.chunks) * array.dtype.itemsize + CHECKSUM_BYTES
-                    is_whole = (self.path / key).stat().st_size == size
+                    is_whole = file.stat().st_size == size
                 else:
-                    content = (self.path / key).read_bytes()
+                    content = file.read_bytes()
                     is_whole = google_crc32c.value(content) == CHECKSUM_OF_WHOLE
                     sha.update(content[-CHECKSUM_BYTES:])
                 if not is_whole:
-                    raise self._damaged(f"the chunk {key} fails its checksum")
+                    raise self._damaged(f"the chunk {self._key(file)} fails its checksum")
         return sha.hexdigest()
 
     def verify(self, *, checksums: bool) -> None:
@@ -389,9 +378,6 @@ class Store:
             return f"{section}{_NEXT}/{title}"
         return name
 
-    def _chunk_key(self, name: str, chunk: Sequence[int]) -> str:
-        return "/".join([self._located(name), "c", *map(str, chunk)])
-
     def size_on_disk(self) -> int:
         return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
 
@@ -404,21 +390,25 @@ class Store:
         array = self.array(name)
         spans = []
         for length, size, chosen in itertools.zip_longest(array.shape, array.chunks, index):
-            if isinstance(chosen, int):
-                part = slice(chosen, chosen + 1)
-            elif chosen:
-                part = chosen
-            else:  # `index` leaves this axis out.
-                part = slice(None)
+            # `chosen` is None for an axis that `index` leaves out.
+            part = slice(chosen, chosen + 1) if isinstance(chosen, int) else chosen or slice(None)
             start, stop, _ = part.indices(length)
             spans.append(range(start // size, -(-stop // size)))
         return itertools.product(*spans)
 
-    def _require_chunks(self, name: str, index: Sequence[Index]) -> None:
-        for chunk in self._chunks(name, index):
-            key = self._chunk_key(name, chunk)
-            if not (self.path / key).is_file():
-                raise self._damaged(f"the chunk {key} is missing")
+    def _chunk_files(self, name: str, index: Sequence[Index]) -> list[Path]:
+        folder = self.path / self._located(name) / "c"
+        return [folder.joinpath(*map(str, chunk)) for chunk in self._chunks(name, index)]
+
+    def _require_chunks(self, name: str, index: Sequence[Index]) -> list[Path]:
+        """Return the files of the chunks that `index` touches, and raise if one is missing."""
+        for file in (files := self._chunk_files(name, index)):
+            if not file.is_file():
+                raise self._damaged(f"the chunk {self._key(file)} is missing")
+        return files
+
+    def _key(self, file: Path) -> str:
+        return file.relative_to(self.path).as_posix()
 
     def _damaged(self, problem: str) -> StoreError:
         remedy = "Run the same command again to redo that part."

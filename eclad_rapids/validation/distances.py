@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
+from scipy.special import entr
 
 from eclad_rapids.backend.arrays import Array, namespace, on_device_of, zeros_on_device_of
 from eclad_rapids.backend.device import Device
-from eclad_rapids.validation.overlap import overlap_scores
 
 Totals = dict[int, tuple[int, np.ndarray]]
 """By primitive number: how many images hold it, and the (measure, concept) sums over those."""
@@ -60,6 +60,39 @@ def _sums(concepts: Array, primitives: Array, device: Device) -> list[np.ndarray
     return [device.to_host(values) for values in sums]
 
 
+def _overlap_scores(
+    both: np.ndarray, first: np.ndarray, second: np.ndarray, total: int
+) -> np.ndarray:
+    """Return the Jaccard index, NMI and ARI, stacked on a new first axis.
+
+    `first` and `second` are the masks' areas and `both` is their overlap, out of `total` pixels.
+    The three arrays broadcast.
+    """
+    both, first, second = np.broadcast_arrays(both, first, second)
+    joint = np.stack([both, first - both, second - both, total - first - second + both]) * 1.0
+    margins = [np.stack([area, total - area]) * 1.0 for area in (first, second)]
+
+    def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+        # A zero denominator means two equal partitions, which scikit-learn also scores as 1.
+        return np.divide(numerator, denominator, out=np.ones(both.shape), where=denominator > 0)
+
+    def entropy(counts: np.ndarray) -> np.ndarray:
+        return entr(counts / total).sum(axis=0)
+
+    def pairs(counts: np.ndarray) -> np.ndarray:
+        return (counts * (counts - 1) / 2).sum(axis=0)
+
+    entropies = entropy(margins[0]) + entropy(margins[1])
+    chance = pairs(margins[0]) * (pairs(margins[1]) / (total * (total - 1) / 2))
+    return np.stack(
+        [
+            ratio(joint[0], joint[:3].sum(axis=0)),
+            ratio(np.maximum(entropies - entropy(joint), 0), entropies / 2),
+            ratio(pairs(joint) - chance, (pairs(margins[0]) + pairs(margins[1])) / 2 - chance),
+        ]
+    )
+
+
 def measure(concepts: Array, label_maps: np.ndarray, device: Device) -> Totals:
     """Compare (image, concept, y, x) masks on the device with (image, y, x) primitive numbers.
 
@@ -86,7 +119,7 @@ def measure(concepts: Array, label_maps: np.ndarray, device: Device) -> Totals:
         [
             np.where(absent, diagonal * primitive_area, to_concept + to_primitive),
             np.where(absent, diagonal, means / 2),
-            *overlap_scores(both, primitive_area, concept_area, height * width),
+            *_overlap_scores(both, primitive_area, concept_area, height * width),
         ]
     )
     has_primitive = primitive_area[..., 0] > 0

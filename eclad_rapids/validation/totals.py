@@ -12,24 +12,19 @@ from eclad_rapids.validation.distances import Totals
 from eclad_rapids.validation.results import MEASURES, Validation, validation_from_means
 
 
-def default_thresholds(size: tuple[int, int]) -> tuple[float, float]:
-    """Return the default thresholds for the summed DST and for DST in pixels.
-
-    The first is 1e6 at 224 px, and grows with the cube of the side, as a sum of distances over an
-    area does. The second is a tenth of the diagonal.
-    """
-    return 1e6 * (math.sqrt(size[0] * size[1]) / 224) ** 3, math.hypot(*size) / 10
-
-
 def choose_thresholds(
     size: tuple[int, int], threshold: float | None, threshold_pixels: float | None
 ) -> tuple[float, float]:
-    """Check the thresholds that were given, and use the default for any that was not."""
+    """Check the thresholds that were given, and use the default for any that was not.
+
+    That of the summed DST is 1e6 at 224 px, and grows with the cube of the side, as a sum of
+    distances over an area does. That of DST in pixels is a tenth of the diagonal.
+    """
     for option, value in (("--threshold", threshold), ("--threshold-pixels", threshold_pixels)):
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{option} must be a finite number above 0, not {value}.")
-    default = default_thresholds(size)
-    return threshold or default[0], threshold_pixels or default[1]
+    summed = 1e6 * (math.sqrt(size[0] * size[1]) / 224) ** 3
+    return threshold or summed, threshold_pixels or math.hypot(*size) / 10
 
 
 def validation_from_totals(
