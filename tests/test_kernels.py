@@ -11,7 +11,6 @@ from hypothesis import given
 from eclad_rapids.backend.device import open_device
 from eclad_rapids.lads.assignment import NearestCentroid
 from eclad_rapids.lads.cuda_kernels import source_for
-from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.methods.eclad.kernels import steps_for
 from eclad_rapids.models.interpolation import upsampling_matrices
 from tests import oracle
@@ -64,7 +63,7 @@ def test_every_step(fused_device, case):
     assert_close(sums, torch.einsum("njyx,nkyx->njk", masks, maps), 1e-5)
     assert_tangents_match(device, case, steps)
 
-    squares = squared_distances(activations, case.centroids, case.scale, steps)
+    squares = steps.squared_distances(activations, case.centroids, case.scale)
     own_centroids = torch.from_numpy(case.centroids)[expected]
     offsets = (lads - own_centroids) * torch.from_numpy(case.scale)
     assert_close(device.to_host(squares), (offsets**2).sum(dim=3), 1e-4)

@@ -13,6 +13,12 @@ def label_dtype(n_concepts: int) -> str:
     return "uint8" if n_concepts < 255 else "uint16"
 
 
+def by_layer(values: np.ndarray, activations: Sequence[Array]) -> list[Array]:
+    """Split (..., channel) host values into each layer's part, on the activations' device."""
+    edges, like = np.cumsum([layer.shape[-1] for layer in activations])[:-1], activations[0]
+    return [on_device_of(x.copy(), like, like.dtype) for x in np.split(values, edges, axis=-1)]
+
+
 @dataclass(frozen=True)
 class NearestCentroid:
     """The centroids as a linear classifier of LADs.
@@ -34,15 +40,8 @@ class NearestCentroid:
         # Subtracting the mean changes no ranking, and keeps float32 scores from cancelling.
         weights = (centroids - centroids.mean(axis=0)) * scale**2
         bias = -0.5 * ((centroids * scale) ** 2).sum(axis=1)
-        edges = np.cumsum([layer.shape[-1] for layer in activations])[:-1]
-        like = activations[0]
-        return cls(
-            [
-                on_device_of(part.copy(), like, like.dtype)
-                for part in np.split(weights, edges, axis=1)
-            ],
-            on_device_of((bias - bias.mean())[:, None], like, like.dtype),
-        )
+        bias, like = (bias - bias.mean())[:, None], activations[0]
+        return cls(by_layer(weights, activations), on_device_of(bias, like, like.dtype))
 
     def _cell_scores(self, activations: Sequence[Array]) -> list[Array]:
         """Return each layer's share of the scores, (concept, image × y × x)."""

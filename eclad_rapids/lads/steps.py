@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from eclad_rapids.backend.arrays import (
     Array,
     arange_on_device_of,
@@ -9,7 +11,7 @@ from eclad_rapids.backend.arrays import (
     row_products,
     zeros_on_device_of,
 )
-from eclad_rapids.lads.assignment import NearestCentroid, concept_masks, label_dtype
+from eclad_rapids.lads.assignment import NearestCentroid, by_layer, concept_masks, label_dtype
 from eclad_rapids.lads.upsampling import Matrices, Separable, pair_weights, reach
 
 
@@ -84,6 +86,24 @@ class Steps:
         weights = self._pairs.gather(self._xp.astype(mask, self._dtype))
         layers = zip(activations, weights, self._reaches, strict=True)
         return [self._weighted_shifts(*layer) for layer in layers]
+
+    def squared_distances(
+        self, activations: Sequence[Array], centroids: np.ndarray, scale: np.ndarray
+    ) -> Array:
+        """Return the squared distance from each pixel's LAD to its nearest centroid, (image, y, x).
+
+        That is `‖d‖² − 2 max(d·γ − ½‖γ‖²)`, where `‖d‖²` is computed as a sensitivity with `g = a`.
+        """
+        # With the origin at the centroids' mean, the subtraction loses fewer digits.
+        mean = centroids.mean(axis=0)
+        shifts, factors = by_layer(mean, activations), by_layer(scale, activations)
+        moved = [(a - m) * s for a, m, s in zip(activations, shifts, factors, strict=True)]
+        centres = (centroids - mean) * scale
+        rule = NearestCentroid.on_device_of(centres, np.ones_like(scale), moved)
+        best = self.best_scores(moved, rule)
+        # The rule subtracts the mean from its bias, so that has to be added back.
+        left_out = float((centres**2).sum(axis=1).mean())
+        return self.sensitivities(moved, moved) - 2 * best + left_out
 
     def _masks(self, labels: Array, dtype: object) -> Array:
         return self._xp.astype(concept_masks(labels, self.n_concepts), dtype)

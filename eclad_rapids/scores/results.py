@@ -190,14 +190,20 @@ class Fairness(ScoreResult):
 
     Examples
     --------
-    >>> import timm
+    >>> from pathlib import Path
+    >>> import torch
+    >>> from PIL import Image
+    >>> from torch import nn
     >>> import eclad_rapids as eclad
-    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
-    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
-    >>> colours = eclad.synthesize("colorGB", "colours", per_class=10, size=48)
-    >>> result = eclad.fairness(model, data, colours, size=48, label="0", overwrite=True)
-    >>> result.pairs[["a", "b"]].values.tolist()
-    [['B', 'G']]
+    >>> for colour in ("green", "red"):
+    ...     Path("colours", colour).mkdir(parents=True, exist_ok=True)
+    ...     for number in range(10):
+    ...         Image.new("RGB", (32, 32), colour).save(f"colours/{colour}/{number}.png")
+    >>> model = nn.Sequential(nn.Conv2d(3, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    >>> model[0].weight.data = torch.eye(2, 3)[..., None, None]  # Output 0 is the level of red.
+    >>> result = eclad.fairness(model, "colours", "colours", size=32, label="0", fail_beyond=0.2)
+    >>> result.pairs["verdict"].tolist(), result.failed
+    (['leans to red'], True)
     """
 
     kind = "fairness"

@@ -16,7 +16,6 @@ from eclad_rapids.backend.arrays import Array, namespace
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.lads.assignment import NearestCentroid
-from eclad_rapids.lads.distances import squared_distances
 from eclad_rapids.lads.sampling import sample_lads
 from eclad_rapids.lads.steps import Steps
 from eclad_rapids.lads.upsampling import Matrices
@@ -247,7 +246,7 @@ class Engine(BaseEngine):
     @retry_on_out_of_memory
     def _squared_distances(self, activations: Sequence[Array], concepts: Concepts) -> Array:
         centroids, scale = concepts.centroids, concepts.scale
-        step = partial(squared_distances, centroids=centroids, scale=scale, steps=self._steps)
+        step = partial(self._steps.squared_distances, centroids=centroids, scale=scale)
         size = len(centroids) * self.plan.map_bytes + 2 * self.plan.activation_bytes
         return _join(self._map(step, activations, bytes_each=size))
 

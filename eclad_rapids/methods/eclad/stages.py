@@ -15,6 +15,7 @@ from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import slices
 from eclad_rapids.clustering.kmeans import moved_to_means
 from eclad_rapids.execution.batching import Batching
+from eclad_rapids.execution.journal import Record
 from eclad_rapids.execution.pools import BlockRunner
 from eclad_rapids.lads import importance
 from eclad_rapids.methods.base.engine import matrices_for
@@ -123,7 +124,7 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
         store.put("concept_radius", measure_radii(runner, plan, concepts), "concept")
     with watch.stage("score"):
         totals = runner.total("score", "Scoring the concepts", worker.score, concepts)
-        _write_results(store, plan, concepts, importance.ClassTotals(**totals))
+        _write_results(store, plan, concepts, totals)
     clustering = {"sample_backend": str(fitted["backend"]), "labels_moved": moved}
     warnings = [_SINGLE_CLASS] if plan.n_classes == 1 and plan.task.name == CLASSIFICATION else []
     return {"clustering": clustering, "warnings": warnings}
@@ -167,12 +168,9 @@ def _minibatch(runner: BlockRunner, plan: Plan, concepts: Concepts) -> Concepts:
     return concepts
 
 
-def _write_results(
-    store: Store, plan: Plan, concepts: Concepts, totals: importance.ClassTotals
-) -> None:
-    counts = (store.read("pixel_count", plan.rows(block)) for block in range(plan.n_blocks))
-    all_pixels = np.sum([block.sum(axis=0) for block in counts], axis=0)
-    contrastive = importance.contrastive_sensitivity(totals, all_pixels)
+def _write_results(store: Store, plan: Plan, concepts: Concepts, record: Record) -> None:
+    totals = importance.ClassTotals(*(record[name] for name in importance.ClassTotals._fields))
+    contrastive = importance.contrastive_sensitivity(totals, record["all_pixels"])
     n_rivals = plan.n_classes - 1 if plan.task.is_exclusive else 0
     store.put("centroids", concepts.centroids, "concept", "channel")
     store.put("channel_scale", concepts.scale, "channel")

@@ -246,7 +246,8 @@ def score(worker: EcladWorker, block: int, concepts: Concepts) -> Record:
     sums, counts = plan.task.by_class(require_finite_gradients(found["sums"])), found["counts"]
     results = {"labels": found["labels"], "pixel_count": counts, "sensitivity_sum": sums}
     worker.write(worker.block_writes(block, results))
-    return class_totals(sums, counts, worker.groups[rows].toarray() > 0)._asdict()
+    totals = class_totals(sums, counts, worker.groups[rows].toarray() > 0)
+    return totals._asdict() | {"all_pixels": counts.sum(axis=0)}
 
 
 def _activations_and_sensitivities(

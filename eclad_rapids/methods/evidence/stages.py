@@ -32,7 +32,6 @@ from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.settings import Settings
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.store.group import Store
 
 _SINGLE_CLASS = (
     "With a single class there is nothing to contrast it with, so the evidence is whatever sets an "
@@ -76,7 +75,8 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
     if not sizes.all():
         never = some_of(names[sizes == 0])
         warnings.append(f"The model never answers {never}, so there is no evidence to show for it.")
-    if plan.n_slots > 1 and (hidden := _hidden_classes(store, plan, concepts)):
+    hidden = np.unique(concepts.classes[totals["areas"] == 0])
+    if plan.n_slots > 1 and len(hidden):
         warnings.append(
             f"Some evidence for {some_of(names[hidden])} always lies under that for a surer "
             "answer, so it has no outline and cannot be tested. --method eclad can show it."
@@ -103,13 +103,6 @@ def _cluster(run: Extraction, are_faint: np.ndarray) -> dict[int, Clusters]:
         for record in records
         for k in np.unique(record["class"]).tolist()
     }
-
-
-def _hidden_classes(store: Store, plan: Plan, concepts: Concepts) -> list[int]:
-    """Return the classes that have a concept whose pixels have all gone to other classes."""
-    blocks = (store.read("pixel_count", plan.rows(block)) for block in range(plan.n_blocks))
-    is_seen = np.any([counts.any(axis=0) for counts in blocks], axis=0)
-    return np.unique(concepts.classes[~is_seen]).tolist()
 
 
 def _choose_clusters(

@@ -83,11 +83,11 @@ def capture(worker: EvidenceWorker, block: int) -> Record:
 
 
 def assign(worker: EvidenceWorker, block: int) -> Record:
-    """Give a block's regions their concepts, and add up each concept's `shares` of its images."""
+    """Give a block's regions their concepts, and add up each concept's `shares` and `areas`."""
     store, rows = worker.store, worker.plan.rows(block)
     kept = worker.cache.take(block) or [torch.tensor(store.read(n, rows)) for n in PAINTED_FROM]
     arrays = worker.painter.paint(dict(zip(PAINTED_FROM, kept, strict=True)))
     worker.write(worker.block_writes(block, arrays))
-    found, n_concepts = arrays["regions/concept"], arrays["pixel_count"].shape[1]
+    found, areas = arrays["regions/concept"], arrays["pixel_count"].sum(axis=0)
     shares = store.read("regions/share", rows)[found != NO_CONCEPT]
-    return {"shares": np.bincount(found[found != NO_CONCEPT], shares, n_concepts)}
+    return {"shares": np.bincount(found[found != NO_CONCEPT], shares, len(areas)), "areas": areas}
