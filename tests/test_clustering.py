@@ -1,4 +1,5 @@
 from contextlib import closing
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from eclad_rapids.clustering import kmeans
 from eclad_rapids.clustering.sample import sample_positions, sample_size
 from tests import oracle
 from tests.helpers import assert_close, dense_reference, tiny_net
+from tests.shared_runs import shared_run
 
 
 def blobs(spread):
@@ -125,22 +127,25 @@ def test_an_exact_pass_is_a_dense_lloyd_step(extract, patches, device_name):
 
 @pytest.mark.parametrize("cache_size", [None, 0])
 def test_passes_count_the_labels_that_move_and_stop_when_few_do(extract, cache_size):
-    first, second = (extract(n_concepts=9, max_passes=n).read("labels") for n in (0, 1))
+    first, second = (shared_run(n_concepts=9, max_passes=n).read("labels") for n in (0, 1))
     run = extract(n_concepts=9, max_passes=50, cache_size=cache_size)
     *earlier, last = moved = run.attributes["clustering"]["labels_moved"]
     assert moved[0] == pytest.approx((first != second).mean())
     assert last < 0.005 <= min(earlier)
 
 
+@pytest.fixture(scope="module")
+def seeds():
+    """The centroids that the mini-batches start from."""
+    with patch("eclad_rapids.methods.eclad.stages._minibatch", lambda _r, _p, seeds: seeds):
+        return shared_run.__wrapped__(clusterer="minibatch").read("centroids")
+
+
 @pytest.mark.parametrize("cache_size", [None, 0])
-def test_minibatch_is_scikit_learns_on_dense_lads(
-    extract, patches, device_name, cache_size, monkeypatch
-):
+def test_minibatch_is_scikit_learns_on_dense_lads(extract, patches, device_name, cache_size, seeds):
     run = extract(clusterer="minibatch", cache_size=cache_size, device=device_name)
-    monkeypatch.setattr("eclad_rapids.methods.eclad.stages._minibatch", lambda _r, _p, seeds: seeds)
-    seeds = extract(clusterer="minibatch").read("centroids")
     lads, _ = dense_reference(run, tiny_net(), patches)
-    reference = MiniBatchKMeans(4, init=seeds, n_init=1, reassignment_ratio=0)
+    reference = MiniBatchKMeans(4, init=seeds.copy(), n_init=1, reassignment_ratio=0)
     for pair in np.random.default_rng([0, 4]).permutation(12).reshape(-1, 2):
         reference.partial_fit(lads[pair].flatten(0, 2).numpy())
     assert_close(run.read("centroids"), reference.cluster_centers_, 1e-4)

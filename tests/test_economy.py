@@ -13,6 +13,7 @@ from eclad_rapids.methods.base.worker import ExtractionWorker
 from eclad_rapids.methods.eclad import worker as tasks
 from eclad_rapids.store.group import Store
 from tests.helpers import assert_same_result, write_patches
+from tests.shared_runs import shared_run
 from tests.strict import StrictDevice
 
 TASKS = ("capture", "lloyd_pass", "score")
@@ -98,7 +99,7 @@ def test_a_block_waits_once_and_lets_others_compute(
     ids=str,
 )
 def test_a_block_is_decoded_once(extract, three_blocks, monkeypatch, options):
-    expected = extract(data=three_blocks)
+    expected = shared_run(per_class=40)
     decoded, decode = Counter(), ExtractionWorker.decode
 
     def counted(worker, block):
@@ -116,7 +117,7 @@ def test_a_block_is_decoded_once(extract, three_blocks, monkeypatch, options):
     "options", [{}, {"scoring": "forward"}, {"clusterer": "minibatch"}], ids=str
 )
 def test_a_gpu_never_reads_descriptors_back(extract, monkeypatch, options, cache_size):
-    expected, read, names = extract(**options), Store.read, set()
+    expected, read, names = shared_run(**options), Store.read, set()
     monkeypatch.setattr(Store, "read", lambda s, n, *a, **k: names.add(n) or read(s, n, *a, **k))
     run = extract(device="cuda", cache_size=cache_size, descriptors="store", **options)
     assert names and not [name for name in names if name.startswith(("lads/", "gradients/"))]

@@ -3,6 +3,7 @@
 import copy
 import shutil
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -189,19 +190,29 @@ def assert_identical(run, other):
         np.testing.assert_array_equal(run.read(name), other.read(name), err_msg=name)
 
 
+@pytest.fixture(scope="module")
+def three_blocks(tmp_path_factory):
+    """Images that fill three small blocks, and a run on them that nothing has interrupted."""
+    folder = tmp_path_factory.mktemp("three-blocks")
+    data = write_shapes(folder, RED_OR_GREEN, per_class=40)
+    options = {"method": "evidence", "device": "cpu", "test_concepts": False} | OPTIONS
+    with patch.object(traits, "TRAITS", replace(traits.TRAITS, block_scale=1)):
+        return data, eclad.extract(colour_detector(), data, out=folder / "whole.zarr", **options)
+
+
 @pytest.mark.parametrize(
     ("task", "call", "blocks_left"),
     [("reference", 1, 3), ("regions", 2, 2), ("gather", 1, 0), ("cluster", 1, 0), ("assign", 2, 0)],
 )
 @pytest.mark.usefixtures("small_blocks")
-def test_an_interrupted_run_resumes(evidence, tmp_path, task, call, blocks_left):
-    data, out = write_shapes(tmp_path, RED_OR_GREEN, per_class=40), tmp_path / "resumed.zarr"
+def test_an_interrupted_run_resumes(evidence, three_blocks, tmp_path, task, call, blocks_left):
+    (data, whole), out = three_blocks, tmp_path / "resumed.zarr"
     with watching(task, call, disk_full), pytest.raises(RunError):
         evidence(data, out=out)
     with watching("regions") as calls:
         resumed = evidence(data, out=out)
     assert len(calls) == blocks_left
-    assert_identical(resumed, evidence(data))
+    assert_identical(resumed, whole)
 
 
 @pytest.mark.slow

@@ -21,13 +21,12 @@ from tests.helpers import (
     tiny_net,
     write_patches,
 )
+from tests.shared_runs import shared_run
 
 
 @pytest.mark.parametrize("scoring", ["backward", "forward"])
-def test_the_runs_own_images_get_its_labels_and_sensitivities(
-    extract, patches, device_name, scoring
-):
-    run = extract(scoring=scoring)
+def test_the_runs_own_images_get_its_labels_and_sensitivities(patches, device_name, scoring):
+    run = shared_run(scoring=scoring)
     counts = run.read("pixel_count")
     means = run.read("sensitivity_sum") / np.maximum(counts, 1)[..., None]
     for images in (patches, model_inputs(run, patches)):
@@ -46,9 +45,9 @@ def test_labels_come_at_the_images_own_size(red_run):
     assert explained.importance["red"].idxmax() == top
 
 
-def test_another_model_is_refused(extract, patches):
+def test_another_model_is_refused(patches):
     with pytest.raises(InputError, match="weights differ"):
-        extract().explain(tiny_net(seed=1), patches)
+        shared_run().explain(tiny_net(seed=1), patches)
 
 
 def test_a_store_never_runs_the_code_that_it_names(extract, patches):
@@ -96,8 +95,8 @@ def test_repeated_calls_keep_nothing_alive(red_run):
 
 
 @pytest.mark.parametrize("scoring", ["backward", "forward"])
-def test_a_pasted_object_is_novel_and_ordinary_images_are_not(extract, device_name, scoring):
-    run = extract(red_detector(), layers=["1", "2"], n_concepts=3, scoring=scoring)
+def test_a_pasted_object_is_novel_and_ordinary_images_are_not(device_name, scoring):
+    run = shared_run(red_detector, layers=("1", "2"), n_concepts=3, scoring=scoring)
     rng = np.random.default_rng(9)
     ordinary = [patch_image(rng, red=index % 2) for index in range(10)]
     pasted = ordinary[0].copy()

@@ -24,6 +24,7 @@ from tests.helpers import (
     tiny_net,
     write_patches,
 )
+from tests.shared_runs import shared_run
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,7 @@ def test_a_model_without_a_forward_mode_rule_gets_backward_passes(extract, patch
 
 
 def test_datasets_give_the_folders_result(extract, patches):
-    from_folder = extract()
+    from_folder = shared_run()
     settings = from_folder.settings
     normalise = transforms.Normalize(settings["mean"], settings["std"])
     labels = torch.arange(12) // 6
@@ -159,7 +160,7 @@ def test_a_dataset_is_read_by_one_thread_at_a_time(extract, patches):
             time.sleep(0.002)
             return super().__getitem__(self.cursor)
 
-    assert_same_result(extract(data=SharedCursor(patches), seed=np.int64(0)), extract())
+    assert_same_result(extract(data=SharedCursor(patches), seed=np.int64(0)), shared_run())
 
 
 def test_random_augmentation_is_refused(extract, patches):
@@ -210,7 +211,7 @@ def limit_batches(monkeypatch, limit):
 
 
 def test_running_out_of_memory_halves_the_batch(extract, monkeypatch, caplog):
-    roomy = extract()
+    roomy = shared_run()
     limit_batches(monkeypatch, 3)
     assert_same_result(extract(batch_size=12), roomy)
     assert [m for m in caplog.messages if "Out of memory" in m] == [

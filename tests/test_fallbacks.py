@@ -19,6 +19,7 @@ from eclad_rapids.models.network import Network
 from eclad_rapids.validation import validate as validation
 from tests.faults import disk_full, watching
 from tests.helpers import Cramped, assert_same_result, eclad_cli, tiny_net, write_patches
+from tests.shared_runs import shared_run
 
 
 def messages(fallbacks):
@@ -72,7 +73,7 @@ def test_the_built_in_k_means_stands_in_for_cuml(extract, monkeypatch, is_instal
     run = extract(device="cuda")
     assert messages(run.fallbacks) == [f"{cause}, so the built-in k-means clustered the sample."]
     assert run.attributes["clustering"]["sample_backend"] == "built-in"
-    assert_same_result(run, extract())
+    assert_same_result(run, shared_run())
 
 
 def test_the_cache_gives_way_before_the_batch(extract, tmp_path, monkeypatch):

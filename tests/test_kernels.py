@@ -8,14 +8,17 @@ import pytest
 import torch
 from hypothesis import given
 
+from eclad_rapids._fallbacks import collecting_fallbacks
 from eclad_rapids.backend.device import open_device
 from eclad_rapids.lads.assignment import NearestCentroid
 from eclad_rapids.lads.cuda_kernels import source_for
+from eclad_rapids.lads.steps import Steps
 from eclad_rapids.methods.eclad.kernels import steps_for
 from eclad_rapids.models.interpolation import upsampling_matrices
 from tests import oracle
 from tests.cuda_on_host import HostCudaDevice, compile_for_host
 from tests.helpers import assert_close, assert_matches_oracle, tiny_net
+from tests.shared_runs import shared_run
 from tests.test_lads import assert_tangents_match, cases
 
 needs_compiler = pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
@@ -83,6 +86,13 @@ def test_ties_go_to_the_lower_concept_also_past_255(fused_device, dtype):
     assert fused_device.to_host(steps.counts(labels)).nonzero()[1].tolist() == [3, 299]
 
 
+def faulty(right, wrong):
+    class Faulty(HostCudaDevice):
+        compiler = staticmethod(lambda source: compile_for_host(source.replace(right, wrong)))
+
+    return Faulty
+
+
 @needs_compiler
 @pytest.mark.parametrize(
     ("right", "wrong", "notice"),
@@ -96,15 +106,22 @@ def test_ties_go_to_the_lower_concept_also_past_255(fused_device, dtype):
         ("typedef long long", "nonsense", "non-zero exit status"),
     ],
 )
-def test_a_faulty_kernel_steps_aside(extract, patches, monkeypatch, caplog, right, wrong, notice):
-    class Faulty(HostCudaDevice):
-        compiler = staticmethod(lambda source: compile_for_host(source.replace(right, wrong)))
+def test_a_faulty_kernel_steps_aside(right, wrong, notice):
+    matrices = [upsampling_matrices((n, n), (32, 32), "bilinear", False) for n in (32, 16, 8, 4)]
+    with closing(faulty(right, wrong)()) as device, collecting_fallbacks() as fallbacks:
+        assert type(steps_for(device, matrices, 4, "float32")) is Steps
+    (fallback,) = fallbacks
+    assert fallback.kind == "kernel" and notice in fallback.message
 
-    monkeypatch.setattr("eclad_rapids.backend.device.Device", Faulty)
+
+@needs_compiler
+def test_a_run_with_a_faulty_kernel_is_right_and_says_so(extract, patches, monkeypatch, caplog):
+    monkeypatch.setattr("eclad_rapids.backend.device.Device", faulty("] += 1;", "] = 1;"))
     run = extract()
     assert_matches_oracle(run, tiny_net(), patches)
     (fallback,) = run.fallbacks
-    assert fallback["kind"] == "kernel" and notice in fallback["message"] in caplog.messages
+    assert fallback["kind"] == "kernel"
+    assert "the areas differ" in fallback["message"] in caplog.messages
 
 
 @pytest.mark.parametrize(("real", "label"), [("float32", "uint8"), ("float64", "uint16")])
@@ -120,8 +137,8 @@ def test_nvrtc_compiles_the_kernels_for_an_h100(real, label):
 
 @pytest.mark.parametrize("scoring", ["backward", "forward"])
 def test_bf16_is_close_but_not_equal(extract, device_name, scoring):
-    options = {"device": device_name, "workers": 0, "scoring": scoring, "descriptors": "store"}
-    full, half = (extract(precision=precision, **options) for precision in ("fp32", "bf16"))
+    full = shared_run(scoring=scoring)
+    half = extract(precision="bf16", device=device_name, scoring=scoring, descriptors="store")
     exact, rough = full.read("lads/2"), half.read("lads/2")
     assert rough.dtype == np.float32
     assert 1e-4 < np.abs(exact - rough).max() < 0.05

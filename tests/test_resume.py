@@ -12,6 +12,7 @@ import eclad_rapids as eclad
 from eclad_rapids import InputError, RunError, StoreError
 from tests.faults import TASKS, disk_full, exit_code_after_signal, watching
 from tests.helpers import MODEL_FILE, eclad_cli, write_patches
+from tests.shared_runs import shared_run
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +106,18 @@ def test_an_unfinished_run_refuses_changes_and_keeps_its_work(extract, own_patch
     with watching("capture") as calls:
         extract(**options).verify()
     assert calls == []
+
+
+def test_the_records_of_another_release_are_made_again(extract, tmp_path, monkeypatch):
+    out = tmp_path / "run.zarr"
+    with monkeypatch.context() as earlier:
+        earlier.setattr("eclad_rapids.execution.journal._REVISION", 0)
+        with watching("score", 1, disk_full), pytest.raises(RunError):
+            extract(out=out)
+    with watching("capture") as calls:
+        extract(out=out)
+    assert len(calls) == 1
+    assert_identical(out, shared_run().path)
 
 
 def test_a_bad_image_keeps_the_finished_blocks(extract, three_blocks, tmp_path):

@@ -17,6 +17,7 @@ from eclad_rapids import InputError, StoreError
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import FORMAT_VERSION, Store
 from tests.helpers import assert_close, dense_reference, red_detector, snapshot, tiny_net
+from tests.shared_runs import shared_run
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -82,8 +83,8 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
     assert "May speak for “red”" in eclad.write_report(run).read_text()
 
 
-def test_a_newer_format_is_refused(extract):
-    run = extract()
+def test_a_newer_format_is_refused(copy_of):
+    run = copy_of(shared_run().path)
     zarr.open_group(run.path, mode="r+").attrs["format_version"] = FORMAT_VERSION + 1
     with pytest.raises(StoreError, match="Install a newer release"):
         eclad.open_run(run.path)
@@ -103,7 +104,7 @@ def test_views_that_were_not_stored_say_how_to_get_them(extract):
     with pytest.raises(InputError, match="--descriptors store"):
         extract(descriptors="recompute").lads()
     with pytest.raises(InputError, match="--scoring backward"):
-        extract(scoring="forward").gradients(0)
+        shared_run(scoring="forward").gradients(0)
 
 
 def flip_a_bit(path):
@@ -159,8 +160,8 @@ def other_weight():
         (lambda root: (root / "red" / "001.png").unlink(), "images were removed: red/001.png"),
     ],
 )
-def test_a_change_is_refused_by_name_until_overwrite(extract, own_patches, change, message):
-    run = extract(data=own_patches)
+def test_a_change_is_named_until_overwrite(extract, copy_of, own_patches, change, message):
+    run = copy_of(shared_run().path)
     before = snapshot(run.path)
     options = {"data": own_patches, "out": run.path, **(change(own_patches) or {})}
     with pytest.raises(InputError, match=message):
@@ -171,8 +172,8 @@ def test_a_change_is_refused_by_name_until_overwrite(extract, own_patches, chang
     assert [path for path in run.path.parent.glob(".*") if path.is_dir()] == []
 
 
-def test_a_failed_overwrite_keeps_the_old_run(extract, own_patches):
-    run = extract(data=own_patches)
+def test_a_failed_overwrite_keeps_the_old_run(extract, copy_of, own_patches):
+    run = copy_of(shared_run().path)
     before = snapshot(run.path)
     (own_patches / "red" / "005.png").write_bytes(b"not an image")
     with pytest.raises(InputError, match=r"005\.png"):
@@ -216,8 +217,8 @@ def test_attributes_are_strict_json_with_each_stages_time(red_run):
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"\xff" + b[1:], lambda b: b[:-9], lambda b: b""])
-def test_a_block_of_lads_reads_as_in_zarr_unless_it_is_damaged(extract, damage):
-    run = extract()
+def test_a_block_of_lads_reads_as_in_zarr_unless_it_is_damaged(copy_of, damage):
+    run = copy_of(shared_run().path)
     expected = zarr.open_group(run.path, mode="r")["lads/1"][:]
     np.testing.assert_array_equal(run._stored.store.read("lads/1", slice(0, 12)), expected)
     chunk = run.path / "lads/1/c/0/0/0/0"

@@ -1,3 +1,4 @@
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -11,7 +12,7 @@ from eclad_rapids.models.weights import WeightsFile, fingerprint
 from eclad_rapids.options.studies import TrainOptions
 from eclad_rapids.store.locks import reserved
 from eclad_rapids.training.recipes import OneCycle
-from eclad_rapids.training.split import by_split
+from eclad_rapids.training.split import by_split, split_images
 from tests.helpers import MODEL_FILE, eclad_json, tiny_net, write_patches
 
 
@@ -99,6 +100,15 @@ def test_splits_are_known_by_other_names_or_refused(tmp_path, patches, title, va
             by_split(find_files(data, None))
     else:
         assert by_split(find_files(data, None))[0].tolist() == [*range(0, 12, 12 // n_training)]
+
+
+@pytest.mark.parametrize("share", [0.15, 0.5, 0.9])
+@pytest.mark.parametrize("seed", range(5))
+def test_training_keeps_an_image_of_every_class(share, seed):
+    classes = np.repeat(range(4), [1, 2, 5, 40])
+    groups = np.random.default_rng(seed).integers(8, size=len(classes))
+    kept, held = split_images(classes, groups, share, seed)
+    assert set(classes[kept]) == set(range(4)) and len(held)
 
 
 def test_folders_of_splits_inside_the_classes_are_refused(own_patches):

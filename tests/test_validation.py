@@ -13,15 +13,26 @@ from eclad_rapids.images.masks import MaskFiles, mask_type_of
 from tests.helpers import eclad_json, red_detector, snapshot, write_patches
 
 
-@pytest.fixture
-def data(tmp_path):
+def write_images(root):
     """The classes are "good" and "red", at twice the model's size."""
-    return write_patches(tmp_path / "set" / "test", 10, ("good", "red"), size=64)
+    return write_patches(root / "set" / "test", 10, ("good", "red"), size=64)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def store(data, tmp_path_factory):
+    options = {"size": 32, "n_concepts": 3, "layers": ["1"], "device": "cpu"}
+    out = tmp_path_factory.mktemp("runs") / "run.zarr"
+    return eclad.extract(red_detector(), data, out=out, test_concepts=False, **options).path
 
 
 @pytest.fixture
-def run(extract, data):
-    return extract(red_detector(), data, n_concepts=3, layers=["1"])
+def run(store, copy_of):
+    return copy_of(store)
 
 
 def label_map(image):
@@ -72,12 +83,14 @@ def test_label_maps(run, data, tmp_path, draw):
     assert result.primitives["images"].to_dict() == {0: 20, 1: 10, 2: 20}
 
 
-def test_mvtec_needs_no_flags(run, data, device_name):
+def test_mvtec_needs_no_flags(extract, tmp_path, device_name):
+    run = extract(red_detector(), data := write_images(tmp_path), n_concepts=3, layers=["1"])
     write_masks(data, data.parent / "ground_truth", white_on_red, "_mask.png", "red")
     assert_only_the_top_concept_is_aligned(eclad.validate(run, device=device_name, workers=0))
 
 
-def test_anti_aliased_masks_beside_the_images(extract, data):
+def test_anti_aliased_masks_beside_the_images(extract, tmp_path):
+    data = write_images(tmp_path)
     for index, image in enumerate(sorted(data.glob("*/*.png"))):
         soft = white_on_red(image).filter(ImageFilter.GaussianBlur(0.5 + index / 20))
         Image.open(image).save(image.with_suffix(".bmp"))

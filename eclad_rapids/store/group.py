@@ -236,7 +236,10 @@ class Store:
             return
         for entry in (self.path / name).glob("c/*"):
             if entry.name.isdecimal() and int(entry.name) * array.chunks[0] >= shape[0]:
-                (shutil.rmtree if entry.is_dir() else os.remove)(entry)
+                if entry.is_dir():
+                    shutil.rmtree(entry)
+                else:
+                    entry.unlink()
 
     def put(self, name: str, values: np.ndarray, *dimensions: str) -> None:
         """Create and write a small array."""
@@ -390,8 +393,12 @@ class Store:
         array = self.array(name)
         spans = []
         for length, size, chosen in itertools.zip_longest(array.shape, array.chunks, index):
-            # `chosen` is None for an axis that `index` leaves out.
-            part = slice(chosen, chosen + 1) if isinstance(chosen, int) else chosen or slice(None)
+            if isinstance(chosen, int):
+                part = slice(chosen, chosen + 1)
+            elif chosen:
+                part = chosen
+            else:  # `index` leaves this axis out.
+                part = slice(None)
             start, stop, _ = part.indices(length)
             spans.append(range(start // size, -(-stop // size)))
         return itertools.product(*spans)
