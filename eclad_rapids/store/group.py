@@ -50,15 +50,6 @@ def read_attributes(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def is_from_first_release(attributes: Mapping[str, Any]) -> bool:
-    """Say whether the first release began a store.
-
-    That release took a checkpoint's plain weights and not their moving average, and recorded
-    neither the predictions' confidence nor the output that `--label` meant.
-    """
-    return "head" not in attributes and "label_outputs" not in attributes
-
-
 def has_store_files(path: Path) -> bool:
     """Recognise one of this package's stores by its arrays and records alone."""
     has_arrays = any((path / name).is_dir() for name in ("image_digest", "examples"))
