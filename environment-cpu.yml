@@ -11,6 +11,7 @@ dependencies:
   - distributed>=2025.1
   - filelock>=4.2
   - jinja2>=3.1
+  - lazy-loader>=0.4
   - matplotlib-base>=3.10
   - numba>=0.61
   - numpy>=2.1

@@ -10,8 +10,7 @@ from safetensors.torch import load_file, save_file
 from sklearn.linear_model import RidgeClassifier
 
 from benchmarks.workload import Workload
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.tensors import normalise
+from eclad_rapids.sources.preprocessing import Preprocessing, normalise
 
 
 @dataclass(frozen=True)

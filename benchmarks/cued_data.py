@@ -13,11 +13,10 @@ from PIL import Image
 
 import eclad_rapids as eclad
 from benchmarks.cues import HALVES
-from eclad_rapids.images.manifests import find_files
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.sources import ImageFiles
-from eclad_rapids.images.tensors import normalise
 from eclad_rapids.models.loading import preprocessing_of
+from eclad_rapids.sources.factory import open_source
+from eclad_rapids.sources.files import ImageFiles
+from eclad_rapids.sources.preprocessing import Preprocessing, normalise
 
 CLEAN = "clean"  # in place of a cue's name
 _CUES = HALVES["settings"] | HALVES["report"]
@@ -39,7 +38,7 @@ class CuedData:
         return self.out / f"{self.source.resolve().name}-{self.size}-{self.cue}-{self.seed}"
 
     def _files(self, part: str) -> ImageFiles:
-        files = find_files(self.source / part, None)
+        files = open_source(self.source / part, None)
         return files.prepared_by(Preprocessing((self.size, self.size)), None)
 
     def _versions(self, files: ImageFiles, index: int) -> tuple[np.ndarray, np.ndarray, bool]:

@@ -8,12 +8,12 @@ from pytorch_grad_cam import LayerCAM
 
 import eclad_rapids as eclad
 from benchmarks.mask_scores import Scores, Truth, iou_of
+from eclad_rapids.api.results.run import reopen_run
 from eclad_rapids.backend.device import Device, slices
-from eclad_rapids.images.sources import ImageFiles
-from eclad_rapids.images.tensors import normalise
+from eclad_rapids.methods.original_inputs import model_of_run
 from eclad_rapids.models.loading import ModelSource
-from eclad_rapids.pipeline.original_inputs import model_of_run
-from eclad_rapids.runs.run import reopen_run
+from eclad_rapids.sources.files import ImageFiles
+from eclad_rapids.sources.preprocessing import normalise
 
 _LAYERS = ("layer1", "layer2", "layer3", "layer4")
 _THRESHOLDS = np.arange(1, 20) / 20

@@ -8,8 +8,9 @@ import pandas as pd
 from scipy import ndimage
 
 import eclad_rapids as eclad
-from eclad_rapids.runs.ground_truth import find_masks, read_legend
-from eclad_rapids.runs.run import reopen_run
+from eclad_rapids.api.results.run import reopen_run
+from eclad_rapids.runs.ground_truth import find_masks
+from eclad_rapids.sources.mask_legend import read_legend
 
 Scores = dict[str, float | None]
 

@@ -15,10 +15,10 @@ from PIL import Image
 
 import eclad_rapids as eclad
 from benchmarks.cues import FLAWS, Cue
-from eclad_rapids.images.decoding import read_flattened
-from eclad_rapids.images.manifests import find_files
-from eclad_rapids.images.tensors import normalise
 from eclad_rapids.models.loading import preprocessing_of
+from eclad_rapids.sources.decoding import flatten, read_picture
+from eclad_rapids.sources.factory import open_source
+from eclad_rapids.sources.preprocessing import normalise
 
 CLASSES = ("flawed", "sound")
 _PER_CLASS = {"train": 96, "check": 60, "reliance": 24}
@@ -56,7 +56,7 @@ class Trial:
     @cached_property
     def _files(self) -> dict[str, list[Path]]:
         """The source's files for training, and the others for everything else."""
-        found = find_files(self.source, None, labelled=False)
+        found = open_source(self.source, None, labelled=False)
         files = [found.root / name for name in found.names]
         others = files[::3]
         train = [file for position, file in enumerate(files) if position % 3]
@@ -66,7 +66,7 @@ class Trial:
         """Return an image without the cue and with it, as uint8."""
         rng = np.random.default_rng(zlib.crc32(f"{self.name}/{part}/{label}/{index}".encode()))
         files = self._files[part]
-        picture = read_flattened(files[rng.integers(len(files))]).convert("RGB")
+        picture = flatten(read_picture(files[rng.integers(len(files))])).convert("RGB")
         side = min(picture.size) * rng.uniform(0.75, 1)
         left, top = rng.uniform(0, np.array(picture.size) - side)
         crop = picture.resize((self.size,) * 2, box=(left, top, left + side, top + side))

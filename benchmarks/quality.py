@@ -17,7 +17,7 @@ import eclad_rapids as eclad
 from benchmarks import mask_scores
 from benchmarks.layer_cam import layer_cam_scores
 from benchmarks.novelty import novelty_rates
-from eclad_rapids.images.manifests import find_files
+from eclad_rapids.sources.factory import open_source
 from eclad_rapids.synthetic.scenes import SCENES
 
 _METHODS: dict[str, dict[str, Any]] = {
@@ -59,7 +59,7 @@ class Dataset:
 
     def half(self, which: int) -> pd.DataFrame:
         """Return a manifest of every second image of each class, from the first or the second."""
-        files = find_files(self.images, None)
+        files = open_source(self.images, None)
         table = pd.DataFrame(
             {
                 "path": [files.root / name for name in files.names],

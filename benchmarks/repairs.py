@@ -23,13 +23,13 @@ import eclad_rapids as eclad
 from benchmarks.cued_data import CLEAN, CuedData
 from benchmarks.p_clarc import projected
 from eclad_rapids.backend.device import Device
-from eclad_rapids.images.tensors import normalise
+from eclad_rapids.methods.original_inputs import inputs_of_run
 from eclad_rapids.models.loading import preprocessing_of
 from eclad_rapids.options.repairs import RepairOptions
-from eclad_rapids.pipeline.original_inputs import inputs_of_run
 from eclad_rapids.repairs.fine_tuning import fine_tune, schedule_for
 from eclad_rapids.repairs.masked_images import with_stored_masks
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.preprocessing import normalise
 
 _CUES = ["timestamp", "stamp", "ruler", "vignette", "haze"]
 _LOCAL = ("tag", "watermark", "sticker", "border", "timestamp", "stamp", "ruler")

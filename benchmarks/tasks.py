@@ -13,8 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks.workload import LAYERS, Workload
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.tensors import normalise
+from eclad_rapids.sources.preprocessing import Preprocessing, normalise
 
 _OUTPUTS = {"regression": 1, "segmentation": 3, "embedding": 0}  # The other tasks have 2.
 _CALIBRATION_IMAGES = 16

@@ -17,7 +17,8 @@ from torch import nn
 from eclad_rapids._fallbacks import collecting_fallbacks
 from eclad_rapids._progress import quiet
 from eclad_rapids._version import __version__
-from eclad_rapids.audits.extract import extract
+from eclad_rapids.api.extract import extract
+from eclad_rapids.api.results.run import Run
 from eclad_rapids.backend import rapids
 from eclad_rapids.backend.device import INSTALL_GPU_EXTRA
 from eclad_rapids.backend.precision import supports_tf32
@@ -25,7 +26,6 @@ from eclad_rapids.clustering.kmeans import backend_for
 from eclad_rapids.errors import first_line
 from eclad_rapids.execution.pool_choice import default_workers
 from eclad_rapids.options.choices import DeviceName
-from eclad_rapids.runs.run import Run
 from eclad_rapids.store.dense import layer_array_name
 
 _MODULES = ("torch", "timm", "numpy", "zarr", "sklearn", "distributed")

@@ -9,7 +9,6 @@ class EcladError(Exception):
 
     Examples
     --------
-    >>> import eclad_rapids as eclad
     >>> try:
     ...     eclad.open_run("nowhere.zarr")
     ... except eclad.EcladError as error:
@@ -23,7 +22,6 @@ class InputError(EcladError, ValueError):
 
     Examples
     --------
-    >>> import eclad_rapids as eclad
     >>> try:
     ...     eclad.synthesize("AB", "letters", per_class=0)
     ... except eclad.InputError as error:
@@ -37,7 +35,6 @@ class StoreError(InputError):
 
     Examples
     --------
-    >>> import eclad_rapids as eclad
     >>> try:
     ...     eclad.open_run("nowhere.zarr")
     ... except eclad.StoreError as error:
@@ -53,7 +50,6 @@ class RunError(EcladError, RuntimeError):
 
     Examples
     --------
-    >>> import eclad_rapids as eclad
     >>> issubclass(eclad.RunError, RuntimeError)
     True
     """
@@ -87,3 +83,15 @@ def require_range(option: str, value: float | None, low: float, high: float | No
     if value is not None and not (value >= low and (high is None or value <= high)):
         rule = f"at least {low:,}" if high is None else f"between {low:,} and {high:,}"
         raise InputError(f"{option} must be {rule}, not {value}.")
+
+
+def quoted(names: Iterable[str]) -> str:
+    return some_of(f"“{name}”" for name in names)
+
+
+def require_known(names: Iterable[str], known: Collection[str], what: str) -> None:
+    """Refuse a name in a user's file that is none of the `known` ones."""
+    if unknown := sorted(set(names) - set(known)):
+        others = f" Use one of {some_of(known, 30)}." if len(known) else " Remove it."
+        hint = did_you_mean(unknown[0], known) or others
+        raise InputError(f"There is no {what} {unknown[0]!r}.{hint}")

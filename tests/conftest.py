@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import closing
@@ -39,7 +40,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("numprocesses", None):
         # The processes that are about to start share the cores, so idle threads must not spin.
-        os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
+        os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all that PyTorch has imported.
 
 
 def skip_or_fail(config, need, reason):
@@ -154,14 +159,20 @@ def copy_of(tmp_path):
     return lambda store: eclad.open_run(shutil.copytree(store, tmp_path / store.name))
 
 
-@pytest.fixture
-def open_page(request):
-    """Load an HTML file, and check that it is offline, quiet and has no broken picture."""
+@pytest.fixture(scope="module")
+def browser(request):
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
     if chromium is None:
         skip_or_fail(request.config, "browser", "needs chromium on the PATH")
     from playwright.sync_api import sync_playwright
 
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def open_page(browser):
+    """Load an HTML file, and check that it is offline, quiet and has no broken picture."""
     script_errors = []
 
     def load(path):
@@ -176,8 +187,7 @@ def open_page(request):
         page.evaluate("Promise.all([...document.images].map(image => image.decode()))")
         return page
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        yield load
-        browser.close()
+    yield load
+    for context in browser.contexts:
+        context.close()
     assert script_errors == []

@@ -1,24 +1,27 @@
 """Small models and images, and the comparison of a run with the oracle."""
 
 import copy
+import functools
 import json
 import re
 from pathlib import Path
 
 import numpy as np
 import torch
+from jsonschema import Draft202012Validator
 from PIL import Image
+from referencing import Registry
 from torch import nn
 from typer.testing import CliRunner
 
 from eclad_rapids.cli import app
 from eclad_rapids.options.shared import DataOptions, TaskOptions
 from eclad_rapids.pipeline.inputs import open_inputs, select_images
-from eclad_rapids.pipeline.output import Output
 from tests import oracle
 
 SIZE = 32
 COLOURS = {"blue": (60, 60, 200), "red": (200, 60, 60)}
+SCHEMAS = Path(__file__).parents[1] / "docs" / "schemas"
 MODEL_FILE = f"{__file__}:tiny_net"
 
 
@@ -131,10 +134,8 @@ def write_study(folder, text=STUDY):
 
 def opened_inputs(model, data, **options):
     """What `extract` has before it plans a run."""
-    options, output = DataOptions(**options), Output(Path("unused"))
-    inputs = open_inputs(
-        model, None, data, options, output, asked=TaskOptions(), use_listed_labels=True
-    )
+    options = DataOptions(**options)
+    inputs = open_inputs(model, None, data, options, asked=TaskOptions(), use_listed_labels=True)
     return select_images(inputs, options)
 
 
@@ -193,10 +194,22 @@ def assert_same_result(run, other, agreement=0.999, gap=0.01):
     np.testing.assert_allclose(*importances, rtol=0, atol=gap)
 
 
+@functools.cache
+def json_schema(name):
+    """Return the validator of one of the documents that `--json` prints."""
+    files = {path.name: json.loads(path.read_text()) for path in SCHEMAS.glob("*.json")}
+    registry = Registry().with_contents(files.items())
+    return Draft202012Validator(files[f"{name}.json"], registry=registry)
+
+
 def eclad_cli(*arguments):
-    return CliRunner().invoke(
-        app, [str(argument) for argument in arguments], catch_exceptions=False
-    )
+    """Run a command. Whatever any test has it print with `--json` must fit its schema."""
+    words = [str(argument) for argument in arguments]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    if "--json" in words and result.stdout:
+        document = json.loads(result.stdout)
+        json_schema("error" if "exit_code" in document else words[0]).validate(document)
+    return result
 
 
 def eclad_json(*arguments):

@@ -11,10 +11,10 @@ from torch import nn
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.model_input import prepare
-from eclad_rapids.images.tensors import normalise
 from eclad_rapids.models.loading import preprocessing_of
 from eclad_rapids.models.weights import fingerprint
+from eclad_rapids.sources.preprocessing import normalise
+from eclad_rapids.sources.source import prepare
 from eclad_rapids.store.group import read_attributes
 from tests.helpers import (
     assert_close,

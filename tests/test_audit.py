@@ -11,8 +11,8 @@ from torchvision.datasets import ImageFolder
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.tensors import normalise
 from eclad_rapids.lads import importance
+from eclad_rapids.sources.preprocessing import normalise
 from tests import oracle
 from tests.helpers import (
     assert_close,

@@ -11,10 +11,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from eclad_rapids import InputError
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.behaviour import aligned_layers, checked_trace, coverage_warnings
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.loading import ModelSource
+from eclad_rapids.sources.preprocessing import Preprocessing
 from tests.helpers import Wrapped, assert_close, tiny_net
 
 SMALL = Preprocessing((48, 48))

@@ -21,7 +21,7 @@ from benchmarks.measuring import timed_extract, two_settings
 from benchmarks.p_clarc import projected
 from benchmarks.planted import Trial
 from benchmarks.tasks import TaskWorkload
-from eclad_rapids.images import device_decoding
+from eclad_rapids.sources import device_decoding
 from tests.scenes import write_scenes
 from tests.shapes import write_shapes
 

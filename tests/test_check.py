@@ -49,7 +49,7 @@ def test_a_global_cue_is_named_only_for_the_model_that_reads_it(tmp_path, cue, w
     assert (result.outcome, result.checks[0]["kind"]) == ("shortcut", kind)
     assert kind in result.verdict
     # The same images, and a model that goes by the flaw.
-    assert checked(tmp_path, "red", data, overwrite=True).outcome != "shortcut"
+    assert checked(tmp_path, "red", data, overwrite=True).outcome == "none-found"
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,8 @@ def test_the_terminal_the_json_and_python_agree_and_fail_on_gates(tmp_path):
     assert gated.exit_code == 1 and "already holds this audit" in gated.stderr
     document, result = json.loads(gated.stdout), eclad.read_audit(store)
     assert (document["outcome"], document["failed"], result.failed) == ("shortcut", True, True)
-    assert (document["checks"], document["findings"]) == (result.checks, result.findings)
+    assert document["checks"] == result.checks
+    assert [check["text"] for check in document["checks"]] == result.findings
     assert [check["text"] for check in result.checks] == result.findings
     for check in result.checks:
         assert re.search(f"^{check['outcome']} +{re.escape(check['text'])}", shown.stdout, re.M)

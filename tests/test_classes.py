@@ -12,8 +12,8 @@ from torchvision.datasets import ImageFolder
 from eclad_rapids import InputError
 from eclad_rapids.cli.flags import class_outputs
 from eclad_rapids.pipeline.traits import traits_of
-from eclad_rapids.runs.shortfalls import of_classifier
 from eclad_rapids.runs.summary import Overall, Summary
+from eclad_rapids.tasks.classification import of_classifier
 from tests.helpers import opened_inputs, tiny_net
 
 

@@ -11,12 +11,11 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from eclad_rapids import InputError
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.previews import preview
-from eclad_rapids.images.tensors import normalise
-from eclad_rapids.images.transforms import UserTransform, is_same_transform
 from eclad_rapids.models import image_processors
 from eclad_rapids.pipeline.provenance import ModelRecord
+from eclad_rapids.sources.preprocessing import Preprocessing, normalise
+from eclad_rapids.sources.previews import preview
+from eclad_rapids.sources.transforms import UserTransform, is_same_transform
 from tests.helpers import Wrapped, opened_inputs, tiny_net
 
 to_tensor = transforms.ToTensor()

@@ -14,7 +14,7 @@ from eclad_rapids import InputError
 from eclad_rapids.audits.predictors import best_told_class, guesses
 from eclad_rapids.backend.device import Device
 from eclad_rapids.experiments.limits import Limits
-from eclad_rapids.images import twins
+from eclad_rapids.sources import twins
 from eclad_rapids.training.split import split_images
 from tests import host_oracles
 from tests.scenes import OPTIONS, Reader, write_scenes

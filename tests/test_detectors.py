@@ -7,7 +7,8 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.models.detectors import best_detections, box_logits
+from eclad_rapids.models.detectors import box_logits
+from eclad_rapids.scores.heads import best_detections
 from examples.detector_checkpoints import detector
 from tests.helpers import write_concepts
 from tests.simulated_gpu import REAL_AND_SIMULATED

@@ -10,9 +10,9 @@ from torchcodec import decoders
 
 from eclad_rapids import InputError
 from eclad_rapids.backend.device import open_device
-from eclad_rapids.images.device_decoding import DeviceDecoder
-from eclad_rapids.images.manifests import find_files
-from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.sources.device_decoding import DeviceDecoder
+from eclad_rapids.sources.factory import open_source
+from eclad_rapids.sources.preprocessing import Preprocessing
 from tests.helpers import assert_same_result, patch_image, red_detector, write_patches
 from tests.simulated_gpu import REAL_AND_SIMULATED
 
@@ -43,7 +43,7 @@ def assorted(tmp_path_factory):
     Image.fromarray(np.asarray(picture.convert("L")).astype(np.uint16) * 251).save(
         folder / "deep.png"
     )
-    return find_files(folder.parent, None)
+    return open_source(folder.parent, None)
 
 
 @pytest.fixture
@@ -163,9 +163,9 @@ def test_what_it_cannot_do_is_refused(extract, jpegs, patches, monkeypatch):
     ]:
         with pytest.raises(InputError, match=cause):
             extract(**{"data": jpegs, "jpeg_decoder": "device", **options})
-    monkeypatch.setattr("eclad_rapids.images.device_decoding._torchcodec_release", lambda: (0, 16))
+    monkeypatch.setattr("eclad_rapids.sources.device_decoding._torchcodec_release", lambda: (0, 16))
     with pytest.raises(InputError, match=r"needs TorchCodec 0\.17"):
         extract(data=jpegs, jpeg_decoder="device")
-    monkeypatch.setattr("eclad_rapids.images.device_decoding.find_spec", lambda name: None)
+    monkeypatch.setattr("eclad_rapids.sources.device_decoding.find_spec", lambda name: None)
     with pytest.raises(InputError, match="needs TorchCodec"):
         extract(data=jpegs, jpeg_decoder="device")

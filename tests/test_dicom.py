@@ -12,8 +12,8 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.decoding import read_picture
-from eclad_rapids.images.masks import match_masks
+from eclad_rapids.sources.decoding import read_picture
+from eclad_rapids.sources.masks import match_masks
 from tests.helpers import assert_same_result, page_data
 
 SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
@@ -147,6 +147,6 @@ def test_scans_give_the_result_of_the_same_pictures_and_no_patient_field(extract
 
 
 def test_without_pydicom_a_scan_with_no_suffix_is_not_skipped(extract, scans, monkeypatch):
-    monkeypatch.setattr("eclad_rapids.images.dicom.find_spec", lambda _name: None)
+    monkeypatch.setattr("eclad_rapids.sources.dicom.find_spec", lambda _name: None)
     with pytest.raises(InputError, match=r"001: it is DICOM, which needs .*\[dicom\]"):
         extract(data=scans, pattern="001*")

@@ -11,9 +11,8 @@ from sklearn import metrics
 
 import eclad_rapids as eclad
 from eclad_rapids import Correctness, InputError
+from eclad_rapids.validation.correctness import choose_thresholds, correctness
 from eclad_rapids.validation.distances import add_totals, measure
-from eclad_rapids.validation.results import correctness
-from eclad_rapids.validation.totals import choose_thresholds
 from examples.compare_distances import OVERLAP_SCORES, shifted, surrounded
 
 

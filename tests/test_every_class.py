@@ -18,10 +18,10 @@ from eclad_rapids import InputError
 from eclad_rapids.checks.finding import cause_id
 from eclad_rapids.experiments.draw import Draw
 from eclad_rapids.experiments.limits import Limits
-from eclad_rapids.images.sources import ImageFiles
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.repairs.causes import choose_causes
 from eclad_rapids.runs.outcomes import EXPERIMENTS, MEASURES
+from eclad_rapids.sources.files import ImageFiles
 from tests.helpers import eclad_cli, eclad_json, tiny_net
 from tests.releases import FIXTURES
 from tests.scenes import OPTIONS, Reader, write_scenes
@@ -81,7 +81,7 @@ def test_an_expected_finding_clears_only_its_own_class(cast_store, copy_of):
     assert outcomes(audit)["dent, deep"] == "shortcut" != outcomes(audit)["rust"]
     assert audit.outcome == "shortcut" and "dent, deep" in audit.verdict
     eclad.review(audit.run, expected="colour")
-    assert audit.outcome != "shortcut"
+    assert audit.outcome == "none-found"
     with pytest.raises(InputError, match="Did you mean colour:rust"):
         eclad.review(audit.run, expected="colour:rusty")
 

@@ -10,7 +10,7 @@ from eclad_rapids import InputError
 from eclad_rapids.experiments.trials import VARIANTS
 from eclad_rapids.pipeline.traits import traits_of
 from eclad_rapids.runs import wording
-from eclad_rapids.runs.layout import is_halo
+from eclad_rapids.runs.examples import is_halo
 from eclad_rapids.runs.summary import Overall, Summary
 from tests.helpers import eclad_json
 from tests.shapes import COLOURS, OPTIONS, colour_detector, true_masks, write_shapes

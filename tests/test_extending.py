@@ -1,6 +1,7 @@
-"""A new method, a new option and a new check need no more than docs/development.md says."""
+"""A new method, option, task or check needs no more than docs/development.md says."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import eclad_rapids
+from eclad_rapids.options.choices import TASKS
 from tests.helpers import MODEL_FILE, STUDY, write_study
 from tests.releases import FIXTURES
 from tests.scenes import write_scenes
@@ -58,10 +60,35 @@ print(json.dumps(found))
 """
 
 
+TASK_SCRIPT = """
+import json, sys
+import eclad_rapids as eclad
+from tests.helpers import Wrapped
+from tests.scenes import OPTIONS, Reader
+
+model = Wrapped(lambda net, inputs: -net(inputs), Reader("cast"))
+options = OPTIONS | {"layers": None}
+found = {}
+for task in ("classification", "distance"):
+    audit = eclad.check(model, sys.argv[1], out=f"{task}.zarr", task=task, **options)
+    run = eclad.open_run(audit.run.path)
+    found[task] = [run.task, run.accuracy, audit.outcome, audit.causes[0]["id"]]
+explained = run.explain(model, sys.argv[1])
+found["explained"] = all(each.name.startswith(each.predicted) for each in explained)
+found["page"] = "lead in closeness" in eclad.write_report(run).read_text()
+print(json.dumps(found))
+"""
+
+
 def insert_after(path, anchor, addition):
     text = path.read_text()
     assert text.count(anchor) == 1
     path.write_text(text.replace(anchor, anchor + addition))
+
+
+def code_under(heading):
+    manual = (ROOT / "docs" / "development.md").read_text().partition(heading)[2]
+    return manual.split("```")[1].removeprefix("python")
 
 
 def test_the_manual_shows_the_edits_that_are_tested():
@@ -100,8 +127,7 @@ def test_a_folder_and_two_declarations_reach_every_command(tmp_path, patches):
 @pytest.mark.slow
 def test_one_file_and_one_line_add_a_check(tmp_path):
     package = shutil.copytree(Path(eclad_rapids.__file__).parent, tmp_path / "eclad_rapids")
-    manual = (ROOT / "docs" / "development.md").read_text().partition("## Adding a check")[2]
-    (package / "checks" / "blue.py").write_text(manual.split("```")[1].removeprefix("python"))
+    (package / "checks" / "blue.py").write_text(code_under("## Adding a check"))
     insert_after(package / "checks" / "registry.py", '    "pattern",\n', '    "blue",\n')
 
     (tmp_path / "tests").symlink_to(ROOT / "tests")
@@ -114,3 +140,27 @@ def test_one_file_and_one_line_add_a_check(tmp_path):
         ("note", True)
     ]
     assert found["pictures"] > 0
+
+
+@pytest.mark.slow
+def test_one_file_and_one_name_add_a_task(tmp_path):
+    package = shutil.copytree(Path(eclad_rapids.__file__).parent, tmp_path / "eclad_rapids")
+    (package / "tasks" / "distance.py").write_text(code_under("## Adding a task"))
+    insert_after(package / "options" / "choices.py", '"detection", ', '"distance", ')
+
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    data = write_scenes(tmp_path, "cast", per_class=12)
+    found = json.loads(
+        subprocess.check_output([sys.executable, "-c", TASK_SCRIPT, data], cwd=tmp_path)
+    )
+    assert found["distance"] == ["distance", 1, "shortcut", "colour"]
+    assert found["classification"][:2] == ["classification", 0]  # It takes the furthest class.
+    assert found["explained"] and found["page"]
+
+
+def test_no_code_but_the_inference_compares_a_tasks_name():
+    comparison = re.compile(rf"""([=!]= |in \()["']({"|".join(TASKS)})["']""")
+    package = Path(eclad_rapids.__file__).parent
+    files = (path for kind in ("py", "html", "js") for path in package.rglob(f"*.{kind}"))
+    found = {path.name for path in files if comparison.search(path.read_text())}
+    assert found == {"task_choice.py", "logit_search.py", "behaviour.py"}

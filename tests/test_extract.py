@@ -241,7 +241,7 @@ def test_the_words_and_the_order_follow_a_test_of_the_concepts(extract, tmp_path
 
 
 def test_only_the_first_concepts_are_tested(extract, monkeypatch):
-    monkeypatch.setattr("eclad_rapids.audits.extract._MAX_CONCEPTS", 1)
+    monkeypatch.setattr("eclad_rapids.api.extract._MAX_CONCEPTS", 1)
     run = extract(red_detector(), layers=["1", "2"], n_concepts=3, test_concepts=True)
     assert run.concepts["outcome"].tolist().count("untested") == 2
     assert "<table" in eclad.write_report(run).read_text()

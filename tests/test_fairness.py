@@ -10,11 +10,11 @@ from torchvision.models.detection import fasterrcnn_resnet50_fpn
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.behaviour import checked_trace
 from eclad_rapids.scores import relative_tcav
 from eclad_rapids.scores.projections import fairness_layers
-from eclad_rapids.scores.results import DISAGREE, INSEPARABLE, NO_EVIDENCE
+from eclad_rapids.scores.terms import DISAGREE, INSEPARABLE, NO_EVIDENCE
+from eclad_rapids.sources.preprocessing import Preprocessing
 from tests.helpers import COLOURS, eclad_cli, red_detector, tiny_net, write_concepts, write_patches
 from tests.simulated_gpu import REAL_AND_SIMULATED
 

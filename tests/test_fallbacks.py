@@ -16,7 +16,7 @@ from eclad_rapids._progress import quiet
 from eclad_rapids.backend import rapids
 from eclad_rapids.methods.eclad.engine import Engine
 from eclad_rapids.models.network import Network
-from eclad_rapids.validation import validate as validation
+from eclad_rapids.validation import blocks as validation
 from tests.faults import disk_full, watching
 from tests.helpers import Cramped, assert_same_result, eclad_cli, tiny_net, write_patches
 from tests.shared_runs import shared_run

@@ -6,10 +6,10 @@ from torch import nn
 
 from eclad_rapids import InputError
 from eclad_rapids.clustering.kmeans import Frame
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.interpolation import centred_matrices
 from eclad_rapids.models.tracing import trace
+from eclad_rapids.sources.preprocessing import Preprocessing
 from tests import oracle
 from tests.helpers import assert_close, assert_same_result, model_inputs, red_detector, tiny_net
 

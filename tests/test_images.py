@@ -6,15 +6,15 @@ import tifffile
 from PIL import Image
 
 from eclad_rapids import InputError
-from eclad_rapids.images.decoding import read_flattened, read_picture
-from eclad_rapids.images.folders import find_class_folders
-from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.sources.decoding import flatten, read_picture
+from eclad_rapids.sources.folders import find_class_folders
+from eclad_rapids.sources.preprocessing import Preprocessing
 
 GREY = (np.arange(48).reshape(6, 8) * 5).astype(np.uint8)
 
 
 def read(path, **options):
-    return Preprocessing(GREY.shape, **options).resize(read_flattened(path))
+    return Preprocessing(GREY.shape, **options).resize(flatten(read_picture(path)))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_several_pages_and_too_many_pixels_are_refused(tmp_path, monkeypatch):
     page.save(tmp_path / "book.tif", save_all=True, append_images=[page])
     with pytest.raises(InputError, match=r"book\.tif: it has several pages"):
         read(tmp_path / "book.tif")
-    monkeypatch.setattr("eclad_rapids.images.decoding.MAX_IMAGE_PIXELS", 47)
+    monkeypatch.setattr("eclad_rapids.sources.decoding.MAX_IMAGE_PIXELS", 47)
     with pytest.raises(InputError, match="over the limit of 47 pixels"):
         read(tmp_path / "book.tif")
 

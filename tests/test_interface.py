@@ -71,14 +71,22 @@ def test_each_argument_is_described_and_has_a_real_type(name):
     ] == []
 
 
+def run_examples(name, docstring, names):
+    example = doctest.DocTestParser().get_doctest(docstring, names, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example, clear_globs=False)
+    assert attempted and not failed
+    return example.globs
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
-def test_the_example_runs_in_an_empty_folder(name, tmp_path, monkeypatch):
+def test_the_example_runs_after_the_packages_own(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    example = doctest.DocTestParser().get_doctest(WITH_EXAMPLES[name].__doc__, {}, name, None, 0)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted and not failed
+    docstring, names = WITH_EXAMPLES[name].__doc__, {"eclad": eclad}
+    if re.search(r">>> .*\b(run|data|model)\b", docstring):
+        names = run_examples("eclad_rapids", eclad.__doc__, {})
+    run_examples(name, docstring, names)
 
 
 def test_choices_are_literals_that_name_what_exists():
@@ -158,8 +166,9 @@ def test_python_has_the_verdict_of_the_command(released):
     document = eclad_json("audit", store, "--masks", released / "masks", "--seeds", 0, *flags)
     audit = eclad.read_audit(store)
     assert audit.verdict == document["verdict"]
-    assert audit.outcome == document["outcome"] != "shortcut"
-    assert audit.findings == document["findings"] and len(audit.findings) > 2
+    assert audit.outcome == document["outcome"] == "doubt"
+    assert audit.findings == [check["text"] for check in document["checks"]]
+    assert len(audit.findings) > 2
 
 
 def test_python_fails_beyond_a_limit_as_the_command_does(released):

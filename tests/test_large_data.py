@@ -19,11 +19,10 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from eclad_rapids import InputError, RunError, StoreError
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pools import InProcess
-from eclad_rapids.images import decoding_memory, sources
-from eclad_rapids.images.datasets import open_dataset
-from eclad_rapids.images.manifests import find_files
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.pipeline import budget, output
+from eclad_rapids.sources import decoding, files, source
+from eclad_rapids.sources.factory import open_source
+from eclad_rapids.sources.preprocessing import Preprocessing
 from eclad_rapids.store import locks
 from eclad_rapids.store.group import Store
 from tests.faults import disk_full, watching
@@ -62,14 +61,14 @@ def test_a_million_images_take_larger_blocks(extract):
 
 def test_the_estimate_of_memory_counts_the_largest_image(extract, own_patches):
     plan, pool = extract()._stored.plan, InProcess("cpu")
-    before = budget.host_memory_bytes(plan, pool, find_files(own_patches, None), None)
+    before = budget.host_memory_bytes(plan, pool, open_source(own_patches, None), None)
     Image.new("P", (8888, 8888)).save(own_patches / "red" / "003.png", transparency=0, bits=1)
-    after = budget.host_memory_bytes(plan, pool, find_files(own_patches, None), None)
+    after = budget.host_memory_bytes(plan, pool, open_source(own_patches, None), None)
     assert before < 1e7 < 1.2e9 < after < 1.3e9
 
 
 def test_large_images_take_turns_to_be_decoded(extract, monkeypatch):
-    one_image, prepare, active, most = 8 * 32 * 32, sources.prepare, [], []
+    one_image, prepare, active, most = 8 * 32 * 32, files.prepare, [], []
 
     def counted(*args):
         active.append(threading.get_ident())
@@ -78,15 +77,15 @@ def test_large_images_take_turns_to_be_decoded(extract, monkeypatch):
         active.pop()
         return prepare(*args)
 
-    monkeypatch.setattr(decoding_memory, "DECODING_LIMIT", 2 * one_image - 1)
-    monkeypatch.setattr(sources, "prepare", counted)
+    monkeypatch.setattr(decoding, "DECODING_LIMIT", 2 * one_image - 1)
+    monkeypatch.setattr(files, "prepare", counted)
     extract()
     assert max(most) == 1
 
 
 @pytest.fixture
 def interrupted(extract, own_patches, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "_CLOCK_TICK_SECONDS", 0)
+    monkeypatch.setattr(files, "_CLOCK_TICK_SECONDS", 0)
     options = {"data": own_patches, "out": tmp_path / "run.zarr"}
     with watching("fit", 1, disk_full), pytest.raises(RunError):
         extract(**options)
@@ -96,8 +95,8 @@ def interrupted(extract, own_patches, tmp_path, monkeypatch):
 def test_a_resume_hashes_only_the_files_that_were_touched(
     extract, interrupted, monkeypatch, caplog
 ):
-    hashed, digest = [], sources.ImageFiles.digest
-    monkeypatch.setattr(sources.ImageFiles, "digest", lambda s, i: hashed.append(i) or digest(s, i))
+    hashed, digest = [], files.ImageFiles.digest
+    monkeypatch.setattr(files.ImageFiles, "digest", lambda s, i: hashed.append(i) or digest(s, i))
     caplog.set_level(logging.INFO, "eclad_rapids")
     os.utime(interrupted["data"] / "plain" / "004.png", (1, 1))
     extract(**interrupted)
@@ -115,9 +114,9 @@ def test_an_edit_that_keeps_the_size_and_the_date_is_noticed(extract, interrupte
 
 
 def test_a_file_that_has_just_changed_gets_no_stamp(own_patches):
-    images = find_files(own_patches, None)
+    images = open_source(own_patches, None)
     (own_patches / images.names[0]).touch()
-    assert images.stamp(0) == sources.NO_STAMP
+    assert images.stamp(0) == source.NO_STAMP
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="needs /proc")
@@ -207,7 +206,7 @@ class Listed(Dataset):
 
 def labels_of(dataset):
     options = {"knows_normalisation": False, "use_listed_labels": True}
-    images = open_dataset(dataset, Preprocessing((32, 32)), None, **options)
+    images = open_source(dataset, **options).ready_for(Preprocessing((32, 32)), None)
     return {int(name): k for name, k in zip(images.names, images.classes.tolist(), strict=True)}
 
 

@@ -9,11 +9,10 @@ import pytest
 from PIL import Image
 
 from eclad_rapids import InputError
-from eclad_rapids.images.folders import find_class_folders
-from eclad_rapids.images.manifests import find_files
-from eclad_rapids.images.masks import match_masks
-from eclad_rapids.images.selection import limited_per_class
-from eclad_rapids.methods.explain import named_images
+from eclad_rapids.sources.factory import loose_images, open_source
+from eclad_rapids.sources.folders import find_class_folders
+from eclad_rapids.sources.masks import match_masks
+from eclad_rapids.sources.selection import limited_per_class
 from eclad_rapids.store.columns import as_numbers
 from tests.helpers import patch_image
 
@@ -136,10 +135,11 @@ def test_usual_headers_and_ids_find_their_files(tmp_path, header, files, cell):
     names = write(tmp_path, files)
     rows = [f"{cell.format(c=c, n=n)},{c}" for c in "ab" for n in (1, 2)]
     (tmp_path / "m.csv").write_text("\n".join([header, *rows]))
-    found, expected = find_files(tmp_path / "m.csv", None), [tmp_path / name for name in names]
+    found, expected = open_source(tmp_path / "m.csv", None), [tmp_path / name for name in names]
     assert [found.root / name for name in found.names] == expected
     assert (found.class_names, found.classes.tolist()) == (("a", "b"), [0, 0, 1, 1])
-    assert [path for _, path in named_images(tmp_path / "m.csv")] == expected
+    loose = loose_images(tmp_path / "m.csv")
+    assert [loose.root / name for name in loose.names] == expected
 
 
 def test_an_id_that_fits_two_files_is_not_guessed(tmp_path):
@@ -147,11 +147,11 @@ def test_an_id_that_fits_two_files_is_not_guessed(tmp_path):
     write(tmp_path / "x", "{c}{n}.jpg")
     (path := tmp_path / "m.csv").write_text("id,label\na1,good\nb1,bad")
     with pytest.raises(InputError, match=r"Line 2 .* --pattern '\*\.jpg'"):
-        find_files(path, None)
-    assert find_files(path, "*.jpg").names == ["b1.jpg", "a1.jpg"]
+        open_source(path, None)
+    assert open_source(path, "*.jpg").names == ["b1.jpg", "a1.jpg"]
     shutil.copytree(tmp_path / "x", tmp_path / "y")
     with pytest.raises(InputError, match="are in each of"):
-        find_files(path, "*.jpg")
+        open_source(path, "*.jpg")
 
 
 @pytest.mark.parametrize("typo", ["good.", "\uff47ood"])
@@ -159,7 +159,7 @@ def test_a_typing_error_is_no_class(tmp_path, typo):
     write(tmp_path, "{c}{n}.png")
     (tmp_path / "m.csv").write_text(f"path,label\na1.png,good\nb1.png,{typo}", encoding="utf-8")
     with pytest.raises(InputError, match="Spell each class one way"):
-        find_files(tmp_path / "m.csv", None)
+        open_source(tmp_path / "m.csv", None)
 
 
 def test_numbers_with_either_decimal_mark():
@@ -171,4 +171,4 @@ def test_a_missing_number_is_no_class(tmp_path):
     write(tmp_path, "{c}{n}.png")
     (tmp_path / "m.csv").write_text("path,label\na1.png,1.0\nb1.png,nan")
     with pytest.raises(InputError, match="some labels are nan"):
-        find_files(tmp_path / "m.csv", None)
+        open_source(tmp_path / "m.csv", None)

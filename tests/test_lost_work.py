@@ -99,7 +99,7 @@ def test_any_flipped_bit_in_a_record_is_found(tmp_path):
         assert journal.damaged() == ["x"]
         flip_a_bit(tmp_path / "x.npz", position)
     np.savez(tmp_path / "first-release", a=5)
-    assert (journal.damaged(), journal.load("first-release")) == ([], {"a": 5})
+    assert (journal.damaged(), journal.get("first-release")) == (["first-release"], None)
 
 
 def test_a_record_is_on_the_disk_before_it_has_its_name(tmp_path):

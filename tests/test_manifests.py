@@ -4,7 +4,7 @@ import pytest
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.manifests import find_files
+from eclad_rapids.sources.factory import open_source
 from tests.helpers import MODEL_FILE, assert_same_result, eclad_json, tiny_net, write_patches
 
 CLEAN = "path,label,lot\npatches/plain/000.png,plain,007\npatches/red/001.png,red,é\n"
@@ -27,7 +27,7 @@ def manifest(folder, text=CLEAN, encoding="utf-8"):
     ],
 )
 def test_however_it_was_saved(tmp_path, own_patches, change):
-    found = find_files(manifest(tmp_path, change(CLEAN)), None)
+    found = open_source(manifest(tmp_path, change(CLEAN)), None)
     assert (found.root, found.names) == (own_patches, ["plain/000.png", "red/001.png"])
     assert found.class_names == ("plain", "red")
     assert found.columns.to_dict("list") == {
@@ -53,13 +53,13 @@ def test_however_it_was_saved(tmp_path, own_patches, change):
 )
 def test_faults_are_named(tmp_path, own_patches, text, message):
     with pytest.raises(InputError, match=message):
-        find_files(manifest(tmp_path, text), None)
+        open_source(manifest(tmp_path, text), None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
 def test_other_encodings_are_named(tmp_path, encoding):
     with pytest.raises(InputError, match="not in UTF-8"):
-        find_files(manifest(tmp_path, encoding=encoding), None)
+        open_source(manifest(tmp_path, encoding=encoding), None)
 
 
 def rows(root, label=lambda path: path.parent.name):

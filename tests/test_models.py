@@ -11,12 +11,12 @@ from torch import nn
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.classes import match_outputs
 from eclad_rapids.models.folding import fold_batch_norms
 from eclad_rapids.models.layer_choice import PRESETS, choose_layers
 from eclad_rapids.models.tracing import trace
 from eclad_rapids.models.weights import fingerprint
+from eclad_rapids.sources.preprocessing import Preprocessing
 from tests.helpers import (
     MODEL_FILE,
     SIZE,

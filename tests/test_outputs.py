@@ -11,10 +11,12 @@ from torch.nn.functional import normalize
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.behaviour import output_warnings
-from eclad_rapids.models.heads import Head
+from eclad_rapids.models.logits import logits_for
 from eclad_rapids.models.tracing import trace
+from eclad_rapids.sources.preprocessing import Preprocessing
+from eclad_rapids.tasks.classification import CLASSIFIER
+from eclad_rapids.tasks.head import Head
 from tests.helpers import Wrapped, assert_close, model_inputs, red_detector, tiny_net
 
 SMALL = Preprocessing((16, 16))
@@ -68,8 +70,8 @@ def test_the_logits_are_recovered_exactly_even_where_probabilities_saturate(n_ou
 )
 def test_other_probabilities_are_inverted_with_a_warning(n_outputs, function):
     model, inputs = Wrapped(function, tiny_net(n_outputs)), torch.ones(2, 3, 16, 16)
-    head = Head(outputs=(), names=(), location=traced(model).logit_location)
-    probabilities = head.probabilities(head.logits(model, inputs))[:, -n_outputs:]
+    head = Head(CLASSIFIER, (), traced(model).logit_location)
+    probabilities = head.probabilities(logits_for(head, model, inputs))[:, -n_outputs:]
     assert_close(probabilities, model(inputs), 1e-5)
     assert "saturate at 0 or 1" in head.location.warnings()[0]
 

@@ -8,9 +8,9 @@ from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.decoding import digest
 from eclad_rapids.models.training_record import TrainingRecord
 from eclad_rapids.models.weights import CARD_ATTRIBUTE, ModelCard
+from eclad_rapids.sources.decoding import digest
 from eclad_rapids.verdicts.policy import Policy
 from tests.helpers import Wrapped, eclad_json, model_inputs, tiny_net, write_patches
 from tests.scenes import OPTIONS, Reader, write_scenes

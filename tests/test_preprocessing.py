@@ -11,8 +11,8 @@ from torchvision.datasets import ImageFolder
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.transforms import UserTransform
+from eclad_rapids.sources.preprocessing import Preprocessing
+from eclad_rapids.sources.transforms import UserTransform
 from tests.helpers import assert_same_result, red_detector, tiny_net
 
 DEFAULT = Preprocessing()

@@ -1,4 +1,4 @@
-"""The two promises: a release's programs keep working, and its stores keep opening."""
+"""The two promises: documented programs keep working or have an upgrade step, and stores open."""
 
 import json
 import re
@@ -17,26 +17,27 @@ from tests.releases import FIXTURES, KINDS, RUNS
 
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in FIXTURES.glob("release-*.tar.xz"))
 REQUIRED = r"keyword|position \d+|.*, required"
-# `auto` gives what `fp32` gave in the first release: TF32 on a GPU, and fp32 anywhere else.
-RENAMED_DEFAULTS = {
-    "python/extract/precision": "keyword, 'auto'",
-    "commands/extract/--precision": "value, optional, auto",
+CHANGELOG = (FIXTURES.parents[1] / "CHANGELOG.md").read_text()
+# Each default that has changed: its commands, the new value, and the changelog's upgrade step.
+BREAKS = {
+    "precision": (("extract",), "auto", "`--precision` defaults to `auto`"),
+    "descriptors": (("extract", "check"), "auto", "add `--descriptors store`"),
+    "turns": (("train",), False, "add `--turns --brightness 0.3`"),
+    "carry_review": (("compare",), False, "Add `--carry-review`"),
 }
-# On a CPU, `auto` stores them as before. CHANGELOG.md has the step for a GPU.
-RENAMED_DEFAULTS |= {
-    f"python/{name}/descriptors": "keyword, 'auto'" for name in ("extract", "check")
-}
-RENAMED_DEFAULTS |= {
-    f"commands/{name}/--descriptors": "value, optional, auto" for name in ("extract", "check")
-}
-# These could spoil a result. CHANGELOG.md has the steps.
-RENAMED_DEFAULTS |= {"python/train/turns": "keyword, False"}
-RENAMED_DEFAULTS |= {"python/compare/carry_review": "keyword, False"}
-RENAMED_DEFAULTS |= {
-    f"commands/{command}/--{prefix}{name}": "flag, optional, False"
-    for command, name in (("train", "turns"), ("compare", "carry-review"))
-    for prefix in ("", "no-")
-}
+
+
+def with_upgrade_steps(released, changelog):
+    """Return a release's interface as it must be today, given the steps in a changelog."""
+    changed = {}
+    for name, (commands, value, step) in BREAKS.items():
+        kind, flag = "flag" if value is False else "value", name.replace("_", "-")
+        for command in commands if step in changelog else ():
+            changed[f"python/{command}/{name}"] = f"keyword, {value!r}"
+            for prefix in ("--", "--no-"):
+                changed[f"commands/{command}/{prefix}{flag}"] = f"{kind}, optional, {value}"
+    public = (key for key in released if not key.rpartition("/")[2].startswith("_"))
+    return {key: changed.get(key, released[key]) for key in public}
 
 
 @pytest.fixture(params=RELEASES)
@@ -71,12 +72,13 @@ def assert_reads_as_released(folder, kind, tolerance, apart_from=()):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_every_name_argument_and_flag_is_still_there(release):
+def test_what_was_documented_is_unchanged_or_has_an_upgrade_step(release):
+    """The docstrings and `--help` document every public name, argument and flag."""
     then = flattened(json.loads((FIXTURES / f"{release}-interface.json").read_text()))
     now = flattened(releases.interface())
-    assert {key: now.get(key) for key in then} == {
-        k: RENAMED_DEFAULTS.get(k, v) for k, v in then.items()
-    }
+    expected = with_upgrade_steps(then, CHANGELOG)
+    assert {key: now.get(key) for key in expected} == expected
+    assert expected != with_upgrade_steps(then, "A changelog without the steps.")
     owners = {key.rpartition("/")[0] for key in then}
     added = [key for key in now.keys() - then if key.rpartition("/")[0] in owners]
     assert [key for key in added if re.fullmatch(REQUIRED, now[key])] == []

@@ -17,12 +17,12 @@ import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.experiments.intervals import difference_interval, share_interval
-from eclad_rapids.images.sources import ImageFiles
-from eclad_rapids.models import heads
+from eclad_rapids.models import logits
 from eclad_rapids.models.weights import WeightsFile, fingerprint
 from eclad_rapids.repairs import fine_tuning
 from eclad_rapids.repairs.causes import choose_causes
 from eclad_rapids.repairs.outcome import FreshCheck, conclude
+from eclad_rapids.sources.files import ImageFiles
 from eclad_rapids.verdicts.policy import Policy
 from tests import scenes
 from tests.helpers import MODEL_FILE, eclad_cli, eclad_json, snapshot, tiny_net, write_patches
@@ -69,7 +69,7 @@ def without_training(monkeypatch):
     def note(_module, _run, images, *_rest):
         names.extend(images.source.names[position] for position in images.positions)
 
-    monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", note)
+    monkeypatch.setattr("eclad_rapids.api.repair.fine_tune", note)
     return names
 
 
@@ -81,7 +81,7 @@ def clean_fresh_check(repaired, monkeypatch):
         audit = eclad.read_audit(shutil.copytree(repaired.check.run.path, path))
         return audit, without_overlap(run.n_concepts)
 
-    monkeypatch.setattr("eclad_rapids.repairs.repair.check_again", check_again)
+    monkeypatch.setattr("eclad_rapids.api.repair.check_again", check_again)
 
 
 def without_overlap(n_concepts=1):
@@ -108,7 +108,7 @@ def test_the_repaired_model_ignores_the_real_tag(tagged, repaired, tmp_path):
     assert true_accuracy(tagged / "old.safetensors", tmp_path, "tag") == 0
     assert true_accuracy(repaired.weights, tmp_path, "tag") >= 0.9
     assert (repaired.outcome, repaired.failed) == ("repaired", False)
-    assert repaired.check.outcome != "shortcut"
+    assert repaired.check.outcome == "none-found"
     table = repaired.accuracy.set_index(["version", "class"])
     assert table.loc[[("with", "sound"), ("without", "flawed")], "before"].tolist() == [0, 0]
     assert (table["after"] >= 0.85).all() and (table["images"] == 14).all()
@@ -144,7 +144,7 @@ def test_it_says_so_if_the_reliance_is_only_weaker(repair, monkeypatch):
         module.head.weight.copy_(torch.tensor([[4.0, 4.0], [-4.0, -4.0]]))
         module.head.bias.copy_(torch.tensor([4.0, -4.0]))
 
-    monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", half_way)
+    monkeypatch.setattr("eclad_rapids.api.repair.fine_tune", half_way)
     result = repair(remove=0)
     assert (result.outcome, result.failed) == ("still-relies", True)
     assert "“sound”" in result.verdict
@@ -223,7 +223,7 @@ def test_removing_what_is_not_used_is_called_so_and_harm_is_noticed(tmp_path, mo
     def harm(module, *_rest):  # It now misses the smaller flaws.
         module.head.bias.copy_(torch.tensor([-16.0, 16.0]))
 
-    monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", harm)
+    monkeypatch.setattr("eclad_rapids.api.repair.fine_tune", harm)
     assert eclad.repair(run, out=tmp_path / "b.pt", **options).outcome == "harmed"
 
 
@@ -297,7 +297,7 @@ def test_two_repairs_never_share_their_files(repair, tmp_path, monkeypatch):
                 repair(remove="frame", out=tmp_path / name, overwrite=True)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", meanwhile)
+    monkeypatch.setattr("eclad_rapids.api.repair.fine_tune", meanwhile)
     with pytest.raises(KeyboardInterrupt):
         repair(remove=0)
 
@@ -413,9 +413,9 @@ def test_an_interrupted_repair_goes_on_and_other_files_stay(repair, tagged, tmp_
 
     repair(remove=0, steps=1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("eclad_rapids.repairs.repair.check_again", interrupt)
+        patch.setattr("eclad_rapids.api.repair.check_again", interrupt)
         repair(remove=0, overwrite=True)
-    monkeypatch.setattr("eclad_rapids.repairs.repair.fine_tune", interrupt)
+    monkeypatch.setattr("eclad_rapids.api.repair.fine_tune", interrupt)
     assert repair(remove=0).outcome == "repaired"
     with pytest.raises(InputError, match="add --overwrite"):
         repair(remove=0, seed=1)
@@ -473,14 +473,14 @@ def test_a_round_that_does_no_better_is_undone(repair, monkeypatch):
 @pytest.mark.slow
 def test_a_shortage_of_memory_changes_no_step(repair, tmp_path, monkeypatch):
     expected = load_file(repair(remove=0, steps=3, out=tmp_path / "a.safetensors").weights)
-    run_for_logits = heads.run_for_logits
+    run_for_logits = logits.run_for_logits
 
     def cramped(location, module, inputs):
         if len(inputs) > 6 and torch.is_grad_enabled():
             raise torch.OutOfMemoryError
         return run_for_logits(location, module, inputs)
 
-    monkeypatch.setattr(heads, "run_for_logits", cramped)
+    monkeypatch.setattr(logits, "run_for_logits", cramped)
     torch.testing.assert_close(load_file(repair(remove=0, steps=3).weights), expected)
 
 

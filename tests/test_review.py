@@ -140,7 +140,7 @@ def test_an_opinion_alone_makes_no_shortcut(checked_scenes, copy_of, run, patche
     audit = eclad.audit(run, model=red_detector(), seeds=0, device="cpu", workers=0)
     assert run.concepts.at[idle, "outcome"] != "confirmed"
     (finding,) = (check for check in audit.checks if check["kind"] == "review")
-    assert finding["outcome"] != "shortcut"
+    assert finding["outcome"] == "note"
 
 
 def test_an_expected_concept_stops_counting_and_the_gate_follows(checked_scenes, copy_of):
@@ -167,7 +167,7 @@ def test_an_expected_finding_stops_counting_and_no_other(tmp_path):
     eclad.review(audit.run, expected="colour", reviewer="QA")
     (colour,) = (check for check in audit.checks if check["kind"] == "colour")
     assert colour["outcome"] == "note" and "QA marked this as expected" in colour["text"]
-    assert audit.outcome != "shortcut"
+    assert audit.outcome == "none-found"
 
 
 def test_a_union_is_expected_only_if_all_parts_are_and_separating_restores_them(run, caplog):

@@ -15,16 +15,16 @@ from torch.utils.data import TensorDataset
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.tensors import normalise
 from eclad_rapids.methods.ace import clusters, patches
 from eclad_rapids.methods.conceptshap import bottleneck
 from eclad_rapids.methods.conceptshap.shapley import shapley_design
 from eclad_rapids.models.grids import with_grid
-from eclad_rapids.models.heads import Head
 from eclad_rapids.models.layer_choice import choose_one_layer
 from eclad_rapids.models.network import Network
 from eclad_rapids.models.tracing import trace
+from eclad_rapids.sources.preprocessing import Preprocessing, normalise
+from eclad_rapids.tasks.classification import CLASSIFIER
+from eclad_rapids.tasks.head import Head
 from tests.faults import disk_full, watching
 from tests.helpers import assert_close, eclad_json, red_detector, tiny_net, write_patches
 from tests.simulated_gpu import REAL_AND_SIMULATED
@@ -264,9 +264,7 @@ def split(model, name=None):
     model = model.eval().requires_grad_(False).double()
     layer = choose_one_layer(model, trace(model, preprocessing).layers, name and [name])
     pixels = torch.randint(256, (3, 32, 32, 3), generator=torch.Generator().manual_seed(0))
-    network = Network(
-        copy.deepcopy(model), [layer], Head(outputs=(0, 1), names=("a", "b")), preprocessing, "cpu"
-    )
+    network = Network(copy.deepcopy(model), [layer], Head(CLASSIFIER, (0, 1)), preprocessing, "cpu")
     activations, rest = network.split(pixels)
     other = (activations.flip(0) + 0.1).requires_grad_()
     model.get_submodule(layer.module).register_forward_hook(

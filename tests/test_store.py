@@ -24,7 +24,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 def test_plain_zarr_and_xarray_read_it(red_run):
     group = zarr.open_group(red_run.path, mode="r")
-    assert group.attrs["format_version"] == 1  # which earlier releases can read
+    assert group.attrs["format_version"] == FORMAT_VERSION
     assert group["image_name"][:][7] == "red/001.png"
     dataset = xarray.open_zarr(red_run.path, consolidated=False)
     expected = {

@@ -16,7 +16,6 @@ from eclad_rapids import InputError
 from eclad_rapids.models.spatial_outputs import locate_detections, read_detections
 from eclad_rapids.options.shared import DataOptions, TaskOptions
 from eclad_rapids.pipeline.inputs import open_inputs
-from eclad_rapids.pipeline.output import Output
 from tests.counted_things import OPTIONS, Squares, boxes, write_squares
 from tests.helpers import Wrapped, eclad_json, tiny_net
 
@@ -41,7 +40,7 @@ def opened(files, tmp_path):
             DataOptions(size=32, class_map=class_map),
             tiny_net(model) if isinstance(model, int) else model,
         )
-        return open_inputs(model, None, data, options, Output(tmp_path), asked=TaskOptions(**asked))
+        return open_inputs(model, None, data, options, asked=TaskOptions(**asked))
 
     return run
 

@@ -6,13 +6,13 @@ from scipy import stats
 from sklearn.svm import SVC
 from torch.utils.data import DataLoader
 
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.tensors import normalise
 from eclad_rapids.methods.ace import tcav
-from eclad_rapids.models.heads import Head
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.network import Network
 from eclad_rapids.models.tracing import trace
+from eclad_rapids.sources.preprocessing import Preprocessing, normalise
+from eclad_rapids.tasks.classification import CLASSIFIER
+from eclad_rapids.tasks.head import Head
 from tests.helpers import tiny_net
 
 
@@ -96,7 +96,7 @@ def test_given_the_same_cav_the_score_is_captums(tmp_path, seed):
     network = Network(
         model.requires_grad_(False),
         layers,
-        Head(outputs=(0, 2), names=("a", "b")),
+        Head(CLASSIFIER, (0, 2)),
         preprocessing,
         "cpu",
     )

@@ -6,10 +6,10 @@ from PIL import Image
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.decoding import digest
-from eclad_rapids.images.manifests import find_files
 from eclad_rapids.models.weights import WeightsFile, fingerprint
 from eclad_rapids.options.studies import TrainOptions
+from eclad_rapids.sources.decoding import digest
+from eclad_rapids.sources.factory import open_source
 from eclad_rapids.store.locks import reserved
 from eclad_rapids.training.recipes import OneCycle
 from eclad_rapids.training.split import by_split, split_images
@@ -97,9 +97,9 @@ def test_splits_are_known_by_other_names_or_refused(tmp_path, patches, title, va
     table.assign(**{title: values * 6}).to_csv(data := tmp_path / "list.csv", index=False)
     if n_training is None:
         with pytest.raises(InputError, match="not for training"):
-            by_split(find_files(data, None))
+            by_split(open_source(data, None))
     else:
-        assert by_split(find_files(data, None))[0].tolist() == [*range(0, 12, 12 // n_training)]
+        assert by_split(open_source(data, None))[0].tolist() == [*range(0, 12, 12 // n_training)]
 
 
 @pytest.mark.parametrize("share", [0.15, 0.5, 0.9])
@@ -116,7 +116,7 @@ def test_folders_of_splits_inside_the_classes_are_refused(own_patches):
         (folder := file.parent / ("train", "test")[number % 2]).mkdir(exist_ok=True)
         file.rename(folder / file.name)
     with pytest.raises(InputError, match="lie in the folders"):
-        by_split(find_files(own_patches, None))
+        by_split(open_source(own_patches, None))
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,10 @@ from scipy import stats
 from eclad_rapids.checks import aspect
 from eclad_rapids.checks.concepts import concept_outcome
 from eclad_rapids.experiments import loop, patterns, signs
-from eclad_rapids.experiments.edits import EDITS
+from eclad_rapids.experiments.edits import EDITS, edited_variants
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.partners import Candidates, distances_between, matched
 from eclad_rapids.experiments.trials import VARIANTS, Trials, pair_table
-from eclad_rapids.experiments.variants import edited_variants
 from tests import host_oracles
 
 LIMITS = Limits()

@@ -9,7 +9,8 @@ from PIL import Image, ImageFilter
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.images.masks import MaskFiles, mask_type_of
+from eclad_rapids.sources.mask_legend import mask_type_of
+from eclad_rapids.sources.masks import MaskFiles
 from tests.helpers import eclad_json, red_detector, snapshot, write_patches
 
 

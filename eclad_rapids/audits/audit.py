@@ -1,10 +1,11 @@
-"""`audit`: run every check, and keep the results in the store."""
+"""Taking every check's measurements, and keeping them in the run's store."""
 
 import json
 import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,6 @@ from eclad_rapids.audits.request import (
     standard_of,
     with_options_of,
 )
-from eclad_rapids.audits.results import Audit
 from eclad_rapids.audits.session import (
     Arrays,
     AuditSession,
@@ -36,6 +36,7 @@ from eclad_rapids.audits.session import (
     journal_for,
     usual_per_class,
 )
+from eclad_rapids.checks import concepts
 from eclad_rapids.checks.artefact import roaming_concepts
 from eclad_rapids.checks.check import Check
 from eclad_rapids.checks.registry import CHECKS, own_edits
@@ -47,61 +48,31 @@ from eclad_rapids.experiments.edits import EDITS
 from eclad_rapids.experiments.expected_region import expected_region
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.worker import Setup
-from eclad_rapids.images.selection import at_most_per_class
-from eclad_rapids.images.twins import merged_groups
+from eclad_rapids.methods.original_inputs import inputs_of_run
 from eclad_rapids.options.checks import AuditOptions
 from eclad_rapids.options.declaration import warn_if_given
-from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.inputs import Inputs
-from eclad_rapids.pipeline.original_inputs import inputs_of_run
-from eclad_rapids.runs.run import Run, refresh_run, reopen_run
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.selection import at_most_per_class
+from eclad_rapids.sources.twins import merged_groups
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
 from eclad_rapids.verdicts.stored import SECTION
 
 
-@takes_options(AuditOptions)
-def audit(options: AuditOptions) -> Audit:
-    """Look for shortcuts in a run's model and data, and test its concepts.
-
-    Every class and every concept is tested on pairs of images, in which concepts and aspects such
-    as the lighting are exchanged. A test draws more pairs until its answer is clear. The audit is
-    kept in the run's store, in place of any earlier one, whose masks, groups and policy it keeps.
-    Calling again resumes an interrupted one.
-
-    Returns
-    -------
-    Audit
-        The verdict, and the findings behind it.
-
-    Examples
-    --------
-    >>> import timm
-    >>> import eclad_rapids as eclad
-    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
-    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
-    >>> run = eclad.extract(model, data, size=48, n_concepts=3, out="run.zarr", overwrite=True)
-    >>> result = eclad.audit(run, model=model, seeds=0)
-    >>> list(result.shortcuts.index)  # The masks were found beside the data.
-    ['A', 'B']
-    """
-    return complete_audit(options, reuse=False)
-
-
 def complete_audit(
+    path: Path,
     options: AuditOptions,
     opened: Opened | None = None,
     *,
     reuse: bool,
     predecessor: Details | None = None,
-) -> Audit:
+) -> None:
     """Audit a run. With `reuse`, keep its audit if that was made with the same options.
 
     Options that are not given are those of the run's last audit, or else of a `predecessor`, or
     else of the run that this one has replaced.
     """
-    path = reopen_run(options.run).path
     with sole_writer(path.resolve()), ExitStack() as stack:
         run, store = StoredRun.open(path), Store.open_finished(path, writable=True)
         earlier = run.attributes.get(SECTION) or {}
@@ -118,14 +89,12 @@ def complete_audit(
             store.update(**{SECTION: earlier | _as_json(gates)})
         else:
             if opened is None:
-                inputs = inputs_of_run(run.store, run.plan, options, setup.audited)
+                inputs = inputs_of_run(run, options, setup.audited)
                 opened = Opened(inputs, stack.enter_context(open_pool(options)))
             found = _measure(run, options, setup, opened, journal_for(run, request))
             details = found.details | found.picture_details() | gates | {"request": request}
             store.replace_section(SECTION, found.arrays | found.picture_arrays(), _as_json(details))
         shutil.rmtree(journal_folder(run), ignore_errors=True)
-    refresh_run(options.run)
-    return Audit(Run(path))
 
 
 def _setup(run: StoredRun, options: AuditOptions, limits: Limits) -> Setup:
@@ -185,7 +154,7 @@ def _check_model(
     """Run the experiments on the masks, on the concepts and on the whole image."""
     with watch.stage("masks"):
         found = check_masks(session)
-    if not session.run.plan.task.has_answers:
+    if concepts.CHECK not in checks:
         return found | removal(session.run, {})
     with watch.stage("concepts"):
         found |= try_concepts(session, twin_groups)

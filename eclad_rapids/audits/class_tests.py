@@ -9,9 +9,8 @@ from eclad_rapids.audits.pictures import finding_pictures
 from eclad_rapids.audits.session import AuditSession, Measured
 from eclad_rapids.checks.check import Check, Measurements
 from eclad_rapids.experiments.draw import Draw, Schedule, Sides
-from eclad_rapids.experiments.edit import FRAME, PATTERN, own_sham
+from eclad_rapids.experiments.edit import FRAME, PATTERN, frame_mask, own_sham
 from eclad_rapids.experiments.effects import Test
-from eclad_rapids.experiments.frame import frame_mask
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.runs.regions import union_of
 

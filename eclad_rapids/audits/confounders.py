@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, stats
 
-from eclad_rapids.runs.answers import SeveralAnswers
 from eclad_rapids.runs.regions import NO_CONCEPT, region_classes
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.columns import as_numbers, read_circumstances
@@ -19,49 +18,24 @@ _SIGNIFICANCE_LEVEL = 0.01  # for one column, over all concepts
 
 
 def concepts_behind_errors(run: StoredRun) -> np.ndarray:
-    """Return the concept behind each image's misclassification, or `NO_CONCEPT`.
+    """Return the concept behind each image's error, or `NO_CONCEPT`.
 
-    It is the concept that most favours the prediction over the true class. If the prediction is
-    none of the run's classes, it is the one that speaks most against the true class. With the
-    evidence method it is that of the strongest region. Other methods name none.
+    It is the concept that most favours the class that is wrongly given over the true one. With the
+    evidence method it is that of the strongest region for that class. Other methods name none.
     """
-    plan, store = run.plan, run.store
-    if isinstance(run.answers, SeveralAnswers):
-        return _concepts_behind_classes(run, run.answers.mistaken_classes())
-    true = run.classes()
-    predicted = plan.class_positions(store.read("predicted_class"))
-    behind = np.full(plan.n_images, NO_CONCEPT)
-    wrong = np.flatnonzero(run.is_wrong())
-    if run.traits.has_evidence_maps:
-        behind[wrong] = store.read("regions/concept", slice(None), 0)[wrong]
-    if not run.traits.has_sensitivities:
-        return behind
-    for block, images in pd.Series(wrong).groupby(wrong // plan.block_size):
-        rows = plan.rows(block)
-        sums = store.read("sensitivity_sum", rows)
-        for image in images:
-            own = sums[image - rows.start]
-            if predicted[image] >= 0:
-                push = own[:, predicted[image]] - own[:, true[image]]
-            else:
-                push = -own[:, true[image]]
-            behind[image] = push.argmax() if push.max() > 0 else NO_CONCEPT
-    return behind
-
-
-def _concepts_behind_classes(run: StoredRun, mistaken: np.ndarray) -> np.ndarray:
-    """Return the concept that does most for the class that each image is wrongly given."""
-    behind, wrong = np.full(run.plan.n_images, NO_CONCEPT), np.flatnonzero(mistaken >= 0)
+    (given, true), behind = run.answers.mistakes(), np.full(run.plan.n_images, NO_CONCEPT)
+    wrong = np.flatnonzero(((given >= 0) | (true >= 0)) & run.traits.locates_evidence)
     for _, positions in pd.Series(wrong).groupby(wrong // run.plan.block_size):
-        images = positions.to_numpy()
-        rows = np.arange(len(images))
+        images, rows = positions.to_numpy(), np.arange(len(positions))
         if run.traits.has_evidence_maps:
             concepts = run.rows_of("regions/concept", images)
             classes = region_classes(run.rows_of("evidence_class", images), concepts.shape[1])
-            is_for_it = classes == mistaken[images, None]
+            # Where an answer displaces the true class, all regions are for that answer.
+            is_for_it = (classes == given[images, None]) | (true[images, None] >= 0)
             found, counts = concepts[rows, is_for_it.argmax(axis=1)], is_for_it.any(axis=1)
-        else:
-            pushes = run.rows_of("sensitivity_sum", images)[rows, :, mistaken[images]]
+        else:  # The added zeros stand for the class −1.
+            sums = np.pad(run.rows_of("sensitivity_sum", images), ((0, 0), (0, 0), (0, 1)))
+            pushes = sums[rows, :, given[images]] - sums[rows, :, true[images]]
             found, counts = pushes.argmax(axis=1), pushes.max(axis=1) > 0
         behind[images] = np.where(counts, found, NO_CONCEPT)
     return behind

@@ -8,9 +8,9 @@ from eclad_rapids.audits.session import Arrays, AuditSession, Measured, Picture
 from eclad_rapids.checks import leakage
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.experiments.worker import ExperimentWorker
-from eclad_rapids.images import twins
-from eclad_rapids.images.previews import preview
 from eclad_rapids.models.training_record import TrainingRecord
+from eclad_rapids.sources import twins
+from eclad_rapids.sources.previews import preview
 
 
 def check_data(session: AuditSession, record: TrainingRecord) -> Measured:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.audits import evidence_outside, shortcuts
+from eclad_rapids.audits import evidence_outside
 from eclad_rapids.audits.evidence_outside import N_PICTURES, Evidence
 from eclad_rapids.audits.pictures import mask_pictures
 from eclad_rapids.audits.session import AuditSession, Measured
@@ -23,7 +23,9 @@ def check_masks(session: AuditSession) -> Measured:
     if (region := session.setup.region) is None:
         return Measured({"masks": None, "margin": None, "shortcuts": None})
     run, found = session.run, _locate_evidence(session, region)
-    table = shortcuts.by_class(found, session.images, has_noise=not run.traits.has_evidence_maps)
+    table = evidence_outside.by_class(
+        found, session.images, has_noise=not run.traits.has_evidence_maps
+    )
     experiments, rows, schedules = session.experiments, {}, {}
     positions = np.array([image.position for image in found])
     classes = run.classes()[positions]
@@ -52,7 +54,7 @@ def check_masks(session: AuditSession) -> Measured:
         "mask_tests": list(rows.values()),
     }
     measured = Measured(
-        details, shortcuts.pictures(found, session.images), mask_pictures(session, effects)
+        details, evidence_outside.pictures(found, session.images), mask_pictures(session, effects)
     )
     if run.plan.task.is_spatial:
         measured |= _overlap_with_masks(session, region.sample)

@@ -1,18 +1,25 @@
-"""Choosing the pairs that a report shows, and labelling their pictures."""
+"""Choosing the pairs that a report shows, and drawing them from previews in their true colours."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+import torch
 from scipy.special import expit
+from torch.nn import functional
 
 from eclad_rapids.audits.session import Arrays, AuditSession, Measured, Picture
-from eclad_rapids.checks.by_class import severity
+from eclad_rapids.checks.check import severity
 from eclad_rapids.checks.finding import Finding
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.experiments.drawing import draw_pair
 from eclad_rapids.experiments.edit import CONCEPT, own_sham
+from eclad_rapids.experiments.edits import edited_variants
 from eclad_rapids.experiments.effects import Effect, Test
+from eclad_rapids.experiments.patterns import of_length_one
+from eclad_rapids.experiments.trials import NO_IMAGE, ROLES
+from eclad_rapids.experiments.worker import ExperimentWorker
+from eclad_rapids.sources.previews import preview
 
 _MAX_CONCEPTS, _MAX_FINDINGS, _MAX_MASKED = 20, 24, 6
 
@@ -94,3 +101,29 @@ def mask_pictures(session: AuditSession, effects: Sequence[Effect]) -> list[Pict
     shown = sorted(effects, key=lambda effect: effect.take_out.raw_flips.mean)[:_MAX_MASKED]
     captions = ("A marked image", "Its marked region taken out", "Sham: taken out elsewhere")
     return _labelled(session, shown, [captions] * len(shown))
+
+
+def draw_pair(worker: ExperimentWorker, pairs: pd.DataFrame) -> Record:
+    """Return the uint8 `pixels` of one pair's variants, and the `mask` of its region if any."""
+    (pair,) = pairs.itertuples()
+    roles = [pair.image if image == NO_IMAGE else image for image in pairs[ROLES].iloc[0]]
+    previews = {image: preview(worker.images, image) for image in set(roles)}
+    place = worker.places(pairs)
+    with worker.device.computing():
+        images = worker.upload(np.stack([previews[image] for image in roles])[:, None]).float()
+        where = None if place is None else _resized(place(slice(1)), images.shape[2:4])
+        is_contested = worker.upload(pairs["is_contested"].to_numpy())
+        made = edited_variants(worker.edits[pair.edit], images, where, is_contested)
+        shown = [images[0], *made[:2], *([images[1], *made[2:]] if len(made) > 2 else ())]
+        drawn = {"pixels": torch.cat(shown).round().byte()}
+        if where is not None and where.dtype == torch.bool:
+            drawn["mask"] = where[0, 0].byte()
+    return worker.device.download(drawn)
+
+
+def _resized(where: torch.Tensor, size: torch.Size) -> torch.Tensor:
+    """Resize a pair's three masks, or its pattern."""
+    if where.dtype == torch.bool:
+        return functional.interpolate(where.float(), size, mode="nearest-exact") > 0
+    planes = functional.interpolate(where.permute(0, 3, 1, 2), size, mode="nearest-exact")
+    return of_length_one(planes.permute(0, 2, 3, 1))

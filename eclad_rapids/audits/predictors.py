@@ -14,9 +14,9 @@ from sklearn.tree import DecisionTreeClassifier
 
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.worker import ExperimentWorker
-from eclad_rapids.images.groups import is_in_class
-from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.runs.summary import HANDFUL
+from eclad_rapids.sources.labels import is_in_class
+from eclad_rapids.sources.selection import at_most_per_class
 from eclad_rapids.store.columns import as_numbers, read_circumstances
 
 _MAX_IMAGES, _MAX_CLASSES, _MAX_LABELS = 4000, 400, 20

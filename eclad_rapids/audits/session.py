@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,10 +17,10 @@ from eclad_rapids.execution.journal import Journal
 from eclad_rapids.execution.pools import Pool, Session, Task
 from eclad_rapids.experiments.rounds import Experiments
 from eclad_rapids.experiments.worker import ExperimentWorker, Setup
-from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.source import Source
 from eclad_rapids.store.locks import hidden_sibling
 
 Result = TypeVar("Result")
@@ -73,25 +73,19 @@ class AuditSession:
 
     workers: Session
     run: StoredRun
-    images: ImageSource  # all of the run's
+    images: Source  # all of the run's
     setup: Setup
     experiments: Experiments
-
-    def map(self, description: str, task: Task, parts: Sequence[int], *args: Any) -> list[Any]:
-        """Return `task(worker, part, *args)` for each part, and show the progress."""
-        if not parts:
-            return []
-        return list(track(self.workers.map(task, parts, *args), description, len(parts)))
 
     def on_worker(self, function: Callable[..., Result], *args: Any) -> Result:
         """Return `function(run, *args)` from a worker. This is for work that reads many rows."""
         return self.workers.call(_with_run, function, *args)
 
     def by_block(self, description: str, task: Task, positions: Any, *args: Any) -> list[Any]:
-        """Run a task on each block that holds any of the images at `positions`."""
-        return self.map(
-            description, task, self.run.plan.blocks_holding(np.asarray(positions)), *args
-        )
+        """Return `task(worker, block, *args)` for each block with an image at `positions`."""
+        if not (blocks := self.run.plan.blocks_holding(np.asarray(positions))):
+            return []
+        return list(track(self.workers.map(task, blocks, *args), description, len(blocks)))
 
 
 class Opened(NamedTuple):

@@ -1,11 +1,14 @@
 """Small tensors that depend only on a shape, which are made once and then stay on the device."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 
 import numpy as np
-import torch
 from scipy import ndimage
+
+from eclad_rapids._lazy import torch
 
 
 @lru_cache(maxsize=64)

@@ -7,31 +7,21 @@ import pandas as pd
 
 from eclad_rapids._formatting import percent, records
 from eclad_rapids.checks.check import Check, Measurements
-from eclad_rapids.checks.finding import (
-    DOUBT,
-    NOTE,
-    Finding,
-    quoted,
-)
+from eclad_rapids.checks.finding import DOUBT, NOTE, Finding
 from eclad_rapids.checks.guesses import guess_in
 from eclad_rapids.checks.leakage import accuracy_table
-from eclad_rapids.errors import some_of
+from eclad_rapids.errors import quoted, some_of
 from eclad_rapids.experiments.limits import Limits
-from eclad_rapids.images.splits import is_training_split
-from eclad_rapids.runs.performance import (
-    performance_sentence,
-    performance_table,
-)
-from eclad_rapids.runs.shortfalls import shortfalls
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.splits import is_training_split
 
 
 def performance_finding(run: StoredRun) -> Finding:
     """Say how well the model does, in its task's own measures."""
-    text = performance_sentence(run.plan, run.answers)
+    text = run.answers.sentence()
     if run.plan.task.has_accuracy:
         return Finding("accuracy", NOTE, text)
-    table = performance_table(run.plan, run.answers).reset_index()
+    table = run.answers.performance().reset_index()
     return Finding("performance", NOTE, text, {"rows": records(table)})
 
 
@@ -66,7 +56,7 @@ def _judge(measured: Measurements, _limits: Limits) -> Iterator[Finding]:
 
 def _caution_findings(run: StoredRun) -> Iterator[Finding]:
     """Yield a doubt wherever the model is too poor to test, and the other warnings as a note."""
-    poor = shortfalls(run.plan, run.answers, run.attributes["model"]["n_outputs"])
+    poor = run.answers.shortfalls(run.attributes["model"]["n_outputs"])
     for text, classes in poor:
         yield Finding(
             "cautions",

@@ -80,12 +80,7 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
         )
         if run.plan.task.is_spatial:
             text = "No confirmed concept lies mostly outside the things that the model finds."
-        yield Finding(
-            "artefact",
-            NONE_FOUND,
-            text,
-            {"concepts": len(rows)},
-        )
+        yield Finding("artefact", NONE_FOUND, text, {"concepts": len(rows)})
 
 
 def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any]) -> Finding:

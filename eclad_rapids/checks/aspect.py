@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eclad_rapids._formatting import percent
-from eclad_rapids.checks.by_class import one_for_each_alarm, severity
-from eclad_rapids.checks.check import Check, Measurements
+from eclad_rapids.checks.check import Check, Measurements, one_for_each_alarm, severity
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, SHORTCUT, Finding, remedies
 from eclad_rapids.experiments.edit import FRAME, Edit
 from eclad_rapids.experiments.effects import Effect

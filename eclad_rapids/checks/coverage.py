@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from eclad_rapids.checks.check import Check, Measurements
-from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, UNTESTED, Finding, quoted
+from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, UNTESTED, Finding
+from eclad_rapids.errors import quoted
 from eclad_rapids.experiments.limits import Limits
 
 KIND = "whole-image"

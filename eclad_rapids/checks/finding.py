@@ -2,13 +2,12 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from eclad_rapids.errors import some_of
 from eclad_rapids.experiments.effects import Effect
-from eclad_rapids.models.tasks import Task
+from eclad_rapids.tasks.task import Task
 
 SHORTCUT, DOUBT, NONE_FOUND, NOTE, INCONCLUSIVE, UNTESTED = OUTCOMES = (
     "shortcut",
@@ -89,7 +88,3 @@ def remedies(task: Task, subject: int | str, in_the_data: str) -> str:
         command = f"eclad repair --remove {shlex.quote(str(subject))}"
         return f"run `{command}` on this store. Or {in_the_data}, and retrain."
     return f"{in_the_data}, and retrain."
-
-
-def quoted(names: Iterable[str]) -> str:
-    return some_of(f"“{name}”" for name in names)

@@ -1,7 +1,7 @@
 """Whether the model goes by what lies along the image's edges."""
 
 from eclad_rapids.checks.aspect import aspect_check
-from eclad_rapids.experiments.frame import FRAME_WIDTH
+from eclad_rapids.experiments.edit import FRAME_WIDTH
 
 CHECK = aspect_check(
     "frame",

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from eclad_rapids._formatting import percent
-from eclad_rapids.checks.by_class import one_for_each_alarm, severity
-from eclad_rapids.checks.check import Check, Measurements
+from eclad_rapids.checks.check import Check, Measurements, one_for_each_alarm, severity
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, Finding
 from eclad_rapids.experiments.effects import Effect, Estimate
 from eclad_rapids.experiments.limits import Limits

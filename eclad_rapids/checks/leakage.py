@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.images.splits import is_training_split
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.splits import is_training_split
 
 _EXAMPLES = 3  # pairs of twins, for each finding
 

@@ -16,14 +16,14 @@ from eclad_rapids.checks.finding import (
     SHORTCUT,
     UNTESTED,
     Finding,
-    quoted,
 )
+from eclad_rapids.errors import quoted
 from eclad_rapids.experiments.edit import MASKS
 from eclad_rapids.experiments.effects import Effect
 from eclad_rapids.experiments.limits import Limits
-from eclad_rapids.models.tasks import SEGMENTATION
 from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.tasks.logit_location import MAP
 
 _CAUSE = "something outside the marked regions"
 _NEXT_STEP = (
@@ -84,7 +84,7 @@ def _overlap_finding(run: StoredRun, row: dict[str, Any], limits: Limits) -> Fin
     """Say how well what a segmenter or detector finds agrees with the masks, whatever its class."""
     share = row["covered"]
     measured = f"boxes cover {percent(share)} of what the masks mark"
-    if run.plan.task.name == SEGMENTATION:
+    if run.plan.task.form == MAP:
         share = row["iou"]
         measured = f"regions overlap the masks with an IoU of {share:.2f}"
     return Finding(

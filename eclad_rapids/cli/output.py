@@ -12,9 +12,9 @@ from eclad_rapids.cli.command import Outcome
 if TYPE_CHECKING:
     import pandas as pd
 
+    from eclad_rapids.api.results.run import Run
+    from eclad_rapids.api.results.scores import ScoreResult
     from eclad_rapids.runs.review import Review
-    from eclad_rapids.runs.run import Run
-    from eclad_rapids.scores.results import ScoreResult
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:

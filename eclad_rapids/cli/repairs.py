@@ -19,7 +19,7 @@ _WHY = (
 @with_flags(RepairOptions)
 def repair(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     """Teach a model to ignore a shortcut, and prove it on other images. Exit with 1 if it fails."""
-    from eclad_rapids.repairs.results import check_store_of, page_of
+    from eclad_rapids.repairs.paths import check_store_of, page_of
     from eclad_rapids.report.pages import check_page_path
 
     out = Path(arguments["out"]).absolute()

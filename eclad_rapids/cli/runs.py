@@ -37,8 +37,7 @@ def extract(arguments: Arguments, no_report: NoReport = False) -> Outcome:
 
 
 def describe_run(result: "eclad.Run", report: Path | None = None) -> Outcome:
-    from eclad_rapids.runs.performance import performance_sentence
-    from eclad_rapids.runs.run import reopen_run
+    from eclad_rapids.api.results.run import reopen_run
     from eclad_rapids.runs.wording import headline, no_local_evidence
 
     run = reopen_run(result).merged
@@ -56,7 +55,7 @@ def describe_run(result: "eclad.Run", report: Path | None = None) -> Outcome:
     if task.has_accuracy:
         opening = f"{percent(run.accuracy)} accuracy on {images} in {run.plan.n_classes} classes"
     else:
-        opening = f"{task.name} on {images}. {performance_sentence(run.plan, run.answers)}"
+        opening = f"{task.name} on {images}. {run.answers.sentence()}"
     lines = [
         printable(f"{attributes['model']['name']}: {opening}"),
         "",
@@ -110,14 +109,15 @@ def explain(
     overwrite: Overwrite = False,
 ) -> Outcome:
     """Show where a run's concepts are in new images, and how much they matter there."""
-    from eclad_rapids.methods.explain import explain_images, named_images
+    from eclad_rapids.api.explain import explain_images
     from eclad_rapids.report.explanation_files import write_explanations
     from eclad_rapids.runs.stored_run import StoredRun
+    from eclad_rapids.sources.factory import loose_images
 
     options = ExplainOptions(**arguments)
     check_options(options)
     opened = StoredRun.open(run)
-    files = named_images(options.images, options.pattern)
+    files = loose_images(options.images, options.pattern)
     explain_files = partial(explain_images, opened, options)
     index = write_explanations(
         opened, explain_files, files, out, novel_beyond=options.novel_beyond, overwrite=overwrite
@@ -163,8 +163,7 @@ def _answer_columns(run: "StoredRun", shown: "pd.DataFrame") -> dict[str, Any]:
         columns["class" if task.has_accuracy else "label"] = run.answers.label_texts(rows)
     if task.has_answers:
         columns["predicted"] = run.answers.answer_texts(rows)
-    if task.has_answers and task.name == "embedding":
-        columns["similarity"] = list(map(figure, run.confidence()[rows]))
-    elif task.has_answers and not task.targets:
-        columns["confidence"] = list(map(percent, run.confidence()[rows]))
+    if task.has_answers and task.confidence_title:
+        confidence = run.answers.confidence()[rows]
+        columns[task.confidence_title.lower()] = list(map(task.confidence_text, confidence))
     return columns

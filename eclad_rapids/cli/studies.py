@@ -77,7 +77,7 @@ def study(arguments: Arguments) -> Outcome:
 
 
 def describe_study(result: "eclad.StudyResult") -> Outcome:
-    from eclad_rapids.report.study_page import summarise
+    from eclad_rapids.study.page import summarise
 
     summary = summarise(result.cells)
     scores = ["rc_pixels", "ic_pixels", "rc", "ic", "seconds"]

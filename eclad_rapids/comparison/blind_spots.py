@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from eclad_rapids._formatting import counted, percent
-from eclad_rapids.audits.results import Audit
-from eclad_rapids.checks.finding import quoted
+from eclad_rapids.audits.results import StoredAudit
 from eclad_rapids.comparison.overlap import evenly_spread
-from eclad_rapids.images.windows import resize_labels
+from eclad_rapids.errors import quoted
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.windows import resize_labels
 
 FEW_IMAGES = 20
 
@@ -21,7 +21,7 @@ _GRID = (64, 64)
 def blind_spots(
     runs: tuple[StoredRun, StoredRun],
     positions: tuple[np.ndarray, np.ndarray],
-    audits: Sequence[Audit],
+    audits: Sequence[StoredAudit],
     n_changed: int,
 ) -> Iterator[str]:
     """Yield a sentence for each. `positions` are those of the shared images in each run."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.audits.results import Audit
+from eclad_rapids.audits.results import StoredAudit
 from eclad_rapids.checks.finding import SHORTCUT
 from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.experiments.limits import Limits
@@ -105,8 +105,8 @@ class _Side(NamedTuple):
         return self.stands_out(concept) and not is_used_there.any()
 
 
-def _effect_noise(audits: Sequence[Audit]) -> float | None:
-    def is_diffuse(audit: Audit) -> bool:
+def _effect_noise(audits: Sequence[StoredAudit]) -> float | None:
+    def is_diffuse(audit: StoredAudit) -> bool:
         alarms = (c for c in audit._verdict.findings if c.outcome == SHORTCUT or c.is_set_aside)
         return any(finding.kind in _DIFFUSE for finding in alarms)
 
@@ -116,7 +116,7 @@ def _effect_noise(audits: Sequence[Audit]) -> float | None:
 
 
 def concept_changes(
-    first: StoredRun, second: StoredRun, overlap: Overlap, audits: Sequence[Audit]
+    first: StoredRun, second: StoredRun, overlap: Overlap, audits: Sequence[StoredAudit]
 ) -> pd.DataFrame:
     """Return the table that `Comparison.concepts` describes. `audits` has both, or none."""
     a, b = (_Effects.of(run, _effect_noise(audits)) for run in (first, second))

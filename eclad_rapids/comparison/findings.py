@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from eclad_rapids.audits.results import Audit
+from eclad_rapids.audits.results import StoredAudit
 from eclad_rapids.checks import coverage, guesses
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, SHORTCUT, Finding
 from eclad_rapids.checks.registry import CHECKS
@@ -50,7 +50,7 @@ class _Difference(NamedTuple):
 
 
 def finding_changes(
-    audits: Sequence[Audit], overlap: Overlap, concepts: pd.DataFrame
+    audits: Sequence[StoredAudit], overlap: Overlap, concepts: pd.DataFrame
 ) -> pd.DataFrame:
     """Return the table that `Comparison.findings` describes. `concepts` is the one of concepts."""
     rows: list[dict[str, Any]] = []
@@ -78,7 +78,7 @@ def _level(finding: Finding | None) -> int:
 
 
 def _differences(
-    audit: Audit, other: Audit, overlap: Overlap, changed: set[int]
+    audit: StoredAudit, other: StoredAudit, overlap: Overlap, changed: set[int]
 ) -> Iterator[_Difference]:
     """Yield the findings in which an audit seems worse than another.
 
@@ -96,7 +96,7 @@ def _differences(
             yield found
 
 
-def _concerns(audit: Audit) -> Iterator[Finding]:
+def _concerns(audit: StoredAudit) -> Iterator[Finding]:
     """Yield the findings that count against a model, with one for each test."""
     for finding in audit._verdict.findings:
         counts = finding.is_alarm or finding.is_gap or (_level(finding) and finding.test)
@@ -110,7 +110,7 @@ def _concerns(audit: Audit) -> Iterator[Finding]:
             yield replace(finding, classes=(name,), text=text, n_tests=1)
 
 
-def _is_like(own: Finding, finding: Finding, audit: Audit) -> bool:
+def _is_like(own: Finding, finding: Finding, audit: StoredAudit) -> bool:
     """Say whether an audit's own finding answers for another audit's.
 
     Both must be of one kind and share a class. An audit without trials reports only the worst one.
@@ -124,7 +124,7 @@ def _is_like(own: Finding, finding: Finding, audit: Audit) -> bool:
 
 
 def _of_concept(
-    finding: Finding, audit: Audit, other: Audit, overlap: Overlap, changed: set[int]
+    finding: Finding, audit: StoredAudit, other: StoredAudit, overlap: Overlap, changed: set[int]
 ) -> _Difference | None:
     assert finding.concept is not None
     members, review = audit._run.review.members(finding.concept), other._run.review
@@ -156,7 +156,7 @@ def _of_concept(
 
 
 def _of_test(
-    finding: Finding, counterpart: Finding | None, audit: Audit, other: Audit
+    finding: Finding, counterpart: Finding | None, audit: StoredAudit, other: StoredAudit
 ) -> _Difference | None:
     pairs = list(_same_tests(finding, audit, other))
     if not pairs and finding.test and counterpart and counterpart.test:
@@ -181,7 +181,9 @@ def _of_test(
     return _Difference(finding, counterpart, _RULED_OUT if is_alike else INCONCLUSIVE, largest)
 
 
-def _same_tests(finding: Finding, audit: Audit, other: Audit) -> Iterator[tuple[Effect, Effect]]:
+def _same_tests(
+    finding: Finding, audit: StoredAudit, other: StoredAudit
+) -> Iterator[tuple[Effect, Effect]]:
     """Yield both audits' results for each edit of a finding's check, on its class."""
     edits = next((c.edit_keys for c in CHECKS if c.kind == finding.kind), None) or [finding.kind]
     for edit in edits if finding.classes else ():
@@ -190,7 +192,7 @@ def _same_tests(finding: Finding, audit: Audit, other: Audit) -> Iterator[tuple[
             yield ours, theirs
 
 
-def _test_of(audit: Audit, edit: str, name: str) -> Effect | None:
+def _test_of(audit: StoredAudit, edit: str, name: str) -> Effect | None:
     names = audit._run.plan.class_names
     return audit._effects.get((edit, names.index(name))) if name in names else None
 
@@ -217,7 +219,7 @@ def _rise(ours: Estimate, theirs: Estimate) -> Interval:
 
 
 def _without_test(
-    finding: Finding, counterpart: Finding | None, _audit: Audit, other: Audit
+    finding: Finding, counterpart: Finding | None, _audit: StoredAudit, other: StoredAudit
 ) -> _Difference | None:
     table, is_higher = other.shortcuts, _level(finding) > _level(counterpart)
     if finding.kind == "outside-masks" and table is not None and finding.classes[0] in table.index:

@@ -9,8 +9,8 @@ import pandas as pd
 from scipy import sparse
 
 from eclad_rapids.errors import InputError
-from eclad_rapids.images.windows import WHY_UNKNOWN, Size, Window, labels_in_window
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.windows import WHY_UNKNOWN, Size, Window, labels_in_window
 
 _IMAGES, _MIN_PER_CLASS = 2000, 20  # that the overlap is measured on
 _MAX_SIDE = 128

@@ -8,9 +8,10 @@ from eclad_rapids.checks.finding import INCONCLUSIVE
 from eclad_rapids.comparison.findings import BETTER, SEED_NOISE, WORSE
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.experiments.intervals import Interval, difference_interval
-from eclad_rapids.models.tasks import FAR_OFF, Task
-from eclad_rapids.runs.answers import Measurements, SeveralAnswers
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.tasks.multilabel import SeveralAnswers
+from eclad_rapids.tasks.regression import FAR_OFF, RegressorAnswers
+from eclad_rapids.tasks.task import Task
 
 MEAN_ERROR, SHARE_WRONG = "mean absolute error", "share of wrong answers"
 AREA_WRONG = "share of wrong area"
@@ -32,7 +33,7 @@ def shared_predictions(
         columns |= {
             f"class_{suffix}": run.answers.label_texts(rows),
             f"predicted_{suffix}": run.answers.answer_texts(rows),
-            f"confidence_{suffix}": run.confidence()[rows].astype(float),
+            f"confidence_{suffix}": run.answers.confidence()[rows].astype(float),
             f"correct_{suffix}": ~run.is_wrong()[rows],
             f"image_{suffix}": rows,
         }
@@ -48,7 +49,7 @@ def shared_predictions(
 def changed_images(first: StoredRun, second: StoredRun, predictions: pd.DataFrame) -> pd.DataFrame:
     """Return the table that `Comparison.images` describes."""
     differs = predictions["predicted_a"] != predictions["predicted_b"]
-    if isinstance(first.answers, Measurements) and isinstance(second.answers, Measurements):
+    if isinstance(first.answers, RegressorAnswers) and isinstance(second.answers, RegressorAnswers):
         old = first.answers.values[predictions["image_a"]]
         new = second.answers.values[predictions["image_b"]]
         differs = (abs(new - old) > FAR_OFF * np.array(first.plan.task.spreads)).any(axis=1)

@@ -7,13 +7,13 @@ same class, and never to something that the first run did not show.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from eclad_rapids.audits.results import read_audit
+from eclad_rapids.audits.results import audit_of
 from eclad_rapids.checks.finding import Finding
 from eclad_rapids.comparison.overlap import Overlap, shared_images
 from eclad_rapids.runs.review import EXPECTED, Entry, Review
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.judgements import entry_for
-from eclad_rapids.verdicts.review_command import change_review
+from eclad_rapids.verdicts.review_steps import change_review
 from eclad_rapids.verdicts.subjects import finding_ids
 
 
@@ -58,7 +58,7 @@ def _finding_entries(first: StoredRun, second: StoredRun) -> Iterator[tuple[str,
     for subject, entry in first.review.findings.items():
         if entry.judgement != EXPECTED and subject in known:
             yield subject, entry
-    earlier, later = (read_audit(run.path) for run in (first, second))
+    earlier, later = (audit_of(run) for run in (first, second))
     if earlier is None or later is None:
         return
     accepted = [each for each in earlier._verdict.findings if each.is_set_aside]

@@ -10,8 +10,8 @@ from torch import nn
 from eclad_rapids.backend.device import open_device
 from eclad_rapids.execution.batching import Batching
 from eclad_rapids.execution.kept_images import KeptImages
-from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.models.loading import SharedModel
+from eclad_rapids.sources.source import Source
 from eclad_rapids.store.group import Store
 
 
@@ -31,7 +31,7 @@ class Worker:
         return Store(self.job.path, writable=self.job.writes)
 
     @property
-    def images(self) -> ImageSource:
+    def images(self) -> Source:
         assert self.job.images is not None
         return self.job.images
 
@@ -51,7 +51,7 @@ class Job:
     path: Path  # of the store or folder that the command works on
     worker: type[Worker] = Worker
     model: SharedModel | None = None
-    images: ImageSource | None = None
+    images: Source | None = None
     extra: Any = None  # whatever else the command's tasks share
     kept: KeptImages | None = None  # for images that this job or the next will need again
     batch_size: int = 1

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from eclad_rapids.backend.constants import constant
-from eclad_rapids.experiments.frame import frame_mask
+from eclad_rapids.experiments.edit import frame_mask
 
 _QUANTILES = (0.02, 0.98, 33)  # from, to, how many
 _MAX_GAIN = 8

@@ -16,8 +16,8 @@ from eclad_rapids.execution.kept_images import drawing_order
 from eclad_rapids.experiments.edit import PATTERN
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.trials import pair_table
-from eclad_rapids.runs.answers import UNCLEAR
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.tasks.answers import UNCLEAR
 
 _MAX_PARTNERS = 512  # that the regions of all images are exchanged with
 _PATTERN_IMAGES, _FOR_ALL_PATTERNS = (24, 48), 960

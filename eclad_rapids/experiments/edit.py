@@ -2,12 +2,15 @@
 
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
+
 if TYPE_CHECKING:
     from torch import Tensor
 
 CONCEPT, MASKS = REGION_EDITS = ("concept", "masks")
 """The edits that exchange a region of each image: a concept, or what the user's masks mark."""
 FRAME, PATTERN = "frame", "pattern"
+FRAME_WIDTH = 0.14  # as a share of each side, which makes the frame about half of the image
 
 
 class Edit(Protocol):
@@ -25,3 +28,11 @@ class Edit(Protocol):
 
 def own_sham(edit: Edit) -> Edit | None:
     return getattr(edit, "sham", None)
+
+
+def frame_mask(height: int, width: int) -> np.ndarray:
+    """Return the (y, x) mask of the *frame*: the band along the edges, where tags tend to lie."""
+    mask = np.ones((height, width), bool)
+    top, left = (max(1, round(FRAME_WIDTH * side)) for side in (height, width))
+    mask[top:-top, left:-left] = False
+    return mask

@@ -9,12 +9,13 @@ from scipy import ndimage
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError
-from eclad_rapids.images.masks import MaskFiles, mask_folder
-from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.options.checks import AuditOptions, CheckOptions
 from eclad_rapids.options.declaration import warn_if_given
-from eclad_rapids.runs.ground_truth import MaskLegend, find_masks, read_legend
+from eclad_rapids.runs.ground_truth import find_masks
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.mask_legend import MaskLegend, read_legend
+from eclad_rapids.sources.masks import MaskFiles, mask_folder
+from eclad_rapids.sources.selection import at_most_per_class
 
 _GROWTH = 0.02  # of the side, because a mask seldom holds all of a defect's rim and shadow
 
@@ -44,14 +45,14 @@ class ExpectedRegion:
 
     @property
     def n_masks(self) -> int:
-        return sum(file is not None for file in self.masks.files)
+        return int(self.masks.is_given().sum())
 
     def fingerprint(self) -> str:
         """Return a hash that changes if the audited masks or their meaning do."""
         legend = (self.legend.white, sorted(self.legend.important))
         sha = hashlib.sha256(repr((self.n_masks, self.sample.tolist(), legend)).encode())
         for position in self.sample:
-            sha.update((self.masks.folder / str(self.masks.files[position])).read_bytes())
+            sha.update(self.masks.content(position))
         return sha.hexdigest()
 
 
@@ -93,7 +94,7 @@ def _read_masks(run: StoredRun, options: AuditOptions, per_class: int) -> Expect
     plan = run.plan
     everything = np.arange(plan.n_images)
     files = find_masks(run, options.masks, options.unmasked, everything, some_suffice=True)
-    with_mask = everything[[file is not None for file in files.files]]
+    with_mask = everything[files.is_given()]
     if not len(with_mask):
         raise InputError(f"No image has a mask in {files.folder}. Check --masks and --unmasked.")
     log.info("%d of the %d images have a mask in %s", len(with_mask), plan.n_images, files.folder)

@@ -10,11 +10,11 @@ import torch
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.experiments.edit import REGION_EDITS
+from eclad_rapids.experiments.edits import edited_variants
 from eclad_rapids.experiments.trials import NO_IMAGE, ROLES, VARIANTS
-from eclad_rapids.experiments.variants import edited_variants
-from eclad_rapids.models.heads import Head
 from eclad_rapids.models.network import Network
-from eclad_rapids.models.spatial_heads import SpatialHead
+from eclad_rapids.tasks.head import Head
+from eclad_rapids.tasks.spatial import SpatialHead
 
 if TYPE_CHECKING:
     from eclad_rapids.experiments.worker import ExperimentWorker

@@ -20,9 +20,9 @@ from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.experiments.edit import MASKS
 from eclad_rapids.experiments.trials import NO_IMAGE
-from eclad_rapids.images.windows import resize_labels
-from eclad_rapids.runs.answers import UNCLEAR
 from eclad_rapids.runs.regions import union_of
+from eclad_rapids.sources.windows import resize_labels
+from eclad_rapids.tasks.answers import UNCLEAR
 
 if TYPE_CHECKING:
     from eclad_rapids.experiments.worker import ExperimentWorker

@@ -8,7 +8,7 @@ from scipy import ndimage
 from eclad_rapids.backend.constants import blurred
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.experiments.frame import frame_mask
+from eclad_rapids.experiments.edit import frame_mask
 from eclad_rapids.experiments.partners import small_masks
 from eclad_rapids.experiments.worker import ExperimentWorker
 

@@ -21,11 +21,11 @@ from eclad_rapids.experiments.edit import CONCEPT, PATTERN, REGION_EDITS, Edit
 from eclad_rapids.experiments.expected_region import ExpectedRegion
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.partners import Partners, describe_partners
-from eclad_rapids.images.windows import resize_labels
 from eclad_rapids.methods.base.worker import RunWorker
 from eclad_rapids.methods.eclad.engine import Engine
 from eclad_rapids.runs.regions import masks_of, union_of
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.windows import resize_labels
 
 
 class Setup(NamedTuple):

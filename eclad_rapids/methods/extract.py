@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,25 +19,21 @@ from eclad_rapids.execution.kept_images import KeptImages
 from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.execution.pools import BlockRunner, InProcess, Pool
 from eclad_rapids.execution.timing import Stopwatch
-from eclad_rapids.images.datasets import ListedLabelError, StoredLabelsDifferError
-from eclad_rapids.images.device_decoding import require_device_decoding
-from eclad_rapids.images.sources import ImageFiles, ImageSource
-from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.methods.base.examples import write_examples
 from eclad_rapids.methods.base.method import Extraction, method_named
 from eclad_rapids.methods.base.worker import find_twins
 from eclad_rapids.methods.survey import surveyed
+from eclad_rapids.models.behaviour import coverage_warnings
 from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.loading import input_dtype
-from eclad_rapids.models.tasks import found_size
 from eclad_rapids.options.extraction import RunOptions
 from eclad_rapids.options.shared import layer_names
 from eclad_rapids.pipeline import budget
+from eclad_rapids.pipeline.budget import report_missing_tf32, with_precision_of
 from eclad_rapids.pipeline.changes import run_changes
 from eclad_rapids.pipeline.inputs import Inputs, open_inputs, select_images
 from eclad_rapids.pipeline.output import Output, complete_store, log_warnings, store_path
 from eclad_rapids.pipeline.plan import Plan
-from eclad_rapids.pipeline.precision import report_missing_tf32, with_precision_of
 from eclad_rapids.pipeline.provenance import data_fingerprint
 from eclad_rapids.pipeline.resume import (
     has_intact_chunks,
@@ -44,29 +41,31 @@ from eclad_rapids.pipeline.resume import (
     listing_of,
     prepare_to_resume,
 )
-from eclad_rapids.pipeline.run_warnings import run_warnings
 from eclad_rapids.pipeline.settings import Settings, require_task, settings_for
 from eclad_rapids.pipeline.traits import traits_of
-from eclad_rapids.runs.performance import coverage_of_answers
-from eclad_rapids.runs.run import Run
 from eclad_rapids.runs.schema import CLASS_MEANS, plan_attributes, read_plan
-from eclad_rapids.runs.shortfalls import shortfalls
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.datasets import ListedLabelError, StoredLabelsDifferError
+from eclad_rapids.sources.device_decoding import require_device_decoding
+from eclad_rapids.sources.selection import skipped_warnings
+from eclad_rapids.sources.source import Source
 from eclad_rapids.store.columns import write_columns
 from eclad_rapids.store.group import CONCEPT_TESTS, CONCEPTS, Store
+
+_TWELVE_BIT_WHITE = 16  # the level, out of 255, of 12-bit white that is read as 16-bit data
 
 
 @contextmanager
 def extraction(
     options: RunOptions, *, for_audit: bool = False
-) -> Iterator[tuple[Run, Inputs, Pool]]:
-    """Extract, and yield the run with its inputs and workers while those are still open.
+) -> Iterator[tuple[Path, Inputs, Pool]]:
+    """Extract, and yield the run's path with its inputs and workers while those are still open.
 
     `for_audit` leaves the inputs fit for one: a worker rearranges only a copy of the module, and
     the images that experiments draw first stay on the device.
     """
     settings = settings_for(options)
-    output = Output.at(store_path(options.out, options.data), overwrite=options.overwrite)
+    output = Output(store_path(options.out, options.data), options.overwrite)
     stack = ExitStack()
     # Workers start only once they are needed, so that a mistake in the plan shows first.
     pool = cache(lambda: stack.enter_context(open_pool(options)))
@@ -77,7 +76,6 @@ def extraction(
             options.weights,
             options.data,
             options,
-            output,
             asked=options,
             use_listed_labels=use_listed_labels,
         )
@@ -104,10 +102,10 @@ def extraction(
                 is_begun = not (
                     options.skip_unreadable or isinstance(error, StoredLabelsDifferError)
                 )
-                again = replace(output, overwrite=output.overwrite or is_begun)
+                again = output._replace(overwrite=output.overwrite or is_begun)
                 inputs = attempt(again, use_listed_labels=False)
             log_warnings(output.path)
-        yield Run(output.path), inputs, pool()
+        yield output.path.absolute(), inputs, pool()
 
 
 def complete_run(
@@ -181,7 +179,7 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
     )
 
 
-def _lay_out(run: Extraction, images: ImageSource) -> None:
+def _lay_out(run: Extraction, images: Source) -> None:
     """Write the list of images, and declare the arrays that every method's capture fills."""
     store, plan = run.store, run.plan
     store.put_text("image_name", images.names, "image")
@@ -191,14 +189,8 @@ def _lay_out(run: Extraction, images: ImageSource) -> None:
     run.declare("image_digest", "uint64")
     run.declare("image_size", "int64", {"axis": 2})
     run.declare("image_window", "float64", {"edge": 4})
-    if plan.task.is_exclusive:
-        run.declare("predicted_class", "int64")
-        run.declare("confidence", "float32")
-    if plan.task.has_accuracy or not plan.task.is_exclusive:
-        run.declare("class_odds", "float32", {"class": plan.n_classes})
-    if plan.task.is_spatial:
-        grid = dict(zip(("found_y", "found_x"), found_size(plan.preprocessing.size), strict=True))
-        run.declare("found_class", label_dtype(plan.n_classes + 1), grid)
+    for name, (axes, dtype) in plan.task.answers(store, plan).layouts().items():
+        run.declare(name, dtype, axes)
 
 
 def _run_stages(store: Store, plan: Plan, inputs: Inputs, pool: Pool, job: Job) -> dict[str, Any]:
@@ -217,19 +209,38 @@ def _run_stages(store: Store, plan: Plan, inputs: Inputs, pool: Pool, job: Job) 
     with watch.stage("examples"):
         write_examples(run := StoredRun(store), images)
     data = {
-        "root": str(images.root) if isinstance(images, ImageFiles) else None,
+        "root": images.location,
         "fingerprint": data_fingerprint(store),
         "targets": list(inputs.targets),
         "skipped": list(inputs.skipped),
     }
-    if plan.task.has_accuracy:
-        store.put("class_auc", run.answers.measure_aucs(), "class")
-    warnings = [each.text for each in shortfalls(plan, run.answers, inputs.trace.n_outputs)]
-    warnings += coverage_of_answers(plan, run.answers)
-    warnings += run_warnings(store, plan, inputs) + details.pop("warnings", [])
+    run.answers.finish()
+    warnings = [each.text for each in run.answers.shortfalls(inputs.trace.n_outputs)]
+    warnings += run.answers.unexplained()
+    warnings += _run_warnings(store, plan, inputs) + details.pop("warnings", [])
     return details | {
         "data": data,
         "warnings": warnings,
         "assumed": inputs.assumed,
         CONCEPT_TESTS: None,
     }
+
+
+def _run_warnings(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
+    """Collect the warnings about a run's inputs and concepts, once those are in the store."""
+    found = list(inputs.warnings)
+    found += coverage_warnings(inputs.trace, plan.layers)
+    importance = store.read("relative_importance")
+    if not len(importance):
+        found.append(
+            "No concept was found. The model may be untrained, or may go by something that is "
+            "spread over the whole image, which --method eclad can show."
+        )
+    elif not importance.any() and plan.task.has_answers:
+        found.append("No concept has any effect on the output. Check the model and --layers.")
+    if store.read("examples/pixels").max() <= _TWELVE_BIT_WHITE:
+        found.append(
+            "The images are nearly black. For 12-bit data in 16-bit files, add "
+            "--intensity-range 0,4095, unless the model was trained on them like this."
+        )
+    return found + skipped_warnings(inputs.skipped)

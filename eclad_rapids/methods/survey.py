@@ -11,24 +11,22 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from eclad_rapids._progress import log, track
 from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.job import Job, Worker
 from eclad_rapids.execution.pools import Pool
-from eclad_rapids.images.datasets import DatasetImages
-from eclad_rapids.images.selection import at_most_per_class
-from eclad_rapids.models.head_choice import head_for
 from eclad_rapids.models.network import Network
-from eclad_rapids.models.tasks import EMBEDDING, MULTILABEL, REGRESSION, Task, regression_classes
 from eclad_rapids.pipeline import budget
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.output import Output
 from eclad_rapids.pipeline.task_classes import candidate_outputs, output_names
 from eclad_rapids.runs.schema import read_plan
+from eclad_rapids.sources.selection import at_most_per_class
 from eclad_rapids.store.group import CONCEPTS, Store, read_attributes
+from eclad_rapids.tasks.regression import regression_classes
+from eclad_rapids.tasks.task import Task
 
 _FEWEST, _MOST, _PER_OUTPUT = 64, 512, 16  # images
 _PER_MEAN, _FEWEST_PER_MEAN, _FOR_ALL_MEANS = 32, 4, 2048
@@ -46,8 +44,8 @@ class SurveyWorker(Worker):
             self.network = Network(self.load_model(), (), job.extra, used, self.device.torch)
 
 
-def _run_part(worker: SurveyWorker, part: int, sample: list[int], wants_rows: bool) -> np.ndarray:
-    """Return the outputs for one task's images: as rows, or as a list of those that are given."""
+def _run_part(worker: SurveyWorker, part: int, sample: list[int]) -> np.ndarray:
+    """Return what the head's `survey` collects from one task's images."""
     chosen = sample[part * _IMAGES_PER_TASK :][:_IMAGES_PER_TASK]
     pixels, network = worker.images.read_many(chosen, worker.device).pixels, worker.network
 
@@ -60,7 +58,7 @@ def _run_part(worker: SurveyWorker, part: int, sample: list[int], wants_rows: bo
                     "The model gives NaN or infinite values. Check the weights, the images, and "
                     "--mean and --std."
                 )
-            found.append(logits if wants_rows else network.head.given_outputs(logits))
+            found.append(network.head.survey(logits))
         return torch.cat(found).cpu().numpy()
 
     return worker.batching.retrying(run_batches)
@@ -71,18 +69,17 @@ def surveyed(
 ) -> Inputs:
     """Complete the task and its classes, if they need that. A stored run keeps its own."""
     task = replace(inputs.task, is_surveyed=True)
-    if inputs.class_outputs and task.name != EMBEDDING:
+    if inputs.class_outputs and task.gives != "features":
         return inputs
     if (stored := _as_stored(inputs, task, output)) is not None:
         return stored
     sample = _sample(inputs, seed)
     found = _run_sample(inputs, sample, output, pool(), batch_size)
-    if task.name == EMBEDDING:
-        units = functional.normalize(torch.from_numpy(found)).numpy()
+    if task.gives == "features":
         classes = inputs.images.classes[sample]
-        means = np.stack([units[classes == k].mean(axis=0) for k in inputs.class_outputs])
+        means = np.stack([found[classes == k].mean(axis=0) for k in inputs.class_outputs])
         return replace(inputs, task=replace(task, class_means=means))
-    if task.name == REGRESSION:
+    if task.gives == "values":
         task = _with_range(task, found)
         names = regression_classes(task.targets)
         return _with_classes(inputs, task, names, tuple(range(len(names))))
@@ -107,7 +104,7 @@ def _as_stored(inputs: Inputs, task: Task, output: Output) -> Inputs | None:
     plan = read_plan(Store(output.path))
     if replace(plan.task, targets=(), means=(), spreads=()) != task:
         return None
-    if task.name != EMBEDDING:
+    if task.gives != "features":
         return _with_classes(inputs, plan.task, plan.class_names, plan.class_outputs)
     return None if plan.task.class_means is None else replace(inputs, task=plan.task)
 
@@ -116,7 +113,7 @@ def _sample(inputs: Inputs, seed: int) -> list[int]:
     task = inputs.task
     if task.has_one_label:
         count = np.clip(_FOR_ALL_MEANS // len(inputs.class_outputs), _FEWEST_PER_MEAN, _PER_MEAN)
-    elif task.is_spatial or task.name == EMBEDDING:
+    elif task.is_spatial or task.gives == "features":
         count = _FEWEST
     else:
         count = np.clip(_PER_OUTPUT * inputs.trace.n_outputs, _FEWEST, _MOST)
@@ -126,12 +123,9 @@ def _sample(inputs: Inputs, seed: int) -> list[int]:
 def _run_sample(
     inputs: Inputs, sample: list[int], output: Output, pool: Pool, batch_size: int | None
 ) -> np.ndarray:
-    task, images, traced = inputs.task, inputs.images, inputs.trace
-    wants_rows = task.name in (REGRESSION, EMBEDDING)
-    if isinstance(images, DatasetImages):  # The run checks those, and can then start again.
-        images = replace(images, listed_labels=None)
-    # The multi-label head passes rows on as they are.
-    reader = Task(name=MULTILABEL) if wants_rows else task
+    task, traced = inputs.task, inputs.trace
+    # The run checks a Dataset's listed labels, and can then start again.
+    images = replace(inputs.images, listed_labels=None)
     outputs, size = candidate_outputs(task, traced, inputs.card), images.preprocessing.size
     job = Job(
         command="survey",
@@ -139,13 +133,13 @@ def _run_sample(
         worker=SurveyWorker,
         model=replace(inputs, module=copy.deepcopy(inputs.module)).model_for(pool),
         images=images,
-        extra=head_for(reader, outputs, traced.logit_location, size),
+        extra=task.head(task, outputs, traced.logit_location, size),
         batch_size=batch_size or budget.default_batch_size(pool.device, math.prod(size)),
         precision="fp32",
     )
     parts = range(math.ceil(len(sample) / _IMAGES_PER_TASK))
     with pool.session(job) as session:
-        found = session.map(_run_part, parts, sample, wants_rows)
+        found = session.map(_run_part, parts, sample)
         return np.concatenate(list(track(found, "Trying the model", len(parts))))
 
 

@@ -11,14 +11,11 @@ from torch import nn
 
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, first_line, some_of
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.detectors import box_logits, is_faster_rcnn
 from eclad_rapids.models.layer_choice import encoder_layers
 from eclad_rapids.models.layers import Layer
-from eclad_rapids.models.logit_location import LogitLocation
 from eclad_rapids.models.logit_search import embedding_error
 from eclad_rapids.models.logits import run_for_logits
-from eclad_rapids.models.tasks import CLASSIFICATION, SPATIAL
 from eclad_rapids.models.tracing import (
     Trace,
     probe_input,
@@ -27,6 +24,8 @@ from eclad_rapids.models.tracing import (
     without_autocast,
 )
 from eclad_rapids.models.wiring import IMAGES, LOGITS
+from eclad_rapids.sources.preprocessing import Preprocessing
+from eclad_rapids.tasks.logit_location import LogitLocation
 
 _ROUNDING_TOLERANCE = 1e-3  # as a share of the largest logit; wide enough for TF32
 _REPEATS = 12  # A 50:50 random choice in each pass then goes unnoticed once in 4,000 checks.
@@ -48,10 +47,10 @@ def checked_trace(
     module: nn.Module,
     preprocessing: Preprocessing,
     n_classes: int | None = None,
-    task: str | None = CLASSIFICATION,
+    task: str | None = "classification",
 ) -> Trace:
     """Trace a model, and refuse one that is random or depends on its batch."""
-    if task == CLASSIFICATION and is_faster_rcnn(module):  # The scores see it as a classifier.
+    if task == "classification" and is_faster_rcnn(module):  # The scores see it as a classifier.
         return trace(module, preprocessing, partial(box_logits, module), location=LogitLocation())
     state_before = _random_state()
     traced = trace(module, preprocessing, n_classes=n_classes, task=task)
@@ -133,7 +132,7 @@ def aligned_layers(traced: Trace, names: Sequence[str] | None = None) -> tuple[L
 def layers_to_choose_from(traced: Trace, names: Sequence[str] | None = None) -> tuple[Layer, ...]:
     """Return the `aligned_layers`, or those that a segmenter's or detector's defaults come from."""
     layers = aligned_layers(traced, names)
-    if names is not None or traced.found.task not in SPATIAL:
+    if names is not None or not traced.logit_location.is_spatial:
         return layers
     # An encoding of the positions is a map too, but does not depend on the image.
     return encoder_layers([each for each in layers if each.name in traced.wiring.sources] or layers)
@@ -157,7 +156,7 @@ def coverage_warnings(traced: Trace, chosen: Sequence[Layer]) -> list[str]:
         "The chosen layers cover only part of the model, so the concepts miss whatever the rest "
         "of it uses."
     )
-    if IMAGES not in bypasses and traced.found.task in SPATIAL:  # as a U-Net's first skip does
+    if IMAGES not in bypasses and traced.logit_location.is_spatial:  # as a U-Net's first skip does
         return [f"{problem} To cover it all, take a layer of its first stage into --layers."]
     if IMAGES not in bypasses and traced.wiring.displaced.isdisjoint(bypasses):
         return [f"{problem} To cover it all, take {','.join(bypasses)} into --layers."]

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.layers import Centres, Layer
 from eclad_rapids.models.tracing import probe_input, without_autocast
+from eclad_rapids.sources.preprocessing import Preprocessing
 
 
 def receptive_centres(

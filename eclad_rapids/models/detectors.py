@@ -7,20 +7,7 @@ from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.heads import Head, Prediction
-
-
-class BoxClassifierHead(Head):
-    """Scores one fixed box in each image, and predicts the most probable detection."""
-
-    def logits(
-        self, model: nn.Module, inputs: torch.Tensor, boxes: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        return box_logits(model, inputs, boxes)
-
-    def predict(self, model: nn.Module, inputs: torch.Tensor, output: int | None) -> Prediction:
-        return Prediction(*best_detections(model, inputs, output))
+from eclad_rapids.sources.preprocessing import Preprocessing
 
 
 def is_faster_rcnn(module: nn.Module) -> bool:
@@ -68,25 +55,3 @@ def box_logits(
     heads = detector.roi_heads
     pooled = heads.box_roi_pool(features, list(boxes[:, None]), resized.image_sizes)
     return heads.box_predictor(heads.box_head(pooled))[0]
-
-
-def best_detections(
-    detector: Any, images: torch.Tensor, label: int | None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Return the label, probability and box of each image's most probable detection.
-
-    With a `label`, only detections of that label count. An image with none gets the label −1.
-    """
-    labels = torch.full((len(images),), -1, device=images.device)
-    scores = images.new_zeros(len(images))
-    boxes = images.new_zeros(len(images), 4)
-    for i, found in enumerate(detector(list(images))):
-        wanted = found["scores"]
-        if label is not None:
-            wanted = wanted * (found["labels"] == label)
-        if wanted.any():
-            best = wanted.argmax()
-            labels[i] = found["labels"][best]
-            scores[i] = found["scores"][best]
-            boxes[i] = found["boxes"][best]
-    return labels, scores, boxes

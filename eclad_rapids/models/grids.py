@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.layers import Layer
+from eclad_rapids.sources.preprocessing import Preprocessing
 
 _MAX_PREFIX_TOKENS = 16
 _MIN_ATTENDED_CELLS = 16  # A smaller map may just have been upsampled.

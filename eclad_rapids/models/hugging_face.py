@@ -8,11 +8,10 @@ from torch import nn
 
 from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.models.checkpoints import StateDict, prefixes_of, under
-from eclad_rapids.models.tasks import MULTILABEL, REGRESSION
 
 _NO_REMOTE_CODE = {"trust_remote_code": False}
 _OTHER_KINDS = ("ForObjectDetection", "ForSemanticSegmentation")
-_PROBLEMS = {"multi_label_classification": MULTILABEL, "regression": REGRESSION}
+_PROBLEMS = {"multi_label_classification": "multilabel", "regression": "regression"}
 
 
 def is_name(name: str) -> bool:

@@ -9,8 +9,7 @@ import torch
 from PIL import Image
 
 from eclad_rapids.errors import InputError, first_line
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.tensors import normalise
+from eclad_rapids.sources.preprocessing import Preprocessing, normalise
 
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 # The colours of a test picture's four quarters.

@@ -10,7 +10,6 @@ from torch import nn
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, first_line
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models import hugging_face, image_processors
 from eclad_rapids.models.architectures import absolute_name, build_model, library_of
 from eclad_rapids.models.state_keys import load_state, matched_state, misshapen_keys
@@ -21,6 +20,7 @@ from eclad_rapids.models.weights import (
     fingerprint,
     require_finite_weights,
 )
+from eclad_rapids.sources.preprocessing import Preprocessing
 
 _CHECKPOINTING_FLAGS = (
     "grad_checkpointing",
@@ -50,8 +50,6 @@ def load_model(model: str | None = None, weights: StrPath | None = None) -> nn.M
 
     Examples
     --------
-    >>> import eclad_rapids as eclad
-    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
     >>> result = eclad.train(
     ...     "resnet10t", data, out="letters.safetensors", from_scratch=True, size=48, epochs=1,
     ...     overwrite=True,

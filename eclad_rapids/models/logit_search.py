@@ -10,10 +10,10 @@ from torch import nn
 
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.models import graph
-from eclad_rapids.models.logit_location import CLASSES, ROWS, Key, LogitLocation
 from eclad_rapids.models.logits import as_rows, is_rows, part_of
 from eclad_rapids.models.spatial_outputs import locate_detections, locate_map, task_of_output
-from eclad_rapids.models.tasks import DETECTION, EMBEDDING, MULTILABEL, REGRESSION, SEGMENTATION
+from eclad_rapids.tasks.logit_location import DETECTIONS, MAP, ROWS, Key, LogitLocation
+from eclad_rapids.tasks.task import Task, task_named
 
 _Parts = dict[tuple[Key, ...], torch.Tensor]
 
@@ -48,18 +48,19 @@ def find_logits(
     """
     parts = {keys: value for keys, value in _parts(output) if is_rows(value, batch)}
     shown = task_of_output(output)
-    if shown == DETECTION or (shown and not parts):
-        if task not in (None, shown):
+    if shown == "detection" or (shown and not parts):
+        if task is not None and task_named(task).form != task_named(shown).form:
             raise InputError(
                 f"The model's output is that of {shown}, not of {task}. `eclad extract` and "
                 f"`eclad check` explain it with --task {shown}."
             )
-        task = shown
-    if task == DETECTION:
+        task = task or shown
+    kind = Task if task is None else task_named(task)
+    if kind.form == DETECTIONS:
         return FoundLogits(locate_detections(module, output), task=task)
-    if task == SEGMENTATION:
+    if kind.form == MAP:
         return FoundLogits(locate_map(output), task=task)
-    if task == EMBEDDING:
+    if kind.gives == "features":
         parts = {keys: part for keys, part in parts.items() if _is_named_as_features(keys)} or parts
     if not parts:
         as_rows(part_of(output, None), batch)  # Its error says what was returned instead.
@@ -74,18 +75,17 @@ def find_logits(
     rows, part = scores.reshape(batch, -1), None if is_default else keys
     others = tuple(_part_name(keys) for keys, _ in rivals)
     ending, call = _exact_ending(scores, calls, batch)
-    if ending is None and task not in (REGRESSION, EMBEDDING):
+    if ending is None and kind.gives == "logits":
         if sign := _sign_of_embedding(module, keys, rows):
             if task is not None:
                 raise embedding_error(rows.shape[1], sign)
-            task = EMBEDDING
-        else:
-            ending = _inexact_ending(rows, last_linear)
-    if task in (REGRESSION, EMBEDDING):  # Their outputs are explained as they are.
+            return FoundLogits(LogitLocation(part, form=ROWS), others, task="embedding")
+        ending = _inexact_ending(rows, last_linear)
+    if kind.gives != "logits":  # Their outputs are explained as they are.
         return FoundLogits(LogitLocation(part, form=ROWS), others, task=task)
     steps = graph.after_last_weights(scores)
     return FoundLogits(
-        LogitLocation(part, ending, call, ROWS if task == MULTILABEL else CLASSES),
+        LogitLocation(part, ending, call, kind.form),
         others,
         ending is None and any(_FEATURE_STEPS.search(step.name()) for step in steps),
         task,

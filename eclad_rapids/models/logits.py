@@ -5,12 +5,14 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from eclad_rapids.errors import InputError
 from eclad_rapids.models.grids import main_tensor
-from eclad_rapids.models.logit_location import CLASSES, DETECTIONS, MAP, Key, LogitLocation
 from eclad_rapids.models.spatial_outputs import is_map, main_map, read_detections
+from eclad_rapids.tasks.head import Head
+from eclad_rapids.tasks.logit_location import CLASSES, DETECTIONS, MAP, Key, LogitLocation
 
 _SQUASHING_FUNCTIONS = {"softmax", "log_softmax", "sigmoid", "log_sigmoid", "expit"}
 
@@ -27,6 +29,17 @@ class SquashingRecorder(TorchFunctionMode):
         if name in _SQUASHING_FUNCTIONS and args and args[0].shape[2:].numel() == 1:
             self.calls.append(args[0])
         return func(*args, **(kwargs or {}))
+
+
+def logits_for(head: Head, model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    """Run the model, and return what a head's methods read."""
+    if (location := head.location).form == MAP:
+        output = undo_ending(location.ending, main_map(model(inputs)).to(inputs.dtype))
+    elif location.form == DETECTIONS:
+        output = read_detections(location, model(inputs), inputs.shape[2:])
+    else:
+        output = run_for_logits(location, model, inputs).to(inputs.dtype)
+    return head.as_logits(output)
 
 
 def run_for_logits(

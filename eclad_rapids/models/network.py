@@ -17,16 +17,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, first_line
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.tensors import normalise
 from eclad_rapids.models.folding import fold_batch_norms
 from eclad_rapids.models.grids import main_tensor, with_grid
-from eclad_rapids.models.heads import NO_CLASS, Head
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
+from eclad_rapids.models.logits import logits_for
 from eclad_rapids.models.placement import keep_cudnn_from_recurrent_layers, moved_to
 from eclad_rapids.models.tape import Tape
 from eclad_rapids.models.tracing import probe_input, trial_out_of_memory_error
+from eclad_rapids.sources.preprocessing import Preprocessing, normalise
+from eclad_rapids.tasks.head import NO_CLASS, Head
 
 # Given a tapped layer's position and output, gives the output that the network goes on with.
 _Tap = Callable[[int, torch.Tensor], torch.Tensor]
@@ -231,7 +231,7 @@ class Network:
         )
         with self._tapped(tap), torch.autocast(inputs.device.type, torch.bfloat16, self._is_bf16):
             inputs = inputs.contiguous(memory_format=self._memory_format)
-            return self.head.logits(self._module, inputs).to(self.dtype)
+            return logits_for(self.head, self._module, inputs).to(self.dtype)
 
     @contextmanager
     def _tapped(self, tap: _Tap) -> Iterator[None]:

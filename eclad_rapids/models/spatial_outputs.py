@@ -11,10 +11,8 @@ from torchvision.ops import box_convert
 from eclad_rapids.errors import InputError
 from eclad_rapids.models import graph, hugging_face
 from eclad_rapids.models.grids import main_tensor
-from eclad_rapids.models.logit_location import DETECTIONS, MAP, LogitLocation
-from eclad_rapids.models.tasks import DETECTION, SEGMENTATION
-
-NOTHING = -5.0  # the log-odds of a class where there is no detection of it; under 1%
+from eclad_rapids.tasks.detection import NOTHING
+from eclad_rapids.tasks.logit_location import DETECTIONS, MAP, LogitLocation
 
 _FIELDS = {"boxes", "labels", "scores"}
 
@@ -22,9 +20,9 @@ _FIELDS = {"boxes", "labels", "scores"}
 def task_of_output(output: Any) -> str | None:
     """Name the task of a library's detector or segmenter, by the form of its output."""
     if _is_query_output(output) or _is_detection_list(output):
-        return DETECTION
+        return "detection"
     is_named = isinstance(output, Mapping) and ("out" in output or "logits" in output)
-    return SEGMENTATION if is_named and is_map(main_map(output)) else None
+    return "segmentation" if is_named and is_map(main_map(output)) else None
 
 
 def _is_query_output(output: Any) -> bool:

@@ -7,10 +7,10 @@ from torch import nn
 from torchvision import models
 
 from eclad_rapids.errors import InputError, did_you_mean, first_line
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.checkpoints import StateDict
 from eclad_rapids.models.state_keys import without_wrapper_prefixes
 from eclad_rapids.models.weights import ModelCard
+from eclad_rapids.sources.preprocessing import Preprocessing
 
 PREFIX = "torchvision/"
 # Where each family keeps its last layer.

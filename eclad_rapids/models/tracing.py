@@ -14,16 +14,15 @@ from torch import nn
 
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, RunError, first_line
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.graph import UnbrokenGraph
 from eclad_rapids.models.grids import GridFinder, main_tensor
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
-from eclad_rapids.models.logit_location import LogitLocation
 from eclad_rapids.models.logit_search import FoundLogits, find_logits
 from eclad_rapids.models.logits import SquashingRecorder, read_logits
-from eclad_rapids.models.tasks import CLASSIFICATION
 from eclad_rapids.models.wiring import Tapped, Wiring, read_wiring
+from eclad_rapids.sources.preprocessing import Preprocessing
+from eclad_rapids.tasks.logit_location import LogitLocation
 
 _PROBE_BATCH = 2
 _RECORDED_SCORES = 16
@@ -138,7 +137,7 @@ def trace(
     *,
     n_classes: int | None = None,
     location: LogitLocation | None = None,
-    task: str | None = CLASSIFICATION,
+    task: str | None = "classification",
 ) -> Trace:
     """Find a module's layers, logits and wiring in a trial run, through `forward` if given.
 

@@ -15,9 +15,9 @@ from torch import nn
 
 from eclad_rapids._files import replacing
 from eclad_rapids.errors import InputError, first_line, some_of
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.checkpoints import StateDict, load_checkpoint, state_dict_in
 from eclad_rapids.models.training_record import TrainingRecord, read_record
+from eclad_rapids.sources.preprocessing import Preprocessing
 
 CARD_ATTRIBUTE = "_eclad_card"
 _CARD_KEY, _REPAIRS_KEY = "eclad_rapids", "eclad_repairs"

@@ -7,6 +7,7 @@ MethodName = Literal["eclad", "evidence", "ace", "conceptshap"]
 
 DatasetName = Literal["AB", "ABplus", "BigSmall", "CO", "colorGB", "isA"]
 DeviceName = Literal["auto", "cpu", "cuda"]
+# The registry of tasks. Each name is a file in `eclad_rapids/tasks/`.
 TaskName = Literal[
     "classification", "multilabel", "regression", "segmentation", "detection", "embedding"
 ]

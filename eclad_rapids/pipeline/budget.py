@@ -1,4 +1,4 @@
-"""Sizes of batches, blocks and the cache, and whether a run fits the disk and the memory."""
+"""Fitting a run to the hardware: its precision and sizes, and whether there is room for it."""
 
 import math
 import os
@@ -10,13 +10,14 @@ from typing import NamedTuple
 import psutil
 from rich.filesize import decimal
 
+from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids._progress import log
 from eclad_rapids.backend.device import Device, host_threads
 from eclad_rapids.clustering.sample import sample_size
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.pools import Pool, blocks_in_flight
-from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.sources.source import Source
 from eclad_rapids.store.group import Store
 
 _GPU_CACHE_SHARE = 0.5
@@ -150,7 +151,7 @@ def file_count(plan: Plan) -> int:
     return plan.n_blocks * per_block + plan.n_classes * plan.traits.files_per_class + fixed
 
 
-def host_memory_bytes(plan: Plan, pool: Pool, images: ImageSource, cache_size: float | None) -> int:
+def host_memory_bytes(plan: Plan, pool: Pool, images: Source, cache_size: float | None) -> int:
     """Estimate one worker's host memory, on top of what PyTorch and the network itself need."""
     in_flight = blocks_in_flight(pool.device) * plan.block_size * _block_bytes(plan, pool.device)
     decoding = images.decoding_bytes(host_threads(pool.device))
@@ -187,7 +188,7 @@ def require_disk(store: Store, needed: int, remedy: str) -> None:
 
 
 def check_fit(
-    plan: Plan, pool: Pool, store: Store, images: ImageSource, cache_size: float | None
+    plan: Plan, pool: Pool, store: Store, images: Source, cache_size: float | None
 ) -> None:
     """Say what the run needs, and refuse it if that is more than there is."""
     disk, files = disk_bytes(plan), file_count(plan)
@@ -217,3 +218,26 @@ def check_fit(
             f"{decimal(available)} is available. Lower --cache-size, --batch-size or --workers, "
             "add --descriptors recompute, or shrink the largest images."
         )
+
+
+def with_precision_of(pool: Pool, plan: Plan) -> Plan:
+    """Return the plan with the precision that a new run on this pool would have."""
+    if plan.settings.precision not in ("auto", "tf32"):
+        return plan
+    has_tf32 = pool.supports_tf32 and plan.dtype == "float32"
+    return replace(plan, settings=replace(plan.settings, precision="tf32" if has_tf32 else "fp32"))
+
+
+def can_resume_with(requested: str, recorded: str) -> bool:
+    """Say whether a command that asks for one precision may take over a store that has another."""
+    return requested == recorded or (requested == "auto" and recorded != "bf16")
+
+
+def report_missing_tf32(requested: str, plan: Plan, pool: Pool) -> None:
+    """Report a fallback if the user, or the run's earlier blocks, lead one to expect TF32."""
+    if requested == "tf32" and plan.settings.precision == "fp32":
+        message = "TF32 needs a float32 model and a recent NVIDIA GPU, so the run is in fp32."
+        report_fallback("precision", message)
+    elif plan.settings.precision == "tf32" and not pool.supports_tf32:
+        message = "The run began in tf32, and went on in fp32 on hardware that has no TF32."
+        report_fallback("precision", message)

@@ -9,20 +9,20 @@ import numpy as np
 from eclad_rapids._progress import track
 from eclad_rapids.errors import some_of
 from eclad_rapids.execution.journal import Journal
-from eclad_rapids.images.datasets import DatasetImages, StoredLabelsDifferError
-from eclad_rapids.images.sources import NO_STAMP, ImageSource
-from eclad_rapids.images.transforms import is_same_transform
+from eclad_rapids.pipeline.budget import can_resume_with
 from eclad_rapids.pipeline.plan import Plan
-from eclad_rapids.pipeline.precision import can_resume_with
 from eclad_rapids.pipeline.provenance import ModelRecord, differences
 from eclad_rapids.pipeline.resume import CAPTURE_STAGE, blocks_in_common, label_arrays, listing_of
 from eclad_rapids.pipeline.settings import Settings, settings_in_use
+from eclad_rapids.sources.datasets import StoredLabelsDifferError
+from eclad_rapids.sources.source import NO_STAMP, Source
+from eclad_rapids.sources.transforms import is_same_transform
 from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import Store
 
 
 def run_changes(
-    store: Store, old: Plan, plan: Plan, model: ModelRecord, images: ImageSource, asked: Settings
+    store: Store, old: Plan, plan: Plan, model: ModelRecord, images: Source, asked: Settings
 ) -> list[str]:
     """Describe each difference from a stored run's inputs that would change the result.
 
@@ -65,7 +65,7 @@ def run_changes(
     return found or _changed_images(store, old, images)
 
 
-def _changed_images(store: Store, old: Plan, images: ImageSource) -> list[str]:
+def _changed_images(store: Store, old: Plan, images: Source) -> list[str]:
     """Describe how the images differ from the run's: in their list, columns or content."""
     n_blocks = old.n_blocks
     if store.complete:
@@ -81,12 +81,12 @@ def _changed_images(store: Store, old: Plan, images: ImageSource) -> list[str]:
     return found
 
 
-def _changed_list(store: Store, old: Plan, images: ImageSource) -> list[str]:
+def _changed_list(store: Store, old: Plan, images: Source) -> list[str]:
     """Describe how the images' names or labels differ from the run's."""
     old_names = store.read("image_name").tolist()
     labels = label_arrays(old, images)
     same_labels = all(np.array_equal(store.read(name), labels[name]) for name in labels)
-    is_listed = isinstance(images, DatasetImages) and images.listed_labels is not None
+    is_listed = images.listed_labels is not None
     if is_listed and not (same_labels and old_names == list(images.names)):
         raise StoredLabelsDifferError("The labels that the dataset lists are not the run's.")
     if old_names != list(images.names):
@@ -101,14 +101,14 @@ def _changed_list(store: Store, old: Plan, images: ImageSource) -> list[str]:
     return [] if same_labels else ["the images have other labels"]
 
 
-def _changed_columns(store: Store, images: ImageSource) -> list[str]:
+def _changed_columns(store: Store, images: Source) -> list[str]:
     before = read_columns(store).to_dict("list")
     after = images.manifest_columns().to_dict("list")
     edited = [title for title in before | after if before.get(title) != after.get(title)]
     return [f"the manifest's column {some_of(edited)} differs"] if edited else []
 
 
-def _edited_images(store: Store, old: Plan, images: ImageSource, n_blocks: int) -> list[str]:
+def _edited_images(store: Store, old: Plan, images: Source, n_blocks: int) -> list[str]:
     """Name the images in the first `n_blocks` blocks that changed after the run read them."""
     journal = Journal.of(store)
     records = {block: f"{CAPTURE_STAGE}/{block}" for block in range(n_blocks)}

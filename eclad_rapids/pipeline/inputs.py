@@ -1,44 +1,26 @@
 """Turning a user's model and data into checked inputs, before anything is written."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 from torch import nn
 
-from eclad_rapids._files import StrPath, is_path
+from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.kept_images import KeptImages
 from eclad_rapids.execution.pools import InProcess, Pool
-from eclad_rapids.images.datasets import open_dataset
-from eclad_rapids.images.folders import UnlabelledError
-from eclad_rapids.images.manifests import find_files, is_manifest
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.selection import (
-    first_readable_picture,
-    limited_per_class,
-    transparent_example,
-    with_digests,
-)
-from eclad_rapids.images.sources import ImageFiles, ImageSource
-from eclad_rapids.images.transforms import UserTransform
 from eclad_rapids.models import hugging_face, image_processors
 from eclad_rapids.models.behaviour import checked_trace, output_warnings
 from eclad_rapids.models.classes import IMAGENET_CLASSES
 from eclad_rapids.models.detectors import detector_preprocessing, is_torchvision_detector
 from eclad_rapids.models.loading import ModelSource, SharedModel, architecture_of, preprocessing_of
-from eclad_rapids.models.tasks import (
-    SPATIAL,
-    Task,
-)
 from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard
 from eclad_rapids.options.shared import DataOptions, TaskOptions
-from eclad_rapids.pipeline.label_tables import with_means_of
-from eclad_rapids.pipeline.output import Output
 from eclad_rapids.pipeline.provenance import ModelRecord
 from eclad_rapids.pipeline.task_choice import (
     count_classes,
@@ -48,7 +30,16 @@ from eclad_rapids.pipeline.task_choice import (
     without_folder_labels,
 )
 from eclad_rapids.pipeline.task_classes import classes_of
-from eclad_rapids.pipeline.unused_preprocessing import warn_of_unused_preprocessing
+from eclad_rapids.sources.factory import open_source
+from eclad_rapids.sources.folders import UnlabelledError
+from eclad_rapids.sources.label_tables import with_means_of
+from eclad_rapids.sources.preprocessing import Preprocessing
+from eclad_rapids.sources.selection import limited_per_class, with_digests
+from eclad_rapids.sources.source import Source
+from eclad_rapids.sources.transforms import UserTransform
+from eclad_rapids.sources.unused_preprocessing import warn_of_unused_preprocessing
+from eclad_rapids.tasks.classification import CLASSIFIER
+from eclad_rapids.tasks.task import Task, task_named
 
 
 @dataclass(frozen=True)
@@ -59,12 +50,12 @@ class Inputs:
     module: nn.Module  # a frozen copy
     card: ModelCard
     trace: Trace
-    images: ImageSource
+    images: Source
     class_outputs: tuple[int, ...] = ()  # the model's output for each class, if labels are used
     warnings: Sequence[str] = ()  # about the model and what it is fed
     skipped: Sequence[str] = ()  # the names of unreadable images
     assumed: str | None = None  # the preprocessing that neither the model nor the user has named
-    task: Task = field(default_factory=Task)
+    task: Task = CLASSIFIER
     targets: tuple[str, ...] = ()  # the manifest's columns of labels, if the user has named them
     kept: KeptImages | None = None  # some of the images, which an extraction leaves for an audit
 
@@ -81,7 +72,6 @@ def open_inputs(
     weights: StrPath | None,
     data: Any,
     options: DataOptions,
-    output: Output,
     *,
     asked: TaskOptions | None = None,
     use_listed_labels: bool = False,
@@ -91,21 +81,13 @@ def open_inputs(
     With `asked`, the task is settled and its classes are matched to the model's outputs. Without,
     the model is taken for a classifier and no labels are needed.
     """
-    # List the files first, so that a mistyped path fails before a model is downloaded.
-    files, unlabelled = _list_files(Path(data), options, asked) if is_path(data) else (None, "")
-    if files is None and asked is not None and asked.targets:
-        raise InputError("`targets` names a manifest's columns, and has no meaning for a Dataset.")
-    source = ModelSource(model, weights, prefers_ema=not output.keeps_plain_weights)
+    # List the images first, so that a mistyped path fails before a model is downloaded.
+    listed, unlabelled = _list_images(data, options, asked, use_listed_labels)
+    source = ModelSource(model, weights)
     module, card = source.load()
 
-    def images_for(default: Preprocessing) -> ImageSource:
-        used, transform = _preprocessing(default, options, output)
-        if files is None:
-            return _dataset_images(data, used, transform, options, use_listed_labels)
-        if transform is not None:  # It might not resize, so measure its output on a real picture.
-            size = transform.output_size(first_readable_picture(files))
-            used = replace(used, size=size).checked()
-        return files.prepared_by(used, transform)
+    def images_for(default: Preprocessing) -> Source:
+        return listed.ready_for(*_preprocessing(default, options))
 
     default = preprocessing_of(module, sets_colours=options.sets_colours)
     if is_torchvision_detector(module):  # The first image sets the proportions.
@@ -117,10 +99,10 @@ def open_inputs(
         trace = checked_trace(module, images.preprocessing, count_classes(images))
         warnings = _model_warnings(module, card, trace, images, options)
         return Inputs(source, module, card, trace, images, (), warnings)
-    if files is None and not images.is_labelled:
+    if images.location is None and not images.is_labelled:
         unlabelled = "The Dataset's items have no labels that are numbers."
     name, trace = task_and_trace(module, card, images, options, asked, unlabelled)
-    images = without_folder_labels(images) if name in SPATIAL else images
+    images = without_folder_labels(images) if task_named(name).is_spatial else images
     task = described_task(name, images, options, asked, unlabelled)
     warnings = _model_warnings(module, card, trace, images, options)
     task, images, outputs = classes_of(task, images, card, trace, options, asked)
@@ -134,13 +116,12 @@ def open_inputs(
 
 
 def _assumed_preprocessing(
-    module: nn.Module, card: ModelCard, images: ImageSource, options: DataOptions
+    module: nn.Module, card: ModelCard, images: Source, options: DataOptions
 ) -> str | None:
     """Name the defaults that stood in for what the user's own model or weights do not say."""
     is_from_library = bool(card.preprocessing or architecture_of(module))
-    is_trained_here = card.preprocessing and card.class_names
     is_pretrained = is_from_library and card.weights is None
-    is_described = is_trained_here or is_pretrained or hugging_face.is_model(module)
+    is_described = card.is_trained_here or is_pretrained or hugging_face.is_model(module)
     if is_described or images.preprocessing.transform or is_torchvision_detector(module):
         return None
     size = " × ".join(map(str, images.preprocessing.size))
@@ -150,17 +131,25 @@ def _assumed_preprocessing(
     return " and ".join(parts) or None
 
 
-def _list_files(
-    path: Path, options: DataOptions, asked: TaskOptions | None
-) -> tuple[ImageFiles, str]:
+def _list_images(
+    data: Any, options: DataOptions, asked: TaskOptions | None, use_listed_labels: bool
+) -> tuple[Source, str]:
     """Find the images and any labels. Also say why some or all have no label, if that is so."""
-    targets, reason = () if asked is None else asked.target_columns, ""
-    if asked is not None and (asked.task not in SPATIAL or is_manifest(path)):
-        try:
-            return find_files(path, options.pattern, targets=targets), ""
-        except UnlabelledError as error:
-            reason = str(error)
-    return find_files(path, options.pattern, labelled=False, targets=targets), reason
+    opened = partial(
+        open_source,
+        data,
+        options.pattern,
+        targets=() if asked is None else asked.target_columns,
+        knows_normalisation=options.mean is not None and options.std is not None,
+        use_listed_labels=use_listed_labels,
+        reads_all=options.max_per_class is None,
+    )
+    if asked is None or (asked.task and task_named(asked.task).is_spatial):
+        return opened(labelled=False), ""
+    try:
+        return opened(), ""
+    except UnlabelledError as error:
+        return opened(labelled=False), str(error)
 
 
 def select_images(inputs: Inputs, options: DataOptions, *, pin: bool = False) -> Inputs:
@@ -193,7 +182,7 @@ def select_images(inputs: Inputs, options: DataOptions, *, pin: bool = False) ->
 
 
 def _preprocessing(
-    default: Preprocessing, options: DataOptions, output: Output
+    default: Preprocessing, options: DataOptions
 ) -> tuple[Preprocessing, UserTransform | None]:
     """Apply the options to the model's own preprocessing."""
     given = options.preprocessing_given
@@ -202,45 +191,17 @@ def _preprocessing(
             raise InputError(f"`transform` does all preprocessing. Leave {some_of(given, 6)} out.")
         transform = UserTransform(options.transform, default.channels)
         return transform.described(default), transform
-    if output.keeps_bilinear and not options.interpolation and default.interpolation != "bilinear":
-        log.warning(
-            "Keeping the bilinear resizing of %s, though the model names %s. "
-            "Add --overwrite to use that.",
-            output.path,
-            default.interpolation,
-        )
-        given["interpolation"] = "bilinear"
     return default.overridden(**given), None
 
 
-def _dataset_images(
-    dataset: Any,
-    preprocessing: Preprocessing,
-    transform: UserTransform | None,
-    options: DataOptions,
-    use_listed_labels: bool,
-) -> ImageSource:
-    if options.pattern is not None:
-        raise InputError("`pattern` chooses among files, and has no meaning for a Dataset.")
-    return open_dataset(
-        dataset,
-        preprocessing,
-        transform,
-        knows_normalisation=options.mean is not None and options.std is not None,
-        use_listed_labels=use_listed_labels,
-        reads_all=options.max_per_class is None,
-    )
-
-
 def _model_warnings(
-    module: nn.Module, card: ModelCard, traced: Trace, images: ImageSource, options: DataOptions
+    module: nn.Module, card: ModelCard, traced: Trace, images: Source, options: DataOptions
 ) -> list[str]:
     """Say what had to be assumed about the model's output and its input."""
     default_widths = (len(images.class_names), count_classes(images), IMAGENET_CLASSES)
     is_explained = bool(options.class_map or card.class_names) or traced.n_outputs in default_widths
     found = [*card.warnings, *output_warnings(traced, is_width_explained=is_explained)]
-    is_trained_here = card.preprocessing is not None and card.class_names is not None
-    if images.preprocessing.transform is not None or is_trained_here:
+    if images.preprocessing.transform is not None or card.is_trained_here:
         return found
     lacks_processor = hugging_face.is_model(module) and image_processors.is_missing(module)
     if lacks_processor and not options.sets_colours:
@@ -248,7 +209,7 @@ def _model_warnings(
             "The model was saved without its image processor, so ImageNet's mean and std are a "
             "guess. Save the processor in the same folder, or give --mean and --std."
         )
-    if (name := transparent_example(images)) is not None:
+    if (name := images.transparent_example()) is not None:
         found.append(
             f"Images such as {name} have transparent parts, which the model is shown as white. If "
             "its training dropped the transparency, as ImageFolder does, pass its transform=..."

@@ -1,9 +1,8 @@
 """The store that a command writes: where it goes, and how it is started, resumed and finished."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from eclad_rapids._fallbacks import Fallback, as_attribute, report_fallback
 from eclad_rapids._files import StrPath, is_path, refuse_url
@@ -12,12 +11,13 @@ from eclad_rapids.execution.journal import Journal
 from eclad_rapids.execution.pools import Pool
 from eclad_rapids.pipeline.provenance import package_versions
 from eclad_rapids.store.claim import claim, seal
-from eclad_rapids.store.group import Store, is_from_first_release, read_attributes
+from eclad_rapids.store.group import Store
 
 
 def store_path(out: StrPath | None, data: object, suffix: str = "") -> Path:
     """Return `--out`, or by default a path in `stores/` that is named after the data."""
     if out is not None:
+        refuse_url(Path(out))
         return Path(out)
     if not is_path(data):
         return Path("stores", f"{type(data).__name__}{suffix}.zarr")
@@ -29,29 +29,11 @@ def store_path(out: StrPath | None, data: object, suffix: str = "") -> Path:
     return Path("stores", f"{name}{suffix}.zarr")
 
 
-@dataclass(frozen=True)
-class Output:
-    """Says where a command writes, and which older defaults an existing store there must keep."""
+class Output(NamedTuple):
+    """Says where a command writes."""
 
     path: Path
     overwrite: bool = False
-    keeps_plain_weights: bool = False
-    keeps_bilinear: bool = False
-
-    @classmethod
-    def at(cls, path: Path, *, overwrite: bool) -> "Output":
-        """Describe the output at a path, taking account of any store that is there already.
-
-        The command that began a store must be able to resume it. The first release took a
-        checkpoint's plain weights, not their moving average, and resized bilinearly whatever
-        filter the model named.
-        """
-        refuse_url(path)
-        if overwrite or (attributes := read_attributes(path)) is None:
-            return cls(path, overwrite)
-        recorded = attributes.get("preprocessing") or attributes.get("settings", {})
-        is_bilinear = recorded.get("interpolation") == "bilinear"
-        return cls(path, overwrite, is_from_first_release(attributes), is_bilinear)
 
 
 def complete_store(

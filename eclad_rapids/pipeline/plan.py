@@ -7,12 +7,14 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.images.preprocessing import Preprocessing
 from eclad_rapids.models.layers import Centres, Layer
-from eclad_rapids.models.logit_location import LogitLocation
-from eclad_rapids.models.tasks import Task
 from eclad_rapids.pipeline.settings import Settings
 from eclad_rapids.pipeline.traits import Traits, traits_of
+from eclad_rapids.sources.preprocessing import Preprocessing
+from eclad_rapids.tasks.classification import CLASSIFIER
+from eclad_rapids.tasks.head import Head
+from eclad_rapids.tasks.logit_location import LogitLocation
+from eclad_rapids.tasks.task import Task
 
 _MAX_SLOTS = 6
 
@@ -32,11 +34,16 @@ class Plan:
     block_size: int
     centres: tuple[Centres, ...] | None = None  # each layer's, if it is upsampled from them
     logit_location: LogitLocation = field(default_factory=LogitLocation)
-    task: Task = field(default_factory=Task)
+    task: Task = CLASSIFIER
 
     @property
     def traits(self) -> Traits:
         return traits_of(self.settings.method)
+
+    @property
+    def head(self) -> Head:
+        size, score = self.preprocessing.size, self.settings.target
+        return self.task.head(self.task, self.class_outputs, self.logit_location, size, score)
 
     @property
     def n_blocks(self) -> int:

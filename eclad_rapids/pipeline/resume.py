@@ -8,8 +8,8 @@ import numpy as np
 
 from eclad_rapids._progress import log
 from eclad_rapids.execution.journal import Journal
-from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.pipeline.plan import Plan
+from eclad_rapids.sources.source import Source
 from eclad_rapids.store.dense import layer_array_name
 from eclad_rapids.store.group import Store
 
@@ -23,21 +23,21 @@ _CAPTURED_ARRAYS = (
 )
 
 
-def listing_of(images: ImageSource) -> str:
+def listing_of(images: Source) -> str:
     """Return a fingerprint of the images' names and labels."""
     labels = images.classes if images.labels is None else images.labels
     text = json.dumps([list(images.names), labels.tolist()])
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def label_arrays(plan: Plan, images: ImageSource) -> dict[str, np.ndarray]:
+def label_arrays(plan: Plan, images: Source) -> dict[str, np.ndarray]:
     """Return the array in which a store keeps the images' labels, by name, if they have any."""
     if plan.task.has_one_label:
         return {"image_class": np.take(plan.class_outputs, images.classes)}
     return {} if images.labels is None else {"image_label": images.labels}
 
 
-def blocks_in_common(store: Store, old: Plan, images: ImageSource) -> int | None:
+def blocks_in_common(store: Store, old: Plan, images: Source) -> int | None:
     """Count the leading blocks that a new list of images leaves as they are.
 
     Return None if the list differs in a block that the run has read, or after its last one.
@@ -56,7 +56,7 @@ def blocks_in_common(store: Store, old: Plan, images: ImageSource) -> int | None
     return block if is_unread else None
 
 
-def prepare_to_resume(store: Store, plan: Plan, images: ImageSource) -> Plan:
+def prepare_to_resume(store: Store, plan: Plan, images: Source) -> Plan:
     """Forget the work that must be done again, and return the store's plan, updated."""
     journal = Journal.of(store)
     listing = listing_of(images)

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from eclad_rapids.errors import InputError
-from eclad_rapids.models.tasks import CLASSIFICATION, REGRESSION, Task
 from eclad_rapids.options.choices import METHODS
 from eclad_rapids.options.declaration import declarations, flag, warn_if_given
 from eclad_rapids.options.extraction import MethodOptions, RunOptions
 from eclad_rapids.pipeline.traits import traits_of
+from eclad_rapids.tasks.logit_location import CLASSES
+from eclad_rapids.tasks.task import Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +50,11 @@ def require_task(settings: Settings, task: Task) -> None:
             f"--method {settings.method} needs a classifier and labelled images, and does not "
             f"apply to {task.title}. Choose --method eclad or evidence."
         )
-    if settings.precision == "bf16" and task.name == REGRESSION:
+    if settings.precision == "bf16" and task.gives == "values":
         raise InputError(
             "--precision bf16 keeps only two or three digits of a regressor's output. Drop it."
         )
-    if settings.target != "logit" and task.name != CLASSIFICATION:
+    if settings.target != "logit" and task.form != CLASSES:
         raise InputError(f"--target {settings.target} does not apply to {task.title}. Drop it.")
 
 

@@ -7,31 +7,23 @@ from torch import nn
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError
-from eclad_rapids.images.labels import are_measurements, lists_several_names, numbers_of
-from eclad_rapids.images.sources import ImageFiles, ImageSource
 from eclad_rapids.models import hugging_face
 from eclad_rapids.models.behaviour import checked_trace
 from eclad_rapids.models.classes import IMAGENET_CLASSES
 from eclad_rapids.models.detectors import is_torchvision_detector
-from eclad_rapids.models.tasks import (
-    CLASSIFICATION,
-    DETECTION,
-    EMBEDDING,
-    MULTILABEL,
-    REGRESSION,
-    SPATIAL,
-    Task,
-)
 from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.shared import DataOptions, TaskOptions
+from eclad_rapids.sources.labels import are_measurements, lists_several_names, numbers_of
+from eclad_rapids.sources.source import Source
+from eclad_rapids.tasks.task import Task, task_named
 
 
 def task_and_trace(
     module: nn.Module,
     card: ModelCard,
-    images: ImageSource,
+    images: Source,
     options: DataOptions,
     asked: TaskOptions,
     unlabelled: str,
@@ -40,16 +32,16 @@ def task_and_trace(
     known = {*(options.outputs_by_class or ()), *(card.class_names or ())}
     name = asked.task or _task_of_model(module, is_labelled=images.is_labelled)
     if name is None and _are_measured(images, known):
-        name = REGRESSION
-    if name == CLASSIFICATION and is_torchvision_detector(module):
+        name = "regression"
+    if name == "classification" and is_torchvision_detector(module):
         raise InputError("The model is a detector. Drop --task, or give --task detection.")
     n_classes = None if options.class_map else count_classes(images)
     trace = checked_trace(module, images.preprocessing, n_classes, name)
     if (name := trace.found.task) is None:
         name = _task_of_scores(images, trace, card, known, unlabelled)
-        if name != CLASSIFICATION:
+        if name != "classification":
             trace = checked_trace(module, images.preprocessing, n_classes, name)
-    if asked.task is None and name != CLASSIFICATION:
+    if asked.task is None and name != "classification":
         log.info("Taking the task to be %s", name)
     return name, trace
 
@@ -57,13 +49,13 @@ def task_and_trace(
 def _task_of_model(module: nn.Module, *, is_labelled: bool) -> str | None:
     """Return the task that a library's model declares, if it is not classification."""
     if is_torchvision_detector(module):
-        return DETECTION
+        return "detection"
     # Training with mixed labels also makes that library call a classifier multi-label.
     is_declared = hugging_face.is_model(module) and not is_labelled
     return hugging_face.declared_task(module) if is_declared else None
 
 
-def _are_measured(images: ImageSource, known_names: set[str]) -> bool:
+def _are_measured(images: Source, known_names: set[str]) -> bool:
     """Say whether the labels can only be measurements. `known_names` are those with an output."""
     if images.labels is None:
         return are_measurements(images) and not set(images.class_names) <= known_names
@@ -82,11 +74,11 @@ def _task_of_flags(labels: np.ndarray) -> str:
             "Every image has exactly one of the labels, so the model may or may not give several. "
             "Add --task classification or --task multilabel."
         )
-    return MULTILABEL
+    return "multilabel"
 
 
 def _task_of_scores(
-    images: ImageSource, traced: Trace, card: ModelCard, known_names: set[str], unlabelled: str
+    images: Source, traced: Trace, card: ModelCard, known_names: set[str], unlabelled: str
 ) -> str:
     """Return the task of a model that gives a row of numbers for each image.
 
@@ -98,26 +90,26 @@ def _task_of_scores(
     if lists_several_names(images) and not set(names) <= known_names:
         # With an output for each combination, the model may well have been trained on those.
         is_combined = traced.n_outputs == len(names) and not (known_names or traced.found.is_single)
-        return CLASSIFICATION if is_combined and not unlabelled else MULTILABEL
+        return "classification" if is_combined and not unlabelled else "multilabel"
     if not unlabelled:
         is_measured = traced.found.is_single and len(names) > 2 and numbers_of(names) is not None
-        return REGRESSION if is_measured else CLASSIFICATION
+        return "regression" if is_measured else "classification"
     if ending == "sigmoids":
-        return MULTILABEL
+        return "multilabel"
     if any(names):
         raise InputError(f"{unlabelled} If the model gives several labels, add --task multilabel.")
     is_known = card.class_names is not None or traced.n_outputs == IMAGENET_CLASSES
     if is_known or ending in ("softmax", "log-softmax"):
-        return CLASSIFICATION
+        return "classification"
     raise InputError(
         f"{unlabelled} To go on without labels, say what the model's outputs are, with --task "
         "classification, multilabel, regression or embedding."
     )
 
 
-def without_folder_labels(images: ImageSource) -> ImageSource:
+def without_folder_labels(images: Source) -> Source:
     """Drop labels that come from folders, whose names say nothing of what is where in an image."""
-    if not isinstance(images, ImageFiles) or images.columns is not None:
+    if images.location is None or images.columns is not None:
         return images
     if len(images.class_names) > 1:
         log.info("The folders are not taken for labels. A manifest can give those.")
@@ -125,19 +117,19 @@ def without_folder_labels(images: ImageSource) -> ImageSource:
 
 
 def described_task(
-    name: str, images: ImageSource, options: DataOptions, asked: TaskOptions, unlabelled: str
+    name: str, images: Source, options: DataOptions, asked: TaskOptions, unlabelled: str
 ) -> Task:
     """Describe a task, and refuse labels or options that do not suit it."""
-    is_labelled = images.is_labelled
-    if is_labelled and unlabelled and name not in (MULTILABEL, *SPATIAL):
+    kind, is_labelled = task_named(name), images.is_labelled
+    if is_labelled and unlabelled and not kind.allows_no_label:
         raise InputError(unlabelled)
-    if name == EMBEDDING and images.labels is None and len(images.class_names) < 2:
+    if kind.gives == "features" and images.labels is None and len(images.class_names) < 2:
         is_labelled = False
     if not is_labelled and (images.columns is not None or asked.task is None):
         hint = "" if images.columns is None else " --targets names a manifest's columns of labels."
         log.warning("No labels were found, so the model's own answers group the images.%s", hint)
-    task = Task(name=name, is_labelled=is_labelled)
-    if name in (REGRESSION, EMBEDDING) and options.class_map:
+    task = kind(name=name, is_labelled=is_labelled)
+    if kind.gives != "logits" and options.class_map:
         raise InputError(f"--class-map has no meaning for {task.title}. Drop it.")
     if task.takes_min_confidence:
         return replace(task, min_confidence=float(asked.min_confidence))
@@ -145,7 +137,7 @@ def described_task(
     return task
 
 
-def warnings_of_lists(images: ImageSource, card: ModelCard) -> list[str]:
+def warnings_of_lists(images: Source, card: ModelCard) -> list[str]:
     """Warn of labels such as "Effusion|Mass" that have been taken for single classes."""
     if card.class_names is not None or not lists_several_names(images):
         return []
@@ -156,5 +148,5 @@ def warnings_of_lists(images: ImageSource, card: ModelCard) -> list[str]:
     ]
 
 
-def count_classes(images: ImageSource) -> int:
+def count_classes(images: Source) -> int:
     return len(images.label_names or images.dataset_labels or images.class_names)

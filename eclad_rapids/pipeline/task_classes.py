@@ -11,23 +11,12 @@ import pandas as pd
 from eclad_rapids._formatting import counted
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.images.labels import with_labels
-from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.models.classes import match_outputs, name_of_output
-from eclad_rapids.models.tasks import (
-    CLASSIFICATION,
-    DETECTION,
-    EMBEDDING,
-    REGRESSION,
-    SEGMENTATION,
-    Task,
-    regression_classes,
-)
 from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard
 from eclad_rapids.options.choices import MAX_CLASSES
 from eclad_rapids.options.shared import DataOptions, TaskOptions
-from eclad_rapids.pipeline.label_tables import (
+from eclad_rapids.sources.label_tables import (
     chosen_labels,
     is_in_order,
     label_table,
@@ -36,6 +25,11 @@ from eclad_rapids.pipeline.label_tables import (
     with_means_of,
     without_no_label,
 )
+from eclad_rapids.sources.labels import with_labels
+from eclad_rapids.sources.source import Source
+from eclad_rapids.tasks.logit_location import CLASSES, DETECTIONS, MAP
+from eclad_rapids.tasks.regression import regression_classes
+from eclad_rapids.tasks.task import Task
 
 _ALL_IMAGES = "all images"  # the one group of an embedding without labels
 
@@ -44,13 +38,13 @@ class Classes(NamedTuple):
     """Holds a task, its images with their labels, and the model's output for each class."""
 
     task: Task
-    images: ImageSource
+    images: Source
     outputs: tuple[int, ...]  # empty if a survey has yet to choose them
 
 
 def classes_of(
     task: Task,
-    images: ImageSource,
+    images: Source,
     card: ModelCard,
     trace: Trace,
     options: DataOptions,
@@ -70,7 +64,7 @@ def classes_of(
 
 
 def _class_outputs(
-    images: ImageSource, card: ModelCard, trace: Trace, class_map: dict[str, int] | None
+    images: Source, card: ModelCard, trace: Trace, class_map: dict[str, int] | None
 ) -> tuple[int, ...]:
     """Return the model's output for each class. Labels that are numbers name their outputs."""
     is_named = set(images.class_names) <= set(card.class_names or ())
@@ -86,7 +80,7 @@ def _class_outputs(
         raise InputError(f"{images.layout_warning} {error}") from None
 
 
-def _with_one_class_each(images: ImageSource, name: str) -> ImageSource:
+def _with_one_class_each(images: Source, name: str) -> Source:
     """Turn columns of which each image has exactly one into classes."""
     if (labels := images.labels) is None:
         return images
@@ -106,18 +100,18 @@ def _with_one_class_each(images: ImageSource, name: str) -> ImageSource:
 
 def _labelled_classes(
     task: Task,
-    images: ImageSource,
+    images: Source,
     traced: Trace,
     card: ModelCard,
     class_map: dict[str, int] | None,
     targets: Sequence[str],
 ) -> Classes:
     """Match the labels to the outputs, for any task but classification."""
-    if task.name == EMBEDDING:
+    if task.gives == "features":
         return Classes(task, images, tuple(range(len(images.class_names))))
-    table = label_table(images, task.name, targets)
+    table = label_table(images, task, targets)
     task = replace(task, label_columns=tuple(targets))
-    if task.name == REGRESSION:
+    if task.gives == "values":
         task = _measured(task, table, traced.n_outputs)
         names = regression_classes(task.targets)
         outputs = tuple(range(len(names)))
@@ -157,7 +151,7 @@ def _outputs_of_labels(
     if class_map is None and not set(names) <= set(known or ()):
         if in_order and len(names) == n_outputs:
             return tuple(range(n_outputs))
-        if in_order and task.name == SEGMENTATION and len(names) == n_outputs - 1:
+        if in_order and task.form == MAP and len(names) == n_outputs - 1:
             own = candidate_outputs(task, traced, card)
             if len(own) == len(names):
                 return own
@@ -172,12 +166,12 @@ def _outputs_of_labels(
 
 
 def _count_outputs(task: Task, traced: Trace) -> int:
-    return MAX_CLASSES if task.name == DETECTION else traced.n_outputs  # A detector does not say.
+    return MAX_CLASSES if task.form == DETECTIONS else traced.n_outputs  # A detector does not say.
 
 
 def _unlabelled_classes(
     task: Task,
-    images: ImageSource,
+    images: Source,
     traced: Trace,
     card: ModelCard,
     class_map: dict[str, int] | None,
@@ -185,12 +179,12 @@ def _unlabelled_classes(
     """Take the classes that `--class-map` names, or leave them for a survey to choose."""
     names: tuple[str, ...] = ()
     outputs: tuple[int, ...] = ()
-    if task.name == EMBEDDING:
+    if task.gives == "features":
         names, outputs = (_ALL_IMAGES,), (0,)
     elif class_map is not None:
         names = tuple(class_map)
         outputs = match_outputs(names, _count_outputs(task, traced), class_map=class_map)
-    elif task.name == SEGMENTATION and len(own := candidate_outputs(task, traced, card)) == 1:
+    elif task.form == MAP and len(own := candidate_outputs(task, traced, card)) == 1:
         names, outputs = output_names(own, task, traced, card), own
     return Classes(task, with_labels(images, names, None, np.zeros(len(images), int)), outputs)
 
@@ -200,7 +194,7 @@ def candidate_outputs(task: Task, traced: Trace, card: ModelCard) -> tuple[int, 
     outputs = tuple(range(traced.n_outputs))
     is_exclusive = len(outputs) > 1 and traced.logit_location.ending != "sigmoids"
     is_background = "background" in (card.class_names or ("background",))[0].lower()
-    if task.name == SEGMENTATION and is_exclusive and is_background:
+    if task.form == MAP and is_exclusive and is_background:
         log.info("Taking output 0 for the background. --class-map chooses other outputs.")
         return outputs[1:]
     return outputs
@@ -211,7 +205,7 @@ def output_names(
 ) -> tuple[str, ...]:
     """Name some outputs as the model does, or else by their numbers."""
     known = card.class_names if max(outputs) < len(card.class_names or ()) else None
-    width = traced.n_outputs if task.name == CLASSIFICATION else 0  # Only those are ImageNet's.
+    width = traced.n_outputs if task.form == CLASSES else 0  # Only those are ImageNet's.
     names = [name_of_output(output, width, known) for output in outputs]
     uses = Counter(names)
     pairs = zip(names, outputs, strict=True)

@@ -12,6 +12,7 @@ from eclad_rapids._formatting import listed, quantity
 from eclad_rapids.experiments.intervals import Interval, difference_interval, share_interval
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.repairs.causes import Cause
+from eclad_rapids.tasks.regression import values_of
 
 MODELS = ("before", "after")
 BEFORE, AFTER = range(2)
@@ -215,7 +216,7 @@ def answers_by_target(
     fields = (plan, experiments, classes, units.repeat(plan.n_targets), top, examples)
     if not plan.task.targets:
         return Labels(*fields)
-    return Values(*fields, plan.task.values(odds).reshape(top.shape), labels.ravel())
+    return Values(*fields, values_of(plan.task, odds).reshape(top.shape), labels.ravel())
 
 
 def _columns(intervals: list[Interval]) -> dict[str, float]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from eclad_rapids._progress import log
-from eclad_rapids.audits.results import Audit, read_audit
+from eclad_rapids.audits.results import StoredAudit, audit_of
 from eclad_rapids.checks.aspect import AspectJudge, aspect_outcome
 from eclad_rapids.checks.finding import SHORTCUT, Finding, cause_id
 from eclad_rapids.checks.registry import CHECKS
@@ -46,7 +46,7 @@ def choose_causes(
     named = [_named(run, given) for given in as_list(remove)]
     if not named and not flagged:
         raise InputError("Say what to remove, with --flagged or as in --remove 3,frame.")
-    audit = read_audit(run.path)
+    audit = audit_of(run)
     subjects = named + (_flagged(run, audit) if flagged else [])
     if not subjects:
         raise InputError(
@@ -86,7 +86,7 @@ def _named(run: StoredRun, given: int | str) -> int | str:
     return subject if isinstance(subject, str) else run.review.whole(subject)
 
 
-def _flagged(run: StoredRun, audit: Audit | None) -> list[int | str]:
+def _flagged(run: StoredRun, audit: StoredAudit | None) -> list[int | str]:
     review = run.review
     judged: list[int | str] = [*map(review.whole, review.concepts), *review.findings]
     subjects = [each for each in judged if review.entry(each).judgement == UNEXPECTED]
@@ -108,7 +108,7 @@ def _label(run: StoredRun, subject: int | str) -> str:
     return f"the {_kind(subject)}" if isinstance(subject, str) else run.review.label(subject)
 
 
-def _cause(run: StoredRun, audit: Audit | None, subject: int | str, is_named: bool) -> Cause:
+def _cause(run: StoredRun, audit: StoredAudit | None, subject: int | str, is_named: bool) -> Cause:
     label = _label(run, subject)
     is_named = is_named or run.review.entry(subject).judgement == UNEXPECTED
     if not isinstance(subject, str):
@@ -137,7 +137,7 @@ def _cause(run: StoredRun, audit: Audit | None, subject: int | str, is_named: bo
     return Cause(kind, label, cued_class, is_named, edit)
 
 
-def _worst_finding(audit: Audit | None, kind: str, class_name: str | None) -> Finding | None:
+def _worst_finding(audit: StoredAudit | None, kind: str, class_name: str | None) -> Finding | None:
     findings = [each for each in (audit._verdict.findings if audit else ()) if each.kind == kind]
     findings.sort(key=lambda each: (not (each.is_alarm or each.is_set_aside), -each.weight))
     return next((each for each in findings if class_name in (None, *each.classes)), None)

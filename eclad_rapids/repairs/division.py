@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,21 +14,18 @@ from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import Device
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.images.datasets import open_dataset
-from eclad_rapids.images.manifests import find_files
-from eclad_rapids.images.preprocessing import FROM_DATASET
-from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.images.splits import in_training_split, is_test_folder, is_training_folder
-from eclad_rapids.images.transforms import Transform
-from eclad_rapids.models.tasks import MULTILABEL
 from eclad_rapids.models.training_record import TrainingRecord
 from eclad_rapids.options.repairs import RepairOptions
 from eclad_rapids.pipeline.inputs import Inputs
-from eclad_rapids.pipeline.label_tables import labelled_groups, with_labels_of_run
-from eclad_rapids.pipeline.original_inputs import transform_of_run
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import HANDFUL
+from eclad_rapids.sources.factory import open_source
+from eclad_rapids.sources.label_tables import labelled_groups, with_labels_of_run
+from eclad_rapids.sources.preprocessing import FROM_DATASET
+from eclad_rapids.sources.source import Source
+from eclad_rapids.sources.splits import in_training_split, is_test_folder, is_training_folder
+from eclad_rapids.sources.transforms import Transform, transform_of_run
 from eclad_rapids.training.split import Part, by_split, split_images, with_units, without_twins_of
 from eclad_rapids.verdicts.stored import SECTION
 
@@ -46,18 +42,15 @@ class Division(NamedTuple):
 
 def labelled_images(
     data: Any, option: str, plan: Plan, transform: Transform | None, pattern: str | None
-) -> ImageSource:
+) -> Source:
     """Open other images of a run's classes, to be prepared as the run's own were."""
     used, class_names = plan.preprocessing, plan.class_names
     gives_inputs = used.transform == FROM_DATASET and not is_path(data)
     own = transform_of_run(used, transform, is_preprocessed=gives_inputs)
-    images: ImageSource
+    labels: dict[str, Any] = {"labelled": not plan.task.allows_no_label}
     if is_path(data):
-        needs_label, columns = plan.task.name != MULTILABEL, plan.task.label_columns
-        images = find_files(Path(data), pattern, labelled=needs_label, targets=columns)
-        images = images.prepared_by(used, own)
-    else:
-        images = open_dataset(data, used, own, knows_normalisation=True, use_listed_labels=False)
+        labels |= {"pattern": pattern, "targets": plan.task.label_columns}
+    images = open_source(data, **labels).ready_for(used, own)
     if not plan.task.is_exclusive:
         images = with_labels_of_run(images, plan.task, class_names, option)
         return replace(images, preprocessing=used)
@@ -144,7 +137,7 @@ def require_training_images(run: StoredRun, known: Sequence[int], remedy: str) -
         )
 
 
-def _drawn(source: ImageSource, positions: np.ndarray, limit: int, seed: int) -> np.ndarray:
+def _drawn(source: Source, positions: np.ndarray, limit: int, seed: int) -> np.ndarray:
     """Draw the same share of each class, but enough of a small one for the proof."""
     wanted = (limit + _MAX_HELD_OUT) / len(positions)
     rng, kept = random_generator(seed, Stream.IMAGE_DRAW), []
@@ -155,7 +148,7 @@ def _drawn(source: ImageSource, positions: np.ndarray, limit: int, seed: int) ->
 
 
 def _group_column(
-    run: StoredRun, sides: list[tuple[ImageSource, np.ndarray]], options: RepairOptions
+    run: StoredRun, sides: list[tuple[Source, np.ndarray]], options: RepairOptions
 ) -> str | None:
     audited = (run.attributes.get(SECTION) or {}).get("group")
     column = audited if options.group is None else options.group or None

@@ -17,9 +17,8 @@ from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import Device, slices
 from eclad_rapids.errors import InputError, RunError
 from eclad_rapids.execution.batching import Batching
-from eclad_rapids.images.tensors import normalise
-from eclad_rapids.methods.base.engine import head_of
 from eclad_rapids.models.loading import input_dtype
+from eclad_rapids.models.logits import logits_for
 from eclad_rapids.models.network import fastest_memory_format
 from eclad_rapids.models.placement import keep_cudnn_from_recurrent_layers, moved_to
 from eclad_rapids.models.tracing import probe_input
@@ -29,6 +28,7 @@ from eclad_rapids.pipeline.resume import label_arrays
 from eclad_rapids.repairs.edits import Donors, counterfactuals
 from eclad_rapids.repairs.masked_images import MaskedImages
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.preprocessing import normalise
 
 _PASSES, _MIN_STEPS, _MAX_STEPS = 2, 60, 2000
 # The lowest rate that works is taken, since it changes the model least.
@@ -101,7 +101,7 @@ class _Trainer:
     def __init__(self, module: nn.Module, plan: Plan, schedule: Schedule, device: Device) -> None:
         self._module = module
         self._plan = plan
-        self._head = head_of(plan)
+        self._head = plan.head
         self._schedule = schedule
         self._device = device
         self._batching = Batching(device, schedule.batch_size)
@@ -146,7 +146,7 @@ class _Trainer:
         for part in slices(len(pixels), self._batching.batch_size):
             inputs = normalise(plan.preprocessing, pixels[part], input_dtype(module))
             inputs = inputs.contiguous(memory_format=self._memory_format)
-            logits = self._head.logits(module, inputs)
+            logits = logits_for(self._head, module, inputs)
             if not logits.requires_grad:
                 raise InputError(
                     "No gradient reaches the weights from the model's output. Take no_grad and "

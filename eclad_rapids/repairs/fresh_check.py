@@ -10,7 +10,7 @@ import pandas as pd
 from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.audits.audit import complete_audit
-from eclad_rapids.audits.results import Audit
+from eclad_rapids.audits.results import StoredAudit
 from eclad_rapids.comparison.overlap import Overlap, measure_overlap
 from eclad_rapids.comparison.review_transfer import carry_review
 from eclad_rapids.execution.pool_choice import open_pool
@@ -21,7 +21,6 @@ from eclad_rapids.options.repairs import RepairOptions
 from eclad_rapids.options.shared import WorkerOptions
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.output import Output
-from eclad_rapids.runs.run import Run
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import read_attributes
 from eclad_rapids.verdicts.stored import SECTION
@@ -40,7 +39,7 @@ def sample_to_check(run: StoredRun, trained_on: np.ndarray) -> np.ndarray:
 
 def check_again(
     run: StoredRun, repaired: Inputs, sample: np.ndarray, path: Path, options: RepairOptions
-) -> tuple[Audit, Overlap]:
+) -> tuple[StoredAudit, Overlap]:
     """Extract and audit with the run's own settings, masks, groups and policy.
 
     An earlier check of the same weights goes on or stays, with any review of its own.
@@ -65,9 +64,9 @@ def check_again(
     if not run.traits.overlapping:  # Those methods take no seeds.
         arguments["seeds"] = 0
     audited = run.attributes.get(SECTION)
-    complete_audit(AuditOptions(path, **arguments), reuse=True, predecessor=audited)
+    complete_audit(path, AuditOptions(path, **arguments), reuse=True, predecessor=audited)
     checked = StoredRun.open(path)
     overlap = measure_overlap(run, checked)
     if options.carry_review:
         carry_review(run, checked, overlap)
-    return Audit(Run(path)), overlap
+    return StoredAudit(StoredRun.open(path)), overlap

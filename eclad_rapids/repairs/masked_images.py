@@ -14,14 +14,14 @@ from torch import nn
 from eclad_rapids._progress import track
 from eclad_rapids.backend.device import Device, slices
 from eclad_rapids.execution.batching import Batching
-from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.methods.base.method import method_named
-from eclad_rapids.models.tasks import Task
 from eclad_rapids.pipeline.budget import default_batch_size
-from eclad_rapids.pipeline.label_tables import labelled_groups
 from eclad_rapids.repairs.causes import Cause
 from eclad_rapids.runs.regions import NO_CONCEPT, masks_of, merge_regions, union_of
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.label_tables import labelled_groups
+from eclad_rapids.sources.source import Source
+from eclad_rapids.tasks.task import Task
 
 KEPT = -1  # the last of an image's masks: its other evidence, which no edit should touch
 
@@ -43,7 +43,7 @@ class Scenes(NamedTuple):
 class MaskedImages:
     """Holds a source of images, and the compressed masks of those at some of its positions."""
 
-    source: ImageSource  # whose classes are the run's
+    source: Source  # whose classes are the run's
     positions: np.ndarray
     masks: dict[int, bytes]  # by position
     areas: np.ndarray  # (position, mask), in pixels
@@ -81,13 +81,13 @@ class MaskedImages:
             yield from (last.result() for last in waiting)
 
 
-def pinned(images: ImageSource, run: StoredRun) -> ImageSource:
+def pinned(images: Source, run: StoredRun) -> Source:
     """Make a run's images refuse to be read if they have changed, since their masks would not."""
     return replace(images, digests=run.store.read("image_digest"))
 
 
 def with_stored_masks(
-    run: StoredRun, causes: Sequence[Cause], images: ImageSource, positions: np.ndarray
+    run: StoredRun, causes: Sequence[Cause], images: Source, positions: np.ndarray
 ) -> MaskedImages:
     """Take the masks of the run's own images at some ascending positions from its store."""
     return _masked(run, causes, images, positions, run.merged.regions_of(positions))
@@ -96,7 +96,7 @@ def with_stored_masks(
 def with_located_masks(
     run: StoredRun,
     causes: Sequence[Cause],
-    images: ImageSource,
+    images: Source,
     positions: np.ndarray,
     load_model: Callable[[], nn.Module],
     device: Device,
@@ -124,7 +124,7 @@ def with_located_masks(
 def _masked(
     run: StoredRun,
     causes: Sequence[Cause],
-    images: ImageSource,
+    images: Source,
     positions: np.ndarray,
     regions: Iterator[tuple[int, np.ndarray]],
 ) -> MaskedImages:

@@ -23,7 +23,8 @@ from eclad_rapids.models.weights import CARD_ATTRIBUTE, WeightsFile
 from eclad_rapids.models.weights_layout import WeightsLayout
 from eclad_rapids.options.choices import WEIGHTS_SUFFIXES
 from eclad_rapids.pipeline.inputs import Inputs
-from eclad_rapids.repairs.results import PASSES, check_store_of, page_of, unproven_weights_of
+from eclad_rapids.repairs.outcome import PASSES
+from eclad_rapids.repairs.paths import check_store_of, page_of, unproven_weights_of
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import Store, read_attributes
 from eclad_rapids.store.locks import locked, reserved

@@ -11,13 +11,12 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids._formatting import percent, quantity
-from eclad_rapids.audits.results import Audit
+from eclad_rapids.audits.results import StoredAudit
 from eclad_rapids.checks.finding import DOUBT, SHORTCUT
 from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.experiments.intervals import Interval, difference_interval, share_interval
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Answers, Experiment, Values
-from eclad_rapids.repairs.results import PASSES, REPAIRED, UNUSED
 from eclad_rapids.runs.outcomes import CONFIRMED
 from eclad_rapids.runs.review import UNEXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
@@ -26,6 +25,7 @@ from eclad_rapids.verdicts.policy import Policy
 NOTHING_ELSE, STILL_RELIES, HARMED = "nothing-else", "still-relies", "harmed"
 OTHER_SHORTCUT, WEAKENED, INCONCLUSIVE = "other-shortcut", "weakened", "inconclusive"
 
+UNUSED, REPAIRED = PASSES = ("unused", "repaired")
 _OUTCOMES = (NOTHING_ELSE, STILL_RELIES, HARMED, OTHER_SHORTCUT, WEAKENED, INCONCLUSIVE, *PASSES)
 """The outcomes, from the worst."""
 
@@ -51,7 +51,7 @@ class Conclusion(NamedTuple):
 class FreshCheck(NamedTuple):
     """Holds the new model's audit, the old run, and how their concepts overlap."""
 
-    audit: Audit
+    audit: StoredAudit
     old_run: StoredRun
     overlap: Overlap
 
@@ -247,7 +247,7 @@ def _fresh_shortcut(answers: Answers, fresh: FreshCheck) -> Iterator[Conclusion]
         yield Conclusion(outcome, verdict, step)
 
 
-def _fresh_doubts(answers: Answers, check: Audit) -> Iterator[Conclusion]:
+def _fresh_doubts(answers: Answers, check: StoredAudit) -> Iterator[Conclusion]:
     """Yield whatever keeps the fresh check from clearing the new model."""
     accept = "mark {} as expected in the fresh check's store, and run this command again."
     for finding in check._verdict.findings:
@@ -278,7 +278,7 @@ def _price(answers: Answers) -> str:
     return f" Its {answers.measure} on “{name}” has fallen from {before} to {after}."
 
 
-def _success(answers: Answers, check: Audit, limits: Limits) -> Conclusion:
+def _success(answers: Answers, check: StoredAudit, limits: Limits) -> Conclusion:
     subject = answers.experiments[-1].subject
     doubts = [each for each in check._verdict.findings if each.outcome == DOUBT]
     checked = "A fresh check finds no shortcut"
@@ -298,7 +298,7 @@ def _success(answers: Answers, check: Audit, limits: Limits) -> Conclusion:
     return Conclusion(REPAIRED, f"{verdict} {checked}", next_step)
 
 
-def finding_sentences(answers: Answers, check: Audit, limits: Limits) -> Iterator[str]:
+def finding_sentences(answers: Answers, check: StoredAudit, limits: Limits) -> Iterator[str]:
     """Yield what the proof has measured, and what the fresh check is concerned about."""
     before, after = (answers.accuracy(model, UNEDITED) for model in (BEFORE, AFTER))
     yield (

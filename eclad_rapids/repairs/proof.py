@@ -13,7 +13,6 @@ from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import Device, slices
 from eclad_rapids.execution.batching import Batching, retry_on_out_of_memory
 from eclad_rapids.experiments.loop import answers_to
-from eclad_rapids.images.previews import preview_of_levels
 from eclad_rapids.methods.base.engine import network_for
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.plan import Plan
@@ -21,6 +20,7 @@ from eclad_rapids.repairs.answers import Answers, Example, answers_by_target, ex
 from eclad_rapids.repairs.causes import Cause
 from eclad_rapids.repairs.edits import Donors, counterfactuals
 from eclad_rapids.repairs.masked_images import MaskedImages, Scenes
+from eclad_rapids.sources.previews import preview_of_levels
 
 _EDITED_AT_ONCE = 32  # This is fixed, so that every device draws the same donors.
 

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.special import logit
 
 from eclad_rapids._formatting import without_folders
-from eclad_rapids.audits.results import Audit
+from eclad_rapids.audits.results import StoredAudit
 from eclad_rapids.checks.finding import INCONCLUSIVE, NONE_FOUND, NOTE, UNTESTED, Finding
 from eclad_rapids.report import pictures
 from eclad_rapids.runs.outcomes import tested_in
@@ -34,7 +34,9 @@ _CAPTIONS = (  # along the store's `variant` axis
 _CAPTIONS_WITHOUT = (*_CAPTIONS[:3], "Another image", "Pasted in", "Sham: pasted from a like image")
 
 
-def verdict_values(run: StoredRun, audit: Audit | None, pairs: dict[int, Any]) -> dict[str, Any]:
+def verdict_values(
+    run: StoredRun, audit: StoredAudit | None, pairs: dict[int, Any]
+) -> dict[str, Any]:
     """Return the values for the verdict's template. `pairs` is from `pair_pictures`."""
     if audit is None:
         verdict, figures = verdict_without_audit(run), {}
@@ -100,7 +102,7 @@ def _reading_of(run: StoredRun, name: str, odds: float) -> dict[str, str]:
     return dict(zip(("about", "chance"), run.plan.task.reading(position, name, odds), strict=True))
 
 
-def audit_values(run: StoredRun, audit: Audit) -> dict[str, Any]:
+def audit_values(run: StoredRun, audit: StoredAudit) -> dict[str, Any]:
     """Return the values for the template of the audit's section."""
     if (shortcuts := audit.shortcuts) is not None:
         shortcuts = shortcuts.sort_values(["judged", "evidence_outside"], ascending=False)
@@ -122,7 +124,7 @@ def _first_rows(table: pd.DataFrame | None) -> list[dict[str, Any]]:
     return [] if table is None else table.head(_MAX_ROWS).reset_index().to_dict("records")
 
 
-def _split_rows(audit: Audit) -> list[dict[str, Any]]:
+def _split_rows(audit: StoredAudit) -> list[dict[str, Any]]:
     """Return the accuracy by split and class, or of too many such rows the least accurate."""
     table = audit.accuracy.dropna(subset="split")
     return table.nsmallest(_MAX_ROWS, "accuracy").sort_index().to_dict("records")

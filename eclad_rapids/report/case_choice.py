@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids._random import Stream, random_generator
-from eclad_rapids.models.tasks import EMBEDDING
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
 
@@ -17,8 +16,8 @@ _MAX_NOTED = 200
 
 def unsure_answers(run: StoredRun) -> np.ndarray:
     """Say for each image whether the model is right, but with little confidence."""
-    is_probability = run.plan.task.name != EMBEDDING  # A cosine has no such threshold.
-    return ~run.is_wrong() & (run.confidence() < UNSURE_BELOW) & is_probability
+    can_be_unsure = any(outcome == "unsure" for outcome, *_ in run.plan.task.outcomes)
+    return ~run.is_wrong() & (run.answers.confidence() < UNSURE_BELOW) & can_be_unsure
 
 
 def class_examples(
@@ -28,7 +27,11 @@ def class_examples(
 
     Right answers are preferred, and images of median confidence fill any places that are left.
     """
-    classes, is_wrong, confidence = run.classes(), run.is_wrong(), np.nan_to_num(run.confidence())
+    classes, is_wrong, confidence = (
+        run.classes(),
+        run.is_wrong(),
+        np.nan_to_num(run.answers.confidence()),
+    )
     per_class = int(np.clip(_CLASS_EXAMPLES // run.plan.n_classes, 1, _MAX_PER_CLASS))
     wanted = np.array([[*each, *[-1] * per_class][:per_class] for each in concepts_of_class])
     areas = _areas_of(run, wanted[classes])
@@ -64,7 +67,7 @@ def choose_cases(
     Up to half of the others are errors, and up to half of the rest are unsure. Each kind is taken
     from every class and split in turn. Random images, and then any others, fill what is left.
     """
-    hardest, is_wrong = run.hardest_first(), run.is_wrong()
+    hardest, is_wrong = run.answers.hardest_first(), run.is_wrong()
     is_unsure = unsure_answers(run)
     shuffled = random_generator(run.plan.settings.seed, Stream.REPORT_CASES).permutation(hardest)
     is_chosen = np.zeros(run.plan.n_images, bool)

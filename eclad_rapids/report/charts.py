@@ -1,10 +1,12 @@
 """Charts, drawn without pyplot's global state, with users' text in whichever script it is."""
 
+from __future__ import annotations
+
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib
 import numpy as np
@@ -16,7 +18,9 @@ from matplotlib.figure import Figure
 from eclad_rapids._progress import log
 from eclad_rapids._terminal import escaped, printable
 from eclad_rapids.report.pictures import data_uri
-from eclad_rapids.validation.results import Validation
+
+if TYPE_CHECKING:
+    from eclad_rapids import Validation
 
 _STYLE = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9.5}
 _DEFAULT_FONT = "DejaVu Sans"  # which comes with Matplotlib

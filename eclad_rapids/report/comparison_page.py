@@ -1,18 +1,23 @@
 """The page of a comparison."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from eclad_rapids._formatting import percent, quantity, records
 from eclad_rapids.comparison.concepts import GAINED, LOST
-from eclad_rapids.comparison.results import DOCUMENT, PAGE, Comparison
 from eclad_rapids.errors import InputError
 from eclad_rapids.report import pictures
 from eclad_rapids.report.case_pictures import CasePictures, outlined_tiles
 from eclad_rapids.report.pages import check_page_path, render, write_page
 from eclad_rapids.runs.stored_run import StoredRun
 
+if TYPE_CHECKING:
+    from eclad_rapids import Comparison
+
+PAGE, DOCUMENT = "comparison.html", "comparison.json"
 _MAX_ROWS, _MAX_PICTURED, _TILES = 100, 12, 6
 _MAX_IMAGES, _IMAGE_SIDE = 48, 320
 

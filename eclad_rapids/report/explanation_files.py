@@ -1,12 +1,16 @@
 """The files that `eclad explain` writes, and how it resumes."""
 
+from __future__ import annotations
+
+import functools
 import hashlib
 import json
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib
 import numpy as np
@@ -18,20 +22,23 @@ from PIL import Image
 from eclad_rapids._checksums import checksum
 from eclad_rapids._files import make_folder, refuse_url, replacing, to_csv
 from eclad_rapids._progress import log
+from eclad_rapids._version import __version__
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.journal import Journal
-from eclad_rapids.images.decoding import digest, for_display, read_flattened
 from eclad_rapids.report import pictures
 from eclad_rapids.report.charts import font_style, legible
 from eclad_rapids.runs import wording
-from eclad_rapids.runs.explanation import Explanation
 from eclad_rapids.runs.mask_export import file_stems
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.decoding import digest
+from eclad_rapids.sources.files import LooseImages
+from eclad_rapids.sources.source import Source
+
+if TYPE_CHECKING:
+    from eclad_rapids import Explanation
 
 _TABLE, _LEGEND, _JOURNAL = "importance.csv", "legend.png", ".unfinished-explain"
 _MAX_LEGEND_ROWS = 50
-
-_Files = Sequence[tuple[str, Path]]  # each image's name and path
 
 
 class _Progress:
@@ -58,18 +65,22 @@ class _Progress:
         all_names = set(names) | self.begun()
         self._journal.save(self._record_name("begun"), {"names": np.array(list(all_names))})
 
-    def is_done(self, name: str, source: Path) -> bool:
+    def is_done(self, name: str, digest: Callable[[], int]) -> bool:
         """Say whether an image has a record, and neither it nor its results have changed since."""
         if (saved := self._journal.get(self._record_name(f"image {name}"))) is None:
             return False
-        files = [source, *(self._out / file for file in saved["files"].tolist())]
-        return all(map(Path.is_file, files)) and _checksums(files) == saved["checksums"].tolist()
+        files = [self._out / file for file in saved["files"].tolist()]
+        is_whole = (
+            all(map(Path.is_file, files)) and _checksums(files) == saved["checksums"].tolist()
+        )
+        return is_whole and str(saved["digest"]) == str(digest())
 
-    def save(self, name: str, source: Path, files: Sequence[Path], result: dict[str, Any]) -> None:
-        """Record an image's result, with the checksums of its source and of the files written."""
+    def save(self, name: str, digest: int, files: Sequence[Path], result: dict[str, Any]) -> None:
+        """Record an image's result, with its digest and the checksums of the files written."""
         record = {
             "files": np.array([str(file.relative_to(self._out)) for file in files]),
-            "checksums": _checksums([source, *files]),
+            "checksums": _checksums(files),
+            "digest": str(digest),
             "result": json.dumps(result),
         }
         self._journal.save(self._record_name(f"image {name}"), record)
@@ -100,16 +111,18 @@ def _targets(out: Path, stem: str) -> dict[str, Path]:
 
 
 def _check_folder(
-    out: Path, files: _Files, stems: dict[str, str], begun: set[str], *, overwrite: bool
+    out: Path, images: Source, stems: dict[str, str], begun: set[str], *, overwrite: bool
 ) -> None:
     """Refuse, before any work, to write one result over another or over a file of the user's."""
     refuse_url(out)
-    targets = [(name, path) for name, _ in files for path in _targets(out, stems[name]).values()]
+    targets = [
+        (name, path) for name in images.names for path in _targets(out, stems[name]).values()
+    ]
     if clashes := [path for path, count in Counter(p for _, p in targets).items() if count > 1]:
         raise InputError(
             f"Several images would be written to {some_of(clashes, 2)}. Give each image once."
         )
-    sources = {path.resolve() for _, path in files}
+    sources = {Path(images.address(i)).resolve() for i in range(len(images))}
     if any(path.exists() and path.resolve() in sources for _, path in targets):
         raise InputError(f"{out} holds the images to explain. Choose an --out outside them.")
     summaries = [] if begun else [out / _TABLE, out / _LEGEND]
@@ -122,8 +135,8 @@ def _check_folder(
 
 def write_explanations(
     run: StoredRun,
-    explain: Callable[[_Files], Iterable[Explanation]],
-    files: _Files,
+    explain: Callable[[LooseImages], Iterable[Explanation]],
+    images: LooseImages,
     out: Path,
     *,
     novel_beyond: float,
@@ -133,37 +146,38 @@ def write_explanations(
 
     A call resumes an interrupted one that had the same run, review and `novel_beyond`.
     """
-    identity = f"{run.store.identity} {novel_beyond}"
+    identity = f"{run.store.identity} {novel_beyond} {__version__}"
     if run.review:
         labels = [run.review.label(concept) for concept in sorted(run.review.concepts)]
         identity += f" {digest(repr(labels).encode())}"
     progress = _Progress(out, identity)
-    begun = progress.begun()
-    if begun:
-        # If `out` is inside the images' folder, `files` also lists the earlier attempt's pictures.
-        out_folder = out.resolve()
-        files = [
-            (name, path)
-            for name, path in files
-            if name in begun or not path.resolve().is_relative_to(out_folder)
-        ]
-    stems = file_stems([name for name, _ in files])
-    _check_folder(out, files, stems, begun, overwrite=overwrite)
-    todo = [(name, path) for name, path in files if not progress.is_done(stems[name], path)]
-    if len(todo) < len(files):
-        log.info("Going on after the %d images that are done", len(files) - len(todo))
+    begun, images = progress.begun(), images.prepared_by(run.plan.preprocessing, None)
+    if begun:  # An `out` inside the images' folder has the earlier attempt's pictures.
+        is_own = (
+            name in begun or not Path(images.address(i)).resolve().is_relative_to(out.resolve())
+            for i, name in enumerate(images.names)
+        )
+        images = images.subset(list(compress(range(len(images)), is_own)))
+    stems = file_stems(images.names)
+    _check_folder(out, images, stems, begun, overwrite=overwrite)
+    undone = [
+        i
+        for i, name in enumerate(images.names)
+        if not progress.is_done(stems[name], functools.partial(images.digest, i))
+    ]
+    if len(todo := images.subset(undone)) < len(images):
+        log.info("Going on after the %d images that are done", len(images) - len(todo))
     colours = pictures.concept_colours(run.summary.ranking)
     explanations = explain(todo) if todo else ()  # With nothing to do, no model is loaded.
     for position, explanation in enumerate(explanations):
         if position == 0:  # Only now are the model and the options known to be good.
             progress.begin(list(stems))
-        name, path = todo[position]
-        used = run.plan.preprocessing
-        pixels = for_display(read_flattened(path, used.intensity_range), used)
+        name, pixels = todo.names[position], todo.whole(position)
         written = _write_pictures(run, explanation, pixels, colours, _targets(out, stems[name]))
         header, _, rows = to_csv(_rows(explanation)).partition("\n")
         result = {"predicted": explanation.predicted, "novel_area": explanation.novel_area}
-        progress.save(stems[name], path, written, result | {"header": header, "rows": rows})
+        result |= {"header": header, "rows": rows}
+        progress.save(stems[name], todo.digest(position), written, result)
 
     index: list[dict[str, Any]] = []
     with replacing(out / _TABLE) as partial, partial.open("w", encoding="utf-8") as table:

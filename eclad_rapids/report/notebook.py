@@ -1,9 +1,10 @@
 """How results show themselves in a notebook, and the figures that their `plot` gives."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
-from pathlib import Path
 from textwrap import fill
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,28 +14,26 @@ from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 
 from eclad_rapids._formatting import percent
-from eclad_rapids.audits.results import Audit
 from eclad_rapids.checks.finding import DOUBT, SHORTCUT
-from eclad_rapids.images.decoding import for_display, read_flattened
-from eclad_rapids.images.windows import Window
 from eclad_rapids.report import pictures
 from eclad_rapids.report.case_pictures import (
     CasePicture,
+    case_picture,
     preview_picture,
     typical_tiles,
-    whole_picture,
 )
 from eclad_rapids.report.charts import legible, new_figure, png_uri
 from eclad_rapids.report.pages import render
 from eclad_rapids.report.run_page import ranking_rows
 from eclad_rapids.runs import wording
-from eclad_rapids.runs.explanation import Explanation
 from eclad_rapids.runs.outcomes import EXPERIMENTS
-from eclad_rapids.runs.performance import performance_sentence
 from eclad_rapids.runs.regions import masks_of
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.scores.results import Consistency, Fairness
-from eclad_rapids.validation.results import Validation
+from eclad_rapids.sources.source import Source
+from eclad_rapids.sources.windows import Window
+
+if TYPE_CHECKING:
+    from eclad_rapids import Audit, Consistency, Explanation, Fairness, Validation
 
 _MAX_ROWS, _MAX_PAIRS, _TILES, _PICTURED = 10, 30, 4, 3
 _LINE_STYLES: Any = ("solid", "dashed", "dotted", "dashdot")
@@ -63,7 +62,7 @@ def run_html(run: StoredRun) -> str:
             f"{run.plan.n_classes:,} classes."
         )
     else:
-        facts = performance_sentence(run.plan, run.answers)
+        facts = run.answers.sentence()
     facts += f" The concepts were found by {run.traits.title}."
     sentences = filter(None, [facts, wording.no_local_evidence(run), *run.attributes["warnings"]])
     table = pd.DataFrame(rows, columns=["concept", "importance", "area", "meaning"])
@@ -137,10 +136,8 @@ def explanation_html(explanation: Explanation) -> str:
 def explanation_figure(explanation: Explanation, top: int) -> Figure:
     concepts, source = _concepts_in(explanation)[:top], explanation._picture
     window = explanation._window
-    if isinstance(source, Path):
-        used = explanation._preprocessing
-        pixels = for_display(read_flattened(source, used.intensity_range), used)
-        case = whole_picture(pixels, window, explanation._size)
+    if isinstance(source, Source):
+        case = case_picture(source, 0, window, explanation._size)
     else:
         blank = np.full((*explanation._regions.shape[-2:], 3), 128, np.uint8)
         case = preview_picture(blank if source is None else source, window)

@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from eclad_rapids._formatting import counted, figure, percent
-from eclad_rapids.models.tasks import EMBEDDING, REGRESSION, Task
+from eclad_rapids._formatting import percent
 from eclad_rapids.report import pictures
 from eclad_rapids.report.case_choice import choose_cases, class_examples, unsure_answers
 from eclad_rapids.report.case_drawing import draw_case, found_path
 from eclad_rapids.report.case_pictures import CasePictures
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.examples import WHOLE_IMAGE
-from eclad_rapids.runs.performance import performance_table
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
 from eclad_rapids.store.group import REVIEW
+from eclad_rapids.tasks.task import Task
 from eclad_rapids.verdicts.review_draft import MAX_NAME_LENGTH
 from eclad_rapids.verdicts.review_file import review_document
 from eclad_rapids.verdicts.stored import SECTION
@@ -105,7 +104,7 @@ class PageData:
     def _classes(self, found: StoredRun, examples: list[list[int]]) -> list[dict[str, Any]]:
         """Describe the classes. Those of the first concepts come first."""
         run, names = self._run, self._summary.class_names
-        facts = _class_facts(run)
+        facts = run.answers.class_facts()
         without_evidence = set(run.no_local_evidence)
         parts: dict[int | None, list[int]] = {}
         for part in run.review.merges:
@@ -128,10 +127,14 @@ class PageData:
 
     def _describe_cases(self, images: np.ndarray) -> list[dict[str, Any]]:
         run, store = self._run, self._run.store
-        names, confidence, is_wrong = store.read("image_name"), run.confidence(), run.is_wrong()
+        names, confidence, is_wrong = (
+            store.read("image_name"),
+            run.answers.confidence(),
+            run.is_wrong(),
+        )
         labels, answers = run.answers.label_texts(images), run.answers.answer_texts(images)
         task, groups = run.plan.task, run.groups()[images].tolil().rows
-        shown = figure if task.name == EMBEDDING else percent
+        shown = task.confidence_text
         sizes, splits, concepts = store.read("image_size"), run.splits(), self._concepts_in(images)
         behind = np.full(len(names), -1)
         if run.attributes.get(SECTION):
@@ -209,39 +212,13 @@ class PageData:
 
 def _page_words(task: Task) -> dict[str, Any]:
     """Return the words for the page's scripts. `outcomes` has those that the task can have."""
-    outcomes = {"wrong": "✗ Wrong", "unsure": "? Unsure", "right": "✓ Right"}
-    filters = {"wrong": "Wrong", "unsure": "Right but unsure", "right": "Right and sure"}
-    if not task.is_labelled:
-        outcomes, filters = {}, {}
-    elif task.name == REGRESSION:
-        outcomes = {"wrong": "✗ Far off", "right": "✓ Close"}
-        filters = {"wrong": "Far off", "right": "Close"}
-    elif task.name == EMBEDDING:
-        filters = {"wrong": "Nearer to another mean", "right": "Nearest to its own mean"}
+    outcomes = task.outcomes if task.is_labelled else ()
     return {
         "noun": task.noun,
         "nouns": task.nouns,
-        "outcomes": outcomes,
-        "filters": list(filters.items()),
-        "confidence": {REGRESSION: None, EMBEDDING: "Similarity"}.get(task.name, "Confidence"),
+        "outcomes": {outcome: mark for outcome, mark, _ in outcomes},
+        "filters": [(outcome, title) for outcome, _, title in outcomes],
+        "confidence": task.confidence_title,
         "showsEveryAnswer": not task.has_one_label,
         "hasAnswers": task.has_answers,
     }
-
-
-def _class_facts(run: StoredRun) -> list[str]:
-    """Say for each class how many images it has, and how well the model does on them."""
-    task, table = run.plan.task, performance_table(run.plan, run.answers)
-    facts = [counted(int(size), "image") for size in run.summary.class_sizes]
-    if task.name == REGRESSION:
-        return [f"{fact} {'below' if k % 2 else 'above'} the mean" for k, fact in enumerate(facts)]
-    if not task.is_labelled:
-        return facts
-    if task.is_exclusive:
-        meaning = "right" if task.has_accuracy else "nearest to their own mean"
-        measures = [f"{percent(share)} {meaning}" for share in table.iloc[:, 1]]
-    else:
-        measures = [
-            f"recall {percent(row.recall)}, AUC {figure(row.auc)}" for row in table.itertuples()
-        ]
-    return [f"{fact}, {measure}" for fact, measure in zip(facts, measures, strict=True)]

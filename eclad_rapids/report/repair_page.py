@@ -1,14 +1,18 @@
 """The page with a repair's proof."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from eclad_rapids._formatting import records
 from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Answers, Experiment
-from eclad_rapids.repairs.results import Repair
 from eclad_rapids.report.pages import as_text, render
 from eclad_rapids.report.pictures import jpeg_uri
+
+if TYPE_CHECKING:
+    from eclad_rapids import Repair
 
 _MAX_CLASSES = 12
 

@@ -1,13 +1,15 @@
 """The report of one run."""
 
+from __future__ import annotations
+
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from eclad_rapids._progress import log
-from eclad_rapids.audits.results import read_audit
+from eclad_rapids.audits.results import audit_of
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.options.reviews import DEFAULT_CASES
 from eclad_rapids.report import charts, pictures
@@ -16,26 +18,24 @@ from eclad_rapids.report.case_choice import UNSURE_BELOW
 from eclad_rapids.report.page_data import PageData
 from eclad_rapids.report.pages import as_text, render, script_values
 from eclad_rapids.runs import wording
-from eclad_rapids.runs.performance import (
-    TITLES,
-    cell_text,
-    confusion_counts,
-    confusion_matrix,
-    performance_table,
-)
+from eclad_rapids.runs.performance import TITLES, cell_text, confusion_counts, confusion_matrix
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.validation.results import Correctness, Validation, read_validation
+from eclad_rapids.validation.correctness import Correctness
+
+if TYPE_CHECKING:
+    from eclad_rapids import Validation
 
 _PAGE_BYTES, _BYTES_PER_FURTHER_CASE = 14_900_000, 50_000
 _MIN_PICTURE_BYTES = 4_000_000  # for all cases, even if the text alone fills the page
 _MAX_PERFORMANCE_ROWS, _MAX_RANKED = 12, 50
 
 
-def run_page(run: StoredRun, cases: int, data: Any) -> str:
+def run_page(run: StoredRun, validation: Validation | None, cases: int, data: Any) -> str:
     """Return a run's report. The cases' pictures share the bytes that all else leaves."""
     pairs = pair_pictures(run)
     page_data = PageData(run, pairs, cases, data)
     values = _values(run, pairs) | script_values() | {"data": page_data.content}
+    values["validation"] = validation and _validation(run, validation)
 
     def rendered() -> str:
         census, remark = page_data.census(), page_data.pictures.remark
@@ -56,7 +56,7 @@ def score_rows(validation: Validation) -> dict[str, Correctness]:
 
 def _values(run: StoredRun, pairs: dict[int, Any]) -> dict[str, Any]:
     """Return the values for the parts of the page that need no script."""
-    audit, summary = read_audit(run.path), run.merged.summary
+    audit, summary = audit_of(run), run.merged.summary
     return {
         "verdict": verdict_values(run, audit, pairs),
         "audit": None if audit is None else audit_values(run, audit),
@@ -74,14 +74,13 @@ def _values(run: StoredRun, pairs: dict[int, Any]) -> dict[str, Any]:
         "unsure_below": UNSURE_BELOW,
         "concepts": ranking_rows(run, _MAX_RANKED),
         "is_tested": summary.experiments is not None,
-        "validation": _validation(run),
         "settings": _settings(run) | ({} if audit is None else _policy(audit.policy)),
     }
 
 
 def _performance(run: StoredRun) -> dict[str, Any]:
     """Return the titles and the rows of the table of how well the model does."""
-    table, task = performance_table(run.plan, run.answers), run.plan.task
+    table, task = run.answers.performance(), run.plan.task
     table = table.drop(columns=["accuracy", "recall"], errors="ignore")  # the sensitivity again
     first = "Output" if task.targets else task.noun.capitalize()
     if len(table) > _MAX_PERFORMANCE_ROWS and task.is_labelled:
@@ -128,9 +127,7 @@ def ranking_rows(run: StoredRun, limit: int) -> list[dict[str, Any]]:
     return rows
 
 
-def _validation(run: StoredRun) -> dict[str, Any] | None:
-    if (validation := read_validation(run.path)) is None:
-        return None
+def _validation(run: StoredRun, validation: Validation) -> dict[str, Any]:
     return {
         "n_images": run.attributes["validation"]["n_images"],
         "scores": score_rows(validation),

@@ -1,6 +1,8 @@
 """The reports of attribution consistency and of fairness."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -8,18 +10,18 @@ from PIL import Image, ImageDraw
 
 from eclad_rapids.report.pages import as_text, render
 from eclad_rapids.report.pictures import jpeg_uri
-from eclad_rapids.scores.results import (
+from eclad_rapids.scores.terms import (
     ATTRIBUTIONS,
     DISAGREE,
     INCONCLUSIVE,
     INSEPARABLE,
     NO_EVIDENCE,
-    Consistency,
-    Fairness,
-    ScoreResult,
     leans_to,
-    store_of,
 )
+
+if TYPE_CHECKING:
+    from eclad_rapids import Consistency, Fairness
+    from eclad_rapids.api.results.scores import ScoreResult
 
 # These bound a page's size.
 _MAX_MODELS, _MAX_LABELS, _MAX_LISTED = 6, 10, 200
@@ -53,7 +55,7 @@ def _heat_map(values: np.ndarray, size: tuple[int, int], signed: bool) -> str:
 
 def _picture_row(result: Consistency, model: int, image: int) -> dict[str, Any]:
     """Draw an image with any detected box on it, its five maps, and their mean."""
-    store = store_of(result)
+    store = result._current_store()
     settings = result.attributes["settings"]
     position = result.read("examples/image").tolist().index(image)
     picture = Image.fromarray(store.read("examples/pixels", position))

@@ -9,13 +9,13 @@ import pandas as pd
 from eclad_rapids._files import replacing, to_csv
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, did_you_mean, some_of
-from eclad_rapids.images.groups import is_in_class
-from eclad_rapids.models.tasks import REGRESSION, Task
 from eclad_rapids.options.reviews import FindOptions
 from eclad_rapids.runs import mask_export
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
+from eclad_rapids.sources.labels import is_in_class
 from eclad_rapids.store.columns import CONCEPT_TITLES, free_title, read_columns
+from eclad_rapids.tasks.task import Task
 
 
 def find_images(run: StoredRun, options: FindOptions) -> pd.DataFrame:
@@ -51,7 +51,7 @@ def find_images(run: StoredRun, options: FindOptions) -> pd.DataFrame:
 
 
 def _ranked_table(run: StoredRun, options: FindOptions, concept: int | None) -> pd.DataFrame:
-    order, is_wanted = run.hardest_first(), _is_wanted(run, options)
+    order, is_wanted = run.answers.hardest_first(), _is_wanted(run, options)
     table = run.images()
     if concept is not None:
         counts = np.concatenate([part[:, [concept]].toarray()[:, 0] for _, part in run.areas()])
@@ -91,7 +91,7 @@ def _is_wanted(run: StoredRun, options: FindOptions) -> np.ndarray:
         is_wanted &= run.is_wrong()
     low, high = options.min_confidence, options.max_confidence
     if low is not None or high is not None:
-        if np.isnan(confidence := run.confidence()).all():
+        if np.isnan(confidence := run.answers.confidence()).all():
             raise InputError("The first release stored no confidence. Extract again to get it.")
         low, high = low or 0, 1 if high is None else high
         if low > high:
@@ -104,7 +104,7 @@ def _refuse_filters_beyond_task(task: Task, options: FindOptions) -> None:
     has_limit = options.min_confidence is not None or options.max_confidence is not None
     if options.wrong and not task.is_labelled:
         raise InputError(f"--wrong does not apply to a run of {task.title}. Drop it.")
-    if has_limit and (task.name == REGRESSION or not task.has_answers):
+    if has_limit and not (task.confidence_title and task.has_answers):
         raise InputError(f"A run of {task.title} has no confidence to set a limit on. Drop that.")
 
 
@@ -126,7 +126,8 @@ def _check_paths(run: StoredRun, paths: list[Path], done: set[Path], *, overwrit
     if folders := [path for path in existing if path.is_dir()]:
         raise InputError(f"{folders[0]} is a folder. Give the name of a file.")
     if existing and run.image_root is not None:
-        images = {(run.image_root / name).resolve() for name in run.store.read("image_name")}
+        source = run.source()
+        images = {Path(source.address(i)).resolve() for i in range(len(source))}
         if own := [path for path in existing if path in images]:
             raise InputError(f"{own[0]} is one of the run's images. Write into another folder.")
     if existing and not overwrite:
@@ -137,12 +138,13 @@ def _check_paths(run: StoredRun, paths: list[Path], done: set[Path], *, overwrit
 
 def _as_manifest(run: StoredRun, table: pd.DataFrame, *, has_concept: bool) -> pd.DataFrame:
     """Return some rows as a manifest. The user's columns keep their titles, and ours make way."""
-    rows, names = table.index, table["name"]
+    rows = table.index
     if run.image_root is None:
         log.warning("The run's images came from a Dataset, so the table has indices and no paths.")
         return table
-    paths = [str(run.image_root / name) for name in names]
-    if paths and not Path(paths[0]).exists():
+    source = run.source()
+    paths = list(map(source.address, rows))
+    if paths and not source.exists(rows[0]):
         log.warning("The table's paths lead to %s, where the images no longer are.", run.image_root)
     answers = pd.DataFrame(run.answers.columns() | run.answers.last_columns()).reindex(rows)
     own = _own_columns(run).reindex(rows)

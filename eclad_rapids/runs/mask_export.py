@@ -15,10 +15,10 @@ from eclad_rapids._files import replacing
 from eclad_rapids._progress import track
 from eclad_rapids._version import __version__
 from eclad_rapids.errors import InputError, StoreError
-from eclad_rapids.images.windows import WHY_UNKNOWN, Window, labels_in_image
 from eclad_rapids.runs.regions import masks_of
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
+from eclad_rapids.sources.windows import WHY_UNKNOWN, Window, labels_in_image
 
 
 def file_stems(names: Sequence[str]) -> dict[str, str]:

@@ -61,16 +61,15 @@ class Review:
                 latest["note"],
             )
 
+    @property
+    def groups(self) -> dict[str, Mapping[Any, Entry]]:
+        return {"concepts": self.concepts, "findings": self.findings, "images": self.images}
+
     def as_json(self) -> dict[str, Any]:
         """Return the review as a store and a review file hold it, without the empty fields."""
-        groups: dict[str, Mapping[Any, Entry]] = {
-            "concepts": self.concepts,
-            "findings": self.findings,
-            "images": self.images,
-        }
         return {"note": self.note} | {
             title: {str(key): _filled_fields(entry) for key, entry in entries.items()}
-            for title, entries in groups.items()
+            for title, entries in self.groups.items()
         }
 
     @cached_property

@@ -7,15 +7,16 @@ A format version that changes these attributes adds its reader to this file.
 from dataclasses import asdict, fields
 from typing import Any
 
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.models.layers import Centres, Layer
-from eclad_rapids.models.logit_location import LogitLocation
-from eclad_rapids.models.tasks import EMBEDDING, Task
+from eclad_rapids.models.layers import Layer
 from eclad_rapids.options.declaration import NOT_GIVEN, declarations
 from eclad_rapids.options.extraction import MethodOptions
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.settings import Settings
+from eclad_rapids.sources.preprocessing import Preprocessing
 from eclad_rapids.store.group import Store
+from eclad_rapids.tasks.classification import CLASSIFIER
+from eclad_rapids.tasks.logit_location import LogitLocation
+from eclad_rapids.tasks.task import Task, task_named
 
 CLASS_MEANS = "class_means"
 
@@ -24,9 +25,6 @@ def plan_attributes(plan: Plan) -> dict[str, Any]:
     """Return the store attributes that record a plan. `read_plan` reads them back."""
     attributes = asdict(plan)
     attributes["head"] = attributes.pop("logit_location")
-    if plan.task.has_accuracy:  # Format 1 holds that, so earlier releases can still read it.
-        del attributes["task"], attributes["head"]["form"]
-        return attributes
     del attributes["task"]["class_means"]  # They are an array of the store.
     return attributes | {"format_version": 2}
 
@@ -44,28 +42,22 @@ def read_plan(store: Store) -> Plan:
             dtype=attributes["dtype"],
             scoring=attributes["scoring"],
             block_size=attributes["block_size"],
-            centres=_read_centres(attributes["centres"]),
+            centres=attributes["centres"] and tuple(map(tuple, attributes["centres"])),
             logit_location=LogitLocation.from_json(attributes.get("head", {})),
-            task=_read_task(store) if attributes["format_version"] > 1 else Task(),
+            task=_read_task(store) if attributes["format_version"] > 1 else CLASSIFIER,
         )
 
 
 def _read_task(store: Store) -> Task:
-    stored = store.attributes["task"]
-    values: dict[str, Any] = {
-        name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()
-    }
-    has_means = values["name"] == EMBEDDING and (store.complete or _has_class_means(store))
-    return Task(**values, class_means=store.read(CLASS_MEANS) if has_means else None)
-
-
-def _has_class_means(store: Store) -> bool:
-    """Say whether an unfinished run has got as far as writing them."""
-    return CLASS_MEANS in store and store.is_intact(CLASS_MEANS, slice(None))
-
-
-def _read_centres(stored: Any) -> tuple[Centres, ...] | None:
-    return None if stored is None else tuple(map(tuple, stored))
+    stored = store.attributes["task"].items()
+    values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored}
+    kind = task_named(values["name"])
+    # An unfinished run may not have got as far as writing an embedding's means.
+    is_written = store.complete or (
+        CLASS_MEANS in store and store.is_intact(CLASS_MEANS, slice(None))
+    )
+    has_means = kind.gives == "features" and is_written
+    return kind(**values, class_means=store.read(CLASS_MEANS) if has_means else None)
 
 
 def _read_settings(stored: dict[str, Any]) -> Settings:

@@ -12,19 +12,20 @@ from scipy import sparse
 
 from eclad_rapids._files import StrPath
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.images.splits import split_column
-from eclad_rapids.images.windows import resize_labels
 from eclad_rapids.pipeline.settings import settings_in_use
-from eclad_rapids.runs.answers import Answers, answers_of
-from eclad_rapids.runs.examples import Examples
-from eclad_rapids.runs.layout import Layout
+from eclad_rapids.runs.examples import Examples, Layout
 from eclad_rapids.runs.outcomes import read_outcomes, tested_in
 from eclad_rapids.runs.regions import merge_regions, merge_totals
 from eclad_rapids.runs.review import Review
 from eclad_rapids.runs.schema import read_plan
 from eclad_rapids.runs.summary import Overall, Summary, is_present
+from eclad_rapids.sources.factory import reopen_source
+from eclad_rapids.sources.source import Source
+from eclad_rapids.sources.splits import split_column
+from eclad_rapids.sources.windows import resize_labels
 from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import CONCEPT_TESTS, Store
+from eclad_rapids.tasks.answers import Answers
 
 _COUNTS_AT_ONCE = 2**22
 
@@ -73,6 +74,21 @@ class StoredRun:
         root = self.attributes["data"]["root"]
         return None if root is None else Path(root)
 
+    def source(self, data: Any = None) -> Source:
+        """Return the run's images. `data` is where they are now, or the Dataset that they were."""
+        names, columns = self.store.read("image_name").tolist(), read_columns(self.store)
+        is_labelled, has_rows = self.plan.task.is_labelled, not self.plan.task.is_exclusive
+        return reopen_source(
+            self.attributes["data"]["root"],
+            data,
+            names=names,
+            class_names=self.plan.class_names,
+            classes=self.classes() if is_labelled else np.zeros(len(names), int),
+            preprocessing=self.plan.preprocessing,
+            columns=None if columns.empty else columns.set_axis(names),
+            labels=self.store.read("image_label") if is_labelled and has_rows else None,
+        )
+
     @property
     def settings(self) -> dict[str, Any]:
         """The options that decided the result."""
@@ -90,7 +106,7 @@ class StoredRun:
 
     @cached_property
     def answers(self) -> Answers:
-        return answers_of(self.store, self.plan)
+        return self.plan.task.answers(self.store, self.plan)
 
     @property
     def accuracy(self) -> float:
@@ -107,18 +123,12 @@ class StoredRun:
     def classes(self) -> np.ndarray:
         return self.answers.classes()
 
-    def confidence(self) -> np.ndarray:
-        return self.answers.confidence()
-
     def splits(self) -> pd.Series | None:
         """Return each image's split, if the manifest has that column."""
         return split_column(read_columns(self.store))
 
     def is_wrong(self) -> np.ndarray:
         return self.answers.is_wrong()
-
-    def hardest_first(self) -> np.ndarray:
-        return self.answers.hardest_first()
 
     def groups(self) -> sparse.csr_array:
         return self.answers.groups()

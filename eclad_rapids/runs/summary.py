@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.models.tasks import Task
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.traits import Traits
-from eclad_rapids.runs.layout import Layout
+from eclad_rapids.runs.examples import Layout
 from eclad_rapids.runs.outcomes import CONFIRMED, OUTCOMES, UNTESTED
 from eclad_rapids.runs.review import Review
+from eclad_rapids.tasks.classification import CLASSIFIER
+from eclad_rapids.tasks.task import Task
 
 MATTERS_FROM = 0.1  # the |RI| below which an untested concept is not called evidence for anything
 HANDFUL = 5  # Fewer images than this are too few to judge by.
@@ -50,7 +51,7 @@ class Summary:
     """Holds what is known about each concept, and decides which class it speaks for."""
 
     traits: Traits
-    task: Task = field(default_factory=Task)
+    task: Task = CLASSIFIER
     class_names: tuple[str, ...]
     class_sizes: np.ndarray
     overall: Overall

@@ -7,8 +7,8 @@ from torch.nn.functional import normalize
 
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.models.heads import Prediction
-from eclad_rapids.scores.results import ATTRIBUTIONS
+from eclad_rapids.scores.heads import Prediction
+from eclad_rapids.scores.terms import ATTRIBUTIONS
 from eclad_rapids.scores.worker import ScoreWorker
 
 

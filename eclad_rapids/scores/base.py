@@ -21,21 +21,22 @@ from eclad_rapids.execution.journal import Journal, joined
 from eclad_rapids.execution.pool_choice import open_pool
 from eclad_rapids.execution.pools import BlockRunner, Pool, Task
 from eclad_rapids.execution.timing import Stopwatch
-from eclad_rapids.images.selection import skipped_warnings
-from eclad_rapids.images.sources import ImageFiles, ImageSource
-from eclad_rapids.images.transforms import is_same_transform
 from eclad_rapids.models.classes import name_of_output, output_for_label
-from eclad_rapids.models.detectors import BoxClassifierHead, is_faster_rcnn
-from eclad_rapids.models.heads import Head
+from eclad_rapids.models.detectors import is_faster_rcnn
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.scores import ScoreOptions
 from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.inputs import Inputs, open_inputs, select_images
 from eclad_rapids.pipeline.output import Output, complete_store, log_warnings
 from eclad_rapids.pipeline.provenance import ModelRecord, differences
-from eclad_rapids.scores.results import NO_DETECTION
+from eclad_rapids.scores.heads import BoxClassifierHead, ScoreHead
+from eclad_rapids.scores.terms import NO_DETECTION
 from eclad_rapids.scores.worker import ScoreInputs, ScoreWorker
+from eclad_rapids.sources.selection import skipped_warnings
+from eclad_rapids.sources.source import Source
+from eclad_rapids.sources.transforms import is_same_transform
 from eclad_rapids.store.group import Store
+from eclad_rapids.tasks.classification import CLASSIFIER
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,9 @@ class ScoredModel:
     shared: ScoreInputs
 
 
-def open_models(
-    options: ScoreOptions, weights: Sequence[StrPath | None], output: Output
-) -> list[ScoredModel]:
+def open_models(options: ScoreOptions, weights: Sequence[StrPath | None]) -> list[ScoredModel]:
     """Open the model with each of the weights. All get the same images, with their digests."""
-    models = [_open_model(options, file, output) for file in weights]
+    models = [_open_model(options, file) for file in weights]
     first = models[0].inputs
     if any(m.inputs.images.preprocessing != first.images.preprocessing for m in models):
         raise InputError("The weights ask for different inputs. Set --size, --mean and --std.")
@@ -67,11 +66,12 @@ def open_models(
     ]
 
 
-def _open_model(options: ScoreOptions, weights: StrPath | None, output: Output) -> ScoredModel:
-    inputs = open_inputs(options.model, weights, options.data, options, output)
+def _open_model(options: ScoreOptions, weights: StrPath | None) -> ScoredModel:
+    inputs = open_inputs(options.model, weights, options.data, options)
     n_outputs, class_names = inputs.trace.n_outputs, inputs.card.class_names
-    head_class = BoxClassifierHead if is_faster_rcnn(inputs.module) else Head
+    head_class = BoxClassifierHead if is_faster_rcnn(inputs.module) else ScoreHead
     head = head_class(
+        task=CLASSIFIER,
         outputs=tuple(range(n_outputs)),
         names=tuple(name_of_output(each, n_outputs, class_names) for each in range(n_outputs)),
         score=options.target,
@@ -83,7 +83,7 @@ def _open_model(options: ScoreOptions, weights: StrPath | None, output: Output) 
     return ScoredModel(inputs, ScoreInputs(head, label))
 
 
-def _images_of_label(images: ImageSource, label: str | int | None) -> ImageSource:
+def _images_of_label(images: Source, label: str | int | None) -> Source:
     """Keep only the images of the class that `--label` names, if the data has such a class."""
     if label is None or str(label) not in images.class_names or len(images.class_names) == 1:
         return images
@@ -126,7 +126,7 @@ def complete_score(
         log_warnings(output.path)
 
 
-def _batch_size(options: ScoreOptions, images: ImageSource, pool: Pool) -> int:
+def _batch_size(options: ScoreOptions, images: Source, pool: Pool) -> int:
     # Gradients reach down to the input here, which takes more memory than extraction does.
     default = default_batch_size(pool.device, math.prod(images.preprocessing.size)) // 2
     return options.batch_size or max(1, default)
@@ -162,7 +162,7 @@ def _explained_outputs(store: Store) -> list[int | None] | None:
     return store.read("output").max(axis=1).tolist()  # The first release did not record it.
 
 
-def _content_fingerprint(images: ImageSource) -> str:
+def _content_fingerprint(images: Source) -> str:
     """Return a fingerprint of images that `with_digests` has read."""
     digests = np.asarray(images.digests).tolist()
     return hashlib.sha256(json.dumps([list(images.names), digests]).encode()).hexdigest()
@@ -244,9 +244,8 @@ def write_predictions(
     names = {str(o): name for m in reversed(models) for o, name in enumerate(m.shared.head.names)}
     explained = map(str, np.unique(outputs[outputs != NO_DETECTION]))
     output_names = {output: names[output] for output in explained}
-    root = str(inputs.images.root) if isinstance(inputs.images, ImageFiles) else None
     return {
-        "data": {"root": root},
+        "data": {"root": inputs.images.location},
         "model_names": titles,
         "output_names": output_names,
         "warnings": warnings,

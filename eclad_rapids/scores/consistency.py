@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,8 @@ from eclad_rapids._files import is_path
 from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.execution.pools import Pool
-from eclad_rapids.images.previews import preview
-from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.models.tracing import Trace
 from eclad_rapids.options.scores import ConsistencyOptions
-from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.budget import require_disk
 from eclad_rapids.pipeline.output import Output, store_path
 from eclad_rapids.scores.attributions import ConsistencyWorker, compare_block, mean_over_pairs
@@ -26,39 +24,20 @@ from eclad_rapids.scores.base import (
     run_blocks,
     write_predictions,
 )
-from eclad_rapids.scores.results import ATTRIBUTIONS, Consistency
+from eclad_rapids.scores.terms import ATTRIBUTIONS
+from eclad_rapids.sources.previews import preview
+from eclad_rapids.sources.source import Source
 from eclad_rapids.store.group import Store
 
 _RESAMPLES = 2000
 _SHOWN = 4  # The report shows this many typical images, and as many of the least consistent.
 
 
-@takes_options(ConsistencyOptions)
-def consistency(options: ConsistencyOptions) -> Consistency:
-    """Score how well five attribution methods agree about a classifier or a Faster R-CNN.
-
-    An attribution method makes a map of how much each pixel matters. The score is the mean cosine
-    between the five maps. Calling again with the same arguments resumes the work.
-
-    Returns
-    -------
-    Consistency
-        The score, and the maps behind it.
-
-    Examples
-    --------
-    >>> import timm
-    >>> import eclad_rapids as eclad
-    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
-    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
-    >>> result = eclad.consistency(model, data, size=48, steps=4, overwrite=True)
-    >>> 0 <= result.baseline <= result.score <= 1
-    True
-    """
-    path = store_path(options.out, options.data, "-consistency")
-    output = Output.at(path, overwrite=options.overwrite)
+def score_consistency(options: ConsistencyOptions) -> Path:
+    """Start or resume the score's store, and return its path."""
+    output = Output(store_path(options.out, options.data, "-consistency"), options.overwrite)
     weights: Any = [options.weights] if is_path(options.weights) else options.weights
-    models = open_models(options, weights or [None], output)
+    models = open_models(options, weights or [None])
 
     def fill(store: Store, pool: Pool) -> dict[str, Any]:
         _declare_maps(store, models[0].inputs.images, len(models))
@@ -68,11 +47,11 @@ def consistency(options: ConsistencyOptions) -> Consistency:
         ]
         return _write_scores(store, models, records, options.seed)
 
-    complete_score(Consistency.kind, options, output, models, {"signed": options.signed}, fill)
-    return Consistency(path)
+    complete_score("consistency", options, output, models, {"signed": options.signed}, fill)
+    return output.path
 
 
-def _declare_maps(store: Store, images: ImageSource, n_models: int) -> None:
+def _declare_maps(store: Store, images: Source, n_models: int) -> None:
     """Check that the maps fit on the disk, and declare their array."""
     shape = {"model": n_models, "image": len(images), "method": len(ATTRIBUTIONS)}
     shape |= dict(zip("yx", images.preprocessing.size, strict=True))

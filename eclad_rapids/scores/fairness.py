@@ -11,14 +11,9 @@ from PIL import Image
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.pools import Pool
-from eclad_rapids.images.manifests import find_files
-from eclad_rapids.images.previews import preview
-from eclad_rapids.images.selection import at_most_per_class, with_digests
-from eclad_rapids.images.sources import ImageSource
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.scores import FairnessOptions
 from eclad_rapids.options.shared import layer_names
-from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.output import Output, store_path
 from eclad_rapids.scores import relative_tcav
 from eclad_rapids.scores.base import (
@@ -29,7 +24,11 @@ from eclad_rapids.scores.base import (
     write_predictions,
 )
 from eclad_rapids.scores.projections import FairnessWorker, fairness_layers, project_block
-from eclad_rapids.scores.results import NO_DETECTION, Fairness
+from eclad_rapids.scores.terms import NO_DETECTION
+from eclad_rapids.sources.factory import open_source
+from eclad_rapids.sources.previews import preview
+from eclad_rapids.sources.selection import at_most_per_class, with_digests
+from eclad_rapids.sources.source import Source
 from eclad_rapids.store.group import Store
 
 _MAX_CONCEPTS = 20
@@ -38,35 +37,13 @@ _MIN_IMAGES_PER_LABEL = 5
 _PICTURES_PER_CONCEPT = 4
 
 
-@takes_options(FairnessOptions)
-def fairness(options: FairnessOptions) -> Fairness:
-    """Score whether a classifier or a Faster R-CNN leans to one concept over another.
-
-    You define each concept by example pictures, so the data needs no labels for them. Calling
-    again with the same arguments resumes the work.
-
-    Returns
-    -------
-    Fairness
-        A score and a verdict for each pair of concepts.
-
-    Examples
-    --------
-    >>> import timm
-    >>> import eclad_rapids as eclad
-    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
-    >>> model = timm.create_model("resnet10t", num_classes=2)  # Use your trained model here.
-    >>> colours = eclad.synthesize("colorGB", "colours", per_class=10, size=48)
-    >>> result = eclad.fairness(model, data, colours, size=48, label="0", overwrite=True)
-    >>> len(result.pairs)
-    1
-    """
-    path = store_path(options.out, options.data, "-fairness")
-    output = Output.at(path, overwrite=options.overwrite)
+def score_fairness(options: FairnessOptions) -> Path:
+    """Start or resume the score's store, and return its path."""
+    output = Output(store_path(options.out, options.data, "-fairness"), options.overwrite)
     if options.attribution == "gradient":
         warn_if_given(options, "steps", "with --attribution gradient")
     examples = _concept_examples(Path(options.concepts), options.seed)
-    (model,) = open_models(options, [options.weights], output)
+    (model,) = open_models(options, [options.weights])
     inputs = model.inputs
     layers = fairness_layers(inputs.module, inputs.trace.layers, layer_names(options.layers))
     settings = {"layers": [layer.name for layer in layers], "attribution": options.attribution}
@@ -80,13 +57,13 @@ def fairness(options: FairnessOptions) -> Fairness:
         record = run_blocks(store, pool, options, model, FairnessWorker, project_block)
         return _write_scores(store, model, examples, record)
 
-    complete_score(Fairness.kind, options, output, [model], settings, fill)
-    return Fairness(path, fail_beyond=options.fail_beyond)
+    complete_score("fairness", options, output, [model], settings, fill)
+    return output.path
 
 
-def _concept_examples(folder: Path, seed: int) -> ImageSource:
+def _concept_examples(folder: Path, seed: int) -> Source:
     """Find and check the concepts' example images, keeping at most `_MAX_EXAMPLES` of each."""
-    examples = find_files(folder, None, kind="concept")
+    examples = open_source(folder, kind="concept")
     names = examples.class_names
     sizes = np.bincount(examples.classes)
     if not 2 <= len(names) <= _MAX_CONCEPTS:
@@ -107,7 +84,7 @@ def _concept_examples(folder: Path, seed: int) -> ImageSource:
 
 
 def _write_scores(
-    store: Store, model: ScoredModel, examples: ImageSource, record: dict[str, np.ndarray]
+    store: Store, model: ScoredModel, examples: Source, record: dict[str, np.ndarray]
 ) -> dict[str, Any]:
     """Write the products and the report's pictures, and return the tables as attributes."""
     details = write_predictions(store, [model], [record])

@@ -20,9 +20,9 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.models.grids import main_tensor
-from eclad_rapids.models.heads import Prediction
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.layers import Layer
+from eclad_rapids.scores.heads import Prediction
 from eclad_rapids.scores.worker import ScoreWorker, require_finite
 
 VIEWS = ("whole", "pooled over positions")

@@ -13,7 +13,7 @@ from scipy import stats
 
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.methods.ace import tcav
-from eclad_rapids.scores.results import DISAGREE, INCONCLUSIVE, INSEPARABLE, NO_EVIDENCE, leans_to
+from eclad_rapids.scores.terms import DISAGREE, INCONCLUSIVE, INSEPARABLE, NO_EVIDENCE, leans_to
 
 MIN_EXAMPLES = 10
 REPETITIONS = 40

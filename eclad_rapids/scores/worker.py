@@ -13,13 +13,13 @@ from eclad_rapids.backend.device import slices
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.execution.job import Job, Worker
-from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.images.tensors import normalise
-from eclad_rapids.models.heads import Head, Prediction
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.placement import keep_cudnn_from_recurrent_layers, moved_to
-from eclad_rapids.scores.results import NO_DETECTION
+from eclad_rapids.scores.heads import Prediction, ScoreHead
+from eclad_rapids.scores.terms import NO_DETECTION
+from eclad_rapids.sources.preprocessing import normalise
+from eclad_rapids.sources.source import Source
 
 
 class ExplainedModel(nn.Module):
@@ -28,7 +28,7 @@ class ExplainedModel(nn.Module):
     The head must have a target for every output.
     """
 
-    def __init__(self, model: nn.Module, head: Head) -> None:
+    def __init__(self, model: nn.Module, head: ScoreHead) -> None:
         super().__init__()
         self.model = model
         self.head = head
@@ -56,9 +56,9 @@ def require_finite(values: torch.Tensor, what: str) -> torch.Tensor:
 class ScoreInputs(NamedTuple):
     """What a score's workers need beyond the model and the images. It is the job's `extra`."""
 
-    head: Head
+    head: ScoreHead
     label: int | None  # the output to explain, or None for each image's prediction
-    concept_examples: ImageSource | None = None  # for fairness
+    concept_examples: Source | None = None  # for fairness
     layers: tuple[Layer, ...] = ()  # for fairness
 
 

@@ -23,7 +23,7 @@ from eclad_rapids.store.locks import require_locks_held
 from eclad_rapids.store.plain_chunks import map_plain_chunk, read_plain_chunk, write_plain_chunk
 
 FORMAT = "eclad-rapids"
-FORMAT_VERSION = 2  # the newest. A store gets the oldest version that can describe it.
+FORMAT_VERSION = 2  # the newest, which every run gets. The scores still have version 1.
 CONCEPTS = "concepts"  # the kind of store that extraction writes
 JOURNAL_FOLDER = "unfinished"
 REVIEW = "review"  # the attribute that lists each state of a run's review, the latest last

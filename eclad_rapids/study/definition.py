@@ -12,13 +12,13 @@ from types import NoneType, UnionType
 from typing import Any
 
 from eclad_rapids.errors import InputError, did_you_mean, require_choice, some_of
-from eclad_rapids.images.manifests import is_manifest
 from eclad_rapids.models.architectures import absolute_name, library_of
 from eclad_rapids.options.checks import ValidateOptions
 from eclad_rapids.options.choices import METHODS, MethodName
 from eclad_rapids.options.declaration import declarations
 from eclad_rapids.options.extraction import ExtractOptions
 from eclad_rapids.options.studies import SynthesizeOptions, TrainOptions
+from eclad_rapids.sources.manifests import is_manifest
 from eclad_rapids.synthetic.scenes import SCENES
 
 Options = dict[str, Any]

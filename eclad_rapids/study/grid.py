@@ -11,6 +11,7 @@ import pandas as pd
 from eclad_rapids._fallbacks import collecting_fallbacks
 from eclad_rapids._files import make_folder, replacing, to_csv
 from eclad_rapids._progress import log, track
+from eclad_rapids.api.results.study import MARKER, REPORT, TABLE, StudyResult, results_table
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pool_choice import open_pool
@@ -18,11 +19,10 @@ from eclad_rapids.execution.pools import Session, WorkerKilledError
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import StudyOptions
-from eclad_rapids.report.study_page import write_study_report
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.study import tasks
 from eclad_rapids.study.definition import Cell, read_study
-from eclad_rapids.study.results import MARKER, REPORT, TABLE, StudyResult, results_table
+from eclad_rapids.study.page import write_study_report
 from eclad_rapids.study.tasks import Layout, Result
 
 
@@ -40,7 +40,6 @@ def run_study(options: StudyOptions) -> StudyResult:
     Examples
     --------
     >>> from pathlib import Path
-    >>> import eclad_rapids as eclad
     >>> _ = Path("tiny.toml").write_text('''
     ... models = ["resnet10t"]
     ... datasets = [{ synth = "AB", per_class = 4, size = 48 }]

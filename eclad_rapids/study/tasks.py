@@ -15,19 +15,20 @@ from typing import Any, cast
 
 from eclad_rapids._files import replacing
 from eclad_rapids._progress import quiet
-from eclad_rapids.audits.extract import extract
+from eclad_rapids.api.extract import extract
+from eclad_rapids.api.results.validation import Validation
+from eclad_rapids.api.validate import validate
 from eclad_rapids.errors import EcladError, first_line
 from eclad_rapids.execution.job import Job, Worker
-from eclad_rapids.images.file_names import files_below
-from eclad_rapids.images.manifests import find_files, is_manifest
-from eclad_rapids.images.masks import mask_folder
 from eclad_rapids.options.choices import DeviceName
 from eclad_rapids.pipeline.traits import traits_of
+from eclad_rapids.sources.factory import open_source, root_of
+from eclad_rapids.sources.file_names import files_below
+from eclad_rapids.sources.manifests import is_manifest
+from eclad_rapids.sources.masks import mask_folder
 from eclad_rapids.study.definition import Cell, Dataset, Model
 from eclad_rapids.synthetic.synthesize import synthesize
 from eclad_rapids.training.train import REVISION, train
-from eclad_rapids.validation.results import Validation
-from eclad_rapids.validation.validate import validate
 
 Result = dict[str, Any]
 
@@ -41,7 +42,7 @@ def _content_digest(folder: Path | None, pattern: str | None) -> str | None:
     if folder is None:
         return None
     if is_manifest(folder):
-        listed = find_files(folder, pattern)
+        listed = open_source(folder, pattern)
         names = [folder.read_text("utf-8"), *listed.names]
         return _digest(names, [listed.digest(index) for index in range(len(listed))])
     names = sorted(files_below(folder))
@@ -53,9 +54,7 @@ def _content_digest(folder: Path | None, pattern: str | None) -> str | None:
 def dataset_key(dataset: Dataset) -> str:
     """Return a digest of a dataset's options and of its images, masks and textures."""
     textures = (dataset.synth or {}).get("textures")
-    root = dataset.folder
-    if root is not None and is_manifest(root):
-        root = find_files(root, dataset.pattern).root
+    root = dataset.folder and root_of(dataset.folder, dataset.pattern)
     masks = None if root is None else mask_folder(dataset.ground_truth.get("masks"), root)
     folders = dict.fromkeys((dataset.folder, masks, textures))
     return _digest(

@@ -12,10 +12,10 @@ from PIL import Image, ImageDraw, ImageFont
 from eclad_rapids._files import make_folder, scratch_folder
 from eclad_rapids._progress import log, track
 from eclad_rapids.errors import InputError
-from eclad_rapids.images.decoding import digest
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import SynthesizeOptions
-from eclad_rapids.runs.ground_truth import PRIMITIVES_FILE
+from eclad_rapids.sources.decoding import digest
+from eclad_rapids.sources.mask_legend import PRIMITIVES_FILE
 from eclad_rapids.synthetic.scenes import SCENES, Glyph, Scene
 from eclad_rapids.synthetic.textures import find_photographs, swatches_for
 
@@ -41,8 +41,6 @@ def synthesize(options: SynthesizeOptions) -> Path:
 
     Examples
     --------
-    >>> import eclad_rapids as eclad
-    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
     >>> sorted(folder.name for folder in data.iterdir())
     ['A', 'B']
     """

@@ -9,9 +9,9 @@ from scipy.spatial import KDTree
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError
-from eclad_rapids.images.decoding import decode, flatten, for_display, reading
-from eclad_rapids.images.folders import list_images
-from eclad_rapids.images.preprocessing import Preprocessing
+from eclad_rapids.sources.decoding import decode, flatten, for_display, reading
+from eclad_rapids.sources.folders import list_images
+from eclad_rapids.sources.preprocessing import Preprocessing
 
 SIDE = 448  # twice the default image size, so that crops differ
 

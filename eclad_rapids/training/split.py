@@ -11,9 +11,9 @@ from eclad_rapids._progress import log, track
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.device import Device, slices
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.images import twins
-from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.images.splits import in_training_split, refuse_unnamed_splits, split_column
+from eclad_rapids.sources import twins
+from eclad_rapids.sources.source import Source
+from eclad_rapids.sources.splits import in_training_split, refuse_unnamed_splits, split_column
 
 _READ_AT_ONCE = 64
 
@@ -21,7 +21,7 @@ _READ_AT_ONCE = 64
 class Part(NamedTuple):
     """Holds the images for one purpose: their source, and their ascending positions in it."""
 
-    source: ImageSource
+    source: Source
     positions: np.ndarray
     digests: np.ndarray
     units: np.ndarray  # Twins, and the images of one group, have the same number.
@@ -30,7 +30,7 @@ class Part(NamedTuple):
         return Part(self.source, self.positions[chosen], self.digests[chosen], self.units[chosen])
 
 
-def by_split(images: ImageSource) -> tuple[np.ndarray, np.ndarray]:
+def by_split(images: Source) -> tuple[np.ndarray, np.ndarray]:
     """Return the positions in a manifest's training split, and those of the rest.
 
     Without splits, all images are for training.
@@ -48,7 +48,7 @@ def by_split(images: ImageSource) -> tuple[np.ndarray, np.ndarray]:
 
 
 def with_units(
-    sides: list[tuple[ImageSource, np.ndarray]], column: str | None, device: Device
+    sides: list[tuple[Source, np.ndarray]], column: str | None, device: Device
 ) -> list[Part]:
     """Read some images of each source, and number their twins and groups across all of them."""
     for source, _ in sides:
@@ -87,7 +87,7 @@ def without_twins_of(test: Part, train: Part) -> Part:
     return train.only(~is_tested)
 
 
-def column_groups(images: ImageSource, column: str | None) -> np.ndarray:
+def column_groups(images: Source, column: str | None) -> np.ndarray:
     """Give the images with one value in a manifest's column one number, or else each its own."""
     if column is None:
         return np.arange(len(images))

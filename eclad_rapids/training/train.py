@@ -16,16 +16,8 @@ from eclad_rapids._files import make_folder
 from eclad_rapids._progress import log, track
 from eclad_rapids.backend.device import Device, choose_torch_device, slices
 from eclad_rapids.errors import InputError, RunError, some_of
-from eclad_rapids.images.labels import are_measurements, lists_several_names
-from eclad_rapids.images.manifests import find_files
-from eclad_rapids.images.preprocessing import Preprocessing
-from eclad_rapids.images.sources import Batch, ImageSource
-from eclad_rapids.images.splits import is_validation_split, split_column
-from eclad_rapids.images.tensors import normalise
-from eclad_rapids.images.twins import looks_of
 from eclad_rapids.models.architectures import build_model, library_of
 from eclad_rapids.models.loading import card_of, preprocessing_of
-from eclad_rapids.models.logit_location import LogitLocation
 from eclad_rapids.models.logits import run_for_logits
 from eclad_rapids.models.network import fastest_memory_format
 from eclad_rapids.models.placement import moved_to
@@ -35,8 +27,15 @@ from eclad_rapids.models.weights import ModelCard, write_weights
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.options.studies import TrainOptions
-from eclad_rapids.pipeline.unused_preprocessing import warn_of_unused_preprocessing
+from eclad_rapids.sources.factory import open_source
+from eclad_rapids.sources.labels import are_measurements, lists_several_names
+from eclad_rapids.sources.preprocessing import Preprocessing, normalise
+from eclad_rapids.sources.source import Batch, Source
+from eclad_rapids.sources.splits import is_validation_split, split_column
+from eclad_rapids.sources.twins import looks_of
+from eclad_rapids.sources.unused_preprocessing import warn_of_unused_preprocessing
 from eclad_rapids.store.locks import reserved
+from eclad_rapids.tasks.logit_location import LogitLocation
 from eclad_rapids.training.recipes import RECIPES, Recipe
 from eclad_rapids.training.split import (
     by_split,
@@ -71,8 +70,6 @@ class TrainingResult:
 
     Examples
     --------
-    >>> import eclad_rapids as eclad
-    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
     >>> result = eclad.train(
     ...     "resnet10t", data, out="letters.safetensors", from_scratch=True, size=48, epochs=1,
     ...     overwrite=True,
@@ -105,8 +102,6 @@ def train(options: TrainOptions) -> TrainingResult:
 
     Examples
     --------
-    >>> import eclad_rapids as eclad
-    >>> data = eclad.synthesize("AB", "letters", per_class=4, size=48)
     >>> result = eclad.train(
     ...     "resnet10t", data, out="letters.safetensors", from_scratch=True, size=48, epochs=1,
     ...     overwrite=True,
@@ -136,7 +131,7 @@ def _train(options: TrainOptions, out: Path) -> TrainingResult:
     if library_of(model) is None:
         warn_if_given(options, "from_scratch", "on a model that your own function builds")
     device = torch.device(choose_torch_device(options.device))
-    images: ImageSource = find_files(Path(data), options.pattern)
+    images = open_source(data, options.pattern)
     if are_measurements(images):
         raise InputError(
             "The manifest's labels are not whole numbers, so they are no classes, and `train` "
@@ -206,8 +201,8 @@ def _location_in_training(
 
 
 def _read_and_divide(
-    listed: ImageSource, options: TrainOptions
-) -> tuple[ImageSource, Batch, torch.Tensor, torch.Tensor]:
+    listed: Source, options: TrainOptions
+) -> tuple[Source, Batch, torch.Tensor, torch.Tensor]:
     """Read the images to use. Also return their positions for training, and those held out.
 
     A manifest's validation split is what is held out, if it has one. Its test split is not used.
@@ -237,7 +232,7 @@ def _read_and_divide(
     return images, batch, *split_images(images.classes, groups, options.held_out, options.seed)
 
 
-def _read_all(images: ImageSource) -> Batch:
+def _read_all(images: Source) -> Batch:
     with closing(Device()) as host:
         needed = 2 * len(images) * images.read(0).pixels.nbytes
         if needed > host.free_bytes():
@@ -255,7 +250,7 @@ class _Trainer:
         self,
         module: nn.Module,
         locations: dict[bool, LogitLocation],
-        images: ImageSource,
+        images: Source,
         pixels: torch.Tensor,
         batch_size: int,
         device: torch.device,

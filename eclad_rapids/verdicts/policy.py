@@ -1,15 +1,14 @@
 """A user's own standard: limits, floors, expected causes, and what fails the gate."""
 
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from eclad_rapids.checks.finding import DOUBT, SHORTCUT
-from eclad_rapids.errors import InputError, did_you_mean, first_line, some_of
+from eclad_rapids.errors import InputError, first_line, require_known
 from eclad_rapids.experiments.limits import Limits
-from eclad_rapids.runs.performance import performance_table
 from eclad_rapids.runs.review import tidy_name
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.subjects import FIGURES, finding_ids
@@ -42,7 +41,7 @@ class Policy:
         try:
             if not document:  # A failed copy leaves such a file, and would switch the gate off.
                 raise InputError("It is empty. If you want no policy, write `fail_on = []` in it.")
-            _require_known(document, _KEYS, "key")
+            require_known(document, _KEYS, "key")
             floors = _table(document, "floors")
             by_class = {name: each for name, each in floors.items() if isinstance(each, dict)}
             return cls(
@@ -76,22 +75,15 @@ class Policy:
 
     def require_fit(self, run: StoredRun) -> None:
         """Refuse a policy that names a finding, a class or a figure that a run cannot have."""
-        ids, table = finding_ids(run), performance_table(run.plan, run.answers)
+        ids, table = finding_ids(run), run.answers.performance()
         try:
-            _require_known(self.expected, ids, "finding")
-            _require_known(self.fail_on, [SHORTCUT, DOUBT, *ids], "outcome or finding")
-            _require_known(self.class_floors, table.index, "class")
+            require_known(self.expected, ids, "finding")
+            require_known(self.fail_on, [SHORTCUT, DOUBT, *ids], "outcome or finding")
+            require_known(self.class_floors, table.index, "class")
             for floors in (self.floors, *self.class_floors.values()):
-                _require_known(floors, table.columns.intersection(FIGURES), "figure")
+                require_known(floors, table.columns.intersection(FIGURES), "figure")
         except InputError as error:
             raise InputError(f"The policy {self.name} does not fit this run. {error}") from None
-
-
-def _require_known(names: Collection[str], known: Collection[str], what: str) -> None:
-    if unknown := sorted(set(names) - set(known)):
-        others = f" Use one of {some_of(known, 30)}." if len(known) else " Remove it."
-        hint = did_you_mean(unknown[0], known) or others
-        raise InputError(f"There is no {what} {unknown[0]!r}.{hint}")
 
 
 def _table(document: dict[str, Any], key: str) -> dict[str, Any]:
@@ -109,7 +101,7 @@ def _ids(document: dict[str, Any], key: str) -> tuple[str, ...]:
 
 
 def _floors(table: dict[str, Any]) -> dict[str, float]:
-    _require_known(table, FIGURES, "figure")
+    require_known(table, FIGURES, "figure")
     for name, value in table.items():
         if type(value) not in (int, float) or not 0 <= value <= 1:
             raise InputError(f"The floor of {name} must be a number from 0 to 1, not {value!r}.")
@@ -118,7 +110,7 @@ def _floors(table: dict[str, Any]) -> dict[str, float]:
 
 def _limits(table: dict[str, Any]) -> Limits:
     defaults = asdict(Limits())
-    _require_known(table, defaults, "limit")
+    require_known(table, defaults, "limit")
     for name, value in table.items():
         if isinstance(defaults[name], int):
             if type(value) is not int or not 2 <= value <= 100_000:

@@ -18,11 +18,7 @@ class Draft:
     def __init__(self, review: Review) -> None:
         self._before = review
         self._note = review.note
-        self._groups: dict[str, dict[Any, Entry]] = {
-            "concepts": dict(review.concepts),
-            "findings": dict(review.findings),
-            "images": dict(review.images),
-        }
+        self._groups = {title: dict(entries) for title, entries in review.groups.items()}
 
     @property
     def review(self) -> Review:

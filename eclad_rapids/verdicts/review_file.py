@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eclad_rapids._formatting import without_home
-from eclad_rapids.errors import InputError, did_you_mean, first_line, some_of
+from eclad_rapids.errors import InputError, first_line, require_known
 from eclad_rapids.runs.review import JUDGEMENTS, Review
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.subjects import finding_ids
@@ -60,7 +60,7 @@ def read_review_file(path: Path, run: StoredRun) -> ReviewFile:
             "anew. Give the store whose report it was saved from."
         )
     try:
-        _require_known(document, _KEYS, "key")
+        require_known(document, _KEYS, "key")
         reviewer = _text(document.get("reviewer"), "reviewer")
         note = _text(document["note"], "note") if "note" in document else None
         return ReviewFile(reviewer, note, list(_entries(document, run)))
@@ -79,15 +79,15 @@ def _entries(document: dict[str, Any], run: StoredRun) -> Iterator[_Change]:
     for group, known in _FIELDS.items():
         entries = _object(document.get(group, {}), group)
         if group == "findings":
-            _require_known(entries, finding_ids(run), "finding")
+            require_known(entries, finding_ids(run), "finding")
         if group == "images":
             names = run.store.read("image_name").tolist()
             of_page = {without_home(name, run.image_root): name for name in names}
             entries = {of_page.get(name, name): entry for name, entry in entries.items()}
-            _require_known(entries, names, "image")
+            require_known(entries, names, "image")
         for key, entry in entries.items():
             place = f"{group}/{key}"
-            _require_known(_object(entry, place), known, f"field in {place}")
+            require_known(_object(entry, place), known, f"field in {place}")
             fields = {name: _value(name, entry[name], place, run) for name in entry}
             yield group, _number(key, run) if group == "concepts" else key, fields
 
@@ -115,9 +115,3 @@ def _object(value: Any, place: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{place} must be an object in braces, not {str(value)[:40]!r}.")
     return value
-
-
-def _require_known(keys: dict[str, Any], known: Any, what: str) -> None:
-    if unknown := sorted(set(keys) - set(known)):
-        hint = did_you_mean(unknown[0], known) or f" Use one of {some_of(known, 13)}."
-        raise InputError(f"There is no {what} {unknown[0]!r}.{hint}")

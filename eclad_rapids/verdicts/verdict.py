@@ -22,7 +22,7 @@ from eclad_rapids.errors import some_of
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.causes import causes_of, classes_of
-from eclad_rapids.verdicts.floors import floor_findings
+from eclad_rapids.verdicts.gate import floor_findings
 from eclad_rapids.verdicts.judgements import with_review
 from eclad_rapids.verdicts.policy import Policy
 

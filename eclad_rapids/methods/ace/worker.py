@@ -16,7 +16,6 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import retry_on_out_of_memory
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.methods.ace import clusters, patches
 from eclad_rapids.methods.base.engine import (
     BaseEngine,
@@ -25,6 +24,7 @@ from eclad_rapids.methods.base.engine import (
     require_finite_gradients,
 )
 from eclad_rapids.methods.base.worker import ExtractionWorker
+from eclad_rapids.sources.selection import at_most_per_class
 
 DISCOVERY_IMAGES = 20  # per class
 PATCH_STAGE = "patches"

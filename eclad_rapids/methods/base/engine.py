@@ -10,8 +10,6 @@ from torch import nn
 from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import Batching, retry_on_out_of_memory
 from eclad_rapids.lads.upsampling import Matrices
-from eclad_rapids.models.head_choice import head_for
-from eclad_rapids.models.heads import Head
 from eclad_rapids.models.interpolation import centred_matrices, upsampling_matrices
 from eclad_rapids.models.network import ForwardPass, Network
 from eclad_rapids.pipeline.plan import Plan
@@ -26,15 +24,10 @@ class Located(NamedTuple):
     sums: np.ndarray | None  # of the sensitivities, (image, concept, class), if the method has any
 
 
-def head_of(plan: Plan) -> Head:
-    size, score = plan.preprocessing.size, plan.settings.target
-    return head_for(plan.task, plan.class_outputs, plan.logit_location, size, score)
-
-
 def network_for(module: nn.Module, plan: Plan, device: torch.device) -> Network:
     """Wrap a module in a `Network` that runs it as a plan says. This takes the module over."""
     return Network(
-        module, plan.layers, head_of(plan), plan.preprocessing, device, plan.settings.precision
+        module, plan.layers, plan.head, plan.preprocessing, device, plan.settings.precision
     )
 
 

@@ -8,13 +8,13 @@ from functools import lru_cache, partial
 import numpy as np
 
 from eclad_rapids._random import Stream, random_generator
-from eclad_rapids.images.groups import is_in_class
-from eclad_rapids.images.previews import preview, preview_size
-from eclad_rapids.images.sources import ImageSource
-from eclad_rapids.images.windows import resize_labels
 from eclad_rapids.runs.examples import HARD_CASE, WHOLE_IMAGE
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
+from eclad_rapids.sources.labels import is_in_class
+from eclad_rapids.sources.previews import preview, preview_size
+from eclad_rapids.sources.source import Source
+from eclad_rapids.sources.windows import resize_labels
 
 _MAX_EXAMPLES = 200
 _MAX_CONCEPTS = 50
@@ -55,12 +55,12 @@ def _whole_image_examples(classes: np.ndarray, seed: int) -> list[tuple[int, int
 
 def _hard_examples(run: StoredRun) -> list[tuple[int, int]]:
     """Choose the surest errors and the least sure other answers, as (image, `HARD_CASE`) pairs."""
-    order, n_errors = run.hardest_first().tolist(), int(run.is_wrong().sum())
+    order, n_errors = run.answers.hardest_first().tolist(), int(run.is_wrong().sum())
     chosen = order[: min(n_errors, _MAX_ERRORS)] + order[n_errors : n_errors + _MAX_UNSURE]
     return [(image, HARD_CASE) for image in chosen]
 
 
-def write_examples(run: StoredRun, images: ImageSource) -> None:
+def write_examples(run: StoredRun, images: Source) -> None:
     """Choose the example images, and store their previews and regions under `examples/`."""
     store, plan, region_array = run.store, run.plan, run.traits.region_array
     pairs = _typical_examples(run)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +13,11 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.execution.cache import BlockCache
 from eclad_rapids.execution.job import Job, Worker
 from eclad_rapids.execution.journal import Journal, Record
-from eclad_rapids.images import twins
-from eclad_rapids.images.device_decoding import DeviceDecoder
-from eclad_rapids.images.sources import Batch, ImageFiles
-from eclad_rapids.models.tasks import found_size
-from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.resume import CAPTURE_STAGE, REDRAW_STAGE
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources import twins
+from eclad_rapids.sources.device_decoding import DeviceDecoder
+from eclad_rapids.sources.source import Batch
 
 LOOKS = ("signature", "brightness")
 
@@ -49,7 +47,7 @@ class ExtractionWorker(RunWorker):
         super().__init__(job, device)
         self.journal = Journal.of(self.store)
         on_device = self.plan.settings.jpeg_decoder == "device"
-        self.reader = DeviceDecoder(cast(ImageFiles, self.images)) if on_device else self.images
+        self.reader = DeviceDecoder(self.images) if on_device else self.images
         # Writers wait for the disk, which must not hold the decoders up.
         self._writers = ThreadPoolExecutor(self.device.n_threads, "eclad-writer")
         self.signatures: dict[int, torch.Tensor] = {}  # by block, of those that a GPU has captured
@@ -134,7 +132,7 @@ class ExtractionWorker(RunWorker):
         A method that has `fetched` their `looks` along with its own results spares a wait.
         """
         fetched = fetched or self.device.fetch(self.looks(block, batch.pixels))
-        facts = _answer_arrays(self.plan, predicted) | {
+        facts = self.run.answers.arrays(predicted) | {
             "image_digest": batch.digests,
             "image_size": batch.sizes,
             "image_window": batch.windows,
@@ -187,15 +185,3 @@ def find_twins(worker: ExtractionWorker) -> tuple[np.ndarray, bool, np.ndarray]:
     signatures.clear()
     groups, are_too_alike = twins.twin_groups(worker.store.read("image_digest"), together, device)
     return groups, are_too_alike, np.concatenate(brightness)
-
-
-def _answer_arrays(plan: Plan, rows: np.ndarray) -> dict[str, np.ndarray]:
-    """Split the rows that `Head.answers` gives into the store's arrays, whose dtypes they get."""
-    if plan.task.is_exclusive:
-        arrays = {"predicted_class": rows[:, 0], "confidence": rows[:, 1]}
-        return arrays | {"class_odds": rows[:, 2:]} if plan.task.has_accuracy else arrays
-    odds, places = np.split(rows, [plan.n_classes], axis=1)
-    arrays = {"class_odds": odds}
-    if plan.task.is_spatial:
-        arrays["found_class"] = (places + 1).reshape(-1, *found_size(plan.preprocessing.size))
-    return arrays

@@ -14,11 +14,11 @@ from eclad_rapids.errors import InputError
 from eclad_rapids.execution.batching import Batching, retry_on_out_of_memory
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.images.selection import at_most_per_class
 from eclad_rapids.methods.base.engine import BaseEngine, Located, located_by_masks
 from eclad_rapids.methods.base.worker import ExtractionWorker
 from eclad_rapids.methods.conceptshap import bottleneck
 from eclad_rapids.methods.conceptshap.bottleneck import CachedBatch
+from eclad_rapids.sources.selection import at_most_per_class
 
 FIT_RECORD = "fit"
 SUBSETS_PER_TASK = 64

@@ -25,17 +25,16 @@ from eclad_rapids.methods.eclad.engine import Concepts
 from eclad_rapids.methods.eclad.first_centroids import fit_sample
 from eclad_rapids.methods.eclad.novelty import Explainer, measure_radii
 from eclad_rapids.models.behaviour import layers_to_choose_from
-from eclad_rapids.models.head_choice import head_for
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.network import Network
-from eclad_rapids.models.tasks import CLASSIFICATION
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.settings import Settings
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.dense import layer_array_name, write_matrices
 from eclad_rapids.store.group import Store
+from eclad_rapids.tasks.logit_location import CLASSES
 
 _SETTLED = 0.005  # the share of labels moving in a pass below which the passes stop
 _MINIBATCHES_PER_RECORD = 32
@@ -68,7 +67,7 @@ def _choose_scoring(inputs: Inputs, settings: Settings, layers: tuple[Layer, ...
         return "backward"
     device = next((value.device for value in inputs.module.parameters()), torch.device("cpu"))
     size = inputs.images.preprocessing.size
-    head = head_for(
+    head = inputs.task.head(
         inputs.task, inputs.class_outputs, inputs.trace.logit_location, size, settings.target
     )
     network = Network(
@@ -126,7 +125,7 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
         totals = runner.total("score", "Scoring the concepts", worker.score, concepts)
         _write_results(store, plan, concepts, totals)
     clustering = {"sample_backend": str(fitted["backend"]), "labels_moved": moved}
-    warnings = [_SINGLE_CLASS] if plan.n_classes == 1 and plan.task.name == CLASSIFICATION else []
+    warnings = [_SINGLE_CLASS] if plan.n_classes == 1 and plan.task.form == CLASSES else []
     return {"clustering": clustering, "warnings": warnings}
 
 

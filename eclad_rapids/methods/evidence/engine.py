@@ -18,7 +18,7 @@ from eclad_rapids.methods.evidence import maps, regions
 from eclad_rapids.methods.evidence.outlines import Outliner
 from eclad_rapids.methods.evidence.reference import Moments
 from eclad_rapids.methods.evidence.traits import MAX_REGIONS
-from eclad_rapids.models.heads import NO_CLASS
+from eclad_rapids.tasks.head import NO_CLASS
 
 Reference = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Each layer's mean and spread on the device, as (reference, y, x, channel)."""

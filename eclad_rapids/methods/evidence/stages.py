@@ -23,15 +23,15 @@ from eclad_rapids.methods.evidence.concepts import (
 from eclad_rapids.methods.evidence.engine import Engine
 from eclad_rapids.methods.evidence.traits import MAX_REGIONS
 from eclad_rapids.models.behaviour import layers_to_choose_from
-from eclad_rapids.models.heads import NO_CLASS
 from eclad_rapids.models.layer_choice import choose_fine_layers
 from eclad_rapids.models.layers import Layer
-from eclad_rapids.models.tasks import CLASSIFICATION
 from eclad_rapids.options.choices import MAX_CONCEPTS
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.pipeline.settings import Settings
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.tasks.head import NO_CLASS
+from eclad_rapids.tasks.logit_location import CLASSES
 
 _SINGLE_CLASS = (
     "With a single class there is nothing to contrast it with, so the evidence is whatever sets an "
@@ -81,7 +81,7 @@ def _find_concepts(run: Extraction) -> dict[str, Any]:
             f"Some evidence for {some_of(names[hidden])} always lies under that for a surer "
             "answer, so it has no outline and cannot be tested. --method eclad can show it."
         )
-    if plan.n_classes == 1 and plan.task.name == CLASSIFICATION:
+    if plan.n_classes == 1 and plan.task.form == CLASSES:
         warnings.append(_SINGLE_CLASS)
     is_unclustered = ~np.isin(np.arange(plan.n_classes), list(clustered))
     return {

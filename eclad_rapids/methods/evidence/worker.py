@@ -12,9 +12,9 @@ from eclad_rapids.methods.evidence.concepts import PAINTED_FROM, Concepts, Paint
 from eclad_rapids.methods.evidence.engine import Engine, Reference
 from eclad_rapids.methods.evidence.reference import reference_images, reference_weights
 from eclad_rapids.pipeline import budget
-from eclad_rapids.pipeline.label_tables import labelled_groups
 from eclad_rapids.runs.regions import NO_CONCEPT
 from eclad_rapids.runs.summary import HANDFUL
+from eclad_rapids.sources.label_tables import labelled_groups
 
 REFERENCE_STAGE = "reference"
 REFERENCE_RECORD = f"{REFERENCE_STAGE}/0"

@@ -1,1 +1,0 @@
-"""Finding, decoding and preparing images."""

@@ -1,0 +1,18 @@
+"""Where a repair writes, besides its `out`."""
+
+from pathlib import Path
+
+
+def check_store_of(weights: Path) -> Path:
+    """Return where the fresh check of some new weights is kept."""
+    return weights.with_name(f"{weights.stem}-check.zarr")
+
+
+def page_of(weights: Path) -> Path:
+    """Return the default path of the page with the proof."""
+    return weights.with_name(f"{weights.stem}-repair.html")
+
+
+def unproven_weights_of(out: Path) -> Path:
+    """Return where new weights wait for their proof, and stay if they fail it."""
+    return out.with_stem(f"{out.stem}-unproven")

@@ -1,0 +1,110 @@
+"""The record of what kind of answer a model gives, and the words for it.
+
+Every task is explained by *classes*: the things that the model can say of an image. A multi-label
+model has one for each label, and a regressor has two for each output, "higher" and "lower". The
+*odds* of a class are a number that is above 0 if the model says it.
+"""
+
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import ClassVar, Literal
+
+import numpy as np
+from scipy.special import expit, logit
+
+from eclad_rapids._formatting import percent
+from eclad_rapids.errors import StoreError
+from eclad_rapids.options.choices import DEFAULT_MIN_CONFIDENCE, TASKS
+from eclad_rapids.tasks.answers import Answers
+from eclad_rapids.tasks.head import Head
+from eclad_rapids.tasks.logit_location import CLASSES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """Says what a model's output means. A store records the fields, and each task sets the rest."""
+
+    name: str
+    is_labelled: bool = True
+    is_surveyed: bool = False  # whether a trial on some images has settled the rest, or the classes
+    min_confidence: float = DEFAULT_MIN_CONFIDENCE
+    label_columns: tuple[str, ...] = ()  # of a manifest, as `--targets` has named them
+    # A regressor's outputs: the name, mean and standard deviation of each.
+    targets: tuple[str, ...] = ()
+    means: tuple[float, ...] = ()
+    spreads: tuple[float, ...] = ()
+    # The mean embedding of each class, as (class, feature).
+    class_means: np.ndarray | None = field(default=None, compare=False, repr=False)
+
+    head: ClassVar[type[Head]] = Head
+    answers: ClassVar[type[Answers]]
+    form: ClassVar[str] = CLASSES  # of the model's output
+    gives: ClassVar[Literal["logits", "values", "features"]] = "logits"
+    is_exclusive: ClassVar[bool] = True  # whether the model gives each image exactly one class
+    is_spatial: ClassVar[bool] = False  # whether it also says where it finds each class
+    takes_min_confidence: ClassVar[bool] = False
+    allows_no_label: ClassVar[bool] = False  # whether an empty label says that no class applies
+    noun: ClassVar[str] = "class"
+    nouns: ClassVar[str] = "classes"
+    decision: ClassVar[str] = "tell the class"  # what a cause does, as in "whether it should ..."
+    odds_title: ClassVar[str] = "log-odds"
+    confidence_title: ClassVar[str | None] = "Confidence"
+    outcomes: ClassVar[tuple[tuple[str, str, str], ...]] = (  # each with a page's mark and filter
+        ("wrong", "✗ Wrong", "Wrong"),
+        ("unsure", "? Unsure", "Right but unsure"),
+        ("right", "✓ Right", "Right and sure"),
+    )
+
+    @property
+    def has_one_label(self) -> bool:
+        """Whether each image is labelled with exactly one class."""
+        return self.is_exclusive and self.is_labelled
+
+    @property
+    def has_accuracy(self) -> bool:
+        """Whether this is a classifier with labels."""
+        return self.has_one_label and self.gives == "logits"
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether there is anything to score. An embedding alone says nothing of an image."""
+        return self.gives != "features" or self.is_labelled
+
+    @property
+    def can_be_repaired(self) -> bool:
+        return self.is_labelled and not (self.is_spatial or self.gives == "features")
+
+    @property
+    def title(self) -> str:
+        """The task as a message names it, such as "--task detection without labels"."""
+        return f"--task {self.name}{'' if self.is_labelled else ' without labels'}"
+
+    @property
+    def cut(self) -> float:
+        """The logit from which a label is given, or a detection counts."""
+        return float(logit(self.min_confidence))
+
+    def by_class(self, values: np.ndarray) -> np.ndarray:
+        """Turn (..., target) values into (..., class)."""
+        return values
+
+    def label_odds(self, labels: np.ndarray) -> np.ndarray:
+        """Return the (image, class) odds that a perfect model would give for these labels."""
+        return labels - 0.5
+
+    def probabilities(self, odds: np.ndarray) -> np.ndarray:
+        return expit(odds + self.cut)
+
+    def confidence_text(self, confidence: float) -> str:
+        return percent(confidence)
+
+    def reading(self, position: int, name: str, odds: float) -> tuple[str, str]:
+        """Return what a caption calls a class, and its odds in the task's own measure."""
+        return name, percent(float(expit(odds + self.cut)))
+
+
+def task_named(name: str) -> type[Task]:
+    """Import a task's class. A store can name a task, but never choose other code."""
+    if name not in TASKS:
+        raise StoreError(f"This eclad-rapids has no task {name!r}. Install a newer release.")
+    return import_module(f"eclad_rapids.tasks.{name}").TASK
