@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+from collections import Counter
 from contextlib import closing
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -41,6 +42,16 @@ def pytest_configure(config):
     if config.getoption("numprocesses", None):
         # The processes that are about to start share the cores, so idle threads must not spin.
         os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if (quick := item.get_closest_marker("slow_after")) and not item.get_closest_marker("gpu"):
+            cases[item.function] += 1
+            if cases[item.function] > quick.args[0]:
+                item.add_marker("slow")
 
 
 def pytest_collection_finish():

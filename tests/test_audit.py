@@ -73,6 +73,7 @@ def test_a_model_trained_with_a_tag_fails_and_one_without_passes(extract, tmp_pa
         assert region[:40, :9, :9].sum() > 0.9 * region.sum()
 
 
+@pytest.mark.slow_after(1)
 def test_the_share_outside_is_the_oracles(extract, own_patches, device_name):
     write_masks(own_patches, 2)
     run = extract(data=own_patches)

@@ -83,6 +83,7 @@ def test_an_audit_of_another_revision_is_made_again(checked_scenes, copy_of, cap
     assert again._details["seconds"] != details["seconds"]
 
 
+@pytest.mark.slow
 def test_overwriting_keeps_the_standard_wherever_it_stops(tmp_path):
     data, others = (write_scenes(tmp_path / name, per_class=4) for name in "ab")
     (policy := tmp_path / "policy.toml").write_text('fail_on = "shortcut"')

@@ -42,6 +42,7 @@ def outcomes(result):
         ("watermark", "watermark", "pattern"),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_global_cue_is_named_only_for_the_model_that_reads_it(tmp_path, cue, what, kind):
     data = write_scenes(tmp_path, cue, per_class=16)
     result = checked(tmp_path, what, data)
@@ -56,6 +57,7 @@ def test_a_global_cue_is_named_only_for_the_model_that_reads_it(tmp_path, cue, w
     ("cue", "signs"),
     [("tag", ["same place", "at the edge", "same pixels"]), ("sticker", ["same pixels"])],
 )
+@pytest.mark.slow_after(1)
 def test_a_local_cue_is_named_with_its_signs(tmp_path, cue, signs, open_page):
     result = checked(tmp_path, "blue", write_scenes(tmp_path, cue))
     first = result.checks[0]
@@ -70,6 +72,7 @@ def test_a_local_cue_is_named_with_its_signs(tmp_path, cue, signs, open_page):
     assert page.locator(".finding.shortcut").first.locator("img").count() == 6
 
 
+@pytest.mark.slow_after(1)
 def test_a_flaw_that_may_lie_anywhere_is_no_shortcut(tmp_path, device_name):
     result = checked(tmp_path, "red", write_scenes(tmp_path), device=device_name)
     assert result.outcome == "none-found"
@@ -112,6 +115,7 @@ def test_copies_of_one_image_are_no_experiment(tmp_path):
 
 
 @pytest.mark.parametrize("lots", [(4, 6), (6, 4), (3, 3)])
+@pytest.mark.slow_after(1)
 def test_few_groups_in_one_class_do_not_hide_a_shortcut(tmp_path, lots):
     files = sorted(write_scenes(tmp_path, "cast", per_class=12).rglob("*.png"))
     rows = [(f, f.parent.name, f"{i // 12}-{i % lots[i // 12]}") for i, f in enumerate(files)]
@@ -148,6 +152,7 @@ def test_the_terminal_the_json_and_python_agree_and_fail_on_gates(tmp_path):
 @pytest.mark.parametrize(
     ("central", "failures"), [(False, [False, False]), (True, [False, True])], ids=["none", "doubt"]
 )
+@pytest.mark.slow_after(1)
 def test_each_gate_fails_from_its_own_outcome_on(tmp_path, central, failures):
     data = write_scenes(tmp_path, central=central)
     gated = (checked(tmp_path, "red", data, fail_on=level) for level in ("shortcut", "doubt"))

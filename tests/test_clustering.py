@@ -116,6 +116,7 @@ def test_the_sample_is_bounded_and_even(n_images):
     assert positions[:, 1:].max(axis=0).tolist() == [19, 29]
 
 
+@pytest.mark.slow_after(1)
 def test_an_exact_pass_is_a_dense_lloyd_step(extract, patches, device_name):
     before, after = (extract(max_passes=n, device=device_name) for n in (0, 1))
     lads, _ = dense_reference(before, tiny_net(), patches)
@@ -142,6 +143,7 @@ def seeds():
 
 
 @pytest.mark.parametrize("cache_size", [None, 0])
+@pytest.mark.slow_after(2)
 def test_minibatch_is_scikit_learns_on_dense_lads(extract, patches, device_name, cache_size, seeds):
     run = extract(clusterer="minibatch", cache_size=cache_size, device=device_name)
     lads, _ = dense_reference(run, tiny_net(), patches)

@@ -42,6 +42,7 @@ def test_the_fixed_box_scores_as_the_detection_did(model, label):
 
 
 @pytest.mark.parametrize("where", ["cpu", *REAL_AND_SIMULATED])
+@pytest.mark.slow_after(1)
 def test_images_with_no_detection_are_counted_and_listed(model, patches, tmp_path, where):
     options = {"steps": 3, "device": where, "workers": 0}
     everything = eclad.consistency(model, patches, out=tmp_path / "all", **options).images

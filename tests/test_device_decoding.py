@@ -91,6 +91,7 @@ def test_every_kind_of_file_comes_out_as_from_pillow(
     assert differences.max() < (4 if found.pixels.is_cuda else 0.5)
 
 
+@pytest.mark.slow_after(1)
 def test_a_run_finds_the_same_concepts(extract, jpegs, kind, monkeypatch):
     options = {"model": red_detector(), "data": jpegs, "layers": ["2"], "n_concepts": 3}
     expected, seen = extract(**options), replace_decoder(monkeypatch, lambda picture: picture)
@@ -109,6 +110,7 @@ def out_of_memory(picture):
     ("fault", "cause"),
     [(lambda picture: picture.flip(0), "levels from"), (out_of_memory, "no room")],
 )
+@pytest.mark.slow_after(1)
 def test_a_faulty_decoder_steps_aside(extract, jpegs, monkeypatch, caplog, fault, cause):
     expected = extract(data=jpegs)
     replace_decoder(monkeypatch, fault)
@@ -119,6 +121,7 @@ def test_a_faulty_decoder_steps_aside(extract, jpegs, monkeypatch, caplog, fault
     assert run.fallbacks == [{"kind": "decoder", "message": warning}]
 
 
+@pytest.mark.slow_after(1)
 def test_one_refused_file_goes_to_pillow_alone(extract, jpegs, kind, monkeypatch):
     original, taken = decoders.decode_jpeg, set()
     refused = (jpegs / "plain" / "003.jpg").read_bytes()

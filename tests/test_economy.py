@@ -78,6 +78,7 @@ def waits(monkeypatch):
 @pytest.mark.parametrize("cache_size", [0, 1])
 @pytest.mark.parametrize("descriptors", ["store", "recompute"])
 @pytest.mark.parametrize("scoring", ["backward", "forward"])
+@pytest.mark.slow_after(2)
 def test_a_block_waits_once_and_lets_others_compute(
     extract, waits, scoring, descriptors, cache_size
 ):
@@ -98,6 +99,7 @@ def test_a_block_waits_once_and_lets_others_compute(
     ],
     ids=str,
 )
+@pytest.mark.slow_after(1)
 def test_a_block_is_decoded_once(extract, three_blocks, monkeypatch, options):
     expected = shared_run(per_class=40)
     decoded, decode = Counter(), ExtractionWorker.decode
@@ -116,6 +118,7 @@ def test_a_block_is_decoded_once(extract, three_blocks, monkeypatch, options):
 @pytest.mark.parametrize(
     "options", [{}, {"scoring": "forward"}, {"clusterer": "minibatch"}], ids=str
 )
+@pytest.mark.slow_after(1)
 def test_a_gpu_never_reads_descriptors_back(extract, monkeypatch, options, cache_size):
     expected, read, names = shared_run(**options), Store.read, set()
     monkeypatch.setattr(Store, "read", lambda s, n, *a, **k: names.add(n) or read(s, n, *a, **k))

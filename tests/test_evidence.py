@@ -82,6 +82,7 @@ def dense_evidence(run, model, root, n_classes):
 
 
 @pytest.mark.parametrize("n_classes", [2, 3, 5])
+@pytest.mark.slow_after(3)
 def test_maps_and_descriptors_are_the_oracles(extract, tmp_path, device_name, n_classes):
     data = write_patches(tmp_path / "patches", per_class=4, classes="abcde"[:n_classes])
     model = tiny_net(n_classes)
@@ -205,6 +206,7 @@ def three_blocks(tmp_path_factory):
     [("reference", 1, 3), ("regions", 2, 2), ("gather", 1, 0), ("cluster", 1, 0), ("assign", 2, 0)],
 )
 @pytest.mark.usefixtures("small_blocks")
+@pytest.mark.slow_after(1)
 def test_an_interrupted_run_resumes(evidence, three_blocks, tmp_path, task, call, blocks_left):
     (data, whole), out = three_blocks, tmp_path / "resumed.zarr"
     with watching(task, call, disk_full), pytest.raises(RunError):

@@ -32,6 +32,7 @@ def concept_on(run, pixels):
     return int(run.masks().compute().transpose(1, 0, 2, 3)[:, pixels].sum(axis=1).argmax())
 
 
+@pytest.mark.slow_after(1)
 def test_the_real_cause_is_confirmed_and_the_rest_is_not(extract, data, device_name):
     run = extract(colour_detector(), data, **OPTIONS | {"n_concepts": 3, "layers": ["1"]})
     red = concept_on(run, true_masks(run, data))

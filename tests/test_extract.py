@@ -44,6 +44,7 @@ from tests.shared_runs import shared_run
     ],
     ids=str,
 )
+@pytest.mark.slow_after(6)
 def test_matches_the_oracle(extract, patches, device_name, options):
     assert_matches_oracle(extract(device=device_name, **options), tiny_net(), patches)
 

@@ -61,6 +61,7 @@ def test_swapping_the_concepts_gives_the_complement(fairness, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow_after(2)
 def test_two_halves_of_one_concept_never_lean(fairness, tmp_path, seed):
     halves = dict.fromkeys("abc", COLOURS["red"])
     result = fairness(

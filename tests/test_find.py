@@ -89,6 +89,7 @@ def test_the_table_is_a_manifest_that_extract_reads(run, extract, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_check_of_that_manifest_does_not_take_the_answers_for_clues(checked_scenes, tmp_path):
     eclad.find(checked_scenes / "flaw.zarr", out=tmp_path / "found.csv")
     audit = eclad.check(Reader("red"), tmp_path / "found.csv", out=tmp_path / "a.zarr", **OPTIONS)
@@ -184,6 +185,7 @@ def with_columns(patches, path, **columns):
     ],
     ids=["classes", "measurement", "several"],
 )
+@pytest.mark.slow_after(1)
 def test_the_table_keeps_the_users_columns(extract, patches, tmp_path, labels, n_outputs):
     others = {
         name: [f"{name} {i}" for i in range(12)]

@@ -39,6 +39,7 @@ def test_centred_matrices_interpolate_between_the_centres():
 
 
 @pytest.mark.parametrize("upsample", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.slow_after(2)
 def test_focus_matches_the_oracle(extract, patches, device_name, upsample):
     run = extract(focus=True, upsample=upsample, device=device_name, workers=0)
     inputs = model_inputs(run, patches)

@@ -136,6 +136,7 @@ def test_nvrtc_compiles_the_kernels_for_an_h100(real, label):
 
 
 @pytest.mark.parametrize("scoring", ["backward", "forward"])
+@pytest.mark.slow_after(1)
 def test_bf16_is_close_but_not_equal(extract, device_name, scoring):
     full = shared_run(scoring=scoring)
     half = extract(precision="bf16", device=device_name, scoring=scoring, descriptors="store")

@@ -150,6 +150,7 @@ def test_checksums_are_taken_of_bytes_long_enough_to_release_the_gil(tmp_path, m
 
 
 @pytest.mark.parametrize("flock", ["missing", "local to each node"])
+@pytest.mark.slow_after(1)
 def test_without_flock_a_live_job_keeps_its_lock_and_a_dead_one_loses_it(
     tmp_path, monkeypatch, flock
 ):

@@ -69,6 +69,7 @@ def flip_a_bit(path, position=-40):
         (["image_name/c/0", "lads/1/zarr.json", "lads/zarr.json", "labels/zarr.json"], 0, 1),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_only_damaged_work_is_done_again(three_blocks, whole, unfinished, files, captures, scores):
     for name in files:
         flip_a_bit(unfinished / name, -5)

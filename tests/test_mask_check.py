@@ -86,6 +86,7 @@ def test_masks_for_some_images_are_enough_wherever_they_are_in_the_data(tmp_path
 
 
 @pytest.mark.parametrize(("name", "count"), [("flawed", 4), ("sound", 8)])
+@pytest.mark.slow_after(1)
 def test_a_few_masks_or_those_of_a_featureless_class_are_no_shortcut(tmp_path, name, count):
     write_scenes(tmp_path, per_class=10)
     (tmp_path / "some" / name).mkdir(parents=True)

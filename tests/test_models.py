@@ -76,6 +76,7 @@ def plain(patches, tmp_path_factory):
         lambda: tiny_net().requires_grad_(False),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_wrappers_change_nothing(extract, plain, wrap):
     assert_same_result(extract(wrap()), plain, 1, 1e-6)
 

@@ -71,6 +71,7 @@ def test_a_named_test_that_was_not_made_fails(check, name):
 
 
 @pytest.mark.parametrize("known_by", ["split", "record"])
+@pytest.mark.slow_after(1)
 def test_floors_leave_out_the_training_images(ordinary, tmp_path, known_by):
     files = sorted(ordinary.glob("images/*/*.png"))
     is_test = [file.stem.startswith("hidden") or file.stem.endswith("1") for file in files]

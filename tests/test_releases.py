@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tarfile
 
 import numpy as np
 import pandas as pd
@@ -40,12 +41,20 @@ def with_upgrade_steps(released, changelog):
     return {key: changed.get(key, released[key]) for key in public}
 
 
+def unpack(archive, folder, store):
+    """Unpack the inputs and one store. All the stores together are thousands of files."""
+    with tarfile.open(archive) as tar:
+        wanted = [each for each in tar if ".zarr" not in each.name or f"/{store}.zarr" in each.name]
+        tar.extractall(folder, wanted, filter="data")
+
+
 @pytest.fixture(params=RELEASES)
 def folder(request, tmp_path):
-    """A release's stores, the inputs that they were made from, and what it read from them."""
-    shutil.unpack_archive(FIXTURES / f"{request.param}.tar.xz", tmp_path, filter="data")
-    kind = request.node.callspec.params.get("kind")
-    if kind is not None and not (tmp_path / f"{kind}.zarr").exists():
+    """A release's store, the inputs that it was made from, and what the release read from it."""
+    kind = request.node.callspec.params.get("kind", "eclad")
+    unpack(FIXTURES / f"{request.param}.tar.xz", tmp_path, kind)
+    if not (tmp_path / f"{kind}.zarr").exists():
+        assert kind not in json.loads((tmp_path / "readings.json").read_text())
         pytest.skip(f"{request.param} had no such store")
     return tmp_path
 
@@ -112,7 +121,7 @@ def test_a_released_run_explains_its_own_image_as_it_did(folder, kind):
 
 @pytest.mark.parametrize("name", format_2.RUNS)
 def test_a_store_of_format_2_opens_whole(tmp_path, name):
-    shutil.unpack_archive(format_2.ARCHIVE, tmp_path, filter="data")
+    unpack(format_2.ARCHIVE, tmp_path, name)
     run = eclad.open_run(tmp_path / f"{name}.zarr")
     run.verify()
     then = flattened(json.loads((tmp_path / "readings.json").read_text())[name])
@@ -133,6 +142,7 @@ def test_a_released_audit_says_what_it_lacks(folder):
     assert "eclad audit" in audit.next_step
 
 
+@pytest.mark.slow_after(1)
 def test_a_released_run_takes_a_new_validation_and_audit(folder):
     store = folder / "eclad.zarr"
     zarr.open_group(store, mode="r+").attrs.update(validation=None, audit=None)
@@ -143,6 +153,7 @@ def test_a_released_run_takes_a_new_validation_and_audit(folder):
 
 
 @pytest.mark.parametrize("kind", ["focus", "ace", "conceptshap"])
+@pytest.mark.slow_after(2)
 def test_a_stored_run_is_not_held_to_todays_defaults_or_limits(folder, kind):
     """It is as if the release had had other defaults, and one more option."""
     store = folder / f"{kind}.zarr"
@@ -171,10 +182,10 @@ def test_an_audit_without_trials_and_its_review_give_the_same_verdict(tmp_path, 
 
 
 @pytest.mark.parametrize("folder", ["release-2"], indirect=True)
-def test_a_run_that_recorded_no_twins_is_searched_for_them(folder):
+@pytest.mark.parametrize("kind", ["evidence"])
+def test_a_run_that_recorded_no_twins_is_searched_for_them(folder, kind):
     options = {"model": red_detector(), "data": folder / "images", "seeds": 0, "device": "cpu"}
     old = eclad.audit(folder / "evidence.zarr", **options)
-    shutil.rmtree(folder / "focus.zarr")
     new = eclad.audit(releases.write_store("focus", folder), **options)
     assert "twin_group" in new.run.attributes["arrays"]
     assert "twin_group" not in old.run.attributes["arrays"]

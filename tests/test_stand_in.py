@@ -28,6 +28,7 @@ def test_the_device_refuses_and_counts(on_stand_in):
     assert on_stand_in("rules") == (["mixing", "numpy"], (24, 24, 2))
 
 
+@pytest.mark.slow
 def test_a_check_gives_the_cpus_trials_and_verdict(on_stand_in, tmp_path):
     data, masks = write_scenes(tmp_path, "tag", per_class=12), tmp_path / "masks"
     on_stand_in("check", "blue", data, tmp_path / "there.zarr", masks=masks)
@@ -40,6 +41,7 @@ def test_a_check_gives_the_cpus_trials_and_verdict(on_stand_in, tmp_path):
     np.testing.assert_array_equal(there.run.read("labels"), here.run.read("labels"))
 
 
+@pytest.mark.slow
 def test_tensors_that_a_model_has_cached_go_with_it(on_stand_in, tmp_path):
     data = write_scenes(tmp_path, per_class=4)
     assert on_stand_in("extract_with_caches", data, tmp_path / "run.zarr") == (1, "recompute")

@@ -160,6 +160,7 @@ def other_weight():
         (lambda root: (root / "red" / "001.png").unlink(), "images were removed: red/001.png"),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_a_change_is_named_until_overwrite(extract, copy_of, own_patches, change, message):
     run = copy_of(shared_run().path)
     before = snapshot(run.path)

@@ -15,6 +15,7 @@ def load(root, part, name):
 
 
 @pytest.mark.parametrize("dataset", SCENES)
+@pytest.mark.slow_after(2)
 def test_classes_differ_only_inside_the_important_masks(tmp_path, dataset):
     eclad_json("synth", dataset, "--out", tmp_path, "--per-class", 7)
     primitives = json.loads((tmp_path / "primitives.json").read_text())["primitives"]

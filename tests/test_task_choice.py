@@ -171,6 +171,7 @@ def test_labels_stay_with_their_images(opened, files):
         (2, None, "classification", False),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_dataset_gives_any_kind_of_label(files, extract, width, label, task, is_labelled):
     items = [
         Image.open(f) if label is None else (Image.open(f), label(i)) for i, f in enumerate(files)
@@ -290,6 +291,7 @@ def tiny_dino():
         (tiny_dino, "embedding", {"plain", "red"}),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_hugging_face_models_load_as_what_they_are(patches, tmp_path, build, task, names):
     torch.manual_seed(0)
     build().save_pretrained(tmp_path / "model")

@@ -139,6 +139,7 @@ def dense(run, model, scores, root):
 @pytest.mark.parametrize(
     "case", [multilabel, regression, segmentation, faster_rcnn, retinanet, embedding]
 )
+@pytest.mark.slow_after(6)
 def test_importances_are_the_oracles(extract, patches, tmp_path, device_name, case):
     model, options, scores, groups = case(patches, tmp_path)
     run = extract(model, **options, **PLAIN, device=device_name, descriptors="store")
@@ -185,6 +186,7 @@ def dense_evidence(activations, gradients, references, k):
 
 
 @pytest.mark.parametrize("case", [multilabel, regression, segmentation, retinanet, embedding])
+@pytest.mark.slow_after(5)
 def test_each_given_class_has_the_oracles_evidence(extract, patches, tmp_path, device_name, case):
     model, options, scores, groups = case(patches, tmp_path)
     options |= {"method": "evidence", "n_concepts": None, "device": device_name}

@@ -66,6 +66,7 @@ def top_concept_for(run, name):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow_after(2)
 def test_the_top_concepts_lie_on_the_causes(extract, task, method):
     run = extract(task, **METHODS[method])
     assert (run.task, run.attributes["format_version"]) == (task, 2)
@@ -79,6 +80,7 @@ def test_the_top_concepts_lie_on_the_causes(extract, task, method):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("task", UNLABELLED)
+@pytest.mark.slow_after(2)
 def test_without_labels_the_models_answers_are_the_groups(root, tmp_path, task, method):
     options = {"task": task, "out": tmp_path / "run.zarr", **METHODS[method], **OPTIONS}
     run = eclad.extract(Squares(UNLABELLED[task]), root / "images", **options)
@@ -96,6 +98,7 @@ def test_without_labels_the_models_answers_are_the_groups(root, tmp_path, task, 
         run.find(wrong=True)
 
 
+@pytest.mark.slow
 def test_experiments_confirm_the_cause(checked):
     run = checked.run
     concept = top_concept_for(run, RED_CLASS.get(run.task, "red"))
@@ -196,6 +199,7 @@ def test_the_measures_and_the_errors_are_those_worked_out_by_hand(extract, root)
 
 
 @pytest.mark.parametrize("task", ["multilabel", "regression"])
+@pytest.mark.slow_after(1)
 def test_a_worse_model_compares_as_worse(extract, tmp_path, task):
     head = TASKS[task][0]
     good, bad = (
@@ -218,6 +222,7 @@ def test_a_worse_model_compares_as_worse(extract, tmp_path, task):
 
 
 @pytest.mark.parametrize("task", ["multilabel", "regression"])
+@pytest.mark.slow_after(1)
 def test_a_found_table_is_a_manifest_again(extract, tmp_path, task):
     run = extract(task)
     run.find(out=tmp_path / "found.csv")
@@ -273,6 +278,7 @@ def test_an_embedding_alone_is_not_praised(root, tmp_path):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow_after(1)
 def test_a_run_resumes_and_is_not_surveyed_twice(extract, tmp_path, monkeypatch, task):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(worker, "score", lambda *_: 1 / 0)
