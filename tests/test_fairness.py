@@ -211,3 +211,14 @@ def test_the_gate_passes_a_blind_model_but_not_examples_that_are_alike(fairness,
     assert set(result.pairs["verdict"]) == {INSEPARABLE} and not result.failed
     halves = write_concepts(tmp_path / "halves", dict.fromkeys("ab", COLOURS["red"]))
     assert "could not be tested" in fairness(blind, concepts=halves, fail_beyond=0.2).failure
+
+
+def test_the_gate_does_not_take_a_model_that_goes_by_the_difference_for_blind(tmp_path):
+    """Its layer also holds the backgrounds' colours, so the examples are hard to tell apart."""
+    data = eclad.synthesize("colorGB", tmp_path / "colours", per_class=20, size=48)
+    model = nn.Sequential(nn.Conv2d(3, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model[0].weight.data = torch.tensor([[0.0, 20, -20], [0, -20, 20]])[..., None, None]
+    options = {"size": 48, "label": "0", "fail_beyond": 0.2, "out": tmp_path / "s", "device": "cpu"}
+    result = eclad.fairness(model, data, data, **options)
+    assert result.pairs["verdict"].tolist() == [INSEPARABLE]
+    assert "could not be tested" in result.failure

@@ -179,4 +179,7 @@ def score_pair(
     )
     verdict, lean = overall_verdict(layers)
     flips = max((row["flips"] for row in layers), key=abs)
-    return overall | {"flips": flips, "verdict": verdict, "lean": lean}, layers
+    # Examples may be too varied to tell apart although their difference sways the model.
+    pairs = zip(layers, channels, strict=True)
+    sways = any(layer_verdict(row, 0, count, pair_names) != NO_EVIDENCE for row, count in pairs)
+    return overall | {"flips": flips, "verdict": verdict, "lean": lean, "sways": sways}, layers

@@ -224,7 +224,7 @@ class Fairness(ScoreResult):
         pairs = self.pairs
         if (pairs["lean"] > limit).any():
             return f"A pair leans beyond {limit}."
-        if "flips" not in pairs:
+        if "sways" not in pairs:
             return "An earlier release made this score, with no experiment. Add --overwrite."
         for pair in pairs[pairs["verdict"] == INCONCLUSIVE].itertuples():
             return (
@@ -232,8 +232,9 @@ class Fairness(ScoreResult):
                 "answers, so a lean cannot be ruled out. Give more images, and examples that look "
                 "like them."
             )
-        # A model that cannot tell apart what plainly differs is blind to it, and so is fair.
-        unknown = pairs[(pairs["verdict"] == INSEPARABLE) & ~pairs["pixels_differ"]]
+        # A model that neither tells apart nor responds to what plainly differs is blind to it.
+        is_blind = pairs["pixels_differ"] & ~pairs["sways"]
+        unknown = pairs[(pairs["verdict"] == INSEPARABLE) & ~is_blind]
         for pair in unknown.itertuples():
             return (
                 f"The examples of {pair.a} and {pair.b} cannot be told apart, so a lean could not "
