@@ -52,11 +52,11 @@ def try_classes(session: AuditSession, checks: Sequence[Check], roaming: Sequenc
 def _sides_to_exchange(draw: Draw) -> tuple[dict[int, Sides], list[int]]:
     """Return the images of each class that needs tests of its own, and the classes with too few."""
     plan = draw.run.plan
-    step = 2 if plan.task.targets else 1  # The pairs of a regressor's "higher" test "lower" too.
+    step = plan.task.classes_per_target
     drawn = {target: draw.sides(target) for target in range(0, plan.n_classes, step)}
     enough = {target: sides for target, sides in drawn.items() if draw.are_enough(sides)}
     is_either = np.isin(draw.run.answers.main_outputs(), plan.class_outputs).all()
-    if enough and plan.n_classes == 2 and plan.task.is_exclusive and is_either:
+    if enough and plan.task.are_opposites(plan.n_classes) and is_either:
         return {min(enough): enough[min(enough)]}, []  # One class's pairs test both.
     return enough, [
         k for target in sorted(drawn.keys() - enough) for k in range(target, target + step)

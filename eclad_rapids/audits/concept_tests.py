@@ -109,7 +109,7 @@ def _schedules(session: AuditSession) -> dict[Test, Schedule]:
 def _outcomes(run: StoredRun, effects: Mapping[Test, Effect], limits: Limits) -> pd.DataFrame:
     """Return the table that `read_outcomes` reads back."""
     rows: list[dict[str, Any]] = []
-    others = "to which it gives one other class" if run.plan.task.is_exclusive else "that lack it"
+    others = run.plan.task.words.donors
     for concept in range(run.n_concepts):
         tested_class = run.summary.class_to_test(concept)
         row = {"outcome": INCONCLUSIVE, "pairs": 0, "reason": _NO_PAIRS.format(others)}

@@ -83,10 +83,7 @@ def area_by(run: StoredRun, column: str) -> pd.DataFrame:
 
 def confounders(run: StoredRun) -> pd.DataFrame:
     """Measure how much of the variance in each concept's area a column explains beyond class."""
-    classes, n_images = run.classes(), run.plan.n_images
-    if not run.plan.task.is_exclusive:  # Each combination of classes counts as one.
-        classes = np.unique(run.groups().toarray() > 0, axis=0, return_inverse=True)[1]
-    classes, finer = pd.factorize(classes)[0], {}
+    n_images, classes, finer = run.plan.n_images, pd.factorize(run.answers.combinations())[0], {}
     for title, column in read_circumstances(run.store).items():
         groups = pd.factorize(classes * n_images + pd.factorize(_grouped(column))[0])[0]
         # Skip a column that identifies each image, or that only repeats the class.

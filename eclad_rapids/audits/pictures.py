@@ -87,13 +87,7 @@ def finding_pictures(session: AuditSession, findings: Sequence[Finding]) -> list
 def _captions(session: AuditSession, edit: str) -> tuple[str, ...]:
     if (sham := own_sham(session.setup.edits[edit])) is not None:
         return "The image that is affected most", f"With {edit}", f"Sham: only {sham.key}"
-    if session.run.plan.task.is_exclusive:
-        other, like = "An image of another class", "Sham: with its own class's"
-        given = f"With another class's {edit}", f"With the first class's {edit}"
-    else:
-        other, like = "An image with the opposite answer", "Sham: with a like image's"
-        given = f"With the other's {edit}", f"With the first one's {edit}"
-    return "An image", given[0], like, other, given[1], like
+    return tuple(text.format(edit) for text in session.run.plan.task.words.aspect_captions)
 
 
 def mask_pictures(session: AuditSession, effects: Sequence[Effect]) -> list[Picture]:

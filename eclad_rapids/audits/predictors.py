@@ -36,7 +36,7 @@ def cross_validate_predictors(
         return []
     if plan.task.is_exclusive:
         return _rows_for(worker, twin_groups, brightness, worker.run.classes(), plan.class_names)
-    groups, step = worker.run.groups().tocsc(), plan.n_classes // plan.n_targets
+    groups, step = worker.run.groups().tocsc(), plan.task.classes_per_target
     largest = step * np.argsort(-groups.sum(axis=0)[::step], kind="stable")[:_MAX_LABELS]
     best: dict[Any, list[dict[str, Any]]] = {}
     for k in largest.tolist():  # Each label is a problem with two classes.

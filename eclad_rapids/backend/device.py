@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 _THREADS_PER_BLOCK = 128
 _MIN_DECODERS, _MAX_DECODERS = 4, 32
-INSTALL_GPU_EXTRA = 'pip install ".[cu13]" in the source folder (docs/scale.md covers CUDA 12)'
+INSTALL_GPU_EXTRA = 'pip install ".[cu13]" in the source folder (docs/install.md covers CUDA 12)'
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 _own_cores: int | None = None

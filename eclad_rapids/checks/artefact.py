@@ -74,12 +74,7 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
     suspects = [row for row in rows if signs_of(row, limits)]
     yield from (_artefact_finding(measured, limits, row) for row in suspects)
     if rows and not suspects:
-        text = (
-            "No confirmed concept is a small thing that is always in one place, lies at the edge, "
-            "or has nearly the same pixels each time."
-        )
-        if run.plan.task.is_spatial:
-            text = "No confirmed concept lies mostly outside the things that the model finds."
+        text = f"No confirmed concept {run.plan.task.words.no_artefact}."
         yield Finding("artefact", NONE_FOUND, text, {"concepts": len(rows)})
 
 
@@ -112,7 +107,7 @@ def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any
         concept,
         cause=f"{label}, which {description}" if is_shortcut else f"{label} {description}",
         next_step=(
-            f"Look at the pictures of {label}, and decide whether it should {task.decision}. "
+            f"Look at the pictures of {label}, and decide whether it should {task.words.decision}. "
             f"If not, {remedies(task, concept, 'remove it from the data')}"
         ),
         weight=_CONCEPT_BONUS * float(tested["effect"]),

@@ -75,11 +75,9 @@ def is_open(effect: Effect, limits: Limits) -> bool:
 
 def classes_tested_by(plan: Plan, target: int, n_targets: int) -> tuple[str, ...]:
     """Name the classes that one test covers. An exchange between two opposites tests both."""
-    if plan.task.targets:
-        return plan.class_names[target : target + 2]
-    if plan.task.is_exclusive and plan.n_classes == 2 and n_targets == 1:
+    if plan.task.are_opposites(plan.n_classes) and n_targets == 1:
         return plan.class_names[target], plan.class_names[1 - target]
-    return (plan.class_names[target],)
+    return plan.class_names[target : target + plan.task.classes_per_target]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,19 +106,18 @@ class AspectJudge:
         task, outcome = measured.run.plan.task, aspect_outcome(effect, limits)
         classes = classes_tested_by(measured.run.plan, effect.target, n_targets)
         paste, take_out, name = effect.paste, effect.take_out, classes[0]
-        between, within, other = "between classes", "within a class", "class"
-        if not task.is_exclusive:
-            between, within = "between images with opposite answers", "between like ones"
-            other = "answer"
+        words = task.words
         text = (
-            f"Exchanging {self.name} {between} changes {percent(take_out.raw_flips.mean)} of the "
-            f"answers “{name}”, and turns {percent(paste.raw_flips.mean)} of the others into "
+            f"Exchanging {self.name} {words.between} changes {percent(take_out.raw_flips.mean)} of "
+            f"the answers “{name}”, and turns {percent(paste.raw_flips.mean)} of the others into "
             f"“{name}”, against {percent(take_out.sham_flips.mean)} and "
-            f"{percent(paste.sham_flips.mean)} for an exchange {within} ({effect.pairs} pairs)."
+            f"{percent(paste.sham_flips.mean)} for an exchange {words.within} "
+            f"({effect.pairs} pairs)."
         )
         moves = (
             f"It moves the model {percent(max(0, take_out.effect.mean))} and "
-            f"{percent(max(0, paste.effect.mean))} of the way to the other {other}, which is too"
+            f"{percent(max(0, paste.effect.mean))} of the way to the other {words.answer}, "
+            "which is too"
         )
         is_near_limit = outcome == INCONCLUSIVE and measured.has_trials and _is_near(effect, limits)
         remark = {
@@ -131,8 +128,7 @@ class AspectJudge:
         if is_near_limit:
             remark = f"{moves} near a limit, or rests on too few images, to judge."
         if effect.is_marked:
-            marked = "the model finds" if task.is_spatial else "your masks mark"
-            remark = f"That shows nothing, since what {marked} lies in the frame."
+            remark = f"That shows nothing, since what {words.marked} lies in the frame."
         subject = measured.subject(self.kind, classes)
         cause = self.name if subject == self.kind else f"{self.name}, for “{name}”"
         return Finding(
@@ -142,8 +138,8 @@ class AspectJudge:
             _figures(effect, name),
             cause=cause if outcome == SHORTCUT else f"the model responds to {cause}",
             next_step=(
-                f"Look at the pictures, and decide whether the {self.kind} should {task.decision}. "
-                f"If not, {remedies(task, subject, self.remedy)}"
+                f"Look at the pictures, and decide whether the {self.kind} should "
+                f"{words.decision}. If not, {remedies(task, subject, self.remedy)}"
             ),
             weight=self.weight * (paste.effect.mean + take_out.effect.mean) / 2,
             classes=classes,

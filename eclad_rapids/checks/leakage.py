@@ -48,8 +48,7 @@ def twin_figures(run: StoredRun, groups: np.ndarray) -> tuple[dict[str, Any], di
     images = image_table(run).assign(group=groups)
     twins = _twins_among(run, images)
     if run.plan.task.targets:  # Measurements differ a little anyway, so only their sides count.
-        sides = np.unique(run.groups().toarray(), axis=0, return_inverse=True)[1]
-        twins["class"] = sides[twins.index] * run.plan.task.is_labelled
+        twins["class"] = run.answers.combinations()[twins.index] * run.plan.task.is_labelled
     is_mixed = twins.groupby("group")["class"].transform("nunique") > 1
     figures: dict[str, Any] = {
         "images": len(groups),

@@ -23,8 +23,7 @@ def _name(row: dict[str, Any]) -> str:
 
 def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
     """Yield a finding for each property that predicts a class, and one for all that do not."""
-    task, rows = measured.run.plan.task, measured.details["predictors"]
-    subject, images = ("class", "the classes") if task.is_exclusive else ("label", "those images")
+    (subject, images), rows = measured.run.plan.task.words.predicted, measured.details["predictors"]
     if not rows:
         text = (
             "Whether size, format or brightness predicts the class was not tested. That takes two "

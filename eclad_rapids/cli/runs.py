@@ -163,7 +163,7 @@ def _answer_columns(run: "StoredRun", shown: "pd.DataFrame") -> dict[str, Any]:
         columns["class" if task.has_accuracy else "label"] = run.answers.label_texts(rows)
     if task.has_answers:
         columns["predicted"] = run.answers.answer_texts(rows)
-    if task.has_answers and task.confidence_title:
+    if task.has_answers and task.words.confidence:
         confidence = run.answers.confidence()[rows]
-        columns[task.confidence_title.lower()] = list(map(task.confidence_text, confidence))
+        columns[task.words.confidence.lower()] = list(map(task.confidence_text, confidence))
     return columns

@@ -26,7 +26,7 @@ from eclad_rapids.verdicts.stored import has_trials
 from eclad_rapids.verdicts.subjects import FLOOR
 
 BETTER, WORSE = "better", "worse"
-SEED_NOISE = 0.2  # in an effect or a share
+SEED_NOISE = 0.2  # in an effect or a share; set on 16 pairs of seeds, and benchmarked on others
 
 _SHOWN, _RULED_OUT = "shown", "ruled out"
 _LEVELS = {SHORTCUT: 4, DOUBT: 3, INCONCLUSIVE: 1}  # Near a limit is 2, and anything else 0.

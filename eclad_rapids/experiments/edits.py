@@ -44,7 +44,10 @@ class Pattern:
 
 @dataclass(frozen=True)
 class Blend:
-    """Puts the donor's pixels into a region. `where` has (image, y, x) weights from 0 to 1."""
+    """Puts the donor's pixels into a region. `where` has (image, y, x) weights from 0 to 1.
+
+    A flat colour in their place would make an image unlike any that the model knows.
+    """
 
     key: str
 

@@ -104,6 +104,7 @@ def _read_masks(run: StoredRun, options: AuditOptions, per_class: int) -> Expect
         files.folder, options.mask_type, options.important, levels, all_matter=is_spatial
     )
     size = plan.preprocessing.size
+    # Coarse layers blur the evidence, so pixels near a mask count as inside.
     margin = math.hypot(*size) / 10 if options.margin is None else options.margin
     return ExpectedRegion(files, legend, float(margin), size, sample)
 

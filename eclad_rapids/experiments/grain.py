@@ -1,6 +1,7 @@
 """Giving images the grain of others: the faint detail itself, such as the blocks of a JPEG file.
 
-A spectrum cannot describe those. The grain is copied in tiles of middling energy and laid out in
+A spectrum cannot describe those, as the benchmark's JPEG cue, which this was designed on, shows.
+The grain is copied in tiles of middling energy and laid out in
 another order, so that no ghost of the other image's defects comes along.
 """
 
@@ -15,7 +16,7 @@ _BLUR = 2  # pixels; the grain is what such a blur removes
 _TILE = 16  # pixels, which keeps JPEG's grid in step
 _MIDDLING = (0.3, 0.8)  # quantiles of the tiles' energy
 # Detail is a thing, and no grain, if it is stronger than this or among the image's busiest.
-_STRONGEST = 16  # grey levels
+_STRONGEST = 16  # grey levels; chosen with half of 400 Imagenette photographs in view
 _BUSIEST = 0.95  # a quantile
 
 

@@ -35,7 +35,7 @@ class Limits:
 
     evidence_outside: float = 0.5  # of a class's evidence, without --fail-above
     min_mask_gain: float = 0.1  # of an image's own mask over the others', in the share of evidence
-    most_survive: float = 0.75  # of the answers, without the marked region
+    most_survive: float = 0.75  # of the answers, without the marked region; set on tiles
     some_survive: float = 0.5
     min_overlap: float = 0.5  # of what a segmenter or detector finds with the masks
 

@@ -1,7 +1,7 @@
 """ECLAD's algebra at the layers' own resolution. Arrays in, arrays out.
 
 A layer's LADs are `Uy a Uxᵀ`: its activations `a`, upsampled by one matrix per axis. Every step of
-the method is linear or bilinear in them, so none has to build them. docs/method.md derives this.
+the method is linear or bilinear in them, so none has to build them.
 
 Activations and gradients are lists with one (image, y, x, channel) array per layer. Equation
 numbers are those of Posada-Moreno, Surya and Trimpe's ECLAD paper.

@@ -28,8 +28,6 @@ from eclad_rapids.store.group import CONCEPTS, Store, read_attributes
 from eclad_rapids.tasks.regression import regression_classes
 from eclad_rapids.tasks.task import Task
 
-_FEWEST, _MOST, _PER_OUTPUT = 64, 512, 16  # images
-_PER_MEAN, _FEWEST_PER_MEAN, _FOR_ALL_MEANS = 32, 4, 2048
 _RAREST_FOUND = 0.05  # the share of the sample in which a segmenter or detector must find a class
 _IMAGES_PER_TASK = 32
 
@@ -69,20 +67,15 @@ def surveyed(
 ) -> Inputs:
     """Complete the task and its classes, if they need that. A stored run keeps its own."""
     task = replace(inputs.task, is_surveyed=True)
-    if inputs.class_outputs and task.gives != "features":
+    if not (count := task.survey_size(inputs.trace.n_outputs, len(inputs.class_outputs))):
         return inputs
     if (stored := _as_stored(inputs, task, output)) is not None:
         return stored
-    sample = _sample(inputs, seed)
+    sample = at_most_per_class(inputs.images.classes, count, seed)
     found = _run_sample(inputs, sample, output, pool(), batch_size)
-    if task.gives == "features":
-        classes = inputs.images.classes[sample]
-        means = np.stack([found[classes == k].mean(axis=0) for k in inputs.class_outputs])
-        return replace(inputs, task=replace(task, class_means=means))
-    if task.gives == "values":
-        task = _with_range(task, found)
-        names = regression_classes(task.targets)
-        return _with_classes(inputs, task, names, tuple(range(len(names))))
+    if (measured := task.measured(found, inputs.images.classes[sample])) is not None:
+        names = regression_classes(measured.targets) or inputs.images.class_names
+        return _with_classes(inputs, measured, names, tuple(range(len(names))))
     outputs = _common_outputs(inputs, found, len(sample))
     names = output_names(outputs, task, inputs.trace, inputs.card)
     log.info("In %d images, the model gives %s", len(sample), some_of(names, 20))
@@ -109,17 +102,6 @@ def _as_stored(inputs: Inputs, task: Task, output: Output) -> Inputs | None:
     return None if plan.task.class_means is None else replace(inputs, task=plan.task)
 
 
-def _sample(inputs: Inputs, seed: int) -> list[int]:
-    task = inputs.task
-    if task.has_one_label:
-        count = np.clip(_FOR_ALL_MEANS // len(inputs.class_outputs), _FEWEST_PER_MEAN, _PER_MEAN)
-    elif task.is_spatial or task.gives == "features":
-        count = _FEWEST
-    else:
-        count = np.clip(_PER_OUTPUT * inputs.trace.n_outputs, _FEWEST, _MOST)
-    return at_most_per_class(inputs.images.classes, int(count), seed)
-
-
 def _run_sample(
     inputs: Inputs, sample: list[int], output: Output, pool: Pool, batch_size: int | None
 ) -> np.ndarray:
@@ -143,17 +125,6 @@ def _run_sample(
         return np.concatenate(list(track(found, "Trying the model", len(parts))))
 
 
-def _with_range(task: Task, values: np.ndarray) -> Task:
-    names = tuple(f"output {k}" for k in range(values.shape[1]))
-    if constant := np.compress(np.ptp(values, axis=0) == 0, names).tolist():
-        raise InputError(
-            f"The model gives the same {some_of(constant)} for {len(values)} images, so nothing "
-            "raises or lowers it. Check the weights and the images."
-        )
-    means, spreads = (tuple(f(values, axis=0, dtype=float).tolist()) for f in (np.mean, np.std))
-    return replace(task, targets=names, means=means, spreads=spreads)
-
-
 def _common_outputs(inputs: Inputs, given: np.ndarray, n_images: int) -> tuple[int, ...]:
     """Return the outputs that are given often enough to be explained."""
     task = inputs.task
@@ -162,7 +133,8 @@ def _common_outputs(inputs: Inputs, given: np.ndarray, n_images: int) -> tuple[i
         remedy = ", or lower --min-confidence" if task.takes_min_confidence else ""
         raise InputError(
             f"The model finds nothing in {n_images} of the images. Check the weights, --size, "
-            f"--mean and --std{remedy}. If its {task.nouns} are rare, name them with --class-map."
+            f"--mean and --std{remedy}. If its {task.words.nouns} are rare, name them with "
+            "--class-map."
         )
     is_kept = counts >= min(counts.max(), _RAREST_FOUND * n_images if task.is_spatial else 1)
     if not is_kept.all():

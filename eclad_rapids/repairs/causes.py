@@ -123,7 +123,7 @@ def _cause(run: StoredRun, audit: StoredAudit | None, subject: int | str, is_nam
         label += f" for “{names[named_class]}”"
     found = _worst_finding(audit, kind, None if named_class is None else names[named_class])
     if audit is None or found is None or found.test is None:
-        are_opposites = len(names) == 2 and (run.plan.task.is_exclusive or run.plan.task.targets)
+        are_opposites = run.plan.task.are_opposites(len(names))
         if named_class is None and len(names) > 1 and not are_opposites:
             raise InputError(
                 f"No test has shown which class the {kind} stands for. Run `eclad audit`, or name "

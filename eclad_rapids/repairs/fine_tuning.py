@@ -31,7 +31,8 @@ from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.sources.preprocessing import normalise
 
 _PASSES, _MIN_STEPS, _MAX_STEPS = 2, 60, 2000
-# The lowest rate that works is taken, since it changes the model least.
+# The lowest rate that works is taken, since it changes the model least. These were chosen on
+# other cues than the benchmark's, where higher first rates did worse on new images.
 _RATES, _LAST_LAYER_RATES = (0.0015, 0.005, 0.015), (0.1, 0.3)
 _MAX_SHORTFALL = 0.15  # of the accuracy on counterfactuals, beyond which the next rate is tried
 _WARM_UP = 0.15  # of a round's steps

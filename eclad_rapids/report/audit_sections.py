@@ -23,15 +23,7 @@ _LISTS = {
 }
 _MAX_PICTURED = 24
 _MAX_ROWS, _MAX_COLUMNS, _MAX_CONCEPTS = 20, 4, 10
-_CAPTIONS = (  # along the store's `variant` axis
-    "With the concept",
-    "Taken out",
-    "Sham: taken out elsewhere",
-    "Another class",
-    "Pasted in",
-    "Sham: pasted from its own class",
-)
-_CAPTIONS_WITHOUT = (*_CAPTIONS[:3], "Another image", "Pasted in", "Sham: pasted from a like image")
+_TAKE_OUT_CAPTIONS = ("With the concept", "Taken out", "Sham: taken out elsewhere")
 
 
 def verdict_values(
@@ -98,8 +90,7 @@ def _figures_by_topic(run: StoredRun) -> dict[str, list[dict[str, Any]]]:
 
 def _reading_of(run: StoredRun, name: str, odds: float) -> dict[str, str]:
     """Return what a caption says of the model's answer: what it is `about`, and its `chance`."""
-    position = run.plan.class_names.index(name) if run.plan.task.targets else 0
-    return dict(zip(("about", "chance"), run.plan.task.reading(position, name, odds), strict=True))
+    return dict(zip(("about", "chance"), run.plan.task.reading(name, odds), strict=True))
 
 
 def audit_values(run: StoredRun, audit: StoredAudit) -> dict[str, Any]:
@@ -141,7 +132,7 @@ def pair_pictures(run: StoredRun) -> dict[int, list[dict[str, Any]]]:
     for concept, pixels, mask, odds in zip(*arrays, strict=True):
         drawn = [pictures.outlined(pixels[0], mask > 0), *pixels[1:]]
         name = run.plan.class_names[experiments.at[concept, "tested_class"]]
-        captions = _CAPTIONS if run.plan.task.is_exclusive else _CAPTIONS_WITHOUT
+        captions = _TAKE_OUT_CAPTIONS + run.plan.task.words.paste_captions
         found[int(concept)] = [
             {"caption": caption, "src": pictures.jpeg_uri(picture)} | _reading_of(run, name, value)
             for caption, picture, value in zip(captions, drawn, odds.tolist(), strict=True)

@@ -16,7 +16,7 @@ _MAX_NOTED = 200
 
 def unsure_answers(run: StoredRun) -> np.ndarray:
     """Say for each image whether the model is right, but with little confidence."""
-    can_be_unsure = any(outcome == "unsure" for outcome, *_ in run.plan.task.outcomes)
+    can_be_unsure = any(outcome == "unsure" for outcome, *_ in run.plan.task.words.outcomes)
     return ~run.is_wrong() & (run.answers.confidence() < UNSURE_BELOW) & can_be_unsure
 
 

@@ -212,13 +212,13 @@ class PageData:
 
 def _page_words(task: Task) -> dict[str, Any]:
     """Return the words for the page's scripts. `outcomes` has those that the task can have."""
-    outcomes = task.outcomes if task.is_labelled else ()
+    outcomes = task.words.outcomes if task.is_labelled else ()
     return {
-        "noun": task.noun,
-        "nouns": task.nouns,
+        "noun": task.words.noun,
+        "nouns": task.words.nouns,
         "outcomes": {outcome: mark for outcome, mark, _ in outcomes},
         "filters": [(outcome, title) for outcome, _, title in outcomes],
-        "confidence": task.confidence_title,
+        "confidence": task.words.confidence,
         "showsEveryAnswer": not task.has_one_label,
         "hasAnswers": task.has_answers,
     }

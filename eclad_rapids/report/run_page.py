@@ -82,7 +82,7 @@ def _performance(run: StoredRun) -> dict[str, Any]:
     """Return the titles and the rows of the table of how well the model does."""
     table, task = run.answers.performance(), run.plan.task
     table = table.drop(columns=["accuracy", "recall"], errors="ignore")  # the sensitivity again
-    first = "Output" if task.targets else task.noun.capitalize()
+    first = "Output" if task.targets else task.words.noun.capitalize()
     if len(table) > _MAX_PERFORMANCE_ROWS and task.is_labelled:
         table = table.nsmallest(
             _MAX_PERFORMANCE_ROWS, "sensitivity" if task.has_accuracy else table.columns[-1]

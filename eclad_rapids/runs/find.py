@@ -74,14 +74,9 @@ def _is_wanted(run: StoredRun, options: FindOptions) -> np.ndarray:
     if options.class_ is not None:
         position = _position("--class", options.class_, list(plan.class_names))
         is_wanted &= is_in_class(run.groups(), position)
-    if options.predicted is not None and task.is_exclusive:
-        predicted = run.store.read("predicted_class")
-        outputs = sorted({*plan.class_outputs, *predicted.tolist()})
-        names = [plan.output_name(output) for output in outputs]
-        is_wanted &= predicted == outputs[_position("--predicted", options.predicted, names)]
-    elif options.predicted is not None:
-        position = _position("--predicted", options.predicted, list(plan.class_names))
-        is_wanted &= is_in_class(run.answers.given(), position)
+    if options.predicted is not None:
+        names, given = run.answers.given_by_name()
+        is_wanted &= is_in_class(given, _position("--predicted", options.predicted, names))
     if options.split is not None:
         if (splits := run.splits()) is None:
             raise InputError("The run has no splits. Extract from a manifest with a column split.")
@@ -104,7 +99,7 @@ def _refuse_filters_beyond_task(task: Task, options: FindOptions) -> None:
     has_limit = options.min_confidence is not None or options.max_confidence is not None
     if options.wrong and not task.is_labelled:
         raise InputError(f"--wrong does not apply to a run of {task.title}. Drop it.")
-    if has_limit and not (task.confidence_title and task.has_answers):
+    if has_limit and not (task.words.confidence and task.has_answers):
         raise InputError(f"A run of {task.title} has no confidence to set a limit on. Drop that.")
 
 

@@ -30,15 +30,8 @@ def headline(summary: Summary, concept: int) -> str:
     if outcome == INCONCLUSIVE:
         return "Inconclusive in the experiments"
     if outcome == CONFIRMED and (favoured := summary.evidence_for(concept)) is not None:
-        if summary.task.targets:
-            return f"{_push(summary, favoured)} (confirmed)"
-        return f"Confirmed evidence for “{summary.class_names[favoured]}”"
+        return summary.task.speaks_for(summary.class_names[favoured], is_confirmed=True)
     return _untested_headline(summary, concept)
-
-
-def _push(summary: Summary, position: int) -> str:
-    """Say which way one of a regressor's classes moves its output."""
-    return f"{'Lowers' if position % 2 else 'Raises'} “{summary.task.targets[position // 2]}”"
 
 
 def _untested_headline(summary: Summary, concept: int) -> str:
@@ -49,9 +42,7 @@ def _untested_headline(summary: Summary, concept: int) -> str:
     if summary.traits.measures_accuracy:
         return f"{_strength(importance)} {'gain' if importance > 0 else 'loss'} in accuracy"
     if (favoured := summary.evidence_for(concept)) is not None:
-        if summary.task.targets:
-            return f"{_push(summary, favoured)}, by an estimate (untested)"
-        return f"May speak for “{names[favoured]}” (untested)"
+        return summary.task.speaks_for(names[favoured], is_confirmed=False)
     if support.min() < 0:
         return f"May speak against “{names[support.argmin()]}” (untested)"
     return "Too rare to count as evidence for a class"

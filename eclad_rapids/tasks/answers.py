@@ -54,7 +54,7 @@ class Answers(ABC):
         return {"predicted_class": ({}, "int64"), "confidence": ({}, "float32")}
 
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """Split the rows that `Head.answers` gives into those arrays."""
+        """Split the rows that `Head.record` gives into those arrays."""
         found, start = {}, 0
         for name, (axes, dtype) in self.layouts().items():
             part = rows[:, start : (start := start + math.prod(axes.values()))]
@@ -80,6 +80,17 @@ class Answers(ABC):
     def given(self) -> sparse.csr_array:
         """Return a sparse (image, class) matrix with a one for each class that the model gives."""
         return self._one_hot(self._plan.class_positions(self._store.read("predicted_class")))
+
+    def given_by_name(self) -> tuple[list[str], sparse.csr_array]:
+        """Name all that the model may answer, and give an (image, name) matrix of its answers."""
+        outputs = np.union1d(self._plan.class_outputs, self._top_outputs)
+        images, names = np.arange(len(self._top_outputs)), map(self._plan.output_name, outputs)
+        entries = (np.ones(len(images)), (images, outputs.searchsorted(self._top_outputs)))
+        return list(names), sparse.csr_array(entries, (len(images), len(outputs)))
+
+    def combinations(self) -> np.ndarray:
+        """Number the images so that those in just the same groups share a number."""
+        return self.classes()
 
     def clearly_given(self) -> sparse.csr_array:
         """Return those of the `given` classes that an experiment can start from."""

@@ -1,5 +1,7 @@
 """A classifier, which gives each image the class with the highest logit."""
 
+from __future__ import annotations
+
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +12,23 @@ from scipy import sparse
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 from eclad_rapids._formatting import percent
+from eclad_rapids._lazy import torch
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.errors import some_of
 from eclad_rapids.tasks.answers import Answers, Layouts, Shortfall, auc, near_chance
+from eclad_rapids.tasks.head import Head
 from eclad_rapids.tasks.task import Task
 
 _ODDS_AT_ONCE = 2**23
 _CONVINCING = 0.6  # the share of their images that reassigned classes must get right
 _DISTRUST = "Until then, do not trust the concepts' classes or importances."
+
+
+class ClassifierHead(Head):
+    def record(self, logits: torch.Tensor) -> torch.Tensor:
+        if not self.task.is_labelled:
+            return self.answers(logits)
+        return torch.cat([self.answers(logits), self.class_odds(logits)], dim=1)
 
 
 class ClassifierAnswers(Answers):
@@ -143,7 +154,7 @@ def _better_outputs(
 
 
 class Classification(Task):
-    answers = ClassifierAnswers
+    head, answers = ClassifierHead, ClassifierAnswers
 
 
 TASK = Classification

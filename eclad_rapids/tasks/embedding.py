@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from eclad_rapids._lazy import torch
 from eclad_rapids.tasks.answers import Answers, Shortfall, near_chance
 from eclad_rapids.tasks.head import Head
 from eclad_rapids.tasks.logit_location import ROWS
-from eclad_rapids.tasks.task import Task
+from eclad_rapids.tasks.task import FEWEST_SURVEYED, Task
+from eclad_rapids.tasks.words import Words
 
 
 class EmbeddingHead(Head):
@@ -65,17 +67,28 @@ class EmbeddingAnswers(Answers):
 
 class Embedding(Task):
     head, answers, form, gives = EmbeddingHead, EmbeddingAnswers, ROWS, "features"
-    noun, nouns = "group", "groups"
-    odds_title, confidence_title = "lead in similarity", "Similarity"
-    outcomes = (
-        ("wrong", "✗ Wrong", "Nearer to another mean"),
-        ("right", "✓ Right", "Nearest to its own mean"),
+    words = Words(
+        noun="group",
+        nouns="groups",
+        odds="lead in similarity",
+        confidence="Similarity",
+        outcomes=(
+            ("wrong", "✗ Wrong", "Nearer to another mean"),
+            ("right", "✓ Right", "Nearest to its own mean"),
+        ),
     )
+
+    def survey_size(self, n_outputs: int, n_classes: int) -> int:
+        return int(np.clip(2048 // n_classes, 4, 32)) if self.is_labelled else FEWEST_SURVEYED
+
+    def measured(self, rows: np.ndarray, classes: np.ndarray) -> Task:
+        means = [rows[classes == k].mean(axis=0) for k in np.unique(classes)]
+        return replace(self, class_means=np.stack(means))
 
     def confidence_text(self, confidence: float) -> str:
         return figure(confidence)
 
-    def reading(self, position: int, name: str, odds: float) -> tuple[str, str]:
+    def reading(self, name: str, odds: float) -> tuple[str, str]:
         return name, f"{odds:+z.2f} against the next"
 
 

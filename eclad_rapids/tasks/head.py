@@ -45,10 +45,14 @@ class Head:
         """Return the scores to differentiate, as (image, target)."""
         return self.class_scores(logits)
 
+    @property
+    def n_rivals(self) -> int:
+        """How many of the run's other classes compete with each."""
+        return len(self.outputs) - 1
+
     def margins(self, scores: torch.Tensor) -> torch.Tensor:
         """Return each class's score, less the mean of those that compete with it."""
-        rivals = scores.shape[1] - 1
-        if not (rivals and self.task.is_exclusive):
+        if not (rivals := self.n_rivals):
             return scores
         return scores - (scores.sum(dim=1, keepdim=True) - scores) / rivals
 
@@ -60,9 +64,13 @@ class Head:
         return logits.sigmoid() if self.location.ending == "sigmoids" else logits.softmax(dim=1)
 
     def answers(self, logits: torch.Tensor) -> torch.Tensor:
-        """Return the row that a run keeps of each image: its top output, and the confidence."""
+        """Return a row for each image, with its top output and the confidence."""
         confidence = self.probabilities(logits).amax(dim=1)
         return torch.stack([logits.argmax(dim=1).to(confidence), confidence], dim=1)
+
+    def record(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return the row that `Answers.arrays` splits up, which starts with the `answers`."""
+        return self.answers(logits)
 
     def class_odds(self, logits: torch.Tensor) -> torch.Tensor:
         """Return the (image, class) log-odds of each class against all other outputs."""

@@ -17,10 +17,13 @@ from eclad_rapids.tasks.answers import LACKS, Answers, Layouts, Rows, Shortfall,
 from eclad_rapids.tasks.head import NO_CLASS, Head
 from eclad_rapids.tasks.logit_location import ROWS
 from eclad_rapids.tasks.task import Task
+from eclad_rapids.tasks.words import Words
 
 
 class MultiLabelHead(Head):
     """Reads a model that gives or withholds each class on its own."""
+
+    n_rivals = 0
 
     def class_odds(self, logits: torch.Tensor) -> torch.Tensor:
         """Return (image, class) odds, which are above 0 where the class is given."""
@@ -87,6 +90,12 @@ class SeveralAnswers(Answers):
     def given(self) -> sparse.csr_array:
         return sparse.csr_array(self.odds > 0, dtype=float)
 
+    def given_by_name(self) -> tuple[list[str], sparse.csr_array]:
+        return list(self._plan.class_names), self.given()
+
+    def combinations(self) -> np.ndarray:
+        return np.unique(self._is_member, axis=0, return_inverse=True)[1]
+
     def main_outputs(self) -> np.ndarray:
         return np.take([*self._plan.class_outputs, LACKS], main_classes(self.clearly_given()))
 
@@ -146,7 +155,7 @@ class SeveralAnswers(Answers):
     def sentence(self) -> str:
         if not self._task.is_labelled:
             return super().sentence()
-        share, noun = self._share_right(), self._task.noun
+        share, noun = self._share_right(), self._task.words.noun
         text = f"The model gets every {noun} right in {share} of these images."
         if (aucs := self.performance()["auc"].dropna()).empty:
             return text
@@ -166,7 +175,23 @@ class SeveralAnswers(Answers):
 class MultiLabel(Task):
     head, answers, form = MultiLabelHead, SeveralAnswers, ROWS
     is_exclusive, takes_min_confidence, allows_no_label = False, True, True
-    noun, nouns, decision = "label", "labels", "sway the answer"
+    words = Words(
+        noun="label",
+        nouns="labels",
+        decision="sway the answer",
+        between="between images with opposite answers",
+        within="between like ones",
+        answer="answer",
+        donors="that lack it",
+        pasted_into="that get the opposite answer",
+        aspect_captions=(
+            *("An image", "With the other's {}", "Sham: with a like image's"),
+            *("An image with the opposite answer", "With the first one's {}"),
+            "Sham: with a like image's",
+        ),
+        paste_captions=("Another image", "Pasted in", "Sham: pasted from a like image"),
+        predicted=("label", "those images"),
+    )
 
 
 TASK = MultiLabel

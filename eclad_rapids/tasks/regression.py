@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from itertools import cycle
 from typing import Any
@@ -12,7 +13,7 @@ from scipy import sparse
 
 from eclad_rapids._formatting import counted, figure, quantity
 from eclad_rapids._lazy import torch
-from eclad_rapids.errors import some_of
+from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.tasks.answers import LEAD, UNCLEAR, Shortfall
 from eclad_rapids.tasks.multilabel import MultiLabel, MultiLabelHead, SeveralAnswers
 from eclad_rapids.tasks.task import Task
@@ -155,9 +156,29 @@ class RegressorAnswers(SeveralAnswers):
 class Regression(MultiLabel):
     head, answers, gives = RegressionHead, RegressorAnswers, "values"
     takes_min_confidence, allows_no_label = False, False
-    noun, nouns = "direction", "directions"
-    odds_title, confidence_title = "output, in standard deviations,", None
-    outcomes = (("wrong", "✗ Far off", "Far off"), ("right", "✓ Close", "Close"))
+    classes_per_target = 2
+    words = MultiLabel.words._replace(
+        noun="direction",
+        nouns="directions",
+        odds="output, in standard deviations,",
+        confidence=None,
+        outcomes=(("wrong", "✗ Far off", "Far off"), ("right", "✓ Close", "Close")),
+        remark="An answer flips if it crosses the mean.",
+    )
+
+    def are_opposites(self, n_classes: int) -> bool:
+        return n_classes == 2
+
+    def measured(self, rows: np.ndarray, classes: np.ndarray) -> Task:
+        """Without labels, take the mean and the spread of the model's own outputs."""
+        names = tuple(f"output {k}" for k in range(rows.shape[1]))
+        if constant := np.compress(np.ptp(rows, axis=0) == 0, names).tolist():
+            raise InputError(
+                f"The model gives the same {some_of(constant)} for {len(rows)} images, so nothing "
+                "raises or lowers it. Check the weights and the images."
+            )
+        means, spreads = (tuple(f(rows, axis=0, dtype=float).tolist()) for f in (np.mean, np.std))
+        return replace(self, targets=names, means=means, spreads=spreads)
 
     def by_class(self, values: np.ndarray) -> np.ndarray:
         both = np.stack([values, -values], axis=-1)
@@ -166,10 +187,15 @@ class Regression(MultiLabel):
     def label_odds(self, labels: np.ndarray) -> np.ndarray:
         return self.by_class((labels - self.means) / self.spreads)
 
-    def reading(self, position: int, name: str, odds: float) -> tuple[str, str]:
-        target, sign = position // 2, -1 if position % 2 else 1
-        value = self.means[target] + sign * odds * self.spreads[target]
-        return self.targets[target], quantity(value)
+    def reading(self, name: str, odds: float) -> tuple[str, str]:
+        side, _, target = name.partition(" ")
+        k, sign = self.targets.index(target), 1 if side == "higher" else -1
+        return target, quantity(self.means[k] + sign * odds * self.spreads[k])
+
+    def speaks_for(self, name: str, *, is_confirmed: bool) -> str:
+        side, _, target = name.partition(" ")
+        ending = " (confirmed)" if is_confirmed else ", by an estimate (untested)"
+        return f"{'Raises' if side == 'higher' else 'Lowers'} “{target}”{ending}"
 
 
 TASK = Regression

@@ -9,6 +9,7 @@ from eclad_rapids.lads.assignment import label_dtype
 from eclad_rapids.sources.windows import shrunk_to
 from eclad_rapids.tasks.answers import Layouts
 from eclad_rapids.tasks.multilabel import MultiLabel, MultiLabelHead, SeveralAnswers
+from eclad_rapids.tasks.task import FEWEST_SURVEYED
 
 _MAX_FOUND_SIDE = 128
 
@@ -43,4 +44,14 @@ class SpatialAnswers(SeveralAnswers):
 
 class Spatial(MultiLabel):
     answers, is_spatial = SpatialAnswers, True
-    noun, nouns = "class", "classes"
+    words = MultiLabel.words._replace(
+        noun="class",
+        nouns="classes",
+        remark="The model is asked only about the place in which it finds the class in the first "
+        "image.",
+        marked="the model finds",
+        no_artefact="lies mostly outside the things that the model finds",
+    )
+
+    def survey_size(self, n_outputs: int, n_classes: int) -> int:
+        return 0 if n_classes else FEWEST_SURVEYED

@@ -18,6 +18,9 @@ from eclad_rapids.options.choices import DEFAULT_MIN_CONFIDENCE, TASKS
 from eclad_rapids.tasks.answers import Answers
 from eclad_rapids.tasks.head import Head
 from eclad_rapids.tasks.logit_location import CLASSES
+from eclad_rapids.tasks.words import Words
+
+FEWEST_SURVEYED = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,16 +47,8 @@ class Task:
     is_spatial: ClassVar[bool] = False  # whether it also says where it finds each class
     takes_min_confidence: ClassVar[bool] = False
     allows_no_label: ClassVar[bool] = False  # whether an empty label says that no class applies
-    noun: ClassVar[str] = "class"
-    nouns: ClassVar[str] = "classes"
-    decision: ClassVar[str] = "tell the class"  # what a cause does, as in "whether it should ..."
-    odds_title: ClassVar[str] = "log-odds"
-    confidence_title: ClassVar[str | None] = "Confidence"
-    outcomes: ClassVar[tuple[tuple[str, str, str], ...]] = (  # each with a page's mark and filter
-        ("wrong", "✗ Wrong", "Wrong"),
-        ("unsure", "? Unsure", "Right but unsure"),
-        ("right", "✓ Right", "Right and sure"),
-    )
+    classes_per_target: ClassVar[int] = 1  # which share one score, and are tested together
+    words: ClassVar[Words] = Words()
 
     @property
     def has_one_label(self) -> bool:
@@ -84,6 +79,18 @@ class Task:
         """The logit from which a label is given, or a detection counts."""
         return float(logit(self.min_confidence))
 
+    def are_opposites(self, n_classes: int) -> bool:
+        """Say whether a run's classes are two, of which each is the lack of the other."""
+        return n_classes == 2 and self.is_exclusive
+
+    def survey_size(self, n_outputs: int, n_classes: int) -> int:
+        """Return how many images of each class a survey tries the model on, or 0 for no survey."""
+        return 0 if n_classes else int(np.clip(16 * n_outputs, FEWEST_SURVEYED, 512))
+
+    def measured(self, rows: np.ndarray, classes: np.ndarray) -> "Task | None":
+        """Return the task with what a survey has measured, or None if that chooses the classes."""
+        return None
+
     def by_class(self, values: np.ndarray) -> np.ndarray:
         """Turn (..., target) values into (..., class)."""
         return values
@@ -98,9 +105,15 @@ class Task:
     def confidence_text(self, confidence: float) -> str:
         return percent(confidence)
 
-    def reading(self, position: int, name: str, odds: float) -> tuple[str, str]:
+    def reading(self, name: str, odds: float) -> tuple[str, str]:
         """Return what a caption calls a class, and its odds in the task's own measure."""
         return name, percent(float(expit(odds + self.cut)))
+
+    def speaks_for(self, name: str, *, is_confirmed: bool) -> str:
+        """Say that a concept is evidence for a class."""
+        if is_confirmed:
+            return f"Confirmed evidence for “{name}”"
+        return f"May speak for “{name}” (untested)"
 
 
 def task_named(name: str) -> type[Task]:

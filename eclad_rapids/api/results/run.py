@@ -369,7 +369,7 @@ class Run:
         if class_ not in names and class_ not in range(len(names)):
             raise InputError(f"No class {class_!r}. Give one of {some_of(names)}, or its position.")
         position = names.index(class_) if isinstance(class_, str) else int(class_)
-        target, is_lower = divmod(position, 2) if task.targets else (position, False)
+        target, is_lower = divmod(position, task.classes_per_target)
         gradients = dense.upsampled(self._stored.store, "gradients", self.layers, target)
         return -gradients if is_lower else gradients
 

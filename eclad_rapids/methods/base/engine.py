@@ -81,11 +81,8 @@ class BaseEngine:
     def outcomes(self, forward: ForwardPass) -> torch.Tensor:
         """Make a row per image: which layers and logits are finite, and the head's answers."""
         sums = [tensor.flatten(1).sum(dim=1) for tensor in (*forward.activations, forward.logits)]
-        head = self.network.head
-        parts = [torch.stack(sums, dim=1).isfinite(), head.answers(forward.logits)]
-        if head.task.has_accuracy:  # Its answer is one class, and the AUCs need the odds of all.
-            parts.append(head.class_odds(forward.logits))
-        return torch.cat(parts, dim=1)
+        row = self.network.head.record(forward.logits)
+        return torch.cat([torch.stack(sums, dim=1).isfinite(), row], dim=1)
 
 
 def require_finite_gradients(values: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ _HIDDEN = 500
 # The paper gives no values for these.
 _NEAREST_LOCATIONS = 32
 _LEARNING_RATE = 3e-3
-_STEPS = 500
+_STEPS = 500  # The paper gives no training schedule, so this one is ours.
 _RETRAINING_STEPS = 20
 
 Weights = dict[str, torch.Tensor]

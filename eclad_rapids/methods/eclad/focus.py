@@ -1,7 +1,8 @@
 """`--focus`: cluster directions, mostly by the fine layers, and mostly where the evidence is.
 
-The constants were chosen on half of the magnetic tile images. docs/evidence.md has the results on
-the other half.
+Directions keep a defect from being cut into rings of equal strength. No pass over every pixel
+follows, since it would undo the weighted sample. The constants were chosen on half of the magnetic
+tile images, and docs/results.md has the results on the other half.
 """
 
 from collections.abc import Sequence
