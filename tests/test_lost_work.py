@@ -160,12 +160,14 @@ def test_leaving_a_bad_image_out_keeps_the_finished_blocks(
     assert_identical(run, run_on(data, tmp_path / "fresh.zarr", red_detector(), **options))
 
 
-def test_explain_goes_on_without_taking_its_own_pictures_for_images(whole, own_patches):
+@pytest.mark.parametrize("version", [eclad.__version__, "after an upgrade"])
+def test_explain_goes_on_without_taking_its_own_pictures_for_images(whole, own_patches, version):
     images, out = len(list(own_patches.rglob("*.png"))), own_patches / "explained"
     command = ("explain", whole.path, own_patches, "--model", MODEL_FILE, "--out", out)
     with patch.object(explanation_files, "_write_legend", side_effect=KeyboardInterrupt):
         assert eclad_cli(*command).exit_code == 130
-    assert eclad_cli(*command).exit_code == 0
+    with patch.object(explanation_files, "__version__", version):
+        assert eclad_cli(*command).exit_code == 0
     assert len(list((out / "labels").rglob("*.png"))) == images
 
 

@@ -67,7 +67,7 @@ class _Progress:
 
     def is_done(self, name: str, digest: Callable[[], int]) -> bool:
         """Say whether an image has a record, and neither it nor its results have changed since."""
-        if (saved := self._journal.get(self._record_name(f"image {name}"))) is None:
+        if (saved := self._journal.get(self._image_record(name))) is None:
             return False
         files = [self._out / file for file in saved["files"].tolist()]
         is_whole = (
@@ -83,14 +83,18 @@ class _Progress:
             "digest": str(digest),
             "result": json.dumps(result),
         }
-        self._journal.save(self._record_name(f"image {name}"), record)
+        self._journal.save(self._image_record(name), record)
 
     def result(self, name: str) -> dict[str, Any]:
-        return json.loads(str(self._journal.load(self._record_name(f"image {name}"))["result"]))
+        return json.loads(str(self._journal.load(self._image_record(name))["result"]))
 
     def finish(self) -> None:
         """Delete the journal."""
         shutil.rmtree(self._journal.folder)
+
+    def _image_record(self, name: str) -> str:
+        # Another version redoes the images, but may still replace the files that were begun.
+        return self._record_name(f"image {name} {__version__}")
 
     def _record_name(self, title: str) -> str:
         return hashlib.sha256(json.dumps([self._key, title]).encode()).hexdigest()[:32]
@@ -146,7 +150,7 @@ def write_explanations(
 
     A call resumes an interrupted one that had the same run, review and `novel_beyond`.
     """
-    identity = f"{run.store.identity} {novel_beyond} {__version__}"
+    identity = f"{run.store.identity} {novel_beyond}"
     if run.review:
         labels = [run.review.label(concept) for concept in sorted(run.review.concepts)]
         identity += f" {digest(repr(labels).encode())}"

@@ -8,6 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 import pandas as pd
@@ -136,6 +137,7 @@ def _read_table(path: Path, targets: Sequence[str]) -> pd.DataFrame:
     """Read the rows that are not empty, indexed by line number."""
     if len({name.lower() for name in ("path", *targets)}) <= len(targets):
         raise InputError(f"--targets must name each column of labels once, not {some_of(targets)}.")
+    by_line: dict[int, list[str]] = {}
     try:
         text = _EXCEL_HINT.sub("", path.read_text(encoding="utf-8-sig"))
         separator = _separator_of(path, text, targets)
@@ -143,7 +145,6 @@ def _read_table(path: Path, targets: Sequence[str]) -> pd.DataFrame:
         rows = csv.reader(
             io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True
         )
-        by_line = {}
         for row in rows:
             by_line[rows.line_num] = [without_formula_guard(cell.strip()) for cell in row]
     except OSError as error:
@@ -152,9 +153,11 @@ def _read_table(path: Path, targets: Sequence[str]) -> pd.DataFrame:
         raise InputError(f'{path} is not in UTF-8. Save it as "CSV UTF-8".') from error
     except csv.Error as error:
         raise InputError(
-            f"Cannot read {path} past line {rows.line_num}: {error}. Check its quotation marks."
+            f"Cannot read {path} past line {max(by_line, default=0)}: {error}. "
+            "Check its quotation marks."
         ) from error
-    cells = pd.DataFrame(by_line.values(), list(by_line), dtype=str).fillna("")
+    columns = zip_longest(*by_line.values(), fillvalue="")
+    cells = pd.DataFrame(dict(enumerate(columns)), list(by_line), dtype=str)
     cells = cells[(cells != "").any(axis=1)]
     header, table = cells.iloc[0].tolist(), cells.iloc[1:]
     titles = pd.Index(_with_default_titles(header, targets))
