@@ -23,7 +23,7 @@ def _maps(run: eclad.Run) -> np.ndarray:
     """Return the (image, y, x) maps for the predicted class, fused over ResNet's four stages."""
     stored = reopen_run(run)
     plan, root = stored.plan, Path(stored.attributes["data"]["root"])
-    model, *_ = model_of_run(stored.store, plan, ModelSource(None, None))
+    model, *_ = model_of_run(stored, ModelSource(None, None))
     names = run.images["name"].tolist()
     files = ImageFiles(names, plan.class_names, stored.classes(), plan.preprocessing, root)
     layers = [model.get_submodule(name) for name in _LAYERS]

@@ -57,7 +57,7 @@ class Trial:
     def _files(self) -> dict[str, list[Path]]:
         """The source's files for training, and the others for everything else."""
         found = open_source(self.source, None, labelled=False)
-        files = [found.root / name for name in found.names]
+        files = [Path(found.address(i)) for i in range(len(found))]
         others = files[::3]
         train = [file for position, file in enumerate(files) if position % 3]
         return {"train": train, "check": others, "reliance": others}

@@ -62,7 +62,7 @@ class Dataset:
         files = open_source(self.images, None)
         table = pd.DataFrame(
             {
-                "path": [files.root / name for name in files.names],
+                "path": [Path(files.address(i)) for i in range(len(files))],
                 "label": [files.class_names[k] for k in files.classes],
             }
         )

@@ -66,7 +66,7 @@ def _trained_further(run: eclad.Run) -> torch.nn.Module:
     """Fine-tune as a repair does, but on the images as they are."""
     stored, options = StoredRun.open(run.path), RepairOptions(run, out="")
     everything = np.arange(stored.plan.n_images)
-    inputs = inputs_of_run(stored.store, stored.plan, options, everything)
+    inputs = inputs_of_run(stored, options, everything)
     images = with_stored_masks(stored, [], inputs.images, everything)
     with closing(Device()) as device:
         schedule = schedule_for(options, len(images))

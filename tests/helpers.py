@@ -21,7 +21,7 @@ from tests import oracle
 
 SIZE = 32
 COLOURS = {"blue": (60, 60, 200), "red": (200, 60, 60)}
-SCHEMAS = Path(__file__).parents[1] / "docs" / "schemas"
+SCHEMAS = Path(__file__).resolve().parents[1] / "docs" / "schemas"
 MODEL_FILE = f"{__file__}:tiny_net"
 
 

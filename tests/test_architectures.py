@@ -206,9 +206,7 @@ def test_timms_interpolation_is_the_default(name, wanted):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", [eclad.extract, eclad.consistency])
-def test_a_bilinear_store_is_taken_over_by_the_command_that_began_it(
-    tmp_path, few, caplog, command
-):
+def test_a_bilinear_store_is_kept_or_replaced_only_when_asked(tmp_path, few, command):
     model, out = tiny_net(), tmp_path / "run.zarr"
 
     def interpolation(**options):
@@ -218,11 +216,9 @@ def test_a_bilinear_store_is_taken_over_by_the_command_that_began_it(
 
     assert interpolation() == "bilinear"
     model.pretrained_cfg = {"interpolation": "bicubic"}
-    assert "Keeping the bilinear" not in caplog.text
-    assert interpolation() == "bilinear"
-    assert "Keeping the bilinear" in caplog.text
     with pytest.raises(InputError, match="--interpolation was bilinear, now bicubic"):
-        interpolation(interpolation="bicubic")
+        interpolation()
+    assert interpolation(interpolation="bilinear") == "bilinear"
     assert interpolation(overwrite=True) == "bicubic"
 
 

@@ -84,7 +84,7 @@ def test_the_example_runs_after_the_packages_own(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     docstring, names = WITH_EXAMPLES[name].__doc__, {"eclad": eclad}
-    if re.search(r">>> .*\b(run|data|model)\b", docstring):
+    if re.search(r"(>>>|\.\.\.) .*\b(run|data|model)\b", docstring):
         names = run_examples("eclad_rapids", eclad.__doc__, {})
     run_examples(name, docstring, names)
 

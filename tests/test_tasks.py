@@ -117,7 +117,7 @@ def test_context_is_found_only_in_the_model_that_uses_it(root, tmp_path, task, w
     assert eclad.check(Squares(head), root / data, **options).outcome == "none-found"
     result = eclad.check(Squares(things.needing_blue(head)), root / data, **options)
     (found,) = (check for check in result.checks if check["kind"] == "artefact")
-    assert found["outcome"] == "shortcut" and "lies outside" in found["text"]
+    assert found["outcome"] == "doubt" and "lies outside" in found["text"]
     assert overlap_with(result.run, found["concept"], "blue") > 0.3
     assert "eclad repair" not in result.next_step
 
