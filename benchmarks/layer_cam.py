@@ -1,7 +1,6 @@
 """LayerCAM (Jiang et al., 2021), from Jacob Gildenblat's `grad-cam` package."""
 
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 from pytorch_grad_cam import LayerCAM
@@ -12,7 +11,6 @@ from eclad_rapids.api.results.run import reopen_run
 from eclad_rapids.backend.device import Device, slices
 from eclad_rapids.methods.original_inputs import model_of_run
 from eclad_rapids.models.loading import ModelSource
-from eclad_rapids.sources.files import ImageFiles
 from eclad_rapids.sources.preprocessing import normalise
 
 _LAYERS = ("layer1", "layer2", "layer3", "layer4")
@@ -22,13 +20,11 @@ _THRESHOLDS = np.arange(1, 20) / 20
 def _maps(run: eclad.Run) -> np.ndarray:
     """Return the (image, y, x) maps for the predicted class, fused over ResNet's four stages."""
     stored = reopen_run(run)
-    plan, root = stored.plan, Path(stored.attributes["data"]["root"])
+    plan, files = stored.plan, stored.source(None)
     model, *_ = model_of_run(stored, ModelSource(None, None))
-    names = run.images["name"].tolist()
-    files = ImageFiles(names, plan.class_names, stored.classes(), plan.preprocessing, root)
     layers = [model.get_submodule(name) for name in _LAYERS]
     with closing(Device()) as host, LayerCAM(model.requires_grad_(), layers) as cam:
-        batches = (files.read_many(range(len(names))[rows], host) for rows in slices(len(names), 8))
+        batches = (files.read_many(range(len(files))[rows], host) for rows in slices(len(files), 8))
         return np.concatenate([cam(normalise(plan.preprocessing, b.pixels), None) for b in batches])
 
 

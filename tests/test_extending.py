@@ -80,6 +80,16 @@ print(json.dumps(found))
 """
 
 
+def copy_package(folder):
+    (folder / "tests").symlink_to(ROOT / "tests")
+    return shutil.copytree(Path(eclad_rapids.__file__).parent, folder / "eclad_rapids")
+
+
+def run_script(folder, script, *arguments):
+    command = [sys.executable, "-c", script, *arguments]
+    return json.loads(subprocess.check_output(command, cwd=folder))
+
+
 def insert_after(path, anchor, addition):
     text = path.read_text()
     assert text.count(anchor) == 1
@@ -99,17 +109,15 @@ def test_the_manual_shows_the_edits_that_are_tested():
 
 @pytest.mark.slow
 def test_a_folder_and_two_declarations_reach_every_command(tmp_path, patches):
-    package = shutil.copytree(Path(eclad_rapids.__file__).parent, tmp_path / "eclad_rapids")
+    package = copy_package(tmp_path)
     shutil.copytree(ROOT / "tests" / "toy_method", package / "methods" / "channels")
     insert_after(package / "options" / "choices.py", REGISTRY, ', "channels"')
     insert_after(package / "options" / "extraction.py", '= "eclad"\n', DECLARATION)
 
-    (tmp_path / "tests").symlink_to(ROOT / "tests")
     shutil.unpack_archive(FIXTURES / "release-1.tar.xz", tmp_path / "released", filter="data")
     grid = STUDY.partition("[[variants]]")[0].replace("[0, 1]", '[0]\nmethods = ["channels"]')
     write_study(tmp_path, grid + "[channels]\ncutoff = 0.1\nn_concepts = 3\nlayers = ['1']\n")
-    command = [sys.executable, "-c", SCRIPT, MODEL_FILE, patches]
-    found = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    found = run_script(tmp_path, SCRIPT, MODEL_FILE, patches)
 
     assert (found["settings"]["method"], found["settings"]["cutoff"]) == ("channels", 0.1)
     assert len(found["info"]["concepts"]) == 3
@@ -126,15 +134,12 @@ def test_a_folder_and_two_declarations_reach_every_command(tmp_path, patches):
 
 @pytest.mark.slow
 def test_one_file_and_one_line_add_a_check(tmp_path):
-    package = shutil.copytree(Path(eclad_rapids.__file__).parent, tmp_path / "eclad_rapids")
+    package = copy_package(tmp_path)
     (package / "checks" / "blue.py").write_text(code_under("## Adding a check"))
     insert_after(package / "checks" / "registry.py", '    "pattern",\n', '    "blue",\n')
 
-    (tmp_path / "tests").symlink_to(ROOT / "tests")
     data = write_scenes(tmp_path, "cast", per_class=12)
-    found = json.loads(
-        subprocess.check_output([sys.executable, "-c", CHECK_SCRIPT, data], cwd=tmp_path)
-    )
+    found = run_script(tmp_path, CHECK_SCRIPT, data)
     assert (found["cast"], found["red"]) == (["shortcut"], ["none-found"])
     assert [(cause["outcome"], cause["flips"] > 0.5) for cause in found["cause"]] == [
         ("note", True)
@@ -144,15 +149,12 @@ def test_one_file_and_one_line_add_a_check(tmp_path):
 
 @pytest.mark.slow
 def test_one_file_and_one_name_add_a_task(tmp_path):
-    package = shutil.copytree(Path(eclad_rapids.__file__).parent, tmp_path / "eclad_rapids")
+    package = copy_package(tmp_path)
     (package / "tasks" / "distance.py").write_text(code_under("## Adding a task"))
     insert_after(package / "options" / "choices.py", '"detection", ', '"distance", ')
 
-    (tmp_path / "tests").symlink_to(ROOT / "tests")
     data = write_scenes(tmp_path, "cast", per_class=12)
-    found = json.loads(
-        subprocess.check_output([sys.executable, "-c", TASK_SCRIPT, data], cwd=tmp_path)
-    )
+    found = run_script(tmp_path, TASK_SCRIPT, data)
     assert found["distance"] == ["distance", 1, "shortcut", "colour"]
     assert found["classification"][:2] == ["classification", 0]  # It takes the furthest class.
     assert found["explained"] and found["page"]
