@@ -38,6 +38,9 @@ class Stream(IntEnum):
     REPAIR_CHECKED_IMAGES = 29
     REPAIR_SIDE_EFFECTS = 30
     AUC_IMAGES = 31
+    PART_TOKENS = 32
+    DRAWN_MARKS = 33
+    SUSPECT_PLACES = 34
 
 
 def random_generator(seed: int, stream: Stream, *positions: int) -> np.random.Generator:

@@ -27,6 +27,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+os.environ["ECLAD_REFERENCES"] = "none"  # Only the tests that are about them wait for them.
+
 
 def pytest_addoption(parser):
     parser.addoption(

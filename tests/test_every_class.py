@@ -15,12 +15,12 @@ import eclad_rapids as eclad
 from benchmarks.many_classes import ManyClasses
 from benchmarks.near_limits import CASES
 from eclad_rapids import InputError
-from eclad_rapids.checks.finding import cause_id
 from eclad_rapids.experiments.draw import Draw
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.models.loading import ModelSource
 from eclad_rapids.repairs.causes import choose_causes
 from eclad_rapids.runs.outcomes import EXPERIMENTS, MEASURES
+from eclad_rapids.runs.things import cause_id
 from eclad_rapids.sources.files import ImageFiles
 from tests.helpers import eclad_cli, eclad_json, tiny_net
 from tests.releases import FIXTURES

@@ -7,6 +7,8 @@ from typing import Any
 from eclad_rapids.api.results.audit import Audit
 from eclad_rapids.api.results.run import Run, refresh_run, reopen_run
 from eclad_rapids.audits.audit import complete_audit
+from eclad_rapids.audits.knowledge import refuse_bad_knowledge
+from eclad_rapids.audits.request import policy_for
 from eclad_rapids.audits.session import Opened
 from eclad_rapids.experiments.expected_region import asks_for_masks
 from eclad_rapids.methods.extract import extraction
@@ -15,7 +17,6 @@ from eclad_rapids.options.extraction import RunOptions
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.pipeline.output import store_path
 from eclad_rapids.sources.masks import mask_folder
-from eclad_rapids.verdicts.policy import Policy
 
 
 @takes_options(CheckOptions)
@@ -41,8 +42,7 @@ def check(options: CheckOptions) -> Audit:
     # These mistakes show without the run, so they need not wait for the extraction.
     if asks_for_masks(options) and options.masks is not None:
         mask_folder(Path(options.masks), None)
-    if options.policy is not None:
-        Policy.read(Path(options.policy))
+    refuse_bad_knowledge(options, policy_for({}, options.policy))
     out = store_path(options.out, options.data, CHECK_SUFFIX)
     extracting = RunOptions(**_arguments_for(RunOptions, options, out=out))
     with extraction(extracting, for_audit=True) as (path, inputs, pool):

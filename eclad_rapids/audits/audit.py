@@ -16,6 +16,8 @@ from eclad_rapids.audits import confounders, uncertainty
 from eclad_rapids.audits.class_tests import try_classes
 from eclad_rapids.audits.concept_tests import removal, try_concepts
 from eclad_rapids.audits.data_checks import check_data
+from eclad_rapids.audits.join_tests import try_joins
+from eclad_rapids.audits.knowledge import Knowledge, knowledge_for
 from eclad_rapids.audits.mask_check import check_masks
 from eclad_rapids.audits.request import (
     Details,
@@ -36,6 +38,7 @@ from eclad_rapids.audits.session import (
     journal_for,
     usual_per_class,
 )
+from eclad_rapids.audits.thing_tests import take_inventory, try_things
 from eclad_rapids.checks import concepts
 from eclad_rapids.checks.artefact import roaming_concepts
 from eclad_rapids.checks.check import Check
@@ -49,6 +52,7 @@ from eclad_rapids.experiments.expected_region import expected_region
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.worker import Setup
 from eclad_rapids.methods.original_inputs import inputs_of_run
+from eclad_rapids.methods.parts.hypotheses import MAX_PER_CLASS
 from eclad_rapids.options.checks import AuditOptions
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.pipeline.inputs import Inputs
@@ -58,6 +62,8 @@ from eclad_rapids.sources.twins import merged_groups
 from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
 from eclad_rapids.verdicts.stored import SECTION
+
+_THINGS_PER_CLASS = MAX_PER_CLASS + 3  # its parts, and their union, its marks and its subject
 
 
 def complete_audit(
@@ -82,8 +88,10 @@ def complete_audit(
         options = with_options_of(last, options, run)
         if reuse and not options.seeds:  # Its own default must not cost the run its stability.
             options = replace(options, seeds=earlier.get("seeds", 0))
-        setup = _setup(run, options, policy.limits)
-        request, gates = request_of(options, setup), standard_of(last, options, policy)
+        knowledge = knowledge_for(run, last, options, policy)
+        setup = _setup(run, options, policy.limits, knowledge)
+        request = request_of(options, setup) | knowledge.request()
+        gates = standard_of(last, options, policy) | knowledge.details
         if reuse and earlier.get("request") == request:
             log.info("%s already holds this audit", path)
             store.update(**{SECTION: earlier | _as_json(gates)})
@@ -97,7 +105,7 @@ def complete_audit(
         shutil.rmtree(journal_folder(run), ignore_errors=True)
 
 
-def _setup(run: StoredRun, options: AuditOptions, limits: Limits) -> Setup:
+def _setup(run: StoredRun, options: AuditOptions, limits: Limits, knowledge: Knowledge) -> Setup:
     per_class = options.max_per_class or usual_per_class(run)
     region = expected_region(run, options, per_class)
     groups = uncertainty.resampling_units(run, options.group)
@@ -108,6 +116,8 @@ def _setup(run: StoredRun, options: AuditOptions, limits: Limits) -> Setup:
         only_audited=options.max_per_class is not None,
         region=region,
         limits=limits,
+        glossary=knowledge.glossary,
+        suspects={suspect.key: suspect for suspect in knowledge.suspects},
     )
 
 
@@ -124,6 +134,7 @@ def _measure(
     (inputs, pool), region = opened, setup.region
     checks = [check for check in CHECKS if check.applies_to(run.plan)]
     per_class = sum(len(check.edits) for check in checks) + (region is not None)
+    per_class += len(setup.suspects) + (_THINGS_PER_CLASS if setup.glossary else 0)
     n_tests = per_class * run.plan.n_classes + run.n_concepts
     watch = Stopwatch()
     with collecting_fallbacks() as fallbacks:
@@ -151,16 +162,22 @@ def _measure(
 def _check_model(
     session: AuditSession, checks: list[Check], twin_groups: np.ndarray, watch: Stopwatch
 ) -> Measured:
-    """Run the experiments on the masks, on the concepts and on the whole image."""
+    """Run the experiments on the masks, the concepts, the things and the whole image."""
     with watch.stage("masks"):
         found = check_masks(session)
+    with watch.stage("references"):
+        inventory, named = take_inventory(session)
+    found |= named
     if concepts.CHECK not in checks:
         return found | removal(session.run, {})
     with watch.stage("concepts"):
         found |= try_concepts(session, twin_groups)
+    with watch.stage("things"):
+        found |= try_things(session, inventory, found.details)
     roaming = roaming_concepts(found.details["artefacts"], session.setup.limits)
     with watch.stage("classes"):
-        return found | try_classes(session, checks, roaming)
+        of_classes, findings = try_classes(session, checks, roaming)
+        return found | of_classes | try_joins(session, inventory, findings)
 
 
 def _describe_concepts(session: AuditSession, group: str | None) -> Measured:

@@ -8,6 +8,7 @@ import pandas as pd
 from eclad_rapids.audits.pictures import finding_pictures
 from eclad_rapids.audits.session import AuditSession, Measured
 from eclad_rapids.checks.check import Check, Measurements
+from eclad_rapids.checks.finding import Finding
 from eclad_rapids.experiments.draw import Draw, Schedule, Sides
 from eclad_rapids.experiments.edit import FRAME, PATTERN, frame_mask, own_sham
 from eclad_rapids.experiments.effects import Test
@@ -15,10 +16,13 @@ from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.runs.regions import union_of
 
 
-def try_classes(session: AuditSession, checks: Sequence[Check], roaming: Sequence[int]) -> Measured:
+def try_classes(
+    session: AuditSession, checks: Sequence[Check], roaming: Sequence[int]
+) -> tuple[Measured, list[Finding]]:
     """Run each check's edits on every class that has enough images.
 
-    `roaming` are the concepts that may lie anywhere, and so now and then in the frame.
+    `roaming` are the concepts that may lie anywhere, and so now and then in the frame. Also
+    return the findings on the aspects that were exchanged.
     """
     run, experiments, limits = session.run, session.experiments, session.setup.limits
     draw, check_of = experiments.draw, {key: check for check in checks for key in check.edit_keys}
@@ -46,7 +50,10 @@ def try_classes(session: AuditSession, checks: Sequence[Check], roaming: Sequenc
     details = {"classes_with_too_few": [run.plan.class_names[target] for target in too_few]}
     measured = Measurements(run, details, experiments.effects)
     findings = [each for check in checks if check.edits for each in check.judge(measured, limits)]
-    return Measured(details, pictures=finding_pictures(session, findings))
+    exchanges = [
+        each for each in findings if each.test and not own_sham(session.setup.edits[each.test.edit])
+    ]
+    return Measured(details, pictures=finding_pictures(session, findings)), exchanges
 
 
 def _sides_to_exchange(draw: Draw) -> tuple[dict[int, Sides], list[int]]:

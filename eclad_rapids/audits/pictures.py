@@ -13,15 +13,23 @@ from eclad_rapids.audits.session import Arrays, AuditSession, Measured, Picture
 from eclad_rapids.checks.check import severity
 from eclad_rapids.checks.finding import Finding
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.experiments.edit import CONCEPT, own_sham
-from eclad_rapids.experiments.edits import edited_variants
+from eclad_rapids.experiments.edit import CONCEPT, REGION_EDITS, own_sham
+from eclad_rapids.experiments.editors import editor, outlines_of, resized
 from eclad_rapids.experiments.effects import Effect, Test
-from eclad_rapids.experiments.patterns import of_length_one
+from eclad_rapids.experiments.filling import at_size
 from eclad_rapids.experiments.trials import NO_IMAGE, ROLES
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.sources.previews import preview
 
 _MAX_CONCEPTS, _MAX_FINDINGS, _MAX_MASKED = 20, 24, 6
+_THING_CAPTIONS = (
+    *("With it, outlined", "Taken out", "Sham: exchanged for another of its kind"),
+    *("An image without it", "Pasted in", "Sham: other pixels in the same shape"),
+)
+_SUSPECT_CAPTIONS = (
+    *("An image with this answer", "With the suspect", "Sham: other pixels in the same shape"),
+    *("An image with another answer", "With the suspect", "Sham: other pixels in the same shape"),
+)
 
 
 class _Shown(NamedTuple):
@@ -37,7 +45,7 @@ def _draw(session: AuditSession, tests: Sequence[Test]) -> list[_Shown]:
     """Draw each test's most typical pair, or without a donor the image that is affected most."""
     parts, odds, chosen = [], [], session.experiments.trials.of(tests)
     for trials in (chosen.of([test]) for test in tests):
-        is_alone = own_sham(session.setup.edits[trials.pairs.at[0, "edit"]]) is not None
+        is_alone = own_sham(session.setup.edits.get(trials.pairs.at[0, "edit"])) is not None
         row = (trials.odds[:, 1] - trials.odds[:, 2]).argmin() if is_alone else trials.typical_row()
         parts.append(trials.pairs.iloc[[row]])
         odds.append(trials.odds[row].astype(float))
@@ -77,14 +85,18 @@ def _labelled(
 
 
 def finding_pictures(session: AuditSession, findings: Sequence[Finding]) -> list[Picture]:
-    """Draw a pair for each of the worst findings about the whole image."""
-    tested = (finding for finding in findings if finding.test is not None)
+    """Draw a pair for each of the worst findings about things or the whole image."""
+    tested = (finding for finding in findings if finding.test and finding.concept is None)
     worst = sorted(tested, key=lambda each: (severity(each), -each.weight))[:_MAX_FINDINGS]
     effects = [finding.test for finding in worst if finding.test is not None]
     return _labelled(session, effects, [_captions(session, effect.edit) for effect in effects])
 
 
 def _captions(session: AuditSession, edit: str) -> tuple[str, ...]:
+    if (suspect := session.setup.suspects.get(edit)) and suspect.outlines is None:
+        return _SUSPECT_CAPTIONS
+    if edit not in session.setup.edits:
+        return _THING_CAPTIONS
     if (sham := own_sham(session.setup.edits[edit])) is not None:
         return "The image that is affected most", f"With {edit}", f"Sham: only {sham.key}"
     return tuple(text.format(edit) for text in session.run.plan.task.words.aspect_captions)
@@ -102,22 +114,22 @@ def draw_pair(worker: ExperimentWorker, pairs: pd.DataFrame) -> Record:
     (pair,) = pairs.itertuples()
     roles = [pair.image if image == NO_IMAGE else image for image in pairs[ROLES].iloc[0]]
     previews = {image: preview(worker.images, image) for image in set(roles)}
-    place = worker.places(pairs)
+    variants_of, place = editor(worker, pairs), worker.places(pairs)
     with worker.device.computing():
         images = worker.upload(np.stack([previews[image] for image in roles])[:, None]).float()
-        where = None if place is None else _resized(place(slice(1)), images.shape[2:4])
-        is_contested = worker.upload(pairs["is_contested"].to_numpy())
-        made = edited_variants(worker.edits[pair.edit], images, where, is_contested)
+        made = variants_of(images, slice(1))
         shown = [images[0], *made[:2], *([images[1], *made[2:]] if len(made) > 2 else ())]
-        drawn = {"pixels": torch.cat(shown).round().byte()}
-        if where is not None and where.dtype == torch.bool:
-            drawn["mask"] = where[0, 0].byte()
+        if isinstance(getattr(pair, "outlines", None), bytes):
+            shown[0] = _outlined(shown[0], outlines_of(worker, pairs)[0])
+        drawn = {"pixels": torch.cat(shown).clamp(0, 255).round().byte()}
+        if place and pair.edit in REGION_EDITS:
+            drawn["mask"] = resized(place(slice(1)), images.shape[2:4])[0, 0].byte()
     return worker.device.download(drawn)
 
 
-def _resized(where: torch.Tensor, size: torch.Size) -> torch.Tensor:
-    """Resize a pair's three masks, or its pattern."""
-    if where.dtype == torch.bool:
-        return functional.interpolate(where.float(), size, mode="nearest-exact") > 0
-    planes = functional.interpolate(where.permute(0, 3, 1, 2), size, mode="nearest-exact")
-    return of_length_one(planes.permute(0, 2, 3, 1))
+def _outlined(images: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+    """Draw a yellow line with a black rim around some masks."""
+    inside = at_size(masks, images).float()
+    near, far = (functional.max_pool2d(inside, n, 1, n // 2) - inside for n in (5, 7))
+    line = 255 * torch.stack([near, near, torch.zeros_like(near)], dim=3)
+    return images.lerp(line, far[..., None])

@@ -49,7 +49,9 @@ class StoredAudit:
         run = self._run
         if self._known_verdict is None:
             details, tables = self._details, (self.concepts, self.shortcuts)
-            measured = Measurements(run, details, self._effects, *tables, has_trials(details))
+            measured = Measurements(
+                run, details, self._effects, *tables, has_trials(details), run.things
+            )
             self._known_verdict = verdict_of(measured, self._policy)
         return self._known_verdict
 

@@ -19,6 +19,7 @@ from eclad_rapids.experiments.effects import Effect
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.outcomes import CONFIRMED
+from eclad_rapids.runs.things import SUBJECT
 
 _CONCEPT_BONUS = 1.5  # A concept says more than the frame or the pattern that it is a part of.
 
@@ -81,7 +82,7 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
 def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any]) -> Finding:
     run, effect = measured.run, measured.effects[CONCEPT, row["concept"]]
     concept, signs, summary = row["concept"], signs_of(row, limits), run.summary
-    label, task = run.review.label(concept), run.plan.task
+    label, name, task = run.review.label(concept), measured.concept_name(concept), run.plan.task
     assert summary.experiments is not None
     tested = summary.experiments.loc[concept]
     description = listed([_PHRASES[sign] for sign in signs])
@@ -91,21 +92,24 @@ def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any
         remark = "So it goes by their surroundings, which may differ where it is used."
     if (row.get("on_masks") or 0) >= limits.on_masks:
         outcome, remark = NOTE, "A tag would do that, but your masks mark it as a real cause."
+    elif measured.concept_role(concept) == SUBJECT:
+        outcome, remark = NOTE, "A tag would do that, but this is what the class is named after."
     elif tested["outcome"] != CONFIRMED:
         outcome = INCONCLUSIVE
     elif is_shortcut:
         outcome = SHORTCUT
     uses = "uses" if tested["outcome"] == CONFIRMED else "may use"
     figures = {key: value for key, value in row.items() if key != "concept"}
-    figures |= {name: float(tested[name]) for name in tested.index if name.endswith("flips")}
+    figures |= {key: float(tested[key]) for key in tested.index if key.endswith("flips")}
     return Finding(
         "artefact",
         outcome,
-        f"The model {uses} {label}, which {description}. {remark} "
+        f"The model {uses} {label if name == label else f'{name} ({label})'}, which {description}. "
+        f"{remark} "
         f"{wording.experiment_sentences(summary, concept)}",
         figures | {"signs": signs, "effect": float(tested["effect"])},
         concept,
-        cause=f"{label}, which {description}" if is_shortcut else f"{label} {description}",
+        cause=name if is_shortcut else f"{name} {description}",
         next_step=(
             f"Look at the pictures of {label}, and decide whether it should {task.words.decision}. "
             f"If not, {remedies(task, concept, 'remove it from the data')}"
@@ -113,7 +117,7 @@ def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any
         weight=_CONCEPT_BONUS * float(tested["effect"]),
         classes=(summary.class_names[tested["tested_class"]],),
         subject=concept,
-        name=label,
+        name=name,
         test=effect,
         is_near_limit=outcome == INCONCLUSIVE,
         is_gap=outcome in (DOUBT, INCONCLUSIVE)

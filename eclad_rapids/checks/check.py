@@ -7,13 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, SHORTCUT, Finding, cause_id
+from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, NOTE, SHORTCUT, Finding
 from eclad_rapids.errors import quoted
 from eclad_rapids.experiments.edit import Edit
 from eclad_rapids.experiments.effects import Effect, Test
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.things import Thing, cause_id
 
 NEEDS: dict[str, Callable[[Plan], bool]] = {
     "answers": lambda plan: plan.task.has_answers,
@@ -21,7 +22,7 @@ NEEDS: dict[str, Callable[[Plan], bool]] = {
     "colour": lambda plan: plan.preprocessing.channels > 1,
 }
 """What a check can need, each with the way to tell whether a run has it."""
-_WORST_FIRST = (SHORTCUT, DOUBT, INCONCLUSIVE, NONE_FOUND)
+_WORST_FIRST = (SHORTCUT, DOUBT, NOTE, INCONCLUSIVE, NONE_FOUND)
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Measurements:
     concepts: pd.DataFrame = None  # as `Audit.concepts`
     shortcuts: pd.DataFrame | None = None  # as `Audit.shortcuts`
     has_trials: bool = True  # An older audit kept only summaries, and judged no class on its own.
+    things: Sequence[Thing] = ()
     earlier: list[Finding] = field(default_factory=list)  # from the checks before this one
 
     @cached_property
@@ -45,6 +47,15 @@ class Measurements:
 
     def effects_of(self, *edits: str) -> list[Effect]:
         return [effect for edit in edits for effect in self._by_edit.get(edit, ())]
+
+    def concept_name(self, concept: int) -> str:
+        """Return what a verdict calls a concept: by a person's name for it, or else by ours."""
+        suggested = self.details.get("concept_names", {}).get(str(concept), {}).get("name")
+        review = self.run.review
+        return review.label(concept) if review.name(concept) or not suggested else suggested
+
+    def concept_role(self, concept: int) -> str | None:
+        return self.details.get("concept_names", {}).get(str(concept), {}).get("role")
 
     def subject(self, kind: str, classes: tuple[str, ...]) -> str:
         """Return the id under which a review judges what one test has found."""

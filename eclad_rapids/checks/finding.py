@@ -1,12 +1,12 @@
 """One statement of a verdict."""
 
-import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from eclad_rapids.experiments.effects import Effect
+from eclad_rapids.runs.things import cause_id
 from eclad_rapids.tasks.task import Task
 
 SHORTCUT, DOUBT, NONE_FOUND, NOTE, INCONCLUSIVE, UNTESTED = OUTCOMES = (
@@ -43,6 +43,8 @@ class Finding:
     by: str | None = None  # who made it
     set_aside_from: str | None = None  # the outcome that it would have if it were not expected
     is_gap: bool = False  # whether a shortcut could hide behind it, so that no gate may pass
+    is_in_use: bool = False  # whether the model goes by it, even if that is no cause for concern
+    part_of: str | None = None  # the id of the more specific finding that has the same cause
 
     @property
     def is_set_aside(self) -> bool:
@@ -72,14 +74,6 @@ class Finding:
         """Return the entry that `Audit.checks` describes."""
         names = ("id", "kind", "outcome", "concept", "figures", "text", "judgement", "by")
         return {name: getattr(self, name) for name in names} | {"classes": list(self.classes)}
-
-
-def cause_id(kind: str, name: str) -> str:
-    """Return the id of the finding on one class or column, such as `colour:rust`.
-
-    What would end an item of a flag's list is written as in a URL.
-    """
-    return f"{kind}:" + re.sub(r"[%,=]|\s", lambda found: f"%{ord(found[0]):02X}", name)
 
 
 def remedies(task: Task, subject: int | str, in_the_data: str) -> str:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from eclad_rapids._formatting import without_folders
 from eclad_rapids.checks.check import Check, Measurements
-from eclad_rapids.checks.finding import DOUBT, Finding, cause_id
+from eclad_rapids.checks.finding import DOUBT, Finding
 from eclad_rapids.experiments.limits import Limits
+from eclad_rapids.runs.things import cause_id
 
 KIND = "guess"
 

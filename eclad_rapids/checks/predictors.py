@@ -5,9 +5,10 @@ from typing import Any
 
 from eclad_rapids._formatting import percent
 from eclad_rapids.checks.check import Check, Measurements
-from eclad_rapids.checks.finding import DOUBT, NONE_FOUND, NOTE, UNTESTED, Finding, cause_id
+from eclad_rapids.checks.finding import DOUBT, NONE_FOUND, NOTE, UNTESTED, Finding
 from eclad_rapids.errors import quoted
 from eclad_rapids.experiments.limits import Limits
+from eclad_rapids.runs.things import cause_id
 
 _PROPERTIES = {
     "size": "the image's size",

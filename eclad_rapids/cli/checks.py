@@ -8,7 +8,7 @@ import eclad_rapids as eclad
 from eclad_rapids._formatting import percent, records
 from eclad_rapids._terminal import printable
 from eclad_rapids.cli.command import Outcome
-from eclad_rapids.cli.flags import Arguments, NoReport, with_flags
+from eclad_rapids.cli.flags import Arguments, NoReport, assignments, with_flags
 from eclad_rapids.cli.output import (
     check_new_report_path,
     check_report_path,
@@ -32,7 +32,7 @@ def check(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     """Look for shortcuts in a model, and give a verdict. The same command again resumes."""
     if not no_report:
         check_new_report_path(arguments, CHECK_SUFFIX)
-    result = eclad.check(**arguments)
+    result = eclad.check(**_with_suspects(arguments))
     return describe_audit(result, None if no_report else eclad.write_report(result.run))
 
 
@@ -41,9 +41,13 @@ def audit(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     """Test a run's concepts on the model, and check it for shortcuts."""
     if not no_report:
         check_report_path(arguments["run"])
-    result = eclad.audit(**arguments)
+    result = eclad.audit(**_with_suspects(arguments))
     report = None if no_report else eclad.write_report(arguments["run"], data=arguments["data"])
     return describe_audit(result, report, with_tables=True)
+
+
+def _with_suspects(arguments: Arguments) -> Arguments:
+    return arguments | {"suspect": assignments("--suspect", arguments["suspect"] or [])}
 
 
 def describe_audit(

@@ -36,9 +36,8 @@ def demo(
 
     tagged = copy_with_tag(data, "A", out / "tagged")
     weights = _trained(tagged, out / "tagged.safetensors", device=device, **_TAGGED)
-    result = eclad.check(
-        None, tagged, weights=weights, out=out / "tagged.zarr", device=device, workers=0
-    )
+    options = {"device": device, "workers": 0, "references": "none"}
+    result = eclad.check(None, tagged, weights=weights, out=out / "tagged.zarr", **options)
     checked = describe_audit(result, eclad.write_report(result.run), only_alarms=True)
     text = (
         f"The concepts of a model that tells the letters A and B apart:\n{concepts.text}\n\n"

@@ -114,6 +114,7 @@ def _parser(declared: Declared) -> Callable[[str], Any] | None:
         Sequence[str]: split_names,
         Collection[str]: split_names,
         Mapping[str, int]: class_outputs,
+        Mapping[str, str]: class_descriptions,
     }
     return next((parsers[kind] for kind in declared.alternatives if kind in parsers), None)
 
@@ -144,4 +145,18 @@ def class_outputs(text: str) -> dict[str, int]:
     found = {name.strip(): int(output) for name, output in pairs}
     if not pairs or len(found) < len(pairs) or _CLASS_PAIR.sub("", text):
         raise InputError(f"--class-map takes NAME=OUTPUT,... with each name once, not {text!r}.")
+    return found
+
+
+def class_descriptions(text: str) -> dict[str, str]:
+    """Parse `--describe`. A comma belongs to the words, unless a name and = follow it."""
+    return assignments("--describe", re.split(r",(?=[^,=]*=)", text))
+
+
+def assignments(option: str, texts: Sequence[str]) -> dict[str, str]:
+    """Parse items of the form NAME=VALUE."""
+    items = [text.partition("=") for text in texts]
+    found = {name.strip(): value.strip() for name, sign, value in items if sign and name.strip()}
+    if len(found) < len(texts):
+        raise InputError(f"{option} takes NAME=... with each name once, not {','.join(texts)!r}.")
     return found

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 CONCEPT, MASKS = REGION_EDITS = ("concept", "masks")
 """The edits that exchange a region of each image: a concept, or what the user's masks mark."""
 FRAME, PATTERN = "frame", "pattern"
+AFTER = " after "
 FRAME_WIDTH = 0.14  # as a share of each side, which makes the frame about half of the image
 
 
@@ -26,7 +27,7 @@ class Edit(Protocol):
         """Return new pixels. Both batches are float (image, y, x, channel), from 0 to 255."""
 
 
-def own_sham(edit: Edit) -> Edit | None:
+def own_sham(edit: Edit | None) -> Edit | None:
     return getattr(edit, "sham", None)
 
 
@@ -36,3 +37,8 @@ def frame_mask(height: int, width: int) -> np.ndarray:
     top, left = (max(1, round(FRAME_WIDTH * side)) for side in (height, width))
     mask[top:-top, left:-left] = False
     return mask
+
+
+def after(then: str, first: str) -> str:
+    """Return the key of the edit that exchanges `first`, and then tests what `then` adds to that."""
+    return f"{then}{AFTER}{first}"

@@ -25,6 +25,10 @@ class Limits:
     in_frame_from: float = 1 / 3  # the share of a thing from which it moves with the frame
     some_clear_frames: float = 0.2  # of the pairs
 
+    thing_flips: float = 0.2  # beyond the sham's, from which a foreign thing is a shortcut
+    defines_from: float = 0.75  # A mark on this share of a class may be what makes it that class.
+    left_over: float = 0.4  # of an edit's effect, below which what was evened out explains it
+
     max_artefact_area: float = 0.25  # A larger concept overlaps itself and the frame anywhere.
     same_place: float = 0.7
     at_edge: float = 0.85

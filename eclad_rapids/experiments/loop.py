@@ -10,7 +10,7 @@ import torch
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.experiments.edit import REGION_EDITS
-from eclad_rapids.experiments.edits import edited_variants
+from eclad_rapids.experiments.editors import editor
 from eclad_rapids.experiments.trials import NO_IMAGE, ROLES, VARIANTS
 from eclad_rapids.models.network import Network
 from eclad_rapids.tasks.head import Head
@@ -64,7 +64,7 @@ def run_trials(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Record:
     unedited, of_start = np.unique(starts, axis=0, return_inverse=True)
     by_edit = pairs.groupby("edit", sort=False).indices
     pixels = worker.pixels(needed)
-    places = {key: worker.places(pairs.iloc[chosen]) for key, chosen in by_edit.items()}
+    editors = {key: editor(worker, pairs.iloc[chosen]) for key, chosen in by_edit.items()}
 
     # Each pair's variants, as positions among the images that the model is shown.
     shown = np.zeros((len(pairs), len(VARIANTS)), int)
@@ -79,11 +79,8 @@ def run_trials(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Record:
         yield from (pixels[part] for part in worker.upload(unedited[:, 0]).split(size))
         for key, chosen in by_edit.items():
             here = worker.upload(rows[chosen])
-            is_contested = worker.upload(pairs["is_contested"].to_numpy()[chosen])
             for part in slices(len(chosen), size):
-                where = None if (place := places[key]) is None else place(part)
-                images = pixels[here[part].T]
-                made = edited_variants(worker.edits[key], images, where, is_contested[part])
+                made = editors[key](pixels[here[part].T], part)
                 yield torch.stack(made, dim=1).flatten(0, 1)
 
     def run() -> torch.Tensor:

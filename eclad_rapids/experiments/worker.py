@@ -21,11 +21,14 @@ from eclad_rapids.experiments.edit import CONCEPT, PATTERN, REGION_EDITS, Edit
 from eclad_rapids.experiments.expected_region import ExpectedRegion
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.partners import Partners, describe_partners
+from eclad_rapids.experiments.suspects import Suspect
 from eclad_rapids.methods.base.worker import RunWorker
 from eclad_rapids.methods.eclad.engine import Engine
+from eclad_rapids.references.names import Glossary, Lexicon
+from eclad_rapids.references.networks import References
 from eclad_rapids.runs.regions import masks_of, union_of
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.sources.windows import resize_labels
+from eclad_rapids.sources.windows import Window, resize_labels
 
 
 class Setup(NamedTuple):
@@ -37,6 +40,8 @@ class Setup(NamedTuple):
     only_audited: bool  # whether the user has ruled out adding others to that sample
     region: ExpectedRegion | None
     limits: Limits
+    glossary: Glossary | None = None  # None without the references
+    suspects: Mapping[str, Suspect] = {}  # by key
 
     def draw(self, run: StoredRun) -> Draw:
         return Draw(run, self.units, self.audited, self.limits, only=self.only_audited)
@@ -71,6 +76,27 @@ class ExperimentWorker(RunWorker):
     @cached_property
     def _digests(self) -> np.ndarray:
         return self.store.read("image_digest")
+
+    @cached_property
+    def references(self) -> References:
+        assert self.setup.glossary is not None
+        return References(self.setup.glossary.files, self.batching)
+
+    @cached_property
+    def lexicon(self) -> Lexicon:
+        assert self.setup.glossary is not None
+        _, vocabulary, class_words = self.setup.glossary
+        meanings = map(self.references.phrase_meanings, (list(vocabulary), class_words))
+        return Lexicon(vocabulary, *meanings)
+
+    @cached_property
+    def _geometry(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.store.read("image_size"), self.store.read("image_window")
+
+    def geometry(self, image: int) -> tuple[np.ndarray, Window]:
+        """Return an image's own size, and the window of it that the model sees."""
+        size, window = self._geometry[0][image], Window(*self._geometry[1][image])
+        return size, window if window.is_known else Window.whole(tuple(size))
 
     def upload(self, values: np.ndarray) -> torch.Tensor:
         """Start copying an array to the device, which the caller holds."""

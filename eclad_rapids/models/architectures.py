@@ -1,8 +1,6 @@
 """Building a model by name, from timm, torchvision, Hugging Face or the user's own file."""
 
 import math
-import runpy
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ from timm.models import split_model_name_tag
 from torch import nn
 
 from eclad_rapids._progress import log
+from eclad_rapids._user_code import blaming, defined_in
 from eclad_rapids.errors import InputError, did_you_mean, first_line
 from eclad_rapids.models import hugging_face, torchvision_models
 from eclad_rapids.models.checkpoints import StateDict
@@ -148,18 +147,9 @@ def _shape_arguments(state: StateDict, config: Any) -> dict[str, int | None]:
 
 def _from_file(path: Path, function: str) -> nn.Module:
     """Run the user's Python file, and return the module that its `function` builds."""
-    if not path.is_file():
-        raise InputError(f"There is no file {path}. Check the path given to --model.")
-    # As for a script, the file's neighbours can be imported.
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)
-    try:
-        build = runpy.run_path(str(path)).get(function)
+    build = defined_in(path, function, "--model")
+    with blaming(path):
         module = build() if callable(build) else None
-    except Exception as error:
-        raise InputError(
-            f"{path} raised {type(error).__name__}: {first_line(error)}. Fix it and run again."
-        ) from error
     if not isinstance(module, nn.Module):
         raise InputError(
             f"{path} has no function {function!r} that returns a torch.nn.Module. "

@@ -1,7 +1,8 @@
 """The options of `validate`, `audit` and `check`."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from eclad_rapids._files import StrPath
 from eclad_rapids.options import shared
@@ -68,6 +69,29 @@ class AuditChoices(shared.MaskOptions):
         Option(
             "A TOML file with your own limits, floors, expected causes and gate. Default: that of "
             "the store's last audit."
+        ),
+    ] = None
+    references: shared.ReferenceChoice = "auto"
+    describe: Annotated[
+        Mapping[str, str] | None,
+        Option(
+            'Better words for classes than their names, as in def="a casting with a defect",...',
+            python_help='Better words for classes than their names, such as {"def": "a casting '
+            'with a defect"}.',
+        ),
+    ] = None
+    vocabulary: Annotated[
+        StrPath | None, Option("A TOML file with more words to name things by.")
+    ] = None
+    suspect: Annotated[
+        Mapping[str, StrPath | Callable[..., Any]] | None,
+        Option(
+            "A thing to find and test: NAME=overlay.png, NAME=masks/ or NAME=edits.py:function. "
+            "Repeat it for others. NAME= drops one of the last audit's.",
+            python_help="Things to find and test, by name. Each is an overlay's file, a folder of "
+            "masks, or a function that edits a PIL image. An empty text drops one of the last "
+            "audit's.",
+            command_type=list[str] | None,
         ),
     ] = None
     ignore_masks: Annotated[

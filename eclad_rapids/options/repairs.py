@@ -63,6 +63,7 @@ class RepairOptions(shared.OriginOptions, shared.WorkerOptions):
         StrPath | None,
         Option("A TOML file with your own limits and floors. Default: the audit's."),
     ] = None
+    references: shared.ReferenceChoice = "auto"
     carry_review: Annotated[
         bool,
         Option(

@@ -59,6 +59,14 @@ Target = Annotated[
     Option("The class score to differentiate: the logit, or the logarithm of the probability."),
 ]
 Seed = Annotated[int, Option("The seed of everything that is random.", low=0)]
+ReferenceChoice = Annotated[
+    StrPath,
+    Option(
+        "The networks that find and name things: auto downloads them once, none goes without, and "
+        "a folder is one that `eclad download` wrote. ECLAD_REFERENCES can stand in for auto.",
+        command_type=str,
+    ),
+]
 MaxPerClass = Annotated[
     int | None, Option("Use a random draw of this many images per class. Default: all.", low=1)
 ]

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from eclad_rapids._progress import log
 from eclad_rapids.audits.results import StoredAudit, audit_of
 from eclad_rapids.checks.aspect import AspectJudge, aspect_outcome
-from eclad_rapids.checks.finding import SHORTCUT, Finding, cause_id
+from eclad_rapids.checks.finding import SHORTCUT, Finding
 from eclad_rapids.checks.registry import CHECKS
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.runs.review import EXPECTED, UNEXPECTED, as_list, subject_named
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.things import cause_id
 from eclad_rapids.verdicts.subjects import finding_ids
 
 # Each aspect's edits, the gentlest first.

@@ -21,7 +21,9 @@ from eclad_rapids.options.repairs import RepairOptions
 from eclad_rapids.options.shared import WorkerOptions
 from eclad_rapids.pipeline.inputs import Inputs
 from eclad_rapids.pipeline.output import Output
+from eclad_rapids.references.files import NONE
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.things import MISSING, USED
 from eclad_rapids.store.group import read_attributes
 from eclad_rapids.verdicts.stored import SECTION
 
@@ -64,6 +66,8 @@ def check_again(
     if not run.traits.overlapping:  # Those methods take no seeds.
         arguments["seeds"] = 0
     audited = run.attributes.get(SECTION)
+    had_references = (audited or {}).get("references") in (USED, MISSING)
+    arguments["references"] = options.references if had_references else NONE
     complete_audit(path, AuditOptions(path, **arguments), reuse=True, predecessor=audited)
     checked = StoredRun.open(path)
     overlap = measure_overlap(run, checked)

@@ -19,6 +19,7 @@ from eclad_rapids.runs.regions import merge_regions, merge_totals
 from eclad_rapids.runs.review import Review
 from eclad_rapids.runs.schema import read_plan
 from eclad_rapids.runs.summary import Overall, Summary, is_present
+from eclad_rapids.runs.things import Thing, read_things
 from eclad_rapids.sources.factory import reopen_source
 from eclad_rapids.sources.source import Source
 from eclad_rapids.sources.splits import split_column
@@ -62,6 +63,10 @@ class StoredRun:
     @cached_property
     def review(self) -> Review:
         return Review.of(self.store)
+
+    @cached_property
+    def things(self) -> list[Thing]:
+        return read_things(self.store)
 
     @cached_property
     def merged(self) -> "StoredRun":
@@ -172,6 +177,13 @@ class StoredRun:
         if "regions/area" in self.store:
             return iter([(slice(0, self.plan.n_images), self._areas_of_regions)])
         return self._areas_of_counts()
+
+    def areas_of(self, concept: int) -> np.ndarray:
+        """Count a concept's pixels in each image."""
+        return np.concatenate([part[:, [concept]].toarray()[:, 0] for _, part in self.areas()])
+
+    def holds(self, concept: int) -> np.ndarray:
+        return is_present(self.areas_of(concept), self.plan)
 
     def _areas_of_counts(self) -> Iterator[tuple[slice, sparse.csr_array]]:
         return ((rows, sparse.csr_array(counts)) for rows, counts in self.pixel_counts())

@@ -31,7 +31,7 @@ _OWN_FILE = re.compile(
 )
 _AUDIT_OPTIONS = (
     *("request", "policy", "group", "masks", "margin", "mask_options"),
-    *("fail_above", "outside_limit"),
+    *("fail_above", "outside_limit", "describe", "vocabulary", "suspects"),
 )
 
 

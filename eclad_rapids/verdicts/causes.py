@@ -9,6 +9,8 @@ from eclad_rapids.checks import coverage
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, SHORTCUT, UNTESTED, Finding
 from eclad_rapids.experiments.edit import MASKS
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.things import Thing
+from eclad_rapids.verdicts.groups import Presence, where_it_is
 
 CLASS_OUTCOMES = (SHORTCUT, DOUBT, UNTESTED, INCONCLUSIVE, NONE_FOUND)
 """The outcomes of a class, the worst first."""
@@ -19,17 +21,29 @@ def causes_of(run: StoredRun, findings: Sequence[Finding]) -> list[dict[str, Any
     by_id: dict[str, list[Finding]] = {}
     for finding in findings:
         counts = finding.is_alarm or finding.is_near_limit or finding.is_set_aside
-        if counts and finding.name and (subject := finding.subject) is not None:
-            whole = subject if isinstance(subject, str) else str(run.review.whole(subject))
-            by_id.setdefault(whole, []).append(finding)
-    return [_cause(run, name, alike) for name, alike in by_id.items()]
+        if (counts or finding.is_in_use) and finding.name and finding.subject is not None:
+            lead = finding.part_of or finding.id
+            by_id.setdefault(
+                str(run.review.whole(int(lead))) if lead.isdecimal() else lead, []
+            ).append(finding)
+    things = {each.id: each for each in run.things}
+    return [_cause(run, name, alike, things.get(name)) for name, alike in by_id.items()]
 
 
-def _cause(run: StoredRun, cause_id: str, findings: list[Finding]) -> dict[str, Any]:
-    first, share = findings[0], None
-    if not isinstance(first.subject, str):
-        presence = run.merged.summary.presence[int(cause_id)]
-        share = {run.plan.class_names[k]: float(presence[k]) for k in np.flatnonzero(presence)}
+def _cause(
+    run: StoredRun, cause_id: str, findings: list[Finding], thing: Thing | None
+) -> dict[str, Any]:
+    outcome = findings[0].outcome
+    findings = sorted(findings, key=lambda each: each.part_of is not None)
+    first, classes = (
+        findings[0],
+        list(dict.fromkeys(name for each in findings for name in each.classes)),
+    )
+    presence = None
+    if cause_id.isdecimal():
+        presence = Presence(np.arange(run.plan.n_images), run.merged.holds(int(cause_id)))
+    elif thing is not None and len(thing.searched):
+        presence = Presence(thing.searched, np.isin(thing.searched, thing.outlines.images))
     figures: dict[str, float | None] = dict.fromkeys(("flips", "sham_flips", "effect"))
     # The test of the masks edits the marked region, and its cause is whatever lies outside that.
     if test := next((f.test for f in findings if f.test and f.test.edit != MASKS), None):
@@ -39,11 +53,12 @@ def _cause(run: StoredRun, cause_id: str, findings: list[Finding]) -> dict[str, 
     return {
         "id": cause_id,
         "name": first.name,
-        "outcome": first.outcome,
-        "classes": list(dict.fromkeys(name for each in findings for name in each.classes)),
-        "share": share,
+        "outcome": outcome,
+        "classes": classes,
+        **where_it_is(run, presence, first.classes),
         **figures,
         "checks": list(dict.fromkeys(each.kind for each in findings)),
+        "findings": list(dict.fromkeys(each.id for each in findings)),
     }
 
 

@@ -14,12 +14,12 @@ from eclad_rapids.checks.finding import (
     SHORTCUT,
     UNTESTED,
     Finding,
-    cause_id,
 )
 from eclad_rapids.checks.registry import CHECKS
 from eclad_rapids.runs.performance import TITLES, cell_text
 from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.things import cause_id
 from eclad_rapids.sources.splits import in_training_split
 from eclad_rapids.verdicts.policy import Policy
 from eclad_rapids.verdicts.stored import SECTION

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from eclad_rapids.checks import question
 from eclad_rapids.checks.finding import DOUBT, NOTE, SHORTCUT, Finding
 from eclad_rapids.experiments.edit import CONCEPT, MASKS
 from eclad_rapids.experiments.effects import Effect, Test
@@ -10,6 +11,7 @@ from eclad_rapids.runs import wording
 from eclad_rapids.runs.outcomes import CONFIRMED, UNTESTED, WITHOUT_EFFECT
 from eclad_rapids.runs.review import EXPECTED, UNEXPECTED, Entry, Review
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.things import PART, THING_KINDS, cause_id
 from eclad_rapids.verdicts.policy import Policy
 
 _WEIGHT = 10  # What a person has rejected, and an experiment has shown, gives the headline.
@@ -25,10 +27,16 @@ def with_review(
     concepts = {finding.concept for finding in rejected if finding.outcome == SHORTCUT}
     by_policy = dict.fromkeys(policy.expected, Entry(judgement=EXPECTED, by="The policy"))
     reviews = (run.review, Review(findings=by_policy))
+    leads = {each.id: each for each in reversed(findings)}
+
+    def entries(finding: Finding) -> list[Entry]:
+        lead = [leads[finding.part_of]] if finding.part_of else []
+        return [entry_for(each, review) for each in (finding, *lead) for review in reviews]
+
     kept = [
-        _judged(finding, [entry_for(finding, review) for review in reviews])
+        _judged(finding, entries(finding))
         for finding in findings
-        if finding.kind != "artefact"
+        if finding.kind not in ("artefact", PART, question.KIND)
         or finding.concept is None
         or run.review.whole(finding.concept) not in concepts
     ]
@@ -46,6 +54,8 @@ def _judged(finding: Finding, entries: list[Entry]) -> Finding:
         text += ", so it does not count against the model."
         cleared = replace(judged, outcome=NOTE, is_near_limit=False, is_gap=False)
         return replace(cleared, text=text, set_aside_from=finding.outcome)
+    if finding.kind == question.KIND and finding.concept is None:  # Its experiment is strong.
+        return replace(judged, outcome=SHORTCUT, text=f"{text}.", cause=finding.name)
     # An opinion does not make a weak experiment a strong one, so the outcome stays.
     return replace(judged, text=f"{text}.")
 
@@ -61,6 +71,8 @@ def entry_for(finding: Finding, review: Review) -> Entry:
     by_class.sort(key=lambda each: each.judgement == EXPECTED)
     first = review.entry(own if finding.subject is None else finding.subject)
     entries = [first, *by_class, review.entry(own.partition(":")[0]), review.entry(finding.kind)]
+    if isinstance(finding.subject, str) and finding.kind in (*THING_KINDS, question.KIND):
+        entries[-1:-1] = (review.entry(cause_id(finding.kind, name)) for name in finding.classes)
     entry = next((each for each in entries if each.judgement), Entry())
     if finding.kind == "outside-masks" and not entry.judgement:
         carriers = [review.entry(concept) for concept in finding.figures["concepts"]]

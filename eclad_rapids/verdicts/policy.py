@@ -1,4 +1,4 @@
-"""A user's own standard: limits, floors, expected causes, and what fails the gate."""
+"""A user's own standard: limits, floors, expected causes, suspects, and what fails the gate."""
 
 import tomllib
 from collections.abc import Mapping
@@ -6,14 +6,17 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from eclad_rapids._files import StrPath
 from eclad_rapids.checks.finding import DOUBT, SHORTCUT
 from eclad_rapids.errors import InputError, first_line, require_known
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs.review import tidy_name
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.things import THING_KINDS
 from eclad_rapids.verdicts.subjects import FIGURES, finding_ids
 
-_KEYS = ("fail_on", "expected", "limits", "floors")
+_KEYS = ("fail_on", "expected", "limits", "floors", "suspects")
+_OF_THINGS = tuple(f"{kind}-" for kind in THING_KINDS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,7 @@ class Policy:
     limits: Limits = field(default_factory=Limits)
     floors: Mapping[str, float] = field(default_factory=dict)  # by figure, for every class
     class_floors: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    suspects: Mapping[str, str] = field(default_factory=dict)  # as `--suspect` takes them
 
     @classmethod
     def read(cls, path: Path) -> "Policy":
@@ -51,6 +55,7 @@ class Policy:
                 limits=_limits(_table(document, "limits")),
                 floors=_floors({name: floors[name] for name in floors if name not in by_class}),
                 class_floors={name: _floors(each) for name, each in by_class.items()},
+                suspects=_suspects(_table(document, "suspects"), path.parent),
             )
         except InputError as error:
             raise InputError(f"Cannot use {path}. {error}") from None
@@ -76,6 +81,8 @@ class Policy:
     def require_fit(self, run: StoredRun) -> None:
         """Refuse a policy that names a finding, a class or a figure that a run cannot have."""
         ids, table = finding_ids(run), run.answers.performance()
+        # Which things there are is not known before they have been sought.
+        ids += [each for each in (*self.expected, *self.fail_on) if each.startswith(_OF_THINGS)]
         try:
             require_known(self.expected, ids, "finding")
             require_known(self.fail_on, [SHORTCUT, DOUBT, *ids], "outcome or finding")
@@ -98,6 +105,21 @@ def _ids(document: dict[str, Any], key: str) -> tuple[str, ...]:
     if not isinstance(ids, list) or not all(isinstance(each, str) for each in ids):
         raise InputError(f"{key} must be a list of names in quotation marks, not {given!r}.")
     return tuple(map(tidy_name, ids))
+
+
+def absolute_source(source: StrPath, folder: Path) -> str:
+    """Make a suspect's path absolute. A function's name stays at its end."""
+    return str((folder / Path(source).expanduser()).absolute())
+
+
+def _suspects(table: dict[str, Any], folder: Path) -> dict[str, str]:
+    if wrong := [
+        name for name, source in table.items() if not (source and isinstance(source, str))
+    ]:
+        raise InputError(
+            f'A suspect takes a path in quotation marks, as in {wrong[0]} = "mark.png".'
+        )
+    return {tidy_name(name): absolute_source(source, folder) for name, source in table.items()}
 
 
 def _floors(table: dict[str, Any]) -> dict[str, float]:

@@ -23,15 +23,14 @@ from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.causes import causes_of, classes_of
 from eclad_rapids.verdicts.gate import floor_findings
+from eclad_rapids.verdicts.joins import joined
 from eclad_rapids.verdicts.judgements import with_review
 from eclad_rapids.verdicts.policy import Policy
 
 _BEYOND_REACH = Finding(
     "scope",
     UNTESTED,
-    "No test covers a shortcut that looks like a natural thing in a varying place, such as a "
-    "background object, or one that these images do not show. Nor does any test cover "
-    "images from another source.",
+    "No test covers a shortcut that these images do not show, or images from another source.",
 )
 _NO_ANSWERS = Finding(
     "concepts",
@@ -84,7 +83,8 @@ def verdict_of(measured: Measurements, policy: Policy) -> Verdict:
     elif not _has_experiments(measured):
         found.append(_OLDER_AUDIT)
     found += [*floor_findings(run, policy), _BEYOND_REACH]
-    findings = sorted(with_review(run, found, measured.effects, policy), key=_rank)
+    found = with_review(run, joined(measured, found, policy.limits), measured.effects, policy)
+    findings = _by_cause(sorted(found, key=_rank))
     causes = causes_of(run, findings)
     classes = classes_of(run, findings, causes, has_trials=measured.has_trials)
     caveat = _open_classes(classes) if measured.has_trials else ""
@@ -127,6 +127,23 @@ def _rank(finding: Finding) -> tuple[int, bool, bool, float]:
     return OUTCOMES.index(outcome), weight < 0, finding.is_near_limit, -weight
 
 
+def _by_cause(findings: list[Finding]) -> list[Finding]:
+    """Give the finding that names a cause the place of the worst that has its outcome."""
+    places: dict[tuple[str, str], int] = {}
+    for place, each in enumerate(findings):
+        places.setdefault((each.part_of or each.id, each.outcome), place)
+    leads = {each.part_of for each in findings}
+
+    def place_of(item: tuple[int, Finding]) -> tuple[int, bool]:
+        place, each = item
+        is_joined = each.part_of is not None or each.id in leads
+        return places[each.part_of or each.id, each.outcome] if is_joined else place, bool(
+            each.part_of
+        )
+
+    return [each for _, each in sorted(enumerate(findings), key=place_of)]
+
+
 def _conclusion(findings: list[Finding], caveat: str) -> tuple[str, str, str]:
     """Return the outcome, the headline and the next step."""
     first = findings[0]
@@ -137,6 +154,8 @@ def _conclusion(findings: list[Finding], caveat: str) -> tuple[str, str, str]:
     if first.is_near_limit:  # An effect that may reach its limit is no pass.
         headline = f"There are reasons for doubt: the test of {first.name} cannot clear the model."
         return DOUBT, headline, "Look at its pictures, or check again with more images."
+    if unmade := next((f for f in findings if f.outcome == UNTESTED and f.cause), None):
+        return DOUBT, f"There are reasons for doubt: {unmade.cause}.", unmade.next_step
     if not caveat and (n_open := sum(each.outcome == INCONCLUSIVE for each in findings)):
         caveat = f", but {n_open} of them proved inconclusive"
     judges = (str(each.by) for each in findings if each.is_set_aside)

@@ -1,0 +1,111 @@
+"""Naming concepts and things, from how a few images change when they are taken out."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch.nn import functional
+
+from eclad_rapids.audits.session import AuditSession
+from eclad_rapids.backend.device import slices
+from eclad_rapids.execution.journal import Record, joined
+from eclad_rapids.experiments.editors import outlines_of, with_outlines
+from eclad_rapids.experiments.filling import at_size, filled
+from eclad_rapids.experiments.worker import ExperimentWorker
+from eclad_rapids.references.descriptions import Look
+from eclad_rapids.references.names import Lexicon, Reading
+from eclad_rapids.references.networks import as_photographs
+from eclad_rapids.references.vocabulary import FLAWS, MARKS
+from eclad_rapids.runs.things import MARK, Thing, unpacked
+from eclad_rapids.sources.previews import preview
+
+_VIEWS, _VIEWS_IF_LARGE, _LARGE_FROM = 4, 2, 0.1
+_VIEWS_FOR_PLACE, _ROWS_PER_TASK = 32, 32
+_SIDE = 160  # which costs half as much as the reference's own, and names as well
+
+
+class Name(NamedTuple):
+    """Holds the words for a thing, and what they rest on."""
+
+    noun: str
+    look: Look
+    reading: Reading | None  # None without the references
+    looks_drawn: bool = False  # whether it seems to have been added to the image
+
+    @property
+    def text(self) -> str:
+        if self.reading is None or self.noun == self.look.noun():
+            return self.look.placed(self.noun)
+        words = self.look.in_colour(self.noun) if self.looks_drawn else self.noun
+        return self.look.placed(words) if self.looks_drawn or self.look.is_small else words
+
+
+def name_all(session: AuditSession, things: Sequence[Thing]) -> list[Name]:
+    """Name things from their first images, among those of their classes if there are any."""
+    if not things:
+        return []
+    given, rank = session.run.answers.given().tocsc(), session.experiments.draw.rank
+    tables, masks = [], []
+    for number, thing in enumerate(things):
+        images, areas = thing.outlines.images, thing.outlines.areas
+        is_own = np.isin(images, given[:, [thing.target]].indices)
+        order = np.lexsort((rank[images], areas < thing.area, ~is_own))
+        rows = thing.outlines.rows[order]
+        masks.append(unpacked(rows[: min(_VIEWS_FOR_PLACE, is_own.sum() or len(rows))]))
+        count = _VIEWS_IF_LARGE if thing.area >= _LARGE_FROM else _VIEWS
+        table = pd.DataFrame({"thing": number, "image": images[order[:count]]})
+        tables.append(with_outlines(table, rows[:count]))
+    views = pd.concat(tables, ignore_index=True)
+    parts = [views[rows] for rows in slices(len(views), _ROWS_PER_TASK)]
+    found = joined(session.experiments.map("Naming things", look_at, parts))
+    lexicon = session.workers.call(_lexicon) if session.setup.glossary else None
+    names = []
+    for number, rows in views.groupby("thing").indices.items():
+        look = Look.of(masks[number], found["colour"][rows])
+        if lexicon is None:
+            names.append(Name(look.noun(), look, None))
+        else:
+            names.append(_name(things[number], look, lexicon, found["meaning"][rows].mean(axis=0)))
+    return names
+
+
+def _lexicon(worker: ExperimentWorker) -> Lexicon:
+    return worker.lexicon
+
+
+def _name(thing: Thing, look: Look, lexicon: Lexicon, meaning: np.ndarray) -> Name:
+    assert thing.target is not None
+    reading = lexicon.read(meaning, thing.target)
+    looks_drawn = reading.is_sure and reading.group == MARKS
+    looks_drawn |= thing.kind == MARK and reading.group != FLAWS
+    noun = reading.word if reading.is_sure else look.noun()
+    if looks_drawn and not reading.is_sure:  # The finder has said that it is some kind of mark.
+        noun = reading.word if reading.group == MARKS else "a burnt-in mark"
+    return Name(noun, look, reading, looks_drawn)
+
+
+def look_at(worker: ExperimentWorker, views: pd.DataFrame) -> Record:
+    """Return the `colour` within each view's outline, and with the references its `meaning`.
+
+    Both are set against the image with the outline filled in from its surroundings. That cancels
+    what the whole image is of, which would otherwise name every patch of a tile "metal".
+    """
+    previews = np.stack([preview(worker.images, image) for image in views["image"]])
+    with worker.device.computing():
+        images, (masks,) = worker.upload(previews).float(), outlines_of(worker, views)
+        around = functional.max_pool2d(masks.float(), 5, 1, 2) == 0
+        without = filled(images, masks, images, around)
+        change = (images - without).square().sum(dim=3) + 1
+        weights = functional.normalize((change * at_size(masks, images)).flatten(1), p=1)
+        found = {"colour": (weights[:, None] @ images.flatten(1, 2))[:, 0] / 255}
+        if worker.setup.glossary is not None:
+            references, both = worker.references, torch.cat([images, without])
+            tokens = references.word_tokens(as_photographs(both, _SIDE))
+            own, other = references.meanings_within(tokens, masks.repeat(2, 1, 1)[:, None])[
+                :, 0
+            ].chunk(2)
+            whole, other_whole = references.meanings(tokens).chunk(2)
+            found["meaning"] = own - other / 2 + whole - other_whole
+    return worker.device.download(found)

@@ -1,0 +1,55 @@
+"""A *finder* learns from a few marked images which patch tokens show a thing."""
+
+import torch
+from torch.nn import functional
+
+from eclad_rapids.methods.evidence.maps import unit_peak
+from eclad_rapids.methods.evidence.outlines import evidence_by_colour
+from eclad_rapids.methods.parts.clusters import enlarged
+from eclad_rapids.runs.things import GRID
+
+FOUND_FROM = 0.7  # a token's chance, from which an image has the thing
+_RIM_FROM = 0.35  # and from which its outline then reaches
+_MARKED_FROM = 0.06  # the share of a patch
+_PENALTY, _NEWTON_STEPS = 0.05, 10
+_AT_ONCE = 16  # images
+
+
+def fit_finder(tokens: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+    """Fit a logistic regression from (image, patch, feature) tokens to (image, y, x) masks.
+
+    Return its weights, with the intercept last. Patches that a mask only grazes do not count.
+    """
+    side = round(tokens.shape[1] ** 0.5)
+    shares = functional.adaptive_avg_pool2d(masks.float(), side).flatten()
+    points = functional.pad(tokens.flatten(0, 1), (0, 1), value=1)
+    is_marked = (shares >= _MARKED_FROM).float()
+    counts = is_marked + (shares == 0)
+    ridge = _PENALTY * torch.eye(points.shape[1], device=points.device)
+    weights = torch.zeros_like(points[0])
+    for _ in range(_NEWTON_STEPS):
+        chances = (points @ weights).sigmoid()
+        slope = points.T @ (counts * (chances - is_marked)) + _PENALTY * weights
+        curvature = points.T @ (points * (counts * chances * (1 - chances))[:, None]) + ridge
+        weights = weights - torch.linalg.solve_ex(curvature, slope).result
+    return weights
+
+
+def chances_of(tokens: torch.Tensor, finder: torch.Tensor) -> torch.Tensor:
+    return (tokens @ finder[:-1] + finder[-1]).sigmoid()
+
+
+def found_masks(chances: torch.Tensor, photographs: torch.Tensor) -> torch.Tensor:
+    """Return boolean (image, GRID, GRID) outlines, from the chances of (image, patch) tokens.
+
+    A patch is far wider than a stroke, and pasting it would bring along what the stroke lies on.
+    So of the likely patches, only the colours that are rare elsewhere in the image are kept.
+    """
+    found = []
+    for some, colours in zip(chances.split(_AT_ONCE), photographs.split(_AT_ONCE), strict=True):
+        maps = enlarged(some[..., None], colours.shape[2])[:, 0]
+        is_near = (maps > _RIM_FROM) & (some.amax(dim=1) >= FOUND_FROM)[:, None, None]
+        likeness = evidence_by_colour(255 * colours, is_near.float(), torch.ones_like(maps))
+        strokes = unit_peak(likeness * is_near) > 0.5
+        found.append(functional.adaptive_max_pool2d(strokes.float(), GRID) > 0)
+    return torch.cat(found)

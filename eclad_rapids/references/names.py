@@ -1,0 +1,54 @@
+"""Choosing the word for a meaning, and judging whether that belongs to a class."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from eclad_rapids.references.files import ReferenceFiles
+
+_SURE_FROM = 0.045  # the best word's lead over a typical one
+_RIVAL, _MARGIN = 7, 0.3  # The word of this rank must trail by that share of the lead.
+
+
+class Glossary(NamedTuple):
+    """Holds what a worker needs in order to name things."""
+
+    files: ReferenceFiles
+    vocabulary: Mapping[str, str]  # each word's group
+    class_words: tuple[str, ...]
+
+
+class Reading(NamedTuple):
+    """Holds what the reference makes of one region."""
+
+    word: str
+    group: str  # of the vocabulary
+    is_sure: bool
+    fit: float  # of the word, over that of a typical word
+    class_fit: float  # the same for the words of the region's class
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """Holds the meanings of the vocabulary and of the classes."""
+
+    vocabulary: Mapping[str, str]
+    words: np.ndarray  # (word, feature)
+    classes: np.ndarray  # (class, feature)
+
+    def fits(self, meanings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return how much better each word, and each class, fits than the median word does."""
+        of_words = meanings @ self.words.T
+        typical = np.median(of_words, axis=-1, keepdims=True)
+        return of_words - typical, meanings @ self.classes.T - typical
+
+    def read(self, meaning: np.ndarray, target: int, only: str | None = None) -> Reading:
+        """Choose the best word of all, or `only` of one group."""
+        fits, class_fits = self.fits(meaning)
+        words, groups = zip(*self.vocabulary.items(), strict=True)
+        best = int(np.where([only in (None, group) for group in groups], fits, -1).argmax())
+        fit, rival = float(fits[best]), np.sort(fits)[-_RIVAL]
+        is_sure = bool(fit >= _SURE_FROM and rival <= (1 - _MARGIN) * fit)
+        return Reading(words[best], groups[best], is_sure, fit, float(class_fits[target]))

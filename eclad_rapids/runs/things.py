@@ -1,0 +1,141 @@
+"""The *things* that an audit has found in a sample of the images, and their outlines.
+
+A thing is a part of the data such as a forest, a burnt-in mark, or a suspect that the user gave.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eclad_rapids.store.group import Store
+
+PART, MARK, SUSPECT = THING_KINDS = ("part", "mark", "suspect")
+SUBJECT, FOREIGN, UNKNOWN = ("subject", "foreign", "unknown")
+"""A thing is what its class is named after, or something else, or that cannot be told."""
+
+USED, MISSING = "used", "missing"
+"""What became of an audit's references, unless the user chose to have none."""
+
+GRID = 64  # Outlines have this many cells on each side of the model's input.
+OUTLINE_BYTES = GRID**2 // 8
+
+
+def packed(masks: np.ndarray) -> np.ndarray:
+    """Turn boolean (..., GRID, GRID) masks into rows of bytes."""
+    return np.packbits(masks.reshape(*masks.shape[:-2], GRID**2), axis=-1)
+
+
+def unpacked(rows: np.ndarray) -> np.ndarray:
+    return np.unpackbits(rows, axis=-1).reshape(*rows.shape[:-1], GRID, GRID).view(bool)
+
+
+class Outlines(NamedTuple):
+    """Holds where something is in the images that have it."""
+
+    images: np.ndarray  # their sorted positions in the run
+    rows: np.ndarray  # (image, OUTLINE_BYTES)
+
+    @classmethod
+    def of(cls, images: np.ndarray, masks: np.ndarray) -> "Outlines":
+        """Keep those of some images whose boolean masks mark anything."""
+        return cls.joined([cls(images[has := masks.any(axis=(1, 2))], packed(masks[has]))])
+
+    @classmethod
+    def joined(cls, parts: Iterable["Outlines"]) -> "Outlines":
+        """Return the union."""
+        every = [cls(np.zeros(0, int), np.zeros((0, OUTLINE_BYTES), np.uint8)), *parts]
+        images, places = np.unique(np.concatenate([p.images for p in every]), return_inverse=True)
+        rows = np.zeros((len(images), OUTLINE_BYTES), np.uint8)
+        np.bitwise_or.at(rows, places, np.concatenate([part.rows for part in every]))
+        return cls(images, rows)
+
+    def at(self, images: Any) -> np.ndarray:
+        """Return the rows of any images. They are blank for those that lack it."""
+        found, has = np.zeros((len(images), OUTLINE_BYTES), np.uint8), np.isin(images, self.images)
+        found[has] = self.rows[np.searchsorted(self.images, np.asarray(images)[has])]
+        return found
+
+    @property
+    def areas(self) -> np.ndarray:
+        """The share of each image that it covers."""
+        return np.bitwise_count(self.rows).sum(axis=1) / GRID**2
+
+    def share_within(self, other: "Outlines", among: np.ndarray) -> float:
+        """Return how much of it lies in another, in those of its images that are `among` some."""
+        is_among = np.isin(self.images, among)
+        own = self.rows[is_among]
+        shared = np.bitwise_count(own & other.at(self.images[is_among])).sum()
+        return float(shared / max(1, np.bitwise_count(own).sum()))
+
+
+def cause_id(kind: str, name: str) -> str:
+    """Return the id of the finding on one class or column, such as `colour:rust`.
+
+    What would end an item of a flag's list is written as in a URL.
+    """
+    return f"{kind}:" + re.sub(r"[%,=]|\s", lambda found: f"%{ord(found[0]):02X}", name)
+
+
+def thing_key(kind: str, words: str) -> str:
+    """Return a key such as `part-forest`. It goes by the name, and so holds in later runs."""
+    return "-".join([kind, *re.findall(r"\w+", re.sub(r"^(an?|the) ", "", words.lower()))])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thing:
+    """Describes one thing. Its tests have its `key` as their edit."""
+
+    kind: str
+    target: int | None  # the position of the class that it goes with; a suspect has none
+    role: str
+    outlines: Outlines = field(repr=False)
+    searched: np.ndarray = field(repr=False)  # the positions of the images in which it was sought
+    id: str = ""
+    name: str = ""
+    members: tuple[str, ...] = ()  # the ids of the things that it is the union of
+
+    @property
+    def key(self) -> str:
+        return self.id.partition(":")[0]
+
+    @property
+    def area(self) -> float:
+        """The share of an image that it typically covers."""
+        return float(np.median(self.outlines.areas)) if len(self.outlines.images) else 0
+
+    def record(self) -> dict[str, Any]:
+        """Return what a store's attributes hold of it."""
+        sizes = {"outlined": len(self.outlines.images), "searched": len(self.searched)}
+        fields = {name: value for name, value in vars(self).items() if name != "outlines"}
+        return fields | sizes
+
+
+def thing_arrays(things: Iterable[Thing]) -> dict[str, np.ndarray]:
+    """Return the arrays that go with the things' records, in which they follow each other."""
+    parts = [(*thing.outlines, thing.searched) for thing in things]
+    names = ("outlined_image", "outline", "searched_image")
+    return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=False))
+
+
+def things_from(records: list[dict[str, Any]], arrays: Mapping[str, np.ndarray]) -> list[Thing]:
+    things, outlined, searched = [], 0, 0
+    for record in records:
+        fields = dict(record, members=tuple(record["members"]))
+        rows = slice(outlined, outlined := outlined + fields.pop("outlined"))
+        fields["searched"] = arrays["searched_image"][
+            searched : (searched := searched + record["searched"])
+        ]
+        outlines = Outlines(arrays["outlined_image"][rows], arrays["outline"][rows])
+        things.append(Thing(outlines=outlines, **fields))
+    return things
+
+
+def read_things(store: Store) -> list[Thing]:
+    """Read the things of a store's audit, if it has any."""
+    if not (records := (store.attributes.get("audit") or {}).get("things")):
+        return []
+    names = ("outlined_image", "outline", "searched_image")
+    return things_from(records, {name: store.read(f"audit/{name}") for name in names})
