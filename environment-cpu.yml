@@ -26,6 +26,7 @@ dependencies:
   - scipy>=1.13
   - timm>=1.0.15
   - torchvision>=0.26
+  - transformers>=5
   - typer>=0.16
   - zarr>=3.1.6,<4
   - pip

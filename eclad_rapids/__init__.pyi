@@ -3,6 +3,7 @@ from .api.check import audit as audit
 from .api.check import check as check
 from .api.compare import compare as compare
 from .api.counterfactuals import Counterfactuals as Counterfactuals
+from .api.download import download as download
 from .api.extract import extract as extract
 from .api.repair import repair as repair
 from .api.results.audit import Audit as Audit

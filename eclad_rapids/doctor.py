@@ -28,7 +28,7 @@ from eclad_rapids.execution.pool_choice import default_workers
 from eclad_rapids.options.choices import DeviceName
 from eclad_rapids.store.dense import layer_array_name
 
-_MODULES = ("torch", "timm", "numpy", "zarr", "sklearn", "distributed")
+_MODULES = ("torch", "timm", "transformers", "numpy", "zarr", "sklearn", "distributed")
 _GPU_MODULES = {
     "cupy": "CuPy, without which nothing runs on the GPU",
     "cuml": "cuML; the built-in k-means takes its place",

@@ -82,7 +82,7 @@ def _strength(effect: Effect | None) -> float:
 
 
 def _regions(session: AuditSession, inventory: Inventory) -> Iterator[_Region]:
-    """Yield the subjects, and the things and concepts in use. Concepts with one name go together."""
+    """Yield the subjects, and the things and concepts in use. Concepts of one name are one."""
     effects, everything = session.experiments.effects, range(session.run.plan.n_classes)
     subjects = inventory.subjects
     for thing in inventory.things:

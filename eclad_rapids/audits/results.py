@@ -124,7 +124,8 @@ class StoredAudit:
     def policy(self) -> dict[str, Any]:
         """The standard that the model was held to, which is the default one if its `name` is None.
 
-        It has `fail_on`, what is `expected`, all `limits`, the `floors` and the `class_floors`.
+        It has `fail_on`, what is `expected`, all `limits`, the `floors`, the `class_floors` and
+        the `suspects`.
         """
         return self._policy.as_json()
 
@@ -135,7 +136,8 @@ class StoredAudit:
         `low` and `high` bound the size of `importance`. `stability` is the IoU with the best match
         under other seeds. `removal` is the mean size of the change in its class's log-odds when the
         concept is taken out, and `random_removal` the same for its shape moved elsewhere.
-        `errors` counts the misclassified images that it is behind. NaN means not measured.
+        `errors` counts the misclassified images that it is behind, and `suggested_name` says what
+        it looks like. NaN means not measured.
 
         Concepts that a review has merged keep their rows here and in the other tables of
         measurements, since each was measured alone. A review adds `name` and `merged_into`.
@@ -145,6 +147,7 @@ class StoredAudit:
             self._error_concepts[self._error_concepts >= 0], minlength=len(importance)
         )
         table = pd.DataFrame({"importance": importance, **self._columns, "errors": errors})
+        table["suggested_name"] = list(map(self._run.suggested_names.get, table.index))
         table = table.rename_axis("concept").iloc[self._run.summary.ranking]
         return self._run.review.with_names(table)
 

@@ -134,7 +134,7 @@ def _has(run: StoredRun, thing: Thing) -> np.ndarray:
 
 
 def opposite_sceneries(things: Mapping[str, Thing], limits: Limits) -> list[tuple[str, str]]:
-    """Pair what surrounds the subjects of two opposite classes. Taking one out puts in the other."""
+    """Pair the sceneries of two opposite classes, since taking one out puts in the other."""
     large = [
         each
         for each in things.values()

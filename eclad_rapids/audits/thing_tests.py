@@ -62,7 +62,7 @@ def take_inventory(session: AuditSession) -> tuple[Inventory, Measured]:
         by_class[each.thing.target].append(each)
     things = [_suspect(found, each) for each in setup.suspects.values()]
     same: list[tuple[str, str]] = []
-    for target, named in by_class.items():
+    for named in by_class.values():
         subject = next((each for each in named if each.thing.role == SUBJECT), None)
         own, pairs = settled(run, [x for x in named if x is not subject], subject, setup.limits)
         pieces = [each for each in own if each.role == SUBJECT and each.kind != CONCEPT]
@@ -82,24 +82,25 @@ def take_inventory(session: AuditSession) -> tuple[Inventory, Measured]:
 def _whole_subject(session: AuditSession, pieces: list[Thing]) -> Thing:
     glossary, target = session.setup.glossary, pieces[0].target
     assert glossary is not None and target is not None
+    noun = re.sub("^(an?|the) ", "", glossary.class_words[target].partition(",")[0])
     return replace(
         pieces[0],
         outlines=Outlines.joined(each.outlines for each in pieces),
         id=cause_id(f"{PART}-{SUBJECT}", session.run.plan.class_names[target]),
-        name=f"the {re.sub('^(an?|the) ', '', glossary.class_words[target].partition(',')[0])} itself",
+        name=f"the {noun} itself",
     )
 
 
 def _suspect(found: Found, suspect: Suspect) -> Thing:
-    """Join what each group has found of a suspect. The user's own masks count where there are any."""
+    """Join what each group has found of a suspect. The user's own masks take precedence."""
     outlines = Outlines.joined(each.outlines for each in found.things if each.id == suspect.key)
     searched = found.searched
     if (given := suspect.outlines) is not None:
         is_new = ~np.isin(outlines.images, given.images)
         outlines = Outlines.joined([given, Outlines(*(each[is_new] for each in outlines))])
         searched = np.union1d(searched, given.images) if len(searched) else searched
-    facts = {"outlines": outlines, "searched": searched, "id": suspect.key, "name": suspect.name}
-    return Thing(kind=SUSPECT, target=None, role=FOREIGN, **facts)  # type: ignore[arg-type]
+    thing = Thing(kind=SUSPECT, target=None, role=FOREIGN, outlines=outlines, searched=searched)
+    return replace(thing, id=suspect.key, name=suspect.name)
 
 
 def _shows(thing: Thing, suspect: Thing) -> bool:

@@ -139,7 +139,7 @@ def _foreign_concepts(measured: Measurements, limits: Limits) -> Iterator[Findin
     """Accuse the concepts that are foreign by their names, and that no other check has accused."""
     run, accused = measured.run, {f.concept for f in measured.earlier if f.outcome == SHORTCUT}
     for effect in measured.effects_of(CONCEPT):
-        concept, summary = effect.target, run.summary
+        concept, summary, task = effect.target, run.summary, run.plan.task
         if concept in accused or measured.concept_role(concept) != FOREIGN:
             continue
         if summary.outcome(concept) == CONFIRMED and foreign_outcome(effect, limits) == SHORTCUT:
@@ -156,7 +156,7 @@ def _foreign_concepts(measured: Measurements, limits: Limits) -> Iterator[Findin
                 concept,
                 cause=words,
                 next_step=f"Look at the pictures, and decide whether it should "
-                f"{run.plan.task.words.decision}. If not, {remedies(run.plan.task, concept, _REMEDY)}",
+                f"{task.words.decision}. If not, {remedies(task, concept, _REMEDY)}",
                 weight=size_of(effect),
                 classes=(name,),
                 subject=concept,

@@ -31,6 +31,7 @@ for _function in (
     stores.info,
     runs.layers,
     first_steps.doctor,
+    first_steps.download,
     studies.synth,
     studies.train,
     checks.audit,

@@ -1,5 +1,6 @@
-"""The commands that try an installation: `demo` and `doctor`."""
+"""The commands that try and complete an installation: `demo`, `doctor` and `download`."""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -70,3 +71,16 @@ def doctor() -> Outcome:
         f"{title}\n  " + body.replace("\n", "\n  ") for title, body in sections.items()
     )
     return Outcome(asdict(found), text, is_broken=not found.healthy)
+
+
+def download(
+    out: Annotated[
+        Path | None, Option(help="Also copy them into this folder, for a node without internet.")
+    ] = None,
+) -> Outcome:
+    """Download the reference networks, with which `check` finds and names things."""
+    folders = list(map(str, eclad.download(out)))
+    lines = ["The reference networks are in:", *(f"  {each}" for each in folders)]
+    if out is not None:
+        lines.append(f"To use them, add --references {shlex.quote(str(out.absolute()))}")
+    return Outcome({"folders": folders}, "\n".join(lines))

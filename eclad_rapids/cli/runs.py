@@ -134,7 +134,7 @@ def explain(
 
 @with_flags(FindInRunOptions)
 def find(arguments: Arguments) -> Outcome:
-    """List a run's images by concept, class, error or confidence, and save them or their masks."""
+    """List a run's images by concept, words, class or error, and save them or their masks."""
     from eclad_rapids.runs.stored_run import StoredRun
 
     found = eclad.find(**arguments)
@@ -144,6 +144,8 @@ def find(arguments: Arguments) -> Outcome:
         columns["area"] = shown["area"].map(percent)
         names = shown["concept_name"]
         columns["concept"] = names.where(names.notna(), shown["concept"])
+    if arguments["text"] is not None:
+        columns["match"] = shown["text_match"].map("{:.3f}".format)
 
     lines = [f"{counted(len(found), 'image')}."]
     if len(shown) < len(found):

@@ -40,5 +40,5 @@ def frame_mask(height: int, width: int) -> np.ndarray:
 
 
 def after(then: str, first: str) -> str:
-    """Return the key of the edit that exchanges `first`, and then tests what `then` adds to that."""
+    """Return the key of the edit that exchanges `first`, and tests what `then` adds to that."""
     return f"{then}{AFTER}{first}"

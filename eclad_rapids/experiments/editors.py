@@ -82,7 +82,7 @@ def _with_suspect(
     images: torch.Tensor,
     rows: slice,
 ) -> list[torch.Tensor]:
-    """Apply a suspect to both images. Its sham moves the same pixels, towards others of the image."""
+    """Apply a suspect to both images. Its sham changes the same pixels as much."""
     variants, turns = [], pairs["turn"].to_numpy()[rows]
     for role, pixels in zip(("image", "donor"), images[:2].float(), strict=True):
         changed = suspect.added(worker, pixels, pairs[role].to_numpy()[rows], turns)

@@ -81,7 +81,7 @@ def _layer(
     size: tuple[int, int],
     rng: np.random.Generator,
 ) -> Image.Image:
-    """Return what the model sees of an overlay. One that is smaller than the image lies anywhere."""
+    """Return what the model sees of an overlay. One smaller than the image lies anywhere."""
     sides, corner = image_size[::-1], np.array([window.left, window.top])
     seen = np.array([window.right, window.bottom]) - corner
     scale, layer = size / seen, Image.new("RGBA", size)

@@ -1,6 +1,5 @@
-"""Image models of the transformers library, which is optional. No remote code is run."""
+"""Image models of the transformers library. No remote code is run."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +25,6 @@ def is_model(module: nn.Module) -> bool:
 
 def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int | None) -> nn.Module:
     """Build a model with as many outputs as the head in `state`, or else `n_classes`."""
-    if find_spec("transformers") is None:
-        raise InputError(f"{name} is a Hugging Face model. Run `pip install transformers` for it.")
     from transformers import AutoConfig
 
     heads = [v for k, v in (state or {}).items() if "classifier" in k and v.ndim in (2, 4)]

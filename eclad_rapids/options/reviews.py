@@ -78,13 +78,14 @@ class ReviewOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FindOptions:
+class FindOptions(shared.WorkerOptions):
     """The arguments of `Run.find`."""
 
     concept: Annotated[
         int | str | None,
         Option(
-            "Only images that hold this concept, by its number or name. Its largest come first."
+            "Only images that hold this concept, by its number or name, or this thing, by its "
+            "cause's id. Its largest come first."
         ),
     ] = None
     class_: Annotated[str | None, Option("Only images of this class.")] = None
@@ -109,6 +110,11 @@ class FindOptions:
         Option("Write the masks of --concept, or else of all concepts, to this COCO JSON file."),
     ] = None
     overwrite: Annotated[bool, Option("Replace files that exist.")] = False
+    text: Annotated[
+        str | None, Option('Put first the images that these words fit best, such as "a ruler".')
+    ] = None
+    references: shared.ReferenceChoice = "auto"
+    data: shared.DataOfRun = None
 
 
 @dataclass(frozen=True)

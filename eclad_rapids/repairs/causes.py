@@ -44,10 +44,10 @@ def choose_causes(
             f"A repair does not apply to a run of {run.plan.task.title}. It takes classification, "
             "multilabel or regression, with labels. Remove the cause from the data, and retrain."
         )
-    named = [_named(run, given) for given in as_list(remove)]
+    audit = audit_of(run)
+    named = [_named(run, each) for given in as_list(remove) for each in _within(run, audit, given)]
     if not named and not flagged:
         raise InputError("Say what to remove, with --flagged or as in --remove 3,frame.")
-    audit = audit_of(run)
     subjects = named + (_flagged(run, audit) if flagged else [])
     if not subjects:
         raise InputError(
@@ -72,6 +72,14 @@ def _warn_of_expected_classes(run: StoredRun, causes: Iterable[Cause]) -> None:
 
 def _kind(subject: str) -> str:
     return subject.partition(":")[0]
+
+
+def _within(run: StoredRun, audit: StoredAudit | None, given: int | str) -> list[int | str]:
+    """Replace a thing by the concepts and aspects that the audit has joined to it, if any."""
+    if audit is None or given not in {thing.id for thing in run.things}:
+        return [given]
+    joined = [each.id for each in audit._verdict.findings if each.part_of == given]
+    return [each for each in joined if each.isdecimal() or _kind(each) in _ASPECTS] or [given]
 
 
 def _named(run: StoredRun, given: int | str) -> int | str:

@@ -16,11 +16,14 @@ from eclad_rapids.verdicts.causes import CLASS_OUTCOMES
 from eclad_rapids.verdicts.stored import SECTION
 from eclad_rapids.verdicts.verdict import verdict_without_audit
 
+_JOINED = "Other tests that saw the same causes"
 _LISTS = {
+    _JOINED: (),
     "What to know besides": (NOTE,),
     "What was tested, with nothing found": (NONE_FOUND,),
     "What was not or could not be tested": (INCONCLUSIVE, UNTESTED),
 }
+_ON_CONCEPTS = ("artefact", "review", "part", "question")  # kinds that show a concept's pair
 _MAX_PICTURED = 24
 _MAX_ROWS, _MAX_COLUMNS, _MAX_CONCEPTS = 20, 4, 10
 _TAKE_OUT_CAPTIONS = ("With the concept", "Taken out", "Sham: taken out elsewhere")
@@ -36,7 +39,7 @@ def verdict_values(
         verdict, figures = audit._verdict, _figures_by_topic(run)
 
     def shown(finding: Finding) -> list[dict[str, Any]]:
-        if finding.concept is None or finding.kind not in ("artefact", "review"):
+        if finding.concept is None or finding.kind not in _ON_CONCEPTS:
             of_test = figures.get(finding.test.topic) if finding.test else None
             return of_test or figures.get(finding.topic or finding.kind, [])
         is_whole = finding.kind == "review"
@@ -50,14 +53,18 @@ def verdict_values(
     boxes = [text for text in warnings if not any(each.startswith(text) for each in told)]
     opening: list[dict[str, Any]] = []
     lists: dict[str, list[dict[str, Any]]] = {title: [] for title in _LISTS}
-    n_pictured = 0
+    n_pictured, outcomes = 0, {each.id: each.outcome for each in reversed(findings)}
+    groups = {each["id"]: each["groups"] for each in verdict.causes}
     for finding in findings:
         row: dict[str, Any] = {"finding": finding, "subject": finding.subject, "pictures": []}
+        row["groups"] = groups.pop(finding.id, []) if finding.is_alarm else []
         if finding.subject is None and (finding.is_concern or finding.is_set_aside):
             row["subject"] = finding.id
         if n_pictured < _MAX_PICTURED and shown(finding):
             row["pictures"], n_pictured = shown(finding), n_pictured + 1
-        if finding.is_concern or finding.judgement or finding.kind == "top-concept":
+        if finding.part_of and outcomes.get(finding.part_of) == finding.outcome:
+            lists[_JOINED].append(row)
+        elif finding.is_concern or finding.judgement or finding.kind == "top-concept":
             opening.append(row)
         else:
             next(lists[t] for t, kinds in _LISTS.items() if finding.outcome in kinds).append(row)

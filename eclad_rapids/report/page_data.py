@@ -85,6 +85,8 @@ class PageData:
         details = wording.details(summary, concept)
         if summary.task.has_answers:
             details = f"Importance {summary.importance[concept]:z.2f}. {details}"
+        if suggested := self._run.suggested_names.get(concept):
+            details = f"It may be {suggested}. {details}"
         return {
             "number": concept,
             "headline": wording.headline(summary, concept),

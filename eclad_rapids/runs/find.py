@@ -1,5 +1,6 @@
-"""Finding a run's images by concept, class, error and confidence, from the store alone."""
+"""Finding a run's images by concept, thing, words, class, error and confidence."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,23 +10,27 @@ import pandas as pd
 from eclad_rapids._files import replacing, to_csv
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, did_you_mean, some_of
+from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.reviews import FindOptions
 from eclad_rapids.runs import mask_export
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
+from eclad_rapids.runs.things import THING_KINDS, Thing
 from eclad_rapids.sources.labels import is_in_class
-from eclad_rapids.store.columns import CONCEPT_TITLES, free_title, read_columns
+from eclad_rapids.store.columns import CONCEPT_TITLES, TEXT_TITLE, free_title, read_columns
 from eclad_rapids.tasks.task import Task
 
+TextScores = Callable[[StoredRun, FindOptions, np.ndarray], np.ndarray]
 
-def find_images(run: StoredRun, options: FindOptions) -> pd.DataFrame:
+
+def find_images(run: StoredRun, options: FindOptions, text_scores: TextScores) -> pd.DataFrame:
     """Return the table that `Run.find` describes, and write the files that `options` asks for."""
     run, concept = run.merged, None
     if options.concept is not None:
-        concept = run.review.whole(run.review.number_of(options.concept, run.n_concepts))
+        concept = _region_named(run, options.concept)
     elif options.save_masks is not None:
         raise InputError("A PNG file holds the mask of one concept. Add --concept.")
-    table = _ranked_table(run, options, concept)[: options.limit]
+    table = _ranked_table(run, options, concept, text_scores)[: options.limit]
     images = table.index.to_numpy()
     pngs = {}
     if options.save_masks is not None:
@@ -41,29 +46,58 @@ def find_images(run: StoredRun, options: FindOptions) -> pd.DataFrame:
         mask_export.write_pngs(run, concept, {i: p for i, p in pngs.items() if p not in done})
     with ExitStack() as together:
         if options.save_coco is not None:
+            concepts: list[mask_export.Region]
             concepts = sorted(run.summary.ranking.tolist()) if concept is None else [concept]
             partial = together.enter_context(replacing(Path(options.save_coco)))
             mask_export.write_coco(run, concepts, images, partial)
         if options.out is not None:
-            text = to_csv(_as_manifest(run, table, has_concept=concept is not None))
+            added = [*CONCEPT_TITLES * (concept is not None), *[TEXT_TITLE] * bool(options.text)]
+            text = to_csv(_as_manifest(run, table, added))
             together.enter_context(replacing(Path(options.out))).write_text(text, encoding="utf-8")
     return table
 
 
-def _ranked_table(run: StoredRun, options: FindOptions, concept: int | None) -> pd.DataFrame:
+def _region_named(run: StoredRun, given: int | str) -> int | Thing:
+    """Return a concept's number, or one of the audit's things."""
+    things, words = {each.id: each for each in run.things}, str(given)
+    if (thing := things.get(words)) is not None:
+        if not len(thing.searched):
+            raise InputError(f"{words} was not sought. Audit again with the reference networks.")
+        if len(thing.searched) < run.plan.n_images:
+            message = "The audit sought %s in only %d of the %d images. --text searches them all."
+            log.warning(message, words, len(thing.searched), run.plan.n_images)
+        return thing
+    if words.partition("-")[0] in THING_KINDS and words not in run.review.named.values():
+        hint = did_you_mean(words, things) or f" It has {some_of(things, 10) or 'none'}."
+        raise InputError(f"The run's audit has no thing {words!r}.{hint}")
+    return run.review.whole(run.review.number_of(given, run.n_concepts))
+
+
+def _ranked_table(
+    run: StoredRun, options: FindOptions, concept: int | Thing | None, text_scores: TextScores
+) -> pd.DataFrame:
     order, is_wanted = run.answers.hardest_first(), _is_wanted(run, options)
-    table = run.images()
+    added: dict[str, object] = {}
     if concept is not None:
-        counts = np.concatenate([part[:, [concept]].toarray()[:, 0] for _, part in run.areas()])
-        is_wanted &= is_present(counts, run.plan)
-        order = order[np.argsort(-counts[order].astype(float), kind="stable")]
-        added = {
-            "concept": concept,
-            "concept_name": run.review.name(concept),
-            "area": counts / run.plan.n_pixels,
-        }
-        table = table.rename(columns={name: f"{name}_manifest" for name in added}).assign(**added)
-    return table.iloc[order[is_wanted[order]]]
+        names: tuple[int | str, str | None]
+        if isinstance(concept, Thing):
+            areas, names = np.zeros(run.plan.n_images), (concept.id, concept.name)
+            areas[concept.outlines.images] = concept.outlines.areas
+            is_wanted &= areas > 0
+        else:
+            counts, names = run.areas_of(concept), (concept, run.review.name(concept))
+            areas = counts / run.plan.n_pixels
+            is_wanted &= is_present(counts, run.plan)
+        order = order[np.argsort(-areas[order], kind="stable")]
+        added |= zip(CONCEPT_TITLES, (*names, areas), strict=True)
+    if options.text is not None:
+        added[TEXT_TITLE] = scores = text_scores(run, options, is_wanted)
+        order = order[np.argsort(-scores[order], kind="stable")]
+    else:
+        for name in ("references", "data", "device", "workers", "scheduler"):
+            warn_if_given(options, name, "without --text")
+    table = run.images().rename(columns={name: f"{name}_manifest" for name in added})
+    return table.assign(**added).iloc[order[is_wanted[order]]]
 
 
 def _is_wanted(run: StoredRun, options: FindOptions) -> np.ndarray:
@@ -131,7 +165,7 @@ def _check_paths(run: StoredRun, paths: list[Path], done: set[Path], *, overwrit
         )
 
 
-def _as_manifest(run: StoredRun, table: pd.DataFrame, *, has_concept: bool) -> pd.DataFrame:
+def _as_manifest(run: StoredRun, table: pd.DataFrame, added: list[str]) -> pd.DataFrame:
     """Return some rows as a manifest. The user's columns keep their titles, and ours make way."""
     rows = table.index
     if run.image_root is None:
@@ -149,8 +183,7 @@ def _as_manifest(run: StoredRun, table: pd.DataFrame, *, has_concept: bool) -> p
     if "class" in answers and "label" not in taken:
         first["label"] = answers["class"]
     answers = answers.drop(columns="class", errors="ignore")
-    if has_concept:
-        answers = answers.assign(**table[list(CONCEPT_TITLES)])
+    answers = answers.assign(**table[added])
     answers.columns = [free_title(title, taken) for title in answers]
     return pd.concat([first, own, answers], axis=1)
 

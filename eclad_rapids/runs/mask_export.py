@@ -1,9 +1,10 @@
-"""Writing concepts' masks at their images' own size, as PNG files or as COCO JSON."""
+"""Writing masks of concepts and things at their images' own size, as PNG files or COCO JSON."""
 
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import BytesIO
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,10 @@ from eclad_rapids.errors import InputError, StoreError
 from eclad_rapids.runs.regions import masks_of
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
+from eclad_rapids.runs.things import Thing, unpacked
 from eclad_rapids.sources.windows import WHY_UNKNOWN, Window, labels_in_image
+
+Region = int | Thing
 
 
 def file_stems(names: Sequence[str]) -> dict[str, str]:
@@ -46,52 +50,62 @@ def require_known_windows(run: StoredRun, images: np.ndarray) -> None:
         raise InputError(f"{WHY_UNKNOWN} `run.masks()` has them at the size of the model's input.")
 
 
-def _own_size_masks(
-    run: StoredRun, concepts: Sequence[int], images: Iterable[int]
-) -> Iterator[tuple[int, int, np.ndarray]]:
-    """Yield the image, the concept and its mask, wherever one of the concepts is present."""
-    sizes, windows = run.store.read("image_size"), run.store.read("image_window")
-    positions = np.array(sorted(images), int)
+def _masks_in(
+    run: StoredRun, concepts: Sequence[Region], positions: np.ndarray
+) -> Iterator[tuple[int, Region, np.ndarray]]:
+    """Yield the image, the concept and its mask, wherever one is present. A thing comes alone."""
+    if concepts and isinstance(thing := concepts[0], Thing):
+        masks = unpacked(thing.outlines.at(positions))
+        yield from zip(positions.tolist(), repeat(thing), masks)
+        return
+    numbers = [each for each in concepts if isinstance(each, int)]
     for image, regions in track(run.regions_of(positions), "Writing masks", len(positions)):
-        found = np.intersect1d(regions, concepts).tolist() if regions.ndim == 2 else concepts
+        found = np.intersect1d(regions, numbers).tolist() if regions.ndim == 2 else numbers
         for concept, mask in zip(found, masks_of(regions, found), strict=True):
             if is_present(mask.sum(), run.plan):
-                window, size = Window(*windows[image]), tuple(sizes[image])
-                yield image, concept, labels_in_image(mask, window, size, False)
+                yield image, concept, mask
 
 
-def _pngs(run: StoredRun, concept: int, images: Iterable[int]) -> Iterator[tuple[int, bytes]]:
+def _own_size_masks(
+    run: StoredRun, concepts: Sequence[Region], images: Iterable[int]
+) -> Iterator[tuple[int, Region, np.ndarray]]:
+    sizes, windows = run.store.read("image_size"), run.store.read("image_window")
+    for image, concept, mask in _masks_in(run, concepts, np.array(sorted(images), int)):
+        window, size = Window(*windows[image]), tuple(sizes[image])
+        yield image, concept, labels_in_image(mask, window, size, False)
+
+
+def _pngs(run: StoredRun, concept: Region, images: Iterable[int]) -> Iterator[tuple[int, bytes]]:
     """Yield some images with the file of a concept's mask in each, as 255 on 0."""
     title = PngInfo()
-    title.add_itxt("Title", run.review.title(concept))
+    title.add_itxt(
+        "Title", concept.name if isinstance(concept, Thing) else run.review.title(concept)
+    )
     for image, _, mask in _own_size_masks(run, [concept], images):
         Image.fromarray(mask.astype(np.uint8) * 255).save(file := BytesIO(), "PNG", pnginfo=title)
         yield image, file.getvalue()
 
 
-def already_written(run: StoredRun, concept: int, paths: Mapping[int, Path]) -> set[Path]:
+def already_written(run: StoredRun, concept: Region, paths: Mapping[int, Path]) -> set[Path]:
     """Return the paths that hold just what `write_pngs` would write."""
     existing = [image for image, path in paths.items() if path.is_file()]
     files = _pngs(run, concept, existing) if existing else ()
     return {paths[image] for image, content in files if paths[image].read_bytes() == content}
 
 
-def write_pngs(run: StoredRun, concept: int, paths: Mapping[int, Path]) -> None:
+def write_pngs(run: StoredRun, concept: Region, paths: Mapping[int, Path]) -> None:
     """Write a concept's mask for each image in `paths`."""
     for image, content in _pngs(run, concept, paths):
         with replacing(paths[image], flush=False) as partial:
             partial.write_bytes(content)
 
 
-def write_coco(run: StoredRun, concepts: Sequence[int], images: np.ndarray, path: Path) -> None:
+def write_coco(run: StoredRun, concepts: Sequence[Region], images: np.ndarray, path: Path) -> None:
     """Write one annotation for each image and concept. Ids count from 1, as COCO's tools expect."""
     names, sizes = run.store.read("image_name").tolist(), run.store.read("image_size").tolist()
     header = {
         "info": {"description": f"Concepts of {run.path.name}, by eclad-rapids {__version__}"},
-        "categories": [
-            {"id": concept + 1, "name": _category(run, concept), "concept": concept}
-            for concept in concepts
-        ],
+        "categories": [_category(run, concept) for concept in concepts],
         "images": [
             {"id": i + 1, "file_name": names[i], "height": sizes[i][0], "width": sizes[i][1]}
             for i in images.tolist()
@@ -102,17 +116,23 @@ def write_coco(run: StoredRun, concepts: Sequence[int], images: np.ndarray, path
     with path.open("w", encoding="ascii") as file:
         file.write(json.dumps(header).removesuffix("}") + ', "annotations": [')
         for number, (image, concept, mask) in enumerate(found, start=1):
-            ids = {"id": number, "image_id": image + 1, "category_id": concept + 1}
+            ids = {"id": number, "image_id": image + 1, "category_id": _category_id(concept)}
             file.write(("\n" if number == 1 else ",\n") + json.dumps(ids | _annotation(mask)))
         file.write("\n]}\n")
 
 
-def _category(run: StoredRun, concept: int) -> str:
-    """Return a concept's name. Other tools go by that, so a shared one gets the number too."""
+def _category_id(concept: Region) -> int:
+    return 1 if isinstance(concept, Thing) else concept + 1
+
+
+def _category(run: StoredRun, concept: Region) -> dict[str, Any]:
+    """Describe a concept. Other tools go by its name, so a shared one gets the number too."""
+    if isinstance(concept, Thing):
+        return {"id": _category_id(concept), "name": concept.name, "concept": concept.id}
     name = run.review.name(concept)
-    if name and list(run.review.named.values()).count(name) == 1:
-        return name
-    return run.review.label(concept)
+    if not name or list(run.review.named.values()).count(name) > 1:
+        name = run.review.label(concept)
+    return {"id": _category_id(concept), "name": name, "concept": concept}
 
 
 def _annotation(mask: np.ndarray) -> dict[str, Any]:

@@ -69,6 +69,12 @@ class StoredRun:
         return read_things(self.store)
 
     @cached_property
+    def suggested_names(self) -> dict[int, str]:
+        """The audit's name for each concept."""
+        named = (self.attributes.get("audit") or {}).get("concept_names", {})
+        return {int(concept): each["name"] for concept, each in named.items()}
+
+    @cached_property
     def merged(self) -> "StoredRun":
         """The run with the review's merges applied."""
         return _MergedRun(self) if self.review.merges else self

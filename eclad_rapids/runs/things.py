@@ -123,7 +123,7 @@ def thing_arrays(things: Iterable[Thing]) -> dict[str, np.ndarray]:
 def things_from(records: list[dict[str, Any]], arrays: Mapping[str, np.ndarray]) -> list[Thing]:
     things, outlined, searched = [], 0, 0
     for record in records:
-        fields = dict(record, members=tuple(record["members"]))
+        fields: dict[str, Any] = dict(record, members=tuple(record["members"]))
         rows = slice(outlined, outlined := outlined + fields.pop("outlined"))
         fields["searched"] = arrays["searched_image"][
             searched : (searched := searched + record["searched"])

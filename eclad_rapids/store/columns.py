@@ -10,6 +10,7 @@ import pandas as pd
 from eclad_rapids.store.group import Store
 
 CONCEPT_TITLES = ("concept", "concept_name", "area")
+TEXT_TITLE = "text_match"
 
 _SUFFIX = "_found"
 _TITLES, _CELLS = "manifest/column", "manifest/cell"
@@ -48,6 +49,7 @@ def read_circumstances(store: Store) -> pd.DataFrame:
         is_regressor = any(title.startswith("predicted[") for title in by_class)
         added = [*(("predicted_name",) if is_regressor else _ANSWERS), *by_class]
         added += CONCEPT_TITLES if "concept_name" in latest else ()
+        added += (TEXT_TITLE,)
         added += ["label", "label_manifest"] if by_class else []  # It repeats the other labels.
         table = table.drop(columns=[latest[title] for title in added if title in latest])
 

@@ -19,7 +19,7 @@ class Presence(NamedTuple):
 
 
 def where_it_is(run: StoredRun, presence: Presence | None, own: Sequence[str]) -> dict[str, Any]:
-    """Return the `share`, `groups` and `rare_images` of a cause that goes with the `own` classes."""
+    """Return the `share`, `groups` and `rare_images` of a cause of the `own` classes."""
     if presence is None:
         return {"share": None, "groups": [], "rare_images": []}
     (images, has), names = presence, run.plan.class_names

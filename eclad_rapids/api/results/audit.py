@@ -114,12 +114,17 @@ class Audit(StoredAudit):
 
     @property
     def causes(self) -> list[dict[str, Any]]:
-        """A dict for each thing that the findings are concerned about, the worst first.
+        """A dict for each thing that the model goes by, the worst first.
 
-        `id` is what `review` and `repair` take, and for a concept `find` too. It also has a `name`,
-        an `outcome`, the `classes` that it concerns, and the kinds of the `checks` that saw it.
-        `flips`, `sham_flips` and `effect` are those of the stronger direction, or None without an
-        experiment. For a concept, `share` says how many of each class's images hold it.
+        `id` is what `review`, `find` and `repair` take, and `name` is a suggestion. It also has an
+        `outcome`, the `classes` that it concerns, and the kinds of the `checks` and the ids of the
+        `findings` that saw it. `flips`, `sham_flips` and `effect` are those of the stronger
+        direction, or None without an experiment.
+
+        Unless it is an aspect of the whole image, `share` says how many of each class's images hold
+        it. `groups` then has the number of `images` and their `accuracy`, for each `class` and by
+        whether an image `has_it`. A group `is_rare` if it is the smaller one, and the cause points
+        to the wrong class there. `rare_images` names up to 50 of those images, the errors first.
         """
         return self._verdict.causes
 
@@ -136,7 +141,8 @@ class Audit(StoredAudit):
         """One row for each pair of images that an experiment has used. None in an older audit.
 
         `edit` and `target` name the test. The target is a concept's number for the edit "concept",
-        and else a class's position. `image` and `donor` are rows of `Run.images`. The columns that
+        and else a class's position. The edit "A after B" tests what A adds once B is exchanged.
+        `image` and `donor` are rows of `Run.images`. The columns that
         end in `_odds` and `_wins` hold the model's answer to each variant of the pair.
         """
         trials = trials_of(self._run)

@@ -244,16 +244,17 @@ class Run:
 
     @method_takes_options(FindOptions)
     def find(self, options: FindOptions) -> pd.DataFrame:
-        """List images by concept, class, error or confidence, and save them or their masks.
+        """List images by concept, words, class, error or confidence, and save them or their masks.
 
-        It needs neither the model nor the images. Masks are saved at each image's own size.
+        Only a first search by `text` needs the images. Masks are saved at each image's own size.
 
         Returns
         -------
         pandas.DataFrame
             The rows of `images` that pass every filter. Errors come first, from the most confident
             down, and then the other images from the least confident up. With a concept, the order
-            is by its `area`, and that column is added with `concept` and `concept_name`.
+            is by its `area`, and that column is added with `concept` and `concept_name`. With
+            `text` it is by `text_match`, a cosine that ranks the images and is no probability.
 
         Examples
         --------
@@ -262,7 +263,7 @@ class Run:
         >>> bool(run.find(wrong=True)["correct"].any())
         False
         """
-        return find_images(self._stored, options)
+        return find_images(self._stored, options, _text_scores)
 
     def read(self, name: str) -> np.ndarray:
         """Read one of the store's arrays, and test its checksums. No review changes them.
@@ -433,7 +434,7 @@ class Run:
 
 @takes_options(FindInRunOptions)
 def find(options: FindInRunOptions) -> pd.DataFrame:
-    """List a run's images by concept, class, error or confidence, as `Run.find` does.
+    """List a run's images by concept, words, class, error or confidence, as `Run.find` does.
 
     Returns
     -------
@@ -445,4 +446,10 @@ def find(options: FindInRunOptions) -> pd.DataFrame:
     >>> len(eclad.find("run.zarr", class_="A", out="images.csv", overwrite=True))
     4
     """
-    return find_images(reopen_run(options.run), options)
+    return find_images(reopen_run(options.run), options, _text_scores)
+
+
+def _text_scores(run: StoredRun, options: FindOptions, wanted: np.ndarray) -> np.ndarray:
+    from eclad_rapids.references.text_search import text_scores  # No other search needs PyTorch.
+
+    return text_scores(run, options, wanted)

@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 Pen = ImageDraw.ImageDraw
 Generator = np.random.Generator
+_BOTH_WAYS = np.array([[-1], [1]])
 _CHARACTERS = list(string.ascii_letters + 3 * string.digits + "  .:/-")
 
 
@@ -30,35 +31,32 @@ def _text(pen: Pen, at: np.ndarray, colour: str, rng: Generator) -> None:
 
 
 def _calipers(pen: Pen, at: np.ndarray, colour: str, rng: Generator) -> None:
-    ends, arm, width = (
-        at + [[-1], [1]] * _reach(rng, 12, 50),
-        _reach(rng, 4, 10),
-        rng.integers(1, 4),
-    )
+    ends, arm = at + _BOTH_WAYS * _reach(rng, 12, 50), _reach(rng, 4, 10)
+    width = int(rng.integers(1, 4))
     for end in ends:
         for stroke in (arm, arm[::-1] * (1, -1)):
-            _line(pen, end + [[-1], [1]] * stroke, colour, int(width))
-    for point in np.linspace(*ends, 12 * rng.integers(2)):
+            _line(pen, end + _BOTH_WAYS * stroke, colour, width)
+    for point in np.linspace(ends[0], ends[1], 12 * rng.integers(2)):
         pen.circle(point.tolist(), 0.5 + width / 3, colour)
 
 
 def _arrow(pen: Pen, at: np.ndarray, colour: str, rng: Generator) -> None:
     shaft = _reach(rng, 20, 55)
     _line(pen, np.array([at + 0.3 * shaft, at + shaft]), colour, int(rng.integers(2, 8)))
-    wings = at + 0.4 * shaft + [[-0.22], [0.22]] * (shaft[::-1] * (1, -1))
+    wings = at + 0.4 * shaft + 0.22 * _BOTH_WAYS * (shaft[::-1] * (1, -1))
     pen.polygon([*at, *wings.ravel()], colour)
 
 
 def _ruler(pen: Pen, at: np.ndarray, colour: str, rng: Generator) -> None:
-    ends = at + [[-1], [1]] * (half := _reach(rng, 25, 70))
+    ends = at + _BOTH_WAYS * (half := _reach(rng, 25, 70))
     tick = half[::-1] * (1, -1) / np.linalg.norm(half) * rng.uniform(4, 9)
     _line(pen, ends, colour, int(rng.integers(1, 3)))
-    for number, point in enumerate(np.linspace(*ends, rng.integers(8, 22))):
+    for number, point in enumerate(np.linspace(ends[0], ends[1], rng.integers(8, 22))):
         _line(pen, point + [[0], [1 + 0.6 * (number % 5 == 0)]] * tick, colour, 1)
 
 
 def _box(pen: Pen, at: np.ndarray, colour: str, rng: Generator) -> None:
-    corners = at + [[-1], [1]] * rng.uniform(8, 35, 2)
+    corners = at + _BOTH_WAYS * rng.uniform(8, 35, 2)
     pen.rectangle(corners.ravel().tolist(), None, colour, int(rng.integers(1, 4)))
 
 
