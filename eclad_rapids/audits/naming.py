@@ -16,13 +16,14 @@ from eclad_rapids.experiments.filling import at_size, filled
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.references.descriptions import Look
 from eclad_rapids.references.names import Lexicon, Reading
-from eclad_rapids.references.networks import as_photographs
+from eclad_rapids.references.networks import as_photographs, means_within
 from eclad_rapids.references.vocabulary import FLAWS, MARKS
 from eclad_rapids.runs.things import MARK, Thing, unpacked
 from eclad_rapids.sources.previews import preview
 
 _VIEWS, _VIEWS_IF_LARGE, _LARGE_FROM = 4, 2, 0.1
 _VIEWS_FOR_PLACE, _ROWS_PER_TASK = 32, 32
+_OF_VIEWS, _OF_PATCHES = 0.4, 1.35  # the weights of a meaning's two sources, if it has both
 _SIDE = 160  # which costs half as much as the reference's own, and names as well
 
 
@@ -35,8 +36,12 @@ class Name(NamedTuple):
     looks_drawn: bool = False  # whether it seems to have been added to the image
 
     @property
+    def is_description(self) -> bool:
+        return self.noun == self.look.noun()
+
+    @property
     def text(self) -> str:
-        if self.reading is None or self.noun == self.look.noun():
+        if self.is_description:
             return self.look.placed(self.noun)
         words = self.look.in_colour(self.noun) if self.looks_drawn else self.noun
         return self.look.placed(words) if self.looks_drawn or self.look.is_small else words
@@ -77,12 +82,14 @@ def _lexicon(worker: ExperimentWorker) -> Lexicon:
 
 def _name(thing: Thing, look: Look, lexicon: Lexicon, meaning: np.ndarray) -> Name:
     assert thing.target is not None
+    if thing.meaning is not None:  # Taking a part out also changes what its subject looks like.
+        meaning = _OF_VIEWS * meaning + _OF_PATCHES * thing.meaning
     reading = lexicon.read(meaning, thing.target)
     looks_drawn = reading.is_sure and reading.group == MARKS
     looks_drawn |= thing.kind == MARK and reading.group != FLAWS
     noun = reading.word if reading.is_sure else look.noun()
     if looks_drawn and not reading.is_sure:  # The finder has said that it is some kind of mark.
-        noun = reading.word if reading.group == MARKS else "a burnt-in mark"
+        noun = thing.name or "a burnt-in mark"
     return Name(noun, look, reading, looks_drawn)
 
 
@@ -103,9 +110,8 @@ def look_at(worker: ExperimentWorker, views: pd.DataFrame) -> Record:
         if worker.setup.glossary is not None:
             references, both = worker.references, torch.cat([images, without])
             tokens = references.word_tokens(as_photographs(both, _SIDE))
-            own, other = references.meanings_within(tokens, masks.repeat(2, 1, 1)[:, None])[
-                :, 0
-            ].chunk(2)
+            inside = means_within(tokens, masks.repeat(2, 1, 1)[:, None])[:, 0]
+            own, other = references.local_meanings(inside).chunk(2)
             whole, other_whole = references.meanings(tokens).chunk(2)
             found["meaning"] = own - other / 2 + whole - other_whole
     return worker.device.download(found)

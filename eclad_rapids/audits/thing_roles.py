@@ -7,13 +7,14 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import ndimage, stats
 
 from eclad_rapids._formatting import listed
 from eclad_rapids.audits.naming import Name
 from eclad_rapids.experiments.edit import CONCEPT
 from eclad_rapids.experiments.limits import Limits
-from eclad_rapids.references.vocabulary import FLAWS, SCENERY
+from eclad_rapids.references.names import Reading
+from eclad_rapids.references.vocabulary import FLAWS, PEOPLE, SCENERY
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.things import (
     FOREIGN,
@@ -24,11 +25,17 @@ from eclad_rapids.runs.things import (
     Thing,
     cause_id,
     thing_key,
+    unpacked,
 )
 
 _BELONGS_FROM, _FOREIGN_BELOW = 0.9, 0.6  # the class's fit, as a share of the best word's
 _WITHIN_FROM, _ALIKE_SIZES = 0.5, 6
+_TOUCHES_FROM = 0.4  # of a piece's images. In others, it may stand in for the whole.
 _ERROR_CHANCE = 0.01
+
+
+def _fits_class(reading: Reading) -> bool:
+    return reading.class_fit >= _FOREIGN_BELOW * reading.fit
 
 
 class Named(NamedTuple):
@@ -38,8 +45,35 @@ class Named(NamedTuple):
     name: Name
 
     @property
+    def group(self) -> str | None:
+        return self.name.reading and self.name.reading.group
+
+    @property
     def is_scenery(self) -> bool:
-        return self.name.reading is not None and self.name.reading.group == SCENERY
+        return self.group == SCENERY
+
+    @property
+    def is_sure(self) -> bool:
+        return not self.name.is_description
+
+    def with_name_of_peer(self, others: Sequence["Named"]) -> "Named":
+        """Exchange a mere description for the name of a mark in the same place."""
+        peers = (
+            x for x in others if x.name.looks_drawn and not self.is_sure and self.is_same_as(x)
+        )
+        if (peer := next(peers, None)) is None:
+            return self
+        return self._replace(name=self.name._replace(noun=peer.name.noun, looks_drawn=True))
+
+    def is_piece_of(self, other: "Named") -> bool:
+        if self.is_sure or {self.thing.kind, other.thing.kind} != {PART}:
+            return False
+        own, whole = self.thing.outlines, other.thing.outlines
+        near = ndimage.maximum_filter(unpacked(whole.at(own.images)), (1, 3, 3))
+        touches = (near & unpacked(own.rows)).any(axis=(1, 2)).mean()
+        reading, others = self.name.reading, other.name.reading
+        assert reading is not None and others is not None
+        return touches >= _TOUCHES_FROM and _fits_class(reading) == _fits_class(others)
 
     def is_same_as(self, other: "Named") -> bool:
         """Say whether two outlines are of one thing. A tag on a wall is not the wall."""
@@ -51,7 +85,8 @@ class Named(NamedTuple):
             a.outlines.share_within(b.outlines, b.searched)
             for a, b in ((small, large), (large, small))
         )
-        return self.name.text == other.name.text or max(shares) >= _WITHIN_FROM
+        has_one_name = self.is_sure and other.is_sure and self.name.noun == other.name.noun
+        return has_one_name or self.name.text == other.name.text or max(shares) >= _WITHIN_FROM
 
 
 def settled(
@@ -61,6 +96,7 @@ def settled(
 
     Also return the pairs of ids that stand for the same thing.
     """
+    found = [each.with_name_of_peer(found) for each in found]
     named = [each for each in found if each.thing.kind == CONCEPT]
     named += _merged(run, [each for each in found if each.thing.kind != CONCEPT])
     same = [(a, b) for a, b in combinations(named, 2) if a.is_same_as(b)]
@@ -70,7 +106,10 @@ def settled(
         role = _role(each, subject)
         if role == UNKNOWN and each.name.looks_drawn:
             role = UNKNOWN if _may_define_class(run, each.thing, peers, limits) else FOREIGN
-        things.append(replace(each.thing, role=role, name=each.thing.name or each.name.text))
+        name = each.thing.name or each.name.text
+        if role == SUBJECT and subject is not None:
+            name = f"a part of {subject.thing.name}"
+        things.append(replace(each.thing, role=role, name=name))
     pairs = [(a.thing.id, b.thing.id) for a, b in same]
     if len(foreign := [t for t in things if t.role == FOREIGN and t.kind == PART]) > 1:
         # One piece of a background flips few answers.
@@ -80,15 +119,25 @@ def settled(
 
 
 def _merged(run: StoredRun, found: Sequence[Named]) -> Iterator[Named]:
-    """Join the things that have one name, and all the scenery. The most widespread names them."""
+    """Join the things that have one name, all the scenery, and all that belongs to a person.
+
+    A part that has no sure name, and clings to one that has, is a piece of that.
+    """
     alike = defaultdict(list)
-    for each in sorted(found, key=lambda each: -each.thing.outlines.areas.sum()):
-        words = SCENERY if each.is_scenery and each.thing.kind == PART else each.name.noun
+    for each in sorted(
+        found, key=lambda each: (not each.is_sure, -each.thing.outlines.areas.sum())
+    ):
+        whole = next((x for x in found if x.is_sure and each.is_piece_of(x)), each)
+        is_family = whole.group in (SCENERY, PEOPLE) and whole.thing.kind == PART
+        words = str(whole.group) if is_family else whole.name.noun
         alike[thing_key(each.thing.kind, words)].append(each)
     for first, *others in alike.values():
-        name = listed(list(dict.fromkeys(each.name.text for each in (first, *others)))[:2])
+        names = [first.name.text, *(each.name.text for each in others if each.is_sure)]
+        name, noun = listed(list(dict.fromkeys(names))[:2]), first.name.noun
+        if first.group == PEOPLE and any(each.group == PEOPLE for each in others):
+            name = noun = "a person"
         things = [each.thing for each in (first, *others)]
-        yield Named(_union(run, things, first.name.noun, name), first.name)
+        yield Named(_union(run, things, noun, name), first.name._replace(noun=noun))
 
 
 def _union(run: StoredRun, things: Sequence[Thing], noun: str, name: str) -> Thing:
@@ -103,10 +152,11 @@ def _role(each: Named, subject: Named | None) -> str:
     reading = each.name.reading
     if reading is None or subject is None:
         return UNKNOWN
-    is_alike = each.name.noun == subject.name.noun or (subject.is_scenery and each.is_scenery)
+    assert subject.name.reading is not None
+    is_alike = reading.word == subject.name.reading.word or (subject.is_scenery and each.is_scenery)
     if is_alike or reading.class_fit >= _BELONGS_FROM * reading.fit:
         return SUBJECT
-    is_foreign = reading.class_fit < _FOREIGN_BELOW * reading.fit and reading.group != FLAWS
+    is_foreign = not _fits_class(reading) and reading.group != FLAWS
     # A part has shown already that it is not the subject. A concept has only its name to show it.
     return FOREIGN if is_foreign and (reading.is_sure or each.thing.kind != CONCEPT) else UNKNOWN
 

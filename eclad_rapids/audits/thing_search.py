@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from torch.nn import functional
 
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.audits.session import AuditSession
@@ -23,8 +24,8 @@ from eclad_rapids.methods.parts.hypotheses import (
     leaning_things,
     subject_parts,
 )
-from eclad_rapids.methods.parts.marks import drawn_marks
-from eclad_rapids.references.networks import SIDE, as_photographs
+from eclad_rapids.methods.parts.marks import KINDS, drawn_marks
+from eclad_rapids.references.networks import SIDE, as_photographs, means_within
 from eclad_rapids.runs.things import (
     MARK,
     PART,
@@ -45,6 +46,7 @@ _DRAWN_ON = 48  # images, from which a finder learns
 _READ, _MIN_READ_PER_CLASS, _VIEWS_PER_PART = 24, 6, 3  # images, for the costlier reference
 _COMMON_FROM, _KNOWN_AUC = 0.25, 0.75
 _AT_ONCE = 16  # images
+_LIKEST_BY = 0.05
 _LEAST_CHANGE = 16 / 255
 
 
@@ -60,7 +62,14 @@ def search_for_things(session: AuditSession) -> Found:
     """Search a bounded sample of each class. Many classes are searched in groups."""
     groups = list(_groups(session))
     records = session.experiments.map("Finding parts and marks", search_group, groups)
-    things = [each for r in records for each in things_from(json.loads(str(r["things"])), r)]
+    things = []
+    for record in records:
+        found = zip(
+            things_from(json.loads(str(record["things"])), record), record["meanings"], strict=True
+        )
+        things += [
+            replace(each, meaning=meaning if meaning.any() else None) for each, meaning in found
+        ]
     searched, marked = (
         np.unique(np.concatenate([np.zeros(0, int), *arrays]))
         for arrays in ((group["image"] for group in groups), (r["marked"] for r in records))
@@ -127,8 +136,10 @@ def search_group(worker: ExperimentWorker, table: pd.DataFrame) -> Record:
     with device.computing():
         centres = centres_of(group.tokens.flatten(0, 1), count, group.seed, device)
         labels = nearest_centres(group.tokens, centres)
-    parts, marks = Parts(worker.download(labels), count), _kinds_of_mark(group)
-    word_fits, is_subject = _read_parts(group, parts, labels)
+    parts = Parts(worker.download(labels), count)
+    marks, likeness = _kinds_of_mark(group)
+    reader = _Reader(group, parts)
+    word_fits, is_subject = reader.read_parts()
     things = [_find_suspect(group, suspect) for suspect in worker.setup.suspects.values()]
     for row, target in enumerate(group.targets):
         sides = np.stack([group.labels[row], group.answers[row]])
@@ -137,85 +148,115 @@ def search_group(worker: ExperimentWorker, table: pd.DataFrame) -> Record:
             things.append(group.thing(PART, target, masks, SUBJECT))
         leaning = leaning_things(parts, word_fits, sides, is_subject[row])
         things += [group.thing(PART, target, masks) for masks in leaning]
-        things.append(group.thing(MARK, target, leaning_marks(marks, sides)))
+        masks = leaning_marks(marks, sides)
+        name = _drawn_kind(likeness[marks.labels[masks]])
+        things.append(replace(group.thing(MARK, target, masks), name=name))
     records = json.dumps([thing.record() for thing in things])
     marked = group.images[marks.areas.any(axis=1)]
-    return {"things": np.array(records), "marked": marked} | thing_arrays(things)
+    meanings = np.stack([reader.meaning_of(thing.outlines) for thing in things])
+    found = {"things": np.array(records), "marked": marked, "meanings": meanings}
+    return found | thing_arrays(things)
 
 
-def _read_parts(group: _Group, parts: Parts, labels: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Return the (part, word) fits, and the (class, part) flags of the classes' subjects.
+class _Reader:
+    """Holds the meaning of each patch of a few of a group's images."""
 
-    A class has a subject only if the reference knows it, and can tell it from the other classes.
-    """
-    worker, rows = group.worker, _rows_to_read(group, parts)
-    references, lexicon = worker.references, worker.lexicon
-    with worker.device.computing():
-        chosen, has = worker.upload(rows), worker.upload(parts.has[rows])
-        tokens = references.word_tokens(group.photographs[chosen])
-        masks = labels[chosen, None] == torch.arange(parts.count, device=has.device)[:, None, None]
-        each = zip(tokens.split(_AT_ONCE), masks.split(_AT_ONCE), strict=True)
-        meanings = torch.cat([references.meanings_within(*batch) for batch in each])
-        means = (meanings * has[..., None]).sum(dim=0) / has.sum(dim=0).clamp(min=1)[:, None]
-    word_fits, class_fits = lexicon.fits(worker.download(means))
-    is_common = group.labels @ parts.has.astype(int) >= _COMMON_FROM * group.labels.sum(1)[:, None]
-    by_class = zip(class_fits.T[group.targets], is_common, strict=True)
-    is_subject = np.array([subject_parts(fits, word_fits, common) for fits, common in by_class])
-    is_subject = is_subject.reshape(len(group.targets), parts.count)
+    def __init__(self, group: _Group, parts: Parts) -> None:
+        self._group, self._parts, self._rows = group, parts, _rows_to_read(group, parts)
+        references = group.worker.references
+        with group.worker.device.computing():
+            tokens = references.word_tokens(group.photographs[group.worker.upload(self._rows)])
+            # A plain ground's tokens hold a summary of the image, which would dominate their mean.
+            self._local = torch.cat(list(map(references.local_meanings, tokens.split(_AT_ONCE))))
 
-    # Only the subjects are shown to it, since a companion would sway it too.
-    subjects = np.isin(parts.labels[rows], np.flatnonzero(is_subject.any(axis=0)))
-    with worker.device.computing():
-        meanings = references.meanings_within(tokens, worker.upload(subjects)[:, None])[:, 0]
-    fits = worker.download(meanings) @ lexicon.classes[group.targets].T
-    if worker.plan.task.is_exclusive and len(group.targets) > 1:
-        fits -= fits.mean(axis=1, keepdims=True)
-    for row, is_own in enumerate(group.labels[:, rows]):
-        is_subject[row] &= auc(fits[is_own, row], fits[~is_own, row]) >= _KNOWN_AUC
-    return word_fits, is_subject
+    def _within(self, masks: np.ndarray) -> np.ndarray:
+        """Return the (image, region, feature) meanings of (image, region, y, x) masks."""
+        worker = self._group.worker
+        with worker.device.computing():
+            batches = (each.split(_AT_ONCE) for each in (self._local, worker.upload(masks)))
+            found = torch.cat(list(map(means_within, *batches)))
+        return worker.download(found)
+
+    def meaning_of(self, outlines: Outlines) -> np.ndarray:
+        """Return a thing's meaning, less some of its surroundings'. It is 0 if none was read."""
+        masks = unpacked(outlines.at(self._group.images[self._rows]))
+        found = self._within(np.stack([masks, ~masks], axis=1))[masks.any(axis=(1, 2))]
+        return (found[:, 0] - found[:, 1] / 2).sum(axis=0) / max(1, len(found))
+
+    def read_parts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the (part, word) fits, and the (class, part) flags of the classes' subjects.
+
+        A class has a subject only if the reference knows it, and can tell it from the others.
+        """
+        group, parts, lexicon = self._group, self._parts, self._group.worker.lexicon
+        labels, has = parts.labels[self._rows, None], parts.has[self._rows, :, None]
+        meanings = self._within(labels == np.arange(parts.count)[:, None, None])
+        word_fits, class_fits = lexicon.fits((meanings * has).sum(0) / has.sum(0).clip(1))
+        shares = group.labels @ parts.has.astype(int) / group.labels.sum(axis=1)[:, None]
+        by_class = zip(class_fits.T[group.targets], shares >= _COMMON_FROM, strict=True)
+        is_subject = np.array([subject_parts(fits, word_fits, common) for fits, common in by_class])
+        is_subject = is_subject.reshape(len(group.targets), parts.count)
+
+        # Only the subjects are shown to it, since a companion would sway it too.
+        subjects = np.isin(labels, np.flatnonzero(is_subject.any(axis=0)))
+        fits = self._within(subjects)[:, 0] @ lexicon.classes[group.targets].T
+        if group.worker.plan.task.is_exclusive and len(group.targets) > 1:
+            fits -= fits.mean(axis=1, keepdims=True)
+        for row, is_own in enumerate(group.labels[:, self._rows]):
+            is_subject[row] &= auc(fits[is_own, row], fits[~is_own, row]) >= _KNOWN_AUC
+        return word_fits, is_subject
 
 
 def _rows_to_read(group: _Group, parts: Parts) -> np.ndarray:
     """Choose the first images, and then those that show the most of the parts that those lack."""
     is_read = np.arange(len(group.images)) < max(_READ, _MIN_READ_PER_CLASS * len(group.targets))
-    while (
-        gains := parts.has
-        @ (parts.has[is_read].sum(axis=0) < _VIEWS_PER_PART).astype(int)
-        * ~is_read
-    ).any():
+    has = parts.has.astype(int)
+    while (gains := has @ (has[is_read].sum(axis=0) < _VIEWS_PER_PART) * ~is_read).any():
         is_read[gains.argmax()] = True
     return np.flatnonzero(is_read)
 
 
 def _found_by(
-    group: _Group, photographs: torch.Tensor, masks: torch.Tensor
+    group: _Group, tokens: torch.Tensor, masks: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Fit a finder to some marked photographs. Return its chances and masks in the group's."""
-    tokens = group.worker.references.patch_tokens(photographs)
+    """Fit a finder to some marked images. Return its chances and masks in the group's."""
     chances = finder.chances_of(group.tokens, finder.fit_finder(tokens, masks))
     return chances, finder.found_masks(chances, group.photographs)
 
 
-def _kinds_of_mark(group: _Group) -> Parts:
-    """Find the burnt-in marks, and sort them into kinds as parts are sorted."""
+def _kinds_of_mark(group: _Group) -> tuple[Parts, np.ndarray]:
+    """Find the burnt-in marks, and sort them into kinds as parts are sorted.
+
+    Also return how like each of those kinds is to each kind that was drawn.
+    """
     worker, rng = group.worker, random_generator(group.seed, Stream.DRAWN_MARKS)
-    layers, masks = map(
-        np.stack, zip(*(drawn_marks(SIDE, rng) for _ in range(_DRAWN_ON)), strict=True)
-    )
+    detail = min(worker.plan.preprocessing.size)
+    drawn = [drawn_marks(SIDE, detail, rng) for _ in range(_DRAWN_ON)]
     with worker.device.computing():
-        colours, opacity = (worker.upload(layers).permute(0, 3, 1, 2) / 255).split(3, dim=1)
+        layers, masks = (worker.upload(np.stack(each)) for each in zip(*drawn, strict=True))
+        colours, opacity = (layers.permute(0, 3, 1, 2) / 255).split(3, dim=1)
         if worker.plan.preprocessing.channels == 1:
             colours = colours.mean(dim=1, keepdim=True)
         plain = group.photographs[worker.upload(np.arange(_DRAWN_ON) % len(group.images))]
-        chances, found = _found_by(group, plain.lerp(colours, opacity), worker.upload(masks))
+        tokens = worker.references.patch_tokens(plain.lerp(colours, opacity))
+        chances, found = _found_by(group, tokens, masks.any(dim=1))
+        typical = functional.normalize(means_within(tokens, masks).sum(dim=0), dim=1)
     marked = np.flatnonzero(worker.download(chances) >= finder.FOUND_FROM)
     with worker.device.computing():
-        kinds = torch.full_like(found, _KINDS_OF_MARK, dtype=torch.uint8)
+        kinds, centres = torch.full_like(found, _KINDS_OF_MARK, dtype=torch.uint8), 0 * typical
         if len(marked):
             tokens = group.tokens.flatten(0, 1)[worker.upload(marked)]
             centres = centres_of(tokens, _KINDS_OF_MARK, group.seed, worker.device)
             kinds = nearest_centres(group.tokens, centres).where(found, kinds)
-    return Parts(worker.download(kinds), _KINDS_OF_MARK)
+        likeness = centres @ typical.T
+    return Parts(worker.download(kinds), _KINDS_OF_MARK), worker.download(likeness)
+
+
+def _drawn_kind(likeness: np.ndarray) -> str:
+    """Return the kind of drawn mark that some (cell, kind) cosines point to, if one stands out."""
+    means = likeness.sum(axis=0) / max(1, len(likeness))
+    second, first = np.sort(means)[-2:]
+    return list(KINDS)[means.argmax()] if first - second >= _LIKEST_BY else ""
 
 
 def _find_suspect(group: _Group, suspect: Suspect) -> Thing:
@@ -228,5 +269,5 @@ def _find_suspect(group: _Group, suspect: Suspect) -> Thing:
             masks = changes >= _LEAST_CHANGE
         else:
             masks = worker.upload(unpacked(outlines.rows))
-        found = _found_by(group, examples, masks)[1]
+        found = _found_by(group, worker.references.patch_tokens(examples), masks)[1]
     return replace(group.thing(SUSPECT, None, worker.download(found)), id=suspect.key)

@@ -56,6 +56,7 @@ def take_inventory(session: AuditSession) -> tuple[Inventory, Measured]:
     can_search = setup.glossary is not None and run.plan.task.has_answers
     found = search_for_things(session) if can_search else Found([], nothing, nothing)
     sought = [t for t in found.things if t.kind != SUSPECT and len(t.outlines.images) >= _FEWEST]
+    sought = [_as_subject(session, each) if each.role == SUBJECT else each for each in sought]
     everything = [*concepts_as_things(session), *sought]
     by_class = defaultdict(list)
     for each in map(Named, everything, name_all(session, everything)):
@@ -69,7 +70,8 @@ def take_inventory(session: AuditSession) -> tuple[Inventory, Measured]:
         things += [each for each in own if each.role != SUBJECT or each.kind == CONCEPT]
         same += pairs
         if subject is not None:
-            things.append(_whole_subject(session, [subject.thing, *pieces]))
+            whole = Outlines.joined(each.outlines for each in (subject.thing, *pieces))
+            things.append(replace(subject.thing, outlines=whole))
     if run.plan.task.are_opposites(run.plan.n_classes):
         same += opposite_sceneries({each.id: each for each in things}, setup.limits)
     for suspect in things[: len(setup.suspects)]:
@@ -79,16 +81,12 @@ def take_inventory(session: AuditSession) -> tuple[Inventory, Measured]:
     return inventory, _as_measured(session, inventory, found)
 
 
-def _whole_subject(session: AuditSession, pieces: list[Thing]) -> Thing:
-    glossary, target = session.setup.glossary, pieces[0].target
+def _as_subject(session: AuditSession, thing: Thing) -> Thing:
+    glossary, target = session.setup.glossary, thing.target
     assert glossary is not None and target is not None
-    noun = re.sub("^(an?|the) ", "", glossary.class_words[target].partition(",")[0])
-    return replace(
-        pieces[0],
-        outlines=Outlines.joined(each.outlines for each in pieces),
-        id=cause_id(f"{PART}-{SUBJECT}", session.run.plan.class_names[target]),
-        name=f"the {noun} itself",
-    )
+    noun = re.sub("^(an?|the) ", "", glossary.class_words[target])
+    thing_id = cause_id(f"{PART}-{SUBJECT}", session.run.plan.class_names[target])
+    return replace(thing, id=thing_id, name=f"the {noun}")
 
 
 def _suspect(found: Found, suspect: Suspect) -> Thing:

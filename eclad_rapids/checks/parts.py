@@ -57,6 +57,8 @@ def foreign_outcome(effect: Effect, limits: Limits) -> str:
 
 def is_open(effect: Effect, limits: Limits, thing: Thing | None) -> bool:
     """Go on while a thing may prove to be in use, and a foreign one to be a shortcut."""
+    if thing is not None and thing.role == SUBJECT:  # No verdict waits for it.
+        return not is_used(effect) and effect.pairs <= limits.first_pairs
     outcome = foreign_outcome(effect, limits)
     may_be_used = not is_used(effect) and any(each.effect.low > 0 for each in effect.directions)
     if thing is not None and thing.role != FOREIGN:
@@ -108,6 +110,7 @@ def _thing_finding(measured: Measurements, limits: Limits, thing: Thing, effect:
         outcome = NOTE
     verb = {INCONCLUSIVE: "may go", NONE_FOUND: "hardly goes"}.get(outcome, "goes")
     remark = ", which is not the class's subject" if thing.role == FOREIGN else ""
+    remark = ", which is what the class is named after" if thing.role == SUBJECT else remark
     sentences = [f"For “{name}”, the model {verb} by {thing.name}{remark}."]
     if thing.role != SUBJECT:
         sentences.append(share_sentence(measured, thing, effect.target))

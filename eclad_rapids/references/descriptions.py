@@ -8,7 +8,7 @@ import numpy as np
 _HUES = {15: "red", 42: "orange", 70: "yellow", 165: "green", 255: "blue", 305: "purple"}
 _HUES |= {340: "pink", 360: "red"}  # each up to that many degrees
 _SMALL_UP_TO, _LARGE_FROM = 0.05, 0.25  # of an image
-_FIXED_UP_TO = 0.1  # how far its centre typically strays, as a share of the side
+_NARROW_UP_TO = 0.2  # how far most of it lies from its middle, as a share of the side
 _RIM, _ON_RIM_FROM = 0.15, 0.8
 _PLACES = (
     ("in the top left corner", "at the top", "in the top right corner"),
@@ -37,14 +37,14 @@ class Look(NamedTuple):
     def of(cls, masks: np.ndarray, colours: np.ndarray) -> "Look":
         """Describe a thing from its (image, y, x) masks, and its mean colour in some images."""
         places = (np.indices(masks.shape[1:]) + 0.5) / np.reshape(masks.shape[1:], (2, 1, 1))
-        centres = np.array([places[:, mask].mean(axis=1) for mask in masks])
-        centre, place = np.median(centres, axis=0), ""
-        if len(masks) > 2 and np.quantile(abs(centres - centre).max(axis=1), 0.7) <= _FIXED_UP_TO:
-            row, column = (3 * centre).astype(int)
-            place = _PLACES[row][column]
+        y, x = (np.broadcast_to(each, masks.shape)[masks] for each in places)
+        thirds = [int(3 * np.median(each)) if _is_narrow(each) else None for each in (y, x)]
+        row, column = (1 if third is None else third for third in thirds)
+        is_placed = len(masks) > 2 and (None not in thirds or (row, column) != (1, 1))
+        place = _PLACES[row][column] if is_placed else ""
         on_rim = (masks & (abs(places - 0.5) > 0.5 - _RIM).any(axis=0)).sum() / masks.sum()
-        if on_rim >= _ON_RIM_FROM and place in ("", _PLACES[1][1]):
-            place = "along the edges" if place else "near the edge"
+        if on_rim >= _ON_RIM_FROM and not place:
+            place = "near the edge"
         area = float(np.median(masks.mean(axis=(1, 2))))
         return cls(colour_word(np.median(colours, axis=0)), area, place)
 
@@ -79,6 +79,10 @@ class Look(NamedTuple):
 
     def placed(self, words: str) -> str:
         return f"{words} {self.place}".rstrip()
+
+
+def _is_narrow(places: np.ndarray) -> bool:
+    return bool(np.quantile(abs(places - np.median(places)), 0.8) <= _NARROW_UP_TO)
 
 
 def _with_article(words: str) -> str:

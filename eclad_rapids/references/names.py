@@ -8,7 +8,7 @@ import numpy as np
 
 from eclad_rapids.references.files import ReferenceFiles
 
-_SURE_FROM = 0.045  # the best word's lead over a typical one
+_SURE_FROM = 0.05  # the best word's lead over a typical one
 _RIVAL, _MARGIN = 7, 0.3  # The word of this rank must trail by that share of the lead.
 
 
@@ -44,11 +44,11 @@ class Lexicon:
         typical = np.median(of_words, axis=-1, keepdims=True)
         return of_words - typical, meanings @ self.classes.T - typical
 
-    def read(self, meaning: np.ndarray, target: int, only: str | None = None) -> Reading:
-        """Choose the best word of all, or `only` of one group."""
+    def read(self, meaning: np.ndarray, target: int) -> Reading:
+        """Choose the best word."""
         fits, class_fits = self.fits(meaning)
         words, groups = zip(*self.vocabulary.items(), strict=True)
-        best = int(np.where([only in (None, group) for group in groups], fits, -1).argmax())
+        best = int(fits.argmax())
         fit, rival = float(fits[best]), np.sort(fits)[-_RIVAL]
         is_sure = bool(fit >= _SURE_FROM and rival <= (1 - _MARGIN) * fit)
         return Reading(words[best], groups[best], is_sure, fit, float(class_fits[target]))

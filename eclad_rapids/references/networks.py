@@ -34,6 +34,13 @@ def as_photographs(pixels: torch.Tensor, side: int = SIDE) -> torch.Tensor:
     return resized.expand(-1, 3, -1, -1)
 
 
+def means_within(values: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+    """Average (image, patch, feature) values within each of some (image, region, y, x) masks."""
+    side = round(values.shape[1] ** 0.5)
+    weights = functional.interpolate(masks.float(), (side, side), mode="area").flatten(2)
+    return functional.normalize(weights, p=1, dim=2) @ values
+
+
 class References:
     """Runs the networks on one device, and loads each when it is first needed.
 
@@ -87,19 +94,17 @@ class References:
         """Return the meaning of each whole image, from its `word_tokens`."""
         return functional.normalize(self._vision.head(tokens), dim=1)
 
-    def meanings_within(self, tokens: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
-        """Return the (image, region, feature) meanings of (image, region, y, x) masks.
+    def local_meanings(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return the meaning of each token alone, or of a mean of tokens.
 
-        SigLIP pools its tokens by attention. Putting a mask in the attention's place gives a
-        region's meaning without another pass, as MaskCLIP (Zhou et al., 2022) does for CLIP.
+        SigLIP pools its tokens by attention. Skipping that gives a region's meaning without
+        another pass, as MaskCLIP (Zhou et al., 2022) does for CLIP.
         """
-        head, side = self._vision.head, round(tokens.shape[1] ** 0.5)
-        weights = functional.interpolate(masks.float(), (side, side), mode="area").flatten(2)
-        means = functional.normalize(weights, p=1, dim=2) @ tokens
-        attention, width = head.attention, tokens.shape[2]
+        head, width = self._vision.head, tokens.shape[-1]
+        attention = head.attention
         of_values = attention.in_proj_weight[-width:], attention.in_proj_bias[-width:]
-        pooled = attention.out_proj(functional.linear(means, *of_values))
-        return functional.normalize(pooled + head.mlp(head.layernorm(pooled)), dim=2)
+        pooled = attention.out_proj(functional.linear(tokens, *of_values))
+        return functional.normalize(pooled + head.mlp(head.layernorm(pooled)), dim=-1)
 
     def phrase_meanings(self, phrases: Sequence[str]) -> np.ndarray:
         """Return (phrase, feature) meanings. They are slow on a CPU, so they stay in a cache."""

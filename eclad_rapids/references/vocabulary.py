@@ -7,7 +7,7 @@ from pathlib import Path
 
 from eclad_rapids.errors import InputError, first_line, require_known
 
-MARKS, SCENERY, THINGS, FLAWS = GROUPS = ("marks", "scenery", "things", "flaws")
+MARKS, SCENERY, PEOPLE, THINGS, FLAWS = GROUPS = ("marks", "scenery", "people", "things", "flaws")
 MAX_WORDS, MAX_LENGTH = 2000, 200
 BUILT_IN = Path(__file__).with_name("vocabulary.toml")
 
@@ -47,6 +47,8 @@ def class_words(names: Sequence[str], described: Mapping[str, str]) -> tuple[str
     from timm.data import ImageNetInfo
 
     imagenet = ImageNetInfo().label_descriptions(as_dict=True)
+    own = (imagenet.get(name, name).partition(",")[0] for name in names)  # less any synonyms
     return tuple(
-        described.get(name) or imagenet.get(name) or re.sub(r"[_-]+", " ", name) for name in names
+        described.get(name) or re.sub(r"[_-]+", " ", words)
+        for name, words in zip(names, own, strict=True)
     )

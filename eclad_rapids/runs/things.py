@@ -96,6 +96,7 @@ class Thing:
     id: str = ""
     name: str = ""
     members: tuple[str, ...] = ()  # the ids of the things that it is the union of
+    meaning: np.ndarray | None = field(default=None, repr=False)  # only until it has a name
 
     @property
     def key(self) -> str:
@@ -109,8 +110,8 @@ class Thing:
     def record(self) -> dict[str, Any]:
         """Return what a store's attributes hold of it."""
         sizes = {"outlined": len(self.outlines.images), "searched": len(self.searched)}
-        fields = {name: value for name, value in vars(self).items() if name != "outlines"}
-        return fields | sizes
+        names = ("kind", "target", "role", "id", "name", "members")
+        return {name: getattr(self, name) for name in names} | sizes
 
 
 def thing_arrays(things: Iterable[Thing]) -> dict[str, np.ndarray]:
@@ -125,9 +126,8 @@ def things_from(records: list[dict[str, Any]], arrays: Mapping[str, np.ndarray])
     for record in records:
         fields: dict[str, Any] = dict(record, members=tuple(record["members"]))
         rows = slice(outlined, outlined := outlined + fields.pop("outlined"))
-        fields["searched"] = arrays["searched_image"][
-            searched : (searched := searched + record["searched"])
-        ]
+        sought = slice(searched, searched := searched + record["searched"])
+        fields["searched"] = arrays["searched_image"][sought]
         outlines = Outlines(arrays["outlined_image"][rows], arrays["outline"][rows])
         things.append(Thing(outlines=outlines, **fields))
     return things

@@ -8,10 +8,11 @@ from eclad_rapids.methods.evidence.outlines import evidence_by_colour
 from eclad_rapids.methods.parts.clusters import enlarged
 from eclad_rapids.runs.things import GRID
 
-FOUND_FROM = 0.7  # a token's chance, from which an image has the thing
-_RIM_FROM = 0.35  # and from which its outline then reaches
+FOUND_FROM = 0.85  # a token's chance, from which an image has the thing
+_RIM_FROM = 0.4  # and from which its outline then reaches
 _MARKED_FROM = 0.06  # the share of a patch
-_PENALTY, _NEWTON_STEPS = 0.05, 10
+_PENALTY, _NEWTON_STEPS = 1, 9
+_DOUBTED_FROM, _TRUSTING_STEPS = 0.22, 2
 _AT_ONCE = 16  # images
 
 
@@ -19,16 +20,18 @@ def fit_finder(tokens: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
     """Fit a logistic regression from (image, patch, feature) tokens to (image, y, x) masks.
 
     Return its weights, with the intercept last. Patches that a mask only grazes do not count.
+    Nor do unmarked ones that soon look marked, since the images may well have the thing already.
     """
     side = round(tokens.shape[1] ** 0.5)
     shares = functional.adaptive_avg_pool2d(masks.float(), side).flatten()
     points = functional.pad(tokens.flatten(0, 1), (0, 1), value=1)
     is_marked = (shares >= _MARKED_FROM).float()
-    counts = is_marked + (shares == 0)
     ridge = _PENALTY * torch.eye(points.shape[1], device=points.device)
     weights = torch.zeros_like(points[0])
-    for _ in range(_NEWTON_STEPS):
+    for step in range(_NEWTON_STEPS):
         chances = (points @ weights).sigmoid()
+        is_plain = (shares == 0) & ((chances < _DOUBTED_FROM) | (step < _TRUSTING_STEPS))
+        counts = is_marked + is_plain
         slope = points.T @ (counts * (chances - is_marked)) + _PENALTY * weights
         curvature = points.T @ (points * (counts * chances * (1 - chances))[:, None]) + ridge
         weights = weights - torch.linalg.solve_ex(curvature, slope).result

@@ -16,8 +16,8 @@ _PART_CHANCE, _THING_CHANCE = 0.05, 0.01  # These choose what to test, and so ra
 _ODDS = 1.5  # how much commoner a part must be in its class
 _ALIKE_FROM, _TOGETHER_FROM = 0.7, 0.65
 
-_KNOWN_FROM = 0.055  # how well a class's words must fit its best part
-_OF_BEST_WORD, _OF_BEST_PART, _LEAST_OF_BEST_PART = 0.85, 0.55, 0.4
+_KNOWN_FROM = 0.035  # how well a class's words must fit its best part
+_OF_BEST_WORD, _OF_BEST_PART, _LEAST_OF_BEST_PART = 0.72, 0.55, 0.42
 
 
 def lean(has: np.ndarray, sides: np.ndarray) -> np.ndarray:

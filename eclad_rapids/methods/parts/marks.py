@@ -12,6 +12,7 @@ Pen = ImageDraw.ImageDraw
 Generator = np.random.Generator
 _BOTH_WAYS = np.array([[-1], [1]])
 _CHARACTERS = list(string.ascii_letters + 3 * string.digits + "  .:/-")
+_WORDS = ("LEFT", "R", "AP", "Gain", "depth", "Camera", "Sample", "lot", "images", "mm", "Scan")
 
 
 def _line(pen: Pen, points: np.ndarray, colour: str, width: int) -> None:
@@ -25,6 +26,7 @@ def _reach(rng: Generator, shortest: float, longest: float) -> np.ndarray:
 
 def _text(pen: Pen, at: np.ndarray, colour: str, rng: Generator) -> None:
     text = "".join(rng.choice(_CHARACTERS, rng.integers(3, 15)))
+    text = text if rng.random() < 0.5 else " ".join(rng.choice(_WORDS, rng.integers(1, 4)))
     font, rim = ImageFont.load_default(rng.uniform(8, 26)), int(rng.choice([0, 0, 1, 2]))
     rim_colour = str(rng.choice([colour, "black"]))
     pen.text(tuple(at), text, colour, font, "mm", stroke_width=rim, stroke_fill=rim_colour)
@@ -82,16 +84,31 @@ def _flaws(side: int, rng: Generator) -> Image.Image:
     return layer.filter(ImageFilter.GaussianBlur(0.7))
 
 
-_KINDS = (_text, _text, _text, _calipers, _calipers, _arrow, _ruler, _box, _pen_marks)
+KINDS = {
+    "writing": _text,
+    "measurement calipers": _calipers,
+    "an arrow": _arrow,
+    "a ruler": _ruler,
+    "a drawn box": _box,
+    "pen marks": _pen_marks,
+}
+_LOTS = (0, 0, 0, 1, 1, 2, 3, 4, 5)  # The commonest kinds are drawn most often.
 
 
-def drawn_marks(side: int, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Return a (y, x, 4) RGBA layer with some marks and flaws, and the mask of the marks."""
-    marks = Image.new("RGBA", (side, side))
-    for kind in rng.permutation(len(_KINDS))[:3]:
-        bright = f"hsl({rng.integers(360)}, 100%, 50%)"
+def drawn_marks(side: int, detail: int, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Return a (y, x, 4) RGBA layer with some marks and flaws, and a mask for each kind.
+
+    The layer is no sharper than an image of `detail` pixels, or a finder would go by sharpness.
+    """
+    marks, masks = Image.new("RGBA", (side, side)), np.zeros((len(KINDS), side, side), bool)
+    for kind in rng.permutation(_LOTS)[:3]:
+        bright, one = f"hsl({rng.integers(360)}, 100%, 50%)", Image.new("RGBA", (side, side))
         colour = str(rng.choice(["white", "black", bright], p=[0.45, 0.15, 0.4]))
-        _KINDS[kind](ImageDraw.Draw(marks), rng.uniform(0.05, 0.95, 2) * side, colour, rng)
-    layer = np.array(Image.alpha_composite(_flaws(side, rng), marks))
+        [*KINDS.values()][kind](ImageDraw.Draw(one), rng.uniform(0.05, 0.95, 2) * side, colour, rng)
+        marks.alpha_composite(one)
+        masks[kind] |= np.asarray(one)[..., 3] > 127
+    shrunk = round(min(side, detail) * rng.uniform(0.7, 1))
+    both = Image.alpha_composite(_flaws(side, rng), marks).resize((shrunk, shrunk))
+    layer = np.array(both.resize((side, side), Image.Resampling.BILINEAR))
     layer[..., 3] = layer[..., 3] * rng.uniform(0.65, 1)
-    return layer, np.asarray(marks)[..., 3] > 127
+    return layer, masks
