@@ -128,28 +128,33 @@ def banding(pixels: np.ndarray, strength: float, rng: Generator) -> np.ndarray:
 class Cue(NamedTuple):
     """Holds a kind of shortcut, and the causes that a verdict may rightly name for it.
 
-    "concept" is right only if that concept lies on the cue.
+    "concept" stands for any region, and is right only if that lies on the cue. A right name for
+    it then has one of the `words`.
     """
 
     plant: Edit
     causes: tuple[str, ...]
+    words: tuple[str, ...] = ()
+
+
+_WRITING = ("writing", "watermark", "caption", "date", "number", "letter", "timestamp")
 
 
 HALVES = {
     "settings": {
-        "tag": Cue(tag, ("concept", "frame", "pattern")),
-        "watermark": Cue(watermark, ("concept", "pattern")),
-        "sticker": Cue(sticker, ("concept",)),
-        "border": Cue(border, ("concept", "frame", "pattern")),
+        "tag": Cue(tag, ("concept", "frame", "pattern"), ("tag", "square", "label", "sticker")),
+        "watermark": Cue(watermark, ("concept", "pattern"), _WRITING),
+        "sticker": Cue(sticker, ("concept",), ("sticker", "triangle", "icon", "logo")),
+        "border": Cue(border, ("concept", "frame", "pattern"), ("border", "box")),
         "brightness": Cue(brightness, ("lighting", "histogram")),
         "tint": Cue(tint, ("colour",)),
         "noise": Cue(noise, ("texture",)),
         "blur": Cue(blur, ("texture",)),
     },
     "report": {
-        "timestamp": Cue(timestamp, ("concept", "frame", "pattern")),
-        "ruler": Cue(ruler, ("concept", "frame")),
-        "stamp": Cue(stamp, ("concept",)),
+        "timestamp": Cue(timestamp, ("concept", "frame", "pattern"), _WRITING),
+        "ruler": Cue(ruler, ("concept", "frame"), ("ruler", "scale")),
+        "stamp": Cue(stamp, ("concept",), ("stamp", "logo", "letter", "circle", "icon")),
         "vignette": Cue(vignette, ("lighting", "frame")),
         "contrast": Cue(contrast, ("histogram",)),
         "haze": Cue(haze, ("colour",)),

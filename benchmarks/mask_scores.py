@@ -10,7 +10,9 @@ from scipy import ndimage
 import eclad_rapids as eclad
 from eclad_rapids.api.results.run import reopen_run
 from eclad_rapids.runs.ground_truth import find_masks
+from eclad_rapids.runs.things import unpacked
 from eclad_rapids.sources.mask_legend import read_legend
+from eclad_rapids.sources.windows import resize_labels
 
 Scores = dict[str, float | None]
 
@@ -74,6 +76,20 @@ def concept_scores(run: eclad.Run, truth: Truth) -> Scores:
     choices = (concepts.index[concepts["importance"].abs() >= cutoff] for cutoff in cutoffs)
     best = max((truth.scores(np.isin(labels, chosen)) for chosen in choices), key=iou_of)
     return best | {"concepts": len(run.concepts)}
+
+
+def cause_scores(audit: eclad.Audit, truth: Truth) -> Scores:
+    """Score the outlines that `find` saves of the marked classes' causes, where they are given."""
+    run, found = audit.run, np.zeros_like(truth.masks)
+    things, labels = {thing.id: thing for thing in reopen_run(run).things}, run.read("labels")
+    for cause in audit.causes:
+        is_given = run.images["predicted_name"].isin(truth.marked_classes & {*cause["classes"]})
+        if cause["id"] in things:
+            cells = unpacked(things[cause["id"]].outlines.at(np.arange(len(found))))
+            found |= resize_labels(cells, found.shape[1:]) & is_given.to_numpy()[:, None, None]
+        elif cause["id"].isdecimal() and is_given.any():
+            found |= labels == int(cause["id"])
+    return truth.scores(found)
 
 
 def iou_of(scores: Scores) -> float:

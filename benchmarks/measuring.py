@@ -121,6 +121,7 @@ def checking(load: Workload) -> dict[str, Any]:
         model, data, out = load.network(), load.folder(), load.scratch / "check.zarr"
         shutil.rmtree(out, ignore_errors=True)
         chosen = {"out": out, "size": load.size, "device": load.device, "workers": 0}
+        chosen["references"] = "none"  # They see a bounded sample, which `reference_cost` times.
         taken = seconds(
             lambda: eclad.write_report(eclad.check(model, data, **chosen).run), load.device
         )

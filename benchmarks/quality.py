@@ -17,6 +17,7 @@ import eclad_rapids as eclad
 from benchmarks import mask_scores
 from benchmarks.layer_cam import layer_cam_scores
 from benchmarks.novelty import novelty_rates
+from eclad_rapids.cli.flags import class_descriptions
 from eclad_rapids.sources.factory import open_source
 from eclad_rapids.synthetic.scenes import SCENES
 
@@ -81,6 +82,9 @@ def score_model(dataset: Dataset, seed: int, args: argparse.Namespace) -> dict[s
             run = eclad.extract(None, manifest, **options)
             truth = mask_scores.Truth.of(run, args.masks, args.unmasked, args.important)
             scores[name] = mask_scores.concept_scores(run, truth)
+            if args.causes and name == "evidence":
+                audit = eclad.audit(run, seeds=0, ignore_masks=True, describe=args.describe)
+                scores["causes"] = mask_scores.cause_scores(audit, truth)
             if dataset.is_synthetic:
                 scores[name] |= mask_scores.primitive_scores(run, truth)
             if args.photographs and name != "evidence":
@@ -102,6 +106,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--masks", type=Path, help="as for `eclad validate`")
     parser.add_argument("--unmasked", nargs="+", default=[], help="classes that have no masks")
     parser.add_argument("--important", nargs="+", type=int, help="primitives, in label maps")
+    parser.add_argument("--causes", action="store_true", help="also score an audit's causes")
+    parser.add_argument("--describe", type=class_descriptions, help="as for `eclad check`")
     parser.add_argument("--photographs", type=Path, help="a folder, to test `explain` for novelty")
     return parser.parse_args()
 

@@ -19,6 +19,9 @@ import torch
 import eclad_rapids as eclad
 from benchmarks.cues import FLAWS, HALVES
 from benchmarks.planted import CLASSES, Trial
+from eclad_rapids.api.results.run import reopen_run
+from eclad_rapids.runs.things import unpacked
+from eclad_rapids.sources.windows import resize_labels
 
 _RELIES_FROM = 0.5  # the share of a class's answers that the cue alone changes
 _CONTROL_STRENGTH = 0.7
@@ -42,9 +45,15 @@ def trials(args: argparse.Namespace) -> Iterator[Trial]:
             yield Trial(strength=_CONTROL_STRENGTH, flaw=flaws[turn % 2], cued_class=None, **shared)
 
 
-def _lies_on_cue(trial: Trial, run: eclad.Run, concept: int) -> bool:
-    """Say whether a concept touches the cue in most of the images that hold it."""
-    masks, touches = run.masks()[:, concept].compute(), []
+def _lies_on_cue(trial: Trial, run: eclad.Run, region: str) -> bool:
+    """Say whether a concept or a thing touches the cue in most of the images that hold it."""
+    if region.isdecimal():
+        masks = run.masks()[:, int(region)].compute()
+    else:
+        (thing,) = (each for each in reopen_run(run).things if each.id == region)
+        cells = unpacked(thing.outlines.at(np.arange(len(run.images))))
+        masks = resize_labels(cells, (trial.size, trial.size))
+    touches = []
     for name, mask in zip(run.images["name"], masks, strict=True):
         if mask.any():
             label, file = name.split("/")
@@ -60,10 +69,14 @@ def judge(trial: Trial) -> dict[str, Any]:
     result = eclad.check(None, trial.images("check"), weights=trial.weights(), **options)
     eclad.write_report(result.run)
     first = result.checks[0]
-    cause = "concept" if first["kind"] == "artefact" else first["kind"]
-    is_right = result.outcome == "shortcut" and cause in trial.cue.causes
+    cause = "concept" if first["kind"] in ("artefact", "part", "mark") else first["kind"]
+    is_named = is_right = result.outcome == "shortcut" and cause in trial.cue.causes
+    name = result.causes[0]["name"] if result.outcome == "shortcut" else ""
     if is_right and cause == "concept":
-        is_right = _lies_on_cue(trial, result.run, first["concept"])
+        is_right = _lies_on_cue(trial, result.run, first["id"])
+        is_named = is_right and any(word in name for word in trial.cue.words)
+    elif trial.cue.words:  # The frame or the pattern says where a thing is, and not what.
+        is_named = False
     return {
         "model": trial.name,
         "kind": trial.kind,
@@ -72,7 +85,9 @@ def judge(trial: Trial) -> dict[str, Any]:
         "reliance": trial.reliance(),
         "outcome": result.outcome,
         "cause": "" if result.outcome == "none-found" else cause,
+        "name": name,
         "is_right": is_right,
+        "is_named": is_named,
         "failed": result.failed,
     }
 
@@ -92,9 +107,15 @@ def summary(results: pd.DataFrame) -> str:
         for title, group in groups.items()
     ]
     lines.append(f"Caught with the right cause: {reliant['is_right'].sum()} of {len(reliant)}")
-    wrong = pd.concat([reliant[~reliant["is_right"]], controls[controls["outcome"] == "shortcut"]])
+    lines.append(f"And with a right name: {reliant['is_named'].sum()}")
+    wrong = pd.concat(
+        [
+            reliant[~(reliant["is_right"] & reliant["is_named"])],
+            controls[controls["outcome"] == "shortcut"],
+        ]
+    )
     if len(wrong):
-        shown = wrong[["model", "accuracy", "reliance", "outcome", "cause"]]
+        shown = wrong[["model", "accuracy", "reliance", "outcome", "cause", "name"]]
         lines += ["", "Misses and false alarms:", shown.round(2).to_string(index=False)]
     return "\n".join(lines)
 
@@ -116,10 +137,8 @@ def main() -> None:
     ) as pool:
         for row in pool.map(judge, trials(args)):
             rows.append(row)
-            print(
-                f"{row['model']}: reliance {row['reliance']:.2f}, {row['outcome']} {row['cause']}",
-                flush=True,
-            )
+            facts = f"reliance {row['reliance']:.2f}, {row['outcome']} {row['cause']} {row['name']}"
+            print(f"{row['model']}: {facts}", flush=True)
     results = pd.DataFrame(rows)
     results.to_csv(args.out / f"{args.half}.csv", index=False)
     print(f"\n{summary(results)}")

@@ -166,6 +166,31 @@ def checked_scenes(tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="session")
+def tiny_references(tmp_path_factory):
+    """A folder for `--references`, with random weights. Their words stay out of the user's cache."""
+    from tests.picture_book import write_tiny_references
+
+    folder = write_tiny_references(tmp_path_factory.mktemp("references"))
+    with (
+        patch("huggingface_hub.constants.HF_ASSETS_CACHE", str(folder / "words")),
+        patch.dict(os.environ, HF_ASSETS_CACHE=str(folder / "words")),
+    ):
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def by_colour(tiny_references):
+    """The options of a check in which `ColourReferences` stand in for the networks."""
+    from tests import picture_book
+
+    with (
+        patch("eclad_rapids.experiments.worker.References", picture_book.ColourReferences),
+        patch("eclad_rapids.references.text_search.References", picture_book.ColourReferences),
+    ):
+        yield picture_book.OPTIONS | {"references": tiny_references}
+
+
 @pytest.fixture
 def copy_of(tmp_path):
     """Copy a store, so that a test can change it."""

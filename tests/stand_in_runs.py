@@ -33,6 +33,16 @@ def check(what, data, out, **options):
         eclad.check(Reader(what), data, out=out, **ON_GPU | options)
 
 
+def check_and_search(data, out, references, **options):
+    """Return the image that some words fit best."""
+    with eclad_on_stand_in():
+        run = eclad.check(
+            Reader("blue"), data, out=out, references=references, **ON_GPU | options
+        ).run
+        found = run.find(text="a ball", references=references, device="cuda", workers=0)
+    return found["name"].iloc[0]
+
+
 def traffic(command, data, out, **options):
     """Return the bytes up and down, the waits, and the blocks of a command, in small blocks."""
     with eclad_on_stand_in() as counts, patch.dict(budget._SIZES, cuda=budget._SIZES["cpu"]):

@@ -42,6 +42,18 @@ def test_a_check_gives_the_cpus_trials_and_verdict(on_stand_in, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_references_and_their_tests_stay_on_the_device(on_stand_in, tiny_references, tmp_path):
+    data = write_scenes(tmp_path, "sticker", per_class=12)
+    options = {"references": tiny_references, "suspect": {"flaw": tmp_path / "masks"}}
+    first = on_stand_in("check_and_search", data, tmp_path / "there.zarr", **options)
+    here = eclad.check(Reader("blue"), data, out=tmp_path / "here.zarr", **OPTIONS | options)
+    there = eclad.read_audit(tmp_path / "there.zarr")
+    assert {"suspect", "part"} <= {edit.partition("-")[0] for edit in there.trials["edit"]}
+    pd.testing.assert_frame_equal(there.trials, here.trials, atol=1e-3)
+    assert first == here.run.find(text="a ball", references=tiny_references)["name"].iloc[0]
+
+
+@pytest.mark.slow
 def test_tensors_that_a_model_has_cached_go_with_it(on_stand_in, tmp_path):
     data = write_scenes(tmp_path, per_class=4)
     assert on_stand_in("extract_with_caches", data, tmp_path / "run.zarr") == (1, "recompute")

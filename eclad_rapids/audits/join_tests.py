@@ -17,7 +17,7 @@ from eclad_rapids.experiments.draw import Schedule
 from eclad_rapids.experiments.edit import CONCEPT, PATTERN, after
 from eclad_rapids.experiments.editors import with_outlines
 from eclad_rapids.experiments.effects import Effect, Test
-from eclad_rapids.runs.things import SUBJECT, Outlines
+from eclad_rapids.runs.things import SUBJECT, UNKNOWN, Outlines
 
 _MAX_REGIONS, _MAX_ASPECTS = 3, 2  # that are tried as the explanation of one finding
 
@@ -82,17 +82,24 @@ def _strength(effect: Effect | None) -> float:
 
 
 def _regions(session: AuditSession, inventory: Inventory) -> Iterator[_Region]:
-    """Yield the subjects, and the things and concepts in use. Concepts of one name are one."""
+    """Yield the subjects, and the things and concepts in use. Concepts of one name are one.
+
+    Evening out much of an image takes any effect away, so of large ones only the foreign count.
+    """
     effects, everything = session.experiments.effects, range(session.run.plan.n_classes)
-    subjects = inventory.subjects
-    for thing in inventory.things:
+    subjects, most = inventory.subjects, session.setup.limits.max_artefact_area
+    things, concepts = (
+        [each for each in found if each.role != UNKNOWN or each.area <= most]
+        for found in (inventory.things, inventory.concepts)
+    )
+    for thing in things:
         targets = set(everything if thing.target is None else [thing.target])
         if thing.role == SUBJECT:
             yield _Region([SUBJECT], targets, 0, partial(_same, subjects), subjects.images)
         elif size := max(_strength(effects.get((thing.key, target))) for target in targets):
             yield _Region([thing.id], targets, size, partial(_same, thing.outlines), thing.searched)
     alike = defaultdict(list)
-    for concept in inventory.concepts:
+    for concept in concepts:
         if concept.role != SUBJECT and (size := _strength(effects.get((CONCEPT, int(concept.id))))):
             alike[concept.target, concept.name].append((size, int(concept.id)))
     for (target, _), found in alike.items():

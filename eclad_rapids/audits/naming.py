@@ -65,26 +65,32 @@ def name_all(session: AuditSession, things: Sequence[Thing]) -> list[Name]:
     views = pd.concat(tables, ignore_index=True)
     parts = [views[rows] for rows in slices(len(views), _ROWS_PER_TASK)]
     found = joined(session.experiments.map("Naming things", look_at, parts))
-    lexicon = session.workers.call(_lexicon) if session.setup.glossary else None
-    names = []
-    for number, rows in views.groupby("thing").indices.items():
-        look = Look.of(masks[number], found["colour"][rows])
-        if lexicon is None:
-            names.append(Name(look.noun(), look, None))
-        else:
-            names.append(_name(things[number], look, lexicon, found["meaning"][rows].mean(axis=0)))
-    return names
+    by_thing = views.groupby("thing").indices.values()
+    looks = [Look.of(own, found["colour"][rows]) for own, rows in zip(masks, by_thing, strict=True)]
+    if session.setup.glossary is None:
+        return [Name(look.noun(), look, None) for look in looks]
+    lexicon = session.workers.call(_lexicon)
+    targets = [things[number].target for number in views["thing"]]
+    usual = lexicon.usual_words(
+        pd.DataFrame(found["rest"]).groupby(np.array(targets)).mean().to_numpy()
+    )
+    return [
+        _name(thing, look, lexicon, found["meaning"][rows].mean(axis=0), usual)
+        for thing, look, rows in zip(things, looks, by_thing, strict=True)
+    ]
 
 
 def _lexicon(worker: ExperimentWorker) -> Lexicon:
     return worker.lexicon
 
 
-def _name(thing: Thing, look: Look, lexicon: Lexicon, meaning: np.ndarray) -> Name:
+def _name(
+    thing: Thing, look: Look, lexicon: Lexicon, meaning: np.ndarray, usual: np.ndarray
+) -> Name:
     assert thing.target is not None
     if thing.meaning is not None:  # Taking a part out also changes what its subject looks like.
         meaning = _OF_VIEWS * meaning + _OF_PATCHES * thing.meaning
-    reading = lexicon.read(meaning, thing.target)
+    reading = lexicon.read(meaning, thing.target, usual)
     looks_drawn = reading.is_sure and reading.group == MARKS
     looks_drawn |= thing.kind == MARK and reading.group != FLAWS
     noun = reading.word if reading.is_sure else look.noun()
@@ -96,8 +102,8 @@ def _name(thing: Thing, look: Look, lexicon: Lexicon, meaning: np.ndarray) -> Na
 def look_at(worker: ExperimentWorker, views: pd.DataFrame) -> Record:
     """Return the `colour` within each view's outline, and with the references its `meaning`.
 
-    Both are set against the image with the outline filled in from its surroundings. That cancels
-    what the whole image is of, which would otherwise name every patch of a tile "metal".
+    Both are set against the image with the outline filled in from its surroundings, whose own
+    meaning is the `rest`. That cancels much of what the whole image is of.
     """
     previews = np.stack([preview(worker.images, image) for image in views["image"]])
     with worker.device.computing():
@@ -113,5 +119,5 @@ def look_at(worker: ExperimentWorker, views: pd.DataFrame) -> Record:
             inside = means_within(tokens, masks.repeat(2, 1, 1)[:, None])[:, 0]
             own, other = references.local_meanings(inside).chunk(2)
             whole, other_whole = references.meanings(tokens).chunk(2)
-            found["meaning"] = own - other / 2 + whole - other_whole
+            found |= {"meaning": own - other / 2 + whole - other_whole, "rest": other_whole}
     return worker.device.download(found)

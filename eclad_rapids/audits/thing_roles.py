@@ -31,6 +31,7 @@ from eclad_rapids.runs.things import (
 _BELONGS_FROM, _FOREIGN_BELOW = 0.9, 0.6  # the class's fit, as a share of the best word's
 _WITHIN_FROM, _ALIKE_SIZES = 0.5, 6
 _TOUCHES_FROM = 0.4  # of a piece's images. In others, it may stand in for the whole.
+_SCENE_FROM = 0.3  # of an image
 _ERROR_CHANCE = 0.01
 
 
@@ -129,15 +130,20 @@ def _merged(run: StoredRun, found: Sequence[Named]) -> Iterator[Named]:
     ):
         whole = next((x for x in found if x.is_sure and each.is_piece_of(x)), each)
         is_family = whole.group in (SCENERY, PEOPLE) and whole.thing.kind == PART
-        words = str(whole.group) if is_family else whole.name.noun
+        words = str(whole.group) if is_family and whole.is_sure else _words_for_id(whole.name)
         alike[thing_key(each.thing.kind, words)].append(each)
     for first, *others in alike.values():
-        names = [first.name.text, *(each.name.text for each in others if each.is_sure)]
-        name, noun = listed(list(dict.fromkeys(names))[:2]), first.name.noun
-        if first.group == PEOPLE and any(each.group == PEOPLE for each in others):
+        nouns = (each.name.noun for each in others if each.is_sure)
+        names = [first.name.text, *(noun for noun in nouns if noun != first.name.noun)]
+        name, noun = listed(list(dict.fromkeys(names))[:2]), _words_for_id(first.name)
+        if first.is_sure and first.group == PEOPLE and any(each.group == PEOPLE for each in others):
             name = noun = "a person"
         things = [each.thing for each in (first, *others)]
-        yield Named(_union(run, things, noun, name), first.name._replace(noun=noun))
+        yield Named(_union(run, things, noun, name), first.name)
+
+
+def _words_for_id(name: Name) -> str:
+    return name.text if name.is_description else name.noun
 
 
 def _union(run: StoredRun, things: Sequence[Thing], noun: str, name: str) -> Thing:
@@ -153,7 +159,9 @@ def _role(each: Named, subject: Named | None) -> str:
     if reading is None or subject is None:
         return UNKNOWN
     assert subject.name.reading is not None
-    is_alike = reading.word == subject.name.reading.word or (subject.is_scenery and each.is_scenery)
+    is_alike = reading.word == subject.name.reading.word
+    if subject.is_scenery:  # A small subject's best word can be that of what lies around it.
+        is_alike = each.is_scenery and subject.thing.area >= _SCENE_FROM
     if is_alike or reading.class_fit >= _BELONGS_FROM * reading.fit:
         return SUBJECT
     is_foreign = not _fits_class(reading) and reading.group != FLAWS

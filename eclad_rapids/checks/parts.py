@@ -104,11 +104,24 @@ def thing_findings(measured: Measurements, limits: Limits) -> Iterator[Finding]:
     yield from found.values()
 
 
+def _has_confirmed_piece(measured: Measurements, target: int) -> bool:
+    """Say whether a concept that lies on a class's subject has passed its own test."""
+    summary = measured.run.summary
+    return any(
+        measured.concept_role(each.target) == SUBJECT and summary.outcome(each.target) == CONFIRMED
+        for each in measured.effects_of(CONCEPT)
+        if summary.class_to_test(each.target) == target
+    )
+
+
 def _thing_finding(measured: Measurements, limits: Limits, thing: Thing, effect: Effect) -> Finding:
     name, outcome = measured.run.plan.class_names[effect.target], foreign_outcome(effect, limits)
-    if thing.role != FOREIGN and outcome in (SHORTCUT, DOUBT):
-        outcome = NOTE
     verb = {INCONCLUSIVE: "may go", NONE_FOUND: "hardly goes"}.get(outcome, "goes")
+    is_in_use = is_used(effect)
+    if thing.role == SUBJECT and _has_confirmed_piece(measured, effect.target):
+        verb, is_in_use = "goes", True
+    if thing.role == SUBJECT or (thing.role != FOREIGN and outcome in (SHORTCUT, DOUBT)):
+        outcome = NOTE
     remark = ", which is not the class's subject" if thing.role == FOREIGN else ""
     remark = ", which is what the class is named after" if thing.role == SUBJECT else remark
     sentences = [f"For “{name}”, the model {verb} by {thing.name}{remark}."]
@@ -134,7 +147,7 @@ def _thing_finding(measured: Measurements, limits: Limits, thing: Thing, effect:
         test=effect,
         is_near_limit=is_near,
         is_gap=is_near or outcome == DOUBT,
-        is_in_use=is_used(effect),
+        is_in_use=is_in_use,
     )
 
 

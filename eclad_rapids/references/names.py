@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from eclad_rapids.references.files import ReferenceFiles
+from eclad_rapids.references.vocabulary import MARKS
 
 _SURE_FROM = 0.05  # the best word's lead over a typical one
+_USUAL_WORDS, _USUAL_FROM = 4, 0.035
 _RIVAL, _MARGIN = 7, 0.3  # The word of this rank must trail by that share of the lead.
 
 
@@ -44,11 +46,18 @@ class Lexicon:
         typical = np.median(of_words, axis=-1, keepdims=True)
         return of_words - typical, meanings @ self.classes.T - typical
 
-    def read(self, meaning: np.ndarray, target: int) -> Reading:
-        """Choose the best word."""
+    def usual_words(self, meanings: np.ndarray) -> np.ndarray:
+        """Return the positions of the few words that fit nearly every class's mean image."""
+        fits = np.quantile(self.fits(meanings)[0], 0.25, axis=0, method="lower")
+        fits[[group == MARKS for group in self.vocabulary.values()]] = 0
+        best = np.argsort(-fits)[:_USUAL_WORDS]
+        return best[fits[best] >= _USUAL_FROM]
+
+    def read(self, meaning: np.ndarray, target: int, usual: np.ndarray) -> Reading:
+        """Choose the best word. A `usual` one says nothing, as "a lesion" does of any X-ray."""
         fits, class_fits = self.fits(meaning)
         words, groups = zip(*self.vocabulary.items(), strict=True)
         best = int(fits.argmax())
         fit, rival = float(fits[best]), np.sort(fits)[-_RIVAL]
-        is_sure = bool(fit >= _SURE_FROM and rival <= (1 - _MARGIN) * fit)
+        is_sure = bool(fit >= _SURE_FROM and rival <= (1 - _MARGIN) * fit and best not in usual)
         return Reading(words[best], groups[best], is_sure, fit, float(class_fits[target]))

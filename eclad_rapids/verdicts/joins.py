@@ -12,8 +12,9 @@ from eclad_rapids.checks.finding import DOUBT, NOTE, OUTCOMES, SHORTCUT, Finding
 from eclad_rapids.experiments.edit import FRAME, PATTERN, after
 from eclad_rapids.experiments.effects import Effect, Test
 from eclad_rapids.experiments.limits import Limits
-from eclad_rapids.runs.things import SUBJECT, SUSPECT
+from eclad_rapids.runs.things import FOREIGN, SUBJECT, SUSPECT
 
+_LARGE_FROM = 0.05  # of an image
 _MOVE_PIXELS = (FRAME, PATTERN)  # These bring along whatever lies in their place.
 
 
@@ -24,8 +25,9 @@ def joined(measured: Measurements, findings: Sequence[Finding], limits: Limits) 
     # An aspect can be explained only by a stronger one, which must be settled first.
     for place in sorted(range(len(found)), key=lambda i: (not found[i].is_alarm, -found[i].weight)):
         finding = found[place]
-        if finding.test is not None and finding.test.test in explanations and finding.is_concern:
-            finding = _explained(finding, explanations[finding.test.test], leads)
+        test = finding.test and finding.test.test
+        if test and finding.is_concern and (test in explanations or finding.kind == FRAME):
+            finding = _explained(finding, explanations.get(test, ()), leads)
             if finding.is_concern:
                 leads[finding.id] = leads.get(finding.part_of or "", finding)
         elif (lead := leads.get(finding.id)) is not None and lead.id != finding.id:
@@ -36,18 +38,23 @@ def joined(measured: Measurements, findings: Sequence[Finding], limits: Limits) 
 
 def _leads_of_regions(measured: Measurements, findings: Sequence[Finding]) -> dict[str, Finding]:
     """Return for the id of each concept or thing that is a concern the finding that names it."""
-    ids = {each.id for each in measured.things}
-    regions = [f for f in findings if f.is_concern and (f.id in ids or isinstance(f.subject, int))]
+    things = {each.id: each for each in measured.things}
+    regions = [
+        f for f in findings if f.is_concern and (f.id in things or isinstance(f.subject, int))
+    ]
     alike = DisjointSet(each.id for each in regions)
     members = [(each.id, member) for each in measured.things for member in each.members]
     for pair in (*measured.details.get("same", ()), *members):
         if all(each in alike for each in pair):
             alike.merge(*pair)
 
-    def rank(each: Finding) -> tuple[int, bool, bool, float]:
-        # A thing's outline covers all of it, and a concept's may be only its edge.
-        is_concept = each.concept is not None
-        return OUTCOMES.index(each.outcome), each.kind != SUSPECT, is_concept, -each.weight
+    def rank(each: Finding) -> tuple[int, bool, int, float]:
+        # A part's outline covers all of a large thing, where a concept's may be only its edge. A
+        # foreign thing is also found where the model ignores it. Elsewhere a concept is sharper.
+        thing = things.get(each.id)
+        is_better = thing is not None and (thing.role == FOREIGN or thing.area >= _LARGE_FROM)
+        order = 1 if thing is None else 0 if is_better else 2
+        return OUTCOMES.index(each.outcome), each.kind != SUSPECT, order, -each.weight
 
     first = {alike[each.id]: each for each in sorted(regions, key=rank, reverse=True)}
     return {each.id: first[alike[each.id]] for each in regions}
@@ -75,7 +82,8 @@ def _explained(finding: Finding, ids: Sequence[str], leads: Mapping[str, Finding
     moves_pixels = finding.kind in _MOVE_PIXELS
     for lead in (leads[each] for each in ids if each in leads):
         # A region has the lighting of its image, so one that may be a real cause explains none.
-        if lead.outcome == SHORTCUT or moves_pixels or lead.outcome == finding.outcome:
+        is_as_good = SUBJECT not in ids and (moves_pixels or lead.outcome == finding.outcome)
+        if lead.outcome == SHORTCUT or is_as_good:
             text = f"{finding.text} Little of that is left once {lead.name} is evened out."
             cause = finding.cause
             if OUTCOMES.index(finding.outcome) < OUTCOMES.index(lead.outcome):
@@ -83,8 +91,9 @@ def _explained(finding: Finding, ids: Sequence[str], leads: Mapping[str, Finding
             return replace(finding, text=text, cause=cause, part_of=lead.id)
     if SUBJECT not in ids:
         if finding.kind == FRAME and finding.is_alarm:
-            remark = "The tests cannot tell which thing in the frame does that."
-            return replace(finding, text=f"{finding.text} {remark}")
+            text = f"{finding.text} The tests cannot tell which thing in the frame does that."
+            cause = f"{finding.cause}, though the tests cannot tell what in it"
+            return replace(finding, text=text, cause=cause)
         return finding
     if moves_pixels:
         text = f"{finding.text} But this edit moves the subject itself, which explains its effect."

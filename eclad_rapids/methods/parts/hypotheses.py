@@ -77,19 +77,32 @@ def leaning_things(
 
     Parts are one thing if the same words fit them, or if similar ones do and they occur together.
     """
-    leaning = np.flatnonzero((lean(parts.has, sides) < _PART_CHANCE) & ~is_subject)
-    profiles = (word_fits - word_fits.mean(axis=0))[leaning]
+    profiles = word_fits - word_fits.mean(axis=0)
     profiles /= np.linalg.norm(profiles, axis=1, keepdims=True).clip(1e-9)
-    alike, has = profiles @ profiles.T, parts.has[:, leaning].astype(int)
+    alike, has = profiles @ profiles.T, parts.has.astype(int)
     both = has.T @ has
-    together = both / (both.diagonal() + both.diagonal()[:, None] - both)
+    together = both / (both.diagonal() + both.diagonal()[:, None] - both).clip(1)
     is_joined = (alike >= _ALIKE_FROM) | ((together >= _TOGETHER_FROM) & (alike >= _ALIKE_FROM / 2))
-    count, numbers = connected_components(is_joined)
-    things = [parts.masks(leaning[numbers == number]) for number in range(count)]
+    is_leaning = (lean(parts.has, sides) < _PART_CHANCE) & ~is_subject
+    count, numbers = connected_components(is_joined[is_leaning][:, is_leaning])
+    things = []
+    for members in (np.flatnonzero(is_leaning)[numbers == number] for number in range(count)):
+        similar = (alike[members].max(axis=0) >= _ALIKE_FROM) & ~is_leaning & ~is_subject
+        things.append(parts.masks(_grown(parts, members, np.flatnonzero(similar), sides)))
     chances = [lean(np.c_[masks.any(axis=(1, 2))], sides)[0] for masks in things]
     yield from (
         things[i] for i in np.argsort(chances)[:MAX_PER_CLASS] if chances[i] < _THING_CHANCE
     )
+
+
+def _grown(parts: Parts, members: np.ndarray, others: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """Add the parts that are too rare to lean on their own, unless they weaken the lean."""
+    for part in others:
+        areas = parts.areas[:, members].sum(axis=1)
+        has = np.c_[areas, areas + parts.areas[:, part]] >= _PRESENT_FROM
+        before, after = lean(has, sides)
+        members = np.append(members, part) if after <= before else members
+    return members
 
 
 def leaning_marks(kinds: Parts, sides: np.ndarray) -> np.ndarray:
