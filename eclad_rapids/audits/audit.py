@@ -63,7 +63,7 @@ from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
 from eclad_rapids.verdicts.stored import SECTION
 
-_THINGS_PER_CLASS = MAX_PER_CLASS + 3  # its parts, and their union, its marks and its subject
+_THINGS_PER_CLASS = MAX_PER_CLASS + 2  # with its subject, and the union of its parts
 
 
 def complete_audit(

@@ -12,7 +12,7 @@ from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record, joined
 from eclad_rapids.experiments.edit import CONCEPT
 from eclad_rapids.experiments.worker import ExperimentWorker
-from eclad_rapids.runs.regions import masks_of
+from eclad_rapids.runs.regions import masks_of, union_of
 from eclad_rapids.runs.summary import is_present
 from eclad_rapids.runs.things import GRID, UNKNOWN, Outlines, Thing, packed
 
@@ -22,7 +22,7 @@ _VIEWS, _ROWS_PER_TASK = 12, 256
 def concepts_as_things(session: AuditSession) -> list[Thing]:
     """Outline each concept in its first images. Its id is its number."""
     views, summary = session.workers.call(_first_views), session.run.summary
-    outlines = outlines_in(session, views)
+    outlines = _outlines_in(session, views)
     return [
         Thing(
             kind=CONCEPT,
@@ -53,7 +53,7 @@ def _first_views(worker: ExperimentWorker) -> pd.DataFrame:
     return table[["concept", "image"]]
 
 
-def outlines_in(session: AuditSession, views: pd.DataFrame) -> dict[int, Outlines]:
+def _outlines_in(session: AuditSession, views: pd.DataFrame) -> dict[int, Outlines]:
     """Return each `concept`'s outlines in the images that a table lists for it."""
     views = views.drop_duplicates().sort_values(["image", "concept"], ignore_index=True)
     parts = [views[rows] for rows in slices(len(views), _ROWS_PER_TASK)]
@@ -67,11 +67,24 @@ def outlines_in(session: AuditSession, views: pd.DataFrame) -> dict[int, Outline
 def read_outlines(worker: ExperimentWorker, views: pd.DataFrame) -> Record:
     by_image, rows = views.groupby("image")["concept"].agg(list), []
     for image, regions in worker.run.regions_of(by_image.index.to_numpy()):
-        masks = torch.from_numpy(masks_of(regions, by_image[image])).float()
-        rows.append(packed(functional.adaptive_max_pool2d(masks, GRID).numpy() > 0))
+        rows.append(packed(_on_grid(masks_of(regions, by_image[image]))))
     return {"outline": np.concatenate(rows)}
 
 
 def union_in(session: AuditSession, concepts: Sequence[int], images: np.ndarray) -> Outlines:
-    views = pd.DataFrame([(c, i) for c in concepts for i in images], columns=["concept", "image"])
-    return Outlines.joined(outlines_in(session, views).values())
+    """Return where any of some concepts is, in some sorted images."""
+    if not (len(concepts) and len(images)):
+        return Outlines.joined([])
+    return Outlines.joined(session.by_block("Reading outlines", _union, images, images, concepts))
+
+
+def _union(
+    worker: ExperimentWorker, block: int, images: np.ndarray, concepts: list[int]
+) -> Outlines:
+    here = worker.in_block(block, images)
+    masks = np.stack([union_of(regions, np.array(concepts)) for regions in worker.regions(here)])
+    return Outlines.of(here, _on_grid(masks))
+
+
+def _on_grid(masks: np.ndarray) -> np.ndarray:
+    return functional.adaptive_max_pool2d(torch.from_numpy(masks).float(), GRID).numpy() > 0

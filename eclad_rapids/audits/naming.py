@@ -92,7 +92,8 @@ def _name(
         meaning = _OF_VIEWS * meaning + _OF_PATCHES * thing.meaning
     reading = lexicon.read(meaning, thing.target, usual)
     looks_drawn = reading.is_sure and reading.group == MARKS
-    looks_drawn |= thing.kind == MARK and reading.group != FLAWS
+    if thing.kind == MARK and reading.group != FLAWS:  # The finder alone takes scratches for marks.
+        looks_drawn = reading.is_sure or reading.group == MARKS or bool(thing.name)
     noun = reading.word if reading.is_sure else look.noun()
     if looks_drawn and not reading.is_sure:  # The finder has said that it is some kind of mark.
         noun = thing.name or "a burnt-in mark"

@@ -40,7 +40,7 @@ from eclad_rapids.runs.things import (
 )
 from eclad_rapids.tasks.answers import auc
 
-_CLASSES_PER_GROUP, _IMAGES, _MIN_PER_CLASS, _MAX_PER_GROUP = 10, 256, 40, 1024
+_CLASSES_PER_GROUP, _IMAGES, _MIN_PER_CLASS, _MAX_PER_GROUP = 10, 200, 40, 1024
 _BASE_PARTS, _PARTS_PER_CLASS, _KINDS_OF_MARK = 32, 8, 6
 _DRAWN_ON = 48  # images, from which a finder learns
 _READ, _MIN_READ_PER_CLASS, _VIEWS_PER_PART = 24, 6, 3  # images, for the costlier reference
@@ -137,7 +137,7 @@ def search_group(worker: ExperimentWorker, table: pd.DataFrame) -> Record:
         centres = centres_of(group.tokens.flatten(0, 1), count, group.seed, device)
         labels = nearest_centres(group.tokens, centres)
     parts = Parts(worker.download(labels), count)
-    marks, likeness = _kinds_of_mark(group)
+    marks, likeness, like_drawn = _kinds_of_mark(group)
     reader = _Reader(group, parts)
     word_fits, is_subject = reader.read_parts()
     things = [_find_suspect(group, suspect) for suspect in worker.setup.suspects.values()]
@@ -148,12 +148,12 @@ def search_group(worker: ExperimentWorker, table: pd.DataFrame) -> Record:
             things.append(group.thing(PART, target, masks, SUBJECT))
         leaning = leaning_things(parts, word_fits, sides, is_subject[row])
         things += [group.thing(PART, target, masks) for masks in leaning]
-        masks = leaning_marks(marks, sides)
-        name = _drawn_kind(likeness[marks.labels[masks]])
-        things.append(replace(group.thing(MARK, target, masks), name=name))
+        for masks in leaning_marks(marks, likeness, sides):
+            name = _drawn_kind(like_drawn[marks.labels[masks]])
+            things.append(replace(group.thing(MARK, target, masks), name=name))
     records = json.dumps([thing.record() for thing in things])
     marked = group.images[marks.areas.any(axis=1)]
-    meanings = np.stack([reader.meaning_of(thing.outlines) for thing in things])
+    meanings = np.array([reader.meaning_of(thing.outlines) for thing in things])
     found = {"things": np.array(records), "marked": marked, "meanings": meanings}
     return found | thing_arrays(things)
 
@@ -224,10 +224,10 @@ def _found_by(
     return chances, finder.found_masks(chances, group.photographs)
 
 
-def _kinds_of_mark(group: _Group) -> tuple[Parts, np.ndarray]:
+def _kinds_of_mark(group: _Group) -> tuple[Parts, np.ndarray, np.ndarray]:
     """Find the burnt-in marks, and sort them into kinds as parts are sorted.
 
-    Also return how like each of those kinds is to each kind that was drawn.
+    Also return how like each of those kinds is to the others, and to each kind that was drawn.
     """
     worker, rng = group.worker, random_generator(group.seed, Stream.DRAWN_MARKS)
     detail = min(worker.plan.preprocessing.size)
@@ -248,8 +248,9 @@ def _kinds_of_mark(group: _Group) -> tuple[Parts, np.ndarray]:
             tokens = group.tokens.flatten(0, 1)[worker.upload(marked)]
             centres = centres_of(tokens, _KINDS_OF_MARK, group.seed, worker.device)
             kinds = nearest_centres(group.tokens, centres).where(found, kinds)
-        likeness = centres @ typical.T
-    return Parts(worker.download(kinds), _KINDS_OF_MARK), worker.download(likeness)
+        likeness = centres @ centres.T, centres @ typical.T
+    among_them, to_drawn = map(worker.download, likeness)
+    return Parts(worker.download(kinds), _KINDS_OF_MARK), among_them, to_drawn
 
 
 def _drawn_kind(likeness: np.ndarray) -> str:

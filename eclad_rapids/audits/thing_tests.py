@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from eclad_rapids.audits.concept_outlines import concepts_as_things
+from eclad_rapids.audits.concept_outlines import concepts_as_things, union_in
 from eclad_rapids.audits.naming import name_all
 from eclad_rapids.audits.pictures import finding_pictures
 from eclad_rapids.audits.session import Arrays, AuditSession, Measured
@@ -128,7 +128,8 @@ def _as_measured(session: AuditSession, inventory: Inventory, found: Found) -> M
 
 def try_things(session: AuditSession, inventory: Inventory, details: dict[str, Any]) -> Measured:
     """Paste each thing in and take it out. A suspect is tried on every class."""
-    experiments, limits, subjects = session.experiments, session.setup.limits, inventory.subjects
+    experiments, limits = session.experiments, session.setup.limits
+    spared = _spared(session, inventory)
     schedules: dict[Test, Schedule | None] = {}
     for thing in inventory.things:
         suspect = session.setup.suspects.get(thing.id)
@@ -137,7 +138,7 @@ def try_things(session: AuditSession, inventory: Inventory, details: dict[str, A
             if suspect is not None and suspect.outlines is None:
                 schedules[thing.key, target] = _additions(experiments.draw, thing, target)
             else:
-                schedules[thing.key, target] = _exchanges(experiments.draw, thing, target, subjects)
+                schedules[thing.key, target] = _exchanges(experiments.draw, thing, target, spared)
     by_test = {(each.key, each.target): each for each in inventory.things}
     experiments.run(
         "Testing the things",
@@ -147,6 +148,20 @@ def try_things(session: AuditSession, inventory: Inventory, details: dict[str, A
     measured = Measurements(session.run, details, experiments.effects, things=inventory.things)
     findings = [*parts.thing_findings(measured, limits), *suspects.CHECK.judge(measured, limits)]
     return Measured({}, pictures=finding_pictures(session, findings))
+
+
+def _spared(session: AuditSession, inventory: Inventory) -> Outlines:
+    """Outline what may be a real cause. An edit that covered or copied that would flip answers."""
+    if not inventory.things:
+        return Outlines.joined([])
+    most = session.setup.limits.max_artefact_area
+    things, concepts = (
+        [each for each in found if each.role != FOREIGN and each.area <= most]
+        for found in (inventory.things, inventory.concepts)
+    )
+    images = np.unique(np.concatenate([each.searched for each in inventory.things]))
+    evidence = union_in(session, [int(each.id) for each in concepts], images)
+    return Outlines.joined([inventory.subjects, evidence, *(each.outlines for each in things)])
 
 
 def _sides(draw: Draw, target: int, own: np.ndarray, others: np.ndarray) -> Sides | None:
@@ -173,11 +188,11 @@ def _additions(draw: Draw, suspect: Thing, target: int) -> Schedule | None:
     return sides and _longer(draw, draw.exchanges(suspect.key, target, sides), sides)
 
 
-def _exchanges(draw: Draw, thing: Thing, target: int, subjects: Outlines) -> Schedule | None:
+def _exchanges(draw: Draw, thing: Thing, target: int, spared: Outlines) -> Schedule | None:
     """Pair the images that have a thing with those that lack it. A subject may cover another."""
     others = thing.searched if len(thing.searched) else draw.sides(target).others
     if thing.role == SUBJECT:
-        subjects = Outlines.joined([])
+        spared = Outlines.joined([])
     else:
         others = np.setdiff1d(others, thing.outlines.images)
     if (sides := _sides(draw, target, thing.outlines.images, others)) is None:
@@ -186,7 +201,7 @@ def _exchanges(draw: Draw, thing: Thing, target: int, subjects: Outlines) -> Sch
 
     def pairs(turns: np.ndarray) -> pd.DataFrame:
         table = schedule.pairs(turns)
-        planes = zip(ROLES, (thing.outlines, subjects) * 2, strict=True)
+        planes = zip(ROLES, (thing.outlines, spared) * 2, strict=True)
         return with_outlines(table, *(each.at(table[role]) for role, each in planes))
 
     return _longer(draw, schedule._replace(pairs=pairs), sides)

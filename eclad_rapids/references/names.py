@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from eclad_rapids.references.files import ReferenceFiles
-from eclad_rapids.references.vocabulary import MARKS
+from eclad_rapids.references.vocabulary import FLAWS, MARKS
 
 _SURE_FROM = 0.05  # the best word's lead over a typical one
 _USUAL_WORDS, _USUAL_FROM = 4, 0.035
+_FLAW_NEAR_FROM = 0.8
 _RIVAL, _MARGIN = 7, 0.3  # The word of this rank must trail by that share of the lead.
 
 
@@ -60,4 +61,6 @@ class Lexicon:
         best = int(fits.argmax())
         fit, rival = float(fits[best]), np.sort(fits)[-_RIVAL]
         is_sure = bool(fit >= _SURE_FROM and rival <= (1 - _MARGIN) * fit and best not in usual)
+        if groups[best] != FLAWS:  # A real blowhole is taken for a screw, with "a hole" close by.
+            is_sure &= bool(fits[np.equal(groups, FLAWS)].max(initial=0) < _FLAW_NEAR_FROM * fit)
         return Reading(words[best], groups[best], is_sure, fit, float(class_fits[target]))

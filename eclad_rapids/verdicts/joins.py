@@ -37,11 +37,10 @@ def joined(measured: Measurements, findings: Sequence[Finding], limits: Limits) 
 
 
 def _leads_of_regions(measured: Measurements, findings: Sequence[Finding]) -> dict[str, Finding]:
-    """Return for the id of each concept or thing that is a concern the finding that names it."""
+    """Return for the id of each concept or thing in use the finding that names it."""
     things = {each.id: each for each in measured.things}
-    regions = [
-        f for f in findings if f.is_concern and (f.id in things or isinstance(f.subject, int))
-    ]
+    counting = (each for each in findings if each.is_concern or each.is_in_use)
+    regions = [each for each in counting if each.id in things or isinstance(each.subject, int)]
     alike = DisjointSet(each.id for each in regions)
     members = [(each.id, member) for each in measured.things for member in each.members]
     for pair in (*measured.details.get("same", ()), *members):
@@ -92,8 +91,8 @@ def _explained(finding: Finding, ids: Sequence[str], leads: Mapping[str, Finding
     if SUBJECT not in ids:
         if finding.kind == FRAME and finding.is_alarm:
             text = f"{finding.text} The tests cannot tell which thing in the frame does that."
-            cause = f"{finding.cause}, though the tests cannot tell what in it"
-            return replace(finding, text=text, cause=cause)
+            remark = ", though the tests cannot tell what in it" * (finding.outcome == SHORTCUT)
+            return replace(finding, text=text, cause=finding.cause + remark)
         return finding
     if moves_pixels:
         text = f"{finding.text} But this edit moves the subject itself, which explains its effect."

@@ -3,7 +3,6 @@
 import torch
 from torch.nn import functional
 
-from eclad_rapids.methods.evidence.maps import unit_peak
 from eclad_rapids.methods.evidence.outlines import evidence_by_colour
 from eclad_rapids.methods.parts.clusters import enlarged
 from eclad_rapids.runs.things import GRID
@@ -42,6 +41,12 @@ def chances_of(tokens: torch.Tensor, finder: torch.Tensor) -> torch.Tensor:
     return (tokens @ finder[:-1] + finder[-1]).sigmoid()
 
 
+def _peaks_around(maps: torch.Tensor) -> torch.Tensor:
+    """Return the largest value of (image, y, x) maps within about an eighth of their side."""
+    peaks = functional.max_pool2d(functional.adaptive_max_pool2d(maps, 16), 5, 1, 2)
+    return functional.interpolate(peaks[None], maps.shape[1:], mode="nearest-exact")[0]
+
+
 def found_masks(chances: torch.Tensor, photographs: torch.Tensor) -> torch.Tensor:
     """Return boolean (image, GRID, GRID) outlines, from the chances of (image, patch) tokens.
 
@@ -51,8 +56,10 @@ def found_masks(chances: torch.Tensor, photographs: torch.Tensor) -> torch.Tenso
     found = []
     for some, colours in zip(chances.split(_AT_ONCE), photographs.split(_AT_ONCE), strict=True):
         maps = enlarged(some[..., None], colours.shape[2])[:, 0]
-        is_near = (maps > _RIM_FROM) & (some.amax(dim=1) >= FOUND_FROM)[:, None, None]
-        likeness = evidence_by_colour(255 * colours, is_near.float(), torch.ones_like(maps))
-        strokes = unit_peak(likeness * is_near) > 0.5
+        is_near = (maps > _RIM_FROM) & (_peaks_around(maps) >= FOUND_FROM)
+        likeness = (
+            evidence_by_colour(255 * colours, is_near.float(), torch.ones_like(maps)) * is_near
+        )
+        strokes = likeness > _peaks_around(likeness) / 2  # One mark must not hide another.
         found.append(functional.adaptive_max_pool2d(strokes.float(), GRID) > 0)
     return torch.cat(found)

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import stats
+from scipy import ndimage, stats
 from scipy.sparse.csgraph import connected_components
 
 from eclad_rapids.runs.things import GRID
 
-MAX_PER_CLASS = 4
+_MAX_PARTS, _MAX_MARKS = 4, 2
+MAX_PER_CLASS = _MAX_PARTS + _MAX_MARKS
 _PRESENT_FROM = 0.01  # of an image
-_PART_CHANCE, _THING_CHANCE = 0.05, 0.01  # These choose what to test, and so raise no alarm.
+# These only choose what to test, and so raise no alarm.
+_PART_CHANCE, _THING_CHANCE, _KIND_CHANCE = 0.05, 0.01, 0.25
 _ODDS = 1.5  # how much commoner a part must be in its class
-_ALIKE_FROM, _TOGETHER_FROM = 0.7, 0.65
+_ALIKE_FROM, _TOGETHER_FROM, _ONE_KIND_FROM = 0.7, 0.65, 0.8
 
 _KNOWN_FROM = 0.035  # how well a class's words must fit its best part
 _OF_BEST_WORD, _OF_BEST_PART, _LEAST_OF_BEST_PART = 0.72, 0.55, 0.42
@@ -90,9 +92,7 @@ def leaning_things(
         similar = (alike[members].max(axis=0) >= _ALIKE_FROM) & ~is_leaning & ~is_subject
         things.append(parts.masks(_grown(parts, members, np.flatnonzero(similar), sides)))
     chances = [lean(np.c_[masks.any(axis=(1, 2))], sides)[0] for masks in things]
-    yield from (
-        things[i] for i in np.argsort(chances)[:MAX_PER_CLASS] if chances[i] < _THING_CHANCE
-    )
+    yield from (things[i] for i in np.argsort(chances)[:_MAX_PARTS] if chances[i] < _THING_CHANCE)
 
 
 def _grown(parts: Parts, members: np.ndarray, others: np.ndarray, sides: np.ndarray) -> np.ndarray:
@@ -105,10 +105,19 @@ def _grown(parts: Parts, members: np.ndarray, others: np.ndarray, sides: np.ndar
     return members
 
 
-def leaning_marks(kinds: Parts, sides: np.ndarray) -> np.ndarray:
-    """Return the masks of those kinds of mark that are commoner in a class, however rare.
+def leaning_marks(kinds: Parts, likeness: np.ndarray, sides: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the masks of the marks that are commoner in a class, however rare, the surest first.
 
-    A scanner's lettering on every image must not hide the calipers on some.
+    A scanner's lettering on every image must not hide the calipers on some. So kinds are one mark
+    only if their (kind, kind) `likeness` is high, or if one nearly always touches the other.
     """
     has = kinds.areas > 0
-    return np.isin(kinds.labels, np.flatnonzero(lean(has, sides) < 0.25))
+    cells = kinds.labels[:, None] == np.arange(kinds.count)[:, None, None]
+    near = ndimage.maximum_filter(cells, (1, 1, 3, 3)).reshape(*has.shape, -1)
+    touches = (cells.reshape(near.shape) @ near.mT).sum(axis=0) / has.sum(axis=0).clip(1)[:, None]
+    is_joined = (likeness >= _ONE_KIND_FROM) | (touches >= _TOGETHER_FROM)
+    leaning = np.flatnonzero(lean(has, sides) < _KIND_CHANCE)
+    count, numbers = connected_components(is_joined[leaning][:, leaning], directed=False)
+    marks = [np.isin(kinds.labels, leaning[numbers == number]) for number in range(count)]
+    marks.sort(key=lambda masks: lean(np.c_[masks.any(axis=(1, 2))], sides)[0])
+    yield from marks[:_MAX_MARKS]
