@@ -168,7 +168,7 @@ def checked_scenes(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_references(tmp_path_factory):
-    """A folder for `--references`, with random weights. Their words stay out of the user's cache."""
+    """A folder for `--references`, with random weights and a cache of words of its own."""
     from tests.picture_book import write_tiny_references
 
     folder = write_tiny_references(tmp_path_factory.mktemp("references"))

@@ -81,7 +81,7 @@ class ColourReferences(References):
         likeness = _likeness(functional.adaptive_avg_pool2d(photographs, 32))
         others = (likeness.amax(dim=1, keepdim=True) == 0).float()
         shares = functional.adaptive_avg_pool2d(torch.cat([likeness, others], dim=1), 16)
-        shares = (30 * shares).softmax(dim=1)
+        shares = (shares == shares.amax(dim=1, keepdim=True)).float()
         return functional.pad(shares.flatten(2).mT, (0, _FEATURES - len(COLOURS) - 1))
 
     def patch_tokens(self, photographs):

@@ -66,7 +66,9 @@ def test_a_local_cue_is_named_with_its_signs(tmp_path, cue, signs, open_page):
         "artefact",
         signs,
     )
-    assert f"concept {first['concept']}" in result.verdict
+    name = {"tag": "a blue tag in the top left corner", "sticker": "a small blue patch"}[cue]
+    assert result.verdict.endswith(f"shortcut: {name}.")
+    assert [cause["outcome"] for cause in result.causes].count("shortcut") == 1
     page = open_page(eclad.write_report(result.run))
     assert page.inner_text("#verdict h2") == result.verdict
     assert page.locator(".finding.shortcut").first.locator("img").count() == 6
@@ -169,13 +171,13 @@ def test_an_interrupted_check_repeats_no_finished_trial(tmp_path, monkeypatch):
         return run_task(worker, task, pairs, journal, name)
 
     monkeypatch.setattr(rounds, "_run_and_record", watched)
-    stop_at = 3
+    stop_at = 5
     with pytest.raises(KeyboardInterrupt):
         checked(tmp_path, "red", data)
     assert any(name.startswith("run_trials") for name in done)
     labels, stop_at = snapshot(tmp_path / "run.zarr" / "labels"), None
     resumed = checked(tmp_path, "red", data)
-    assert len(done) == len(set(done)) > 3
+    assert len(done) == len(set(done)) > 5
     assert snapshot(tmp_path / "run.zarr" / "labels") == labels
     assert not list(tmp_path.glob(".*trials"))
     checks, trials = resumed.checks, resumed.trials

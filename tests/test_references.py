@@ -69,7 +69,7 @@ def test_a_bad_folder_is_refused_before_any_work(book, tiny_references, tmp_path
     assert not options["out"].exists()
     damaged = shutil.copytree(tiny_references, tmp_path / "damaged")
     (damaged / "dinov2-small" / "model.safetensors").write_bytes(b"cut off")
-    with pytest.raises(InputError, match="Cannot load .*dinov2-small.*Delete it"):
+    with pytest.raises(InputError, match=r"Cannot load .*dinov2-small.*Delete it"):
         eclad.check(Looker("apple"), book, references=damaged, **options)
 
 
@@ -83,7 +83,7 @@ def test_one_tokens_meaning_is_what_the_networks_own_head_makes_of_it(tiny_refer
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('thing = ["a"]', "Did you mean 'things'"),
+        ('thing = ["a"]', "Did you mean things"),
         ('things = "a tripod"', "takes a list"),
         ("things = [3]", "3 is no text"),
         ("things = [", "not valid TOML"),

@@ -119,7 +119,7 @@ def test_a_things_images_and_outlines_are_found_by_its_id(by_ball, balls, tmp_pa
         truth = abs(np.asarray(Image.open(balls / name)) - np.array(COLOURS["a ball"])).max(2) < 40
         mask = np.asarray(Image.open(tmp_path / "masks" / name)) > 0
         assert (truth & mask).sum() / (truth | mask).sum() > 0.6
-    with pytest.raises(InputError, match="no thing 'part-bal:apple'.*part-ball:apple"):
+    with pytest.raises(InputError, match=r"no thing 'part-bal:apple'.*part-ball:apple"):
         by_ball.run.find(concept="part-bal:apple")
 
 

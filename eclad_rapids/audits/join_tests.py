@@ -92,10 +92,11 @@ def _regions(session: AuditSession, inventory: Inventory) -> Iterator[_Region]:
         [each for each in found if each.role != UNKNOWN or each.area <= most]
         for found in (inventory.things, inventory.concepts)
     )
+    searched = np.concatenate([subjects.images, *(each.searched for each in things)])
     for thing in things:
         targets = set(everything if thing.target is None else [thing.target])
         if thing.role == SUBJECT:
-            yield _Region([SUBJECT], targets, 0, partial(_same, subjects), subjects.images)
+            yield _Region([SUBJECT], targets, 0, partial(_same, subjects), searched)
         elif size := max(_strength(effects.get((thing.key, target))) for target in targets):
             yield _Region([thing.id], targets, size, partial(_same, thing.outlines), thing.searched)
     alike = defaultdict(list)

@@ -24,12 +24,16 @@ from eclad_rapids.references.files import HOW_TO_GET
 from eclad_rapids.runs.outcomes import CONFIRMED
 from eclad_rapids.runs.things import FOREIGN, MARK, MISSING, PART, SUBJECT, USED, Thing
 
+_FAINTEST = 0.03  # of the effects that are worth listing
 _NOT_SOUGHT = "so scenery, companions and burnt-in marks were not sought."
 _REMEDY = "put it into all classes alike or take it out of the data"
 
 
 def is_used(effect: Effect) -> bool:
-    return any(each.is_real or each.flips_are_real for each in effect.directions)
+    return any(
+        each.flips_are_real or (each.is_real and each.effect.mean >= _FAINTEST)
+        for each in effect.directions
+    )
 
 
 def size_of(effect: Effect) -> float:
@@ -60,7 +64,8 @@ def is_open(effect: Effect, limits: Limits, thing: Thing | None) -> bool:
     if thing is not None and thing.role == SUBJECT:  # No verdict waits for it.
         return not is_used(effect) and effect.pairs <= limits.first_pairs
     outcome = foreign_outcome(effect, limits)
-    may_be_used = not is_used(effect) and any(each.effect.low > 0 for each in effect.directions)
+    effects = (each.effect for each in effect.directions)
+    may_be_used = not is_used(effect) and any(e.low > 0 and e.mean >= _FAINTEST for e in effects)
     if thing is not None and thing.role != FOREIGN:
         return outcome == INCONCLUSIVE or may_be_used
     return outcome in (DOUBT, INCONCLUSIVE) or may_be_used

@@ -30,7 +30,7 @@ def best_shifts(moving: torch.Tensor, wanted: torch.Tensor, home: float = 0) -> 
     """Return the (image, 2) shifts by which masks cover most of others. None gets a bonus."""
     size = (2 * GRID, 2 * GRID)
     first, second = (torch.fft.rfft2(each.float(), size) for each in (wanted, moving))
-    covered = torch.fft.irfft2(first * second.conj(), size).round().flatten(1)
+    covered = torch.fft.irfft2(first * second.conj_physical(), size).round().flatten(1)
     covered[:, 0] += home * moving.sum(dim=(1, 2))
     best = (covered + constant(_nearness, moving.device)).argmax(dim=1)
     places = torch.stack([best // size[1], best % size[1]], dim=1)

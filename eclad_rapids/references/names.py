@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eclad_rapids.references.files import ReferenceFiles
-from eclad_rapids.references.vocabulary import FLAWS, MARKS
+from eclad_rapids.references.vocabulary import FLAWS, MARKS, PEOPLE
 
 _SURE_FROM = 0.05  # the best word's lead over a typical one
 _USUAL_WORDS, _USUAL_FROM = 4, 0.035
@@ -42,10 +42,17 @@ class Lexicon:
     classes: np.ndarray  # (class, feature)
 
     def fits(self, meanings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return how much better each word, and each class, fits than the median word does."""
-        of_words = meanings @ self.words.T
+        """Return how much better each word, and each class, fits than the median word does.
+
+        A class such as "pedestrian" fits wherever a word for people does, such as "clothes".
+        """
+        of_words, of_classes = meanings @ self.words.T, meanings @ self.classes.T
+        is_human = np.equal(list(self.vocabulary.values()), PEOPLE)
+        of_people = of_words.max(axis=-1, keepdims=True, where=is_human, initial=-1)
+        is_person = is_human[(self.classes @ self.words.T).argmax(axis=1)]
+        of_classes = np.where(is_person, np.maximum(of_classes, of_people), of_classes)
         typical = np.median(of_words, axis=-1, keepdims=True)
-        return of_words - typical, meanings @ self.classes.T - typical
+        return of_words - typical, of_classes - typical
 
     def usual_words(self, meanings: np.ndarray) -> np.ndarray:
         """Return the positions of the few words that fit nearly every class's mean image."""
