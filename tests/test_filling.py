@@ -8,11 +8,12 @@ import torch
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
+from eclad_rapids.audits import naming
 from eclad_rapids.experiments.editors import with_thing_exchanged
 from eclad_rapids.experiments.filling import best_shifts, shifted
 from eclad_rapids.methods.parts import finder
 from eclad_rapids.methods.parts.hypotheses import lean
-from eclad_rapids.references.descriptions import Look
+from eclad_rapids.references.descriptions import Look, colour_word
 from eclad_rapids.runs.things import GRID, Outlines, unpacked
 
 
@@ -103,3 +104,10 @@ def test_outlines_join_by_image():
 def test_a_thing_is_described_by_its_colour_size_and_place(boxes, colour, words):
     look = Look.of(np.stack([box(*each) for each in boxes]), np.array([colour]))
     assert look.placed(look.noun()) == words
+
+
+def test_a_tiny_outline_beside_a_thing_has_that_things_colour():
+    image = torch.tensor(np.where(box(3, 3, 6, 6)[..., None], (0, 0, 255), (240, 140, 30))).float()
+    outlines = torch.tensor(np.stack([box(0, 0, 2, 2), box(30, 30, 2, 2)]))
+    colours = naming._colours(image.expand(2, -1, -1, -1), outlines).numpy()
+    assert list(map(colour_word, colours)) == ["blue", "orange"]

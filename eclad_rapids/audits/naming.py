@@ -24,6 +24,7 @@ from eclad_rapids.sources.previews import preview
 _VIEWS, _VIEWS_IF_LARGE, _LARGE_FROM = 4, 2, 0.1
 _VIEWS_FOR_PLACE, _ROWS_PER_TASK = 32, 32
 _OF_VIEWS, _OF_PATCHES = 0.4, 1.35  # the weights of a meaning's two sources, if it has both
+_TINY_BELOW, _REACH = 0.015, 5  # of an image; in cells
 _SIDE = 160  # which costs half as much as the reference's own, and names as well
 
 
@@ -100,21 +101,38 @@ def _name(
     return Name(noun, look, reading, looks_drawn)
 
 
+def _grown(masks: torch.Tensor, cells: int) -> torch.Tensor:
+    return functional.max_pool2d(masks.float(), 2 * cells + 1, 1, cells) > 0
+
+
+def _colours(images: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+    """Return the colour by which each outline stands out from what lies around it, from 0 to 1."""
+
+    def mean(weights: torch.Tensor) -> torch.Tensor:
+        return functional.normalize(weights.flatten(1), p=1)[:, None] @ images.flatten(1, 2)
+
+    # A tiny outline often marks only a thing's edge, or the ground beside it.
+    is_tiny = masks.float().mean(dim=(1, 2), keepdim=True) < _TINY_BELOW
+    inside = _grown(masks, _REACH).where(is_tiny, masks)
+    around = mean(at_size(_grown(inside, 2 * _REACH) & ~inside, images).float())
+    return (
+        mean(((images - around[:, None]).square().sum(dim=3) + 1) * at_size(inside, images))[:, 0]
+        / 255
+    )
+
+
 def look_at(worker: ExperimentWorker, views: pd.DataFrame) -> Record:
     """Return the `colour` within each view's outline, and with the references its `meaning`.
 
-    Both are set against the image with the outline filled in from its surroundings, whose own
+    That is set against the image with the outline filled in from its surroundings, whose own
     meaning is the `rest`. That cancels much of what the whole image is of.
     """
     previews = np.stack([preview(worker.images, image) for image in views["image"]])
     with worker.device.computing():
         images, (masks,) = worker.upload(previews).float(), outlines_of(worker, views)
-        around = functional.max_pool2d(masks.float(), 5, 1, 2) == 0
-        without = filled(images, masks, images, around)
-        change = (images - without).square().sum(dim=3) + 1
-        weights = functional.normalize((change * at_size(masks, images)).flatten(1), p=1)
-        found = {"colour": (weights[:, None] @ images.flatten(1, 2))[:, 0] / 255}
+        found = {"colour": _colours(images, masks)}
         if worker.setup.glossary is not None:
+            without = filled(images, masks, images, ~_grown(masks, 2))
             references, both = worker.references, torch.cat([images, without])
             tokens = references.word_tokens(as_photographs(both, _SIDE))
             inside = means_within(tokens, masks.repeat(2, 1, 1)[:, None])[:, 0]

@@ -86,7 +86,9 @@ def _explained(finding: Finding, ids: Sequence[str], leads: Mapping[str, Finding
             text = f"{finding.text} Little of that is left once {lead.name} is evened out."
             cause = finding.cause
             if OUTCOMES.index(finding.outcome) < OUTCOMES.index(lead.outcome):
-                cause = f"{cause}, and in that {lead.name}"
+                cause = (
+                    lead.name if lead.kind == "artefact" else f"{cause}, and in that {lead.name}"
+                )
             return replace(finding, text=text, cause=cause, part_of=lead.id)
     if SUBJECT not in ids:
         if finding.kind == FRAME and finding.is_alarm:
