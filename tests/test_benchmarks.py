@@ -15,7 +15,7 @@ import torch
 
 import eclad_rapids as eclad
 from benchmarks import __main__ as command
-from benchmarks import cues, page, quality, references, repairs, suites, verdicts, workload
+from benchmarks import cues, natural, page, quality, references, repairs, suites, verdicts, workload
 from benchmarks.mask_scores import Truth
 from benchmarks.measuring import timed_extract, two_settings
 from benchmarks.p_clarc import projected
@@ -194,3 +194,18 @@ def test_a_tasks_workload_needs_the_backward_passes_that_its_floor_has(tmp_path,
     _, run = timed_extract(load, load.options)
     slots = run.read("evidence_class").reshape(16, -1)
     assert (run.task, (slots >= 0).sum(axis=1).max()) == (task, load.backward_passes)
+
+
+def test_the_natural_benchmark_counts_only_a_right_name():
+    rows = [
+        ("dog", False, 0.9, "shortcut", True),
+        ("ink", False, 0.9, "shortcut", False),
+        ("weak", False, 0.1, "doubt", False),
+        ("control", True, 0.0, "shortcut", False),
+    ]
+    results = pd.DataFrame(rows, columns=["model", "is_control", "reliance", "outcome", "is_right"])
+    text = natural.summary(results.assign(accuracy=1, name="", shortcuts=1, failed=True))
+    listed = text.partition("Misses and false alarms:")[2].split()
+    assert "right name first: 1 of 2" in text and {"ink", "control"} == {*listed} & {
+        *results["model"]
+    }

@@ -9,16 +9,19 @@ import pytest
 import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from skimage import data as photographs
+from torch.utils.data import TensorDataset
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.audits import thing_tests
+from eclad_rapids.audits import thing_search, thing_tests
 from eclad_rapids.backend.device import Device
 from eclad_rapids.cli.flags import class_descriptions
 from eclad_rapids.execution.batching import Batching
+from eclad_rapids.methods.parts import clusters
 from eclad_rapids.references import files, networks
 from eclad_rapids.references.vocabulary import read_vocabulary
-from tests.helpers import eclad_cli, eclad_json
+from tests import counted_things
+from tests.helpers import eclad_cli, eclad_json, tiny_net
 from tests.picture_book import COLOURS, OPTIONS, Looker, write_book
 
 
@@ -117,6 +120,57 @@ def test_workers_and_a_resumed_audit_find_the_same_things(
     resumed = eclad.check(model, book, out=tmp_path / "b.zarr", **options)
     assert [each.id for each in resumed._run.things] == [each.id for each in shared._run.things]
     pd.testing.assert_frame_equal(resumed.trials, shared.trials, atol=1e-3)
+
+
+@pytest.fixture
+def quick_search(monkeypatch, tiny_references, tmp_path):
+    """The options of a check with few drawn marks, and a suspect."""
+    monkeypatch.setattr(thing_search, "_DRAWN_ON", 4)
+    monkeypatch.setattr(clusters, "_MAX_POINTS", 1000)
+    Image.new("RGBA", (5, 5), (255, 0, 0, 250)).save(tmp_path / "red.png")
+    options = {"out": tmp_path / "run.zarr", "suspect": {"red": tmp_path / "red.png"}}
+    return options | {"references": tiny_references}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", counted_things.TASKS)
+def test_every_task_with_answers_has_its_things_tested(quick_search, tmp_path, task):
+    head, data, options = counted_things.TASKS[task]
+    root = counted_things.write_squares(tmp_path / "squares")
+    options = options | counted_things.OPTIONS | quick_search
+    result = eclad.check(counted_things.Squares(head), root / data, **options)
+    assert {"suspect", "part"} <= {edit.partition("-")[0] for edit in result.trials["edit"]}
+    assert "suspect red" in eclad.write_report(result.run).read_text()
+
+
+def _tensors(count, classes):
+    generator = torch.Generator().manual_seed(0)
+    return TensorDataset(
+        torch.randn(count, 3, 32, 32, generator=generator), torch.arange(count) % classes
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(
+            lambda book: (tiny_net(channels=1), book, {"size": (24, 40)}), id="grey, wide"
+        ),
+        pytest.param(
+            lambda book: (tiny_net(), book / "apple", {"size": 32, "task": "classification"}),
+            id="unlabelled",
+        ),
+        pytest.param(lambda _: (tiny_net(), _tensors(4, 2), {}), id="four tensors"),
+        pytest.param(lambda _: (tiny_net(12), _tensors(36, 12), {}), id="two groups of classes"),
+    ],
+)
+def test_any_kind_of_data_is_searched_whole(quick_search, book, make):
+    model, data, options = make(book)
+    result = eclad.check(model, data, device="cpu", workers=0, **options, **quick_search)
+    suspect = result._run.things[0]
+    assert (suspect.id, len(suspect.searched)) == ("suspect-red", len(result.run.images))
+    assert "suspect red" in eclad.write_report(result.run).read_text()
 
 
 def write_photographs(root):

@@ -27,7 +27,8 @@ def test_a_shortcut_is_found_reviewed_repaired_and_gone(tmp_path, monkeypatch, c
     assert [each for each in codes if each[1]] == [("repair", 1)]
     assert " ".join(printed) == "demo synth explain check review find repair compare"
     assert len(list(Path("stores/explained/overlays").rglob("*.png"))) == 60
-    assert printed["check"]["outcome"] == "shortcut"
+    assert printed["check"]["verdict"].endswith("shortcut: a blue tag in the top left corner.")
+    assert [cause["outcome"] for cause in printed["check"]["causes"]].count("shortcut") == 1
     assert printed["repair"]["outcome"] == "repaired"
     assert Path("stores/demo/fixed.safetensors").is_file()
     assert all(row["before"] > 0.8 and row["after"] < 0.2 for row in printed["repair"]["reliance"])

@@ -98,9 +98,10 @@ def share_sentence(measured: Measurements, thing: Thing, target: int) -> str:
 def thing_findings(measured: Measurements, limits: Limits) -> Iterator[Finding]:
     """Yield a finding for each part and mark that was tested. A union speaks only if it adds."""
     found: dict[str, Finding] = {}
+    confirmed = _confirmed_subjects(measured) if measured.things else set()
     for thing in measured.things:
         if thing.target is not None and (effect := measured.effects.get((thing.key, thing.target))):
-            finding = _thing_finding(measured, limits, thing, effect)
+            finding = _thing_finding(measured, limits, thing, effect, confirmed)
             members = [found[each].outcome for each in thing.members if each in found]
             if not thing.members or (
                 finding.is_alarm and not {SHORTCUT, finding.outcome} & {*members}
@@ -109,21 +110,23 @@ def thing_findings(measured: Measurements, limits: Limits) -> Iterator[Finding]:
     yield from found.values()
 
 
-def _has_confirmed_piece(measured: Measurements, target: int) -> bool:
-    """Say whether a concept that lies on a class's subject has passed its own test."""
-    summary = measured.run.summary
-    return any(
-        measured.concept_role(each.target) == SUBJECT and summary.outcome(each.target) == CONFIRMED
-        for each in measured.effects_of(CONCEPT)
-        if summary.class_to_test(each.target) == target
-    )
+def _confirmed_subjects(measured: Measurements) -> set[int]:
+    """Return the classes on whose subject lies a concept that has passed its own test."""
+    summary, tested = measured.run.summary, (each.target for each in measured.effects_of(CONCEPT))
+    return {
+        summary.class_to_test(concept)
+        for concept in tested
+        if measured.concept_role(concept) == SUBJECT and summary.outcome(concept) == CONFIRMED
+    }
 
 
-def _thing_finding(measured: Measurements, limits: Limits, thing: Thing, effect: Effect) -> Finding:
+def _thing_finding(
+    measured: Measurements, limits: Limits, thing: Thing, effect: Effect, confirmed: set[int]
+) -> Finding:
     name, outcome = measured.run.plan.class_names[effect.target], foreign_outcome(effect, limits)
     verb = {INCONCLUSIVE: "may go", NONE_FOUND: "hardly goes"}.get(outcome, "goes")
     is_in_use = is_used(effect)
-    if thing.role == SUBJECT and _has_confirmed_piece(measured, effect.target):
+    if thing.role == SUBJECT and effect.target in confirmed:
         verb, is_in_use = "goes", True
     if thing.role == SUBJECT or (thing.role != FOREIGN and outcome in (SHORTCUT, DOUBT)):
         outcome = NOTE

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -41,16 +42,23 @@ class Lexicon:
     words: np.ndarray  # (word, feature)
     classes: np.ndarray  # (class, feature)
 
+    @cached_property
+    def _is_human(self) -> np.ndarray:
+        return np.equal(list(self.vocabulary.values()), PEOPLE)
+
+    @cached_property
+    def _is_person(self) -> np.ndarray:
+        """Flags the classes whose nearest word is one for people."""
+        return self._is_human[(self.classes @ self.words.T).argmax(axis=1)]
+
     def fits(self, meanings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return how much better each word, and each class, fits than the median word does.
 
         A class such as "pedestrian" fits wherever a word for people does, such as "clothes".
         """
         of_words, of_classes = meanings @ self.words.T, meanings @ self.classes.T
-        is_human = np.equal(list(self.vocabulary.values()), PEOPLE)
-        of_people = of_words.max(axis=-1, keepdims=True, where=is_human, initial=-1)
-        is_person = is_human[(self.classes @ self.words.T).argmax(axis=1)]
-        of_classes = np.where(is_person, np.maximum(of_classes, of_people), of_classes)
+        of_people = of_words.max(axis=-1, keepdims=True, where=self._is_human, initial=-1)
+        of_classes = np.where(self._is_person, np.maximum(of_classes, of_people), of_classes)
         typical = np.median(of_words, axis=-1, keepdims=True)
         return of_words - typical, of_classes - typical
 

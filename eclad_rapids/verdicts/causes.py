@@ -23,9 +23,8 @@ def causes_of(run: StoredRun, findings: Sequence[Finding]) -> list[dict[str, Any
         counts = finding.is_alarm or finding.is_near_limit or finding.is_set_aside
         if (counts or finding.is_in_use) and finding.name and finding.subject is not None:
             lead = finding.part_of or finding.id
-            by_id.setdefault(
-                str(run.review.whole(int(lead))) if lead.isdecimal() else lead, []
-            ).append(finding)
+            lead = str(run.review.whole(int(lead))) if lead.isdecimal() else lead
+            by_id.setdefault(lead, []).append(finding)
     things = {each.id: each for each in run.things}
     return [_cause(run, name, alike, things.get(name)) for name, alike in by_id.items()]
 
@@ -35,10 +34,8 @@ def _cause(
 ) -> dict[str, Any]:
     outcome = findings[0].outcome
     findings = sorted(findings, key=lambda each: each.part_of is not None)
-    first, classes = (
-        findings[0],
-        list(dict.fromkeys(name for each in findings for name in each.classes)),
-    )
+    first = findings[0]
+    classes = list(dict.fromkeys(name for each in findings for name in each.classes))
     presence = None
     if cause_id.isdecimal():
         presence = Presence(np.arange(run.plan.n_images), run.merged.holds(int(cause_id)))
@@ -46,7 +43,8 @@ def _cause(
         presence = Presence(thing.searched, np.isin(thing.searched, thing.outlines.images))
     figures: dict[str, float | None] = dict.fromkeys(("flips", "sham_flips", "effect"))
     # The test of the masks edits the marked region, and its cause is whatever lies outside that.
-    if test := next((f.test for f in findings if f.test and f.test.edit != MASKS), None):
+    decisive = sorted(findings, key=lambda each: each.outcome != outcome)
+    if test := next((f.test for f in decisive if f.test and f.test.edit != MASKS), None):
         strongest = test.strongest
         values = (strongest.raw_flips.mean, strongest.sham_flips.mean, strongest.effect.mean)
         figures = {n: None if np.isnan(v) else v for n, v in zip(figures, values, strict=True)}
