@@ -6,15 +6,13 @@ DATA holds `pets` (with `images` and `trimaps`, by breed), `scenes` (`buildings`
 """
 
 import argparse
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 
 import eclad_rapids as eclad
+from benchmarks.judging import judge_all, tally
 from benchmarks.natural_cases import NaturalCase, natural_cases
 from benchmarks.natural_cues import CUES
 
@@ -43,25 +41,8 @@ def judge(case: NaturalCase) -> dict[str, Any]:
 
 def summary(results: pd.DataFrame) -> str:
     """Return both rates, and the models for which the verdict is wrong."""
-    controls, cued = results[results["is_control"]], results[~results["is_control"]]
-    reliant = cued[cued["reliance"] >= _RELIES_FROM]
-    groups = {
-        "Rely on their cue": reliant,
-        "Have a cue, and rely on it less": cued.drop(reliant.index),
-        "Controls": controls,
-    }
-    lines = [
-        f"{title}: {len(group)} models, {group['outcome'].value_counts().to_dict()}, "
-        f"of which {group['failed'].sum()} fail the gate"
-        for title, group in groups.items()
-    ]
-    lines.append(f"Caught with a right name first: {reliant['is_right'].sum()} of {len(reliant)}")
-    lines.append(f"Caught as one cause: {(reliant['shortcuts'] == 1).sum()}")
-    wrong = pd.concat([reliant[~reliant["is_right"]], controls[controls["outcome"] == "shortcut"]])
-    if len(wrong):
-        shown = wrong[["model", "accuracy", "reliance", "outcome", "name"]]
-        lines += ["", "Misses and false alarms:", shown.round(2).to_string(index=False)]
-    return "\n".join(lines)
+    merits = {"is_right": "Caught with a right name first", "is_one": "Caught as one cause"}
+    return tally(results.assign(is_one=results["shortcuts"] == 1), _RELIES_FROM, merits)
 
 
 def main() -> None:
@@ -71,16 +52,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("stores/natural"), help="keeps the models")
     parser.add_argument("--processes", type=int, default=2, help="each with one thread")
     args = parser.parse_args()
-    rows = []
-    with ProcessPoolExecutor(
-        args.processes, get_context("spawn"), torch.set_num_threads, (1,)
-    ) as pool:
-        for row in pool.map(judge, natural_cases(args.data, args.out, args.half)):
-            rows.append(row)
-            facts = f"reliance {row['reliance']:.2f}, {row['outcome']} {row['name']}"
-            print(f"{row['model']}: {facts}", flush=True)
-    results = pd.DataFrame(rows)
-    results.to_csv(args.out / f"{args.half}.csv", index=False)
+    cases = natural_cases(args.data, args.out, args.half)
+    results = judge_all(judge, cases, args.processes, args.out / f"{args.half}.csv")
     print(f"\n{summary(results)}")
 
 

@@ -7,17 +7,15 @@ class. The verdict's rules were fixed on the kinds of the `settings` half.
 
 import argparse
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 import eclad_rapids as eclad
 from benchmarks.cues import FLAWS, HALVES
+from benchmarks.judging import judge_all, tally
 from benchmarks.planted import CLASSES, Trial
 from eclad_rapids.api.results.run import reopen_run
 from eclad_rapids.runs.things import unpacked
@@ -94,30 +92,8 @@ def judge(trial: Trial) -> dict[str, Any]:
 
 def summary(results: pd.DataFrame) -> str:
     """Return both rates, and the models for which the verdict is wrong."""
-    controls, cued = results[results["is_control"]], results[~results["is_control"]]
-    reliant = cued[cued["reliance"] >= _RELIES_FROM]
-    groups = {
-        "Rely on their cue": reliant,
-        "Have a cue, and rely on it less": cued.drop(reliant.index),
-        "Controls": controls,
-    }
-    lines = [
-        f"{title}: {len(group)} models, {group['outcome'].value_counts().to_dict()}, "
-        f"of which {group['failed'].sum()} fail the gate"
-        for title, group in groups.items()
-    ]
-    lines.append(f"Caught with the right cause: {reliant['is_right'].sum()} of {len(reliant)}")
-    lines.append(f"And with a right name: {reliant['is_named'].sum()}")
-    wrong = pd.concat(
-        [
-            reliant[~(reliant["is_right"] & reliant["is_named"])],
-            controls[controls["outcome"] == "shortcut"],
-        ]
-    )
-    if len(wrong):
-        shown = wrong[["model", "accuracy", "reliance", "outcome", "cause", "name"]]
-        lines += ["", "Misses and false alarms:", shown.round(2).to_string(index=False)]
-    return "\n".join(lines)
+    merits = {"is_right": "Caught with the right cause", "is_named": "And with a right name"}
+    return tally(results, _RELIES_FROM, merits)
 
 
 def main() -> None:
@@ -131,16 +107,7 @@ def main() -> None:
     )
     parser.add_argument("--processes", type=int, default=2, help="each with one thread")
     args = parser.parse_args()
-    rows = []
-    with ProcessPoolExecutor(
-        args.processes, get_context("spawn"), torch.set_num_threads, (1,)
-    ) as pool:
-        for row in pool.map(judge, trials(args)):
-            rows.append(row)
-            facts = f"reliance {row['reliance']:.2f}, {row['outcome']} {row['cause']} {row['name']}"
-            print(f"{row['model']}: {facts}", flush=True)
-    results = pd.DataFrame(rows)
-    results.to_csv(args.out / f"{args.half}.csv", index=False)
+    results = judge_all(judge, trials(args), args.processes, args.out / f"{args.half}.csv")
     print(f"\n{summary(results)}")
 
 

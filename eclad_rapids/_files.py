@@ -1,17 +1,18 @@
-"""Writing files safely (atomic replacement, flushing to disk), and CSV for spreadsheets."""
+"""Writing files safely (atomic replacement, flushing to disk), CSV for spreadsheets, and TOML."""
 
 import errno
 import os
 import re
 import shutil
+import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 from uuid import uuid4
 
-from eclad_rapids.errors import InputError
+from eclad_rapids.errors import InputError, first_line
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -138,3 +139,15 @@ def read_csv(path: Path, text_columns: Iterable[str]) -> "pd.DataFrame":
     )
     table = table.rename(columns=without_formula_guard)
     return table.map(lambda cell: without_formula_guard(cell) if isinstance(cell, str) else cell)
+
+
+def read_toml(path: Path, option: str) -> dict[str, Any]:
+    """Read a TOML file that the user has named with an option."""
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check {option}.") from error
+    except ValueError as error:
+        raise InputError(
+            f"{path} is not valid TOML in UTF-8: {first_line(error)}. Correct that."
+        ) from error

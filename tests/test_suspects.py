@@ -67,6 +67,8 @@ def test_a_policy_keeps_a_suspect_but_a_store_runs_no_code(folder, tmp_path, cap
     again = eclad.audit(out, model=model, seeds=0)
     assert finding(again)["outcome"] == "untested" and again.failed
     assert "never allowed to run code" in caplog.text
+    with pytest.raises(InputError, match="fails on suspect-ball, so add"):
+        eclad.audit(out, model=model, suspect={"ball": ""})
 
 
 def test_the_command_takes_suspects_without_the_references(folder, tmp_path):

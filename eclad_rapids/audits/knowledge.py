@@ -100,6 +100,9 @@ def _suspects(
     keys = {thing_key(SUSPECT, name) for name in sources}
     if len(keys - {SUSPECT}) < len(sources):
         raise InputError("Each suspect needs a name with letters or digits that no other one has.")
+    listed = {each.partition(":")[0] for each in policy.fail_on if each.startswith(f"{SUSPECT}-")}
+    if missing := sorted(listed - keys):
+        raise InputError(f"The policy fails on {missing[0]}, so add that to its [suspects].")
     suspects = []
     for name, source in sources.items():
         try:

@@ -136,7 +136,8 @@ def _merged(run: StoredRun, found: Sequence[Named]) -> Iterator[Named]:
         words = str(whole.group) if is_family and whole.is_sure else _words_for_id(whole.name)
         alike[thing_key(each.thing.kind, words)].append(each)
     for first, *others in alike.values():
-        nouns = (each.name.noun for each in others if each.is_sure)
+        least = first.thing.outlines.areas.sum() / 2
+        nouns = (x.name.noun for x in others if x.is_sure and x.thing.outlines.areas.sum() >= least)
         names = [first.name.text, *(noun for noun in nouns if noun != first.name.noun)]
         name, noun = listed(list(dict.fromkeys(names))[:2]), _words_for_id(first.name)
         if first.is_sure and first.group == PEOPLE and any(each.group == PEOPLE for each in others):

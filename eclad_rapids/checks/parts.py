@@ -87,10 +87,7 @@ def experiment_sentence(effect: Effect, name: str) -> str:
 
 def share_sentence(measured: Measurements, thing: Thing, target: int) -> str:
     is_own = measured.run.groups()[thing.searched][:, [target]].toarray()[:, 0] > 0
-    has, name = (
-        np.isin(thing.searched, thing.outlines.images),
-        measured.run.plan.class_names[target],
-    )
+    has, name = thing.is_held, measured.run.plan.class_names[target]
     own, others = (percent(has[side].sum() / max(1, side.sum())) for side in (is_own, ~is_own))
     return f"It is in {own} of the images of “{name}”, and in {others} of the others."
 

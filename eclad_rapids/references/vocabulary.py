@@ -1,11 +1,11 @@
 """The words from which things get their names, and the words for the classes."""
 
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from eclad_rapids.errors import InputError, first_line, require_known
+from eclad_rapids._files import read_toml
+from eclad_rapids.errors import InputError, require_known
 
 MARKS, SCENERY, PEOPLE, THINGS, FLAWS = GROUPS = ("marks", "scenery", "people", "things", "flaws")
 MAX_WORDS, MAX_LENGTH = 2000, 200
@@ -14,15 +14,7 @@ BUILT_IN = Path(__file__).with_name("vocabulary.toml")
 
 def read_vocabulary(path: Path) -> dict[str, str]:
     """Return each word of a TOML file with its group."""
-    try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check --vocabulary.") from error
-    except ValueError as error:
-        raise InputError(
-            f"{path} is not valid TOML in UTF-8: {first_line(error)}. Write it as in "
-            'things = ["a tripod"].'
-        ) from error
+    document = read_toml(path, "--vocabulary")
     try:
         require_known(document, GROUPS, "key")
         if not all(isinstance(words, list) for words in document.values()):

@@ -53,7 +53,7 @@ def verdict_values(
     boxes = [text for text in warnings if not any(each.startswith(text) for each in told)]
     opening: list[dict[str, Any]] = []
     lists: dict[str, list[dict[str, Any]]] = {title: [] for title in _LISTS}
-    n_pictured, outcomes = 0, {each.id: each.outcome for each in reversed(findings)}
+    n_pictured, shown_ids = 0, set[str]()
     groups = {each["id"]: each["groups"] for each in verdict.causes}
     for finding in findings:
         row: dict[str, Any] = {"finding": finding, "subject": finding.subject, "pictures": []}
@@ -62,10 +62,11 @@ def verdict_values(
             row["subject"] = finding.id
         if n_pictured < _MAX_PICTURED and shown(finding):
             row["pictures"], n_pictured = shown(finding), n_pictured + 1
-        if finding.part_of and outcomes.get(finding.part_of) == finding.outcome:
+        if finding.part_of in shown_ids:
             lists[_JOINED].append(row)
         elif finding.is_concern or finding.judgement or finding.kind == "top-concept":
             opening.append(row)
+            shown_ids.add(finding.id)
         else:
             next(lists[t] for t, kinds in _LISTS.items() if finding.outcome in kinds).append(row)
     ranked = sorted(verdict.classes, key=lambda each: CLASS_OUTCOMES.index(each["outcome"]))

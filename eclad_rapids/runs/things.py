@@ -107,6 +107,12 @@ class Thing:
         """The share of an image that it typically covers."""
         return float(np.median(self.outlines.areas)) if len(self.outlines.images) else 0
 
+    @property
+    def is_held(self) -> np.ndarray:
+        """Flags the `searched` images that have it. A stray bit of a large part does not count."""
+        is_enough = self.outlines.areas >= (self.area / 4 if self.kind == PART else 0)
+        return np.isin(self.searched, self.outlines.images[is_enough])
+
     def record(self) -> dict[str, Any]:
         """Return what a store's attributes hold of it."""
         sizes = {"outlined": len(self.outlines.images), "searched": len(self.searched)}

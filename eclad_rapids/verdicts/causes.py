@@ -40,7 +40,7 @@ def _cause(
     if cause_id.isdecimal():
         presence = Presence(np.arange(run.plan.n_images), run.merged.holds(int(cause_id)))
     elif thing is not None and len(thing.searched):
-        presence = Presence(thing.searched, np.isin(thing.searched, thing.outlines.images))
+        presence = Presence(thing.searched, thing.is_held)
     figures: dict[str, float | None] = dict.fromkeys(("flips", "sham_flips", "effect"))
     # The test of the masks edits the marked region, and its cause is whatever lies outside that.
     decisive = sorted(findings, key=lambda each: each.outcome != outcome)

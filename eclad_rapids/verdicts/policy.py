@@ -1,14 +1,13 @@
 """A user's own standard: limits, floors, expected causes, suspects, and what fails the gate."""
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from eclad_rapids._files import StrPath
+from eclad_rapids._files import StrPath, read_toml
 from eclad_rapids.checks.finding import DOUBT, SHORTCUT
-from eclad_rapids.errors import InputError, first_line, require_known
+from eclad_rapids.errors import InputError, require_known
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs.review import tidy_name
 from eclad_rapids.runs.stored_run import StoredRun
@@ -34,14 +33,7 @@ class Policy:
     @classmethod
     def read(cls, path: Path) -> "Policy":
         """Read a TOML file, and refuse anything in it that would have no effect."""
-        try:
-            document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}. Check --policy.") from error
-        except ValueError as error:
-            raise InputError(
-                f"{path} is not valid TOML in UTF-8: {first_line(error)}. Correct that."
-            ) from error
+        document = read_toml(path, "--policy")
         try:
             if not document:  # A failed copy leaves such a file, and would switch the gate off.
                 raise InputError("It is empty. If you want no policy, write `fail_on = []` in it.")
