@@ -67,7 +67,7 @@ def test_a_local_cue_is_named_with_its_signs(tmp_path, cue, signs, open_page):
         signs,
     )
     name = {"tag": "a blue tag in the top left corner", "sticker": "a small blue patch"}[cue]
-    assert result.verdict.endswith(f"shortcut: {name}.")
+    assert f"shortcut: {name}" in result.verdict
     assert [cause["outcome"] for cause in result.causes].count("shortcut") == 1
     page = open_page(eclad.write_report(result.run))
     assert page.inner_text("#verdict h2") == result.verdict

@@ -27,8 +27,8 @@ def download(out: StrPath | None = None) -> list[Path]:
 
     Examples
     --------
-    >>> [folder.name for folder in eclad.download("references")]  # doctest: +SKIP
-    ['dinov2-small', 'siglip-base-patch16-224']
+    >>> [(folder / "model.safetensors").is_file() for folder in eclad.download()]
+    [True, True]
     """
     if out is not None and Path(out).is_file():
         raise InputError(f"--out takes a folder, and {out} is a file. Choose another path.")

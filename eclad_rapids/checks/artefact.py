@@ -1,6 +1,6 @@
 """Whether a concept that the model uses looks like an artefact, such as a tag."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from eclad_rapids._formatting import listed
@@ -61,6 +61,11 @@ def may_be_shortcut(row: dict[str, Any], limits: Limits) -> bool:
     return SAME_PIXELS in signs or len(signs) > 1
 
 
+def is_tag(signs: Collection[str]) -> bool:
+    """Say whether a concept has one place at the edge, so that its name says all there is."""
+    return SAME_PLACE in signs and AT_EDGE in signs
+
+
 def _flips_enough(effect: Effect, limits: Limits, end: str = "least") -> bool:
     return any(getattr(each.flips, end) >= limits.min_flips for each in effect.directions)
 
@@ -99,6 +104,7 @@ def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any
     elif is_shortcut:
         outcome = SHORTCUT
     uses = "uses" if tested["outcome"] == CONFIRMED else "may use"
+    cause = name if name != label and is_tag(signs) else f"{name}, which {description}"
     figures = {key: value for key, value in row.items() if key != "concept"}
     figures |= {key: float(tested[key]) for key in tested.index if key.endswith("flips")}
     return Finding(
@@ -109,7 +115,7 @@ def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any
         f"{wording.experiment_sentences(summary, concept)}",
         figures | {"signs": signs, "effect": float(tested["effect"])},
         concept,
-        cause=name if is_shortcut else f"{name} {description}",
+        cause=cause if is_shortcut else f"{name} {description}",
         next_step=(
             f"Look at the pictures of {label}, and decide whether it should {task.words.decision}. "
             f"If not, {remedies(task, concept, 'remove it from the data')}"

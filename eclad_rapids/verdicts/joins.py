@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from eclad_rapids.checks.artefact import is_tag
 from eclad_rapids.checks.check import Measurements
 from eclad_rapids.checks.finding import DOUBT, NOTE, OUTCOMES, SHORTCUT, Finding
 from eclad_rapids.experiments.edit import FRAME, PATTERN, after
@@ -86,9 +87,8 @@ def _explained(finding: Finding, ids: Sequence[str], leads: Mapping[str, Finding
             text = f"{finding.text} Little of that is left once {lead.name} is evened out."
             cause = finding.cause
             if OUTCOMES.index(finding.outcome) < OUTCOMES.index(lead.outcome):
-                cause = (
-                    lead.name if lead.kind == "artefact" else f"{cause}, and in that {lead.name}"
-                )
+                says_all = is_tag(lead.figures.get("signs", ()))
+                cause = lead.name if says_all else f"{cause}, and in that {lead.name}"
             return replace(finding, text=text, cause=cause, part_of=lead.id)
     if SUBJECT not in ids:
         if finding.kind == FRAME and finding.is_alarm:
