@@ -26,6 +26,7 @@ from eclad_rapids.clustering.kmeans import backend_for
 from eclad_rapids.errors import first_line
 from eclad_rapids.execution.pool_choice import default_workers
 from eclad_rapids.options.choices import DeviceName
+from eclad_rapids.references.files import state_of_references
 from eclad_rapids.store.dense import layer_array_name
 
 _MODULES = ("torch", "timm", "transformers", "numpy", "zarr", "sklearn", "distributed")
@@ -101,6 +102,7 @@ def diagnose() -> Diagnosis:
         "arrays": "CuPy" if gpus else "NumPy",
         "k-means of the sample": "cuml.dask" if uses_cuml_dask else backend_for(device),
         "distance transform": rapids.distance_library() if gpus else "scipy",
+        "references": state_of_references(),
         "workers": f"{workers}, one per GPU" if workers else "this process",
     }
     return Diagnosis(_versions(), gpus, will_use, self_test, advice, healthy, precisions)

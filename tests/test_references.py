@@ -50,6 +50,7 @@ def test_a_download_serves_a_node_without_internet(hub, tmp_path):
     folders = eclad_json("download", "--out", tmp_path / "kept")["folders"]
     hub.clear()
     assert list(map(str, files.find_references(tmp_path / "kept"))) == folders
+    assert "`eclad download`" in eclad_json("doctor")["will_use"]["references"]
     failed = eclad_cli("download")
     assert failed.exit_code == 3 and "Cannot download facebook/dinov2-small" in failed.stderr
 

@@ -143,3 +143,14 @@ def test_a_repair_takes_a_things_id_for_what_was_joined_to_it(by_ball):
     joined = [each for each in by_ball.causes[0]["findings"] if each.isdecimal()]
     causes = choose_causes(by_ball._run, ["part-ball:apple"], flagged=False)
     assert joined and set(joined) <= {str(cause.subject) for cause in causes}
+
+
+@pytest.mark.slow
+def test_a_thing_is_gone_only_if_the_other_audit_has_tested_it(by_ball, balls, by_colour, tmp_path):
+    changes = []
+    for name, references in (("with", by_colour["references"]), ("without", "none")):
+        options = by_colour | {"references": references, "out": tmp_path / f"{name}.zarr"}
+        sound = eclad.check(Looker("apple"), balls, **options)
+        found = eclad.compare(by_ball.run, sound.run, out=tmp_path / name).findings
+        changes += found.query("kind == 'part' and concept_a.isna()")["change"].fillna("").tolist()
+    assert changes == ["better", ""]

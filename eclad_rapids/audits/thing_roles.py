@@ -14,7 +14,7 @@ from eclad_rapids.audits.naming import Name
 from eclad_rapids.experiments.edit import CONCEPT
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.references.names import Reading
-from eclad_rapids.references.vocabulary import FLAWS, PEOPLE, SCENERY
+from eclad_rapids.references.vocabulary import FLAWS, MARKS, PEOPLE, SCENERY
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.things import (
     FOREIGN,
@@ -48,7 +48,7 @@ class Named(NamedTuple):
 
     @property
     def group(self) -> str | None:
-        return self.name.reading and self.name.reading.group
+        return MARKS if self.name.looks_drawn else self.name.reading and self.name.reading.group
 
     @property
     def is_scenery(self) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from eclad_rapids.audits.results import StoredAudit
-from eclad_rapids.checks import coverage, guesses
+from eclad_rapids.checks import coverage, guesses, question
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, SHORTCUT, Finding
 from eclad_rapids.checks.registry import CHECKS
 from eclad_rapids.comparison.concepts import STRONGER, WEAKER
@@ -22,6 +22,7 @@ from eclad_rapids.experiments.effects import Effect, Estimate
 from eclad_rapids.experiments.intervals import Interval
 from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.summary import HANDFUL
+from eclad_rapids.runs.things import PART, THING_KINDS
 from eclad_rapids.verdicts.stored import has_trials
 from eclad_rapids.verdicts.subjects import FLOOR
 
@@ -30,7 +31,7 @@ SEED_NOISE = 0.2  # in an effect or a share; set on 16 pairs of seeds, and bench
 
 _SHOWN, _RULED_OUT = "shown", "ruled out"
 _LEVELS = {SHORTCUT: 4, DOUBT: 3, INCONCLUSIVE: 1}  # Near a limit is 2, and anything else 0.
-_ABOUT_A_CONCEPT = ("artefact", "review")
+_ABOUT_A_CONCEPT = ("artefact", "review", PART)
 _WITH_MASKS = (MASKS, "outside-masks", "overlap")
 # These say what was not measured, or depend on the seed, and so show no fault of a model.
 _NO_EVIDENCE = (coverage.KIND, guesses.KIND, "concepts", "older-audit", "confounder", MASKS)
@@ -102,6 +103,8 @@ def _concerns(audit: StoredAudit) -> Iterator[Finding]:
         counts = finding.is_alarm or finding.is_gap or (_level(finding) and finding.test)
         if not counts or finding.judgement == EXPECTED or finding.kind == FLOOR:
             continue
+        if (finding.kind, finding.outcome) == (question.KIND, DOUBT):  # It may be the real cause.
+            continue
         if finding.n_tests == 1:
             yield finding
             continue
@@ -110,11 +113,17 @@ def _concerns(audit: StoredAudit) -> Iterator[Finding]:
             yield replace(finding, classes=(name,), text=text, n_tests=1)
 
 
+def _is_on_a_thing(finding: Finding) -> bool:
+    return finding.kind in (*THING_KINDS, question.KIND) and finding.test is not None
+
+
 def _is_like(own: Finding, finding: Finding, audit: StoredAudit) -> bool:
     """Say whether an audit's own finding answers for another audit's.
 
     Both must be of one kind and share a class. An audit without trials reports only the worst one.
     """
+    if _is_on_a_thing(finding):
+        return own.subject == finding.subject and own.classes == finding.classes
     is_by_class = own.classes and finding.classes and has_trials(audit._details)
     return (
         own.kind == finding.kind
@@ -186,6 +195,8 @@ def _same_tests(
 ) -> Iterator[tuple[Effect, Effect]]:
     """Yield both audits' results for each edit of a finding's check, on its class."""
     edits = next((c.edit_keys for c in CHECKS if c.kind == finding.kind), None) or [finding.kind]
+    if finding.test is not None and _is_on_a_thing(finding):
+        edits = [finding.test.edit]
     for edit in edits if finding.classes else ():
         ours, theirs = (_test_of(each, edit, finding.classes[0]) for each in (audit, other))
         if ours is not None and theirs is not None:

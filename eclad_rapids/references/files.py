@@ -78,6 +78,21 @@ def find_references(references: StrPath) -> ReferenceFiles | None:
     return ReferenceFiles(*(each.folder_in(folder) for each in _MODELS))
 
 
+def state_of_references() -> str:
+    """Say what a check would use by default, without downloading anything."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if (choice := chosen(AUTO)) != AUTO:
+        return f"{choice}, as {VARIABLE} says"
+    cached = (
+        try_to_load_from_cache(model.repository, name, revision=model.revision)
+        for model in _MODELS
+        for name in model.files
+    )
+    is_whole = all(isinstance(path, str) for path in cached)
+    return "downloaded" if is_whole else "not downloaded yet; `eclad download` does that"
+
+
 def _from_hub(model: _Model) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
