@@ -1,7 +1,7 @@
 """Judging whether each thing belongs to its class, and noting which things lie in one place."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
@@ -27,6 +27,7 @@ from eclad_rapids.runs.things import (
     thing_key,
     unpacked,
 )
+from eclad_rapids.sources.labels import is_in_class
 
 _BELONGS_FROM, _FOREIGN_BELOW = 0.9, 0.6  # the class's fit, as a share of the best word's
 _WITHIN_FROM, _ALIKE_SIZES = 0.5, 6
@@ -83,10 +84,7 @@ class Named(NamedTuple):
         is_alike = self.name.noun == other.name.noun or (self.is_scenery and other.is_scenery)
         if not (is_alike or max(small.area, _SMALLEST_PART) * _ALIKE_SIZES >= large.area):
             return False
-        shares = (
-            a.outlines.share_within(b.outlines, b.searched)
-            for a, b in ((small, large), (large, small))
-        )
+        shares = small.overlaps(large)
         if self.is_sure and other.is_sure and not is_alike:  # A union may have caught two things.
             return min(shares) >= _WITHIN_FROM
         has_one_name = self.is_sure and self.name.noun == other.name.noun
@@ -178,11 +176,12 @@ def _may_define_class(run: StoredRun, thing: Thing, peers: Sequence[Thing], limi
 
     It is not, if many of the class lack it, or if the model errs where it and the label disagree.
     """
+    assert thing.target is not None
     every = [thing, *peers]
     searched = next((each.searched for each in every if each.kind != CONCEPT), None)
     images = np.arange(run.plan.n_images) if searched is None else searched
     has = np.any([_has(run, each)[images] for each in every], axis=0)
-    is_own = run.groups()[images][:, [thing.target]].toarray()[:, 0] > 0
+    is_own = is_in_class(run.groups()[images], thing.target)
     is_wrong, differs = run.is_wrong()[images], has != is_own
     errors = int((is_wrong & differs).sum())
     chance = stats.hypergeom.sf(errors - 1, len(images), is_wrong.sum(), differs.sum())
@@ -195,11 +194,11 @@ def _has(run: StoredRun, thing: Thing) -> np.ndarray:
     return np.isin(np.arange(run.plan.n_images), thing.outlines.images)
 
 
-def opposite_sceneries(things: Mapping[str, Thing], limits: Limits) -> list[tuple[str, str]]:
+def opposite_sceneries(things: Sequence[Thing], limits: Limits) -> list[tuple[str, str]]:
     """Pair the sceneries of two opposite classes, since taking one out puts in the other."""
     large = [
         each
-        for each in things.values()
+        for each in things
         if each.role == FOREIGN and each.kind == PART and each.area > limits.max_artefact_area
     ]
     return [(a.id, b.id) for a, b in combinations(large, 2) if a.target != b.target]

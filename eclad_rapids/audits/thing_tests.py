@@ -73,7 +73,7 @@ def take_inventory(session: AuditSession) -> tuple[Inventory, Measured]:
             whole = Outlines.joined(each.outlines for each in (subject.thing, *pieces))
             things.append(replace(subject.thing, outlines=whole))
     if run.plan.task.are_opposites(run.plan.n_classes):
-        same += opposite_sceneries({each.id: each for each in things}, setup.limits)
+        same += opposite_sceneries(things, setup.limits)
     for suspect in things[: len(setup.suspects)]:
         same += [(suspect.id, each.id) for each in things if _shows(each, suspect)]
     concepts = [each for each in things if each.kind == CONCEPT]
@@ -105,8 +105,7 @@ def _shows(thing: Thing, suspect: Thing) -> bool:
     """Say whether a small thing holds most of a suspect, or lies mostly within it."""
     if thing.kind == SUSPECT or thing.role == SUBJECT or thing.area > 0.25:
         return False
-    both = ((thing, suspect), (suspect, thing))
-    return max(a.outlines.share_within(b.outlines, b.searched) for a, b in both) >= 0.5
+    return max(thing.overlaps(suspect)) >= 0.5
 
 
 def _as_measured(session: AuditSession, inventory: Inventory, found: Found) -> Measured:

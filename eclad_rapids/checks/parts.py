@@ -23,6 +23,7 @@ from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.references.files import HOW_TO_GET
 from eclad_rapids.runs.outcomes import CONFIRMED
 from eclad_rapids.runs.things import FOREIGN, MARK, MISSING, PART, SUBJECT, USED, Thing
+from eclad_rapids.sources.labels import is_in_class
 
 _FAINTEST = 0.03  # of the effects that are worth listing
 _NOT_SOUGHT = "so scenery, companions and burnt-in marks were not sought."
@@ -86,7 +87,7 @@ def experiment_sentence(effect: Effect, name: str) -> str:
 
 
 def share_sentence(measured: Measurements, thing: Thing, target: int) -> str:
-    is_own = measured.run.groups()[thing.searched][:, [target]].toarray()[:, 0] > 0
+    is_own = is_in_class(measured.run.groups()[thing.searched], target)
     has, name = thing.is_held, measured.run.plan.class_names[target]
     own, others = (percent(has[side].sum() / max(1, side.sum())) for side in (is_own, ~is_own))
     return f"It is in {own} of the images of “{name}”, and in {others} of the others."

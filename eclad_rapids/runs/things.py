@@ -21,6 +21,7 @@ USED, MISSING = "used", "missing"
 
 GRID = 64  # Outlines have this many cells on each side of the model's input.
 OUTLINE_BYTES = GRID**2 // 8
+_ARRAYS = ("outlined_image", "outline", "searched_image")
 
 
 def packed(masks: np.ndarray) -> np.ndarray:
@@ -113,6 +114,11 @@ class Thing:
         is_enough = self.outlines.areas >= (self.area / 4 if self.kind == PART else 0)
         return np.isin(self.searched, self.outlines.images[is_enough])
 
+    def overlaps(self, other: "Thing") -> list[float]:
+        """Return how much of each of the two lies in the other, where that one was sought."""
+        both = ((self, other), (other, self))
+        return [a.outlines.share_within(b.outlines, b.searched) for a, b in both]
+
     def record(self) -> dict[str, Any]:
         """Return what a store's attributes hold of it."""
         sizes = {"outlined": len(self.outlines.images), "searched": len(self.searched)}
@@ -123,8 +129,7 @@ class Thing:
 def thing_arrays(things: Iterable[Thing]) -> dict[str, np.ndarray]:
     """Return the arrays that go with the things' records, in which they follow each other."""
     parts = [(*thing.outlines, thing.searched) for thing in things]
-    names = ("outlined_image", "outline", "searched_image")
-    return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=False))
+    return dict(zip(_ARRAYS, map(np.concatenate, zip(*parts, strict=True)), strict=False))
 
 
 def things_from(records: list[dict[str, Any]], arrays: Mapping[str, np.ndarray]) -> list[Thing]:
@@ -143,5 +148,4 @@ def read_things(store: Store) -> list[Thing]:
     """Read the things of a store's audit, if it has any."""
     if not (records := (store.attributes.get("audit") or {}).get("things")):
         return []
-    names = ("outlined_image", "outline", "searched_image")
-    return things_from(records, {name: store.read(f"audit/{name}") for name in names})
+    return things_from(records, {name: store.read(f"audit/{name}") for name in _ARRAYS})
