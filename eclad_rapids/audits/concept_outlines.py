@@ -55,7 +55,7 @@ def _first_views(worker: ExperimentWorker) -> pd.DataFrame:
 
 def _outlines_in(session: AuditSession, views: pd.DataFrame) -> dict[int, Outlines]:
     """Return each `concept`'s outlines in the images that a table lists for it."""
-    views = views.drop_duplicates().sort_values(["image", "concept"], ignore_index=True)
+    views = views.sort_values(["image", "concept"], ignore_index=True)
     parts = [views[rows] for rows in slices(len(views), _ROWS_PER_TASK)]
     found = joined(session.experiments.map("Reading outlines", read_outlines, parts))
     return {

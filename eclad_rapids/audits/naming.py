@@ -12,7 +12,7 @@ from eclad_rapids.audits.session import AuditSession
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record, joined
 from eclad_rapids.experiments.editors import outlines_of, with_outlines
-from eclad_rapids.experiments.filling import at_size, filled
+from eclad_rapids.experiments.filling import at_size, filled, grown
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.references.descriptions import Look
 from eclad_rapids.references.names import Lexicon, Reading
@@ -101,10 +101,6 @@ def _name(
     return Name(noun, look, reading, looks_drawn)
 
 
-def _grown(masks: torch.Tensor, cells: int) -> torch.Tensor:
-    return functional.max_pool2d(masks.float(), 2 * cells + 1, 1, cells) > 0
-
-
 def _colours(images: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
     """Return the colour by which each outline stands out from what lies around it, from 0 to 1."""
 
@@ -113,8 +109,8 @@ def _colours(images: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
 
     # A tiny outline often marks only a thing's edge, or the ground beside it.
     is_tiny = masks.float().mean(dim=(1, 2), keepdim=True) < _TINY_BELOW
-    inside = _grown(masks, _REACH).where(is_tiny, masks)
-    around = mean(at_size(_grown(inside, 2 * _REACH) & ~inside, images).float())
+    inside = grown(masks, _REACH).where(is_tiny, masks)
+    around = mean(at_size(grown(inside, 2 * _REACH) & ~inside, images).float())
     return (
         mean(((images - around[:, None]).square().sum(dim=3) + 1) * at_size(inside, images))[:, 0]
         / 255
@@ -132,7 +128,7 @@ def look_at(worker: ExperimentWorker, views: pd.DataFrame) -> Record:
         images, (masks,) = worker.upload(previews).float(), outlines_of(worker, views)
         found = {"colour": _colours(images, masks)}
         if worker.setup.glossary is not None:
-            without = filled(images, masks, images, ~_grown(masks, 2))
+            without = filled(images, masks, images, ~grown(masks, 2))
             references, both = worker.references, torch.cat([images, without])
             tokens = references.word_tokens(as_photographs(both, _SIDE))
             inside = means_within(tokens, masks.repeat(2, 1, 1)[:, None])[:, 0]

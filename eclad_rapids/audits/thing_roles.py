@@ -30,7 +30,7 @@ from eclad_rapids.runs.things import (
 from eclad_rapids.sources.labels import is_in_class
 
 _BELONGS_FROM, _FOREIGN_BELOW = 0.9, 0.6  # the class's fit, as a share of the best word's
-_WITHIN_FROM, _ALIKE_SIZES = 0.5, 6
+WITHIN_FROM, _ALIKE_SIZES = 0.5, 6
 _TOUCHES_FROM = 0.4  # of a piece's images. In others, it may stand in for the whole.
 _SMALLEST_PART = 0.01  # of an image, however tiny the thing in it
 _SCENE_FROM = 0.3  # of an image
@@ -86,9 +86,9 @@ class Named(NamedTuple):
             return False
         shares = small.overlaps(large)
         if self.is_sure and other.is_sure and not is_alike:  # A union may have caught two things.
-            return min(shares) >= _WITHIN_FROM
+            return min(shares) >= WITHIN_FROM
         has_one_name = self.is_sure and self.name.noun == other.name.noun
-        return has_one_name or self.name.text == other.name.text or max(shares) >= _WITHIN_FROM
+        return has_one_name or self.name.text == other.name.text or max(shares) >= WITHIN_FROM
 
 
 def settled(

@@ -12,7 +12,7 @@ from eclad_rapids.audits.concept_outlines import concepts_as_things, union_in
 from eclad_rapids.audits.naming import name_all
 from eclad_rapids.audits.pictures import finding_pictures
 from eclad_rapids.audits.session import Arrays, AuditSession, Measured
-from eclad_rapids.audits.thing_roles import Named, opposite_sceneries, settled
+from eclad_rapids.audits.thing_roles import WITHIN_FROM, Named, opposite_sceneries, settled
 from eclad_rapids.audits.thing_search import Found, search_for_things
 from eclad_rapids.checks import parts, suspects
 from eclad_rapids.checks.check import Measurements
@@ -20,6 +20,7 @@ from eclad_rapids.experiments.draw import Draw, Schedule, Sides
 from eclad_rapids.experiments.edit import CONCEPT
 from eclad_rapids.experiments.editors import with_outlines
 from eclad_rapids.experiments.effects import Test
+from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.suspects import Suspect
 from eclad_rapids.experiments.trials import ROLES
 from eclad_rapids.runs.things import (
@@ -53,6 +54,7 @@ class Inventory(NamedTuple):
 def take_inventory(session: AuditSession) -> tuple[Inventory, Measured]:
     """Name the concepts, and with the references find and name the things."""
     run, setup, nothing = session.run, session.setup, np.zeros(0, int)
+    limits = setup.limits
     can_search = setup.glossary is not None and run.plan.task.has_answers
     found = search_for_things(session) if can_search else Found([], nothing, nothing)
     sought = [t for t in found.things if t.kind != SUSPECT and len(t.outlines.images) >= _FEWEST]
@@ -65,7 +67,7 @@ def take_inventory(session: AuditSession) -> tuple[Inventory, Measured]:
     same: list[tuple[str, str]] = []
     for named in by_class.values():
         subject = next((each for each in named if each.thing.role == SUBJECT), None)
-        own, pairs = settled(run, [x for x in named if x is not subject], subject, setup.limits)
+        own, pairs = settled(run, [x for x in named if x is not subject], subject, limits)
         pieces = [each for each in own if each.role == SUBJECT and each.kind != CONCEPT]
         things += [each for each in own if each.role != SUBJECT or each.kind == CONCEPT]
         same += pairs
@@ -73,9 +75,9 @@ def take_inventory(session: AuditSession) -> tuple[Inventory, Measured]:
             whole = Outlines.joined(each.outlines for each in (subject.thing, *pieces))
             things.append(replace(subject.thing, outlines=whole))
     if run.plan.task.are_opposites(run.plan.n_classes):
-        same += opposite_sceneries(things, setup.limits)
+        same += opposite_sceneries(things, limits)
     for suspect in things[: len(setup.suspects)]:
-        same += [(suspect.id, each.id) for each in things if _shows(each, suspect)]
+        same += [(suspect.id, each.id) for each in things if _shows(each, suspect, limits)]
     concepts = [each for each in things if each.kind == CONCEPT]
     inventory = Inventory([each for each in things if each.kind != CONCEPT], concepts, same)
     return inventory, _as_measured(session, inventory, found)
@@ -101,11 +103,11 @@ def _suspect(found: Found, suspect: Suspect) -> Thing:
     return replace(thing, id=suspect.key, name=suspect.name)
 
 
-def _shows(thing: Thing, suspect: Thing) -> bool:
+def _shows(thing: Thing, suspect: Thing, limits: Limits) -> bool:
     """Say whether a small thing holds most of a suspect, or lies mostly within it."""
-    if thing.kind == SUSPECT or thing.role == SUBJECT or thing.area > 0.25:
+    if thing.kind == SUSPECT or thing.role == SUBJECT or thing.area > limits.max_artefact_area:
         return False
-    return max(thing.overlaps(suspect)) >= 0.5
+    return max(thing.overlaps(suspect)) >= WITHIN_FROM
 
 
 def _as_measured(session: AuditSession, inventory: Inventory, found: Found) -> Measured:
@@ -150,17 +152,17 @@ def try_things(session: AuditSession, inventory: Inventory, details: dict[str, A
 
 
 def _spared(session: AuditSession, inventory: Inventory) -> Outlines:
-    """Outline what may be a real cause. An edit that covered or copied that would flip answers."""
+    """Outline what may be another cause. An edit that covered or copied that would flip answers.
+
+    A foreign concept is left out, since it may be the strongest piece of the opposite scenery.
+    """
     if not inventory.things:
         return Outlines.joined([])
     most = session.setup.limits.max_artefact_area
-    things, concepts = (
-        [each for each in found if each.role != FOREIGN and each.area <= most]
-        for found in (inventory.things, inventory.concepts)
-    )
+    concepts = [int(c.id) for c in inventory.concepts if c.role != FOREIGN and c.area <= most]
     images = np.unique(np.concatenate([each.searched for each in inventory.things]))
-    evidence = union_in(session, [int(each.id) for each in concepts], images)
-    return Outlines.joined([inventory.subjects, evidence, *(each.outlines for each in things)])
+    things = (each.outlines for each in inventory.things if each.area <= most)
+    return Outlines.joined([inventory.subjects, union_in(session, concepts, images), *things])
 
 
 def _sides(draw: Draw, target: int, own: np.ndarray, others: np.ndarray) -> Sides | None:

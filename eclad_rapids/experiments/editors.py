@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from eclad_rapids.experiments.edit import AFTER
 from eclad_rapids.experiments.edits import edited, edited_variants, feathered
-from eclad_rapids.experiments.filling import at_size, filled, placed
+from eclad_rapids.experiments.filling import at_size, filled, grown, placed
 from eclad_rapids.experiments.patterns import of_length_one
 from eclad_rapids.experiments.suspects import Suspect
 from eclad_rapids.runs.things import OUTLINE_BYTES, unpacked
@@ -64,7 +64,7 @@ def with_thing_exchanged(images: torch.Tensor, outlines: torch.Tensor) -> list[t
     """
     image, donor, image_sham, donor_sham = images.float()
     thing, thing_in_sham = outlines[::2]
-    free, free_in_sham = functional.max_pool2d(outlines[1::2].float(), 3, 1, 1) == 0
+    free, free_in_sham = ~grown(outlines[1::2])
     surrounds = thing.float().mean(dim=(1, 2), keepdim=True) >= _SURROUNDS_FROM
     place = (thing & free).where(surrounds, placed(thing, free))
     return [
@@ -99,7 +99,7 @@ def _step(worker: "ExperimentWorker", pairs: pd.DataFrame) -> _Step:
         return lambda images, donors, rows: edited(edit, images, donors, place and place(rows))
 
     def exchanged(images: torch.Tensor, donors: torch.Tensor, rows: slice) -> torch.Tensor:
-        masks = functional.max_pool2d(outlines_of(worker, pairs[rows]).float(), 3, 1, 1)[0] > 0
+        masks = grown(outlines_of(worker, pairs[rows]))[0]
         return images.lerp(donors, feathered(at_size(masks, images))[..., None])
 
     return exchanged

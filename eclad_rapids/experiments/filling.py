@@ -45,6 +45,10 @@ def shifted(masks: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:
     return padded[images, y.clamp(-1, GRID)[..., None] + 1, x.clamp(-1, GRID)[:, None] + 1]
 
 
+def grown(masks: torch.Tensor, cells: int = 1) -> torch.Tensor:
+    return functional.max_pool2d(masks.float(), 2 * cells + 1, 1, cells) > 0
+
+
 def placed(masks: torch.Tensor, free: torch.Tensor) -> torch.Tensor:
     """Move each mask into the free part of an image, unless it lies mostly there already."""
     return shifted(masks, best_shifts(masks, free, _HOME_BONUS))
