@@ -68,13 +68,12 @@ def judge(trial: Trial) -> dict[str, Any]:
     eclad.write_report(result.run)
     first = result.checks[0]
     cause = "concept" if first["kind"] in ("artefact", "part", "mark") else first["kind"]
-    is_named = is_right = result.outcome == "shortcut" and cause in trial.cue.causes
-    name = result.causes[0]["name"] if result.outcome == "shortcut" else ""
+    is_right = result.outcome == "shortcut" and cause in trial.cue.causes
     if is_right and cause == "concept":
         is_right = _lies_on_cue(trial, result.run, first["id"])
-        is_named = is_right and any(word in name for word in trial.cue.words)
-    elif trial.cue.words:  # The frame or the pattern says where a thing is, and not what.
-        is_named = False
+    name = result.causes[0]["name"] if result.outcome == "shortcut" else ""
+    # An aspect of the whole image is named by its kind. A thing needs a word for what it is.
+    is_named = is_right and (not trial.cue.words or any(word in name for word in trial.cue.words))
     return {
         "model": trial.name,
         "kind": trial.kind,

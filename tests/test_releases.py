@@ -17,6 +17,7 @@ from tests.helpers import eclad_json, red_detector, snapshot
 from tests.releases import FIXTURES, KINDS, RUNS
 
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in FIXTURES.glob("release-*.tar.xz"))
+CANNOT_TELL = "The tests cannot tell which thing in the frame does that."
 REQUIRED = r"keyword|position \d+|.*, required"
 CHANGELOG = (FIXTURES.parents[1] / "CHANGELOG.md").read_text()
 # Each default that has changed: its commands, the new value, and the changelog's upgrade step.
@@ -174,7 +175,14 @@ def test_an_audit_without_trials_and_its_review_give_the_same_verdict(tmp_path, 
     shutil.unpack_archive(FIXTURES / "audits-of-release-2.tar.xz", tmp_path, filter="data")
     audit = eclad.read_audit(tmp_path / f"{name}.zarr")
     then = json.loads((tmp_path / "readings.json").read_text())[name]
-    now = flattened(releases.as_json({key: getattr(audit, key) for key in then}))
+    now = releases.as_json({key: getattr(audit, key) for key in then})
+    # What that release left to its note on the scope is now listed as a test that was not made.
+    assert [each["outcome"] for each in now["checks"] if each["kind"] == "part"] == ["untested"]
+    for reading in (then, now):
+        reading["checks"] = [c for c in reading["checks"] if c["kind"] not in ("part", "scope")]
+    for each in now["checks"]:
+        each["text"] = each["text"].replace(f" {CANNOT_TELL}", "")
+    now = flattened(now)
     assert {key: now[key] for key in flattened(then)} == pytest.approx(flattened(then))
     assert audit.trials is None and audit.causes[0]["outcome"] == audit.outcome
     assert "none-found" not in {each["outcome"] for each in audit.classes}

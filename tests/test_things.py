@@ -60,6 +60,13 @@ def test_the_same_images_do_not_accuse_a_model_that_goes_by_the_subject(balls, b
     assert "part-ball" in set(result.trials["edit"])
 
 
+def test_scenery_is_not_accused_for_covering_the_companion_that_is_used(by_colour, tmp_path):
+    data = write_book(tmp_path / "data", grounds=(0, 0.5), balls=(1, 0))
+    result = eclad.check(Looker("a ball"), data, out=tmp_path / "run.zarr", **by_colour)
+    assert "part-forest" in set(result.trials["edit"])
+    assert shortcuts(result) == ["a ball"]
+
+
 @pytest.mark.slow
 def test_scenery_is_one_cause_with_the_aspects_that_it_explains(by_colour, tmp_path):
     data = write_book(tmp_path / "data", grounds=(1, 0))

@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage, stats
+from scipy import stats
 
 from eclad_rapids._formatting import listed
 from eclad_rapids.audits.naming import Name
@@ -25,7 +25,6 @@ from eclad_rapids.runs.things import (
     Thing,
     cause_id,
     thing_key,
-    unpacked,
 )
 from eclad_rapids.sources.labels import is_in_class
 
@@ -71,9 +70,11 @@ class Named(NamedTuple):
     def is_piece_of(self, other: "Named") -> bool:
         if self.is_sure or {self.thing.kind, other.thing.kind} != {PART}:
             return False
-        own, whole = self.thing.outlines, other.thing.outlines
-        near = ndimage.maximum_filter(unpacked(whole.at(own.images)), (1, 3, 3))
-        touches = (near & unpacked(own.rows)).any(axis=(1, 2)).mean()
+        if self.thing.area > max(_SCENE_FROM, other.thing.area) and not other.is_scenery:
+            return False  # A background touches whatever lies on it.
+        own = self.thing.outlines
+        apart = own.away_from(other.thing.outlines, 1).at(own.images)
+        touches = (apart != own.rows).any(axis=1).mean()
         reading, others = self.name.reading, other.name.reading
         assert reading is not None and others is not None
         return touches >= _TOUCHES_FROM and _fits_class(reading) == _fits_class(others)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -37,6 +38,7 @@ from eclad_rapids.tasks.answers import UNCLEAR
 
 _FEWEST = 3  # images with a thing. Pasting has as many independent pairs as it has donors.
 _MAX_PAIRS = 128
+_RIM = 2  # cells, by which an outline can fall short of its thing
 
 
 class Inventory(NamedTuple):
@@ -132,7 +134,7 @@ def try_things(session: AuditSession, inventory: Inventory, details: dict[str, A
     experiments, limits = session.experiments, session.setup.limits
     spared = _spared(session, inventory)
     schedules: dict[Test, Schedule | None] = {}
-    for thing in inventory.things:
+    for thing in _apart(inventory.things, limits):
         suspect = session.setup.suspects.get(thing.id)
         targets = range(session.run.plan.n_classes) if thing.target is None else [thing.target]
         for target in targets:
@@ -149,6 +151,15 @@ def try_things(session: AuditSession, inventory: Inventory, details: dict[str, A
     measured = Measurements(session.run, details, experiments.effects, things=inventory.things)
     findings = [*parts.thing_findings(measured, limits), *suspects.CHECK.judge(measured, limits)]
     return Measured({}, pictures=finding_pictures(session, findings))
+
+
+def _apart(things: list[Thing], limits: Limits) -> Iterator[Thing]:
+    """Keep large things clear of the small ones that lie on them, whose rims they would paste."""
+    most = limits.max_artefact_area
+    small = Outlines.joined(t.outlines for t in things if t.area <= most and t.role != SUBJECT)
+    for thing in things:
+        is_ground = thing.area > most and thing.kind == PART and not thing.members
+        yield replace(thing, outlines=thing.outlines.away_from(small, _RIM)) if is_ground else thing
 
 
 def _spared(session: AuditSession, inventory: Inventory) -> Outlines:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from eclad_rapids.store.group import Store
 
@@ -63,6 +64,11 @@ class Outlines(NamedTuple):
     def areas(self) -> np.ndarray:
         """The share of each image that it covers."""
         return np.bitwise_count(self.rows).sum(axis=1) / GRID**2
+
+    def away_from(self, other: "Outlines", cells: int) -> "Outlines":
+        """Leave out what lies within some cells of another."""
+        near = ndimage.maximum_filter(unpacked(other.at(self.images)), 2 * cells + 1, axes=(1, 2))
+        return Outlines.of(self.images, unpacked(self.rows) & ~near)
 
     def share_within(self, other: "Outlines", among: np.ndarray) -> float:
         """Return how much of it lies in another, in those of its images that are `among` some."""
