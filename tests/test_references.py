@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.audits import thing_search, thing_tests
+from eclad_rapids.audits import mark_search, thing_tests
 from eclad_rapids.backend.device import Device
 from eclad_rapids.cli.flags import class_descriptions
 from eclad_rapids.execution.batching import Batching
@@ -126,7 +126,7 @@ def test_workers_and_a_resumed_audit_find_the_same_things(
 @pytest.fixture
 def quick_search(monkeypatch, tiny_references, tmp_path):
     """The options of a check with few drawn marks, and a suspect."""
-    monkeypatch.setattr(thing_search, "_DRAWN_ON", 4)
+    monkeypatch.setattr(mark_search, "_DRAWN_ON", 4)
     monkeypatch.setattr(clusters, "_MAX_POINTS", 1000)
     Image.new("RGBA", (5, 5), (255, 0, 0, 250)).save(tmp_path / "red.png")
     options = {"out": tmp_path / "run.zarr", "suspect": {"red": tmp_path / "red.png"}}

@@ -8,15 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from torch.nn import functional
 
-from eclad_rapids._random import Stream, random_generator
+from eclad_rapids.audits.image_group import AT_ONCE, ImageGroup
+from eclad_rapids.audits.mark_search import drawn_kind, find_suspect, kinds_of_mark
 from eclad_rapids.audits.session import AuditSession
-from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.experiments.suspects import Suspect
 from eclad_rapids.experiments.worker import ExperimentWorker
-from eclad_rapids.methods.parts import finder
 from eclad_rapids.methods.parts.clusters import centres_of, nearest_centres
 from eclad_rapids.methods.parts.hypotheses import (
     Parts,
@@ -24,14 +21,11 @@ from eclad_rapids.methods.parts.hypotheses import (
     leaning_things,
     subject_parts,
 )
-from eclad_rapids.methods.parts.marks import KINDS, drawn_marks
-from eclad_rapids.references.networks import SIDE, as_photographs, means_within
+from eclad_rapids.references.networks import means_within
 from eclad_rapids.runs.things import (
     MARK,
     PART,
     SUBJECT,
-    SUSPECT,
-    UNKNOWN,
     Outlines,
     Thing,
     thing_arrays,
@@ -41,13 +35,9 @@ from eclad_rapids.runs.things import (
 from eclad_rapids.tasks.answers import auc
 
 _CLASSES_PER_GROUP, _IMAGES, _MIN_PER_CLASS, _MAX_PER_GROUP = 10, 200, 40, 1024
-_BASE_PARTS, _PARTS_PER_CLASS, _KINDS_OF_MARK = 32, 8, 6
-_DRAWN_ON = 48  # images, from which a finder learns
+_BASE_PARTS, _PARTS_PER_CLASS = 32, 8
 _READ, _MIN_READ_PER_CLASS, _VIEWS_PER_PART = 24, 6, 3  # images, for the costlier reference
 _COMMON_FROM, _KNOWN_AUC = 0.25, 0.75
-_AT_ONCE = 16  # images
-_LIKEST_BY = 0.05
-_LEAST_CHANGE = 16 / 255
 
 
 class Found(NamedTuple):
@@ -98,49 +88,18 @@ def _groups(session: AuditSession) -> Iterator[pd.DataFrame]:
             yield table
 
 
-class _Group:
-    """Holds the images of some classes with their tokens, on a worker's device."""
-
-    def __init__(self, worker: ExperimentWorker, table: pd.DataFrame) -> None:
-        self.worker, self.seed = worker, worker.plan.settings.seed
-        turns = table.groupby("target").cumcount().to_numpy()
-        # With the classes in turn, any first few images are a fair sample.
-        self.images = pd.unique(table["image"].to_numpy()[np.argsort(turns, kind="stable")])
-        self.targets = [target for target in table["target"].unique().tolist() if target >= 0]
-        self.labels = worker.run.groups()[self.images][:, self.targets].toarray().T > 0
-        self.answers = worker.given[self.images][:, self.targets].toarray().T > 0
-        self.photographs = self.photographs_of(self.images)
-        self.tokens = worker.references.patch_tokens(self.photographs)
-
-    def photographs_of(self, images: np.ndarray, suspect: Suspect | None = None) -> torch.Tensor:
-        found = []
-        for some in (images[rows] for rows in slices(len(images), _AT_ONCE)):
-            pixels = self.worker.pixels(some)
-            with self.worker.device.computing():
-                pixels = suspect.added(self.worker, pixels, some) if suspect else pixels
-                found.append(as_photographs(pixels))
-        with self.worker.device.computing():
-            return torch.cat(found)
-
-    def thing(self, kind: str, target: int | None, masks: np.ndarray, role: str = UNKNOWN) -> Thing:
-        outlines = Outlines.of(self.images, masks)
-        return Thing(
-            kind=kind, target=target, role=role, outlines=outlines, searched=np.sort(self.images)
-        )
-
-
 def search_group(worker: ExperimentWorker, table: pd.DataFrame) -> Record:
     """Return the records and arrays of one group's things, and the images that are `marked`."""
-    group, device = _Group(worker, table), worker.device
+    group, device = ImageGroup(worker, table), worker.device
     count = _BASE_PARTS + _PARTS_PER_CLASS * len(group.targets)
     with device.computing():
         centres = centres_of(group.tokens.flatten(0, 1), count, group.seed, device)
         labels = nearest_centres(group.tokens, centres)
     parts = Parts(worker.download(labels), count)
-    marks, likeness, like_drawn = _kinds_of_mark(group)
+    marks, likeness, like_drawn = kinds_of_mark(group)
     reader = _Reader(group, parts)
     word_fits, is_subject = reader.read_parts()
-    things = [_find_suspect(group, suspect) for suspect in worker.setup.suspects.values()]
+    things = [find_suspect(group, suspect) for suspect in worker.setup.suspects.values()]
     for row, target in enumerate(group.targets):
         sides = np.stack([group.labels[row], group.answers[row]])
         if is_subject[row].any():
@@ -149,7 +108,7 @@ def search_group(worker: ExperimentWorker, table: pd.DataFrame) -> Record:
         leaning = leaning_things(parts, word_fits, sides, is_subject[row])
         things += [group.thing(PART, target, masks) for masks in leaning]
         for masks in leaning_marks(marks, likeness, sides):
-            name = _drawn_kind(like_drawn[marks.labels[masks]])
+            name = drawn_kind(like_drawn[marks.labels[masks]])
             things.append(replace(group.thing(MARK, target, masks), name=name))
     records = json.dumps([thing.record() for thing in things])
     marked = group.images[marks.areas.any(axis=1)]
@@ -161,19 +120,19 @@ def search_group(worker: ExperimentWorker, table: pd.DataFrame) -> Record:
 class _Reader:
     """Holds the meaning of each patch of a few of a group's images."""
 
-    def __init__(self, group: _Group, parts: Parts) -> None:
+    def __init__(self, group: ImageGroup, parts: Parts) -> None:
         self._group, self._parts, self._rows = group, parts, _rows_to_read(group, parts)
         references = group.worker.references
         with group.worker.device.computing():
             tokens = references.word_tokens(group.photographs[group.worker.upload(self._rows)])
             # A plain ground's tokens hold a summary of the image, which would dominate their mean.
-            self._local = torch.cat(list(map(references.local_meanings, tokens.split(_AT_ONCE))))
+            self._local = torch.cat(list(map(references.local_meanings, tokens.split(AT_ONCE))))
 
     def _within(self, masks: np.ndarray) -> np.ndarray:
         """Return the (image, region, feature) meanings of (image, region, y, x) masks."""
         worker = self._group.worker
         with worker.device.computing():
-            batches = (each.split(_AT_ONCE) for each in (self._local, worker.upload(masks)))
+            batches = (each.split(AT_ONCE) for each in (self._local, worker.upload(masks)))
             found = torch.cat(list(map(means_within, *batches)))
         return worker.download(found)
 
@@ -207,68 +166,10 @@ class _Reader:
         return word_fits, is_subject
 
 
-def _rows_to_read(group: _Group, parts: Parts) -> np.ndarray:
+def _rows_to_read(group: ImageGroup, parts: Parts) -> np.ndarray:
     """Choose the first images, and then those that show the most of the parts that those lack."""
     is_read = np.arange(len(group.images)) < max(_READ, _MIN_READ_PER_CLASS * len(group.targets))
     has = parts.has.astype(int)
     while (gains := has @ (has[is_read].sum(axis=0) < _VIEWS_PER_PART) * ~is_read).any():
         is_read[gains.argmax()] = True
     return np.flatnonzero(is_read)
-
-
-def _found_by(
-    group: _Group, tokens: torch.Tensor, masks: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Fit a finder to some marked images. Return its chances and masks in the group's."""
-    chances = finder.chances_of(group.tokens, finder.fit_finder(tokens, masks))
-    return chances, finder.found_masks(chances, group.photographs)
-
-
-def _kinds_of_mark(group: _Group) -> tuple[Parts, np.ndarray, np.ndarray]:
-    """Find the burnt-in marks, and sort them into kinds as parts are sorted.
-
-    Also return how like each of those kinds is to the others, and to each kind that was drawn.
-    """
-    worker, rng = group.worker, random_generator(group.seed, Stream.DRAWN_MARKS)
-    detail = min(worker.plan.preprocessing.size)
-    drawn = [drawn_marks(SIDE, detail, rng) for _ in range(_DRAWN_ON)]
-    with worker.device.computing():
-        layers, masks = (worker.upload(np.stack(each)) for each in zip(*drawn, strict=True))
-        colours, opacity = (layers.permute(0, 3, 1, 2) / 255).split(3, dim=1)
-        if worker.plan.preprocessing.channels == 1:
-            colours = colours.mean(dim=1, keepdim=True)
-        plain = group.photographs[worker.upload(np.arange(_DRAWN_ON) % len(group.images))]
-        tokens = worker.references.patch_tokens(plain.lerp(colours, opacity))
-        chances, found = _found_by(group, tokens, masks.any(dim=1))
-        typical = functional.normalize(means_within(tokens, masks).sum(dim=0), dim=1)
-    marked = np.flatnonzero(worker.download(chances) >= finder.FOUND_FROM)
-    with worker.device.computing():
-        kinds, centres = torch.full_like(found, _KINDS_OF_MARK, dtype=torch.uint8), 0 * typical
-        if len(marked):
-            tokens = group.tokens.flatten(0, 1)[worker.upload(marked)]
-            centres = centres_of(tokens, _KINDS_OF_MARK, group.seed, worker.device)
-            kinds = nearest_centres(group.tokens, centres).where(found, kinds)
-        likeness = centres @ centres.T, centres @ typical.T
-    among_them, to_drawn = map(worker.download, likeness)
-    return Parts(worker.download(kinds), _KINDS_OF_MARK), among_them, to_drawn
-
-
-def _drawn_kind(likeness: np.ndarray) -> str:
-    """Return the kind of drawn mark that some (cell, kind) cosines point to, if one stands out."""
-    means = likeness.sum(axis=0) / max(1, len(likeness))
-    second, first = np.sort(means)[-2:]
-    return list(KINDS)[means.argmax()] if first - second >= _LIKEST_BY else ""
-
-
-def _find_suspect(group: _Group, suspect: Suspect) -> Thing:
-    worker, outlines = group.worker, suspect.outlines
-    images = group.images[:_DRAWN_ON] if outlines is None else outlines.images
-    examples = group.photographs_of(images, suspect if outlines is None else None)
-    with worker.device.computing():
-        if outlines is None:
-            changes = (examples - group.photographs[: len(images)]).abs().amax(dim=1)
-            masks = changes >= _LEAST_CHANGE
-        else:
-            masks = worker.upload(unpacked(outlines.rows))
-        found = _found_by(group, worker.references.patch_tokens(examples), masks)[1]
-    return replace(group.thing(SUSPECT, None, worker.download(found)), id=suspect.key)
