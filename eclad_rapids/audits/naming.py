@@ -94,7 +94,7 @@ def _name(
     reading = lexicon.read(meaning, thing.target, usual)
     looks_drawn = reading.is_sure and reading.group == MARKS
     if thing.kind == MARK and reading.group != FLAWS:  # The finder alone takes scratches for marks.
-        looks_drawn = reading.is_sure or reading.group == MARKS or bool(thing.name)
+        looks_drawn = reading.group == MARKS or (bool(thing.name) and not reading.is_sure)
     noun = reading.word if reading.is_sure else look.noun()
     if looks_drawn and not reading.is_sure:  # The finder has said that it is some kind of mark.
         noun = thing.name or "a burnt-in mark"

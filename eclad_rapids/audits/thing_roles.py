@@ -161,6 +161,8 @@ def _role(each: Named, subject: Named | None) -> str:
     reading = each.name.reading
     if reading is None or subject is None:
         return UNKNOWN
+    if each.thing.area >= _SCENE_FROM and each.thing.overlaps(subject.thing)[0] >= WITHIN_FROM:
+        return SUBJECT  # Its name can come from one striking thing within it.
     assert subject.name.reading is not None
     is_alike = reading.word == subject.name.reading.word
     if subject.is_scenery:  # A small subject's best word can be that of what lies around it.
