@@ -1,12 +1,16 @@
 """What a name may accuse: the subject and a real flaw stay clear, even if they are misnamed."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from eclad_rapids.audits import naming, thing_roles
+from eclad_rapids.audits import naming, thing_roles, thing_tests
+from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.references.descriptions import Look
 from eclad_rapids.references.names import Lexicon, Reading
-from eclad_rapids.runs.things import GRID, Outlines, Thing
+from eclad_rapids.runs.things import GRID, Outlines, Thing, unpacked
 
 LOOK = Look("grey", 0.5, "")
 
@@ -42,3 +46,22 @@ def test_only_a_word_for_marks_confirms_the_finder(word, looks_drawn, drawn_kind
     lexicon, mark = Lexicon(words, meanings, meanings[-1:]), band("mark", 0, 2, drawn_kind)
     name = naming._name(mark, LOOK, lexicon, meanings[word], np.zeros(0, int))
     assert (name.noun, name.looks_drawn) == (list(words)[word], looks_drawn)
+
+
+def test_a_thing_spares_smaller_ones_and_takes_the_place_of_its_like():
+    thing, like, tag = band("part", 0, 8), band("part", 8, 16), band("mark", 60, 62)
+    spared = thing_tests._with_smaller(Outlines.joined([]), thing, [thing, like, tag], Limits())
+    np.testing.assert_array_equal(spared.rows, tag.outlines.rows)
+
+
+@pytest.mark.parametrize(("has_subject", "rows"), [(False, range(40, 44)), (True, [0, 1, 2, 3])])
+def test_a_mark_is_tested_without_the_flaw_in_its_outline(monkeypatch, has_subject, rows):
+    flaw = replace(band("concept", 0, 4), id="0")
+    both = Outlines.joined([flaw.outlines, band("mark", 40, 44).outlines])
+    things = [replace(band("mark", 0, 0), outlines=both, role="foreign")]
+    things += [replace(band("part", 10, 30), role="subject")] * has_subject
+    monkeypatch.setattr(thing_tests, "union_in", lambda *_: flaw.outlines)
+    session = SimpleNamespace(setup=SimpleNamespace(limits=Limits()))
+    mark = next(thing_tests._apart(session, thing_tests.Inventory(things, [flaw], [])))
+    kept = np.flatnonzero(unpacked(mark.outlines.rows).any(axis=(0, 2)))
+    assert kept[:4].tolist() == list(rows)

@@ -107,7 +107,9 @@ def settled(
     for each in named:
         peers = [b.thing if a is each else a.thing for a, b in same if each is a or each is b]
         role = _role(each, subject)
-        if role == UNKNOWN and each.name.looks_drawn:
+        # A scratch can be named as a mark, so a concept needs a thing that agrees with it.
+        is_seconded = any(x.kind != CONCEPT for x in (each.thing, *peers))
+        if role == UNKNOWN and each.name.looks_drawn and is_seconded:
             role = UNKNOWN if _may_define_class(run, each.thing, peers, limits) else FOREIGN
         name = each.thing.name or each.name.text
         if role == SUBJECT and subject is not None:

@@ -29,6 +29,7 @@ from eclad_rapids.runs.things import (
     PART,
     SUBJECT,
     SUSPECT,
+    UNKNOWN,
     Outlines,
     Thing,
     cause_id,
@@ -38,7 +39,7 @@ from eclad_rapids.tasks.answers import UNCLEAR
 
 _FEWEST = 3  # images with a thing. Pasting has as many independent pairs as it has donors.
 _MAX_PAIRS = 128
-_RIM = 2  # cells, by which an outline can fall short of its thing
+_RIM, _REACH = 2, 5  # the cells by which a thing's outline, and a concept's, can fall short
 
 
 class Inventory(NamedTuple):
@@ -134,14 +135,18 @@ def try_things(session: AuditSession, inventory: Inventory, details: dict[str, A
     experiments, limits = session.experiments, session.setup.limits
     spared = _spared(session, inventory)
     schedules: dict[Test, Schedule | None] = {}
-    for thing in _apart(inventory.things, limits):
+    found_together = defaultdict(list)
+    for thing in inventory.things:
+        found_together[thing.searched.tobytes()].append(thing)
+    for thing in _apart(session, inventory):
         suspect = session.setup.suspects.get(thing.id)
+        kept = _with_smaller(spared, thing, found_together[thing.searched.tobytes()], limits)
         targets = range(session.run.plan.n_classes) if thing.target is None else [thing.target]
         for target in targets:
             if suspect is not None and suspect.outlines is None:
                 schedules[thing.key, target] = _additions(experiments.draw, thing, target)
             else:
-                schedules[thing.key, target] = _exchanges(experiments.draw, thing, target, spared)
+                schedules[thing.key, target] = _exchanges(experiments.draw, thing, target, kept)
     by_test = {(each.key, each.target): each for each in inventory.things}
     experiments.run(
         "Testing the things",
@@ -153,27 +158,48 @@ def try_things(session: AuditSession, inventory: Inventory, details: dict[str, A
     return Measured({}, pictures=finding_pictures(session, findings))
 
 
-def _apart(things: list[Thing], limits: Limits) -> Iterator[Thing]:
-    """Keep large things clear of the small ones that lie on them, whose rims they would paste."""
-    most = limits.max_artefact_area
+def _apart(session: AuditSession, inventory: Inventory) -> Iterator[Thing]:
+    """Trim each thing, so that its test carries no other cause along.
+
+    A large one leaves out the small ones that lie on it. Where a class has no subject, what is
+    foreign leaves out the concepts that may be the real cause, since a flaw can pass for a mark.
+    """
+    most, things = session.setup.limits.max_artefact_area, inventory.things
     small = Outlines.joined(t.outlines for t in things if t.area <= most and t.role != SUBJECT)
+    known = {each.target for each in things if each.role == SUBJECT}
+    unknown = defaultdict(list)
+    for concept in inventory.concepts:
+        if concept.role == UNKNOWN and concept.area <= most and concept.target not in known:
+            unknown[concept.target].append(int(concept.id))
     for thing in things:
-        is_ground = thing.area > most and thing.kind == PART and not thing.members
-        yield replace(thing, outlines=thing.outlines.away_from(small, _RIM)) if is_ground else thing
+        outlines = thing.outlines
+        if thing.area > most and thing.kind == PART and not thing.members:
+            outlines = outlines.away_from(small, _RIM)
+        if thing.role == FOREIGN and thing.target in unknown:
+            evidence = union_in(session, unknown[thing.target], outlines.images)
+            outlines = outlines.away_from(evidence, _REACH)
+        yield replace(thing, outlines=outlines)
 
 
 def _spared(session: AuditSession, inventory: Inventory) -> Outlines:
-    """Outline what may be another cause. An edit that covered or copied that would flip answers.
-
-    A foreign concept is left out, since it may be the strongest piece of the opposite scenery.
-    """
+    """Outline what may be a real cause. An edit that covered or copied that would flip answers."""
     if not inventory.things:
         return Outlines.joined([])
     most = session.setup.limits.max_artefact_area
-    concepts = [int(c.id) for c in inventory.concepts if c.role != FOREIGN and c.area <= most]
+    things, concepts = (
+        [each for each in found if each.role != FOREIGN and each.area <= most]
+        for found in (inventory.things, inventory.concepts)
+    )
     images = np.unique(np.concatenate([each.searched for each in inventory.things]))
-    things = (each.outlines for each in inventory.things if each.area <= most)
-    return Outlines.joined([inventory.subjects, union_in(session, concepts, images), *things])
+    evidence = union_in(session, [int(each.id) for each in concepts], images)
+    return Outlines.joined([inventory.subjects, evidence, *(each.outlines for each in things)])
+
+
+def _with_smaller(spared: Outlines, thing: Thing, others: list[Thing], limits: Limits) -> Outlines:
+    """Also spare what a thing would bury. One of its own size may be its like, and gives way."""
+    most = min(thing.area / 2, limits.max_artefact_area)
+    nearby = Outlines(thing.searched, spared.at(thing.searched)) if len(thing.searched) else spared
+    return Outlines.joined([nearby, *(each.outlines for each in others if each.area <= most)])
 
 
 def _sides(draw: Draw, target: int, own: np.ndarray, others: np.ndarray) -> Sides | None:
