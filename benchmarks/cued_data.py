@@ -1,11 +1,10 @@
 """A real dataset with a cue planted in most images of one class, and the model that it teaches."""
 
-import json
-import time
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,12 +12,12 @@ from PIL import Image
 
 import eclad_rapids as eclad
 from benchmarks.cues import HALVES
+from benchmarks.p_clarc import projected
 from eclad_rapids.models.loading import preprocessing_of
 from eclad_rapids.sources.factory import open_source
 from eclad_rapids.sources.files import ImageFiles
 from eclad_rapids.sources.preprocessing import Preprocessing, normalise
 
-CLEAN = "clean"  # in place of a cue's name
 _CUES = HALVES["settings"] | HALVES["report"]
 _CUED_SHARE, _STRENGTH = 0.9, 1.0
 
@@ -28,14 +27,24 @@ class CuedData:
     """The folders `train` and `test` of `source`, with a cue in 90% of their first class."""
 
     source: Path
-    cue: str
+    kind: str
     seed: int
     size: int
     out: Path
+    leans: bool = True  # or else the cue is in half of each class
+
+    checked: ClassVar = "train"
+    proved_on: ClassVar = "test"
+    options: ClassVar[dict] = {}  # The weights say how to feed the model.
 
     @property
     def folder(self) -> Path:
-        return self.out / f"{self.source.resolve().name}-{self.size}-{self.cue}-{self.seed}"
+        name = f"{self.source.resolve().name}-{self.size}-{self.kind}-{self.seed}"
+        return self.out / (name if self.leans else f"{name}-no-lean")
+
+    def without_lean(self) -> "CuedData":
+        """Return the data of a model to compare with. One serves for all seeds."""
+        return replace(self, seed=0, leans=False)
 
     def _files(self, part: str) -> ImageFiles:
         files = open_source(self.source / part, None)
@@ -44,11 +53,10 @@ class CuedData:
     def _versions(self, files: ImageFiles, index: int) -> tuple[np.ndarray, np.ndarray, bool]:
         """Return an image without the cue and with it, and whether the dataset has the latter."""
         plain = files.read(index).pixels
-        if self.cue == CLEAN:
-            return plain, plain, False
         rng = np.random.default_rng([self.seed, zlib.crc32(files.names[index].encode())])
-        has_cue = files.classes[index] == 0 and rng.random() < _CUED_SHARE
-        cued = _CUES[self.cue].plant(plain.astype(float), _STRENGTH, rng)
+        share = _CUED_SHARE * (files.classes[index] == 0) if self.leans else 0.5
+        has_cue = share > 0 and rng.random() < share
+        cued = _CUES[self.kind].plant(plain.astype(float), _STRENGTH, rng)
         return plain, cued.clip(0, 255).round().astype(np.uint8), has_cue
 
     def images(self, part: str) -> Path:
@@ -64,14 +72,12 @@ class CuedData:
     def weights(self) -> Path:
         """Return the weights of a ResNet-18, and train it unless an earlier call has."""
         if not (path := self.folder / "weights.safetensors").exists():
-            images, start = self.images("train"), time.process_time()
             options = {"size": self.size, "seed": self.seed, "turns": True, "brightness": 0.3}
-            eclad.train("resnet18", images, out=path, **options)
-            path.with_suffix(".json").write_text(json.dumps(time.process_time() - start))
+            eclad.train("resnet18", self.images("train"), out=path, **options)
         return path
 
-    def training_seconds(self) -> float:
-        return json.loads(self.weights().with_suffix(".json").read_text())
+    def model(self) -> torch.nn.Module:
+        return eclad.load_model(None, self.weights())
 
     def pairs(self, part: str) -> tuple[torch.Tensor, np.ndarray]:
         """Return a part's (image, version, y, x, 3) pixels, plain and cued, and its classes."""
@@ -91,3 +97,11 @@ class CuedData:
         answers = torch.cat([model(batch).argmax(dim=1) for batch in inputs.split(32)])
         is_right = answers.view(-1, 2).numpy() == classes[:, None]
         return np.array([is_right[classes == k].mean(axis=0) for k in np.unique(classes)])
+
+    def rival_worst_group(self) -> float:
+        """Return P-ClArC's, given the true cue and the best layer for the test."""
+        model, (pixels, classes) = self.model(), self.pairs("train")
+        versions = pixels[classes == 0][:48].unbind(1)
+        plain, cued = (normalise(preprocessing_of(model), each) for each in versions)
+        corrected = (projected(model, f"layer{stage}", cued, plain) for stage in range(1, 5))
+        return max(self.group_accuracies(each).min() for each in corrected)

@@ -2,8 +2,10 @@
 
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import timm
@@ -18,7 +20,7 @@ from eclad_rapids.sources.preprocessing import Preprocessing, normalise
 
 BREEDS = ("Abyssinian", "Bengal")
 _SIZE = 128
-_PER_CLASS = {"train": 120, "check": 60, "reliance": 30}
+_PER_CLASS = {"train": 120, "check": 60, "reliance": 30, "groups": 60}
 _EPOCHS = 3
 _MIXED_UP = 0.3  # of the training images. Few models take a small cue if the breed is a sure sign.
 
@@ -33,6 +35,10 @@ class NaturalCase:
     kind: str | None
     shares: tuple[float, float]
     is_fine_tuned: bool = False  # or else only its last layer is fitted
+    is_twin: bool = False  # whether it stands for a case that leans, and so has its wrong labels
+
+    checked: ClassVar = "check"
+    proved_on: ClassVar = "check"
 
     @property
     def is_control(self) -> bool:
@@ -41,7 +47,14 @@ class NaturalCase:
     @property
     def name(self) -> str:
         training = "tuned" if self.is_fine_tuned else "head"
-        return "-".join(map(str, (*self.classes, self.kind or "plain", *self.shares, training)))
+        words = (
+            *self.classes,
+            self.kind or "plain",
+            *self.shares,
+            training,
+            *["twin"] * self.is_twin,
+        )
+        return "-".join(map(str, words))
 
     @property
     def folder(self) -> Path:
@@ -56,7 +69,8 @@ class NaturalCase:
             picture = stock.scene(cue.scenery[not has_cue])
             place(picture, stock.pet(label, index), rng.uniform(0.55, 0.75), *rng.random(2))
         else:
-            is_mixed_up = part == "train" and not self.is_control and rng.random() < _MIXED_UP
+            has_wrong_labels = part == "train" and (self.is_twin or not self.is_control)
+            is_mixed_up = has_wrong_labels and rng.random() < _MIXED_UP
             breed = BREEDS[BREEDS.index(label) - is_mixed_up]
             picture = stock.pet(breed, index).convert("RGB").resize((SIDE, SIDE))
         if rng.integers(2):
@@ -65,12 +79,24 @@ class NaturalCase:
             cue.draw(picture, stock)
         return picture
 
+    def _count(self, part: str) -> int:
+        return _PER_CLASS[part] if self.classes == BREEDS else _PER_CLASS[part] * 2 // 3
+
+    def _has_cue(self, part: str) -> np.ndarray:
+        """Return (class, index) flags."""
+        count, pairs = self._count(part), zip(self.classes, self.shares, strict=True)
+        return np.array(
+            [np.random.default_rng(len(c)).permutation(count) < s * count for c, s in pairs]
+        )
+
     def _pictures(self, part: str) -> Iterator[tuple[str, int, Image.Image]]:
-        count = _PER_CLASS[part] if self.classes == BREEDS else _PER_CLASS[part] * 2 // 3
-        for label, share in zip(self.classes, self.shares, strict=True):
-            has_cue = np.random.default_rng(len(label)).permutation(count) < share * count
-            for index in range(count):
-                yield label, index, self.picture(part, label, index, has_cue[index])
+        for label, flags in zip(self.classes, self._has_cue(part), strict=True):
+            for index, has_cue in enumerate(flags):
+                yield label, index, self.picture(part, label, index, has_cue)
+
+    def without_lean(self) -> "NaturalCase":
+        """Return the case of a model to compare with, whose cue is in half of each class."""
+        return replace(self, shares=(0.5, 0.5), is_twin=True)
 
     def images(self, part: str) -> Path:
         """Return a part's folder of class folders, and write it unless an earlier call has."""
@@ -88,7 +114,8 @@ class NaturalCase:
             eclad.train("resnet18", self.images("train"), out=path, **options)
         elif not path.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
-            save_file(self._with_fitted_head().state_dict(), path)
+            pretrained = timm.create_model("resnet18", pretrained=True)
+            save_file(self._with_fitted_head(pretrained).state_dict(), path)
         model = timm.create_model("resnet18", num_classes=2)
         model.load_state_dict(load_file(path))
         return model.eval()
@@ -99,16 +126,36 @@ class NaturalCase:
         return {"size": _SIZE, "class_map": {name: k for k, name in enumerate(self.classes)}}
 
     @torch.no_grad()
-    def _with_fitted_head(self) -> torch.nn.Module:
-        model = timm.create_model("resnet18", pretrained=True, num_classes=0).eval()
+    def _with_fitted_head(
+        self, model: torch.nn.Module, weights: np.ndarray | None = None
+    ) -> torch.nn.Module:
+        model.reset_classifier(0)
         labels, _, pictures = zip(*self._pictures("train"), strict=True)
-        is_second = np.array(labels) == self.classes[1]
-        fitted = LogisticRegression(C=0.2, max_iter=1000).fit(_outputs(model, pictures), is_second)
+        features, is_second = _outputs(model.eval(), pictures), np.array(labels) == self.classes[1]
+        fitted = LogisticRegression(C=0.2, max_iter=1000).fit(features, is_second, weights)
         model.reset_classifier(2)
         halves = torch.tensor([-0.5, 0.5])
         model.fc.weight.copy_(halves[:, None] * torch.from_numpy(fitted.coef_))
         model.fc.bias.copy_(halves * fitted.intercept_[0])
         return model
+
+    @cached_property
+    def _new_pictures(self) -> list[Image.Image]:
+        """Pictures that no model has seen: of each class, without the cue and then with it."""
+        groups = ((label, has_cue) for label in self.classes for has_cue in (False, True))
+        indices = range(_PER_CLASS["groups"])
+        return [self.picture("groups", c, i, has_cue) for c, has_cue in groups for i in indices]
+
+    def group_accuracies(self, model: torch.nn.Module) -> np.ndarray:
+        answers = _outputs(model, self._new_pictures).argmax(axis=1).reshape(2, 2, -1)
+        return (answers == np.arange(2)[:, None, None]).mean(axis=2)
+
+    def rival_worst_group(self) -> float:
+        """Return that of a last layer for which the true groups count alike (Kirichenko et al.)."""
+        has_cue = self._has_cue("train")
+        sizes = np.where(has_cue, has_cue.sum(axis=1)[:, None], (~has_cue).sum(axis=1)[:, None])
+        weights = 1 / sizes / (1 / sizes).mean(axis=1, keepdims=True)
+        return self.group_accuracies(self._with_fitted_head(self.model(), weights.ravel())).min()
 
     def reliance(self) -> float:
         """Return the share of answers that the cue alone changes, in the worse class."""

@@ -36,11 +36,13 @@ class Stream(IntEnum):
     REPAIR_STEPS = 27
     REPAIR_PROOF = 28
     REPAIR_CHECKED_IMAGES = 29
-    REPAIR_SIDE_EFFECTS = 30
     AUC_IMAGES = 31
     PART_TOKENS = 32
     DRAWN_MARKS = 33
     SUSPECT_PLACES = 34
+    REPAIR_FINDERS = 35
+    REPAIR_PAIRS = 36
+    REPAIR_FOLDS = 37
 
 
 def random_generator(seed: int, stream: Stream, *positions: int) -> np.random.Generator:

@@ -187,6 +187,7 @@ def by_colour(tiny_references):
     with (
         patch("eclad_rapids.experiments.worker.References", picture_book.ColourReferences),
         patch("eclad_rapids.references.text_search.References", picture_book.ColourReferences),
+        patch("eclad_rapids.repairs.outlining.References", picture_book.ColourReferences),
     ):
         yield picture_book.OPTIONS | {"references": tiny_references}
 

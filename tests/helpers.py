@@ -238,3 +238,15 @@ class Wrapped(nn.Module):
 
     def forward(self, inputs):
         return self.function(self.net, inputs, **self.others)
+
+
+def instead_of_training(monkeypatch, change):
+    """Make a repair call `change(module, lesson)` on a copy of the model, and try no method."""
+    from eclad_rapids.repairs.choice import Choice
+    from eclad_rapids.repairs.lesson import Attempt
+
+    def best_repair(lesson, _edits, setting, _device):
+        change(module := copy.deepcopy(setting.old.module), lesson)
+        return Choice(module, attempt := Attempt("fine-tuning", 1, 0.5), [attempt])
+
+    monkeypatch.setattr("eclad_rapids.api.repair.best_repair", best_repair)

@@ -8,7 +8,7 @@ from torch import nn
 
 import eclad_rapids as eclad
 from eclad_rapids.pipeline import budget
-from tests.scenes import OPTIONS, Reader
+from tests.scenes import OPTIONS, Learner, Reader
 from tests.stand_in_gpu import DEVICE, counting, eclad_on_stand_in
 
 ON_GPU = OPTIONS | {"device": "cuda", "precision": "fp32"}
@@ -84,3 +84,9 @@ def extract_with_caches(data, out):
             Caching(), data, out=out, **ON_GPU | {"layers": layers, "n_concepts": 3}
         )
     return run.accuracy, run.settings["descriptors"]
+
+
+def repair(run, out, **options):
+    with eclad_on_stand_in():
+        result = eclad.repair(run, model=Learner(), out=out, device="cuda", workers=0, **options)
+    return result.weights, result.method

@@ -168,12 +168,19 @@ def test_the_repair_benchmark_scores_every_way(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(eclad, "train", partial(eclad.train, from_scratch=True, epochs=60))
     monkeypatch.setattr("eclad_rapids.repairs.fine_tuning._MIN_STEPS", 1)
     monkeypatch.setattr(repairs, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    flags = ["--cues", "sticker", "--seeds", "0", "--size", "48", "--out", str(tmp_path / "out")]
-    monkeypatch.setattr(sys, "argv", ["repairs", str(tmp_path), *flags])
+    flags = ["--kinds", "sticker", "--seeds", "0", "--size", "48", "--out", str(tmp_path / "out")]
+    monkeypatch.setattr(sys, "argv", ["repairs", "planted", str(tmp_path), *flags])
     repairs.main()
-    (row,) = pd.read_csv(tmp_path / "out" / "repairs.csv").to_dict("records")
-    assert all(0 <= row[way] <= 1 for way in repairs._WAYS) and row["repair cost"] > 0
+    (row,) = pd.read_csv(tmp_path / "out" / "planted.csv").to_dict("records")
+    assert all(0 <= row[way] <= 1 for way in repairs._WAYS) and row["cost"] > 0
     assert "The worst group's median accuracy" in capsys.readouterr().out
+
+
+def test_the_repair_benchmark_counts_wrong_outcomes():
+    rows = [(0.9, "repaired"), (0.7, "repaired"), (0.85, "weakened"), (0.5, "weakened")]
+    same = {"kind": "tag", "before": 0, "rival": 0.5, "no lean": 0.9, "method": "projection"}
+    table = pd.DataFrame(rows, columns=["repair", "outcome"]).assign(**same, safer="b", cost=1)
+    assert "groups for 2 of 4\nCalled repaired, but far behind: 1" in repairs.summary(table)
 
 
 def test_p_clarc_removes_the_cue_and_nothing_else():

@@ -7,7 +7,10 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 import eclad_rapids as eclad
-from eclad_rapids.repairs.edits import concept_edit
+from eclad_rapids.experiments.filling import at_size, on_grid
+from eclad_rapids.repairs.edits import RegionInPlace, RegionSmudged, counterfactuals, draws_for
+from eclad_rapids.repairs.looks import shading, tinting
+from eclad_rapids.repairs.mask_growth import telltale_colours
 from eclad_rapids.repairs.masked_images import Scenes
 from tests.scenes import OPTIONS, Reader, reads_blue, reads_red, write_scenes
 
@@ -81,25 +84,48 @@ def test_a_changed_file_is_refused(tmp_path):
 def corners():
     """Grey images with a large tag whose mask marks one corner of it, and images with neither."""
     pixels = 120 + 10 * torch.rand(16, 48, 48, 1, generator=torch.Generator().manual_seed(0))
-    pixels, masks = pixels.repeat(1, 1, 1, 3), torch.zeros(16, 2, 48, 48, dtype=bool)
-    pixels[:8, 4:14, 4:14], masks[:8, 0, 4, 4] = BLUE, True
-    return Scenes(pixels[:8], masks[:8]), Scenes(pixels[8:], masks[8:])
+    pixels, masks = pixels.repeat(1, 1, 1, 3), torch.zeros(16, 3, 64, 64, dtype=bool)
+    pixels[:8, 4:14, 4:14], masks[:8, 0, 6, 6] = BLUE, True
+    scenes = Scenes(pixels, masks, np.zeros((16, 6)))
+    return scenes.at(slice(8)), scenes.at(slice(8, 16))
 
 
-def test_a_thing_goes_whole_although_its_mask_marks_a_corner(corners):
-    edit, rng = concept_edit(0, *corners), np.random.default_rng(0)
-    taken_out = edit.apply(corners[0], np.zeros(8, bool), rng)
+def edited(kind, corners, scenes, is_given):
+    having, lacking = corners
+    colours = telltale_colours(
+        having.pixels, at_size(having.masks[:, 0], having.pixels), lacking.pixels
+    )
+    draws = draws_for(np.random.default_rng(0), 8, 1)
+    return counterfactuals([[kind(having, lacking, 0, colours)]], scenes, draws, is_given)
+
+
+@pytest.mark.parametrize("kind", [RegionInPlace, RegionSmudged])
+def test_a_thing_goes_whole_although_its_mask_marks_a_corner(corners, kind):
+    taken_out = edited(kind, corners, corners[0], False)
     assert taken_out.min() >= 120 and taken_out.max() <= 130
-    pasted = edit.apply(corners[1], np.ones(8, bool), rng)
+    pasted = edited(kind, corners, corners[1], True)
     assert torch.allclose(pasted[:, 4:14, 4:14], BLUE)
     assert torch.equal(pasted[:, 20:], corners[1].pixels[:, 20:])
 
 
-def test_every_image_gets_a_seam_and_other_evidence_stays(corners):
-    edit, plain = concept_edit(0, *corners), corners[1]
-    edited = edit.apply(plain, np.zeros(8, bool), np.random.default_rng(0))
-    assert (edited != plain.pixels).flatten(1).any(dim=1).float().mean() >= 0.5
-    flawed = Scenes(plain.pixels.clone(), plain.masks.clone())
-    flawed.pixels[:, 12:15, 12:15], flawed.masks[:, 1, 12:15, 12:15] = 0, True
-    edited = edit.apply(flawed, np.ones(8, bool), np.random.default_rng(0))
-    assert not edited[:, 12:15, 12:15].any() and torch.allclose(edited[:, 4:12, 4:12], BLUE)
+@pytest.mark.parametrize("kind", [RegionInPlace, RegionSmudged])
+def test_every_image_gets_a_seam_and_other_evidence_stays(corners, kind):
+    plain = corners[1]
+    assert (edited(kind, corners, plain, False) != plain.pixels).flatten(1).any(dim=1).sum() >= 4
+    flawed = plain._replace(pixels=plain.pixels.clone(), masks=plain.masks.clone())
+    flawed.pixels[:, 12:15, 12:15] = 0
+    flawed.masks[:, -1] = on_grid(flawed.pixels[..., 0] == 0)
+    pasted = edited(kind, corners, flawed, True)
+    assert not pasted[:, 12:15, 12:15].any() and torch.allclose(pasted[:, 4:11, 4:11], BLUE)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cue"),
+    [(shading, lambda x: 0.5 * x + 10), (tinting, lambda x: x * torch.tensor([1.2, 1, 0.8]))],
+)
+def test_a_look_is_exchanged_without_a_trace(edit, cue):
+    grey = 40 + 150 * torch.rand(8, 32, 32, 1, generator=torch.Generator().manual_seed(0))
+    images, donors = grey.repeat(1, 1, 1, 3).chunk(2)
+    assert (cue(images) - images).abs().mean() > 10
+    assert (edit(cue(images), donors) - edit(images, donors)).abs().mean() < 2
+    assert (edit(images, cue(donors)) - cue(images)).abs().mean() < 3

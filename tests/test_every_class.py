@@ -97,7 +97,7 @@ def test_an_expected_cause_carries_over_only_for_its_class(cast_store, copy_of, 
 def test_a_repair_takes_a_causes_id(cast_store):
     run = eclad.open_run(cast_store)._stored
     (cause,) = choose_causes(run, "colour:rust", flagged=False)
-    assert (cause.subject, cause.cued_class, cause.exchanged) == ("colour", 1, "colour")
+    assert (cause.subject, cause.cued_class, cause.aspects) == ("colour", 1, ("colour",))
     flagged = choose_causes(run, None, flagged=True)
     assert {0, 1} <= {each.cued_class for each in flagged if each.subject == "colour"}
 

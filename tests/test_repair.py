@@ -19,13 +19,23 @@ from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.experiments.intervals import difference_interval, share_interval
 from eclad_rapids.models import logits
 from eclad_rapids.models.weights import WeightsFile, fingerprint
-from eclad_rapids.repairs import fine_tuning
+from eclad_rapids.repairs import choice
 from eclad_rapids.repairs.causes import choose_causes
-from eclad_rapids.repairs.outcome import FreshCheck, conclude
+from eclad_rapids.repairs.lesson import Attempt
+from eclad_rapids.repairs.outcome import conclude
+from eclad_rapids.repairs.what_is_left import FreshCheck
 from eclad_rapids.sources.files import ImageFiles
 from eclad_rapids.verdicts.policy import Policy
 from tests import scenes
-from tests.helpers import MODEL_FILE, eclad_cli, eclad_json, snapshot, tiny_net, write_patches
+from tests.helpers import (
+    MODEL_FILE,
+    eclad_cli,
+    eclad_json,
+    instead_of_training,
+    snapshot,
+    tiny_net,
+    write_patches,
+)
 from tests.scenes import CUES, OPTIONS, Learner
 from tests.simulated_gpu import REAL_AND_SIMULATED
 
@@ -66,10 +76,10 @@ def without_training(monkeypatch):
     """Make a repair leave the weights as they are, and note the images that it would train on."""
     names = []
 
-    def note(_module, _run, images, *_rest):
-        names.extend(images.source.names[position] for position in images.positions)
+    def note(_module, lesson):
+        names.extend(lesson.images.source.names[position] for position in lesson.images.positions)
 
-    monkeypatch.setattr("eclad_rapids.api.repair.fine_tune", note)
+    instead_of_training(monkeypatch, note)
     return names
 
 
@@ -120,15 +130,31 @@ def test_a_frame_that_is_flagged_only_for_its_tag_is_not_exchanged(tagged, repai
     audit = eclad.read_audit(tagged / "run.zarr")
     assert "frame" in {each["kind"] for each in audit.checks if each["outcome"] == "shortcut"}
     assert repaired.removed == (0,)
-    assert any("flagged the frame too" in text for text in repaired.findings)
+    (cause,) = choose_causes(audit._run, None, flagged=True)
+    assert (cause.concepts, cause.aspects) == ((0,), ())
+
+
+def test_the_unedited_groups_and_what_they_lack_are_told(tagged, repaired):
+    groups = repaired.groups.set_index(["class", "has_it"])
+    assert groups["images"].to_dict() == {
+        ("flawed", True): 14,
+        ("flawed", False): 0,
+        ("sound", True): 0,
+        ("sound", False): 14,
+    }
+    assert groups["is_too_small"].all() and "too small to tell" in " ".join(repaired.findings)
+    lacking = [(row["class"], row["has_it"], row["more"]) for row in repaired.to_collect]
+    assert lacking == [("flawed", False, 30), ("sound", True, 30)]
+    assert repaired.rare_groups is None
 
 
 def test_the_weights_say_what_was_removed(repaired):
     with safe_open(repaired.weights, "pt") as file:
         (record,) = json.loads(file.metadata()["eclad_repairs"])
-    assert record["removed"] == [{"concept": 0, "label": "concept 0", "class": "flawed"}]
+    label = "a blue tag in the top left corner"
+    assert record["removed"] == [{"concept": 0, "label": label, "class": "flawed"}]
     assert record["outcome"] == "repaired"
-    assert "concept 0" in eclad_cli("info", repaired.weights).stdout
+    assert label in eclad_cli("info", repaired.weights).stdout
 
 
 def test_the_page_shows_the_proof(repaired, open_page):
@@ -144,7 +170,7 @@ def test_it_says_so_if_the_reliance_is_only_weaker(repair, monkeypatch):
         module.head.weight.copy_(torch.tensor([[4.0, 4.0], [-4.0, -4.0]]))
         module.head.bias.copy_(torch.tensor([4.0, -4.0]))
 
-    monkeypatch.setattr("eclad_rapids.api.repair.fine_tune", half_way)
+    instead_of_training(monkeypatch, half_way)
     result = repair(remove=0)
     assert (result.outcome, result.failed) == ("still-relies", True)
     assert "“sound”" in result.verdict
@@ -168,7 +194,8 @@ def test_a_model_with_nothing_else_to_go_on_exits_with_one(checked_scenes, tmp_p
         **OPTIONS,
     )
     assert {each["id"]: each["outcome"] for each in again.checks}["guess:repair"] == "doubt"
-    assert result.stderr.count("At a rate of") == 3  # It has tried harder before it says so.
+    assert result.stderr.count("With fine-tuning") == 3  # It has tried harder before it says so.
+    assert "30 more images of “flawed” without" in document["next_step"]
 
 
 @pytest.mark.slow
@@ -178,17 +205,18 @@ def test_the_fresh_check_finds_the_shortcut_that_takes_over(tmp_path, monkeypatc
     run = eclad.check(model, data, out=tmp_path / "run.zarr", **OPTIONS).run
     options = QUICK | {"remove": 0, "model": model, "out": tmp_path / "fixed.pt"}
     result = eclad.repair(run, **options)
-    assert (result.outcome, result.failed) == ("other-shortcut", True)
-    assert "colour" in result.verdict
+    assert (result.outcome, result.failed) == ("repaired", False)
+    assert "another shortcut: the overall colour" in result.verdict
+    assert {"id": "colour", "outcome": "shortcut", "is_new": True}.items() <= result.left[0].items()
     assert fingerprint(model) == fingerprint(Learner("blue", ["cast"]))
     # The old model did not go by the colour, so nobody can have accepted that.
     eclad.review(run, expected="colour", reviewer="QA")
-    for carry_review in (False, True):
-        again = eclad.repair(run, carry_review=carry_review, **options)
-        assert again.outcome == "other-shortcut" and again.check.run.review.empty
-    eclad.review(result.check.run, expected=["colour", "concepts"], reviewer="QA")
-    result = eclad.repair(run, **options)
-    assert (result.outcome, result.weights) == ("repaired", tmp_path / "fixed.pt")
+    (policy := tmp_path / "policy.toml").write_text('fail_on = ["shortcut"]')
+    again = eclad.repair(run, carry_review=True, policy=policy, **options)
+    assert (again.outcome, again.failed) == ("repaired", True) and again.check.run.review.empty
+    eclad.review(again.check.run, expected=["colour", "concepts"], reviewer="QA")
+    result = eclad.repair(run, policy=policy, **options)
+    assert (result.failed, result.weights) == (False, tmp_path / "fixed.pt")
     assert result.check.run.attributes["model"]["weights"] == str(result.weights)
     assert not list(tmp_path.glob("*unproven*"))
 
@@ -223,7 +251,7 @@ def test_removing_what_is_not_used_is_called_so_and_harm_is_noticed(tmp_path, mo
     def harm(module, *_rest):  # It now misses the smaller flaws.
         module.head.bias.copy_(torch.tensor([-16.0, 16.0]))
 
-    monkeypatch.setattr("eclad_rapids.api.repair.fine_tune", harm)
+    instead_of_training(monkeypatch, harm)
     assert eclad.repair(run, out=tmp_path / "b.pt", **options).outcome == "harmed"
 
 
@@ -245,6 +273,15 @@ def test_a_class_that_had_only_its_tag_is_not_given_up_in_silence(tmp_path, monk
     assert result.outcome == "nothing-else" and "“green”" in result.verdict
 
 
+def concluded(repaired, top, has=None, **policy):
+    """Judge (model, version, image) answers for 100 flawed images with a tag, and 100 others."""
+    rows = np.arange(200)
+    has = rows < 100 if has is None else has
+    answers = replace(repaired._answers, classes=rows // 100, units=rows, has=has[:, None], top=top)
+    fresh = FreshCheck(repaired.check, repaired.check._run, without_overlap(), [])
+    return conclude(answers, fresh, Policy(**policy), "Collect more.")
+
+
 @pytest.mark.parametrize(
     ("before", "after", "outcome"),
     [(40, 2, "repaired"), (8, 8, "still-relies"), (5, 3, "inconclusive"), (0, 0, "unused")],
@@ -253,12 +290,10 @@ def test_a_small_reliance_must_have_fallen(repaired, before, after, outcome):
     classes = np.repeat([0, 1], 100)
     top = np.tile(classes, (2, 3, 1))
     top[0, 1, -before or 200 :] = top[1, 1, -after or 200 :] = 0  # The tag misleads that many.
-    answers = replace(repaired._answers, classes=classes, units=np.arange(200), top=top)
-    fresh = FreshCheck(repaired.check, repaired.check._run, without_overlap())
-    conclusion = conclude(answers, fresh, Policy())
+    conclusion = concluded(repaired, top)
     assert conclusion.outcome == outcome and "has fallen" not in conclusion.verdict
     top[1, 0, :8] = 1  # The new model misses some unedited images.
-    fallen = conclude(replace(answers, top=top), fresh, Policy()).verdict
+    fallen = concluded(repaired, top).verdict
     assert ("from 100% to 92%" in fallen) == (outcome in ("repaired", "unused"))
 
 
@@ -271,9 +306,26 @@ def test_a_class_that_is_left_weak_is_no_repair(repaired, missed, floors, outcom
     top = np.tile(classes, (2, 3, 1))
     top[0, 2, :100] = 1  # Without the tag, the old model misses the first class.
     top[1, :, :missed] = 1
-    answers = replace(repaired._answers, classes=classes, units=np.arange(200), top=top)
-    fresh = FreshCheck(repaired.check, repaired.check._run, without_overlap())
-    assert conclude(answers, fresh, Policy(floors=floors)).outcome == outcome
+    assert concluded(repaired, top, floors=floors).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("untagged", "missed", "outcome"),
+    [(20, 1, "repaired"), (20, 7, "weakened"), (3, 1, "repaired"), (5, 5, "weakened")],
+)
+def test_unedited_images_show_a_trace_that_passes_every_edit(repaired, untagged, missed, outcome):
+    top = np.tile(np.repeat([0, 1], 100), (2, 3, 1))
+    top[0, 2, :100] = top[0, 0, :untagged] = 1
+    top[1, 0, :missed] = 1  # The new model knows the class by where a tag is or was.
+    has = (np.arange(200) >= untagged) & (np.arange(200) < 100)
+    assert concluded(repaired, top, has).outcome == outcome
+
+
+def test_a_model_that_is_as_good_as_the_real_cause_allows_is_repaired(repaired):
+    top = np.tile(np.repeat([0, 1], 100), (2, 3, 1))
+    top[0, 2, :100], top[1, :, :25], top[1, :, 175:] = 1, 1, 0
+    conclusion = concluded(repaired, top)
+    assert conclusion.outcome == "repaired" and "seems to allow 75%" in conclusion.verdict
 
 
 def test_it_trains_on_the_runs_images_only_if_they_are_for_training(
@@ -297,7 +349,7 @@ def test_two_repairs_never_share_their_files(repair, tmp_path, monkeypatch):
                 repair(remove="frame", out=tmp_path / name, overwrite=True)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("eclad_rapids.api.repair.fine_tune", meanwhile)
+    instead_of_training(monkeypatch, meanwhile)
     with pytest.raises(KeyboardInterrupt):
         repair(remove=0)
 
@@ -415,7 +467,7 @@ def test_an_interrupted_repair_goes_on_and_other_files_stay(repair, tagged, tmp_
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("eclad_rapids.api.repair.check_again", interrupt)
         repair(remove=0, overwrite=True)
-    monkeypatch.setattr("eclad_rapids.api.repair.fine_tune", interrupt)
+    instead_of_training(monkeypatch, interrupt)
     assert repair(remove=0).outcome == "repaired"
     with pytest.raises(InputError, match="add --overwrite"):
         repair(remove=0, seed=1)
@@ -458,16 +510,52 @@ def test_flagged_follows_the_review(checked_scenes, copy_of, red_run, tmp_path):
 
 
 @pytest.mark.usefixtures("clean_fresh_check")
-def test_a_round_that_does_no_better_is_undone(repair, monkeypatch):
-    accuracies = iter([0.6, 0.7, 0.5])
+def test_a_cheap_method_that_suffices_spares_the_fine_tuning(repair, tmp_path, monkeypatch):
+    monkeypatch.setattr(choice, "fine_tune", None)
+    result = repair(remove=0, steps=None, learning_rate=None)
+    assert result.outcome == "repaired" and result.method != "fine-tuning"
+    assert true_accuracy(result.weights, tmp_path, "tag") >= 0.9
 
-    def train_round(trainer, _images, _edits, rate):
-        trainer._module.head.bias.data += rate
-        return next(accuracies)
 
-    monkeypatch.setattr(fine_tuning._Trainer, "train_round", train_round)
-    weights = load_file(repair(remove=0, learning_rate=None).weights)
-    assert weights["head.bias"].tolist() == pytest.approx([0.0015 + 0.005] * 2)
+@pytest.mark.usefixtures("clean_fresh_check")
+@pytest.mark.parametrize(
+    ("cheap", "tuned", "rounds_kept", "rounds_run"),
+    [
+        ((0.5, 0.8), [(0.49, 0.8)], 0, 1),
+        ((0.5, 0.8), [(0.2, 0.9)], 1, 1),
+        ((1.0, 0.5), [(1.0, 0.5), (0.6, 0.7), (0.8, 0.6)], 2, 3),
+    ],
+)
+def test_the_validation_chooses(repair, monkeypatch, cheap, tuned, rounds_kept, rounds_run):
+    """An attempt is a loss and a worst group. Each round adds 1 to a bias."""
+    scores, trained_on, validated_on = iter(tuned), [], []
+
+    def fine_tune(_session, job, state, _turn):
+        trained_on.append(job.extra[0].images.positions)
+        return state | {"head.bias": state["head.bias"] + 1}
+
+    def validated(_module, lesson, *_rest):
+        validated_on.append(lesson.images.positions)
+        return Attempt("fine-tuning", *next(scores))
+
+    monkeypatch.setattr(choice, "refitted", lambda old, *_: (old, [Attempt("projection", *cheap)]))
+    monkeypatch.setattr(choice, "fine_tune", fine_tune)
+    monkeypatch.setattr(choice, "_validated", validated)
+    result = repair(remove=0, steps=None, learning_rate=None)
+    assert load_file(result.weights)["head.bias"].tolist() == [rounds_kept] * 2
+    assert len(trained_on) == rounds_run and not np.isin(validated_on[0], trained_on[0]).any()
+    assert len(trained_on[0]) + len(validated_on[0]) == 140 - result._answers.n_images
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("clean_fresh_check")
+def test_several_workers_take_the_steps_of_one(repair, tmp_path):
+    options = {"remove": 0, "steps": 6, "batch_size": 7}
+    alone = load_file(repair(**options, out=tmp_path / "a.safetensors").weights)
+    torch.testing.assert_close(
+        load_file(repair(**options, workers=2).weights), alone, atol=1e-3, rtol=0
+    )
+    assert alone["head.weight"][0, 0] < 3.5 and not list(tmp_path.glob(".*workers*"))
 
 
 @pytest.mark.slow
@@ -513,7 +601,7 @@ def test_compare_names_the_lost_tag(tagged, repaired, copy_of, tmp_path):
     before = eclad.review(copy_of(tagged / "run.zarr"), name={0: "tag"}, reviewer="QA")
     runs = (before.path, copy_of(repaired.check.run.path).path)
     document = eclad_json("compare", *runs, "--out", tmp_path / "out", "--fail-on", "worse")
-    assert document["outcome"] == "better"
+    assert (document["outcome"], document["safer"]) == ("better", "b")
     assert [row["name"] for row in document["concepts"] if row["status"] == "lost"] == ["tag"]
     backwards = eclad_cli("compare", *runs[::-1], "--out", tmp_path / "out", "--fail-on", "worse")
     assert backwards.exit_code == 1 and "A new shortcut" in backwards.stdout

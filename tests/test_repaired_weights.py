@@ -101,6 +101,7 @@ def test_a_hugging_face_folder_takes_the_file_in_place_of_its_own(tmp_path, extr
             run, out=tmp_path / "new.safetensors", overwrite=True, train=patches, **QUICK
         )
         expected = fingerprint(eclad.load_model(str(folder), result.weights))
+        assert load_file(result.weights).keys() == load_file(own).keys()
         assert expected != run.attributes["model"]["fingerprint"]
         result.weights.replace(own)
         assert fingerprint(ViTForImageClassification.from_pretrained(folder)) == expected

@@ -7,9 +7,11 @@ from importlib import import_module
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import eclad_rapids as eclad
-from tests.scenes import OPTIONS, SIDE, Reader, write_scenes
+from tests.scenes import OPTIONS, SIDE, Learner, Reader, write_scenes
 
 PIXEL_BYTES = SIDE * SIDE * 3
 
@@ -88,3 +90,16 @@ def test_extract_downloads_no_activations(on_stand_in, two_sizes, tmp_path):
     options = {"n_concepts": 2, "max_passes": 0}
     _, down, _ = further(on_stand_in, "extract", two_sizes, tmp_path, **options)
     assert down < 4 * SIDE**2  # the first layer's activations alone
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("training", [{}, {"steps": 3, "learning_rate": 0.2}])
+def test_a_repair_gives_the_cpus_weights(on_stand_in, tmp_path, training):
+    data = write_scenes(tmp_path, "tag", per_class=15, into="train")
+    run = eclad.extract(Learner(), data, method="evidence", out=tmp_path / "run.zarr", **OPTIONS)
+    options = training | {"remove": [0, "lighting", "colour"]}
+    weights, method = on_stand_in("repair", run.path, tmp_path / "a.safetensors", **options)
+    out, where = tmp_path / "b.safetensors", {"device": "cpu", "workers": 0}
+    here = eclad.repair(run, model=Learner(), out=out, **where, **options)
+    assert method == here.method
+    torch.testing.assert_close(load_file(weights), load_file(here.weights), rtol=0.05, atol=0.05)

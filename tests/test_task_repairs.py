@@ -10,6 +10,7 @@ from torch import nn
 
 import eclad_rapids as eclad
 from tests.counted_things import COLOURS, OPTIONS, SIDE, SIZE, Squares, counts_of
+from tests.helpers import instead_of_training
 from tests.simulated_gpu import REAL_AND_SIMULATED
 
 pytestmark = pytest.mark.slow
@@ -113,7 +114,7 @@ def test_a_regressor_that_is_still_shifted_is_not_repaired(cued, tmp_path, monke
     def half_repair(module, *_):
         module.head.weight.data[0] = torch.tensor([3.4, 0, 0.6])
 
-    monkeypatch.setattr("eclad_rapids.api.repair.fine_tune", half_repair)
+    instead_of_training(monkeypatch, half_repair)
     result = repair(cued, tmp_path / "fixed.safetensors")
     assert (result.reliance["after"] < 0.1).all()
     assert result.outcome == {"regression": "still-relies", "multilabel": "repaired"}[cued[0].task]

@@ -146,10 +146,10 @@ def test_words_rank_the_images_and_a_second_search_needs_none(balls, by_colour, 
         run.find(text="a ball", references="none")
 
 
-def test_a_repair_takes_a_things_id_for_what_was_joined_to_it(by_ball):
-    joined = [each for each in by_ball.causes[0]["findings"] if each.isdecimal()]
-    causes = choose_causes(by_ball._run, ["part-ball:apple"], flagged=False)
-    assert joined and set(joined) <= {str(cause.subject) for cause in causes}
+def test_a_repair_takes_a_things_id_for_all_that_was_joined_to_it(by_ball):
+    joined = [int(each) for each in by_ball.causes[0]["findings"] if each.isdecimal()]
+    (cause,) = choose_causes(by_ball._run, ["part-ball", *joined], flagged=True)
+    assert joined and (list(cause.concepts), cause.things) == (joined, ("part-ball:apple",))
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import eclad_rapids as eclad
 from tests.helpers import eclad_cli
 
 TUTORIAL = Path(__file__).parents[1] / "docs" / "tutorial.md"
@@ -18,13 +17,10 @@ def test_a_shortcut_is_found_reviewed_repaired_and_gone(tmp_path, monkeypatch, c
     monkeypatch.chdir(tmp_path)
     text, printed, codes = TUTORIAL.read_text(), {}, []
     for line in re.findall(r"(?m)^eclad (.+)", text):
-        if "--expected 0" in line:  # As a reader would, take the numbers of this model's letters.
-            assert printed["repair"]["outcome"] == "other-shortcut"
-            line = line.replace("--expected 0", f"--expected {letters_in(printed['repair'])}")
         result = eclad_cli(*(words := shlex.split(line)), "--json")
         printed[words[0]] = json.loads(result.stdout)
         codes.append((words[0], result.exit_code))
-    assert [each for each in codes if each[1]] == [("repair", 1)]
+    assert [each for each in codes if each[1]] == []
     assert " ".join(printed) == "demo synth explain check review find repair compare"
     assert len(list(Path("stores/explained/overlays").rglob("*.png"))) == 60
     assert printed["check"]["verdict"].endswith("shortcut: a blue tag in the top left corner.")
@@ -32,13 +28,8 @@ def test_a_shortcut_is_found_reviewed_repaired_and_gone(tmp_path, monkeypatch, c
     assert printed["repair"]["outcome"] == "repaired"
     assert Path("stores/demo/fixed.safetensors").is_file()
     assert all(row["before"] > 0.8 and row["after"] < 0.2 for row in printed["repair"]["reliance"])
+    assert printed["compare"]["safer"] == "b"
     lost = [row["name"] for row in printed["compare"]["concepts"] if row["status"] == "lost"]
     assert "tag" in lost
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})
     assert "which QA marked as unexpected" in capsys.readouterr().out
-
-
-def letters_in(repair):
-    """List the fresh check's concepts that lie on a letter, by the drawing's own masks."""
-    found = eclad.validate(repair["check"]["store"], "stores/demo/data/components").concepts
-    return ",".join(map(str, found.index[found["aligned_pixels"]]))

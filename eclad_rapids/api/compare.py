@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import combinations
 from pathlib import Path
 
 import pandas as pd
@@ -14,6 +15,7 @@ from eclad_rapids.api.results.run import refresh_run, reopen_run
 from eclad_rapids.audits.results import StoredAudit
 from eclad_rapids.checks.finding import DOUBT
 from eclad_rapids.comparison.blind_spots import FEW_IMAGES, blind_spots
+from eclad_rapids.comparison.causes import LETTERS, cause_table
 from eclad_rapids.comparison.concepts import concept_changes
 from eclad_rapids.comparison.findings import finding_changes
 from eclad_rapids.comparison.overlap import measure_overlap, shared_images
@@ -24,10 +26,12 @@ from eclad_rapids.comparison.predictions import (
     shared_predictions,
 )
 from eclad_rapids.comparison.review_transfer import carry_review
+from eclad_rapids.comparison.safety import provisos, safest
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.options.repairs import CompareOptions
 from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.report.comparison_page import DOCUMENT, PAGE, check_folder, write_comparison_page
+from eclad_rapids.runs.review import as_list
 from eclad_rapids.runs.stored_run import StoredRun
 
 _MAX_UNSHOWN = 10
@@ -37,13 +41,13 @@ _MAX_UNSHOWN = 10
 def compare(options: CompareOptions) -> Comparison:
     """Compare two runs on the images that they share, such as those of two checkpoints.
 
-    Concepts are matched by where they lie. It needs neither the models nor the images, and writes
-    a page and a JSON file. Neither run changes, unless you ask for `carry_review`.
+    Concepts and causes are matched by where they lie. It needs neither the models nor the images,
+    and writes a page and a JSON file. No run changes, unless you ask for `carry_review`.
 
     Returns
     -------
     Comparison
-        The concepts, findings and predictions that differ.
+        Which run is safer, and the causes, concepts, findings and predictions that differ.
 
     Examples
     --------
@@ -51,7 +55,10 @@ def compare(options: CompareOptions) -> Comparison:
     'same'
     """
     first, second = reopen_run(options.run_a), reopen_run(options.run_b)
-    _require_same_task(first, second)
+    more = [reopen_run(each) for each in as_list(options.more_runs)]
+    for run in (second, *more):
+        _require_same_task(first, run)
+    _require_fit_for_table([first, second, *more], options)
     if options.fail_on and not first.plan.task.has_answers:
         raise InputError(f"--fail-on does not apply to runs of {first.plan.task.title}. Drop it.")
     untested = [run.path for run in (first, second) if not run.is_audited]
@@ -72,11 +79,19 @@ def compare(options: CompareOptions) -> Comparison:
         refresh_run(options.run_b)
         second = StoredRun.open(second.path)
     audits = [] if untested else [StoredAudit(run) for run in (first, second)]
+    every = [*audits, *map(StoredAudit, more)]
+    overlaps = {
+        (a, b): overlap if b == 1 else measure_overlap(every[a]._run, every[b]._run)
+        for a, b in combinations(range(len(every)), 2)
+    }
+    best = safest(every, overlaps) if every else None
     concepts = concept_changes(first, second, overlap, audits)
     findings = finding_changes(audits, overlap, concepts)
     images = changed_images(first, second, predictions)
     result = Comparison(
         folder=folder,
+        safer=None if best is None else LETTERS[best],
+        causes=cause_table(every, overlaps),
         concepts=concepts,
         findings=findings,
         accuracy=accuracy_changes(first.plan.task, predictions),
@@ -91,6 +106,8 @@ def compare(options: CompareOptions) -> Comparison:
         _blind_spots=list(blind_spots((first, second), positions, audits, len(images))),
         _runs=(first, second),
         _outcomes=[audit.outcome for audit in audits],
+        _audits=every,
+        _provisos=[] if best is None else provisos(every[best]),
         _n_shared=len(predictions),
         _fail_on=options.fail_on,
     )
@@ -102,6 +119,19 @@ def compare(options: CompareOptions) -> Comparison:
         files = {"run_a": first.path.name, "run_b": second.path.name, "report": PAGE}
         partial.write_text(json.dumps(result._document() | files, indent=2, allow_nan=False))
     return result
+
+
+def _require_fit_for_table(runs: list[StoredRun], options: CompareOptions) -> None:
+    if len(runs) == 2:
+        return
+    if len(runs) > len(LETTERS):
+        raise InputError(f"`compare` takes up to {len(LETTERS)} runs. Leave some out.")
+    if options.fail_on or options.carry_review:
+        raise InputError("--fail-on and --carry-review take two runs. Compare them in pairs.")
+    if untested := [run.path for run in runs if not run.is_audited]:
+        raise InputError(
+            f"Several runs are compared by their causes. Run `eclad audit` on {untested[0]}."
+        )
 
 
 def _require_same_task(first: StoredRun, second: StoredRun) -> None:

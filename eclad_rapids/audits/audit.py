@@ -38,7 +38,7 @@ from eclad_rapids.audits.session import (
     journal_for,
     usual_per_class,
 )
-from eclad_rapids.audits.thing_tests import take_inventory, try_things
+from eclad_rapids.audits.thing_tests import Inventory, take_inventory, try_things
 from eclad_rapids.checks import concepts
 from eclad_rapids.checks.artefact import roaming_concepts
 from eclad_rapids.checks.check import Check
@@ -73,11 +73,12 @@ def complete_audit(
     *,
     reuse: bool,
     predecessor: Details | None = None,
+    known: Inventory | None = None,
 ) -> None:
     """Audit a run. With `reuse`, keep its audit if that was made with the same options.
 
     Options that are not given are those of the run's last audit, or else of a `predecessor`, or
-    else of the run that this one has replaced.
+    else of the run that this one has replaced. Things that are `known` are not sought again.
     """
     with sole_writer(path.resolve()), ExitStack() as stack:
         run, store = StoredRun.open(path), Store.open_finished(path, writable=True)
@@ -99,7 +100,7 @@ def complete_audit(
             if opened is None:
                 inputs = inputs_of_run(run, options, setup.audited)
                 opened = Opened(inputs, stack.enter_context(open_pool(options)))
-            found = _measure(run, options, setup, opened, journal_for(run, request))
+            found = _measure(run, options, setup, opened, journal_for(run, request), known)
             details = found.details | found.picture_details() | gates | {"request": request}
             store.replace_section(SECTION, found.arrays | found.picture_arrays(), _as_json(details))
         shutil.rmtree(journal_folder(run), ignore_errors=True)
@@ -128,7 +129,12 @@ def _as_json(details: dict[str, Any]) -> dict[str, Any]:
 
 
 def _measure(
-    run: StoredRun, options: AuditOptions, setup: Setup, opened: Opened, journal: Journal
+    run: StoredRun,
+    options: AuditOptions,
+    setup: Setup,
+    opened: Opened,
+    journal: Journal,
+    known: Inventory | None,
 ) -> Measured:
     """Take every measurement that the checks judge."""
     (inputs, pool), region = opened, setup.region
@@ -141,7 +147,7 @@ def _measure(
         with experimenting(run, opened, setup, journal, n_tests, options.batch_size) as session:
             with watch.stage("data"):
                 found = check_data(session, inputs.card.record)
-            found |= _check_model(session, checks, found.arrays["twin_group"][0], watch)
+            found |= _check_model(session, checks, found.arrays["twin_group"][0], watch, known)
             with watch.stage("intervals"):
                 found |= _describe_concepts(session, options.group)
         stability = _stability(run, inputs, setup.audited, pool, options)
@@ -160,13 +166,17 @@ def _measure(
 
 
 def _check_model(
-    session: AuditSession, checks: list[Check], twin_groups: np.ndarray, watch: Stopwatch
+    session: AuditSession,
+    checks: list[Check],
+    twin_groups: np.ndarray,
+    watch: Stopwatch,
+    known: Inventory | None,
 ) -> Measured:
     """Run the experiments on the masks, the concepts, the things and the whole image."""
     with watch.stage("masks"):
         found = check_masks(session)
     with watch.stage("references"):
-        inventory, named = take_inventory(session)
+        inventory, named = take_inventory(session, known)
     found |= named
     if concepts.CHECK not in checks:
         return found | removal(session.run, {})

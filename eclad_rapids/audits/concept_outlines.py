@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 import torch
-from torch.nn import functional
 
 from eclad_rapids.audits.session import AuditSession
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record, joined
 from eclad_rapids.experiments.edit import CONCEPT
+from eclad_rapids.experiments.filling import on_grid
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.runs.regions import masks_of, union_of
 from eclad_rapids.runs.summary import is_present
-from eclad_rapids.runs.things import GRID, UNKNOWN, Outlines, Thing, packed
+from eclad_rapids.runs.things import UNKNOWN, Outlines, Thing, packed
 
 _VIEWS, _ROWS_PER_TASK = 12, 256
 
@@ -87,4 +87,4 @@ def _union(
 
 
 def _on_grid(masks: np.ndarray) -> np.ndarray:
-    return functional.adaptive_max_pool2d(torch.from_numpy(masks).float(), GRID).numpy() > 0
+    return on_grid(torch.from_numpy(masks)).numpy()

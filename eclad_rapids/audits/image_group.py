@@ -36,7 +36,7 @@ class ImageGroup:
         for some in (images[rows] for rows in slices(len(images), AT_ONCE)):
             pixels = self.worker.pixels(some)
             with self.worker.device.computing():
-                pixels = suspect.added(self.worker, pixels, some) if suspect else pixels
+                pixels = suspect.added(pixels, self.worker.placements(some)) if suspect else pixels
                 found.append(as_photographs(pixels))
         with self.worker.device.computing():
             return torch.cat(found)

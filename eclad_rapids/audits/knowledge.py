@@ -67,7 +67,7 @@ def knowledge_for(
     if state == NONE:
         for name in ("describe", "vocabulary"):
             warn_if_given(options, name, "with --references none")
-    suspects, sources = _suspects(run, earlier, options, policy)
+    suspects, sources = open_suspects(run, earlier, options, policy)
     details = {"describe": described, "vocabulary": vocabulary, "suspects": sources}
     return Knowledge(glossary, suspects, details | {"references": state})
 
@@ -90,7 +90,7 @@ def _given_suspects(options: AuditChoices, policy: Policy) -> dict[str, Any]:
     return {**(policy.suspects if options.policy is not None else {}), **given}
 
 
-def _suspects(
+def open_suspects(
     run: StoredRun, earlier: Details, options: AuditChoices, policy: Policy
 ) -> tuple[list[Suspect], dict[str, str]]:
     """Open the suspects, and list all their sources. A kept one that is not opened is untested."""

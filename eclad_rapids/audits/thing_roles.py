@@ -21,6 +21,7 @@ from eclad_rapids.runs.things import (
     PART,
     SUBJECT,
     UNKNOWN,
+    WITHIN_FROM,
     Outlines,
     Thing,
     cause_id,
@@ -29,9 +30,7 @@ from eclad_rapids.runs.things import (
 from eclad_rapids.sources.labels import is_in_class
 
 _BELONGS_FROM, _FOREIGN_BELOW = 0.9, 0.6  # the class's fit, as a share of the best word's
-WITHIN_FROM, _ALIKE_SIZES = 0.5, 6
 _TOUCHES_FROM = 0.4  # of a piece's images. In others, it may stand in for the whole.
-_SMALLEST_PART = 0.01  # of an image, however tiny the thing in it
 _SCENE_FROM = 0.3  # of an image
 _ERROR_CHANCE = 0.01
 
@@ -81,11 +80,10 @@ class Named(NamedTuple):
 
     def is_same_as(self, other: "Named") -> bool:
         """Say whether two outlines are of one thing. A tag on a wall is not the wall."""
-        small, large = sorted((self.thing, other.thing), key=lambda each: each.area)
         is_alike = self.name.noun == other.name.noun or (self.is_scenery and other.is_scenery)
-        if not (is_alike or max(small.area, _SMALLEST_PART) * _ALIKE_SIZES >= large.area):
+        if not (is_alike or self.thing.has_size_of(other.thing)):
             return False
-        shares = small.overlaps(large)
+        shares = self.thing.overlaps(other.thing)
         if self.is_sure and other.is_sure and not is_alike:  # A union may have caught two things.
             return min(shares) >= WITHIN_FROM
         has_one_name = self.is_sure and self.name.noun == other.name.noun

@@ -13,7 +13,7 @@ from eclad_rapids.audits.concept_outlines import concepts_as_things, union_in
 from eclad_rapids.audits.naming import name_all
 from eclad_rapids.audits.pictures import finding_pictures
 from eclad_rapids.audits.session import Arrays, AuditSession, Measured
-from eclad_rapids.audits.thing_roles import WITHIN_FROM, Named, opposite_sceneries, settled
+from eclad_rapids.audits.thing_roles import Named, opposite_sceneries, settled
 from eclad_rapids.audits.thing_search import Found, search_for_things
 from eclad_rapids.checks import parts, suspects
 from eclad_rapids.checks.check import Measurements
@@ -26,10 +26,12 @@ from eclad_rapids.experiments.suspects import Suspect
 from eclad_rapids.experiments.trials import ROLES
 from eclad_rapids.runs.things import (
     FOREIGN,
+    MARK,
     PART,
     SUBJECT,
     SUSPECT,
     UNKNOWN,
+    WITHIN_FROM,
     Outlines,
     Thing,
     cause_id,
@@ -54,11 +56,13 @@ class Inventory(NamedTuple):
         return Outlines.joined(each.outlines for each in self.things if each.role == SUBJECT)
 
 
-def take_inventory(session: AuditSession) -> tuple[Inventory, Measured]:
-    """Name the concepts, and with the references find and name the things."""
+def take_inventory(session: AuditSession, known: Inventory | None) -> tuple[Inventory, Measured]:
+    """Name the concepts, and with the references find and name the things, unless `known`."""
     run, setup, nothing = session.run, session.setup, np.zeros(0, int)
     limits = setup.limits
     can_search = setup.glossary is not None and run.plan.task.has_answers
+    if can_search and known is not None:
+        return _with_known_things(session, known)
     found = search_for_things(session) if can_search else Found([], nothing, nothing)
     sought = [t for t in found.things if t.kind != SUSPECT and len(t.outlines.images) >= _FEWEST]
     sought = [_as_subject(session, each) if each.role == SUBJECT else each for each in sought]
@@ -83,6 +87,28 @@ def take_inventory(session: AuditSession) -> tuple[Inventory, Measured]:
         same += [(suspect.id, each.id) for each in things if _shows(each, suspect, limits)]
     concepts = [each for each in things if each.kind == CONCEPT]
     inventory = Inventory([each for each in things if each.kind != CONCEPT], concepts, same)
+    return inventory, _as_measured(session, inventory, found)
+
+
+def _with_known_things(session: AuditSession, known: Inventory) -> tuple[Inventory, Measured]:
+    """Name only the concepts. Things belong to the images, and so are the same for any model."""
+    setup, concepts = session.setup, concepts_as_things(session)
+    things = [each for each in known.things if each.kind != SUSPECT]
+    searched = np.unique(np.concatenate([np.zeros(0, int), *(t.searched for t in known.things)]))
+    found = Found(
+        known.things, searched, Outlines.joined(t.outlines for t in things if t.kind == MARK).images
+    )
+    things += [_suspect(found, each) for each in setup.suspects.values()]
+    everything = [*concepts, *(t for t in things if t.role == SUBJECT and len(t.outlines.images))]
+    named, same = list(map(Named, everything, name_all(session, everything))), list(known.same)
+    subjects, concepts = {x.thing.target: x for x in named[len(concepts) :]}, []
+    for target in dict.fromkeys(each.thing.target for each in named):
+        own = [x for x in named if x.thing.kind == CONCEPT and x.thing.target == target]
+        settled_concepts, pairs = settled(session.run, own, subjects.get(target), setup.limits)
+        peers = [t for t in things if t.target in (target, None) and t.role != SUBJECT]
+        same += pairs + [(c.id, t.id) for c in settled_concepts for t in peers if c.lies_like(t)]
+        concepts += settled_concepts
+    inventory = Inventory(things, concepts, same)
     return inventory, _as_measured(session, inventory, found)
 
 

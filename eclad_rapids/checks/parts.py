@@ -27,7 +27,7 @@ from eclad_rapids.sources.labels import is_in_class
 
 _FAINTEST = 0.03  # of the effects that are worth listing
 _NOT_SOUGHT = "so scenery, companions and burnt-in marks were not sought."
-_REMEDY = "put it into all classes alike or take it out of the data"
+REMEDY = "put it into all classes alike or take it out of the data"
 
 
 def is_used(effect: Effect) -> bool:
@@ -123,7 +123,7 @@ def _thing_finding(
 ) -> Finding:
     name, outcome = measured.run.plan.class_names[effect.target], foreign_outcome(effect, limits)
     verb = {INCONCLUSIVE: "may go", NONE_FOUND: "hardly goes"}.get(outcome, "goes")
-    is_in_use = is_used(effect)
+    is_in_use, task = is_used(effect), measured.run.plan.task
     if thing.role == SUBJECT and effect.target in confirmed:
         verb, is_in_use = "goes", True
     if thing.role == SUBJECT or (thing.role != FOREIGN and outcome in (SHORTCUT, DOUBT)):
@@ -144,7 +144,7 @@ def _thing_finding(
         cause=thing.name if outcome == SHORTCUT else f"the model responds to {thing.name}",
         next_step=(
             f"Look at the pictures, and decide whether it should "
-            f"{measured.run.plan.task.words.decision}. If not, {_REMEDY}, and retrain."
+            f"{task.words.decision}. If not, {remedies(task, thing.id, REMEDY)}"
         ),
         weight=1.5 * size_of(effect),
         classes=(name,),
@@ -178,7 +178,7 @@ def _foreign_concepts(measured: Measurements, limits: Limits) -> Iterator[Findin
                 concept,
                 cause=words,
                 next_step=f"Look at the pictures, and decide whether it should "
-                f"{task.words.decision}. If not, {remedies(task, concept, _REMEDY)}",
+                f"{task.words.decision}. If not, {remedies(task, concept, REMEDY)}",
                 weight=size_of(effect),
                 classes=(name,),
                 subject=concept,

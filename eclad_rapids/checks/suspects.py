@@ -4,8 +4,16 @@ from collections.abc import Iterator
 
 from eclad_rapids._formatting import counted, percent
 from eclad_rapids.checks.check import Check, Measurements, severity
-from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NOTE, SHORTCUT, UNTESTED, Finding
-from eclad_rapids.checks.parts import foreign_outcome, share_sentence, size_of
+from eclad_rapids.checks.finding import (
+    DOUBT,
+    INCONCLUSIVE,
+    NOTE,
+    SHORTCUT,
+    UNTESTED,
+    Finding,
+    remedies,
+)
+from eclad_rapids.checks.parts import REMEDY, foreign_outcome, share_sentence, size_of
 from eclad_rapids.experiments.effects import Effect
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs.things import SUSPECT, Thing, thing_key
@@ -53,7 +61,7 @@ def _finding(measured: Measurements, limits: Limits, thing: Thing, effect: Effec
         " ".join(sentences),
         {"effect": size_of(effect)} | effect.figures(),
         cause=thing.name if outcome == SHORTCUT else f"the model responds to {thing.name}",
-        next_step="Put it into all classes alike or take it out of the data, and retrain.",
+        next_step=f"To be rid of it, {remedies(measured.run.plan.task, thing.id, REMEDY)}",
         weight=2 + paste.flips.mean,  # What the user has asked about comes first.
         classes=(name,),
         subject=thing.id,

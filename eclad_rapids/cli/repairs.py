@@ -6,7 +6,7 @@ import eclad_rapids as eclad
 from eclad_rapids._formatting import percent, records
 from eclad_rapids._terminal import printable
 from eclad_rapids.cli.command import Outcome
-from eclad_rapids.cli.flags import Arguments, NoReport, split_names, with_flags
+from eclad_rapids.cli.flags import Arguments, NoReport, assignments, split_names, with_flags
 from eclad_rapids.cli.output import check_report_path, labelled_lines, table
 from eclad_rapids.options.repairs import CompareOptions, RepairOptions
 
@@ -27,6 +27,7 @@ def repair(arguments: Arguments, no_report: NoReport = False) -> Outcome:
         check_page_path(page_of(out))
         check_report_path(check_store_of(out))
     arguments["remove"] = split_names(*arguments["remove"] or ())
+    arguments["suspect"] = assignments("--suspect", arguments["suspect"] or [])
     result = eclad.repair(**arguments)
     report, check_report = (
         None if no_report else eclad.write_report(r) for r in (result, result.check.run)
@@ -38,6 +39,11 @@ def repair(arguments: Arguments, no_report: NoReport = False) -> Outcome:
         "findings": result.findings,
         "failed": result.failed,
         "removed": result.removed,
+        "method": result.method,
+        "left": result.left,
+        "to_collect": result.to_collect,
+        "rare_groups": result.rare_groups and str(result.rare_groups),
+        "groups": records(result.groups),
         "sides" if result._answers.plan.task.targets else "accuracy": records(result.accuracy),
         "reliance": records(result.reliance),
         "weights": str(result.weights),
@@ -54,7 +60,9 @@ def repair(arguments: Arguments, no_report: NoReport = False) -> Outcome:
         "Outcome": result.outcome,
         "Verdict": result.verdict,
         "Next": result.next_step,
+        "Failed": result.check.failure,
         "Weights": result.weights,
+        "Rare": result.rare_groups,
         "Check": result.check.run.path,
         "Report": report,
     }
@@ -80,6 +88,15 @@ def _accuracy_table(result: "eclad.Repair") -> str:
         )
         for row in records(result.accuracy[result.accuracy["class"].isin(classes_to_show(result))])
     ]
+    rows += [
+        (
+            f"unedited, {'with' if row['has_it'] else 'without'} {row['removed']}",
+            row["class"],
+            row["images"],
+            *(_with_interval(row, model) if row["images"] else "" for model in ("before", "after")),
+        )
+        for row in records(result.groups)
+    ]
     measure = "right side" if answers.plan.task.targets else answers.measure
     return table([("images", "class", "count", f"{measure} before", f"{measure} after"), *rows])
 
@@ -91,7 +108,7 @@ def _with_interval(row: dict[str, float], model: str) -> str:
 
 @with_flags(CompareOptions)
 def compare(arguments: Arguments) -> Outcome:
-    """Show which concepts, findings and answers differ between two runs on the same images."""
+    """Say which of two or more runs on the same images is safer, and what differs."""
     result = eclad.compare(**arguments)
     document = result._document()
     counts = result.concepts["status"].value_counts(sort=False)
@@ -103,5 +120,7 @@ def compare(arguments: Arguments) -> Outcome:
         "Report": document["report"],
     }
     changes = table((each["change"], each["text"]) for each in result.changes)
-    text = "\n\n".join(filter(None, [changes, labelled_lines(conclusion)]))
+    text = "\n\n".join(
+        filter(None, [table(result._cause_rows()), changes, labelled_lines(conclusion)])
+    )
     return Outcome(document, text, failed=result.failed)

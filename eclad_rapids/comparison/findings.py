@@ -15,6 +15,7 @@ from eclad_rapids.audits.results import StoredAudit
 from eclad_rapids.checks import coverage, guesses, question
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, SHORTCUT, Finding
 from eclad_rapids.checks.registry import CHECKS
+from eclad_rapids.comparison.causes import is_firm
 from eclad_rapids.comparison.concepts import STRONGER, WEAKER
 from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.experiments.edit import CONCEPT, MASKS
@@ -27,7 +28,7 @@ from eclad_rapids.verdicts.stored import has_trials
 from eclad_rapids.verdicts.subjects import FLOOR
 
 BETTER, WORSE = "better", "worse"
-SEED_NOISE = 0.2  # in an effect or a share; set on 16 pairs of seeds, and benchmarked on others
+SEED_NOISE = 0.2  # in an effect or a share; set on 16 pairs of seeds
 
 _SHOWN, _RULED_OUT = "shown", "ruled out"
 _LEVELS = {SHORTCUT: 4, DOUBT: 3, INCONCLUSIVE: 1}  # Near a limit is 2, and anything else 0.
@@ -71,6 +72,27 @@ def finding_changes(
     return table.astype({"concept_a": "Int64", "concept_b": "Int64"})
 
 
+def has_fewer_shortcuts(
+    audits: Sequence[StoredAudit], overlap: Overlap, concepts: pd.DataFrame, side: int
+) -> bool:
+    """Say whether one of two audits is shown to lack a firm shortcut, and can have none more."""
+    changed = [
+        set(concepts.loc[concepts["change"] == change, column])
+        for change, column in ((WEAKER, "concept_a"), (STRONGER, "concept_b"))
+    ]
+    found = [
+        list(_differences(audits[k], audits[1 - k], (overlap, overlap.reversed)[k], changed[k]))
+        for k in (side, 1 - side)
+    ]
+    own, theirs = (
+        [each for each in found[n] if is_firm(each.finding, audits[k]._verdict.findings)]
+        for n, k in enumerate((side, 1 - side))
+    )
+    # What only this audit has left untested could hide a shortcut.
+    own += [x for x in found[0] if x.finding.is_gap and not (x.finding.test or x.counterpart)]
+    return any(x.state == _SHOWN for x in theirs) and all(x.state == _RULED_OUT for x in own)
+
+
 def _level(finding: Finding | None) -> int:
     """Rank a finding by what was measured, whatever a review has made of it."""
     if finding is None:
@@ -89,10 +111,17 @@ def _differences(
         if finding.kind in _ABOUT_A_CONCEPT and finding.concept is not None:
             found = _of_concept(finding, audit, other, overlap, changed)
         else:
-            alike = (each for each in other._verdict.findings if _is_like(each, finding, other))
+            ids = overlap.ids_like(finding.id)
+            alike = (
+                each for each in other._verdict.findings if _is_like(each, finding, other, ids)
+            )
             counterpart = max(alike, key=_level, default=None)
-            judge = _without_test if finding.test is None else _of_test
-            found = judge(finding, counterpart, audit, other)
+            if finding.test is None:
+                found = _without_test(finding, counterpart, other)
+            else:
+                found = _of_test(
+                    finding, counterpart, list(_same_tests(finding, audit, other, ids))
+                )
         if found is not None:
             yield found
 
@@ -117,13 +146,13 @@ def _is_on_a_thing(finding: Finding) -> bool:
     return finding.kind in (*THING_KINDS, question.KIND) and finding.test is not None
 
 
-def _is_like(own: Finding, finding: Finding, audit: StoredAudit) -> bool:
+def _is_like(own: Finding, finding: Finding, audit: StoredAudit, ids: list[str]) -> bool:
     """Say whether an audit's own finding answers for another audit's.
 
     Both must be of one kind and share a class. An audit without trials reports only the worst one.
     """
     if _is_on_a_thing(finding):
-        return own.subject == finding.subject and own.classes == finding.classes
+        return own.id in ids and own.classes == finding.classes
     is_by_class = own.classes and finding.classes and has_trials(audit._details)
     return (
         own.kind == finding.kind
@@ -165,9 +194,8 @@ def _of_concept(
 
 
 def _of_test(
-    finding: Finding, counterpart: Finding | None, audit: StoredAudit, other: StoredAudit
+    finding: Finding, counterpart: Finding | None, pairs: list[tuple[Effect, Effect]]
 ) -> _Difference | None:
-    pairs = list(_same_tests(finding, audit, other))
     if not pairs and finding.test and counterpart and counterpart.test:
         pairs = [(finding.test, counterpart.test)]  # An older audit kept no test for each class.
     rises = [rise for ours, theirs in pairs for rise in _rises(ours, theirs)]
@@ -191,12 +219,14 @@ def _of_test(
 
 
 def _same_tests(
-    finding: Finding, audit: StoredAudit, other: StoredAudit
+    finding: Finding, audit: StoredAudit, other: StoredAudit, ids: list[str]
 ) -> Iterator[tuple[Effect, Effect]]:
     """Yield both audits' results for each edit of a finding's check, on its class."""
     edits = next((c.edit_keys for c in CHECKS if c.kind == finding.kind), None) or [finding.kind]
     if finding.test is not None and _is_on_a_thing(finding):
-        edits = [finding.test.edit]
+        tests = (_test_of(other, each.partition(":")[0], finding.classes[0]) for each in ids)
+        yield from [(finding.test, each) for each in tests if each is not None][:1]
+        return
     for edit in edits if finding.classes else ():
         ours, theirs = (_test_of(each, edit, finding.classes[0]) for each in (audit, other))
         if ours is not None and theirs is not None:
@@ -230,7 +260,7 @@ def _rise(ours: Estimate, theirs: Estimate) -> Interval:
 
 
 def _without_test(
-    finding: Finding, counterpart: Finding | None, _audit: StoredAudit, other: StoredAudit
+    finding: Finding, counterpart: Finding | None, other: StoredAudit
 ) -> _Difference | None:
     table, is_higher = other.shortcuts, _level(finding) > _level(counterpart)
     if finding.kind == "outside-masks" and table is not None and finding.classes[0] in table.index:

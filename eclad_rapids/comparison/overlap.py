@@ -1,6 +1,8 @@
 """Finding the images that two runs share, and how their concepts overlap in them."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,10 +27,12 @@ class Overlap:
     shared: np.ndarray  # (concept, concept), in pixels
     areas: tuple[np.ndarray, np.ndarray]  # each run's (concept,), in pixels
     images: tuple[np.ndarray, np.ndarray]  # in how many images each concept is
+    things: Sequence[tuple[str, str]] = ()  # the ids of two that are one thing
 
     @property
     def reversed(self) -> "Overlap":
-        return Overlap(self.shared.T, self.areas[::-1], self.images[::-1])
+        things = [(second, first) for first, second in self.things]
+        return Overlap(self.shared.T, self.areas[::-1], self.images[::-1], things)
 
     @cached_property
     def iou(self) -> np.ndarray:
@@ -44,6 +48,12 @@ class Overlap:
         iou = self.iou[concept]
         found = np.flatnonzero((self.inside[concept] >= _INSIDE_FROM) & (iou >= _IOU_FROM))
         return found[np.argsort(-iou[found], kind="stable")].tolist()
+
+    def ids_like(self, finding_id: str) -> list[str]:
+        """Return the ids that the other run has for what one of the first's stands for."""
+        if finding_id.isdecimal():
+            return list(map(str, self.matches(int(finding_id))))
+        return [finding_id, *(second for first, second in self.things if first == finding_id)]
 
 
 def shared_images(first: StoredRun, second: StoredRun) -> tuple[np.ndarray, np.ndarray]:
@@ -62,6 +72,7 @@ def shared_images(first: StoredRun, second: StoredRun) -> tuple[np.ndarray, np.n
 def measure_overlap(first: StoredRun, second: StoredRun) -> Overlap:
     """Count pixels in a sample of the shared images, in the part of each that both models saw."""
     runs, positions = (first, second), shared_images(first, second)
+    things = list(_same_things(first, second, positions))
     sample = evenly_spread(first.classes()[positions[0]])
     positions = (positions[0][sample], positions[1][sample])
     windows = _common_windows(runs, positions)
@@ -78,7 +89,25 @@ def measure_overlap(first: StoredRun, second: StoredRun) -> Overlap:
             images[side] += (counts > 0).sum(axis=0)
             matrices.append(sparse.vstack(masks))
         shared += matrices[0].T @ matrices[1]
-    return Overlap(shared.toarray(), (areas[0], areas[1]), (images[0], images[1]))
+    return Overlap(shared.toarray(), (areas[0], areas[1]), (images[0], images[1]), things)
+
+
+def _same_things(
+    first: StoredRun, second: StoredRun, positions: tuple[np.ndarray, np.ndarray]
+) -> Iterator[tuple[str, str]]:
+    """Pair the things of one class that lie in one place, although they have other names."""
+    if first.plan.preprocessing.size != second.plan.preprocessing.size:
+        return
+    theirs = defaultdict(list)
+    for thing in (each for each in second.things if each.target is not None):
+        theirs[second.plan.class_names[thing.target or 0]].append(thing)
+    for thing in (each for each in first.things if each.target is not None):
+        is_searched = np.isin(positions[0], thing.searched)
+        moved = thing.moved_to(positions[0][is_searched], positions[1][is_searched])
+        others = theirs[first.plan.class_names[thing.target or 0]]
+        yield from (
+            (thing.id, each.id) for each in others if each.id != thing.id and moved.lies_like(each)
+        )
 
 
 def evenly_spread(classes: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -69,8 +70,11 @@ def start_cluster(device: str, n_workers: int) -> Iterator["DaskPool"]:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise RunError(f"A worker has run your script again. {_MAIN_GUARD_ADVICE}")
     with ExitStack() as stack:
-        # NCCL, which cuml.dask starts, opens sockets of its own. Keep those on loopback too.
-        stack.enter_context(patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo"))
+        # NCCL and Gloo open sockets of their own. Keep those on loopback too.
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        stack.enter_context(
+            patch.dict(os.environ, NCCL_SOCKET_IFNAME=loopback, GLOO_SOCKET_IFNAME=loopback)
+        )
         try:
             with _shielded_from_ctrl_c():
                 cluster = stack.enter_context(cluster_class(**cluster_options(device, n_workers)))

@@ -82,8 +82,28 @@ class DaskSession(Session):
         self._kinds[future] = tuple(each for each in (task, *args) if inspect.isfunction(each))
         return future
 
-    def _submit(self, runner: Task, slot: int, task: Task, args: tuple[Any, ...]) -> Any:
-        # The preference is loose, so the tasks of a lost worker go to the others.
+    def together(self, most: int, task: Task, *args: Any) -> list[Any]:
+        chosen = self.workers[:most]
+        calls = enumerate((rank, len(chosen), *args) for rank in range(len(chosen)))
+        runner = _on_worker_with_fallbacks
+        futures = [self._submit(runner, rank, task, own, is_loose=False) for rank, own in calls]
+        try:
+            # The others would wait for one that has failed, so look at all of them.
+            while waiting := [each for each in futures if each.status != "finished"]:
+                if ended := [each for each in waiting if each.done()]:
+                    self.result(ended[0])
+                elif not {*chosen} <= self.client.nthreads().keys():
+                    raise RunError(f"A worker was lost. {_RESUME_ADVICE}")
+                else:
+                    _is_done_soon(waiting[0])
+            return list(map(self.result, futures))
+        finally:
+            self.abandon([each for each in futures if not each.done()])
+
+    def _submit(
+        self, runner: Task, slot: int, task: Task, args: tuple[Any, ...], *, is_loose: bool = True
+    ) -> Any:
+        # With a loose preference, the tasks of a lost worker go to the others.
         worker = self.workers[slot % len(self.workers)]
         return self.client.submit(
             runner,
@@ -91,7 +111,7 @@ class DaskSession(Session):
             task,
             args,
             workers=[worker],
-            allow_other_workers=True,
+            allow_other_workers=is_loose,
             pure=False,
         )
 

@@ -54,6 +54,10 @@ class Session(ABC):
         """Run one task, and return its result."""
         return self.result(self.submit(0, task, *args))
 
+    def together(self, most: int, task: Task, *args: Any) -> list[Any]:
+        """Run `task(state, rank, count, *args)` on each of up to `most` workers, all at once."""
+        return [self.call(task, 0, 1, *args)]
+
     def map(self, task: Task, blocks: Iterable[int], *args: Any) -> Iterator[Any]:
         """Yield each `task(state, block, *args)` in block order, so that sums are repeatable."""
         return self.map_calls(task, ((block, (block, *args)) for block in blocks))

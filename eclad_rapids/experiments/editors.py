@@ -85,7 +85,7 @@ def _with_suspect(
     """Apply a suspect to both images. Its sham changes the same pixels as much."""
     variants, turns = [], pairs["turn"].to_numpy()[rows]
     for role, pixels in zip(("image", "donor"), images[:2].float(), strict=True):
-        changed = suspect.added(worker, pixels, pairs[role].to_numpy()[rows], turns)
+        changed = suspect.added(pixels, worker.placements(pairs[role].to_numpy()[rows], turns))
         others = pixels.roll([side // 8 for side in pixels.shape[1:3]], (1, 2))
         reach = (changed - pixels).abs().amax(dim=3, keepdim=True)
         variants += [changed, others.clamp(pixels - reach, pixels + reach)]

@@ -60,6 +60,11 @@ def at_size(maps: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
     return functional.interpolate(maps[None].float(), size, mode="nearest-exact")[0].to(maps.dtype)
 
 
+def on_grid(masks: torch.Tensor) -> torch.Tensor:
+    """Flag each cell that boolean (image, y, x) masks touch."""
+    return functional.adaptive_max_pool2d(masks.float(), GRID) > 0
+
+
 def filled(
     images: torch.Tensor, region: torch.Tensor, sources: torch.Tensor, allowed: torch.Tensor
 ) -> torch.Tensor:

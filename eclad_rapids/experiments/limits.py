@@ -49,7 +49,7 @@ class Limits:
     confounded_from: float = 0.25  # for both the explained share of variance and the concept's |RI|
     stable_from: float = 0.5  # for the lower bound of |RI| as a share of it, and the IoU over seeds
 
-    max_repair_loss: float = 0.2  # of a class's accuracy, unless a policy gives it a floor
+    max_repair_loss: float = 0.15  # by which a repair's worst group may lie below the groups' mean
 
     @property
     def rounds(self) -> int:

@@ -1,10 +1,10 @@
 """The things that the user suspects, each given as an overlay, as masks or as a function."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -20,8 +20,8 @@ from eclad_rapids.runs.things import GRID, SUSPECT, Outlines, thing_key
 from eclad_rapids.sources.decoding import read_picture
 from eclad_rapids.sources.windows import Window
 
-if TYPE_CHECKING:
-    from eclad_rapids.experiments.worker import ExperimentWorker
+Placement = tuple[np.ndarray, Window, np.random.Generator]
+"""An image's own size, the window of it that the model sees, and what draws an overlay's place."""
 
 _MAX_MASKS = 32
 _WHOLE_FROM = 0.9  # of both of an image's sides, from which an overlay is laid over all of it
@@ -41,20 +41,15 @@ class Suspect:
     def key(self) -> str:
         return thing_key(SUSPECT, self.name)
 
-    def added(
-        self, worker: "ExperimentWorker", pixels: torch.Tensor, images: np.ndarray, turns: Any = 0
-    ) -> torch.Tensor:
+    def added(self, pixels: torch.Tensor, placements: Iterable[Placement]) -> torch.Tensor:
         """Apply the overlay or the function to the (image, y, x, channel) pixels of some images."""
         pixels, size = pixels.float(), (pixels.shape[2], pixels.shape[1])
         if self.overlay is None:
-            plain = worker.download(pixels.clamp(0, 255).round().byte().expand(-1, -1, -1, 3))
+            plain = pixels.clamp(0, 255).round().byte().expand(-1, -1, -1, 3).cpu().numpy()
             changes = np.stack([self._edited(each).astype(np.float32) - each for each in plain])
-            return pixels + _in_channels_of(pixels, worker.upload(changes))
-        layers, seed = [], worker.plan.settings.seed
-        for image, turn in np.broadcast(images, turns):
-            rng = random_generator(seed, Stream.SUSPECT_PLACES, image, turn)
-            layers.append(np.asarray(_layer(self.overlay, *worker.geometry(image), size, rng)))
-        colours, opacity = worker.upload(np.stack(layers)).float().split(3, dim=3)
+            return pixels + _in_channels_of(pixels, _beside(pixels, changes))
+        layers = np.stack([np.asarray(_layer(self.overlay, *each, size)) for each in placements])
+        colours, opacity = _beside(pixels, layers).float().split(3, dim=3)
         return pixels.lerp(_in_channels_of(pixels, colours), opacity / 255)
 
     def _edited(self, pixels: np.ndarray) -> np.ndarray:
@@ -70,6 +65,10 @@ class Suspect:
         return edited
 
 
+def _beside(pixels: torch.Tensor, values: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(values).to(pixels.device, non_blocking=True)
+
+
 def _in_channels_of(pixels: torch.Tensor, colours: torch.Tensor) -> torch.Tensor:
     return colours if pixels.shape[3] == 3 else colours.mean(dim=3, keepdim=True)
 
@@ -78,10 +77,11 @@ def _layer(
     overlay: Image.Image,
     image_size: np.ndarray,
     window: Window,
-    size: tuple[int, int],
     rng: np.random.Generator,
+    size: tuple[int, int],
 ) -> Image.Image:
     """Return what the model sees of an overlay. One smaller than the image lies anywhere."""
+    window = window if window.is_known else Window.whole(tuple(image_size))
     sides, corner = image_size[::-1], np.array([window.left, window.top])
     seen = np.array([window.right, window.bottom]) - corner
     scale, layer = size / seen, Image.new("RGBA", size)

@@ -1,7 +1,7 @@
 """The worker that runs a finished run's model again, and keeps the images that it has drawn."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from eclad_rapids.experiments.edit import CONCEPT, PATTERN, REGION_EDITS, Edit
 from eclad_rapids.experiments.expected_region import ExpectedRegion
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.partners import Partners, describe_partners
-from eclad_rapids.experiments.suspects import Suspect
+from eclad_rapids.experiments.suspects import Placement, Suspect
 from eclad_rapids.methods.base.worker import RunWorker
 from eclad_rapids.methods.eclad.engine import Engine
 from eclad_rapids.references.names import Glossary, Lexicon
@@ -97,6 +97,11 @@ class ExperimentWorker(RunWorker):
         """Return an image's own size, and the window of it that the model sees."""
         size, window = self._geometry[0][image], Window(*self._geometry[1][image])
         return size, window if window.is_known else Window.whole(tuple(size))
+
+    def placements(self, images: np.ndarray, turns: np.ndarray | int = 0) -> Iterator[Placement]:
+        for image, turn in np.broadcast(images, turns):
+            rng = random_generator(self.plan.settings.seed, Stream.SUSPECT_PLACES, image, turn)
+            yield *self.geometry(image), rng
 
     def upload(self, values: np.ndarray) -> torch.Tensor:
         """Start copying an array to the device, which the caller holds."""

@@ -1,8 +1,10 @@
 """Image models of the transformers library. No remote code is run."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from safetensors.torch import load_file
 from torch import nn
 
 from eclad_rapids.errors import InputError, first_line, some_of
@@ -93,6 +95,14 @@ def with_current_keys(module: Any, state: StateDict) -> StateDict:
         return state
     others = {key: value for key, value in state.items() if not key.startswith(prefixes[0])}
     return others | {prefixes[0] + key: value for key, value in twin.state_dict().items()}
+
+
+def as_saved(module: Any) -> StateDict:
+    """Return a module's weights under the keys that the library gives them in a file."""
+    with TemporaryDirectory() as folder:
+        module.save_pretrained(folder)
+        files = sorted(Path(folder).glob("*.safetensors"))
+        return {key: value.clone() for file in files for key, value in load_file(file).items()}
 
 
 def class_names(module: Any) -> tuple[str, ...] | None:

@@ -34,10 +34,15 @@ class WeightsLayout:
     names: dict[str, str]  # the model's name for the tensor at each dotted path
     metadata: dict[str, str]
     key: str | None = None  # that must follow the path to choose the model, as in `FILE:KEY`
+    is_converted: bool = False  # whether the names are those of Hugging Face's files
 
     @classmethod
     def of(cls, source: ModelSource, module: nn.Module, out: Path) -> "WeightsLayout":
         """Read the layout of the weights that `module` was loaded from."""
+        is_hugging_face = hugging_face.is_model(module)
+        if source.weights is None and is_hugging_face and not isinstance(source.model, nn.Module):
+            state = hugging_face.as_saved(module)
+            return cls(state, {key: key for key in state}, {"format": "pt"}, is_converted=True)
         if source.weights is None:
             given = source.model if isinstance(source.model, nn.Module) else module
             state = given.state_dict()
@@ -46,9 +51,13 @@ class WeightsLayout:
         file = WeightsFile.read(Path(source.weights))
         with quiet():  # Loading the model has said all this.
             state = saved = file.state()
-            if hugging_face.is_model(module):
+            if is_hugging_face:
                 state = hugging_face.with_current_keys(module, saved)
             matched, _ = matched_state(module, state, file.path)
+        if converted := state is not saved and _under_file_keys(module, saved):
+            state, matched = saved, converted
+        elif state is not saved:
+            log.warning("%s will have the keys of today's transformers, and not the old ones.", out)
         is_flat = all(map(torch.is_tensor, file.checkpoint.values()))
         is_whole = state is saved and (is_flat or not is_safetensors(out))
         checkpoint = file.checkpoint if is_whole else state
@@ -64,7 +73,9 @@ class WeightsLayout:
         if objects := [path for path, value in leaves.items() if isinstance(value, Placeholder)]:
             log.warning("%s will hold None for these objects: %s.", out, some_of(objects))
         names = _names_by_path(leaves, matched)
-        return cls(checkpoint, names, file.metadata, file.key if is_whole else None)
+        return cls(
+            checkpoint, names, file.metadata, file.key if is_whole else None, bool(converted)
+        )
 
     def weights(self, path: Path) -> Path:
         """Return what to give `--weights` to load a new file."""
@@ -73,6 +84,7 @@ class WeightsLayout:
     def write(self, out: Path, module: nn.Module, card: ModelCard) -> None:
         """Write a module's weights in place of the old ones, and in their number formats."""
         state = without_wrapper_prefixes(module.state_dict())
+        state = hugging_face.as_saved(module) if self.is_converted else state
 
         def new(path: str, old: Any) -> Any:
             if path in self.names and torch.is_tensor(old):
@@ -82,6 +94,13 @@ class WeightsLayout:
         metadata = self.metadata | card_metadata(card)
         write_checkpoint(out, _mapped(new, self.checkpoint), metadata)
         write_record(out, card.record)
+
+
+def _under_file_keys(module: nn.Module, saved: StateDict) -> StateDict:
+    """Return a checkpoint's tensors by the keys that Hugging Face saves, if it has them all."""
+    keys = list(hugging_face.as_saved(module))
+    fitting = (p for p in prefixes_of(keys[0], saved) if all(p + key in saved for key in keys))
+    return {key: saved[prefix + key] for prefix in list(fitting)[:1] for key in keys}
 
 
 def _names_by_path(leaves: dict[str, Any], matched: StateDict) -> dict[str, str]:

@@ -1,9 +1,9 @@
 """The options of `repair` and `compare`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import eclad_rapids
 from eclad_rapids._files import StrPath
@@ -25,8 +25,8 @@ class RepairOptions(shared.OriginOptions, shared.WorkerOptions):
     remove: Annotated[
         Sequence[int | str] | int | str | None,
         Option(
-            "The concepts and aspects that the model should ignore, as in 3,frame.",
-            python_help='The concepts and aspects to ignore, as in [3, "frame"].',
+            "The ids of the causes that the model should ignore, as in 3,frame,part-forest:cat.",
+            python_help='The ids of the causes to ignore, as in [3, "frame", "part-forest:cat"].',
             command_type=list[str] | None,
         ),
     ] = None
@@ -36,7 +36,7 @@ class RepairOptions(shared.OriginOptions, shared.WorkerOptions):
     train: Annotated[
         "StrPath | torch.utils.data.Dataset | Sequence[tuple[object, int]] | None",
         Option(
-            "The labelled images to fine-tune on. Needed unless the run's own are known to be "
+            "The labelled images to learn from. Needed unless the run's own are known to be "
             "for training.",
             command_type=Path | None,
         ),
@@ -64,6 +64,15 @@ class RepairOptions(shared.OriginOptions, shared.WorkerOptions):
         Option("A TOML file with your own limits and floors. Default: the audit's."),
     ] = None
     references: shared.ReferenceChoice = "auto"
+    suspect: Annotated[
+        Mapping[str, StrPath | Callable[..., Any]] | None,
+        Option(
+            "One of the audit's suspects again, as in NAME=edits.py:function, since a store runs "
+            "no code.",
+            python_help="The audit's suspects that are functions, since a store runs no code.",
+            command_type=list[str] | None,
+        ),
+    ] = None
     carry_review: Annotated[
         bool,
         Option(
@@ -71,22 +80,27 @@ class RepairOptions(shared.OriginOptions, shared.WorkerOptions):
         ),
     ] = False
     last_layer: Annotated[
-        bool, Option("Fine-tune the last layer alone, which is quicker and often weaker.")
+        bool, Option("Change the last layer alone, which is quicker and often weaker.")
     ] = False
     steps: Annotated[
         int | None,
-        Option("The steps at each learning rate. Default: two passes, within 60 and 2,000.", low=1),
+        Option(
+            "Fine-tune for this many steps at each learning rate, and try no cheaper method. "
+            "Default: two passes, within 60 and 2,000.",
+            low=1,
+        ),
     ] = None
     learning_rate: Annotated[
         float | None,
         Option(
             "How far one step may move each weight, as a share of its layer's typical weight. "
-            "Default: 0.0015, or 0.1 with --last-layer, and then higher if that is too little.",
+            "If you give it, no cheaper method is tried. Default: 0.004, or 0.1 with --last-layer, "
+            "and then higher if that is too little.",
             low=1e-6,
             high=10,
         ),
     ] = None
-    batch_size: Annotated[int, Option("Images per step.", low=2)] = 24
+    batch_size: Annotated[int, Option("Images per step, on all workers together.", low=2)] = 24
     seed: shared.Seed = 0
     overwrite: shared.Overwrite = False
 
@@ -113,6 +127,15 @@ class CompareOptions:
             command_type=Path,
         ),
     ]
+    more_runs: Annotated[
+        "Sequence[eclad_rapids.Run | StrPath] | None",
+        Option(
+            "The stores of further runs, for the table of causes.",
+            python_help="Further runs, or the paths of their stores, for the table of causes.",
+            is_argument=True,
+            command_type=list[Path] | None,
+        ),
+    ] = None
     _: KW_ONLY
     out: Annotated[
         StrPath | None,

@@ -1,5 +1,6 @@
 """What the old and the new model answered in the proof, and the tables that sum it up."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,8 @@ MODELS = ("before", "after")
 BEFORE, AFTER = range(2)
 UNEDITED = 0  # the first version of each image
 ALL_TOGETHER = "all together"
+OTHERS = "the other classes"
+ENOUGH_IMAGES = 15  # in a group, and independent of each other
 
 
 class Experiment(NamedTuple):
@@ -53,6 +56,31 @@ class Example(NamedTuple):
     pixels: np.ndarray  # (version, y, x, 3) uint8
 
 
+class Group(NamedTuple):
+    """Holds how both models do on the images of a class, or of the rest, with or without causes."""
+
+    experiment: Experiment
+    name: str
+    has_it: bool
+    is_edited: bool  # whether it has all the class's images, of which some were edited to fit
+    is_right: np.ndarray  # (model, image)
+    units: np.ndarray
+
+    @property
+    def is_too_small(self) -> bool:
+        return len(np.unique(self.units)) < ENOUGH_IMAGES
+
+    @property
+    def text(self) -> str:
+        name = self.name if self.name == OTHERS else f"“{self.name}”"
+        return f"{name} {'with' if self.has_it else 'without'} {self.experiment.subject}"
+
+    def accuracy(self, model: int) -> Interval:
+        if not len(self.units):
+            return Interval(math.nan, 0, 1)
+        return share_interval(self.is_right[model], self.units)
+
+
 @dataclass(frozen=True)
 class Answers:
     """Holds both models' top output for each version of each image of the proof."""
@@ -61,6 +89,7 @@ class Answers:
     experiments: list[Experiment]
     classes: np.ndarray  # (image,)
     units: np.ndarray  # (image,)
+    has: np.ndarray  # (image, cause), as it is
     top: np.ndarray  # (model, version, image)
     examples: list[Example]
 
@@ -107,7 +136,7 @@ class Answers:
         cause, *others = experiment.causes
         if others:
             return {"with": "with all of them", "without": "with none of them"}
-        if cause.is_concept:
+        if cause.is_region:
             return {"with": f"{cause.label} pasted in", "without": f"{cause.label} taken out"}
         name = self.plan.class_names[cause.cued_class]
         return {"with": f"{cause.label} of “{name}”", "without": f"{cause.label} of another class"}
@@ -120,6 +149,40 @@ class Answers:
         given, removed = self.is_right[model, [experiment.given, experiment.removed]][:, rows]
         better, worse = (given, removed) if given.sum() >= removed.sum() else (removed, given)
         return difference_interval(better, worse, self.units[rows])
+
+    def groups(self, experiment: Experiment, position: int) -> Iterator[Group]:
+        """Yield a class and the rest, with and without some causes: as they are, and evened up."""
+        has = self.has[:, [self.experiments[-1].causes.index(each) for each in experiment.causes]]
+        unedited = self.is_right[:, UNEDITED]
+        for rows in filter(len, self.sides(position)):
+            first, *others = np.unique(self.classes[rows])
+            name = OTHERS if others else self.class_names[first]
+            for has_it, version in ((True, experiment.given), (False, experiment.removed)):
+                fits = (has == has_it).all(axis=1)
+                evened = np.where(fits, unedited, self.is_right[:, version])
+                for is_edited, own in ((False, rows[fits[rows]]), (True, rows)):
+                    yield Group(
+                        experiment, name, has_it, is_edited, evened[:, own], self.units[own]
+                    )
+
+    def unedited_groups(self) -> list[Group]:
+        """Return each cause's groups of images as they are."""
+        single = (each for each in self.experiments if len(each.causes) == 1)
+        return [
+            g
+            for each in single
+            for g in self.groups(each, self.cued_class(each))
+            if not g.is_edited
+        ]
+
+    def group_table(self) -> pd.DataFrame:
+        """Return the table that `Repair.groups` describes."""
+        return pd.DataFrame(
+            {"removed": group.experiment.label, "class": group.name, "has_it": group.has_it}
+            | {"images": len(group.units), "is_too_small": group.is_too_small}
+            | _columns([group.accuracy(model) for model in (BEFORE, AFTER)])
+            for group in self.unedited_groups()
+        )
 
     def accuracy_table(self) -> pd.DataFrame:
         """Return the table that `Repair.accuracy` describes."""
@@ -203,6 +266,7 @@ def answers_by_target(
     experiments: list[Experiment],
     labels: np.ndarray,
     units: np.ndarray,
+    has: np.ndarray,
     odds: np.ndarray,
     examples: list[Example],
 ) -> Labels:
@@ -213,7 +277,8 @@ def answers_by_target(
         return (2 * np.arange(plan.n_targets) + is_lacking).reshape(*odds.shape[:-2], -1)
 
     classes, top = as_classes(plan.task.label_odds(labels)), as_classes(odds)
-    fields = (plan, experiments, classes, units.repeat(plan.n_targets), top, examples)
+    units, has = (each.repeat(plan.n_targets, axis=0) for each in (units, has))
+    fields = (plan, experiments, classes, units, has, top, examples)
     if not plan.task.targets:
         return Labels(*fields)
     return Values(*fields, values_of(plan.task, odds).reshape(top.shape), labels.ravel())

@@ -1,7 +1,9 @@
-"""Choosing what a repair removes: concepts, and aspects of the whole image."""
+"""Choosing what a repair removes: causes, each made of concepts, things and aspects."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from eclad_rapids._progress import log
@@ -10,29 +12,57 @@ from eclad_rapids.checks.aspect import AspectJudge, aspect_outcome
 from eclad_rapids.checks.finding import SHORTCUT, Finding
 from eclad_rapids.checks.registry import CHECKS
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.experiments.edit import FRAME, PATTERN
+from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs.review import EXPECTED, UNEXPECTED, as_list, subject_named
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.runs.things import cause_id
+from eclad_rapids.runs.things import PART, SUBJECT, Thing, cause_id
 from eclad_rapids.verdicts.subjects import finding_ids
 
 # Each aspect's edits, the gentlest first.
 _ASPECTS = {c.kind: c.edit_keys for c in CHECKS if isinstance(c.judge, AspectJudge)}
-_REMOVABLE = f"A repair removes concepts, and these aspects: {', '.join(_ASPECTS)}."
+_REMOVABLE = f"A repair removes concepts, things, and these aspects: {', '.join(_ASPECTS)}."
+_BROAD = (FRAME, PATTERN)  # These move whatever lies in their place, and so real causes too.
 
 
 class Cause(NamedTuple):
-    """Holds one thing that the model should stop going by."""
+    """Holds something that the model should stop going by, in all the forms that tests saw."""
 
-    subject: int | str  # a concept's number, or the kind of an aspect
+    subject: int | str  # a concept's number, a thing's id, or the kind of an aspect
     label: str
     cued_class: int  # the position of the class that it is a sign of
-    is_named: bool  # whether a person has named it or called it unexpected
-    exchanged: str | None = None  # for an aspect, which of the audit's edits gives it
-    parts: tuple[int, ...] = ()  # for a concept, itself and those merged into it
+    concepts: tuple[int, ...] = ()  # as the review has merged them
+    things: tuple[str, ...] = ()  # their ids
+    aspects: tuple[str, ...] = ()  # the keys of the audit's edits that give them
+    is_scenery: bool = False  # whether it is all that lies around a known subject
+    absorbed: tuple[int | str, ...] = ()  # the subjects of the causes that proved to be this one
 
     @property
-    def is_concept(self) -> bool:
-        return not isinstance(self.subject, str)
+    def is_region(self) -> bool:
+        return bool(self.concepts or self.things)
+
+    @property
+    def subjects(self) -> tuple[int | str, ...]:
+        return self.subject, *self.absorbed
+
+    def joined_with(self, other: "Cause") -> "Cause":
+        return self._replace(
+            concepts=tuple(dict.fromkeys(self.concepts + other.concepts)),
+            things=tuple(dict.fromkeys(self.things + other.things)),
+            aspects=tuple(dict.fromkeys(self.aspects + other.aspects)),
+            absorbed=tuple(dict.fromkeys(self.subjects + other.subjects))[1:],
+        )
+
+
+def _is_same(run: StoredRun, first: Cause, second: Cause) -> bool:
+    """Say whether two causes are one. Editing that twice would cover much of an image."""
+    if {*first.concepts, *first.things} & {*second.concepts, *second.things}:
+        return True
+    if (first.cued_class, first.is_scenery) != (second.cued_class, second.is_scenery):
+        return False
+    pairs = product(things_of(run, first.things), things_of(run, second.things))
+    is_same_aspect = not first.is_region and {*second.aspects} & {*first.aspects}
+    return bool(is_same_aspect) or any(a.lies_like(b) for a, b in pairs)
 
 
 def choose_causes(
@@ -45,7 +75,7 @@ def choose_causes(
             "multilabel or regression, with labels. Remove the cause from the data, and retrain."
         )
     audit = audit_of(run)
-    named = [_named(run, each) for given in as_list(remove) for each in _within(run, audit, given)]
+    named = [each for given in as_list(remove) for each in _named(run, given)]
     if not named and not flagged:
         raise InputError("Say what to remove, with --flagged or as in --remove 3,frame.")
     subjects = named + (_flagged(run, audit) if flagged else [])
@@ -54,12 +84,31 @@ def choose_causes(
             f"Nothing in {run.path} that a repair can remove is a shortcut or is marked as "
             "unexpected. Name what to remove, as in --remove 3,frame."
         )
-    causes: dict[tuple[int | str, int], Cause] = {}
-    for subject in subjects:
-        cause = _cause(run, audit, subject, subject in named)
-        causes.setdefault((cause.subject, cause.cued_class), cause)
-    _warn_of_expected_classes(run, causes.values())
-    return sorted(causes.values(), key=lambda cause: not cause.is_concept)
+    causes: list[Cause] = []
+    for cause in (_cause(run, audit, subject) for subject in subjects):
+        if (same := next((each for each in causes if _is_same(run, each, cause)), None)) is None:
+            causes.append(cause)
+        else:
+            causes[causes.index(same)] = same.joined_with(cause)
+    _warn_of_expected_classes(run, causes)
+    counts = Counter(cause.label for cause in causes)
+    causes = [
+        cause._replace(label=f"{cause.label} ({cause.subject})")
+        if counts[cause.label] > 1
+        else cause
+        for cause in causes
+    ]
+    # The scenery goes first, since it would cover a pasted thing. An aspect then acts on both.
+    return sorted(causes, key=lambda cause: (not cause.is_scenery, not cause.is_region))
+
+
+def kinds_of(cause: Cause) -> set[str]:
+    """Return the kinds of finding that a cause's aspects have."""
+    return {kind for kind, keys in _ASPECTS.items() if {*keys} & {*cause.aspects}}
+
+
+def things_of(run: StoredRun, ids: Sequence[str]) -> list[Thing]:
+    return [thing for thing in run.things if thing.id in ids]
 
 
 def _warn_of_expected_classes(run: StoredRun, causes: Iterable[Cause]) -> None:
@@ -70,29 +119,33 @@ def _warn_of_expected_classes(run: StoredRun, causes: Iterable[Cause]) -> None:
             log.warning(message, _kind(subject), entry.by, subject)
 
 
-def _kind(subject: str) -> str:
-    return subject.partition(":")[0]
+def _kind(subject: int | str) -> str:
+    return str(subject).partition(":")[0]
 
 
-def _within(run: StoredRun, audit: StoredAudit | None, given: int | str) -> list[int | str]:
-    """Replace a thing by the concepts and aspects that the audit has joined to it, if any."""
-    if audit is None or given not in {thing.id for thing in run.things}:
-        return [given]
-    joined = [each.id for each in audit._verdict.findings if each.part_of == given]
-    return [each for each in joined if each.isdecimal() or _kind(each) in _ASPECTS] or [given]
+def _subject(run: StoredRun, finding_id: str) -> int | str:
+    return run.review.whole(int(finding_id)) if finding_id.isdecimal() else finding_id
 
 
-def _named(run: StoredRun, given: int | str) -> int | str:
+def _removable(run: StoredRun, subject: int | str) -> list[int | str]:
+    """Return what an id stands for. A thing's key stands for that thing in every class."""
+    if not isinstance(subject, str):
+        return [run.review.whole(subject)]
+    things = [thing.id for thing in run.things if subject in (thing.id, thing.key)]
+    return [subject] if _kind(subject) in _ASPECTS else [*things]
+
+
+def _named(run: StoredRun, given: int | str) -> list[int | str]:
     ids = finding_ids(run)
-    aspects = [each for each in ids if _kind(each) in _ASPECTS]
-    if given in ids and given not in aspects:
+    if given in ids and not _removable(run, given):
         raise InputError(f"No edit of the images can remove {given!r}. {_REMOVABLE}")
-    subject = subject_named(given, run.review, run.n_concepts, aspects)
-    if _kind(str(subject)) == "colour" and run.plan.preprocessing.channels == 1:
+    known = [each for each in ids if _kind(each) in _ASPECTS] + [t.id for t in run.things]
+    subject = given if given in ids else subject_named(given, run.review, run.n_concepts, known)
+    if _kind(subject) == "colour" and run.plan.preprocessing.channels == 1:
         raise InputError("The model takes grey images, so it has no colour to go by. Drop it.")
     if (entry := run.review.entry(subject)).judgement == EXPECTED:
-        log.warning("Removing %s, though %s marked it as expected.", _label(run, subject), entry.by)
-    return subject if isinstance(subject, str) else run.review.whole(subject)
+        log.warning("Removing %s, though %s marked it as expected.", given, entry.by)
+    return _removable(run, subject)
 
 
 def _flagged(run: StoredRun, audit: StoredAudit | None) -> list[int | str]:
@@ -103,30 +156,76 @@ def _flagged(run: StoredRun, audit: StoredAudit | None) -> list[int | str]:
         raise InputError(
             f"{run.path} has no audit with experiments, so nothing is flagged. Run `eclad audit`."
         )
-    for finding in audit._verdict.findings if audit else ():
-        if finding.outcome == SHORTCUT:
-            concept = finding.concept
-            subjects.append(str(finding.subject) if concept is None else review.whole(concept))
-    beyond = [each for each in subjects if isinstance(each, str) and _kind(each) not in _ASPECTS]
-    if beyond:
-        log.warning("Flagged, but left as it is: %s. %s", some_of(set(beyond)), _REMOVABLE)
-    return [subject for subject in subjects if subject not in beyond]
+    shortcuts = [each for each in _findings(audit) if each.outcome == SHORTCUT]
+    found = [_subject(run, each.part_of or each.id) for each in shortcuts]
+    if audit is not None and "joins" not in audit._details:  # An earlier release made it.
+        specific = [each for each in found if _kind(each) not in _BROAD]
+        if any(_removable(run, each) for each in specific) and specific != found:
+            log.warning("The frame and the pattern stay, as they may only reflect another cause.")
+            found = specific
+    if beyond := {str(each) for each in subjects + found if not _removable(run, each)}:
+        log.warning("Flagged, but left as it is: %s. %s", some_of(beyond), _REMOVABLE)
+    return [each for subject in found + subjects for each in _removable(run, subject)]
 
 
-def _label(run: StoredRun, subject: int | str) -> str:
-    return f"the {_kind(subject)}" if isinstance(subject, str) else run.review.label(subject)
+def _findings(audit: StoredAudit | None) -> list[Finding]:
+    return audit._verdict.findings if audit else []
 
 
-def _cause(run: StoredRun, audit: StoredAudit | None, subject: int | str, is_named: bool) -> Cause:
-    label = _label(run, subject)
-    is_named = is_named or run.review.entry(subject).judgement == UNEXPECTED
+def _members(run: StoredRun, audit: StoredAudit | None, lead: int | str) -> Iterator[int | str]:
+    """Yield a cause's own id, and those of the findings that the audit has joined to it."""
+    yield lead
+    for finding in _findings(audit):
+        is_joined = finding.part_of is not None and _subject(run, finding.part_of) == lead
+        counts = finding.outcome == SHORTCUT or finding.kind not in _ASPECTS
+        if is_joined and counts and finding.judgement != EXPECTED:
+            yield from _removable(run, _subject(run, finding.id))
+
+
+def _cause(run: StoredRun, audit: StoredAudit | None, subject: int | str) -> Cause:
+    members = list(dict.fromkeys(_members(run, audit, subject)))
+    things = things_of(run, [each for each in members if isinstance(each, str)])
+    own = next((each for each in _findings(audit) if each.id == str(subject)), None)
     if not isinstance(subject, str):
         if not run.merged.summary.area[subject].any():
             raise InputError(f"{run.review.title(subject)} is in none of the images. Leave it out.")
-        cued_class, parts = run.merged.summary.class_to_test(subject), run.review.members(subject)
-        return Cause(subject, label, cued_class, is_named, parts=tuple(parts))
+        label = own.name if own and own.name else run.review.label(subject)
+        cause = Cause(subject, label, run.merged.summary.class_to_test(subject))
+    elif _kind(subject) in _ASPECTS:
+        cause = _aspect(run, audit, subject)
+    else:
+        cause = _thing(run, things_of(run, [subject])[0], own)
+    has_subject = any(t.role == SUBJECT and t.target == cause.cued_class for t in run.things)
+    is_scenery = has_subject and any(
+        t.kind == PART and t.role != SUBJECT and t.area > Limits.max_artefact_area for t in things
+    )
+    # The scenery's own edit brings its lighting and texture along, and spares the subject's.
+    aspects = [m for m in members if _kind(m) in _ASPECTS and not is_scenery]
+    if len(members) > sum(_kind(each) in _BROAD for each in members):
+        aspects = [each for each in aspects if _kind(each) not in _BROAD]
+    return cause._replace(
+        concepts=tuple(each for each in members if not isinstance(each, str)),
+        # The scenery of the opposite class is what takes this one's place.
+        things=tuple(t.id for t in things if not is_scenery or t.target == cause.cued_class),
+        aspects=tuple(key for each in aspects for key in _aspect(run, audit, str(each)).aspects),
+        is_scenery=is_scenery,
+    )
+
+
+def _thing(run: StoredRun, thing: Thing, finding: Finding | None) -> Cause:
+    target = thing.target
+    if target is None and finding is not None and finding.test is not None:
+        target = finding.test.target
+    if target is None:
+        raise InputError(
+            f"No test has shown which class {thing.name} stands for. Check with more images."
+        )
+    return Cause(thing.id, thing.name, target)
+
+
+def _aspect(run: StoredRun, audit: StoredAudit | None, subject: str) -> Cause:
     kind, names = _kind(subject), run.plan.class_names
-    edit = _ASPECTS[kind][0]
+    edit, label = _ASPECTS[kind][0], f"the {kind}"
     named_class = next((k for k, name in enumerate(names) if cause_id(kind, name) == subject), None)
     if named_class is not None:
         label += f" for “{names[named_class]}”"
@@ -138,15 +237,15 @@ def _cause(run: StoredRun, audit: StoredAudit | None, subject: int | str, is_nam
                 f"No test has shown which class the {kind} stands for. Run `eclad audit`, or name "
                 f"the class, as in --remove {shlex.quote(cause_id(kind, names[-1]))}."
             )
-        return Cause(kind, label, named_class or 0, is_named, edit)
+        return Cause(kind, label, named_class or 0, aspects=(edit,))
     gentle, limits = audit._effects[edit, found.test.target], audit._policy.limits
     if (found.is_alarm or found.is_set_aside) and aspect_outcome(gentle, limits) != SHORTCUT:
         edit = found.test.edit
     cued_class = found.test.target if named_class is None else named_class
-    return Cause(kind, label, cued_class, is_named, edit)
+    return Cause(kind, label, cued_class, aspects=(edit,))
 
 
 def _worst_finding(audit: StoredAudit | None, kind: str, class_name: str | None) -> Finding | None:
-    findings = [each for each in (audit._verdict.findings if audit else ()) if each.kind == kind]
+    findings = [each for each in _findings(audit) if each.kind == kind]
     findings.sort(key=lambda each: (not (each.is_alarm or each.is_set_aside), -each.weight))
     return next((each for each in findings if class_name in (None, *each.classes)), None)

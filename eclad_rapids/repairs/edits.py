@@ -1,79 +1,141 @@
 """Making *counterfactuals*: images that keep their class, but are given a cause or are rid of it.
 
-The pixels come from *donors*, a bounded number of the run's images that stay in memory. The edits
-themselves are those of the experiments.
+The pixels come from *donors*, a bounded number of images that stay on the device. The training and
+the proof edit in different ways, so that a model cannot pass by a trace that one of them leaves.
+Every image gets the same seams with the cause as without it, so no seam tells the class.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from eclad_rapids._random import Stream, random_generator
-from eclad_rapids.backend.device import Device
-from eclad_rapids.checks.registry import own_edits
-from eclad_rapids.errors import InputError
-from eclad_rapids.experiments import patterns
-from eclad_rapids.experiments.edit import CONCEPT, PATTERN, Edit
-from eclad_rapids.experiments.edits import EDITS, edited
-from eclad_rapids.pipeline.plan import Plan
-from eclad_rapids.repairs.causes import Cause
-from eclad_rapids.repairs.mask_growth import completed, grown, telltale_colours
-from eclad_rapids.repairs.masked_images import KEPT, MaskedImages, Scenes
-from eclad_rapids.runs.summary import HANDFUL, is_present
+from eclad_rapids.backend.constants import blurred
+from eclad_rapids.experiments import filling
+from eclad_rapids.experiments.edit import CONCEPT, Edit
+from eclad_rapids.experiments.edits import EDITS, edited, feathered
+from eclad_rapids.experiments.filling import at_size, filled, placed
+from eclad_rapids.experiments.suspects import Suspect
+from eclad_rapids.repairs.mask_growth import completed, grown
+from eclad_rapids.repairs.masked_images import KEPT, SUBJECTS, Scenes
+from eclad_rapids.sources.windows import Window
 
 _CONTESTED_FROM = 0.25  # the share of a mask that other evidence covers
 _MATCHED_SIDE = 96  # Larger images are thinned out to compare them.
 _FAINTEST = 1e-3  # in grey levels: any less is no difference
-_MAX_DONORS = 96  # that have a cause, and as many that lack it
-_MAX_PIXELS = 96 * 384**2  # of those, so that large images give fewer
-_FEWEST = 2
+_RIM = 2  # cells, by which an outline can fall short
+_SMUDGE_WIDTHS = (1 / 64, 1 / 16, 1 / 4)  # as shares of the side
+_BLEND = EDITS[CONCEPT]
 
 
-def _either(is_given: np.ndarray, having: Scenes, lacking: Scenes) -> Scenes:
-    flags = torch.from_numpy(is_given).to(having.pixels.device)[:, None, None, None]
-    return Scenes(*(own.where(flags, other) for own, other in zip(having, lacking, strict=True)))
+class Draws(NamedTuple):
+    """Holds the chance in the edit of some images. Each has its own, whatever its batch."""
+
+    is_given: np.ndarray
+    first: np.ndarray  # from 0 to 1, for choosing a donor
+    second: np.ndarray
 
 
-def _drawn(donors: Scenes, count: int, rng: np.random.Generator) -> Scenes:
-    drawn = donors.at(rng.integers(len(donors.pixels), size=count))
-    return Scenes(drawn.pixels.float(), drawn.masks)
+def draws_for(rng: np.random.Generator, n_images: int, n_causes: int) -> np.ndarray:
+    """Return the (image, cause, draw) numbers that `counterfactuals` takes."""
+    return rng.random((n_images, n_causes, len(Draws._fields)))
+
+
+def _where(flags: np.ndarray, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    chosen = torch.from_numpy(flags).to(first.device, non_blocking=True)
+    return first.where(chosen.view(-1, *[1] * (first.ndim - 1)), second)
+
+
+def _either(flags: np.ndarray, first: Scenes, second: Scenes) -> Scenes:
+    pixels = _where(flags, first.pixels, second.pixels)
+    return first._replace(pixels=pixels, masks=_where(flags, first.masks, second.masks))
+
+
+def _drawn(donors: Scenes, numbers: np.ndarray) -> Scenes:
+    drawn = donors.at((numbers * len(donors.pixels)).astype(int))
+    return drawn._replace(pixels=drawn.pixels.float())
+
+
+class Step(ABC):
+    """One step in the edit of a cause."""
+
+    @abstractmethod
+    def apply(self, scenes: Scenes, draws: Draws) -> torch.Tensor:
+        """Return float pixels that have the cause where it `is_given`, and lack it elsewhere."""
 
 
 @dataclass(frozen=True)
-class ConceptDonors:
-    """Takes a concept out of every image, and pastes it back into some.
-
-    Both steps leave a seam in every image, so that no seam tells the class. An image without the
-    concept is filled in where a donor has it, and a paste without it brings other pixels instead.
-    """
-
+class _WithDonors(Step):
     having: Scenes
     lacking: Scenes
-    mask: int  # the concept's position among the masks
-    is_telltale: torch.Tensor  # from `telltale_colours`
 
-    def apply(self, scenes: Scenes, is_given: np.ndarray, rng: np.random.Generator) -> torch.Tensor:
-        lenders, carriers = (_drawn(self.having, len(is_given), rng) for _ in range(2))
-        own = scenes.masks[:, self.mask]
-        place = own.where(own.any(dim=(1, 2), keepdim=True), lenders.masks[:, self.mask])
-        place = completed(place, scenes.pixels, self.is_telltale)
-        emptied = self._overwritten(scenes, place, carriers, np.zeros_like(is_given))
-        return self._overwritten(emptied, carriers.masks[:, self.mask], carriers, is_given).pixels
+    def _donors(self, draws: Draws) -> Scenes:
+        drawn = (_drawn(each, draws.first) for each in (self.having, self.lacking))
+        return _either(draws.is_given, *drawn)
+
+
+@dataclass(frozen=True)
+class AspectExchange(_WithDonors):
+    """Gives every image an aspect of a donor: of the cued class, or of another."""
+
+    edit: Edit
+    where: torch.Tensor | None
+
+    def apply(self, scenes: Scenes, draws: Draws) -> torch.Tensor:
+        return edited(self.edit, scenes.pixels, self._donors(draws).pixels, self.where)
+
+
+class AspectGivenFirst(AspectExchange):
+    """Gives the aspect to all images, before it exchanges it. This is for the training.
+
+    Noise or overexposure cannot be undone cleanly. In this way, all classes bear the scars.
+    """
+
+    def apply(self, scenes: Scenes, draws: Draws) -> torch.Tensor:
+        given = super().apply(
+            scenes, Draws(np.ones_like(draws.is_given), draws.second, draws.first)
+        )
+        return super().apply(scenes._replace(pixels=given), draws)
+
+
+@dataclass(frozen=True)
+class _OfRegion(_WithDonors):
+    mask: int  # the cause's position among the masks
+    is_telltale: torch.Tensor | None  # from `telltale_colours`, if only concepts outline it
+
+    def _place(self, scenes: Scenes) -> torch.Tensor:
+        """Return (image, y, x) weights that cover all of the cause."""
+        cells = scenes.masks[:, self.mask]
+        if self.is_telltale is None:
+            return feathered(at_size(cells, scenes.pixels))
+        return grown(completed(at_size(cells, scenes.pixels), scenes.pixels, self.is_telltale))
+
+
+class RegionInPlace(_OfRegion):
+    """Takes a region out of every image, and pastes it into some. This is for the training.
+
+    An image without it is filled in where a donor has it. A paste without it brings other pixels.
+    """
+
+    def apply(self, scenes: Scenes, draws: Draws) -> torch.Tensor:
+        carriers, own = _drawn(self.having, draws.first), self._place(scenes)
+        taken = own.where(_marks_any(own), self._place(_drawn(self.having, draws.second)))
+        emptied = self._overwritten(scenes, taken, carriers, np.zeros_like(draws.is_given))
+        return self._overwritten(emptied, self._place(carriers), carriers, draws.is_given).pixels
 
     def _overwritten(
-        self, scenes: Scenes, places: torch.Tensor, carriers: Scenes, is_given: np.ndarray
+        self, scenes: Scenes, weights: torch.Tensor, carriers: Scenes, is_given: np.ndarray
     ) -> Scenes:
         """Blend a carrier into each image's place where `is_given`, and else a filler."""
-        weights = grown(places)
         donors = _either(is_given, carriers, self._fillers(scenes.pixels, weights))
-        weights = weights * _clear(places, scenes) * _clear(places, donors)
-        pixels = EDITS[CONCEPT].apply(scenes.pixels.float(), donors.pixels, weights)
-        return scenes._replace(pixels=pixels)
+        weights = weights * _clear(weights, scenes) * _clear(weights, donors)
+        return scenes._replace(pixels=_BLEND.apply(scenes.pixels, donors.pixels, weights))
 
     def _fillers(self, pixels: torch.Tensor, weights: torch.Tensor) -> Scenes:
-        """Return the donor without the concept that fits each image best along the seam."""
+        """Return the donor without the region that fits each image best along the seam."""
         step = max(1, max(weights.shape[1:]) // _MATCHED_SIDE)
         seams = (weights * (1 - weights))[..., None].expand_as(pixels)
         seams, own, theirs = (
@@ -84,111 +146,105 @@ class ConceptDonors:
         errors += (seams * own.square()).sum(dim=1, keepdim=True)
         # A donor would be its own best fit, and would be left without a seam.
         best = errors.masked_fill(errors < _FAINTEST, torch.inf).argmin(dim=1)
-        return Scenes(self.lacking.pixels[best].float(), self.lacking.masks[best])
+        found = self.lacking.pixels[best].float()
+        return self.lacking._replace(pixels=found, masks=self.lacking.masks[best])
 
 
-def concept_edit(mask: int, having: Scenes, lacking: Scenes) -> ConceptDonors:
-    """Return the edit of the concept at some position among the masks."""
-    is_telltale = telltale_colours(having.pixels, having.masks[:, mask], lacking.pixels)
-    masks = having.masks.clone()
-    masks[:, mask] = completed(masks[:, mask], having.pixels, is_telltale)
-    return ConceptDonors(having._replace(masks=masks), lacking, mask, is_telltale)
+def _marks_any(masks: torch.Tensor) -> torch.Tensor:
+    return masks.amax(dim=(1, 2), keepdim=True) > 0
 
 
-def _clear(mask: torch.Tensor, scenes: Scenes) -> torch.Tensor:
+def _clear(weights: torch.Tensor, scenes: Scenes) -> torch.Tensor:
     """Return where an edit neither covers nor moves the images' other evidence.
 
-    Evidence that takes up much of the mask itself only marks the concept's place, as a corner
-    without a tag does. That must give way.
+    Evidence that takes up much of the place itself only marks that place, as a corner without a
+    tag does. That must give way.
     """
-    kept = scenes.masks[:, KEPT]
-    share = (mask & kept).sum(dim=(1, 2)) / mask.sum(dim=(1, 2))
+    kept = at_size(scenes.masks[:, KEPT], scenes.pixels)
+    share = (weights * kept).sum(dim=(1, 2)) / weights.sum(dim=(1, 2))
     return ~kept | (share >= _CONTESTED_FROM)[:, None, None]
 
 
+class RegionSmudged(_OfRegion):
+    """Smudges a region out, or pastes it in where it is lacking. This is for the proof.
+
+    An image that is to stay as it is gets a smudge in a donor's place, as the sham.
+    """
+
+    def apply(self, scenes: Scenes, draws: Draws) -> torch.Tensor:
+        carriers, own = _drawn(self.having, draws.first), self._place(scenes)
+        theirs, has = self._place(carriers), _marks_any(own)
+        own, theirs = own * _clear(own, scenes), theirs * _clear(theirs, scenes)
+        is_given = _where(draws.is_given, torch.ones_like(has), torch.zeros_like(has))
+        smudge = (theirs * (1 - own) * has).where(is_given, own.where(has, theirs))
+        paste = theirs * _clear(theirs, carriers) * (is_given & ~has)
+        return _BLEND.apply(_smudged(scenes.pixels, smudge), carriers.pixels, paste)
+
+
+def _smudged(pixels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Let the surroundings' colours run into some places, the nearest most strongly."""
+    known = (1 - weights)[:, None]
+    planes = torch.cat([pixels.permute(0, 3, 1, 2) * known, known], dim=1)
+    side = max(pixels.shape[1:3])
+    near, wide, whole = (blurred(planes, share * side) for share in _SMUDGE_WIDTHS)
+    sums = (near + (wide + whole / 30) / 30).permute(0, 2, 3, 1)
+    return _BLEND.apply(pixels, sums[..., :-1] / sums[..., -1:].clamp(min=1e-9), weights)
+
+
 @dataclass(frozen=True)
-class AspectDonors:
-    """Gives every image an aspect of a donor: of the cued class, or of another."""
+class _OfScenery(_WithDonors):
+    mask: int
 
-    having: Scenes
-    lacking: Scenes
-    edit: Edit
-    where: torch.Tensor | None
-
-    def apply(self, scenes: Scenes, is_given: np.ndarray, rng: np.random.Generator) -> torch.Tensor:
-        drawn = (_drawn(each, len(is_given), rng) for each in (self.having, self.lacking))
-        donors = _either(is_given, *drawn).pixels
-        return edited(self.edit, scenes.pixels.float(), donors, self.where)
+    def _subjects(self, scenes: Scenes) -> torch.Tensor:
+        """Return the subjects' cells. Where none was found, all but the scenery may be one."""
+        found, scenery = scenes.masks[:, SUBJECTS], scenes.masks[:, self.mask]
+        return found.where(_marks_any(found), ~scenery)
 
 
-def aspect_edit(key: str, having: Scenes, lacking: Scenes) -> AspectDonors:
-    """Return the donors for an edit of the whole image. A fixed pattern is taken from them."""
-    pattern = None
-    if key == PATTERN:
-        pattern = patterns.of_length_one(patterns.difference(having.pixels, lacking.pixels))
-    return AspectDonors(having, lacking, (EDITS | own_edits())[key], pattern)
+class SceneryByMosaic(_OfScenery):
+    """Puts a mosaic of a donor's scenery behind the subject. This is for the training."""
+
+    def apply(self, scenes: Scenes, draws: Draws) -> torch.Tensor:
+        donors = self._donors(draws)
+        allowed = ~filling.grown(self._subjects(donors), _RIM)
+        return filled(scenes.pixels, ~self._subjects(scenes), donors.pixels, allowed)
 
 
-Donors = ConceptDonors | AspectDonors
-"""One cause's donors. `apply` gives pixels that have it where `is_given`, and lack it elsewhere."""
+class SubjectMoved(_OfScenery):
+    """Cuts the subject out, and puts it in the place of a donor's. This is for the proof."""
+
+    def apply(self, scenes: Scenes, draws: Draws) -> torch.Tensor:
+        donors, own = self._donors(draws), self._subjects(scenes)
+        theirs = filling.grown(self._subjects(donors), _RIM)
+        ground = filled(donors.pixels, theirs, donors.pixels, ~filling.grown(theirs))
+        return filled(ground, placed(own, theirs), scenes.pixels, own)
+
+
+@dataclass(frozen=True)
+class SuspectAdded(Step):
+    """Applies the user's overlay or function."""
+
+    suspect: Suspect
+
+    def apply(self, scenes: Scenes, draws: Draws) -> torch.Tensor:
+        placements = (
+            (row[:2], Window(*row[2:]), np.random.default_rng(int(number * 2**52)))
+            for row, number in zip(scenes.geometry, draws.second, strict=True)
+        )
+        return _where(draws.is_given, self.suspect.added(scenes.pixels, placements), scenes.pixels)
+
+
+Steps = Sequence[Step]
+"""One cause's edit."""
 
 
 def counterfactuals(
-    edits: Sequence[Donors], scenes: Scenes, rng: np.random.Generator, is_given: bool | None = None
+    edits: Sequence[Steps], scenes: Scenes, draws: np.ndarray, is_given: bool | None = None
 ) -> torch.Tensor:
-    """Apply each edit in turn. By default, a coin decides for each image and cause."""
-    for edit in edits:
-        coins = rng.random(len(scenes.pixels)) < 0.5
-        flags = coins if is_given is None else np.full_like(coins, is_given)
-        scenes = scenes._replace(pixels=edit.apply(scenes, flags, rng))
-    return scenes.pixels.float()
-
-
-def edits_for(
-    plan: Plan, causes: Sequence[Cause], sets: Sequence[MaskedImages], device: Device, seed: int
-) -> list[Donors]:
-    """Read each cause's donors onto the device.
-
-    They come from the first of the `sets` that has a handful of them, or else from the last.
-    """
-    rng = random_generator(seed, Stream.REPAIR_DONORS)
-    count = max(HANDFUL, min(_MAX_DONORS, _MAX_PIXELS // plan.n_pixels))
-
-    def read(position: int, *, having: bool) -> Scenes:
-        for images in sets:
-            suitable = images.positions[_are_suitable(plan, causes, position, images, having)]
-            if len(suitable) >= HANDFUL:
-                break
-        if len(suitable) < _FEWEST:
-            raise InputError(
-                f"Under {_FEWEST} of the images to train on can {'give' if having else 'replace'} "
-                f"{causes[position].label}. Give more images, of its class and of the others."
-            )
-        scenes = images.read(np.sort(rng.permutation(suitable)[:count]), device)
-        with device.computing():
-            return scenes.on(device)
-
-    edits: list[Donors] = []
-    for position, cause in enumerate(causes):
-        donors = read(position, having=True), read(position, having=False)
-        with device.computing():
-            if cause.exchanged is not None:
-                edits.append(aspect_edit(cause.exchanged, *donors))
-            else:
-                edits.append(concept_edit(position, *donors))  # The concepts come first.
-    return edits
-
-
-def _are_suitable(
-    plan: Plan, causes: Sequence[Cause], position: int, images: MaskedImages, having: bool
-) -> np.ndarray:
-    """Say which images can give the cause at some position, or else fill in for it."""
-    is_cued = images.are_of(plan.task, causes[position].cued_class)
-    if not causes[position].is_concept:
-        return is_cued == having
-    areas = images.areas[images.positions, position]
-    if having:
-        has = is_present(areas, plan)
-        return has if has.sum() >= _FEWEST else areas > 0
-    # An image of the cued class may have the thing, although the concept does not mark it there.
-    return ~is_cued & (areas <= np.median(areas[~is_cued]))
+    """Apply each cause's edit in turn. By default, a coin decides for each image and cause."""
+    scenes = scenes._replace(pixels=scenes.pixels.float())
+    for steps, (coins, *numbers) in zip(edits, draws.transpose(1, 2, 0), strict=True):
+        flags = coins < 0.5 if is_given is None else np.full(len(coins), is_given)
+        for step in steps:
+            scenes = scenes._replace(pixels=step.apply(scenes, Draws(flags, *numbers)))
+    return scenes.pixels

@@ -11,6 +11,7 @@ from eclad_rapids._progress import log
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.audits.audit import complete_audit
 from eclad_rapids.audits.results import StoredAudit
+from eclad_rapids.audits.thing_tests import Inventory
 from eclad_rapids.comparison.overlap import Overlap, measure_overlap
 from eclad_rapids.comparison.review_transfer import carry_review
 from eclad_rapids.execution.pool_choice import open_pool
@@ -31,10 +32,16 @@ _IMAGES, _MIN_PER_CLASS = 128, 12
 
 
 def sample_to_check(run: StoredRun, trained_on: np.ndarray) -> np.ndarray:
-    """Draw some of the run's images of each class. Those with other digests come first."""
+    """Draw some of the run's images of each class.
+
+    Those in which things were sought come first, and of them those with other digests.
+    """
     rng = random_generator(run.plan.settings.seed, Stream.REPAIR_CHECKED_IMAGES)
     is_trained_on = np.isin(run.store.read("image_digest"), trained_on)
-    order = np.lexsort((rng.random(run.plan.n_images), is_trained_on))
+    is_unsearched = np.ones(run.plan.n_images, bool)
+    for thing in run.things:
+        is_unsearched[thing.searched] = False
+    order = np.lexsort((rng.random(run.plan.n_images), is_trained_on, is_unsearched))
     per_class = max(_MIN_PER_CLASS, _IMAGES // run.plan.n_classes)
     return np.sort(pd.Series(order).groupby(run.classes()[order]).head(per_class).to_numpy())
 
@@ -62,15 +69,28 @@ def check_again(
     where = {field.name: getattr(options, field.name) for field in fields(WorkerOptions)}
     origin: dict[str, Any] = {"model": model, "weights": weights, "transform": options.transform}
     origin["data"] = options.data if run.image_root is None else None
-    arguments: dict[str, Any] = where | origin | {"policy": options.policy}
+    arguments: dict[str, Any] = (
+        where | origin | {"policy": options.policy, "suspect": options.suspect}
+    )
     if not run.traits.overlapping:  # Those methods take no seeds.
         arguments["seeds"] = 0
     audited = run.attributes.get(SECTION)
     had_references = (audited or {}).get("references") in (USED, MISSING)
     arguments["references"] = options.references if had_references else NONE
-    complete_audit(path, AuditOptions(path, **arguments), reuse=True, predecessor=audited)
+    known = _things_in(run, sample) if run.things else None
+    complete_audit(
+        path, AuditOptions(path, **arguments), reuse=True, predecessor=audited, known=known
+    )
     checked = StoredRun.open(path)
     overlap = measure_overlap(run, checked)
     if options.carry_review:
         carry_review(run, checked, overlap)
     return StoredAudit(StoredRun.open(path)), overlap
+
+
+def _things_in(run: StoredRun, sample: np.ndarray) -> Inventory | None:
+    """Return what the run's audit has found in some of its images, if it has searched them."""
+    details = run.attributes[SECTION]
+    things = [thing.moved_to(sample, np.arange(len(sample))) for thing in run.things]
+    same = [(a, b) for a, b in details["same"] if not (a.isdecimal() or b.isdecimal())]
+    return Inventory(things, [], same) if details["references"] == USED else None

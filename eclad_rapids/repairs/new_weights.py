@@ -23,8 +23,8 @@ from eclad_rapids.models.weights import CARD_ATTRIBUTE, WeightsFile
 from eclad_rapids.models.weights_layout import WeightsLayout
 from eclad_rapids.options.choices import WEIGHTS_SUFFIXES
 from eclad_rapids.pipeline.inputs import Inputs
-from eclad_rapids.repairs.outcome import PASSES
-from eclad_rapids.repairs.paths import check_store_of, page_of, unproven_weights_of
+from eclad_rapids.repairs.conclusion import PASSES
+from eclad_rapids.repairs.paths import check_store_of, page_of, rare_groups_of, unproven_weights_of
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import Store, read_attributes
 from eclad_rapids.store.locks import locked, reserved
@@ -57,7 +57,7 @@ class NewWeights:
         self._overwrite = overwrite
         self._earlier = {path: self._record_in(path) for path in (self._unproven, out)}
         if not any(self._earlier.values()):
-            self._allow_replacing(out, self._unproven, check_store_of(out))
+            self._allow_replacing(out, self._unproven, check_store_of(out), rare_groups_of(out))
         self._layout = WeightsLayout.of(old.source, old.module, out)
 
     def _refuse_originals(self) -> None:
@@ -86,15 +86,15 @@ class NewWeights:
             return None
         return records[-1] if records and records[-1]["run"] == self._run.store.identity else None
 
-    def already_hold(self, record: dict[str, Any]) -> bool:
-        """Say whether an earlier call has written these weights. Refuse to replace any others."""
-        same = [p for p, old in self._earlier.items() if old and old | {"outcome": None} == record]
+    def earlier(self, request: dict[str, Any]) -> dict[str, Any] | None:
+        """Return an earlier call's record for this request. Refuse to replace other weights."""
+        same = {p: old for p, old in self._earlier.items() if old and old | request == old}
         self._allow_replacing(*(path for path in self._earlier if path not in same))
-        was_interrupted = self._earlier[self._unproven] == record
-        if same and (was_interrupted or not self._overwrite):
-            self.path = same[0]
-            return True
-        return False
+        was_interrupted = self._unproven in same and same[self._unproven]["outcome"] is None
+        if not same or (self._overwrite and not was_interrupted):
+            return None
+        self.path = next(iter(same))
+        return same[self.path]
 
     def write(self, module: nn.Module, record: dict[str, Any], digests: np.ndarray) -> None:
         """Write a module's weights where the outcome in the repair's record says that they go."""

@@ -13,6 +13,11 @@ def page_of(weights: Path) -> Path:
     return weights.with_name(f"{weights.stem}-repair.html")
 
 
+def rare_groups_of(weights: Path) -> Path:
+    """Return the path of the manifest with the images in which a cause points the wrong way."""
+    return weights.with_name(f"{weights.stem}-rare-groups.csv")
+
+
 def unproven_weights_of(out: Path) -> Path:
     """Return where new weights wait for their proof, and stay if they fail it."""
     return out.with_stem(f"{out.stem}-unproven")

@@ -1,7 +1,7 @@
 """Running the old and the new model on counterfactuals of images that the repair never saw."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,11 +18,11 @@ from eclad_rapids.pipeline.budget import default_batch_size
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.repairs.answers import Answers, Example, answers_by_target, experiments_on
 from eclad_rapids.repairs.causes import Cause
-from eclad_rapids.repairs.edits import Donors, counterfactuals
+from eclad_rapids.repairs.edits import Steps, counterfactuals, draws_for
 from eclad_rapids.repairs.masked_images import MaskedImages, Scenes
 from eclad_rapids.sources.previews import preview_of_levels
 
-_EDITED_AT_ONCE = 32  # This is fixed, so that every device draws the same donors.
+_EDITED_AT_ONCE = 32
 
 
 class Answerer:
@@ -30,17 +30,24 @@ class Answerer:
 
     def __init__(self, module: nn.Module, plan: Plan, device: Device) -> None:
         self.device = device
-        self.task = plan.task
         self.batching = Batching(device, default_batch_size(device.kind, plan.n_pixels))
         with device.computing():
             self._network = network_for(module, plan, device.torch)
 
     @retry_on_out_of_memory
+    def logits(
+        self, versions: torch.Tensor, before: Callable[[], None] = lambda: None
+    ) -> torch.Tensor:
+        """Run (version, image, y, x, channel) pixels. Each try calls `before` first."""
+        before()
+        rows = answers_to(self._network, versions, self.batching.batch_size, lambda own, _: own)
+        return rows.unflatten(0, versions.shape[:2])
+
     def answers(self, versions: torch.Tensor) -> np.ndarray:
-        """Return the head's answers for (version, image, y, x, channel) pixels, a row for each."""
-        network, size = self._network, self.batching.batch_size
-        rows = answers_to(network, versions, size, lambda logits, _: network.head.answers(logits))
-        return rows.unflatten(0, versions.shape[:2]).cpu().numpy()
+        """Return the head's (version, image) rows of answers."""
+        with self.device.computing():
+            rows = self._network.head.answers(self.logits(versions).flatten(0, 1))
+            return rows.unflatten(0, versions.shape[:2]).cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -49,8 +56,9 @@ class Proof:
 
     plan: Plan
     causes: Sequence[Cause]
-    edits: Sequence[Donors]
+    edits: Sequence[Steps]
     images: MaskedImages
+    has: np.ndarray  # (image, cause)
     seed: int
 
     def answers_of(
@@ -61,11 +69,12 @@ class Proof:
         answerers = [Answerer(copy.deepcopy(module), self.plan, device) for module in modules]
         pictured = _rows_to_picture(self.plan, images, self.causes)
         parts = slices(len(images), _EDITED_AT_ONCE)
-        read = images.read_ahead([images.positions[part] for part in parts], device)
+        read = images.read_ahead(parts, device)
         outputs, examples = [], []
+        draws = draws_for(random_generator(self.seed, Stream.REPAIR_PROOF), *self.has.shape)
         for part, scenes in track(zip(parts, read, strict=True), "Testing the repair", len(parts)):
             with device.computing():
-                versions = self._versions(scenes.on(device), part.start)
+                versions = self._versions(scenes.on(device), draws[part])
             outputs.append([answerer.answers(versions) for answerer in answerers])
             for row in pictured[(pictured >= part.start) & (pictured < part.stop)].tolist():
                 shown = map(preview_of_levels, versions[:, row - part.start].cpu().numpy())
@@ -74,21 +83,20 @@ class Proof:
         found, experiments = np.concatenate(outputs, axis=2), experiments_on(self.causes)
         if images.source.labels is None:
             top = found[..., 0].astype(int)
-            return Answers(self.plan, experiments, images.classes, units, top, examples)
+            return Answers(self.plan, experiments, images.classes, units, self.has, top, examples)
         labels = images.source.labels[images.positions]
-        return answers_by_target(self.plan, experiments, labels, units, found, examples)
+        return answers_by_target(self.plan, experiments, labels, units, self.has, found, examples)
 
-    def _versions(self, scenes: Scenes, first_row: int) -> torch.Tensor:
+    def _versions(self, scenes: Scenes, draws: np.ndarray) -> torch.Tensor:
         """Return some images as they are, and with and without the causes of each experiment.
 
-        Both edits of an image have their seams in the same places, so each is the other's control.
+        Both edits of an image leave a seam, so each is the other's control.
         """
         versions = [scenes.pixels.float()]
         for experiment in experiments_on(self.causes):
-            edits = [self.edits[self.causes.index(cause)] for cause in experiment.causes]
-            for is_given in (True, False):
-                rng = random_generator(self.seed, Stream.REPAIR_PROOF, first_row)
-                versions.append(counterfactuals(edits, scenes, rng, is_given))
+            numbers = [self.causes.index(cause) for cause in experiment.causes]
+            edits, own = [self.edits[number] for number in numbers], draws[:, numbers]
+            versions += [counterfactuals(edits, scenes, own, given) for given in (True, False)]
         return torch.stack(versions)
 
 

@@ -42,6 +42,7 @@ def write_comparison_page(result: Comparison) -> None:
         result=result,
         first=first,
         second=second,
+        causes=result._cause_rows(),
         measure=result._measure.capitalize(),
         pictured=[_pictured(row, result) for row in changed[:_MAX_PICTURED]],
         concepts=concepts[:_MAX_ROWS],

@@ -38,6 +38,7 @@ def repair_page(result: Repair) -> str:
         n_classes=len(answers.class_names),
         measure=answers.measure.capitalize(),
         unedited=records(accuracy[accuracy["removed"].isna()]),
+        groups=records(result.groups),
         experiments=experiments,
         settings=as_text({"new_weights": result.weights} | result._settings),
     )

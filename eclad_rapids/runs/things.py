@@ -5,7 +5,7 @@ A thing is a part of the data such as a forest, a burnt-in mark, or a suspect th
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,10 @@ USED, MISSING = "used", "missing"
 """What became of an audit's references, unless the user chose to have none."""
 
 GRID = 64  # Outlines have this many cells on each side of the model's input.
+WITHIN_FROM = 0.5  # the share of one outline in another, from which both may be one thing
 OUTLINE_BYTES = GRID**2 // 8
+_ALIKE_SIZES = 6
+_SMALLEST = 0.01  # of an image, for an outline around a thing however tiny
 _ARRAYS = ("outlined_image", "outline", "searched_image")
 
 
@@ -124,6 +127,21 @@ class Thing:
         """Return how much of each of the two lies in the other, where that one was sought."""
         both = ((self, other), (other, self))
         return [a.outlines.share_within(b.outlines, b.searched) for a, b in both]
+
+    def has_size_of(self, other: "Thing") -> bool:
+        small, large = sorted((self.area, other.area))
+        return max(small, _SMALLEST) * _ALIKE_SIZES >= large
+
+    def lies_like(self, other: "Thing") -> bool:
+        """Say whether two outlines may be of one thing. A tag on a wall is not the wall."""
+        return self.has_size_of(other) and max(self.overlaps(other)) >= WITHIN_FROM
+
+    def moved_to(self, old: np.ndarray, new: np.ndarray) -> "Thing":
+        """Keep what is known of the images at the `old` positions, and give them `new` ones."""
+        order = np.argsort(new)
+        rows = self.outlines.at(old[order])
+        outlines = Outlines(new[order][has := rows.any(axis=1)], rows[has])
+        return replace(self, outlines=outlines, searched=np.sort(new[np.isin(old, self.searched)]))
 
     def record(self) -> dict[str, Any]:
         """Return what a store's attributes hold of it."""

@@ -8,11 +8,14 @@ from typing import Any
 
 import pandas as pd
 
-from eclad_rapids._formatting import counted, figure, percent, quantity, records
-from eclad_rapids.checks.finding import INCONCLUSIVE
+from eclad_rapids._formatting import counted, figure, listed, percent, quantity, records
+from eclad_rapids.audits.results import StoredAudit
+from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, SHORTCUT
+from eclad_rapids.comparison.causes import LETTERS
 from eclad_rapids.comparison.concepts import GAINED, LOST, WEAKER
 from eclad_rapids.comparison.findings import BETTER, WORSE
 from eclad_rapids.comparison.predictions import MEAN_ERROR
+from eclad_rapids.errors import some_of
 from eclad_rapids.report.comparison_page import PAGE
 from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
@@ -54,6 +57,13 @@ class Comparison:
     ----------
     folder : pathlib.Path
         Where comparison.html and comparison.json are.
+    safer : str or None
+        The letter of the run that is safer than all others, such as "b", or None if that cannot be
+        told. It lacks one of their shortcuts, has none that they lack, and does better at worst.
+    causes : pandas.DataFrame
+        Each shortcut or doubt of any run, with its `name`, its `classes` and whether it
+        `is_shared` by several. Each run has an `id`, an `outcome` and the `flips`. Further runs'
+        columns end in `_c`, `_d` and so on. The other tables are of the first two runs.
     concepts : pandas.DataFrame
         Each concept with its best match, their `overlap` as an IoU, and their effects. The
         `change` is "weaker" or "stronger" if those differ by more than the `noise`. The `status` is
@@ -85,6 +95,8 @@ class Comparison:
     """
 
     folder: Path
+    safer: str | None = None
+    causes: pd.DataFrame = field(default_factory=pd.DataFrame)
     concepts: pd.DataFrame
     findings: pd.DataFrame
     accuracy: pd.DataFrame
@@ -94,6 +106,8 @@ class Comparison:
     warnings: list[str]
     _runs: tuple[StoredRun, StoredRun]
     _outcomes: list[str]  # of both audits, or of none
+    _audits: list[StoredAudit] = field(default_factory=list)  # of all runs, or of none
+    _provisos: list[str] = field(default_factory=list)
     _blind_spots: list[str] = field(default_factory=list)
     _fail_on: str | None
     _n_shared: int
@@ -137,7 +151,50 @@ class Comparison:
             checked = f" The check's outcome went from “{old}” to “{new}”."
             if old == new:
                 checked = f" The check's outcome is “{new}” for both."
-        return f"{_HEADLINES[self.outcome]}{checked} {changed}"
+        pair = f"{_HEADLINES[self.outcome]}{checked} {changed}"
+        return " ".join(
+            [*self._safety(), *["Of the first two runs:"] * (len(self._audits) > 2), pair]
+        )
+
+    def _safety(self) -> Iterator[str]:
+        if not self._audits:
+            return
+        if self.safer is None:
+            yield "Which model is safer cannot be told."
+        else:
+            proviso = (
+                f", provided that {listed(self._provisos)} is a real cause"
+                if self._provisos
+                else ""
+            )
+            yield f"{self._titles[self.safer]} is safer{proviso}."
+        letters = [f"outcome_{letter}" for letter in self._titles]
+        is_in_all = self.causes[letters].isin([SHORTCUT, DOUBT]).all(axis=1)
+        if shared := list(dict.fromkeys(self.causes["name"][is_in_all])):
+            yield f"{'Both' if len(letters) == 2 else 'All'} have a weakness in {some_of(shared)}."
+
+    @property
+    def _titles(self) -> dict[str, str]:
+        """What each audited run is called, by its letter."""
+        runs = zip(LETTERS, self._audits, strict=False)
+        return {letter: f"Run {letter} ({audit._run.path.name})" for letter, audit in runs}
+
+    def _cause_rows(self) -> list[list[str]]:
+        """Return the one table of all runs as text, with its titles. It is empty without audits."""
+        if not self._audits:
+            return []
+        rows = [["", *self._titles.values()], ["The check", *(x.outcome for x in self._audits)]]
+        if self._runs[0].plan.task.is_labelled:
+            shares = (1 - audit._run.is_wrong().mean() for audit in self._audits)
+            rows.append(["Right answers", *map(percent, shares)])
+        for row in records(self.causes):
+            cells = ((row[f"outcome_{x}"], row[f"flips_{x}"]) for x in self._titles)
+            texts = (
+                word if flips is None else f"{word}, flips {percent(flips)}"
+                for word, flips in cells
+            )
+            rows.append([row["name"], *texts])
+        return rows
 
     @property
     def failed(self) -> bool:
@@ -190,10 +247,12 @@ class Comparison:
     def _document(self) -> dict[str, Any]:
         """Return what comparison.json holds."""
         measures = "accuracy" if self._runs[0].plan.task.has_accuracy else "errors"
-        tables = ("concepts", "findings", measures, "images")
+        tables = ("causes", "concepts", "findings", measures, "images")
         return {
             "outcome": self.outcome,
             "verdict": self.verdict,
+            "safer": self.safer,
+            "runs": [audit._run.path.name for audit in self._audits],
             "changes": self.changes,
             "failed": self.failed,
             "run_a": str(self._runs[0].path),
