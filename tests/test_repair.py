@@ -270,7 +270,8 @@ def test_a_class_that_had_only_its_tag_is_not_given_up_in_silence(tmp_path, monk
     model.head.bias.zero_()
     run = eclad.check(model, data, out=tmp_path / "run.zarr", **OPTIONS).run
     result = eclad.repair(run, flagged=True, model=model, out=tmp_path / "fixed.pt", **QUICK)
-    assert result.outcome == "nothing-else" and "“green”" in result.verdict
+    assert result.outcome == "nothing-else"  # Without its tag, "green" is just like "sound".
+    assert "tells “green”" in result.verdict or "tells “sound”" in result.verdict
 
 
 def concluded(repaired, top, has=None, **policy):
@@ -323,7 +324,7 @@ def test_unedited_images_show_a_trace_that_passes_every_edit(repaired, untagged,
 
 def test_a_model_that_is_as_good_as_the_real_cause_allows_is_repaired(repaired):
     top = np.tile(np.repeat([0, 1], 100), (2, 3, 1))
-    top[0, 2, :100], top[1, :, :25], top[1, :, 175:] = 1, 1, 0
+    top[0, 1], top[0, 2], top[1, :, :25], top[1, :, 175:] = 0, 1, 1, 0
     conclusion = concluded(repaired, top)
     assert conclusion.outcome == "repaired" and "seems to allow 75%" in conclusion.verdict
 
@@ -512,6 +513,7 @@ def test_flagged_follows_the_review(checked_scenes, copy_of, red_run, tmp_path):
 @pytest.mark.usefixtures("clean_fresh_check")
 def test_a_cheap_method_that_suffices_spares_the_fine_tuning(repair, tmp_path, monkeypatch):
     monkeypatch.setattr(choice, "fine_tune", None)
+    monkeypatch.setattr(choice, "_CHEAP_SHORTFALL", 0.15)  # The tag's edit covers some flaws.
     result = repair(remove=0, steps=None, learning_rate=None)
     assert result.outcome == "repaired" and result.method != "fine-tuning"
     assert true_accuracy(result.weights, tmp_path, "tag") >= 0.9

@@ -158,11 +158,10 @@ def _flagged(run: StoredRun, audit: StoredAudit | None) -> list[int | str]:
         )
     shortcuts = [each for each in _findings(audit) if each.outcome == SHORTCUT]
     found = [_subject(run, each.part_of or each.id) for each in shortcuts]
-    if audit is not None and "joins" not in audit._details:  # An earlier release made it.
-        specific = [each for each in found if _kind(each) not in _BROAD]
-        if any(_removable(run, each) for each in specific) and specific != found:
-            log.warning("The frame and the pattern stay, as they may only reflect another cause.")
-            found = specific
+    specific = [each for each in found if _kind(each) not in _BROAD]
+    if specific != found and any(_removable(run, each) for each in specific):
+        log.info("The frame and the pattern may only reflect the other causes, so they get no edit")
+        found = specific
     if beyond := {str(each) for each in subjects + found if not _removable(run, each)}:
         log.warning("Flagged, but left as it is: %s. %s", some_of(beyond), _REMOVABLE)
     return [each for subject in found + subjects for each in _removable(run, subject)]
