@@ -363,6 +363,19 @@ def test_an_aspect_is_never_taken_for_the_first_class(extract, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("clean_fresh_check", "without_training")
+def test_test_images_that_lack_an_aspect_do_not_hide_the_reliance(tmp_path):
+    data, model = write_scenes(tmp_path, "cast", 20), Learner("cast")
+    run = eclad.extract(model, data, method="evidence", out=tmp_path / "run.zarr", **OPTIONS)
+    test = write_scenes(tmp_path / "plain", None, 20, seed=1)
+    result = eclad.repair(
+        run, remove="colour", model=model, test=test, out=tmp_path / "a.pt", **QUICK
+    )
+    assert result.reliance["before"].min() > 0.8 and result.failed
+    assert result.groups["images"].tolist() == [0, 20, 0, 20]
+
+
+@pytest.mark.slow
 def test_too_few_images_prove_nothing(repair, tmp_path):
     result = repair(remove=0, test=write_scenes(tmp_path / "few", "tag", 3))
     assert (result.outcome, result.failed) == ("inconclusive", True)

@@ -35,7 +35,7 @@ from eclad_rapids.repairs.donors import Donors, suspects_to_add
 from eclad_rapids.repairs.fine_tuning import Schedule, most_images, schedule_for
 from eclad_rapids.repairs.fresh_check import check_again, sample_to_check
 from eclad_rapids.repairs.lesson import Lesson, folds_of
-from eclad_rapids.repairs.masked_images import pinned
+from eclad_rapids.repairs.masked_images import pinned, without_outlines
 from eclad_rapids.repairs.new_weights import NewWeights, reserving
 from eclad_rapids.repairs.outcome import conclude, finding_sentences
 from eclad_rapids.repairs.outlining import Outliner
@@ -110,13 +110,13 @@ def _repair(
             references=partial(find_references, options.references),
         )
         train, test = (outliner.outlined(part.source, part.positions) for part in division)
-        sample = sample_to_check(run, division.train.digests)
         donors = Donors(plan, causes, [train], seed, suspects)
         edits = donors.make_edits(device)
         folds = folds_of(train.classes, division.train.units, seed)
         lesson = Lesson(plan, train, donors, donors.presence(train, edits, device), folds)
-        # If the proof's own images cannot give a cause, the run's are known to have it.
-        others = replace(donors, sets=[test, outliner.outlined(old.images, sample), train])
+        own = without_outlines(old.images, np.arange(plan.n_images), len(causes))
+        is_new = ~np.isin(run.store.read("image_digest"), division.train.digests)
+        others = replace(donors, sets=[test, train], aspect_sets=[own.only(is_new), own])
         has = donors.presence(test, edits, device)
         proof = Proof(plan, causes, others.make_edits(device, for_proof=True), test, has, seed)
 
@@ -133,6 +133,7 @@ def _repair(
             weights.write(module, record, division.train.digests)
         new = weights.load()
         answers = proof.answers_of((old.module, new.module), division.test.units, device)
+    sample = sample_to_check(run, division.train.digests)
     check, overlap = check_again(run, new, sample, check_store_of(out), options)
     fresh = FreshCheck(check, run, overlap, causes)
     lacking = rare_groups.to_collect(plan, causes, train, lesson.has)

@@ -41,6 +41,7 @@ class Donors:
     """Holds all that the edits are made from. It can be sent to a worker.
 
     A cause's donors come from the first of the `sets` with a handful of them, or else the last.
+    Outlines show which images have a region. An aspect can have `aspect_sets`, known to have it.
     """
 
     plan: Plan
@@ -48,6 +49,7 @@ class Donors:
     sets: Sequence[MaskedImages]
     seed: int
     suspects: Mapping[str, Suspect] = field(default_factory=dict)  # overlays and functions, by id
+    aspect_sets: Sequence[MaskedImages] = ()
     known_edits: Mapping[str, Edit] = field(default_factory=lambda: EDITS | own_edits())
 
     def make_edits(self, device: Device, *, for_proof: bool = False) -> list[edits.Steps]:
@@ -90,7 +92,7 @@ class Donors:
         """Read the donors that have a cause, and those that lack it."""
         count, sides = max(HANDFUL, min(_MAX_DONORS, _MAX_PIXELS // self.plan.n_pixels)), []
         for side, verb in enumerate(("give", "replace")):
-            for images in self.sets:
+            for images in self.sets if of_region else self.aspect_sets or self.sets:
                 rows = np.flatnonzero(self._suitable(images, mask, of_region=of_region)[side])
                 if len(rows) >= HANDFUL:
                     break

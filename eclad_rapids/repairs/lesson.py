@@ -61,14 +61,9 @@ class Lesson:
     @cached_property
     def _draws(self) -> np.ndarray:
         """The (version, image, cause, draw) numbers. A pair differs only in its coins."""
-        rng, positions = (
-            random_generator(self.donors.seed, Stream.REPAIR_PAIRS),
-            self.images.positions,
-        )
-        size = len(self.images.source), len(self.donors.causes)
-        draws = np.stack([draws_for(rng, *size)[positions] for _ in range(_PAIRS)]).repeat(
-            2, axis=0
-        )
+        seed, n_causes = self.donors.seed, len(self.donors.causes)
+        rngs = (random_generator(seed, Stream.REPAIR_PAIRS, each) for each in self.images.positions)
+        draws = np.stack([draws_for(rng, _PAIRS, n_causes) for rng in rngs], axis=1).repeat(2, 0)
         draws[1::2, ..., 0] = 1 - draws[1::2, ..., 0]
         return draws
 

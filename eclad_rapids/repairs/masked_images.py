@@ -11,7 +11,7 @@ import torch
 
 from eclad_rapids.backend.device import Device
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.runs.things import GRID, unpacked
+from eclad_rapids.runs.things import GRID, OUTLINE_BYTES, unpacked
 from eclad_rapids.sources.label_tables import labelled_groups
 from eclad_rapids.sources.source import Source
 from eclad_rapids.tasks.task import Task
@@ -78,6 +78,11 @@ class MaskedImages:
                 if len(waiting) > 1:
                     yield waiting.pop(0).result()
             yield from (last.result() for last in waiting)
+
+
+def without_outlines(source: Source, positions: np.ndarray, n_causes: int) -> MaskedImages:
+    shape = (len(positions), n_causes + 2, OUTLINE_BYTES)
+    return MaskedImages(source, positions, np.broadcast_to(np.uint8(0), shape))
 
 
 def pinned(images: Source, run: StoredRun) -> Source:
