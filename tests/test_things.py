@@ -146,6 +146,13 @@ def test_words_rank_the_images_and_a_second_search_needs_none(balls, by_colour, 
         run.find(text="a ball", references="none")
 
 
+def test_a_repair_trusts_a_things_outline_only_where_the_subject_is_known(by_ball, monkeypatch):
+    run = by_ball._run
+    assert not choose_causes(run, None, flagged=True)[0].is_outlined_by_concepts
+    monkeypatch.setattr("eclad_rapids.repairs.causes._has_subject", lambda *_: False)
+    assert choose_causes(run, None, flagged=True)[0].is_outlined_by_concepts
+
+
 def test_a_repair_takes_a_things_id_for_all_that_was_joined_to_it(by_ball):
     joined = [int(each) for each in by_ball.causes[0]["findings"] if each.isdecimal()]
     (cause,) = choose_causes(by_ball._run, ["part-ball", *joined], flagged=True)

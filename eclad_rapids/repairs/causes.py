@@ -16,7 +16,7 @@ from eclad_rapids.experiments.edit import FRAME, PATTERN
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs.review import EXPECTED, UNEXPECTED, as_list, subject_named
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.runs.things import PART, SUBJECT, Thing, cause_id
+from eclad_rapids.runs.things import PART, SUBJECT, SUSPECT, Thing, cause_id
 from eclad_rapids.verdicts.subjects import finding_ids
 
 # Each aspect's edits, the gentlest first.
@@ -35,6 +35,7 @@ class Cause(NamedTuple):
     things: tuple[str, ...] = ()  # their ids
     aspects: tuple[str, ...] = ()  # the keys of the audit's edits that give them
     is_scenery: bool = False  # whether it is all that lies around a known subject
+    is_outlined_by_concepts: bool = False  # or else by its things too
     absorbed: tuple[int | str, ...] = ()  # the subjects of the causes that proved to be this one
 
     @property
@@ -91,6 +92,7 @@ def choose_causes(
         else:
             causes[causes.index(same)] = same.joined_with(cause)
     _warn_of_expected_classes(run, causes)
+    causes = [each._replace(is_outlined_by_concepts=_trusts_concepts(run, each)) for each in causes]
     counts = Counter(cause.label for cause in causes)
     causes = [
         cause._replace(label=f"{cause.label} ({cause.subject})")
@@ -100,6 +102,20 @@ def choose_causes(
     ]
     # The scenery goes first, since it would cover a pasted thing. An aspect then acts on both.
     return sorted(causes, key=lambda cause: (not cause.is_scenery, not cause.is_region))
+
+
+def _has_subject(run: StoredRun, position: int) -> bool:
+    return any(each.role == SUBJECT and each.target == position for each in run.things)
+
+
+def _trusts_concepts(run: StoredRun, cause: Cause) -> bool:
+    """Say whether a cause's concepts outline it best.
+
+    In images that the references do not understand, their outlines stray onto real flaws.
+    """
+    is_given = any(each.kind == SUSPECT for each in things_of(run, cause.things))
+    is_understood = bool(cause.things) and _has_subject(run, cause.cued_class)
+    return bool(cause.concepts) and not (is_given or is_understood)
 
 
 def kinds_of(cause: Cause) -> set[str]:
@@ -194,8 +210,7 @@ def _cause(run: StoredRun, audit: StoredAudit | None, subject: int | str) -> Cau
         cause = _aspect(run, audit, subject)
     else:
         cause = _thing(run, things_of(run, [subject])[0], own)
-    has_subject = any(t.role == SUBJECT and t.target == cause.cued_class for t in run.things)
-    is_scenery = has_subject and any(
+    is_scenery = _has_subject(run, cause.cued_class) and any(
         t.kind == PART and t.role != SUBJECT and t.area > Limits.max_artefact_area for t in things
     )
     # The scenery's own edit brings its lighting and texture along, and spares the subject's.

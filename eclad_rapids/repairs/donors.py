@@ -72,7 +72,7 @@ class Donors:
                 )
             else:
                 places, colours = at_size(having.masks[:, mask], having.pixels), None
-                if not cause.things:
+                if cause.is_outlined_by_concepts:
                     colours = telltale_colours(having.pixels, places, lacking.pixels)
                 kind = edits.RegionSmudged if for_proof else edits.RegionInPlace
                 yield kind(having, lacking, mask, colours)

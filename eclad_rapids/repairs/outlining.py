@@ -53,7 +53,11 @@ class Outliner:
         self._own_images, self._load_model, self._files = own_images, load_model, references
         self._batching = Batching(device, default_batch_size(device.kind, run.plan.n_pixels))
         self._concepts = _concepts_by_mask(run, causes)
-        things = {mask: things_of(run, cause.things) for mask, cause in enumerate(causes)}
+        things = {
+            mask: things_of(run, cause.things)
+            for mask, cause in enumerate(causes)
+            if not cause.is_outlined_by_concepts
+        }
         if any(cause.is_scenery for cause in causes):
             things[SUBJECTS] = [each for each in run.things if each.role == SUBJECT]
         outlines = {m: Outlines.joined(t.outlines for t in own) for m, own in things.items()}
