@@ -97,6 +97,24 @@ def test_the_repaired_model_goes_by_red(cued, tmp_path, where, open_page):
     assert ("mean absolute error" in text) == (cued[0].task == "regression")
 
 
+class Counts(nn.Module):
+    def forward(self, cells):
+        return counts_of(cells) - 0.5
+
+
+def test_a_plain_last_layer_is_refitted(cued, tmp_path):
+    model = Squares(nn.Sequential(Counts(), nn.Linear(3, 2)))
+    model.head[1].load_state_dict(cheat().head.state_dict())
+    data, out = write_cued(tmp_path / "train", cued[0].task, 80), tmp_path / "new.safetensors"
+    options = {"targets": "red,green", "method": "evidence", **OPTIONS}
+    run = eclad.extract(model, data, out=tmp_path / "run.zarr", **options)
+    blue = int(run.concepts.index[run.concepts["evidence_for"].isin(["red", "higher red"])][0])
+    here = {"device": "cpu", "workers": 0}
+    result = eclad.repair(run, remove=blue, model=model, last_layer=True, out=out, **here)
+    (red, _, blue), (_, green, _) = load_file(result.weights)["head.1.weight"]
+    assert result.method != "fine-tuning" and red > 3 and abs(blue) < 0.15 * red and green > 3
+
+
 def test_a_repair_that_changes_little_fails(cued, tmp_path):
     manifest = f"{cued[0].attributes['data']['root']}/labels.csv"
     test = pd.read_csv(manifest)[-40:]

@@ -24,7 +24,7 @@ from eclad_rapids.tasks.logit_location import CLASSES
 
 WEIGHTED, PROJECTED = "weighted groups", "projection"
 
-_PENALTIES = (3, 0.3, 0.03, 0.003)  # for features of length 1 in each place
+_PENALTIES = (3, 0.3, 0.03, 0.003)  # for features whose spread is 1
 _MAX_IMAGES, _MAX_PER_CLASS = 2000, 20  # whichever is more
 _ANEW_FROM = 30  # images of each class. With fewer, the fit stays near the old weights.
 _MAX_WEIGHT = 4  # of an unedited image in a rare group
@@ -106,7 +106,7 @@ class _Fitter:
         self._mean = features.mean(dim=(0, 1))
         self._spread = (features - self._mean).square().mean().sqrt().clamp(min=1e-9)
         # The old weights also hold what no image here shows, such as other outputs.
-        counts = np.bincount(lesson.images.classes, minlength=plan.n_classes)
+        counts = np.bincount(lesson.classes, minlength=plan.n_classes)
         is_all = plan.task.is_exclusive and len(old.bias) <= plan.n_classes
         self._is_anew = is_all and counts.min() >= _ANEW_FROM
 
@@ -129,15 +129,12 @@ class _Fitter:
     def _group_weights(self) -> np.ndarray:
         """Weigh the unedited images so that in each class, those with and without count alike."""
         lesson = self._lesson
-        groups = 2 * lesson.images.classes + lesson.has.any(axis=1)
-        counts = np.bincount(groups, minlength=2 * groups.max() + 2)
-        # A class that lacks one of its groups gets none, and then no other class may outweigh it.
-        present = np.unique(lesson.images.classes)
-        rarest = counts.reshape(-1, 2)[present].min(axis=1) / counts.reshape(-1, 2)[present].sum(
-            axis=1
-        )
-        sizes = counts[groups] + counts[groups ^ 1]
-        return _MAX_WEIGHT * rarest.min() * sizes / counts[groups]
+        groups = lesson.classes, lesson.has.any(axis=1).astype(int)
+        counts = np.zeros((lesson.classes.max() + 1, 2))
+        np.add.at(counts, groups, 1)
+        # The class with the rarest group sets the weight of all, so that none outweighs another.
+        shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
+        return _MAX_WEIGHT * shares[lesson.classes].min() / shares[groups]
 
     def best(self, method: str) -> tuple[float, Attempt, Layer]:
         """Choose a method's penalty by cross-validation. Return its loss, attempt and layer."""

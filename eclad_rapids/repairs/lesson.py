@@ -52,10 +52,14 @@ class Lesson:
         return labels[self.images.positions]
 
     @cached_property
+    def classes(self) -> np.ndarray:
+        """Each image's class. For several labels or a regressor, all images are in one."""
+        return self.images.classes * self.plan.task.is_exclusive
+
+    @cached_property
     def weights(self) -> np.ndarray:
         """Each image's weight, by which all of a classifier's classes count alike."""
-        classes = self.images.classes * self.plan.task.is_exclusive
-        weights = 1 / np.bincount(classes)[classes]
+        weights = 1 / np.bincount(self.classes)[self.classes]
         return (weights / weights.mean()).astype(np.float32)
 
     @cached_property
