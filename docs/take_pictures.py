@@ -21,7 +21,7 @@ _PICTURES = {
     "evidence.png": ("demo/evidence.html", ".concept", ".concept"),
     "report.png": ("demo/tagged.html", "nav", ".finding"),
     "repair.png": ("demo/fixed-repair.html", ".edited", ".edited"),
-    "compare.png": ("demo/compared/comparison.html", "#verdict", ".changed + .changed"),
+    "compare.png": ("demo/compared/comparison.html", "#verdict", "#causes"),
 }
 
 

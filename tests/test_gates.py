@@ -57,13 +57,12 @@ def test_padding_and_resizing_are_each_judged_by_what_they_change(flips, sham_fl
         ((0.3, 0.26), (0.9, 0.1), 64, "shown"),
     ],
 )
-def test_compare_tests_the_difference_and_not_the_outcomes(monkeypatch, old, new, pairs, state):
+def test_compare_tests_the_difference_and_not_the_outcomes(old, new, pairs, state):
     earlier, later = (effect_of(*each, pairs) for each in (old, new))
-    monkeypatch.setattr(findings, "_same_tests", lambda *_: [(later, earlier)])
     finding = Finding("frame", "shortcut", "", test=later)
     counterpart = replace(finding, outcome="inconclusive", test=earlier)
     assert aspect.aspect_outcome(earlier, Limits()) != "none-found"
-    assert findings._of_test(finding, counterpart, None, None).state == state
+    assert findings._of_test(finding, counterpart, [(later, earlier)]).state == state
 
 
 def test_a_possible_shortcut_takes_the_headline_from_padding():

@@ -65,17 +65,17 @@ class Repair:
 
     weights: Path
     removed: tuple[int | str, ...]
-    method: str
+    method: str = ""
     outcome: str
-    left: list[dict[str, Any]]
+    left: list[dict[str, Any]] = field(default_factory=list)
     verdict: str
     next_step: str
     findings: list[str]
-    groups: pd.DataFrame
+    groups: pd.DataFrame = field(default_factory=pd.DataFrame)
     accuracy: pd.DataFrame
     reliance: pd.DataFrame
-    to_collect: list[dict[str, Any]]
-    rare_groups: Path | None
+    to_collect: list[dict[str, Any]] = field(default_factory=list)
+    rare_groups: Path | None = None
     check: Audit
     _answers: Answers = field(repr=False)
     _settings: dict[str, object] = field(repr=False)
