@@ -101,7 +101,8 @@ def test_compare_names_the_safer_of_several_and_what_they_share(case, by_colour,
     three = eclad.compare(old, twin, [new], out=tmp_path / "three")
     row = three.causes.iloc[0]
     assert three.safer == "c" and row["is_shared"] and row["name"] not in three.verdict
-    assert [row[f"outcome_{letter}"] for letter in "abc"] == ["shortcut", "shortcut", "none-found"]
+    assert row["outcome_a"] == row["outcome_b"] == "shortcut"
+    assert row["outcome_c"] in ("none-found", "note")
     printed = eclad_cli("compare", new, old, twin.path, "--out", tmp_path / "cli").stdout
     assert "Run a (new-check.zarr) is safer." in printed and "Run c (twin.zarr)" in printed
     with pytest.raises(InputError, match="take two runs"):

@@ -10,7 +10,7 @@ from eclad_rapids.backend.constants import blurred
 from eclad_rapids.experiments.edit import Edit
 from eclad_rapids.experiments.edits import Aspect
 
-_REACH = 1 / 6  # the width of the blur that takes a local average, as a share of the side
+_REACH = 1 / 12  # the width of the blur that takes a local average, as a share of the side
 _LEVEL = 2.0  # in grey levels, which keeps a ratio of two near-zeros at 1
 _MAX_GAIN = 8
 _STIFFNESS = 1e-4  # keeps the parabola of an image with few grey levels flat
