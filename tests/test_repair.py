@@ -134,6 +134,16 @@ def test_a_frame_that_is_flagged_only_for_its_tag_is_not_exchanged(tagged, repai
     assert (cause.concepts, cause.aspects) == ((0,), ())
 
 
+@pytest.mark.parametrize(("large_from", "concepts"), [(0.1, (0,)), (0, ())])
+def test_a_large_concept_gives_way_to_an_aspect_of_its_cause(
+    tagged, monkeypatch, large_from, concepts
+):
+    monkeypatch.setattr("eclad_rapids.repairs.causes._LARGE_FROM", large_from)
+    monkeypatch.setattr("eclad_rapids.repairs.causes._members", lambda *_: [0, "lighting"])
+    (cause,) = choose_causes(eclad.open_run(tagged / "run.zarr")._stored, 0, flagged=False)
+    assert (cause.concepts, cause.aspects) == (concepts, ("lighting",))
+
+
 def test_the_unedited_groups_and_what_they_lack_are_told(tagged, repaired):
     groups = repaired.groups.set_index(["class", "has_it"])
     assert groups["images"].to_dict() == {

@@ -23,6 +23,7 @@ from eclad_rapids.verdicts.subjects import finding_ids
 _ASPECTS = {c.kind: c.edit_keys for c in CHECKS if isinstance(c.judge, AspectJudge)}
 _REMOVABLE = f"A repair removes concepts, things, and these aspects: {', '.join(_ASPECTS)}."
 _BROAD = (FRAME, PATTERN)  # These move whatever lies in their place, and so real causes too.
+_LARGE_FROM = 0.1  # of an image
 
 
 class Cause(NamedTuple):
@@ -92,7 +93,7 @@ def choose_causes(
         else:
             causes[causes.index(same)] = same.joined_with(cause)
     _warn_of_expected_classes(run, causes)
-    causes = [each._replace(is_outlined_by_concepts=_trusts_concepts(run, each)) for each in causes]
+    causes = [_with_outline_chosen(run, cause) for cause in causes]
     counts = Counter(cause.label for cause in causes)
     causes = [
         cause._replace(label=f"{cause.label} ({cause.subject})")
@@ -108,14 +109,20 @@ def _has_subject(run: StoredRun, position: int) -> bool:
     return any(each.role == SUBJECT and each.target == position for each in run.things)
 
 
-def _trusts_concepts(run: StoredRun, cause: Cause) -> bool:
-    """Say whether a cause's concepts outline it best.
+def _with_outline_chosen(run: StoredRun, cause: Cause) -> Cause:
+    """Say what outlines a cause, if anything.
 
-    In images that the references do not understand, their outlines stray onto real flaws.
+    In images that the references do not understand, their outlines stray onto real flaws. And a
+    large concept beside an aspect only shows where that is strongest, as a vignette's corners do.
     """
     is_given = any(each.kind == SUSPECT for each in things_of(run, cause.things))
     is_understood = bool(cause.things) and _has_subject(run, cause.cued_class)
-    return bool(cause.concepts) and not (is_given or is_understood)
+    if not cause.concepts or is_given or is_understood:
+        return cause
+    area = run.merged.summary.area[list(cause.concepts), cause.cued_class].sum()
+    if cause.aspects and area >= _LARGE_FROM:
+        return cause._replace(concepts=(), things=())
+    return cause._replace(is_outlined_by_concepts=True)
 
 
 def kinds_of(cause: Cause) -> set[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from eclad_rapids._formatting import listed
 from eclad_rapids.audits.results import StoredAudit, audit_of
+from eclad_rapids.checks import concepts
 from eclad_rapids.checks.finding import DOUBT, SHORTCUT, Finding
 from eclad_rapids.comparison.causes import alarms, are_one, is_firm
 from eclad_rapids.comparison.overlap import Overlap
@@ -54,6 +55,11 @@ class FreshCheck:
         is_thing = not self._things.isdisjoint((finding.id, finding.part_of))
         return is_aspect or is_thing or finding.concept in self._survivors
 
+    def _may_hide_removed(self, gap: Finding) -> bool:
+        if gap.kind == concepts.CHECK.kind:
+            return any(cause.concepts for cause in self.removed)
+        return gap.test is None or self._was_removed(gap)
+
     def _rejected(self) -> Iterator[tuple[int, str]]:
         """Yield the new concepts in use that lie where the old review rejected something."""
         review, new = self.old_run.review, self.audit._run
@@ -94,7 +100,7 @@ class FreshCheck:
             accept = _ACCEPT.format(finding.id)
             if finding.outcome == SHORTCUT and self._was_removed(finding):
                 again.append(finding.cause)
-            elif finding.is_gap and (finding.test is None or self._was_removed(finding)):
+            elif finding.is_gap and self._may_hide_removed(finding):
                 verdict = f"The fresh check cannot clear the new model. {finding.text}"
                 yield Conclusion(
                     INCONCLUSIVE, verdict, f"Look at its report. If you accept that, {accept}"
@@ -129,7 +135,8 @@ class FreshCheck:
             if names[DOUBT]
             else ""
         )
-        return f"A fresh check finds {shortcuts or 'no other shortcut'}.{doubts}"
+        gaps = " Some of its tests could not rule one out." * any(f.is_gap for f in findings)
+        return f"A fresh check finds {shortcuts or 'no other shortcut'}.{gaps}{doubts}"
 
     def next_step(self) -> str:
         """Say what to do after a repair that has worked."""
