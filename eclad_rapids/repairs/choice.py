@@ -28,7 +28,7 @@ FINE_TUNING = "fine-tuning"
 # How far the worst group may lie below the old model's accuracy, before more is tried.
 _CHEAP_SHORTFALL, _TUNED_SHORTFALL = 0.05, 0.15
 _CHANCE = 0.5  # of a worst group
-_USUAL_ROUNDS = 3
+_MAX_ROUNDS = 3
 
 
 class Choice(NamedTuple):
@@ -71,11 +71,11 @@ def _fine_tuned(
     """Train at ever higher rates, for as long as that promises more."""
     old, schedule, validation = setting.old, setting.schedule, lesson.only(lesson.folds == 0)
     start, attempts = old.module, list(best.attempts) if best else []
-    turns = range(len(schedule.rates_to_try))[:_USUAL_ROUNDS]
+    turns = list(range(len(schedule.rates_to_try)))
     if best is not None and best.chosen.worst_group > _CHANCE:
         start = best.module  # A wrong last layer would distort good features (Kumar et al., 2022).
-    elif best is not None:  # The features lack the real cause, which takes more to learn.
-        turns = range(1, len(schedule.rates_to_try))
+    elif best is not None:
+        del turns[0]  # The features lack the real cause, so the gentlest round would be wasted.
     with open_pool(setting.workers) as pool:
         job = Job(
             command="repair",
@@ -89,7 +89,7 @@ def _fine_tuned(
             has_even_tasks=False,
         )
         with pool.session(job) as session:
-            for turn in turns:
+            for turn in turns[:_MAX_ROUNDS]:
                 module = copy.deepcopy(old.module)
                 module.load_state_dict(fine_tune(session, job, start.state_dict(), turn))
                 attempts.append(attempt := _logged(_validated(module, validation, edits, device)))

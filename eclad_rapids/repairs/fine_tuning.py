@@ -37,7 +37,7 @@ from eclad_rapids.store.locks import hidden_sibling
 
 _PASSES, _MIN_STEPS, _MAX_STEPS = 2, 60, 2000
 # The lowest rate that works is taken, since it changes the model least.
-_RATES, _LAST_LAYER_RATES = (0.004, 0.005, *[0.015] * 5), (0.1, 0.3)
+_RATES, _LAST_LAYER_RATES = (0.004, 0.005, 0.015, 0.015), (0.1, 0.3)
 _WARM_UP = 0.15  # of a round's steps
 _SMALLEST_SCALE = 0.01  # for a layer's typical weight, so that one of zeros can move
 _PATIENCE = timedelta(minutes=10)  # for the other workers, at each step
