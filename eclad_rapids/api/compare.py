@@ -26,7 +26,7 @@ from eclad_rapids.comparison.predictions import (
     shared_predictions,
 )
 from eclad_rapids.comparison.review_transfer import carry_review
-from eclad_rapids.comparison.safety import provisos, safest
+from eclad_rapids.comparison.safety import safest
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.options.repairs import CompareOptions
 from eclad_rapids.options.signatures import takes_options
@@ -107,7 +107,6 @@ def compare(options: CompareOptions) -> Comparison:
         _runs=(first, second),
         _outcomes=[audit.outcome for audit in audits],
         _audits=every,
-        _provisos=[] if best is None else provisos(every[best]),
         _n_shared=len(predictions),
         _fail_on=options.fail_on,
     )

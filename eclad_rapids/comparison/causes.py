@@ -31,21 +31,28 @@ def is_firm(finding: Finding, findings: Sequence[Finding]) -> bool:
     return finding.outcome == SHORTCUT and not is_only_alike
 
 
-def _is_region(finding_id: str) -> bool:
-    return finding_id.isdecimal() or finding_id.startswith(tuple(f"{k}-" for k in THING_KINDS))
+def unsure_shortcuts(audit: StoredAudit) -> list[Finding]:
+    """Return the shortcuts that are not firm, and so may be real causes."""
+    findings = audit._verdict.findings
+    return [each for each in findings if each.outcome == SHORTCUT and not is_firm(each, findings)]
+
+
+def _own_ids(cause: Entry) -> list[str]:
+    """Return the ids of a cause's regions, or else its own. Two causes can share the frame."""
+    kinds = tuple(f"{kind}-" for kind in THING_KINDS)
+    regions = [each for each in cause["findings"] if each.isdecimal() or each.startswith(kinds)]
+    return regions or [cause["id"]]
 
 
 def _ids_like(cause: Entry, overlap: Overlap) -> set[str]:
-    """Return what may stand for a cause in the other run. Two causes can share the frame."""
-    own = [each for each in cause["findings"] if _is_region(each)] or [cause["id"]]
-    return {like for each in own for like in overlap.ids_like(each)}
+    """Return what may stand for a cause in the other run."""
+    return {like for each in _own_ids(cause) for like in overlap.ids_like(each)}
 
 
 def are_one(first: Entry, second: Entry, overlap: Overlap) -> bool:
     """Say whether a cause of the first run and one of the second are the same."""
-    theirs = [each for each in second["findings"] if _is_region(each)] or [second["id"]]
     share_class = not first["classes"] or {*first["classes"]} & {*second["classes"]}
-    return bool(share_class and _ids_like(first, overlap).intersection(theirs))
+    return bool(share_class and _ids_like(first, overlap).intersection(_own_ids(second)))
 
 
 def _outcome_in(audit: StoredAudit, cause: Entry, overlap: Overlap) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from eclad_rapids.audits.results import StoredAudit
-from eclad_rapids.checks.finding import SHORTCUT
 from eclad_rapids.comparison.causes import is_firm
 from eclad_rapids.comparison.concepts import concept_changes
 from eclad_rapids.comparison.findings import has_fewer_shortcuts
@@ -37,10 +36,3 @@ def safest(
             if not (is_better and has_fewer_shortcuts(pair, overlap, concepts, int(best == b))):
                 return None
     return best
-
-
-def provisos(audit: StoredAudit) -> list[str]:
-    """Name an audit's shortcuts that may be real causes, and so were not held against it."""
-    findings = audit._verdict.findings
-    unsure = (each for each in findings if each.outcome == SHORTCUT and not is_firm(each, findings))
-    return list(dict.fromkeys(each.name for each in unsure if each.part_of is None))

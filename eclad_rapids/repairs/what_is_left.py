@@ -9,7 +9,7 @@ from eclad_rapids._formatting import listed
 from eclad_rapids.audits.results import StoredAudit, audit_of
 from eclad_rapids.checks import concepts
 from eclad_rapids.checks.finding import DOUBT, SHORTCUT, Finding
-from eclad_rapids.comparison.causes import alarms, are_one, is_firm
+from eclad_rapids.comparison.causes import alarms, are_one, unsure_shortcuts
 from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.errors import some_of
 from eclad_rapids.repairs.causes import Cause, kinds_of
@@ -120,7 +120,7 @@ class FreshCheck:
     def sentence(self) -> str:
         """Say what else the new model goes by."""
         findings = self.audit._verdict.findings
-        unsure = {f.id for f in findings if f.outcome == SHORTCUT and not is_firm(f, findings)}
+        unsure = {each.id for each in unsure_shortcuts(self.audit)}
         names = {
             outcome: [
                 each["name"] + " (which may be the real cause)" * (each["id"] in unsure)

@@ -11,7 +11,7 @@ import pandas as pd
 from eclad_rapids._formatting import counted, figure, listed, percent, quantity, records
 from eclad_rapids.audits.results import StoredAudit
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, SHORTCUT
-from eclad_rapids.comparison.causes import LETTERS
+from eclad_rapids.comparison.causes import LETTERS, unsure_shortcuts
 from eclad_rapids.comparison.concepts import GAINED, LOST, WEAKER
 from eclad_rapids.comparison.findings import BETTER, WORSE
 from eclad_rapids.comparison.predictions import MEAN_ERROR
@@ -107,7 +107,6 @@ class Comparison:
     _runs: tuple[StoredRun, StoredRun]
     _outcomes: list[str]  # of both audits, or of none
     _audits: list[StoredAudit] = field(default_factory=list)  # of all runs, or of none
-    _provisos: list[str] = field(default_factory=list)
     _blind_spots: list[str] = field(default_factory=list)
     _fail_on: str | None
     _n_shared: int
@@ -162,11 +161,9 @@ class Comparison:
         if self.safer is None:
             yield "Which model is safer cannot be told."
         else:
-            proviso = (
-                f", provided that {listed(self._provisos)} is a real cause"
-                if self._provisos
-                else ""
-            )
+            unsure = unsure_shortcuts(self._audits[LETTERS.index(self.safer)])
+            names = list(dict.fromkeys(each.name for each in unsure if each.part_of is None))
+            proviso = f", provided that {listed(names)} is a real cause" if names else ""
             yield f"{self._titles[self.safer]} is safer{proviso}."
         letters = [f"outcome_{letter}" for letter in self._titles]
         is_in_all = self.causes[letters].isin([SHORTCUT, DOUBT]).all(axis=1)
