@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,6 +54,23 @@ def listed(phrases: Sequence[str]) -> str:
     """Join phrases as in "a, b and c"."""
     *others, last = phrases
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def between(low: str, high: str) -> str:
+    """Put an interval into words that no one can take for a change from one end to the other."""
+    return low if low == high else f"between {low} and {high}"
+
+
+def distinct(names: Sequence[str], *additions: Sequence[str]) -> list[str]:
+    """Tell equal names apart by the first additions, and any that are still equal by the next."""
+    for added in additions:
+        uses = Counter(names)
+        names = [name + more * (uses[name] > 1) for name, more in zip(names, added, strict=True)]
+    return list(names)
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:

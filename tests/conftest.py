@@ -199,14 +199,27 @@ def copy_of(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def browser(request):
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    if chromium is None:
-        skip_or_fail(request.config, "browser", "needs chromium on the PATH")
+def browser(request, tmp_path_factory):
+    """Chromium, or "firefox" if a test gives that as this fixture's parameter."""
+    is_firefox = getattr(request, "param", None) == "firefox"
+    names = ("firefox-esr", "firefox") if is_firefox else ("chromium", "google-chrome")
+    if (program := next(filter(None, map(shutil.which, names)), None)) is None:
+        skip_or_fail(request.config, "browser", f"needs {names[0]} on the PATH")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        if not is_firefox:
+            yield playwright.chromium.launch(executable_path=program)
+            return
+        # Playwright drives a stock Firefox by WebDriver BiDi, which tells it of no download.
+        downloads = tmp_path_factory.mktemp("downloads")
+        prefs = {"browser.download.folderList": 2, "browser.download.dir": str(downloads)}
+        options = {"downloads_path": downloads, "firefox_user_prefs": prefs}
+        firefox = playwright.firefox.launch(
+            executable_path=program, channel="moz-firefox", **options
+        )
+        firefox.downloads = downloads
+        yield firefox
 
 
 @pytest.fixture
@@ -214,15 +227,16 @@ def open_page(browser):
     """Load an HTML file, and check that it is offline, quiet and has no broken picture."""
     script_errors = []
 
-    def load(path):
-        page, events = browser.new_context().new_page(), []
-        page.set_default_timeout(10_000)
+    def load(path, beside=None):
+        """Open it in a new browser profile, or in another tab of the one that a page is in."""
+        page, events = (beside.context if beside else browser.new_context()).new_page(), []
+        page.set_default_timeout(20_000)
         page.on("request", lambda request: events.append(request.url))
         page.on("pageerror", lambda error: script_errors.append(error))
         page.on("console", lambda message: events.append(message.text))
-        page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
+        page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.accept()))
         page.goto(path.as_uri())
-        assert events == [path.as_uri()]
+        assert [each for each in events if not each.startswith(("data:", path.as_uri()))] == []
         page.evaluate("Promise.all([...document.images].map(image => image.decode()))")
         return page
 

@@ -8,6 +8,7 @@ import inspect
 import json
 import shutil
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -30,6 +31,13 @@ RUNS = {
 }
 KINDS = (*RUNS, "consistency", "fairness")
 _ON_THE_CPU = {"device": "cpu", "workers": 0}
+
+
+def unpack(archive, folder, store):
+    """Unpack the inputs and one store. All the stores together are thousands of files."""
+    with tarfile.open(archive) as tar:
+        wanted = [each for each in tar if ".zarr" not in each.name or f"/{store}.zarr" in each.name]
+        tar.extractall(folder, wanted, filter="data")
 
 
 def write_inputs(folder):

@@ -89,7 +89,9 @@ def test_names_that_lead_through_the_home_are_shortened_and_still_take_notes(hom
     assert "Jane" not in page.read_text()
     data = page_data(page)
     name = next(case["name"] for case in data["cases"] if case["name"].startswith("~/"))
-    (home / "r.json").write_text(json.dumps(data["review"] | {"images": {name: {"note": "Odd"}}}))
+    entry = {"id": "1", "by": "QA", "time": "2030-01-01", "about": "image", "subject": name}
+    document = data["review"] | {"entries": [entry | {"field": "note", "value": "Odd"}]}
+    (home / "r.json").write_text(json.dumps(document))
     assert eclad.review(run, from_=home / "r.json").review.at[0, "subject"].startswith("Jane Doe/")
 
 

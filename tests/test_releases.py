@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import tarfile
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ import eclad_rapids as eclad
 from tests import format_2, releases
 from tests.counted_things import Squares
 from tests.helpers import eclad_json, red_detector, snapshot
-from tests.releases import FIXTURES, KINDS, RUNS
+from tests.releases import FIXTURES, KINDS, RUNS, unpack
 
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in FIXTURES.glob("release-*.tar.xz"))
 CANNOT_TELL = "The tests cannot tell which thing in the frame does that."
@@ -40,13 +39,6 @@ def with_upgrade_steps(released, changelog):
                 changed[f"commands/{command}/{prefix}{flag}"] = f"{kind}, optional, {value}"
     public = (key for key in released if not key.rpartition("/")[2].startswith("_"))
     return {key: changed.get(key, released[key]) for key in public}
-
-
-def unpack(archive, folder, store):
-    """Unpack the inputs and one store. All the stores together are thousands of files."""
-    with tarfile.open(archive) as tar:
-        wanted = [each for each in tar if ".zarr" not in each.name or f"/{store}.zarr" in each.name]
-        tar.extractall(folder, wanted, filter="data")
 
 
 @pytest.fixture(params=RELEASES)
@@ -200,3 +192,21 @@ def test_a_run_that_recorded_no_twins_is_searched_for_them(folder, kind):
     np.testing.assert_array_equal(old.run.read("audit/twin_group"), new.run.read("twin_group"))
     first, second = (pd.DataFrame(each._details["predictors"]) for each in (old, new))
     pd.testing.assert_frame_equal(first, second)
+
+
+@pytest.mark.parametrize("folder", ["release-2"], indirect=True)
+def test_a_review_that_was_stored_as_states_opens_whole_and_goes_on(folder):
+    then, store = (
+        json.loads((FIXTURES / "review-of-release-2.json").read_text()),
+        folder / "eclad.zarr",
+    )
+    zarr.open_group(store, mode="r+").attrs.update(review=then["stored"])
+    (file := folder / "saved.json").write_text(json.dumps(then["saved"]))
+
+    def table(**options):
+        return eclad.review(store, **options).review.drop(columns="disputed_by").values.tolist()
+
+    before = snapshot(store)
+    assert table() == then["tables"][-1] and snapshot(store) == before
+    assert table(from_=file) == table(from_=file) == then["table_after_saved"]
+    assert [table(undo=True) for _ in range(4)] == [*then["tables"][::-1], []]

@@ -1,8 +1,6 @@
 """A run's report as a reader uses it, in headless Chromium."""
 
 import io
-import json
-import shlex
 
 import numpy as np
 import pandas as pd
@@ -11,9 +9,7 @@ from PIL import Image
 
 import eclad_rapids as eclad
 from benchmarks.page import colour_run
-from tests.helpers import SIZE, eclad_json, red_detector, write_patches
-
-MARKUP = "</script><img src=x onerror=alert(1)>"
+from tests.helpers import SIZE, red_detector, write_patches
 
 
 @pytest.fixture(scope="module")
@@ -63,20 +59,13 @@ def card(page, concept):
     return page.locator(f'.concept[data-concept="{concept}"]').first
 
 
-def saved(page, folder):
-    with page.expect_download() as download:
-        page.click("nav .save-review")
-    download.value.save_as(path := folder / download.value.suggested_filename)
-    return path
-
-
 def pixels_of(locator):
     return np.asarray(Image.open(io.BytesIO(locator.screenshot())).convert("RGB"), int)
 
 
 def test_it_shows_the_verdict_then_concepts_by_class_then_cases(red_run, red_report, open_page):
     page = open_page(red_report)
-    assert page.locator("#verdict .tile").first.bounding_box()["y"] < 400
+    assert page.locator("#verdict .story img").first.bounding_box()["y"] < 400
     tops = [page.locator(each).bounding_box()["y"] for each in ("#verdict", "#concepts", "#cases")]
     assert tops == sorted(tops)
     red, plain, loose = page.locator("section.class").all()
@@ -93,7 +82,7 @@ def test_it_shows_the_verdict_then_concepts_by_class_then_cases(red_run, red_rep
 @pytest.mark.slow
 def test_the_filters_give_what_find_gives(mixed, mixed_report, open_page):
     page, top = open_page(mixed_report), red_patch(mixed)
-    assert "30 of 30 images, among them 4 of 4 wrong" in page.inner_text("#census")
+    assert "30 of 30 images. It has all of the wrong answers (4)" in page.inner_text("#census")
     assert listed(page) == mixed.find()["name"].tolist()
     assert all("Wrong" in text for text in page.locator("#case-list .tile").all_inner_texts()[:4])
     steps = [
@@ -126,17 +115,29 @@ def test_the_viewer_by_keyboard(mixed, mixed_report, open_page):
     fitted = picture.bounding_box()
     assert fitted["width"] / fitted["height"] == pytest.approx(2, abs=0.01)
     assert fitted["width"] > 900
-    page.keyboard.press("+")
+    page.click("#zoom-in")
     assert picture.bounding_box()["width"] == pytest.approx(1.5 * fitted["width"], rel=0.02)
-    page.keyboard.press("ArrowRight")  # This scrolls a zoomed picture.
-    assert page.inner_text("#viewer-name") == first["name"]
-    page.keyboard.press("0")
+    left = picture.bounding_box()["x"]
+    page.keyboard.press("Shift+ArrowRight")
+    assert picture.bounding_box()["x"] == left - 60
     page.keyboard.press("ArrowRight")
     assert page.inner_text("#viewer-name") == second["name"]
 
     page.keyboard.press("Escape")
     assert not page.is_visible("#viewer")
     assert page.evaluate("document.activeElement.title") == first["name"]
+
+
+def test_back_closes_the_viewer_and_only_then_leaves(mixed_report, open_page):
+    page = open_page(mixed_report)
+    for close in (page.go_back, page.locator("#close-viewer").click):
+        page.locator("#case-list .tile").first.click()
+        close()
+        page.locator("#viewer").wait_for(state="hidden")
+        page.locator("#case-list").hover()
+        assert (page.url, page.evaluate("history.state")) == (mixed_report.as_uri(), None)
+    page.go_back()
+    assert page.url == "about:blank"
 
 
 def test_an_outline_lies_on_its_concept_and_can_be_switched_off(mixed, mixed_report, open_page):
@@ -146,7 +147,7 @@ def test_an_outline_lies_on_its_concept_and_can_be_switched_off(mixed, mixed_rep
     picture = page.locator("#pane .picture")
     outlined, origin = pixels_of(picture), picture.bounding_box()
     line = page.locator("#pane .outline").evaluate("path => path.getBoundingClientRect().toJSON()")
-    assert page.inner_text("#pane .tag") == str(red_patch(mixed))
+    assert page.inner_text("#pane") == ""  # A label would look like a tag in the image.
     page.keyboard.press("o")
     plain = pixels_of(picture)
     y, x = np.nonzero(plain[..., 0] - plain[..., 1] > 100)
@@ -170,145 +171,8 @@ def test_the_evidence_map_and_the_original_beside_it(sticker_report, open_page):
     assert page.locator("#original-pane .overlay").count() == 0
 
     page.click("#close-viewer")
-    page.locator("#verdict .enlarge").nth(1).click()
-    assert page.inner_text("#viewer-name").startswith("Taken out")
-
-
-def test_a_review_goes_from_the_page_to_the_store_and_back(
-    checked_scenes, copy_of, open_page, tmp_path, monkeypatch
-):
-    run = copy_of(checked_scenes / "flaw.zarr")
-    page, top = open_page(eclad.write_report(run)), int(run.concepts.index[0])
-    assert "found no shortcut" in page.inner_text("#verdict h2")
-    card(page, top).get_by_label("Name").fill(MARKUP)
-    card(page, top).get_by_label("Unexpected").check()
-    card(page, top).get_by_label("Note").fill("Rust,\nnot a crack")
-    page.get_by_text("What was tested, with nothing found").click()
-    page.locator("[data-subject=frame]").get_by_label("Expected", exact=True).check()
-    page.locator("#case-list .tile").first.click()
-    page.get_by_label("Note on this image").press_sequentially("open no-go")  # These are no keys.
-    image = page.inner_text("#viewer-name")
-
-    page.reload()
-    assert card(page, top).get_by_label("Name").input_value() == MARKUP
-    assert "5 changes are not in the store" in page.inner_text("#pending")
-    page.click("nav .save-review")
-    assert "Enter your name" in page.inner_text("#review-message")
-    page.get_by_label("Your name").fill("Line QA")
-    saved(page, tmp_path)
-    monkeypatch.chdir(tmp_path)
-    result = eclad_json(*shlex.split(page.inner_text("#command"))[1:])
-    assert result["outcome"] == "shortcut"
-    assert [(row["subject"], row["by"], row["note"]) for row in result["review"]] == [
-        (top, "Line QA", "Rust,\nnot a crack"),
-        ("frame", "Line QA", None),
-        (image, None, "open no-go"),
-    ]
-
-    page.reload()
-    assert f"(“{MARKUP}”), which Line QA marked as unexpected" in page.inner_text("#verdict h2")
-    assert page.inner_text("#pending") == ""
-    assert card(page, top).get_by_label("Unexpected").is_checked()
-    assert all(MARKUP in page.inner_text(each) for each in ("#ranking", "#experiments", "#filters"))
-    assert page.locator("script").count() == 2 and page.locator("[onerror]").count() == 0
-
-    card(page, top).get_by_label("Undecided").check()
-    eclad.review(run, from_=saved(page, tmp_path))
-    assert eclad.read_audit(run).outcome == "none-found"
-
-
-def test_merging_and_separating_in_the_page(red_run, copy_of, open_page, tmp_path):
-    run = copy_of(red_run.path)
-    page, (first, second, _) = open_page(eclad.write_report(run)), run.concepts.index.tolist()
-    card(page, second).get_by_label("Name").fill("square")
-    card(page, second).get_by_label("Expected", exact=True).check()
-    card(page, second).get_by_label("Merge into").select_option(str(first))
-    card(page, second).get_by_role("button", name="Merge").click()
-    assert card(page, first).get_by_label("Undecided").is_checked()
-    assert page.locator(".concept").count() == 2
-    assert set(card(page, first).locator(".tag").all_inner_texts()) == {f"{first} square"}
-
-    page.get_by_label("Your name").fill("QA")
-    eclad.write_report(eclad.review(run, from_=saved(page, tmp_path)))
-    assert run.concepts.loc[first, ["name", "merged"]].tolist() == ["square", (second,)]
-    page.reload()
-    assert "It unites concepts" in card(page, first).inner_text()
-    assert page.locator("#ranking tbody tr").count() == 2
-    page.get_by_text(f"Separate concept {second}").click()
-    assert card(page, first).get_by_label("Name").input_value() == ""
-    assert "Marked as expected by QA" in card(page, second).inner_text()
-    assert len(eclad.review(run, from_=saved(page, tmp_path)).concepts) == 3
-
-
-def test_two_readers_of_one_page_do_not_undo_each_other(red_run, copy_of, open_page, tmp_path):
-    run = eclad.review(copy_of(red_run.path), name={0: "old", 2: "old"}, note={"run": "old"})
-    page = open_page(eclad.write_report(run))
-    eclad.review(run, name={0: "new"}, note={"run": "new"}, clear=[2])
-    card(page, 1).get_by_label("Name").fill("mine")
-    eclad.review(run, from_=saved(page, tmp_path))
-    assert run.review[["name", "note"]].values.tolist() == [
-        ["new", None],
-        ["mine", None],
-        [None, "new"],
-    ]
-
-
-def test_a_saved_judgement_can_be_taken_back_or_overruled(red_run, copy_of, open_page, tmp_path):
-    run = copy_of(red_run.path)
-    page = open_page(eclad.write_report(run))
-    page.get_by_label("Your name").fill("first")
-    for concept in (0, 1):
-        card(page, concept).get_by_label("Expected", exact=True).check()
-    eclad.review(run, from_=saved(page, tmp_path))
-    card(page, 1).get_by_label("Undecided").check()  # in the page that knows nothing of that
-    eclad.review(run, from_=saved(page, tmp_path))
-    assert run.review[["subject", "by"]].values.tolist() == [[0, "first"]]
-
-    eclad.write_report(eclad.review(run, unexpected=[0], reviewer="second"))
-    page.reload()
-    assert page.inner_text("#decisions") == "Concept 0: Marked as unexpected by second."
-    assert page.inner_text("#pending") == ""
-
-
-def test_an_older_tab_cancels_nothing(red_run, copy_of, open_page):
-    run = copy_of(red_run.path)
-    old = open_page(eclad.write_report(run))
-    new = old.context.new_page()
-    new.goto(eclad.write_report(eclad.review(run, expected=[0])).as_uri())
-    card(new, 0).get_by_label("Undecided").check()
-    card(new, 1).get_by_label("Name").fill("square")
-    old.locator("#decisions", has_text="square").wait_for()
-    new.reload()
-    assert "2 changes" in new.inner_text("#pending")
-
-
-@pytest.mark.slow
-def test_a_saved_review_opens_only_in_its_own_runs_page(red_run, mixed, open_page, tmp_path):
-    report = eclad.write_report(red_run, tmp_path / "page.html")
-    page = open_page(report)
-    card(page, 0).get_by_label("Name").fill("square")
-    file = saved(page, tmp_path)
-    assert json.loads(file.read_text())["concepts"] == {"0": {"name": "square"}}
-    for path, message, name in (
-        (report, "Opened", "square"),
-        (eclad.write_report(mixed), "another run", ""),
-    ):
-        elsewhere = open_page(path)
-        elsewhere.set_input_files("#review-file", file)
-        elsewhere.locator("#review-message", has_text=message).wait_for()
-        assert card(elsewhere, 0).get_by_label("Name").input_value() == name
-
-
-def test_opening_a_review_asks_before_it_replaces_a_change(red_report, open_page, tmp_path):
-    page = open_page(red_report)
-    name = card(page, 0).get_by_label("Name")
-    name.fill("saved")
-    file = saved(page, tmp_path)
-    name.fill("newer")
-    with page.expect_event("dialog") as asked:  # `open_page` answers no.
-        page.set_input_files("#review-file", file)
-    assert "replace 1 of your changes" in asked.value.message
-    assert name.input_value() == "newer"
+    page.locator("#verdict .enlarge").nth(2).click()
+    assert page.inner_text("#viewer-name") == "With it taken out Says “sound”"
 
 
 def test_it_fits_a_phone_and_prints_its_decisions(sticker_report, open_page):
@@ -322,10 +186,13 @@ def test_it_fits_a_phone_and_prints_its_decisions(sticker_report, open_page):
         box = page.locator(part).bounding_box()
         assert box["x"] + box["width"] <= 360 and box["y"] + box["height"] <= 700
 
+    page.click("#close-viewer")
+    page.get_by_label("Find a class").fill("flaw")
     page.emulate_media(media="print")
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
     text = page.inner_text("body")
     assert "Marked as unexpected" in text and "Zooming in by a tenth" in text
+    assert "Only what matches “flaw” is shown" in text
     assert "Undecided" not in text and "Save review" not in text
 
 

@@ -181,7 +181,62 @@ def test_a_union_is_expected_only_if_all_parts_are_and_separating_restores_them(
     assert judgements(merge=[1, 2]) == {0: "unexpected"}
     assert run.concepts.loc[0, ["name", "merged"]].tolist() == ["tag", (1, 2)]
     pd.testing.assert_frame_equal(eclad.review(run, separate=["tag"]).review, before)
-    assert judgements(merge=[[0, 1], [1, 2]], expected=[2]) == {0: "expected"}
+    assert judgements(merge=[[0, 1], [1, 2]], expected=[2], settle=True) == {0: "expected"}
+    assert judgements(separate=[0]) == {0: "expected", 1: "expected", 2: "unexpected"}
+
+
+def test_a_second_reviewer_adds_to_the_first_and_only_settling_overrules(
+    checked_scenes, copy_of, caplog
+):
+    run = copy_of(checked_scenes / "flaw.zarr")
+    eclad.review(run, unexpected=[0], note={0: "Rust"}, reviewer="QA")
+    assert "changes the verdict from none-found to shortcut" in caplog.text
+    for _ in range(2):  # A script that runs again settles nothing.
+        eclad.review(run, expected=[0], note={0: "A crack"}, reviewer="Lab")
+    row, audit = run.review.iloc[0], eclad.read_audit(run)
+    assert row[["judgement", "by", "disputed_by"]].tolist() == ["unexpected", "QA", "Lab"]
+    assert row["note"] == "QA: Rust\nLab: A crack" and "--expected 0 --settle" in caplog.text
+    assert audit.outcome == "shortcut" and "Lab marked it as expected" in audit.checks[0]["text"]
+    eclad.review(run, expected=[0], settle=True, reviewer="Lead")
+    assert (eclad.read_audit(run).outcome, run.review.at[0, "note"]) == ("none-found", row["note"])
+    assert [each["step"] for each in run.attributes["review"]] == [1, 1, 2, 2, 3]
+
+
+def test_files_written_by_hand_add_up_and_an_older_one_changes_nothing(run, tmp_path, caplog):
+    def apply(reviewer, **fields):
+        file = review_file(run, tmp_path / "r.json", reviewer=reviewer, findings={"frame": fields})
+        return eclad.review(run, from_=file).review.loc[0, ["judgement", "by", "note"]].tolist()
+
+    apply("QA", judgement="expected")
+    assert apply("QA", judgement="unexpected", note="No") == ["unexpected", "QA", "No"]
+    assert apply("QA", judgement="expected")[0] == "unexpected" and "applied before" in caplog.text
+    assert apply("Lab", judgement=None, note="Yes") == ["unexpected", "QA", "QA: No\nLab: Yes"]
+    assert "QA's judgement of frame stays" in caplog.text
+    assert apply("QA", judgement="expected", note="") == ["expected", "QA", "Yes"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"subject": 9}, "no concept '9'"),
+        ({"field": "colour"}, "no field in entry 1 'colour'"),
+        ({"value": "fine"}, "must be expected, unexpected or empty"),
+        ({"by": ""}, "who made it"),
+        ({"time": "noon"}, "a time as in ISO 8601"),
+        ({"replaces": "e0"}, "must be a list"),
+        ({"value": "unexpected"}, "applied with other content"),
+    ],
+)
+def test_a_bad_entry_changes_nothing(run, tmp_path, change, message):
+    entry = {"id": "e1", "by": "QA", "time": "2030-01-01T00:00Z", "about": "concept", "subject": 0}
+    entry |= {"field": "judgement", "value": "expected"}
+    eclad.review(run, from_=review_file(run, tmp_path / "a.json", version=2, entries=[entry]))
+    before = snapshot(run.path)
+    with pytest.raises(InputError, match=message):
+        eclad.review(
+            run, from_=review_file(run, tmp_path / "b.json", version=2, entries=[entry | change])
+        )
+    assert snapshot(run.path) == before
 
 
 def test_two_files_that_merge_the_same_concepts_agree(run, tmp_path):
@@ -204,6 +259,7 @@ def test_two_files_that_merge_the_same_concepts_agree(run, tmp_path):
         ("--expected 2 --unexpected 2", "Both --expected and --unexpected"),
         ("--merge 1,1", "two or more"),
         ("--undo --name 0=x", "cannot go with --name"),
+        ("--settle", "needs a judgement"),
         ("--from nowhere.json", "Cannot read nowhere.json"),
     ],
 )
@@ -220,7 +276,7 @@ def test_a_bad_flag_changes_nothing(run, flags, message):
     [
         ({"run": "0" * 64}, "review of another run"),
         ({"format": "other"}, "is not a review"),
-        ({"version": 2}, "newer release"),
+        ({"version": 3}, "newer release"),
         ({"concept": {}}, "Did you mean concepts"),
         ({"concepts": []}, "must be an object"),
         ({"concepts": {"9": {}}}, "no concept '9'"),

@@ -137,7 +137,12 @@ def test_the_pictured_pair_is_typical_in_its_shams_too():
     # The few pairs whose sham flips the answer are those with a middling effect.
     sham = np.where(np.isin(np.arange(20), [9, 10, 11]), -3, 5)
     trials = trials_with(paste=effect, take_out=-effect, take_out_sham=sham, spread=0)
-    assert trials.typical_row() == 8
+    assert trials.telling_row(trials.effects(CHANCE)["concept", 0]) == 8
+
+
+def test_the_pictured_pair_flips_even_if_most_do_not():
+    trials = trials_with(take_out=np.where(np.isin(np.arange(20), [4, 15, 17]), -5, 4), spread=0)
+    assert trials.telling_row(trials.effects(CHANCE)["concept", 0]) == 4
 
 
 def test_an_exchange_fades_out_and_leaves_what_must_stay():

@@ -1,10 +1,11 @@
 """`compare`: what differs between two runs, as a page and as JSON."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from eclad_rapids._files import make_folder, replacing
@@ -33,6 +34,7 @@ from eclad_rapids.options.signatures import takes_options
 from eclad_rapids.report.comparison_page import DOCUMENT, PAGE, check_folder, write_comparison_page
 from eclad_rapids.runs.review import as_list
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.verdicts.stored import recorded_in_training
 
 _MAX_UNSHOWN = 10
 
@@ -97,10 +99,11 @@ def compare(options: CompareOptions) -> Comparison:
         accuracy=accuracy_changes(first.plan.task, predictions),
         errors=error_changes(first, second, positions),
         images=images,
+        wrong_in_both=predictions.query("not (correct_a or correct_b)").reset_index(drop=True),
         carried=carried,
         warnings=[
             *_warnings(first, second, untested, predictions),
-            *_audit_warnings(audits),
+            *_audit_warnings(audits, positions),
             *_unshown(findings),
         ],
         _blind_spots=list(blind_spots((first, second), positions, audits, len(images))),
@@ -173,14 +176,17 @@ def _warnings(
         )
 
 
-def _audit_warnings(audits: list[StoredAudit]) -> Iterator[str]:
-    for audit in audits:
+def _audit_warnings(audits: list[StoredAudit], positions: Sequence[np.ndarray]) -> Iterator[str]:
+    for audit, shared in zip(audits, positions, strict=False):
+        name = audit._run.path.name
         for check in audit.checks:
-            name = audit._run.path.name
             if check["kind"] == "whole-image" and check["outcome"] == DOUBT:
                 yield f"Some findings of {name} cannot be compared. {check['text']}"
-            if check["kind"] == "training" and (seen := check["figures"].get("seen")):
-                yield f"The accuracy in {name} is partly on training images: {seen:,} of them."
+        if (is_seen := recorded_in_training(audit._run)) is not None and is_seen[shared].any():
+            yield (
+                f"The model of {name} was trained on {is_seen[shared].sum():,} of the "
+                f"{len(shared):,} shared images, or on their twins. That flatters its accuracy."
+            )
 
 
 def _unshown(findings: pd.DataFrame) -> Iterator[str]:

@@ -160,6 +160,7 @@ def _repair(
         rare_groups=rare_groups.write_rare_groups(rare_groups_of(out), plan, causes, splits),
         check=Audit(Run(check._run.path)),
         _answers=answers,
+        _old_run=run,
         _settings=origin
         | {"method": record["method"], "training_images": len(train), "seed": seed},
     )

@@ -4,10 +4,12 @@ from functools import partial
 
 from eclad_rapids._progress import log
 from eclad_rapids.api.results.run import Run, refresh_run, reopen_run
+from eclad_rapids.audits.results import StoredAudit, audit_of
 from eclad_rapids.errors import InputError
 from eclad_rapids.options.declaration import flag
 from eclad_rapids.options.reviews import ReviewOptions
 from eclad_rapids.options.signatures import takes_options
+from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.review_steps import change_review, drafted, undo_review
 
 _CHANGES = ("from_", "separate", "clear", "merge", "name", "expected", "unexpected", "note")
@@ -19,7 +21,8 @@ def review(options: ReviewOptions) -> Run:
 
     The review is kept in the store beside the results, which stay as they are. Each call adds to
     it, and can be undone. A confirmed concept that is unexpected makes the verdict "shortcut", and
-    what is expected stops counting against the model.
+    what is expected stops counting against the model. If two reviewers disagree, unexpected holds
+    until someone gives `settle`.
 
     Returns
     -------
@@ -34,13 +37,19 @@ def review(options: ReviewOptions) -> Run:
     >>> len(eclad.review(run, undo=True).concepts)
     3
     """
-    path = reopen_run(options.run).path
+    path, before = (run := reopen_run(options.run)).path, audit_of(run)
     changes = [flag(name) for name in _CHANGES if getattr(options, name) is not None]
     if options.undo and changes:
         raise InputError(f"--undo cannot go with {changes[0]}. Give them one after the other.")
+    if options.settle and options.expected is None and options.unexpected is None:
+        raise InputError("--settle needs a judgement. Add --expected or --unexpected.")
     if options.undo:
         undo_review(path)
-    elif changes and not change_review(path, partial(drafted, options=options)):
+    elif changes and not change_review(path, partial(drafted, options=options)).added:
         log.info("The store already holds this review")
+    if before is not None and (changes or options.undo):
+        after = StoredAudit(StoredRun.open(path)).outcome
+        if after != before.outcome:
+            log.warning("This changes the verdict from %s to %s.", before.outcome, after)
     refresh_run(options.run)
     return options.run if isinstance(options.run, Run) else Run(path)

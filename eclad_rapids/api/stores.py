@@ -99,7 +99,7 @@ def write_report(
             log.warning("--cases and --data have no effect on the report of a repair.")
         path = run._page if out is None else Path(out)
         check_page_path(path, overwrite=overwrite)
-        write_page(path, repair_page(run), run.check._run.image_root)
+        write_page(path, repair_page(run, path), run.check._run.image_root)
         return path
     store = _store_of(run)
     path = default_report_path(store.path) if out is None else Path(out)
@@ -114,7 +114,7 @@ def write_report(
         page = fairness_page(Fairness(store.path))
     else:
         count = DEFAULT_CASES if cases is None else cases
-        page = run_page(StoredRun.open(store.path), read_validation(store.path), count, data)
+        page = run_page(StoredRun.open(store.path), read_validation(store.path), path, count, data)
     root = store.attributes.get("data", {}).get("root")
     write_page(path, page, root and Path(root))
     return path

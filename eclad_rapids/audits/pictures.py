@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.special import expit
-from torch.nn import functional
 
 from eclad_rapids.audits.session import Arrays, AuditSession, Measured, Picture
 from eclad_rapids.checks.check import severity
@@ -23,7 +22,7 @@ from eclad_rapids.sources.previews import preview
 
 _MAX_CONCEPTS, _MAX_FINDINGS, _MAX_MASKED = 20, 24, 6
 _THING_CAPTIONS = (
-    *("With it, outlined", "Taken out", "Sham: exchanged for another of its kind"),
+    *("With it", "Taken out", "Sham: exchanged for another of its kind"),
     *("An image without it", "Pasted in", "Sham: other pixels in the same shape"),
 )
 _SUSPECT_CAPTIONS = (
@@ -38,22 +37,23 @@ class _Shown(NamedTuple):
     images: list[int]
     output: int
     odds: np.ndarray
+    wins: np.ndarray
     drawn: Record
 
 
 def _draw(session: AuditSession, tests: Sequence[Test]) -> list[_Shown]:
-    """Draw each test's most typical pair, or without a donor the image that is affected most."""
-    parts, odds, chosen = [], [], session.experiments.trials.of(tests)
-    for trials in (chosen.of([test]) for test in tests):
-        is_alone = own_sham(session.setup.edits.get(trials.pairs.at[0, "edit"])) is not None
-        row = (trials.odds[:, 1] - trials.odds[:, 2]).argmin() if is_alone else trials.typical_row()
+    """Draw a typical pair of each test, among those that show its result."""
+    parts, answers, chosen = [], [], session.experiments.trials.of(tests)
+    for test in tests:
+        trials = chosen.of([test])
+        row = trials.telling_row(session.experiments.effects[test])
         parts.append(trials.pairs.iloc[[row]])
-        odds.append(trials.odds[row].astype(float))
+        answers.append((trials.odds[row].astype(float), trials.wins[row]))
     drawn = session.experiments.map("Drawing pairs", draw_pair, parts)
     roles = ["image", "donor", "donor_sham"]
     return [
-        _Shown(pair[roles].iloc[0].tolist(), pair["output"].iloc[0], values, pictures)
-        for pair, values, pictures in zip(parts, odds, drawn, strict=True)
+        _Shown(pair[roles].iloc[0].tolist(), pair["output"].iloc[0], *values, pictures)
+        for pair, values, pictures in zip(parts, answers, drawn, strict=True)
     ]
 
 
@@ -69,6 +69,7 @@ def concept_pictures(session: AuditSession, order: Sequence[int]) -> Measured:
         "pair_mask": (masks, ("pair", "y", "x")),
         "pair_pixels": (pixels, ("pair", "variant", "y", "x", "colour")),
         "pair_odds": (np.array([each.odds for each in shown]), ("pair", "variant")),
+        "pair_wins": (np.array([each.wins for each in shown], np.uint8), ("pair", "variant")),
     }
     return Measured({}, arrays)
 
@@ -79,8 +80,11 @@ def _labelled(
     pictures, pairs = [], _draw(session, [effect.test for effect in effects])
     for effect, texts, shown in zip(effects, captions, pairs, strict=True):
         about = session.run.plan.output_name(shown.output)
-        for text, pixels, odds in zip(texts, shown.drawn["pixels"], shown.odds, strict=False):
-            pictures.append(Picture(effect.topic, text, pixels, about, float(expit(odds))))
+        masks = [shown.drawn.get("mask"), *[None] * len(texts)]
+        variants = zip(texts, shown.drawn["pixels"], shown.odds, shown.wins, masks, strict=False)
+        for text, pixels, odds, wins, mask in variants:
+            answer = about, float(expit(odds)), bool(wins)
+            pictures.append(Picture(effect.topic, text, pixels, *answer, mask))
     return pictures
 
 
@@ -98,7 +102,7 @@ def _captions(session: AuditSession, edit: str) -> tuple[str, ...]:
     if edit not in session.setup.edits:
         return _THING_CAPTIONS
     if (sham := own_sham(session.setup.edits[edit])) is not None:
-        return "The image that is affected most", f"With {edit}", f"Sham: only {sham.key}"
+        return "An image", f"With {edit}", f"Sham: only {sham.key}"
     return tuple(text.format(edit) for text in session.run.plan.task.words.aspect_captions)
 
 
@@ -119,17 +123,9 @@ def draw_pair(worker: ExperimentWorker, pairs: pd.DataFrame) -> Record:
         images = worker.upload(np.stack([previews[image] for image in roles])[:, None]).float()
         made = variants_of(images, slice(1))
         shown = [images[0], *made[:2], *([images[1], *made[2:]] if len(made) > 2 else ())]
-        if isinstance(getattr(pair, "outlines", None), bytes):
-            shown[0] = _outlined(shown[0], outlines_of(worker, pairs)[0])
         drawn = {"pixels": torch.cat(shown).clamp(0, 255).round().byte()}
-        if place and pair.edit in REGION_EDITS:
+        if isinstance(getattr(pair, "outlines", None), bytes):
+            drawn["mask"] = at_size(outlines_of(worker, pairs)[0], shown[0])[0].byte()
+        elif place and pair.edit in REGION_EDITS:
             drawn["mask"] = resized(place(slice(1)), images.shape[2:4])[0, 0].byte()
     return worker.device.download(drawn)
-
-
-def _outlined(images: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
-    """Draw a yellow line with a black rim around some masks."""
-    inside = at_size(masks, images).float()
-    near, far = (functional.max_pool2d(inside, n, 1, n // 2) - inside for n in (5, 7))
-    line = 255 * torch.stack([near, near, torch.zeros_like(near)], dim=3)
-    return images.lerp(line, far[..., None])

@@ -38,6 +38,8 @@ class Picture(NamedTuple):
     pixels: np.ndarray  # (y, x, 3) uint8, at the size of a preview
     about: str | None = None  # a class
     probability: float | None = None  # of that class
+    wins: bool | None = None  # whether the model gives that class
+    mask: np.ndarray | None = None  # (y, x) uint8, where the tested thing is
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,19 @@ class Measured:
         return Measured(self.details | other.details, self.arrays | other.arrays, pictures)
 
     def picture_details(self) -> dict[str, Any]:
-        names = ("topic", "caption", "about", "probability")
+        names = ("topic", "caption", "about", "probability", "wins")
         return {"figures": [{name: getattr(p, name) for name in names} for p in self.pictures]}
 
     def picture_arrays(self) -> Arrays:
         if not self.pictures:
             return {}
         pixels = np.stack([picture.pixels for picture in self.pictures])
-        return {"figure_pixels": (pixels, ("figure", "y", "x", "colour"))}
+        blank = np.zeros(pixels.shape[1:3], np.uint8)
+        masks = np.stack([blank if each.mask is None else each.mask for each in self.pictures])
+        return {
+            "figure_pixels": (pixels, ("figure", "y", "x", "colour")),
+            "figure_mask": (masks, ("figure", "y", "x")),
+        }
 
 
 def _with_run(worker: ExperimentWorker, function: Callable[..., Result], *args: Any) -> Result:

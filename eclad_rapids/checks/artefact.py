@@ -87,7 +87,8 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
 def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any]) -> Finding:
     run, effect = measured.run, measured.effects[CONCEPT, row["concept"]]
     concept, signs, summary = row["concept"], signs_of(row, limits), run.summary
-    label, name, task = run.review.label(concept), measured.concept_name(concept), run.plan.task
+    label, task = run.review.label(concept), run.plan.task
+    name = label if run.review.name(concept) else run.concept_name(concept)
     assert summary.experiments is not None
     tested = summary.experiments.loc[concept]
     description = listed([_PHRASES[sign] for sign in signs])
@@ -117,13 +118,13 @@ def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any
         concept,
         cause=cause if is_shortcut else f"{name} {description}",
         next_step=(
-            f"Look at the pictures of {label}, and decide whether it should {task.words.decision}. "
+            f"Look at the pictures, and decide whether it should {task.words.decision}. "
             f"If not, {remedies(task, concept, 'remove it from the data')}"
         ),
         weight=_CONCEPT_BONUS * float(tested["effect"]),
         classes=(summary.class_names[tested["tested_class"]],),
         subject=concept,
-        name=name,
+        name=run.concept_name(concept),
         test=effect,
         is_near_limit=outcome == INCONCLUSIVE,
         is_gap=outcome in (DOUBT, INCONCLUSIVE)

@@ -48,12 +48,6 @@ class Measurements:
     def effects_of(self, *edits: str) -> list[Effect]:
         return [effect for edit in edits for effect in self._by_edit.get(edit, ())]
 
-    def concept_name(self, concept: int) -> str:
-        """Return what a verdict calls a concept: by a person's name for it, or else by ours."""
-        suggested = self.details.get("concept_names", {}).get(str(concept), {}).get("name")
-        review = self.run.review
-        return review.label(concept) if review.name(concept) or not suggested else suggested
-
     def concept_role(self, concept: int) -> str | None:
         return self.details.get("concept_names", {}).get(str(concept), {}).get("role")
 

@@ -34,7 +34,7 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
             subject=concept,
             name=label,
         )
-        if run.review.entry(concept).judgement != EXPECTED:
+        if run.review.stance(concept).judgement != EXPECTED:
             reported.add(scope)
 
 

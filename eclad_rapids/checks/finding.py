@@ -82,3 +82,8 @@ def remedies(task: Task, subject: int | str, in_the_data: str) -> str:
         command = f"eclad repair --remove {shlex.quote(str(subject))}"
         return f"run `{command}` on this store. Or {in_the_data}, and retrain."
     return f"{in_the_data}, and retrain."
+
+
+def to_accept(subject: int | str) -> str:
+    """Return the command that marks something as expected, without its store."""
+    return f"eclad review --expected {shlex.quote(str(subject))}"

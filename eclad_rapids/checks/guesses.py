@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from eclad_rapids._formatting import without_folders
 from eclad_rapids.checks.check import Check, Measurements
-from eclad_rapids.checks.finding import DOUBT, Finding
+from eclad_rapids.checks.finding import DOUBT, Finding, to_accept
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.runs.things import cause_id
 
@@ -41,7 +41,7 @@ def _judge(measured: Measurements, _limits: Limits) -> Iterator[Finding]:
                 without_folders(warning),
                 cause=GUESSES[name][1],
                 next_step="Settle that as the finding says, and check again with --overwrite. If "
-                f"it is right as it is, run `eclad review --expected {subject}` on this store.",
+                f"it is right as it is, run `{to_accept(subject)}` on this store.",
                 weight=3,  # It may be why the model seems to do poorly.
                 subject=subject,
                 is_gap=True,

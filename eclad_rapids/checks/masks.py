@@ -54,7 +54,7 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
     for row in classes_beyond(table, limit).to_dict("records"):
         yield _outside_finding(measured, limits, row)
         # An older audit reports only the strongest class, unless a review may set that one aside.
-        is_expected = (run.review.entry(each).judgement == EXPECTED for each in row["concepts"])
+        is_expected = (run.review.stance(each).judgement == EXPECTED for each in row["concepts"])
         if not (measured.has_trials or any(is_expected)):
             break
     if (n_masks := details.get("n_masks", run.plan.n_images)) < run.plan.n_images:

@@ -165,10 +165,8 @@ def _foreign_concepts(measured: Measurements, limits: Limits) -> Iterator[Findin
         if concept in accused or measured.concept_role(concept) != FOREIGN:
             continue
         if summary.outcome(concept) == CONFIRMED and foreign_outcome(effect, limits) == SHORTCUT:
-            name, words = (
-                summary.class_names[summary.class_to_test(concept)],
-                measured.concept_name(concept),
-            )
+            name = summary.class_names[summary.class_to_test(concept)]
+            words = run.concept_name(concept)
             yield Finding(
                 PART,
                 SHORTCUT,

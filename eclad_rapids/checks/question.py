@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from eclad_rapids.checks.check import Check, Measurements
-from eclad_rapids.checks.finding import DOUBT, NONE_FOUND, SHORTCUT, Finding
+from eclad_rapids.checks.finding import DOUBT, NONE_FOUND, SHORTCUT, Finding, to_accept
 from eclad_rapids.checks.parts import experiment_sentence, foreign_outcome, size_of
 from eclad_rapids.experiments.edit import CONCEPT, MASKS
 from eclad_rapids.experiments.effects import Effect
@@ -36,7 +36,7 @@ def _unknowns(measured: Measurements, limits: Limits) -> Iterator[_Unknown]:
         concept, target = effect.target, summary.class_to_test(effect.target)
         is_unknown = measured.concept_role(concept) == UNKNOWN and target not in known
         if is_unknown and summary.outcome(concept) == CONFIRMED:
-            yield _Unknown(concept, measured.concept_name(concept), target, effect)
+            yield _Unknown(concept, measured.run.concept_name(concept), target, effect)
 
 
 def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
@@ -61,8 +61,9 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
             each.subject if isinstance(each.subject, int) else None,
             cause=f"the model goes by {each.name}, and only you can say whether that is what "
             f"makes an image “{name}”",
-            next_step="Look at the pictures, and mark it as expected or unexpected with `eclad "
-            "review`. Or say what the classes are, with --describe.",
+            next_step=f"Look at the pictures. If it is, run `{to_accept(each.subject)}` on this "
+            "store, and if not, the same with --unexpected. Or say what the classes are, with "
+            "--describe.",
             weight=min(1, size_of(each.effect)) / 10,  # Any other doubt says more.
             classes=(name,),
             subject=each.subject,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from eclad_rapids._formatting import percent
+from eclad_rapids._formatting import between, percent
 from eclad_rapids.checks.check import Check, Measurements
 from eclad_rapids.checks.finding import NOTE, Finding
 from eclad_rapids.experiments.limits import Limits
@@ -17,7 +17,8 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
             return
         low, high, overlap = row["low"], row["high"], row["stability"]
         label = measured.run.review.label(top)
-        text = f"The size of the importance of {label} is between {low:.2f} and {high:.2f}."
+        size = between(f"{low:.2f}", f"{high:.2f}")
+        text = f"The importance of {label} is {size}, where the strongest concept has 1."
         if not np.isnan(overlap):
             text += f" With other seeds, the closest concept overlaps it by {percent(overlap)}."
         if low < limits.stable_from * abs(row["importance"]) or overlap < limits.stable_from:

@@ -15,7 +15,8 @@ def opening_findings(run: StoredRun) -> Iterator[Finding]:
         meaning = wording.headline(summary, top)
         area = float(summary.overall.area[top])
         text = (
-            f"{run.review.title(top)} ranks first, and covers {percent(area)} of the images: "
+            f"{run.review.title(top)} ranks first, and on average takes up {percent(area)} of an "
+            "image's area: "
             f"{meaning[0].lower()}{meaning[1:]}. {wording.experiment_sentences(summary, top)}"
         )
         yield Finding("top-concept", NOTE, text.rstrip(), {"area": area}, top)

@@ -36,7 +36,7 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
             f"{count:,} images have a twin with another label.",
             {"images": count},
             cause="copies of one image have different labels",
-            next_step="Correct the labels of those twins. `--json` lists them all.",
+            next_step="Correct the labels of those twins. --json lists them all.",
             subject="twin-labels",
             name="twins with different labels",
         )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import eclad_rapids as eclad
-from eclad_rapids._formatting import percent, records
+from eclad_rapids._formatting import between, percent, records
 from eclad_rapids._terminal import printable
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, NoReport, assignments, split_names, with_flags
@@ -29,9 +29,10 @@ def repair(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     arguments["remove"] = split_names(*arguments["remove"] or ())
     arguments["suspect"] = assignments("--suspect", arguments["suspect"] or [])
     result = eclad.repair(**arguments)
-    report, check_report = (
-        None if no_report else eclad.write_report(r) for r in (result, result.check.run)
-    )
+    report = check_report = None
+    if not no_report:  # A page links only to one that is there already.
+        eclad.write_report(result)
+        check_report, report = eclad.write_report(result.check.run), eclad.write_report(result)
     document = {
         "outcome": result.outcome,
         "verdict": result.verdict,
@@ -103,7 +104,7 @@ def _accuracy_table(result: "eclad.Repair") -> str:
 
 def _with_interval(row: dict[str, float], model: str) -> str:
     low, high = percent(row[f"{model}_low"]), percent(row[f"{model}_high"])
-    return f"{percent(row[model]):>5} ({low} to {high})"
+    return f"{percent(row[model]):>5} ({between(low, high)})"
 
 
 @with_flags(CompareOptions)

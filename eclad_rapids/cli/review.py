@@ -33,6 +33,7 @@ def review(
     audit, decisions = eclad.read_audit(run), run.review
     document = {
         "review": records(decisions),
+        "entries": [each.as_json() for each in run._stored.review.entries],
         "outcome": audit and audit.outcome,
         "verdict": audit and audit.verdict,
         "store": str(run.path),

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from eclad_rapids.experiments.edit import MASKS
 from eclad_rapids.runs.outcomes import EXPERIMENTS, MEASURES
 
 Test = tuple[str, int]
@@ -73,8 +74,21 @@ class Effect(NamedTuple):
 
     @property
     def strongest(self) -> Direction:
-        """The direction that flips more answers beyond its sham."""
-        return max(self.take_out, self.paste, key=lambda direction: direction.flips.mean)
+        """The direction that flips more answers beyond its sham, of those that flip any."""
+
+        def rank(each: Direction) -> tuple[bool, float]:
+            return each.raw_flips.mean + each.sham_flips.mean > 0, each.flips.mean
+
+        return max(self.take_out, self.paste, key=rank)
+
+    @property
+    def takes_no_donor(self) -> bool:
+        return math.isnan(self.paste.effect.mean) and math.isnan(self.take_out.effect.mean)
+
+    @property
+    def start(self) -> int:
+        """The position among the `VARIANTS` of the image that the `strongest` edit starts from."""
+        return 3 if self.strongest is self.paste and self.edit != MASKS else 0
 
     def figures(self) -> dict[str, Any]:
         """Return the `MEASURES` of both directions, under names such as `paste_flips`."""

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from eclad_rapids.experiments.edit import MASKS
 from eclad_rapids.experiments.effects import Direction, Effect, Estimate, Test
 from eclad_rapids.experiments.intervals import USUAL_CHANCE, difference_bounds, share_bounds
 
@@ -93,10 +94,18 @@ class Trials:
         columns |= {f"{name}_wins": self.wins[:, i] for i, name in enumerate(VARIANTS)}
         return self.pairs.assign(**columns)
 
-    def typical_row(self) -> int:
-        """Return the one of a test's pairs whose edits and shams are nearest to the medians."""
-        changes = np.nan_to_num(self.odds - self.odds[:, [0, 0, 0, 3, 3, 3]])
-        return int(np.linalg.norm(changes - np.median(changes, axis=0), axis=1).argmin())
+    def telling_row(self, effect: Effect) -> int:
+        """Return the most typical of those pairs of one test that show what the test has found."""
+        start, edited, sham = self.wins[:, effect.start : effect.start + 3].T
+        flips, sham_flips = edited != start, sham != start
+        if effect.edit == MASKS and flips.mean() < 0.5:  # There, the finding is what survives.
+            flips = ~flips
+        choices = [flips & ~sham_flips, flips, sham_flips, np.ones_like(flips)]
+        if sham_flips.sum() >= flips.sum():  # Then the finding may be about the sham.
+            choices[:1] = flips & sham_flips, sham_flips if effect.takes_no_donor else flips
+        rows = next(np.flatnonzero(each) for each in choices if each.any())
+        changes = np.nan_to_num(self.odds - self.odds[:, [0, 0, 0, 3, 3, 3]])[rows]
+        return int(rows[np.linalg.norm(changes - np.median(changes, axis=0), axis=1).argmin()])
 
     def effects(self, chance: float) -> dict[Test, Effect]:
         """Reduce all tests at once. `chance` is that of a false alarm, which each of them gets."""

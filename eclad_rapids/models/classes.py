@@ -27,8 +27,8 @@ def match_outputs(
     elif trained_names is not None:
         positions = {name: position for position, name in enumerate(trained_names)}
         outputs = _look_up_outputs(classes, positions, "The weights file")
-    elif is_imagenet and all(len(_imagenet_outputs(name)) == 1 for name in classes):
-        outputs = [_imagenet_outputs(name)[0] for name in classes]
+    elif is_imagenet and all(len(imagenet_outputs(name)) == 1 for name in classes):
+        outputs = [imagenet_outputs(name)[0] for name in classes]
         _log_matches("Matched by ImageNet name", classes, outputs)
     elif dataset_labels is not None and _are_outputs(dataset_labels, n_outputs):
         outputs = [dataset_labels[name] for name in classes]
@@ -60,7 +60,7 @@ def output_for_label(
 ) -> int:
     """Return the output that `--label` means, whether it is a class name or a number."""
     known = dict(class_map or {name: k for k, name in enumerate(trained_names or ())})
-    imagenet = _imagenet_outputs(str(label)) if n_outputs == IMAGENET_CLASSES and not known else []
+    imagenet = imagenet_outputs(str(label)) if n_outputs == IMAGENET_CLASSES and not known else []
     if isinstance(label, str) and label in known:
         output = known[label]
     elif len(imagenet) == 1:
@@ -80,7 +80,7 @@ def name_of_output(output: int, n_outputs: int, trained_names: Sequence[str] | N
     if trained_names is not None:
         return trained_names[output]
     if n_outputs == IMAGENET_CLASSES:
-        return f"{_imagenet_synonyms()[output][1].strip()} ({output})"
+        return f"{imagenet_synonyms()[output][1].strip()} ({output})"
     return f"output {output}"
 
 
@@ -113,7 +113,7 @@ def _why_unmatched(classes: Sequence[str], n_outputs: int) -> str:
         )
     reason = ""
     if n_outputs == IMAGENET_CLASSES:
-        unclear = [name for name in classes if len(_imagenet_outputs(name)) != 1]
+        unclear = [name for name in classes if len(imagenet_outputs(name)) != 1]
         reason = f" Not the name of exactly one ImageNet class: {some_of(unclear)}."
     return (
         f"The model has {n_outputs} outputs, but the data has {len(classes)} classes "
@@ -127,13 +127,13 @@ def _normalised_name(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().lower()
 
 
-def _imagenet_outputs(name: str) -> list[int]:
+def imagenet_outputs(name: str) -> list[int]:
     """Return the ImageNet outputs that have this name or synset."""
     return sorted(_imagenet_names().get(_normalised_name(name), ()))
 
 
 @cache
-def _imagenet_synonyms() -> list[list[str]]:
+def imagenet_synonyms() -> list[list[str]]:
     """Return a list for each ImageNet output: its synset, and then its names."""
     info = ImageNetInfo("imagenet-1k")
     return [
@@ -145,7 +145,7 @@ def _imagenet_synonyms() -> list[list[str]]:
 @cache
 def _imagenet_names() -> dict[str, set[int]]:
     outputs = defaultdict(set)
-    for output, synonyms in enumerate(_imagenet_synonyms()):
+    for output, synonyms in enumerate(imagenet_synonyms()):
         for name in synonyms:
             outputs[_normalised_name(name)].add(output)
     return dict(outputs)

@@ -55,6 +55,13 @@ class ReviewOptions:
     unexpected: Annotated[
         _Subjects, Option("Those that it should not go by.", command_type=_REPEATED)
     ] = None
+    settle: Annotated[
+        bool,
+        Option(
+            "Let these judgements replace other people's. Otherwise both are kept, and "
+            "unexpected holds."
+        ),
+    ] = False
     note: Annotated[
         Mapping[int | str, str] | None,
         Option(
@@ -66,7 +73,7 @@ class ReviewOptions:
     clear: Annotated[
         _Subjects,
         Option(
-            "Concepts and findings whose name, judgement and note are to be removed.",
+            "Concepts and findings from which to remove everyone's names, judgements and notes.",
             command_type=_REPEATED,
         ),
     ] = None

@@ -166,15 +166,14 @@ def _named(run: StoredRun, given: int | str) -> list[int | str]:
     subject = given if given in ids else subject_named(given, run.review, run.n_concepts, known)
     if _kind(subject) == "colour" and run.plan.preprocessing.channels == 1:
         raise InputError("The model takes grey images, so it has no colour to go by. Drop it.")
-    if (entry := run.review.entry(subject)).judgement == EXPECTED:
+    if (entry := run.review.stance(subject)).judgement == EXPECTED:
         log.warning("Removing %s, though %s marked it as expected.", given, entry.by)
     return _removable(run, subject)
 
 
 def _flagged(run: StoredRun, audit: StoredAudit | None) -> list[int | str]:
     review = run.review
-    judged: list[int | str] = [*map(review.whole, review.concepts), *review.findings]
-    subjects = [each for each in judged if review.entry(each).judgement == UNEXPECTED]
+    subjects = [each for each in review.subjects if review.stance(each).judgement == UNEXPECTED]
     if not run.is_audited and not subjects:
         raise InputError(
             f"{run.path} has no audit with experiments, so nothing is flagged. Run `eclad audit`."
@@ -211,8 +210,7 @@ def _cause(run: StoredRun, audit: StoredAudit | None, subject: int | str) -> Cau
     if not isinstance(subject, str):
         if not run.merged.summary.area[subject].any():
             raise InputError(f"{run.review.title(subject)} is in none of the images. Leave it out.")
-        label = own.name if own and own.name else run.review.label(subject)
-        cause = Cause(subject, label, run.merged.summary.class_to_test(subject))
+        cause = Cause(subject, run.concept_name(subject), run.merged.summary.class_to_test(subject))
     elif _kind(subject) in _ASPECTS:
         cause = _aspect(run, audit, subject)
     else:

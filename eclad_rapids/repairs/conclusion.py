@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from eclad_rapids._formatting import percent
+from eclad_rapids._formatting import between, percent
 from eclad_rapids.experiments.intervals import Interval
 
 NOTHING_ELSE, STILL_RELIES, HARMED = "nothing-else", "still-relies", "harmed"
@@ -26,4 +26,4 @@ class Conclusion(NamedTuple):
 
 def with_range(interval: Interval, shown: Callable[[float], str] = percent, unit: str = "") -> str:
     mean, low, high = map(shown, interval)
-    return f"{mean}{unit} (from {low} to {high})"
+    return f"{mean}{unit}" + f" (probably {between(low, high)})" * (low != high)

@@ -24,7 +24,7 @@ from eclad_rapids.sources.factory import open_source
 from eclad_rapids.sources.label_tables import labelled_groups, with_labels_of_run
 from eclad_rapids.sources.preprocessing import FROM_DATASET
 from eclad_rapids.sources.source import Source
-from eclad_rapids.sources.splits import in_training_split, is_test_folder, is_training_folder
+from eclad_rapids.sources.splits import in_training_split, is_test_folder
 from eclad_rapids.sources.transforms import Transform, transform_of_run
 from eclad_rapids.training.split import Part, by_split, split_images, with_units, without_twins_of
 from eclad_rapids.verdicts.stored import SECTION
@@ -127,10 +127,8 @@ def require_training_images(run: StoredRun, known: Sequence[int], remedy: str) -
 
     A run is usually made on test images. `known` has the digests of the model's training images.
     """
-    is_listed = (splits := run.splits()) is not None and in_training_split(splits).any()
-    is_named = splits is None and run.image_root is not None and is_training_folder(run.image_root)
     is_seen = np.isin(run.store.read("image_digest"), np.array(known, np.uint64)).mean() > 0.5
-    if not (is_listed or is_named or is_seen):
+    if not (run.is_said_to_be_for_training() or is_seen):
         raise InputError(
             "Nothing shows that the run's images are for training, and training on test images "
             f"would spoil them. {remedy}, even if they are the same."

@@ -212,7 +212,7 @@ def _weakness(answers: Answers, policy: Policy) -> Iterator[Conclusion]:
     """Yield a group that is far below the others, or a class that is below the user's floor."""
     next_step = (
         "If that is all that these images allow, set a floor for that class's sensitivity in a "
-        "--policy, and run this command again."
+        "--policy, and repeat the repair."
     )
     group, allowed = _worst_group(answers, policy.limits)
     has_floor = "sensitivity" in policy.floors_of(group.name)

@@ -13,6 +13,11 @@ def page_of(weights: Path) -> Path:
     return weights.with_name(f"{weights.stem}-repair.html")
 
 
+def page_of_check(store: Path) -> Path:
+    """Return where the page of the repair would be, of which a store is the fresh check."""
+    return page_of(store.with_stem(store.stem.removesuffix("-check")))
+
+
 def rare_groups_of(weights: Path) -> Path:
     """Return the path of the manifest with the images in which a cause points the wrong way."""
     return weights.with_name(f"{weights.stem}-rare-groups.csv")

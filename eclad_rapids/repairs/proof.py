@@ -1,7 +1,7 @@
 """Running the old and the new model on counterfactuals of images that the repair never saw."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,13 +70,16 @@ class Proof:
         pictured = _rows_to_picture(self.plan, images, self.causes)
         parts = slices(len(images), _EDITED_AT_ONCE)
         read = images.read_ahead(parts, device)
-        outputs, examples = [], []
+        outputs, examples, first_of_kind = [], [], dict[tuple[int, bool, bool], int]()
         draws = draws_for(random_generator(self.seed, Stream.REPAIR_PROOF), *self.has.shape)
         for part, scenes in track(zip(parts, read, strict=True), "Testing the repair", len(parts)):
             with device.computing():
                 versions = self._versions(scenes.on(device), draws[part])
             outputs.append([answerer.answers(versions) for answerer in answerers])
-            for row in pictured[(pictured >= part.start) & (pictured < part.stop)].tolist():
+            for kind, row in self._kinds(np.stack(outputs[-1])):
+                first_of_kind.setdefault(kind, part.start + row)
+            wanted = {*pictured.tolist(), *first_of_kind.values()}
+            for row in sorted(each for each in wanted if part.start <= each < part.stop):
                 shown = map(preview_of_levels, versions[:, row - part.start].cpu().numpy())
                 name = images.source.names[images.positions[row]]
                 examples.append(Example(row, name, np.stack(list(shown))))
@@ -86,6 +89,17 @@ class Proof:
             return Answers(self.plan, experiments, images.classes, units, self.has, top, examples)
         labels = images.source.labels[images.positions]
         return answers_by_target(self.plan, experiments, labels, units, self.has, found, examples)
+
+    def _kinds(self, answers: np.ndarray) -> Iterator[tuple[tuple[int, bool, bool], int]]:
+        """Yield each image's row for each cause, after whether that sways the old and new model.
+
+        `answers` is (model, version, image, output).
+        """
+        for number, each in enumerate(experiments_on(self.causes)[: len(self.causes)]):
+            is_single = self.images.source.labels is None
+            says = answers[..., 0] if is_single else answers[..., each.causes[0].cued_class] > 0
+            swayed = (says[:, each.given] != says[:, each.removed]).T.tolist()
+            yield from (((number, old, new), row) for row, (old, new) in enumerate(swayed))
 
     def _versions(self, scenes: Scenes, draws: np.ndarray) -> torch.Tensor:
         """Return some images as they are, and with and without the causes of each experiment.

@@ -1,5 +1,6 @@
 """Telling the removed causes from any others, among the findings of a repair's fresh check."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 from eclad_rapids._formatting import listed
 from eclad_rapids.audits.results import StoredAudit, audit_of
 from eclad_rapids.checks import concepts
-from eclad_rapids.checks.finding import DOUBT, SHORTCUT, Finding
+from eclad_rapids.checks.finding import DOUBT, SHORTCUT, Finding, to_accept
 from eclad_rapids.comparison.causes import alarms, are_one, unsure_shortcuts
 from eclad_rapids.comparison.overlap import Overlap
 from eclad_rapids.errors import some_of
@@ -19,7 +20,7 @@ from eclad_rapids.runs.review import UNEXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
 
 _SIGNS_OF_A_SOURCE = ("size", "aspect", "format")  # kinds of finding about the files
-_ACCEPT = "mark {} as expected in the fresh check's store, and run this command again."
+_ACCEPT = "run `{}` on the fresh check's store, and repeat the repair."
 
 
 @dataclass(frozen=True)
@@ -63,15 +64,16 @@ class FreshCheck:
     def _rejected(self) -> Iterator[tuple[int, str]]:
         """Yield the new concepts in use that lie where the old review rejected something."""
         review, new = self.old_run.review, self.audit._run
-        for concept in (c for c in review.concepts if review.entry(c).judgement == UNEXPECTED):
+        for concept in (c for c in review.concepts if review.stance(c).judgement == UNEXPECTED):
             for match in self.overlap.matches(concept)[:1]:
                 if (
                     new.summary.outcome(match) == CONFIRMED
-                    and not new.review.entry(match).judgement
+                    and not new.review.stance(match).judgement
                 ):
                     yield (
                         match,
-                        f"concept {match}, which lies where the old {review.label(concept)} did",
+                        f"{new.concept_name(match)}, which lies where "
+                        f"{self.old_run.concept_name(concept)} did in the old model",
                     )
 
     @cached_property
@@ -97,7 +99,7 @@ class FreshCheck:
         """Yield whatever keeps the fresh check from clearing the model of the removed causes."""
         again = [name for match, name in self._rejected() if match in self._survivors]
         for finding in self.audit._verdict.findings:
-            accept = _ACCEPT.format(finding.id)
+            accept = _ACCEPT.format(to_accept(finding.id))
             if finding.outcome == SHORTCUT and self._was_removed(finding):
                 again.append(finding.cause)
             elif finding.is_gap and self._may_hide_removed(finding):
@@ -140,13 +142,16 @@ class FreshCheck:
 
     def next_step(self) -> str:
         """Say what to do after a repair that has worked."""
-        if any(each["outcome"] == SHORTCUT for each in self.left):
+        if other := next((each for each in self.left if each["outcome"] == SHORTCUT), None):
             return (
-                "Look at the fresh check's report. If what is left is a real cause, mark it with "
-                "`eclad review --expected` in that store. If not, repair that store in turn."
+                f"Look at the pictures of {other['name']}. If it is a real cause, run "
+                f"`{to_accept(other['id'])}` on the fresh check's store. If not, repair the new "
+                "model in turn."
             )
         return "Compare the two runs, and test the new model on images from another source."
 
     def finding_sentences(self) -> list[str]:
         alarming = (each for each in self.audit._verdict.findings if each.is_alarm)
-        return [f"The fresh check ({each.outcome}): {each.text}" for each in alarming]
+        texts = (f"The fresh check ({each.outcome}): {each.text}" for each in alarming)
+        # Each run numbers its concepts anew.
+        return [re.sub(r"\bconcept \d+", r"\g<0> of the new model", text) for text in texts]

@@ -49,6 +49,27 @@ def class_examples(
     return chosen
 
 
+def concept_examples(
+    run: StoredRun, concepts: Sequence[int], taken: Collection[int], is_available: np.ndarray
+) -> dict[int, int]:
+    """Choose an image for each concept: the one with most of it, if possible of those `taken`."""
+    best = np.zeros((2, len(concepts)))  # the score, and the image
+    is_taken = np.isin(np.arange(run.plan.n_images), list(taken))
+    for rows, counts in run.areas() if concepts else ():
+        entries = counts[:, list(concepts)].tocoo()
+        images = entries.row + rows.start
+        bonus = is_taken[images] * is_present(entries.data, run.plan) * run.plan.n_pixels
+        scores = (entries.data + bonus) * is_available[images]
+        found, order = np.zeros_like(best), np.argsort(scores, kind="stable")
+        found[:, entries.col[order]] = scores[order], images[order]  # The last one stays.
+        best = np.where(found[0] > best[0], found, best)
+    return {
+        concept: int(image)
+        for concept, (score, image) in zip(concepts, best.T, strict=True)
+        if score
+    }
+
+
 def _areas_of(run: StoredRun, concepts: np.ndarray) -> np.ndarray:
     """Return the areas of some concepts in each image, or 0 where one is absent or is −1."""
     areas = np.zeros(concepts.shape)

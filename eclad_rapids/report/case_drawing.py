@@ -9,16 +9,14 @@ import numpy as np
 from contourpy import contour_generator
 from matplotlib import colormaps
 from PIL import Image
-from scipy import ndimage
 
 from eclad_rapids.report.case_pictures import CasePicture
-from eclad_rapids.report.pictures import data_uri, jpeg_uri
+from eclad_rapids.report.pictures import data_uri, fine_uri, jpeg_uri
 from eclad_rapids.runs.regions import masks_of
 
-_FINE_QUALITY, _SMALL_QUALITY = 92, 75  # The first is for a picture that fits whole.
+_SMALL_QUALITY = 75
 _SMALLEST_SIDE = 32
 _OUTLINE_SHARE = 0.4  # of a case's bytes
-_LABEL_HEIGHT = 0.12  # at most, as a share of a tile's height
 _LARGE_FROM = 0.05  # the area from which an outline shows which of its sides is the inside
 _EVIDENCE_SIDE, _EVIDENCE_LEVELS = 128, 32
 
@@ -30,14 +28,14 @@ def draw_case(
     evidence: np.ndarray | None,
     room: int,
 ) -> dict[str, Any]:
-    """Return what the page needs to draw a case. If room is short, some outlines are left out."""
+    """Return what the page needs to draw a case. If room is short, later outlines are left out."""
     outlines: list[dict[str, Any]] = []
     used = 0
     for concept in concepts:
         (mask,) = masks_of(regions, [concept])
-        outline = {"concept": concept, "path": outline_path(mask), "label": _label_place(mask)}
+        outline = {"concept": concept, "path": outline_path(mask)}
         outline["isLarge"] = bool(mask.mean() >= _LARGE_FROM)
-        if used + len(str(outline)) <= _OUTLINE_SHARE * room:
+        if not outlines or used + len(str(outline)) <= _OUTLINE_SHARE * room:
             outlines.append(outline)
             used += len(str(outline))
     heat = None if evidence is None else _evidence_uri(evidence, room)
@@ -72,22 +70,9 @@ def found_path(found: np.ndarray, room: int) -> str:
     return path if len(path) <= _OUTLINE_SHARE * room / 2 else ""
 
 
-def _label_place(mask: np.ndarray) -> tuple[float, float, bool]:
-    """Place a label just above a mask's largest piece, or else just below it, or else inside it.
-
-    Return y and x as shares of the sides, and whether the label hangs down from there.
-    """
-    pieces, _ = ndimage.label(mask)
-    rows, columns = np.nonzero(pieces == np.bincount(pieces[mask]).argmax())
-    top, bottom = rows[0] / len(mask), (rows[-1] + 1) / len(mask)
-    goes_below = top < _LABEL_HEIGHT and bottom < 1 - _LABEL_HEIGHT
-    y, x = (bottom, columns[-1]) if goes_below else (top, columns[0])
-    return round(float(y), 3), round(float(x / mask.shape[1]), 3), bool(top < _LABEL_HEIGHT)
-
-
 def _fitted_uri(picture: Image.Image, room: int) -> tuple[str, tuple[int, int]]:
     """Encode a picture, shrunk if need be. Return it with its width and height."""
-    source, small = jpeg_uri(picture, _FINE_QUALITY, subsampling="4:4:4"), picture
+    source, small = fine_uri(picture), picture
     if len(source) > room:
         source = jpeg_uri(picture, _SMALL_QUALITY)
     while len(source) > room and max(small.size) > _SMALLEST_SIDE:

@@ -85,8 +85,8 @@ class CasePictures:
             source.require_all(sorted(self._previews))
         else:
             self.remark = (
-                f"The images are no longer in {source.location}, {_ONLY_EXAMPLES}. For more, give "
-                "their folder to `eclad report --data`."
+                f"The images are no longer in {source.location}, {_ONLY_EXAMPLES}. For more, run "
+                "`eclad report --data FOLDER` with their new folder."
             )
         return None
 

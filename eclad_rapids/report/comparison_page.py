@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eclad_rapids._formatting import percent, quantity, records
+import pandas as pd
+
+from eclad_rapids._formatting import capitalised, listed, percent, quantity, records
+from eclad_rapids.checks.finding import NONE_FOUND
+from eclad_rapids.comparison.causes import LETTERS
 from eclad_rapids.comparison.concepts import GAINED, LOST
 from eclad_rapids.errors import InputError
+from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.report import pictures
 from eclad_rapids.report.case_pictures import CasePictures, outlined_tiles
+from eclad_rapids.report.cause_cards import Card, cause_cards
+from eclad_rapids.report.class_titles import ClassTitles
+from eclad_rapids.report.commands import Commands
 from eclad_rapids.report.pages import check_page_path, render, write_page
+from eclad_rapids.report.stored_pairs import StoredPairs
 from eclad_rapids.runs.stored_run import StoredRun
 
 if TYPE_CHECKING:
     from eclad_rapids import Comparison
 
 PAGE, DOCUMENT = "comparison.html", "comparison.json"
-_MAX_ROWS, _MAX_PICTURED, _TILES = 100, 12, 6
+_MAX_ROWS, _MAX_PICTURED, _TILES, _MAX_CARDS = 100, 12, 6, 12
 _MAX_IMAGES, _IMAGE_SIDE = 48, 320
 
 
@@ -37,11 +48,24 @@ def write_comparison_page(result: Comparison) -> None:
     changed = [row for row in concepts if row["change"]]
     overall, by_class = records(result.accuracy[:1]), records(result.accuracy[1:])
     by_class.sort(key=lambda row: -abs(row["accuracy_b"] - row["accuracy_a"]))
+    path = result.folder / PAGE
+    runs = [audit._run for audit in result._audits] or result._runs
+    commands = {letter: Commands(path, run) for letter, run in zip(LETTERS, runs, strict=False)}
     page = render(
         "comparison.html",
         result=result,
         first=first,
         second=second,
+        titles=ClassTitles.of(first),
+        limits=result._audits[0]._policy.limits if result._audits else Limits(),
+        reports=commands,
+        commands=next((x for x in commands.values() if not x.run.is_audited), commands["b"]),
+        safety=list(result._safety()),
+        is_clear=any(
+            letter == result.safer and audit.outcome == NONE_FOUND
+            for letter, audit in zip(LETTERS, result._audits, strict=False)
+        ),
+        cards=list(islice(_cards(result), _MAX_CARDS)),
         causes=result._cause_rows(),
         measure=result._measure.capitalize(),
         pictured=[_pictured(row, result) for row in changed[:_MAX_PICTURED]],
@@ -50,9 +74,24 @@ def write_comparison_page(result: Comparison) -> None:
         errors=records(result.errors),
         shown=quantity if first.plan.task.targets else percent,
         accuracy=[*overall, *by_class[:_MAX_ROWS]],
-        images=list(_changed_images(result)),
+        images=list(_pictured_images(result, result.images)),
+        both_wrong=list(_pictured_images(result, result.wrong_in_both)),
     )
-    write_page(result.folder / PAGE, page, first.image_root)
+    write_page(path, page, first.image_root)
+
+
+def _cards(result: Comparison) -> Iterator[tuple[Card, str]]:
+    """Yield each cause's card from the first run that has it, and say which runs do."""
+    by_run = {
+        letter: {card.id: card for card in cause_cards(x._run, x._verdict, StoredPairs(x._run))}
+        for letter, x in zip(LETTERS, result._audits, strict=False)
+    }
+    causes = zip(result._cause_names(), records(result.causes), strict=True)
+    for number, (name, row) in enumerate(causes):
+        letters = [letter for letter in by_run if row[f"id_{letter}"] is not None]
+        card = by_run[letters[0]][row[f"id_{letters[0]}"]]
+        where = f"In runs {listed(letters)}" if letters[1:] else f"Only in run {letters[0]}"
+        yield replace(card, title=capitalised(name), anchor=f"cause-{number}"), where
 
 
 def _pictured(row: dict[str, Any], result: Comparison) -> dict[str, Any]:
@@ -63,13 +102,15 @@ def _pictured(row: dict[str, Any], result: Comparison) -> dict[str, Any]:
     return {"title": title, "tiles": outlined_tiles(run, concept, _TILES)}
 
 
-def _changed_images(result: Comparison) -> Iterator[dict[str, Any]]:
-    """Yield the first images whose answer has changed, with a picture if either run has one."""
-    if result.images.empty:
+def _pictured_images(result: Comparison, images: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    """Yield the first of some shared images, with a picture if either run has one."""
+    if images.empty:
         return
     readers = [CasePictures(run, None) for run in result._runs]
-    for row in records(result.images[:_MAX_IMAGES]):
+    for row in records(images[:_MAX_IMAGES]):
         found = readers[1].picture(row["image_b"]) or readers[0].picture(row["image_a"])
         if found is not None:
             found.picture.thumbnail((_IMAGE_SIDE, _IMAGE_SIDE))
-        yield row | {"src": found and pictures.jpeg_uri(found.picture)}
+        said = [(f"Run {x}", row[f"predicted_{x}"] or "nothing", row[f"correct_{x}"]) for x in "ab"]
+        source = found and pictures.jpeg_uri(found.picture)
+        yield {"src": source, "caption": row["name"], "answers": said}

@@ -1,7 +1,7 @@
 """The data from which a report's scripts build its concepts, its cases and its review."""
 
 import os
-import shlex
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,18 +9,25 @@ import numpy as np
 
 from eclad_rapids._formatting import percent
 from eclad_rapids.report import pictures
-from eclad_rapids.report.case_choice import choose_cases, class_examples, unsure_answers
+from eclad_rapids.report.case_choice import (
+    choose_cases,
+    class_examples,
+    concept_examples,
+    unsure_answers,
+)
 from eclad_rapids.report.case_drawing import draw_case, found_path
 from eclad_rapids.report.case_pictures import CasePictures
+from eclad_rapids.report.class_titles import ClassTitles
+from eclad_rapids.report.stored_pairs import StoredPairs, Variant
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.examples import WHOLE_IMAGE
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
-from eclad_rapids.store.group import REVIEW
 from eclad_rapids.tasks.task import Task
 from eclad_rapids.verdicts.review_draft import MAX_NAME_LENGTH
 from eclad_rapids.verdicts.review_file import review_document
 from eclad_rapids.verdicts.stored import SECTION
+from eclad_rapids.verdicts.subjects import finding_ids
 
 # These bound the page's size, however many classes and concepts there are.
 _MAX_CONCEPTS, _MAX_CLASSES_PER_CONCEPT, _MAX_CONCEPTS_PER_CASE = 3000, 4, 30
@@ -31,8 +38,10 @@ _THREADS = min(8, os.cpu_count() or 1)
 class PageData:
     """Builds the page's data. `content` lacks the cases' pictures until `draw_cases` is called."""
 
-    def __init__(self, run: StoredRun, pairs: dict[int, Any], count: int, data: Any) -> None:
-        self._run, self._pairs = run.merged, pairs
+    def __init__(
+        self, run: StoredRun, pairs: StoredPairs, titles: ClassTitles, count: int, data: Any
+    ) -> None:
+        self._run, self._pairs, self._titles = run.merged, pairs, titles
         self._summary = self._run.summary
         self._examples, self._image_classes = self._run.examples(), run.classes()
         self._order = self._summary.report_order[:_MAX_CONCEPTS].tolist()
@@ -42,19 +51,22 @@ class PageData:
         self._concepts_of_class = self._group_concepts(run)
         of_classes = class_examples(self._run, self._concepts_of_class, is_available)
         concepts = [self._concept(concept) for concept in self._order]
-        self._shown_for = {
-            image: concept["number"] for concept in concepts[::-1] for image in concept["examples"]
-        }
+        lacking = {each["number"]: each for each in concepts if not each["examples"]}
+        taken = {image for images in of_classes for image in images}
+        for number, image in concept_examples(self._run, [*lacking], taken, is_available).items():
+            lacking[number]["examples"] = [image]
+        self._shown_for: dict[int, list[int]] = {}
+        for concept in concepts:
+            for image in concept["examples"]:
+                self._shown_for.setdefault(image, []).append(concept["number"])
         examples = {*self._shown_for, *self._examples.images_of(WHOLE_IMAGE)}.union(*of_classes)
         chosen = choose_cases(self._run, examples, count, is_available)
         self._cases = self._describe_cases(np.array(chosen))
-        history = run.attributes.get(REVIEW, [])
-        file = f"{run.path.name.removesuffix('.zarr')}-review.json"
-        self.content = {
-            "review": review_document(run, run.review),
-            "reviewStep": f"{len(history)} {history[-1]['time']}" if history else "",
-            "file": file,
-            "command": shlex.join(["eclad", "review", run.path.name, "--from", file]),
+        self.content: dict[str, Any] = {
+            "review": review_document(run),
+            "fileStem": re.sub(r"[^\w.]+", "-", run.path.stem).strip("-") + "-review",
+            "nConcepts": run.n_concepts,
+            "findingKinds": list(dict.fromkeys(x.partition(":")[0] for x in finding_ids(run))),
             "words": _page_words(run.plan.task),
             "maxNameLength": MAX_NAME_LENGTH,
             "grid": list(run.plan.preprocessing.size),
@@ -65,12 +77,16 @@ class PageData:
         }
 
     def _group_concepts(self, found: StoredRun) -> list[list[int]]:
-        """List for each class the concepts that seem to speak for it, or have a part that does."""
+        """List for each class the concepts that seem to speak for it, or have a part that does.
+
+        One that lies only in the model's mistakes goes to the class of most of those images.
+        """
         groups: list[dict[int, None]] = [{} for _ in self._summary.class_names]
         for concept in self._order:
             for part in (concept, *found.review.parts(concept)):
-                if (position := found.summary.claimed_class(part)) is not None:
-                    groups[position][concept] = None
+                position, presence = found.summary.claimed_class(part), found.summary.presence[part]
+                if position is not None and presence.any():
+                    groups[position if presence[position] else presence.argmax()][concept] = None
         return list(map(list, groups))
 
     def _concept(self, concept: int) -> dict[str, Any]:
@@ -87,20 +103,21 @@ class PageData:
             details = f"Importance {summary.importance[concept]:z.2f}. {details}"
         if suggested := self._run.suggested_names.get(concept):
             details = f"It may be {suggested}. {details}"
+        pair = self._pairs.by_concept.get(summary.measured_as(concept), [])
         return {
             "number": concept,
-            "headline": wording.headline(summary, concept),
-            "details": details,
-            "areas": ", ".join(areas),
+            "headline": self._titles(wording.headline(summary, concept)),
+            "details": self._titles(details),
+            "areas": self._titles(", ".join(areas)),
             "matters": bool(summary.matters(concept)),
             "examples": examples,
-            "pair": self._pairs.get(summary.measured_as(concept)),
+            "pair": [x | {"answer": self._titles(x["answer"])} for x in map(Variant.figure, pair)],
         }
 
     def _part(self, found: StoredRun, part: int) -> dict[str, Any]:
         """Describe a merged part, for the card that it gets if the reader separates it."""
-        headline = wording.headline(found.summary, part)
-        details = wording.details(found.summary, part)
+        headline = self._titles(wording.headline(found.summary, part))
+        details = self._titles(wording.details(found.summary, part))
         return {"number": part, "headline": headline, "details": details, "examples": []}
 
     def _classes(self, found: StoredRun, examples: list[list[int]]) -> list[dict[str, Any]]:
@@ -114,7 +131,8 @@ class PageData:
         rank = {concept: place for place, concept in enumerate(self._order)}
         rows = [
             {
-                "name": name,
+                "name": self._titles(name),
+                "synonyms": self._titles.synonyms.get(name, ""),
                 "facts": facts[k],
                 "concepts": self._concepts_of_class[k] + parts.get(k, []),
                 "examples": examples[k],
@@ -144,16 +162,17 @@ class PageData:
         explained = store.read("evidence_class") if run.traits.has_evidence_maps else None
 
         def named(classes: Any) -> list[str]:
-            return [run.plan.class_names[k] for k in np.ravel(classes).tolist() if k >= 0]
+            positions = (k for k in np.ravel(classes).tolist() if k >= 0)
+            return [self._titles(run.plan.class_names[k]) for k in positions]
 
         outcomes = np.select([is_wrong, unsure_answers(run)], ["wrong", "unsure"], "right")
         return [
             {
                 "id": i,
                 "name": str(names[i]),
-                "label": (labels[row] or "no label") if task.is_labelled else None,
+                "label": self._titles(labels[row] or "no label") if task.is_labelled else None,
                 "groups": named(groups[row]),
-                "predicted": (answers[row] or "nothing") if task.has_answers else None,
+                "predicted": self._titles(answers[row] or "nothing") if task.has_answers else None,
                 "confidence": None if np.isnan(confidence[i]) else shown(confidence[i]),
                 "outcome": str(outcomes[i]),
                 "split": None if splits is None else splits.iloc[i] or "(empty)",
@@ -166,14 +185,13 @@ class PageData:
         ]
 
     def _concepts_in(self, images: np.ndarray) -> dict[int, list[int]]:
-        """List the concepts in each image: the one that it is an example of, then by rank."""
+        """List the concepts in each image: those that it is an example of, then by rank."""
         order, found = np.array(self._order, int), {}
         for rows, counts in self._run.areas():
             for image in images[(rows.start <= images) & (images < rows.stop)].tolist():
                 (own,) = counts[[image - rows.start]].toarray()
                 present = order[is_present(own[order], self._run.plan)].tolist()
-                shown = self._shown_for.get(image)
-                first = [] if shown is None or not own[shown] else [shown]
+                first = [each for each in self._shown_for.get(image, ()) if own[each]]
                 found[image] = list(dict.fromkeys(first + present))[:_MAX_CONCEPTS_PER_CASE]
         return found
 

@@ -7,16 +7,25 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
 
 from eclad_rapids._files import replacing
-from eclad_rapids._formatting import figure, percent, without_folders, without_home
+from eclad_rapids._formatting import (
+    between,
+    capitalised,
+    figure,
+    percent,
+    without_folders,
+    without_home,
+)
 from eclad_rapids._version import __version__
 from eclad_rapids.errors import InputError
 
 _SIGNATURE = b'<meta name="generator" content="eclad-rapids'
 _SCRIPTS = (
     "page",
+    "entries",
     "draft",
     "pictures",
     "viewer",
@@ -28,6 +37,13 @@ _SCRIPTS = (
     "main",
 )
 
+
+@pass_context
+def _with_class_titles(context: Context, value: Any) -> Any:
+    """Let a page's `titles` rename the classes in whatever text it prints."""
+    return context.get("titles", str)(value) if type(value) is str else value
+
+
 # There is only one, so that each template is compiled once.
 _JINJA = Environment(
     loader=PackageLoader("eclad_rapids.report"),
@@ -35,8 +51,12 @@ _JINJA = Environment(
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
+    finalize=_with_class_titles,
+    extensions=["jinja2.ext.do"],
 )
-_JINJA.filters.update(percent=percent, figure=figure, without_folders=without_folders)
+_JINJA.filters.update(
+    {each.__name__: each for each in (between, capitalised, figure, percent, without_folders)}
+)
 _JINJA.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
 
 

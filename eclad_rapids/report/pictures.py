@@ -12,6 +12,8 @@ from scipy import ndimage
 from eclad_rapids.runs.regions import no_concept
 
 _OVERLAY_OPACITY = 0.45
+_POINTED_SIDE, _RIM = 288, 10  # pixels
+_TINY_BELOW, _TINY_REACH = 0.015, 0.09  # shares of the area, and of a side
 _OUTLINE, _GLOW, _HATCH = (255, 230, 0), (255, 0, 0), (255, 0, 255)
 
 
@@ -52,6 +54,31 @@ def outlined(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return picture
 
 
+def pointed_at(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Enlarge a picture, and draw a bold line around a mask that shows on any ground."""
+    size = (
+        np.round(np.array(mask.shape[::-1]) * _POINTED_SIDE / max(mask.shape)).astype(int).tolist()
+    )
+    picture = np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
+    if not mask.any():
+        return picture
+    large = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
+    # A tiny outline often marks only a thing's edge, or the ground beside it.
+    reach = _RIM + _POINTED_SIDE * _TINY_REACH * (mask.mean() < _TINY_BELOW)
+    around = ndimage.distance_transform_edt(~large) <= reach
+    depth = ndimage.distance_transform_edt(np.pad(around, 1))[1:-1, 1:-1]
+    picture[around & (depth <= _RIM)] = 0
+    picture[(depth > _RIM / 5) & (depth <= 4 * _RIM / 5)] = _OUTLINE
+    return picture
+
+
+def changed_region(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the (y, x) mask of where two pictures differ most."""
+    change = np.abs(first.astype(float) - second).max(axis=2)
+    smooth = ndimage.gaussian_filter(change, max(change.shape) / 100)
+    return smooth > smooth.max() / 4
+
+
 def hatched(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """Draw stripes over a mask. Unlike a plain colour, they cannot be mistaken for a concept."""
     y, x = np.ogrid[: mask.shape[0], : mask.shape[1]]
@@ -76,3 +103,8 @@ def jpeg_uri(pixels: np.ndarray | Image.Image, quality: int = 78, **settings: st
     picture = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
     picture.save(buffer, "JPEG", quality=quality, **settings)
     return data_uri(buffer.getvalue(), "image/jpeg")
+
+
+def fine_uri(pixels: np.ndarray | Image.Image) -> str:
+    """Encode a picture whose small or faint details matter."""
+    return jpeg_uri(pixels, 92, subsampling="4:4:4")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,15 +13,21 @@ from eclad_rapids._progress import log
 from eclad_rapids.audits.results import audit_of
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.options.reviews import DEFAULT_CASES
+from eclad_rapids.repairs.paths import page_of_check
 from eclad_rapids.report import charts, pictures
-from eclad_rapids.report.audit_sections import audit_values, pair_pictures, verdict_values
+from eclad_rapids.report.audit_sections import audit_values
 from eclad_rapids.report.case_choice import UNSURE_BELOW
+from eclad_rapids.report.class_titles import ClassTitles
+from eclad_rapids.report.commands import Commands, link_from
+from eclad_rapids.report.first_screen import first_screen
 from eclad_rapids.report.page_data import PageData
 from eclad_rapids.report.pages import as_text, render, script_values
+from eclad_rapids.report.stored_pairs import StoredPairs
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.performance import TITLES, cell_text, confusion_counts, confusion_matrix
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.validation.correctness import Correctness
+from eclad_rapids.verdicts.verdict import verdict_without_audit
 
 if TYPE_CHECKING:
     from eclad_rapids import Validation
@@ -28,13 +35,21 @@ if TYPE_CHECKING:
 _PAGE_BYTES, _BYTES_PER_FURTHER_CASE = 14_900_000, 50_000
 _MIN_PICTURE_BYTES = 4_000_000  # for all cases, even if the text alone fills the page
 _MAX_PERFORMANCE_ROWS, _MAX_RANKED = 12, 50
+_MAX_CONFUSED = 6  # classes, which each take a column
 
 
-def run_page(run: StoredRun, validation: Validation | None, cases: int, data: Any) -> str:
+def run_page(
+    run: StoredRun, validation: Validation | None, path: Path, cases: int, data: Any
+) -> str:
     """Return a run's report. The cases' pictures share the bytes that all else leaves."""
-    pairs = pair_pictures(run)
-    page_data = PageData(run, pairs, cases, data)
-    values = _values(run, pairs) | script_values() | {"data": page_data.content}
+    pairs, commands, titles = StoredPairs(run), Commands(path, run), ClassTitles.of(run)
+    page_data = PageData(run, pairs, titles, cases, data)
+    content = page_data.content
+    content["command"] = shlex.join(["eclad", "review", commands.store, "--from"])
+    values = _values(run, pairs) | script_values()
+    values |= {"data": content, "commands": commands, "titles": titles}
+    is_fresh_check = run.path.stem.endswith("-check")
+    values["repair_page"] = is_fresh_check and link_from(path, page_of_check(run.path))
     values["validation"] = validation and _validation(run, validation)
 
     def rendered() -> str:
@@ -54,11 +69,14 @@ def score_rows(validation: Validation) -> dict[str, Correctness]:
     return {"DST in pixels": validation.per_pixel, "The paper's summed DST": validation.summed}
 
 
-def _values(run: StoredRun, pairs: dict[int, Any]) -> dict[str, Any]:
+def _values(run: StoredRun, pairs: StoredPairs) -> dict[str, Any]:
     """Return the values for the parts of the page that need no script."""
     audit, summary = audit_of(run), run.merged.summary
+    verdict = verdict_without_audit(run) if audit is None else audit._verdict
     return {
-        "verdict": verdict_values(run, audit, pairs),
+        "verdict": first_screen(run, verdict, pairs) | {"failure": audit and audit.failure},
+        "pairs": pairs,
+        "limits": Limits() if audit is None else audit._policy.limits,
         "audit": None if audit is None else audit_values(run, audit),
         "review": run.review,
         "name": run.path.name.removesuffix(".zarr"),
@@ -97,9 +115,9 @@ def _performance(run: StoredRun) -> dict[str, Any]:
 def _confusion(run: StoredRun) -> dict[str, Any]:
     """Return the confusion matrix, or if that would be too large the commonest confusions."""
     counts = confusion_counts(run.plan, run.answers)
-    if len({*counts["class"], *counts["predicted"]}) <= _MAX_PERFORMANCE_ROWS:
+    if len({*counts["class"], *counts["predicted"]}) <= _MAX_CONFUSED:
         matrix = confusion_matrix(run.plan, run.answers)
-        titles = ["Class", *(f"Called {name}" for name in matrix)]
+        titles = ["Class", *(f"Called “{name}”" for name in matrix)]
         return {"titles": titles, "rows": list(matrix.map("{:,}".format).itertuples())}
     errors = counts[counts["class"] != counts["predicted"]]
     rows = errors.nlargest(_MAX_PERFORMANCE_ROWS, "images").itertuples(index=False)

@@ -1,17 +1,32 @@
 """A person's review of a run: names, merges, judgements and notes."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from eclad_rapids._formatting import listed
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, did_you_mean, some_of
 from eclad_rapids.store.group import REVIEW, Store
+from eclad_rapids.store.review_entries import (
+    CONCEPT,
+    FIELDS,
+    FINDING,
+    IMAGE,
+    JUDGEMENT,
+    MERGED_INTO,
+    NAME,
+    NOTE,
+    WITHDRAWS,
+    Entry,
+    Subject,
+    read_entries,
+)
 
 EXPECTED, UNEXPECTED = JUDGEMENTS = ("expected", "unexpected")
 
@@ -22,66 +37,124 @@ def tidy_name(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """Holds what a review says about one concept, finding or image."""
+class Stance:
+    """Holds what follows from all the entries on one concept, finding or image."""
 
     name: str = ""
-    merged_into: int | None = None
-    judgement: str = ""
-    by: str = ""  # who made the judgement
-    note: str = ""
+    judgement: str = ""  # the stricter one, if people disagree
+    by: str = ""  # who made that judgement
+    note: str = ""  # all of them
+    disputed_by: str = ""  # who made the other judgement
+    entries: tuple[Entry, ...] = field(default=(), compare=False)
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry], members: Collection[Subject]) -> "Stance":
+        """Sum up the standing entries on one subject, or on the members of a merged concept.
+
+        Those are expected only if all of them are, so that a merge alone never clears an alarm.
+        """
+        names, judged, notes = (
+            [each for each in entries if each.field == name] for name in (NAME, JUDGEMENT, NOTE)
+        )
+        strict = [each.by for each in judged if each.value == UNEXPECTED]
+        mild = [each.by for each in judged if each.by not in strict]
+        covered = {member for each in judged for member in (each.subject, *each.parts)}
+        judgement = UNEXPECTED if strict else EXPECTED if covered.issuperset(members) else ""
+        own_names = [each.value for each in names if each.subject == names[0].subject]
+        texts = list(dict.fromkeys((each.by, each.value) for each in notes))
+        return cls(
+            name=str(own_names[-1]) if names else "",
+            judgement=judgement,
+            by=_people(strict or mild) if judgement else "",
+            note="\n".join(f"{by}: {text}" if texts[1:] else str(text) for by, text in texts),
+            disputed_by=_people(mild) if strict else "",
+            entries=tuple(entries),
+        )
+
+
+def _people(names: Sequence[str]) -> str:
+    return listed(list(dict.fromkeys(names))) if names else ""
 
 
 @dataclass(frozen=True)
 class Review:
-    """Holds a whole review. A concept that is merged into another is a *part* of that one.
+    """Holds a review's entries. A concept that is merged into another is a *part* of that one.
 
-    A part has no parts itself. It keeps its own entry, and so has that again when it is separated.
+    A part has no parts itself. report/scripts/entries.js follows the same rules.
     """
 
-    concepts: Mapping[int, Entry] = field(default_factory=dict)
-    findings: Mapping[str, Entry] = field(default_factory=dict)
-    images: Mapping[str, Entry] = field(default_factory=dict)
-    note: str = ""
+    entries: tuple[Entry, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.concepts or self.findings or self.images or self.note)
+        return bool(self._standing)
 
     @classmethod
     def of(cls, store: Store) -> "Review":
-        """Read the latest review in a store, which is empty if there is none."""
-        if not (history := store.attributes.get(REVIEW)):
-            return cls()
+        """Read the review in a store, which is empty if there is none."""
         with store.parsing_attributes():
-            latest = history[-1]
-            return cls(
-                {int(key): Entry(**entry) for key, entry in latest["concepts"].items()},
-                {key: Entry(**entry) for key, entry in latest["findings"].items()},
-                {key: Entry(**entry) for key, entry in latest["images"].items()},
-                latest["note"],
-            )
+            return cls(read_entries(store.attributes.get(REVIEW) or ()))
 
-    @property
-    def groups(self) -> dict[str, Mapping[Any, Entry]]:
-        return {"concepts": self.concepts, "findings": self.findings, "images": self.images}
-
-    def as_json(self) -> dict[str, Any]:
-        """Return the review as a store and a review file hold it, without the empty fields."""
-        return {"note": self.note} | {
-            title: {str(key): _filled_fields(entry) for key, entry in entries.items()}
-            for title, entries in self.groups.items()
-        }
+    @cached_property
+    def _live(self) -> list[Entry]:
+        withdrawn = {each.value for each in self.entries if each.field == WITHDRAWS}
+        return [e for e in self.entries if e.field != WITHDRAWS and e.id not in withdrawn]
 
     @cached_property
     def merges(self) -> dict[int, int]:
         """For each part, the concept that it is merged into."""
-        entries = self.concepts.items()
-        return {part: each.merged_into for part, each in entries if each.merged_into is not None}
+        entries = [each for each in self._live if each.field == MERGED_INTO]
+        replaced = {old for each in entries for old in each.replaces}
+        wholes: dict[Any, Any] = {}
+        for each in entries:
+            part, whole = (wholes.get(concept, concept) for concept in (each.subject, each.value))
+            if each.id not in replaced and whole not in (None, part):
+                wholes = {p: whole if w == part else w for p, w in wholes.items()} | {part: whole}
+        return wholes
+
+    @cached_property
+    def _standing(self) -> dict[tuple[str, Subject], list[Entry]]:
+        """The entries that say something and are not replaced, by what they are about."""
+        by_id = {each.id: each for each in self._live}
+        merges: Mapping[Any, int] = self.merges
+        replaced = {
+            old.id
+            for new in self._live
+            for old in filter(None, map(by_id.get, new.replaces))
+            # What was said of a merged concept hides a part's own entry only while it is a part.
+            if old.field == MERGED_INTO
+            or merges.get(old.subject, old.subject) == merges.get(new.subject, new.subject)
+        }
+        found: dict[tuple[str, Subject], list[Entry]] = {}
+        for each in self._live:
+            if each.value is not None and each.id not in replaced:
+                found.setdefault((each.about, each.subject), []).append(each)
+        return found
+
+    def standing(self, about: str, subjects: Sequence[Subject], *fields: str) -> list[Entry]:
+        """Return the entries that stand on some subjects, in the given fields or else in all."""
+        entries = (each for one in subjects for each in self._standing.get((about, one), ()))
+        return [each for each in entries if each.field in fields or not fields]
+
+    def _stances(self, about: str) -> dict[Any, Stance]:
+        subjects = (subject for kind, subject in self._standing if kind == about)
+        return {each: Stance.of(self._standing[about, each], [each]) for each in subjects}
+
+    @cached_property
+    def concepts(self) -> dict[int, Stance]:
+        """What holds for each concept on its own, whatever it is merged with."""
+        return dict(sorted(self._stances(CONCEPT).items()))
+
+    @cached_property
+    def findings(self) -> dict[str, Stance]:
+        return self._stances(FINDING)
+
+    @cached_property
+    def images(self) -> dict[str, Stance]:
+        return self._stances(IMAGE)
 
     def whole(self, concept: int) -> int:
         """Return the concept that a concept is merged into, or else that concept itself."""
-        merged_into = self.concepts.get(concept, Entry()).merged_into
-        return concept if merged_into is None else merged_into
+        return self.merges.get(concept, concept)
 
     def parts(self, concept: int) -> list[int]:
         """Return the concepts that are merged into a concept."""
@@ -91,20 +164,17 @@ class Review:
         """Return the whole concept that a concept belongs to, followed by its parts."""
         return [self.whole(concept), *self.parts(self.whole(concept))]
 
-    def entry(self, subject: int | str) -> Entry:
-        """Return what holds for a finding's kind, or for a concept with all that it is merged with.
-
-        Those are unexpected if one of them is, and expected only if all are, so that a merge alone
-        never clears an alarm.
-        """
+    def stance(self, subject: int | str) -> Stance:
+        """Return what holds for a finding, or for a concept with all that it is merged with."""
         if isinstance(subject, str):
-            return self.findings.get(subject, Entry())
-        entries = [self.concepts.get(concept, Entry()) for concept in self.members(subject)]
-        name = next((each.name for each in entries if each.name), "")
-        deciding = next((each for each in entries if each.judgement == UNEXPECTED), Entry())
-        if all(each.judgement == EXPECTED for each in entries):
-            deciding = entries[0]
-        return Entry(name, None, deciding.judgement, deciding.by, entries[0].note)
+            return self.findings.get(subject, Stance())
+        entries = self.standing(CONCEPT, members := self.members(subject))
+        return Stance.of(entries, members) if entries else Stance()
+
+    @property
+    def subjects(self) -> list[int | str]:
+        """The whole concepts and the findings of which something is said."""
+        return [*dict.fromkeys(map(self.whole, self.concepts)), *self.findings]
 
     @property
     def named(self) -> dict[int, str]:
@@ -113,7 +183,7 @@ class Review:
         return {whole: name for whole in wholes if (name := self.name(whole))}
 
     def name(self, concept: int) -> str | None:
-        return self.entry(concept).name or None
+        return self.stance(concept).name or None
 
     def label(self, concept: int) -> str:
         """Return what a sentence calls a concept, such as `concept 3 (“tag”)`."""
@@ -158,23 +228,16 @@ class Review:
 
     def table(self) -> pd.DataFrame:
         """Return the table that `Run.review` describes."""
-        groups: dict[str, Mapping[Any, Entry]] = {
-            "concept": dict(sorted(self.concepts.items())),
-            "finding": self.findings,
-            "image": self.images,
-            "run": {None: Entry(note=self.note)} if self.note else {},
-        }
-        rows = [
-            {"about": about, "subject": subject} | _filled_fields(entry)
-            for about, entries in groups.items()
-            for subject, entry in entries.items()
-        ]
-        titles = ["about", "subject", *asdict(Entry())]
-        return pd.DataFrame([[row.get(t) for t in titles] for row in rows], None, titles, object)
-
-
-def _filled_fields(entry: Entry) -> dict[str, Any]:
-    return {name: value for name, value in asdict(entry).items() if value not in ("", None)}
+        titles = ["about", "subject", NAME, MERGED_INTO, JUDGEMENT, "by", NOTE, "disputed_by"]
+        rows = []
+        for about in FIELDS:
+            for subject, each in (
+                self.concepts if about == CONCEPT else self._stances(about)
+            ).items():
+                texts = (each.name, each.judgement, each.by, each.note, each.disputed_by)
+                name, *others = (text or None for text in texts)
+                rows.append([about, subject, name, self.merges.get(subject), *others])
+        return pd.DataFrame(rows, None, titles, object)
 
 
 def subject_named(given: Any, review: Review, n_concepts: int, kinds: Sequence[str]) -> int | str:

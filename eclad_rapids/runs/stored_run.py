@@ -22,7 +22,7 @@ from eclad_rapids.runs.summary import Overall, Summary, is_present
 from eclad_rapids.runs.things import Thing, read_things
 from eclad_rapids.sources.factory import reopen_source
 from eclad_rapids.sources.source import Source
-from eclad_rapids.sources.splits import split_column
+from eclad_rapids.sources.splits import in_training_split, is_training_folder, split_column
 from eclad_rapids.sources.windows import resize_labels
 from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import CONCEPT_TESTS, Store
@@ -73,6 +73,12 @@ class StoredRun:
         """The audit's name for each concept."""
         named = (self.attributes.get("audit") or {}).get("concept_names", {})
         return {int(concept): each["name"] for concept, each in named.items()}
+
+    def concept_name(self, concept: int) -> str:
+        """Return a person's name for a concept, or else ours. Its number holds in no other run."""
+        if given := self.review.name(concept):
+            return f"“{given}”"
+        return self.suggested_names.get(concept) or self.review.label(concept)
 
     @cached_property
     def merged(self) -> "StoredRun":
@@ -137,6 +143,12 @@ class StoredRun:
     def splits(self) -> pd.Series | None:
         """Return each image's split, if the manifest has that column."""
         return split_column(read_columns(self.store))
+
+    def is_said_to_be_for_training(self) -> bool:
+        """Say whether a split, or else the folder's name, marks some of the images for training."""
+        if (splits := self.splits()) is not None:
+            return bool(in_training_split(splits).any())
+        return self.image_root is not None and is_training_folder(self.image_root)
 
     def is_wrong(self) -> np.ndarray:
         return self.answers.is_wrong()

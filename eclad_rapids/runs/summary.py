@@ -194,6 +194,6 @@ class Summary:
         columns["merged"] = pd.Series(
             [tuple(self.review.parts(each)) for each in concepts], dtype=object
         )
-        judgements = [self.review.entry(concept).judgement or None for concept in concepts]
+        judgements = [self.review.stance(concept).judgement or None for concept in concepts]
         columns["judgement"] = np.array(judgements, object)
         return pd.DataFrame(columns).rename_axis("concept").iloc[order]

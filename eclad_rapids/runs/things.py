@@ -84,9 +84,9 @@ class Outlines(NamedTuple):
 def cause_id(kind: str, name: str) -> str:
     """Return the id of the finding on one class or column, such as `colour:rust`.
 
-    What would end an item of a flag's list is written as in a URL.
+    What would end an item of a flag's list, or a command in a sentence, is written as in a URL.
     """
-    return f"{kind}:" + re.sub(r"[%,=]|\s", lambda found: f"%{ord(found[0]):02X}", name)
+    return f"{kind}:" + re.sub(r"[%,=`]|\s", lambda found: f"%{ord(found[0]):02X}", name)
 
 
 def thing_key(kind: str, words: str) -> str:

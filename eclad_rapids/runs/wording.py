@@ -56,7 +56,7 @@ def _caveat_phrase(summary: Summary, concept: int, caveat: Caveat) -> str:
         first = names[summary.class_to_test(concept)]
         return f"Pushes both ways, towards “{first}” and “{names[caveat.detail]}”"
     if caveat.kind == "halo":
-        return f"Only a halo around {summary.review.label(caveat.detail)}"
+        return f"Only the rim around {summary.review.label(caveat.detail)}"
     return "Only marks a position, the same in every class"
 
 
@@ -66,7 +66,7 @@ def details(summary: Summary, concept: int) -> str:
     if not summary.task.has_answers:
         return _merge_sentence(summary, concept)
     supported = summary.supported_class(concept)
-    main = int(presence.argmax()) if supported is None else supported
+    main = int(presence.argmax()) if supported is None or not presence[supported] else supported
     verb = "is part of the evidence" if summary.traits.has_evidence_maps else "appears"
     text = f"It {verb} in {percent(presence[main])} of the “{names[main]}” images"
     size, overall = summary.class_sizes[main], summary.overall

@@ -24,6 +24,7 @@ from eclad_rapids.store.group import (
     read_attributes,
 )
 from eclad_rapids.store.locks import hidden_sibling, locked
+from eclad_rapids.store.review_entries import IMAGE, read_entries
 
 _OWN_FILE = re.compile(
     rf"{JOURNAL_FOLDER}/.*\.npz|.*/c(/\d+)+"
@@ -151,12 +152,13 @@ def _keep_review(out: Path, replacement: Store) -> None:
         return
     if identity_of(old) == replacement.identity:
         replacement.update(**{REVIEW: history})
-    elif replacement.kind == old["kind"] and (notes := history[-1]["images"]):
+    elif replacement.kind == old["kind"] and (
+        notes := [each for each in read_entries(history) if each.about == IMAGE]
+    ):
         with suppress(StoreError):  # A damaged store cannot say what its images were.
             before, now = _digests_by_name(Store(out)), _digests_by_name(replacement)
-            kept = {name: notes[name] for name in notes if before[name] == now.get(name)}
-            fresh = {"run": replacement.identity, "note": "", "concepts": {}, "findings": {}}
-            replacement.update(**{REVIEW: [history[-1] | fresh | {"images": kept}]})
+            kept = (each for each in notes if before[each.subject] == now.get(each.subject))
+            replacement.update(**{REVIEW: [each.as_json() for each in kept]})
 
 
 def _keep_audit_options(out: Path, replacement: Store) -> None:
@@ -169,7 +171,7 @@ def _keep_audit_options(out: Path, replacement: Store) -> None:
         replacement.update(**{REPLACED_AUDIT: old[REPLACED_AUDIT]})
 
 
-def _digests_by_name(store: Store) -> dict[str, int]:
+def _digests_by_name(store: Store) -> dict[Any, int]:
     names, digests = (store.read(name).tolist() for name in ("image_name", "image_digest"))
     return dict(zip(names, digests, strict=True))
 

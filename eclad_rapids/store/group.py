@@ -26,7 +26,7 @@ FORMAT = "eclad-rapids"
 FORMAT_VERSION = 2  # the newest, which every run gets. The scores still have version 1.
 CONCEPTS = "concepts"  # the kind of store that extraction writes
 JOURNAL_FOLDER = "unfinished"
-REVIEW = "review"  # the attribute that lists each state of a run's review, the latest last
+REVIEW = "review"  # the attribute that lists the entries of a run's review, the latest last
 REPLACED_AUDIT = "replaced_audit"  # how the run that was overwritten by this one had been audited
 CONCEPT_TESTS = "concept_tests"  # the section with the experiments of `extract`
 

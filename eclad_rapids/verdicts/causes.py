@@ -22,11 +22,25 @@ def causes_of(run: StoredRun, findings: Sequence[Finding]) -> list[dict[str, Any
     for finding in findings:
         counts = finding.is_alarm or finding.is_near_limit or finding.is_set_aside
         if (counts or finding.is_in_use) and finding.name and finding.subject is not None:
-            lead = finding.part_of or finding.id
-            lead = str(run.review.whole(int(lead))) if lead.isdecimal() else lead
-            by_id.setdefault(lead, []).append(finding)
+            by_id.setdefault(cause_of(run, finding), []).append(finding)
     things = {each.id: each for each in run.things}
     return [_cause(run, name, alike, things.get(name)) for name, alike in by_id.items()]
+
+
+def cause_of(run: StoredRun, finding: Finding) -> str:
+    """Return the id of a finding's cause."""
+    lead = finding.part_of or finding.id
+    return str(run.review.whole(int(lead))) if lead.isdecimal() else lead
+
+
+def most_telling(findings: Sequence[Finding]) -> Finding:
+    """Return the first of a cause's findings whose test flips at least half as much as any does.
+
+    The first is the most specific, but an outline can miss much of the thing that it lies on.
+    """
+    flips = [-1 if f.test is None else np.nan_to_num(f.test.strongest.flips.mean) for f in findings]
+    enough = min(max(flips), max(flips) / 2)
+    return next(each for each, own in zip(findings, flips, strict=True) if own >= enough)
 
 
 def _cause(
@@ -43,8 +57,7 @@ def _cause(
         presence = Presence(thing.searched, thing.is_held)
     figures: dict[str, float | None] = dict.fromkeys(("flips", "sham_flips", "effect"))
     # The test of the masks edits the marked region, and its cause is whatever lies outside that.
-    decisive = sorted(findings, key=lambda each: each.outcome != outcome)
-    if test := next((f.test for f in decisive if f.test and f.test.edit != MASKS), None):
+    if (test := most_telling(findings).test) and test.edit != MASKS:
         strongest = test.strongest
         values = (strongest.raw_flips.mean, strongest.sham_flips.mean, strongest.effect.mean)
         figures = {n: None if np.isnan(v) else v for n, v in zip(figures, values, strict=True)}

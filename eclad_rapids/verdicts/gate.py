@@ -22,7 +22,7 @@ from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.things import cause_id
 from eclad_rapids.sources.splits import in_training_split
 from eclad_rapids.verdicts.policy import Policy
-from eclad_rapids.verdicts.stored import SECTION
+from eclad_rapids.verdicts.stored import recorded_in_training
 from eclad_rapids.verdicts.subjects import FLOOR
 
 _KINDS_OF_CHECK = {check.kind: (check.kind, *check.other_kinds) for check in CHECKS}
@@ -85,8 +85,8 @@ def floor_findings(run: StoredRun, policy: Policy) -> Iterator[Finding]:
 
 def _seen_in_training(run: StoredRun) -> np.ndarray:
     """Flag the images that would flatter the model, by its record or else by their split."""
-    if (recorded := f"{SECTION}/seen_in_training") in run.attributes["arrays"]:
-        return run.store.read(recorded)
+    if (is_seen := recorded_in_training(run)) is not None:
+        return is_seen
     splits = run.splits()
     return np.zeros(run.plan.n_images, bool) if splits is None else in_training_split(splits)
 

@@ -89,7 +89,8 @@ def _explained(finding: Finding, ids: Sequence[str], leads: Mapping[str, Finding
             if OUTCOMES.index(finding.outcome) < OUTCOMES.index(lead.outcome):
                 says_all = is_tag(lead.figures.get("signs", ()))
                 cause = lead.name if says_all else f"{cause}, and in that {lead.name}"
-            return replace(finding, text=text, cause=cause, part_of=lead.id)
+            step = lead.next_step or finding.next_step
+            return replace(finding, text=text, cause=cause, next_step=step, part_of=lead.id)
     if SUBJECT not in ids:
         if finding.kind == FRAME and finding.is_alarm:
             text = f"{finding.text} The tests cannot tell which thing in the frame does that."

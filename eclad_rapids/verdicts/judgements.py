@@ -9,9 +9,10 @@ from eclad_rapids.experiments.edit import CONCEPT, MASKS
 from eclad_rapids.experiments.effects import Effect, Test
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.outcomes import CONFIRMED, UNTESTED, WITHOUT_EFFECT
-from eclad_rapids.runs.review import EXPECTED, UNEXPECTED, Entry, Review
+from eclad_rapids.runs.review import EXPECTED, UNEXPECTED, Review, Stance
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.things import PART, THING_KINDS, cause_id
+from eclad_rapids.store.review_entries import FINDING, JUDGEMENT, Entry
 from eclad_rapids.verdicts.policy import Policy
 
 _WEIGHT = 10  # What a person has rejected, and an experiment has shown, gives the headline.
@@ -25,16 +26,18 @@ def with_review(
     rejected = list(_unexpected_concepts(run, effects))
     # A finding on a rejected concept takes the place of those on its signs of an artefact.
     concepts = {finding.concept for finding in rejected if finding.outcome == SHORTCUT}
-    by_policy = dict.fromkeys(policy.expected, Entry(judgement=EXPECTED, by="The policy"))
-    reviews = (run.review, Review(findings=by_policy))
+    by_policy = (
+        Entry(FINDING, each, JUDGEMENT, EXPECTED, "The policy") for each in policy.expected
+    )
+    reviews = (run.review, Review(tuple(by_policy)))
     leads = {each.id: each for each in reversed(findings)}
 
-    def entries(finding: Finding) -> list[Entry]:
+    def stances(finding: Finding) -> list[Stance]:
         lead = [leads[finding.part_of]] if finding.part_of else []
-        return [entry_for(each, review) for each in (finding, *lead) for review in reviews]
+        return [stance_on(each, review) for each in (finding, *lead) for review in reviews]
 
     kept = [
-        _judged(finding, entries(finding))
+        _judged(finding, stances(finding))
         for finding in findings
         if finding.kind not in ("artefact", PART, question.KIND)
         or finding.concept is None
@@ -43,53 +46,59 @@ def with_review(
     return [*kept, *rejected]
 
 
-def _judged(finding: Finding, entries: list[Entry]) -> Finding:
-    """Apply the first of some entries that has a judgement."""
-    entry = next((each for each in entries if each.judgement), Entry())
-    if not entry.judgement:
+def _judged(finding: Finding, stances: list[Stance]) -> Finding:
+    """Apply the first of some stances that has a judgement."""
+    stance = next((each for each in stances if each.judgement), Stance())
+    if not stance.judgement:
         return finding
-    judged = replace(finding, judgement=entry.judgement, by=entry.by)
-    text = f"{finding.text} {entry.by} marked this as {entry.judgement}"
-    if entry.judgement == EXPECTED and finding.is_concern:
+    judged = replace(finding, judgement=stance.judgement, by=stance.by)
+    text = f"{finding.text} {stance.by} marked this as {stance.judgement}"
+    if stance.judgement == EXPECTED and finding.is_concern:
         text += ", so it does not count against the model."
         cleared = replace(judged, outcome=NOTE, is_near_limit=False, is_gap=False)
         return replace(cleared, text=text, set_aside_from=finding.outcome)
+    text += f".{_dissent(stance)}"
     if finding.kind == question.KIND and finding.concept is None:  # Its experiment is strong.
-        return replace(judged, outcome=SHORTCUT, text=f"{text}.", cause=finding.name)
+        return replace(judged, outcome=SHORTCUT, text=text, cause=finding.name)
     # An opinion does not make a weak experiment a strong one, so the outcome stays.
-    return replace(judged, text=f"{text}.")
+    return replace(judged, text=text)
 
 
-def entry_for(finding: Finding, review: Review) -> Entry:
+def _dissent(stance: Stance) -> str:
+    sentence = f" {stance.disputed_by} marked it as expected, which is not settled yet."
+    return sentence if stance.disputed_by else ""
+
+
+def stance_on(finding: Finding, review: Review) -> Stance:
     """Return what a review says of a finding: for its own class, or else for all of its kind."""
     own, *of_classes = finding.ids
-    by_class = [entry for entry in map(review.entry, of_classes) if entry.judgement]
+    by_class = [stance for stance in map(review.stance, of_classes) if stance.judgement]
     # One exchange can test two opposite classes, and then the id of either will do.
     is_exchange = finding.test is not None and finding.n_tests == 1 and finding.kind != MASKS
     if not is_exchange and len(by_class) < len(of_classes):
         by_class = []
     by_class.sort(key=lambda each: each.judgement == EXPECTED)
-    first = review.entry(own if finding.subject is None else finding.subject)
-    entries = [first, *by_class, review.entry(own.partition(":")[0]), review.entry(finding.kind)]
+    first = review.stance(own if finding.subject is None else finding.subject)
+    stances = [first, *by_class, review.stance(own.partition(":")[0]), review.stance(finding.kind)]
     if isinstance(finding.subject, str) and finding.kind in (*THING_KINDS, question.KIND):
-        entries[-1:-1] = (review.entry(cause_id(finding.kind, name)) for name in finding.classes)
-    entry = next((each for each in entries if each.judgement), Entry())
-    if finding.kind == "outside-masks" and not entry.judgement:
-        carriers = [review.entry(concept) for concept in finding.figures["concepts"]]
+        stances[-1:-1] = (review.stance(cause_id(finding.kind, name)) for name in finding.classes)
+    stance = next((each for each in stances if each.judgement), Stance())
+    if finding.kind == "outside-masks" and not stance.judgement:
+        carriers = [review.stance(concept) for concept in finding.figures["concepts"]]
         if carriers and all(each.judgement == EXPECTED for each in carriers):
             return carriers[0]
-    return entry
+    return stance
 
 
 def _unexpected_concepts(run: StoredRun, effects: Mapping[Test, Effect]) -> Iterator[Finding]:
     summary, review = run.merged.summary, run.review
     for concept in summary.report_order.tolist():
-        if (entry := review.entry(concept)).judgement != UNEXPECTED:
+        if (stance := review.stance(concept)).judgement != UNEXPECTED:
             continue
         label, tested = review.label(concept), summary.outcome(concept)
         if tested == CONFIRMED:
             outcome, remark = SHORTCUT, "and experiments confirm that the model uses it"
-            cause = f"{label}, which {entry.by} marked as unexpected"
+            cause = f"{label}, which {stance.by} marked as unexpected"
             next_step = f"Remove {label} from the data, and retrain."
             if run.plan.task.can_be_repaired:
                 next_step = _NEXT_STEP.format(label)
@@ -99,9 +108,9 @@ def _unexpected_concepts(run: StoredRun, effects: Mapping[Test, Effect]) -> Iter
                 outcome, remark = NOTE, "but it has no effect in the experiments"
             elif tested == UNTESTED:
                 remark = "but no experiment has tested it"
-            cause = f"{entry.by} marked {label} as unexpected, and its effect is not known"
+            cause = f"{stance.by} marked {label} as unexpected, and its effect is not known"
             next_step = "Run `eclad audit` on this store, with more images if there are any."
-        text = f"{entry.by} marked {label} as unexpected, {remark}."
+        text = f"{stance.by} marked {label} as unexpected, {remark}.{_dissent(stance)}"
         yield Finding(
             "review",
             outcome,
@@ -112,10 +121,10 @@ def _unexpected_concepts(run: StoredRun, effects: Mapping[Test, Effect]) -> Iter
             next_step=next_step,
             weight=_WEIGHT if outcome == SHORTCUT else 1,
             judgement=UNEXPECTED,
-            by=entry.by,
+            by=stance.by,
             classes=(summary.class_names[summary.class_to_test(concept)],),
             subject=concept,
             is_gap=outcome == DOUBT,
-            name=label,
+            name=run.concept_name(concept),
             test=effects.get((CONCEPT, summary.measured_as(concept))),
         )

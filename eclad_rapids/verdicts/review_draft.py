@@ -1,94 +1,103 @@
 """Changing a review, one decision at a time."""
 
 import re
+import secrets
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from datetime import UTC, datetime
+from functools import cached_property
 
-from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError
-from eclad_rapids.runs.review import Entry, Review, tidy_name
+from eclad_rapids.runs.review import Review, tidy_name
+from eclad_rapids.store.review_entries import (
+    CONCEPT,
+    FINDING,
+    JUDGEMENT,
+    MERGED_INTO,
+    NAME,
+    NOTE,
+    RUN,
+    Entry,
+    Subject,
+)
 
 MAX_NAME_LENGTH = 80
+ANONYMOUS = "The reviewer"  # A login name would end up in pages that are sent to others.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Draft:
-    """A review while it is being changed. A subject is a concept's number or a finding's kind."""
+    """A review to which one step's entries are being added."""
 
-    def __init__(self, review: Review) -> None:
-        self._before = review
-        self._note = review.note
-        self._groups = {title: dict(entries) for title, entries in review.groups.items()}
+    def __init__(self, review: Review, reviewer: str = ANONYMOUS) -> None:
+        self.before, self.reviewer = review, reviewer
+        self.step = 1 + max((each.step for each in review.entries), default=0)
+        self.added: list[Entry] = []
 
-    @property
+    @cached_property
     def review(self) -> Review:
-        concepts, findings, images = (
-            {key: entry for key, entry in entries.items() if entry != Entry()}
-            for entries in self._groups.values()
+        return Review((*self.before.entries, *self.added))
+
+    def add(self, entry: Entry, replacing: Iterable[Entry] = ()) -> None:
+        """Add an entry, and give it an id and a time if it lacks them."""
+        entry = replace(
+            entry,
+            id=entry.id or secrets.token_hex(8),
+            time=entry.time or datetime.now(UTC).isoformat(timespec="seconds"),
+            replaces=(*entry.replaces, *(each.id for each in replacing)),
+            step=self.step,
         )
-        return Review(concepts, findings, images, self._note)
+        self.added.append(entry)
+        vars(self).pop("review", None)
 
-    def set_note(self, text: str) -> None:
-        """Set the note on the run as a whole."""
-        self._note = checked_text(text)
+    def say(self, subject: Subject, field: str, value: str, *, for_all: bool = False) -> None:
+        """Name, judge or annotate a finding, a concept with its parts, or for None the run.
 
-    def set_fields(self, group: str, key: int | str, **fields: Any) -> None:
-        """Set fields of one entry."""
-        for name in fields.keys() & {"name", "by"}:
-            fields[name] = checked_name(fields[name])
-        if "note" in fields:
-            fields["note"] = checked_text(fields["note"])
-        if fields.get("name", "").isdecimal():
-            raise InputError(
-                f"The name {fields['name']} could be taken for a concept's number. Add a word."
-            )
-        entry = replace(self._groups[group].get(key, Entry()), **fields)
-        self._groups[group][key] = entry if entry.judgement else replace(entry, by="")
+        That leaves other people's judgements and notes alone, unless it is `for_all`. An empty
+        value takes back what it would replace.
+        """
+        about = RUN if subject is None else FINDING if isinstance(subject, str) else CONCEPT
+        members: Sequence[Subject] = [subject]
+        parts: list[int] = []
+        if isinstance(subject, int):
+            members = subject, *parts = self.review.members(subject)
+        covered = tuple(parts) if field == JUDGEMENT else ()
+        new = Entry(about, subject, field, checked(field, value), self.reviewer, parts=covered)
+        old = self.review.standing(about, members, field)
+        old = [each for each in old if for_all or field == NAME or each.by == self.reviewer]
+        if field == NOTE and new.value:  # Notes add up.
+            old = [each for each in old if each.value == new.value]
+        said = {(each.subject, each.value, each.by, each.parts) for each in old}
+        if said != ({(subject, new.value, new.by, covered)} if new.value else set()):
+            self.add(new, old)
 
-    def update(self, subject: int | str, **fields: Any) -> None:
-        """Set fields of a finding, or of the whole concept that a concept belongs to."""
-        if isinstance(subject, str):
-            self.set_fields("findings", subject, **fields)
-            return
-        members = self.review.members(subject)
-        is_for_all = "judgement" in fields or fields.get("name") == ""
-        for concept in members if is_for_all else members[:1]:
-            self.set_fields("concepts", concept, **fields)
+    def clear(self, subject: Subject) -> None:
+        """Take back everyone's names, judgements and notes on a subject."""
+        for field in (NAME, JUDGEMENT, NOTE):
+            self.say(subject, field, "", for_all=True)
 
     def separate(self, concept: int) -> None:
         """Take a part out of its merge, or all parts out of the concept that they are in."""
-        for part in (concept, *self.review.parts(concept)):
-            self.set_fields("concepts", part, merged_into=None)
-
-    def clear(self, subject: int | str) -> None:
-        """Forget the name, judgement and note of a finding, or of a concept with its parts."""
-        if isinstance(subject, str):
-            self._groups["findings"].pop(subject, None)
-        else:
-            for concept in self.review.members(subject):
-                self.set_fields("concepts", concept, name="", judgement="", note="")
+        leaving = {concept, *self.review.parts(concept)}
+        for each in self.review.standing(CONCEPT, self.review.members(concept), MERGED_INTO):
+            if leaving & {each.subject, each.value}:
+                self.add(Entry(CONCEPT, each.subject, MERGED_INTO, None, self.reviewer), [each])
 
     def merge(self, concepts: list[int]) -> None:
         """Merge concepts, with any that they are merged with, into the first of them."""
         review = self.review
         first, *others = dict.fromkeys(map(review.whole, concepts))
-        for other in others:
-            for concept in review.members(other):
-                self.set_fields("concepts", concept, merged_into=first)
+        for part in (each for other in others for each in review.members(other)):
+            old = review.standing(CONCEPT, [part], MERGED_INTO)
+            self.add(Entry(CONCEPT, part, MERGED_INTO, first, self.reviewer), old)
 
-    def warn_of_overruled(self, reviewer: str) -> None:
-        """Say which judgements of other people no longer hold."""
-        before, after = self._before, self.review
-        subjects: list[int | str] = [*before.concepts, *before.findings]
-        for subject in subjects:
-            old, new = before.entry(subject), after.entry(subject)
-            if old.judgement not in ("", new.judgement) and old.by != reviewer:
-                log.warning(
-                    "%s had marked %s as %s, which no longer holds. --undo brings it back.",
-                    old.by,
-                    subject if isinstance(subject, str) else before.label(subject),
-                    old.judgement,
-                )
+
+def checked(field: str, text: str) -> str | None:
+    """Return the value that a field has for some text, which is None if that is empty."""
+    value = checked_name(text) if field == NAME else checked_text(text)
+    if field == NAME and value.isdecimal():
+        raise InputError(f"The name {value} could be taken for a concept's number. Add a word.")
+    return value or None
 
 
 def checked_text(text: str) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from eclad_rapids.checks.framing import ALL_CLASSES
 from eclad_rapids.experiments.edit import CONCEPT, MASKS
 from eclad_rapids.experiments.effects import Effect, Test
@@ -19,6 +21,12 @@ def has_trials(details: dict[str, Any]) -> bool:
 
 def trials_of(run: StoredRun) -> Trials | None:
     return Trials.read(run.store, SECTION) if has_trials(run.attributes[SECTION]) else None
+
+
+def recorded_in_training(run: StoredRun) -> np.ndarray | None:
+    """Flag the images that the model's record lists, and their twins, if an audit has read one."""
+    name = f"{SECTION}/seen_in_training"
+    return run.store.read(name) > 0 if name in run.attributes["arrays"] else None
 
 
 def effects_of(run: StoredRun) -> dict[Test, Effect]:

@@ -156,13 +156,14 @@ def _conclusion(findings: list[Finding], caveat: str) -> tuple[str, str, str]:
         return DOUBT, headline, "Look at its pictures, or check again with more images."
     if unmade := next((f for f in findings if f.outcome == UNTESTED and f.cause), None):
         return DOUBT, f"There are reasons for doubt: {unmade.cause}.", unmade.next_step
-    if not caveat and (n_open := sum(each.outcome == INCONCLUSIVE for each in findings)):
-        caveat = f", but {n_open} of them proved inconclusive"
+    ending = "They cannot rule out one of another kind."
+    if unanswered := dict.fromkeys(f.name or f.kind for f in findings if f.outcome == INCONCLUSIVE):
+        ending = f"No answer came from the tests of {some_of(unanswered, 3)}."
     judges = (str(each.by) for each in findings if each.is_set_aside)
     if names := dict.fromkeys(re.sub("^The ", "the ", name) for name in judges):
         caveat = f" apart from what {some_of(names)} marked as expected{caveat}"
     return (
         NONE_FOUND,
-        f"These tests found no shortcut{caveat}. They cannot rule out one of another kind.",
+        f"These tests found no shortcut{caveat}. {ending}",
         "Have an expert look at the top concepts, and test on images from a new source.",
     )

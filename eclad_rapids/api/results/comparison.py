@@ -8,14 +8,23 @@ from typing import Any
 
 import pandas as pd
 
-from eclad_rapids._formatting import counted, figure, listed, percent, quantity, records
+from eclad_rapids._formatting import (
+    between,
+    counted,
+    distinct,
+    figure,
+    listed,
+    percent,
+    quantity,
+    records,
+)
 from eclad_rapids.audits.results import StoredAudit
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, SHORTCUT
 from eclad_rapids.comparison.causes import LETTERS, unsure_shortcuts
 from eclad_rapids.comparison.concepts import GAINED, LOST, WEAKER
 from eclad_rapids.comparison.findings import BETTER, WORSE
 from eclad_rapids.comparison.predictions import MEAN_ERROR
-from eclad_rapids.errors import some_of
+from eclad_rapids.errors import quoted, some_of
 from eclad_rapids.report.comparison_page import PAGE
 from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
@@ -45,7 +54,8 @@ def _cannot_tell(row: dict[str, Any]) -> str:
     rise, low, high = (figure(row[name]) for name in ("rise", "low", "high"))
     return (
         f"Whether this has grown cannot be told: {row['cause']}. It went from {row['outcome_a']} "
-        f"to {row['outcome_b']}, and the largest difference is {rise} (from {low} to {high})."
+        f"to {row['outcome_b']}, and the largest difference is {rise} (probably "
+        f"{between(low, high)})."
     )
 
 
@@ -83,6 +93,8 @@ class Comparison:
     images : pandas.DataFrame
         The shared images whose prediction differs, with the new errors first. A regressor's must
         differ by over half a standard deviation.
+    wrong_in_both : pandas.DataFrame
+        The shared images that both models get wrong, with the same columns.
     carried : list of str
         The concepts, findings and images of the later run that have just taken over a review.
     warnings : list of str
@@ -102,6 +114,7 @@ class Comparison:
     accuracy: pd.DataFrame
     errors: pd.DataFrame = field(default_factory=pd.DataFrame)
     images: pd.DataFrame
+    wrong_in_both: pd.DataFrame = field(default_factory=pd.DataFrame)
     carried: list[str]
     warnings: list[str]
     _runs: tuple[StoredRun, StoredRun]
@@ -142,6 +155,11 @@ class Comparison:
     @property
     def verdict(self) -> str:
         """The conclusion, in a few sentences."""
+        of_two = ["Of the first two runs:"] * (len(self._audits) > 2)
+        return " ".join([*self._safety(), *of_two, self._change_verdict])
+
+    @property
+    def _change_verdict(self) -> str:
         shared = counted(self._n_shared, "shared image")
         changed = f"The answer has changed for {len(self.images):,} of {shared}."
         checked = ""
@@ -150,10 +168,7 @@ class Comparison:
             checked = f" The check's outcome went from “{old}” to “{new}”."
             if old == new:
                 checked = f" The check's outcome is “{new}” for both."
-        pair = f"{_HEADLINES[self.outcome]}{checked} {changed}"
-        return " ".join(
-            [*self._safety(), *["Of the first two runs:"] * (len(self._audits) > 2), pair]
-        )
+        return f"{_HEADLINES[self.outcome]}{checked} {changed}"
 
     def _safety(self) -> Iterator[str]:
         if not self._audits:
@@ -180,18 +195,27 @@ class Comparison:
         """Return the one table of all runs as text, with its titles. It is empty without audits."""
         if not self._audits:
             return []
-        rows = [["", *self._titles.values()], ["The check", *(x.outcome for x in self._audits)]]
+        rows = [["What", *self._titles.values()], ["The check", *(x.outcome for x in self._audits)]]
         if self._runs[0].plan.task.is_labelled:
             shares = (1 - audit._run.is_wrong().mean() for audit in self._audits)
             rows.append(["Right answers", *map(percent, shares)])
-        for row in records(self.causes):
+        for name, row in zip(self._cause_names(), records(self.causes), strict=True):
             cells = ((row[f"outcome_{x}"], row[f"flips_{x}"]) for x in self._titles)
             texts = (
                 word if flips is None else f"{word}, flips {percent(flips)}"
                 for word, flips in cells
             )
-            rows.append([row["name"], *texts])
+            rows.append([name, *texts])
         return rows
+
+    def _cause_names(self) -> list[str]:
+        causes, letters = records(self.causes), list(self._titles)
+        owners = [next(x for x in letters if row[f"id_{x}"] is not None) for row in causes]
+        return distinct(
+            [row["name"] for row in causes],
+            [f", for {quoted(row['classes'])}" * bool(row["classes"]) for row in causes],
+            [f" ({row[f'id_{x}']} in run {x})" for row, x in zip(causes, owners, strict=True)],
+        )
 
     @property
     def failed(self) -> bool:
@@ -233,7 +257,7 @@ class Comparison:
             label = f"{run.review.label(concept)} of the {which} run"
             old, new = figure(row["effect_a"]), figure(row["effect_b"])
             if row["status"] == LOST:
-                is_missed = run.review.entry(concept).judgement == EXPECTED
+                is_missed = run.review.stance(concept).judgement == EXPECTED
                 text = f"Lost: {label}, whose {measure} was {old}."
                 yield (WORSE, f"{text} It was expected.") if is_missed else (DIFFERENT, text)
             elif row["status"] == GAINED:
@@ -244,7 +268,7 @@ class Comparison:
     def _document(self) -> dict[str, Any]:
         """Return what comparison.json holds."""
         measures = "accuracy" if self._runs[0].plan.task.has_accuracy else "errors"
-        tables = ("causes", "concepts", "findings", measures, "images")
+        tables = ("causes", "concepts", "findings", measures, "images", "wrong_in_both")
         return {
             "outcome": self.outcome,
             "verdict": self.verdict,

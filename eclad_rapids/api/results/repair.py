@@ -9,7 +9,8 @@ import pandas as pd
 from eclad_rapids.api.results.audit import Audit
 from eclad_rapids.repairs.answers import Answers
 from eclad_rapids.repairs.conclusion import PASSES
-from eclad_rapids.repairs.paths import page_of
+from eclad_rapids.repairs.paths import page_of_check
+from eclad_rapids.runs.stored_run import StoredRun
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -78,6 +79,7 @@ class Repair:
     rare_groups: Path | None = None
     check: Audit
     _answers: Answers = field(repr=False)
+    _old_run: StoredRun | None = field(default=None, repr=False)
     _settings: dict[str, object] = field(repr=False)
 
     def __repr__(self) -> str:
@@ -86,8 +88,7 @@ class Repair:
     @property
     def _page(self) -> Path:
         """The default path of its page, which is named after `out` wherever the weights are."""
-        store = self.check.run.path
-        return page_of(store.with_stem(store.stem.removesuffix("-check")))
+        return page_of_check(self.check.run.path)
 
     @property
     def failed(self) -> bool:

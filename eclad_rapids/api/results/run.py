@@ -188,6 +188,8 @@ class Run:
 
         A row is `about` a "concept", a "finding", an "image" or the "run". It may have a `name`, a
         concept that it is `merged_into`, a `judgement` with whom it is `by`, and a `note`.
+        Several notes each follow their author's name. If someone has judged otherwise, the
+        judgement is "unexpected", and is `disputed_by` that person.
         """
         return self._stored.review.table()
 

@@ -45,4 +45,10 @@ function setUpCases() {
   setChoices(filters.outcome, data.words.filters.map(([value, text]) => make("option", { value }, text)));
   filters.outcome.closest("label").hidden = !data.words.filters.length;
   byId("filters").onchange = showCases;
+  document.addEventListener("click", (event) => {
+    const link = event.target.closest("[data-cases-of]");
+    if (!link) return;
+    event.preventDefault();
+    showCasesWith({ label: link.dataset.casesOf });
+  });
 }

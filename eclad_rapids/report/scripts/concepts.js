@@ -1,4 +1,4 @@
-// The concepts by class, with a search for classes and concepts, and the examples in the verdict.
+// The concepts by class, with a search for classes and concepts.
 
 const CLASSES_AT_ONCE = 5;
 const CONCEPTS_AT_ONCE = 6;
@@ -18,10 +18,10 @@ function examplesOf(concept, group) {
 }
 
 function experimentRow(pictures) {
-  const figures = pictures.map(({ src, caption, about, chance }) =>
+  const figures = pictures.map(({ src, caption, answer }) =>
     make("figure", {},
       make("button", { type: "button", className: "enlarge" }, make("img", { src, alt: caption })),
-      make("figcaption", {}, caption, make("br"), `“${about}”: `, make("strong", {}, chance)),
+      make("figcaption", {}, caption, " ", make("strong", {}, answer)),
     ),
   );
   return make("div", { className: "experiment" }, ...figures);
@@ -31,24 +31,25 @@ function conceptCard(number, group) {
   const concept = conceptByNumber.get(number);
   const examples = examplesOf(number, group);
   const parts = partsOf(number);
-  const isMergePending = changedFields().some(
-    (field) => field[2] === "merged_into" && [Number(field[1]), valueOf(field), storedValue(field)].includes(number),
+  const isMergePending = pendingDrafts().some(
+    ({ entry }) => entry.field === "merged_into" && [entry.subject, entry.value].includes(number),
   );
   return make("section", { className: "card concept", "data-concept": number, tabIndex: -1 },
     make("h4", {}, swatch(number), liveTitle(number), `: ${concept.headline}`),
     concept.details && make("p", {}, concept.details),
-    concept.areas && note(`On average it covers this much of an image: ${concept.areas}.`),
-    isMergePending && note("The figures and outlines will follow your change to the merge once it is in the store."),
+    concept.areas && note(`On average it takes up this much of an image's area: ${concept.areas}.`),
+    isMergePending && note("The figures and outlines will follow your change to the merge once it is in the results."),
     examples.length ? tiles(examples, number) : note("This page has no typical example of it."),
     make("p", { className: "actions" },
       button("See its cases", () => showCasesWith({ concept: String(number) })),
       ...parts.map(separateButton),
     ),
-    concept.pair && make("details", {},
-      make("summary", {}, "A typical pair from the experiments, with the model's answers"),
+    concept.pair?.length && make("details", {},
+      make("summary", {}, "A pair from the experiments, with the model's answers"),
       experimentRow(concept.pair),
     ),
-    ...reviewControls("concepts", String(number), nameControl(number), mergeControl(number, group?.concepts ?? [])),
+    reviewControls(["concept", number], nameControl(number), mergeControl(number, group?.concepts ?? [])),
+    decisionPlace(["concept", number]),
   );
 }
 
@@ -67,7 +68,8 @@ function classSection(group) {
   const examples = casesOf(group.examples);
   return make("section", { className: "class" },
     make("h3", {}, `${data.words.noun[0].toUpperCase()}${data.words.noun.slice(1)} “${group.name}” `,
-      make("span", { className: "note" }, group.facts),
+      make("span", { className: "note" }, [group.synonyms, group.facts].filter(Boolean).join("; ")), " ",
+      make("a", { href: "#cases", "data-cases-of": group.name }, "See its cases"),
     ),
     !isPictured && make("div", { className: "card" },
       !group.concepts.length && make("p", {}, remark),
@@ -85,8 +87,9 @@ function looseSection(title, numbers) {
 function showConcepts() {
   const query = searchable(byId("class-search").value);
   const isExact = (group) => searchable(group.name) === query;
+  const isFound = (group) => searchable(`${group.name}\n${group.synonyms}`).includes(query);
   const groups = data.classes
-    .filter((group) => data.words.hasAnswers && searchable(group.name).includes(query))
+    .filter((group) => data.words.hasAnswers && isFound(group))
     .sort((a, b) => isExact(b) - isExact(a));
   showPaged(byId("class-list"), groups, CLASSES_AT_ONCE, classSection);
 
@@ -97,7 +100,7 @@ function showConcepts() {
     );
     byId("other-concepts").replaceChildren(looseSection("Concepts that match", found));
     byId("class-count").textContent =
-      `Found ${counted(groups.length, data.words.noun, data.words.nouns)} and ${counted(unique(found.map(wholeOf)).length, "concept")}.`;
+      `Only what matches “${query}” is shown: ${counted(groups.length, data.words.noun, data.words.nouns)} and ${counted(unique(found.map(wholeOf)).length, "concept")}.`;
   } else {
     const placed = new Set(data.classes.flatMap((group) => group.concepts).map(wholeOf));
     const others = numbers.filter((each) => !placed.has(wholeOf(each)));
@@ -114,20 +117,6 @@ function goToConcept(concept) {
     showConcepts();
   }
   card()?.focus();
-}
-
-/** Fill in the verdict's places for a concept's examples, and for the controls of a finding. */
-function showVerdictParts() {
-  for (const place of document.querySelectorAll("[data-examples]")) {
-    const concept = wholeOf(Number(place.dataset.examples));
-    place.replaceChildren(tiles(examplesOf(concept).slice(0, 6), concept));
-  }
-  for (const place of document.querySelectorAll("[data-subject]")) {
-    const { subject } = place.dataset;
-    const isConcept = /^\d+$/.test(subject);
-    const key = isConcept ? String(wholeOf(Number(subject))) : subject;
-    place.replaceChildren(...reviewControls(isConcept ? "concepts" : "findings", key));
-  }
 }
 
 function setUpConcepts() {

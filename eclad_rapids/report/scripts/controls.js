@@ -3,61 +3,81 @@
 const MERGE_CHOICES = 200;
 let radioGroups = 0;
 
-/** Tie an input to a field of the review. `showReview` keeps it up to date. */
-function bind(input, field) {
-  input.dataset.field = JSON.stringify(field);
+/** Tie an input to a field of a topic. `showReview` keeps it up to date. */
+function bind(input, topic, field) {
+  input.dataset.field = JSON.stringify([topic, field]);
   input.oninput = () => {
-    setShownValue(field, input.value);
+    say(wholeTopic(topic), field, input.value);
     showReview();
   };
   showValue(input);
   return input;
 }
 
-function showValue(input) {
-  const value = shownValue(JSON.parse(input.dataset.field));
-  if (input.type === "radio") input.checked = input.value === value;
-  else if (input !== document.activeElement) input.value = value;
+function wholeTopic([about, subject]) {
+  return [about, wholeOf(subject)];
 }
 
-function noteControl(field, title = "Note") {
-  return make("label", { className: "wide" }, title, bind(make("textarea", { rows: 1 }), field));
+/** Show the reader's own note or judgement. Without one of those, show the judgement that holds. */
+function showValue(input) {
+  const [given, field] = JSON.parse(input.dataset.field);
+  const topic = wholeTopic(given);
+  const own = standingOn(topic, field).filter((each) => each.by === reviewer);
+  if (field === "judgement") input.checked = input.value === (judgementOf(topic, own) || judgementOf(topic));
+  else if (input !== document.activeElement) input.value = field === "name" ? nameOf(topic[1]) : (own.at(-1)?.value ?? "");
+}
+
+function noteControl(topic, title = "Your note") {
+  return make("label", { className: "wide" }, title, bind(make("textarea", { rows: 1 }), topic, "note"));
 }
 
 function nameControl(concept) {
   const input = make("input", { type: "text", maxLength: data.maxNameLength });
-  return make("label", {}, "Name", bind(input, conceptField(concept, "name")));
+  return make("label", {}, "Name", bind(input, ["concept", concept], "name"));
 }
 
-function judgementControl(group, subject) {
+function judgementControl(topic) {
   const name = `judgement-${radioGroups++}`;
   const choices = [["expected", "Expected"], ["unexpected", "Unexpected"], ["", "Undecided"]];
   const labels = choices.map(([value, text]) => {
-    const input = make("input", { type: "radio", name, value });
-    return make("label", {}, bind(input, [group, subject, "judgement"]), text);
+    const input = bind(make("input", { type: "radio", name, value }), topic, "judgement");
+    // A click, unlike a change, also lets the reader agree with what someone else has chosen.
+    [input.onclick, input.oninput] = [input.oninput, null];
+    return make("label", {}, input, text);
   });
   return make("fieldset", {}, make("legend", {}, "Should the model go by this?"), ...labels);
 }
 
-/** Return a line that says what was decided and by whom. Print shows it in place of the controls. */
-function decisionLine(group, subject) {
-  const text = decisionOn(group, subject);
-  return make("p", { className: "decision", "data-decision": JSON.stringify([group, subject]) }, text);
+/** Return the controls for a finding or a concept. */
+function reviewControls(topic, ...others) {
+  return make("div", { className: "controls" }, ...others, judgementControl(topic), noteControl(topic));
 }
 
-function decisionOn(group, subject) {
-  const deciding = decidingField([group, subject, "judgement"]);
-  const text = valueOf([group, subject, "note"]);
-  return [
-    deciding && `Marked as ${valueOf(deciding)} by ${judgeOf(deciding) || "the reviewer"}.`,
-    text && `Note: ${text}`,
-  ].filter(Boolean).join(" ");
+/** Return a place that says what was decided and by whom. Print shows it in place of the controls. */
+function decisionPlace(topic) {
+  return make("div", { className: "decision", "data-decision": JSON.stringify(topic) }, ...decisionsOn(topic));
 }
 
-/** Return the controls for a finding's kind, or for a concept. */
-function reviewControls(group, subject, ...others) {
-  const controls = [...others, judgementControl(group, subject), noteControl([group, subject, "note"])];
-  return [make("div", { className: "controls" }, ...controls), decisionLine(group, subject)];
+/** Return a line for each judgement and note on a topic, and the buttons that settle a dispute. */
+function decisionsOn(given) {
+  const topic = wholeTopic(given);
+  const names = unique(standingOn(topic, "name").map((each) => each.value));
+  const lines = standingOn(topic).map(({ subject, field, value, by }) => {
+    const who = by || "someone with no name yet";
+    const which = subject === topic[1] ? "" : ` (on concept ${subject}, a part)`;
+    if (field === "judgement") return `Marked as ${value} by ${who}${which}.`;
+    if (field === "note") return `Note by ${who}${which}: ${value}`;
+    return field === "name" && names.length > 1 && `Named “${value}” by ${who}${which}.`;
+  });
+  const settle = (value) => button(`Settle as ${value}`, () => {
+    say(topic, "judgement", value, { forAll: true });
+    showReview();
+  });
+  const dispute = !isDisputed(topic) ? [] : [
+    make("div", { className: "dispute" }, "They disagree, so unexpected holds until someone settles it."),
+    make("div", { className: "actions" }, settle("expected"), settle("unexpected")),
+  ];
+  return [...unique(lines.filter(Boolean)).map((line) => make("div", {}, line)), ...dispute];
 }
 
 /** Return the control that merges a concept into another. Those in `near` are offered first. */
@@ -82,7 +102,7 @@ function mergeControl(concept, near) {
 function separateButton(part) {
   const whole = wholeOf(part);
   return button(`Separate concept ${part}`, () => {
-    setValue(conceptField(part, "merged_into"), "");
+    separate(part);
     showMerges(whole);
   });
 }

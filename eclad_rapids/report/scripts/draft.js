@@ -1,146 +1,146 @@
-// The review: what the store holds, and the reader's edits on top, which the browser keeps.
-// A field is named by [group, subject, name], such as ["concepts", "3", "note"].
+// The entries that the reader has made and the store does not hold yet, which the browser keeps.
 
-const GROUPS = ["concepts", "findings", "images"];
-const RUN_NOTE = ["run", "", "note"];
-const REVIEWER = ["run", "", "reviewer"];
-const STORAGE_PREFIX = `eclad-review ${data.review.run} `;
+const STORAGE_PREFIX = `eclad-entry ${data.review.run} `;
+const storedIds = new Set(data.review.entries.map((each) => each.id));
 
-// From a field, as JSON, to its edit. That has the `value`, whom a judgement is `by`, the value
-// that was last `saved` to a file, and the stored value that it `was` on which `page`.
-const edits = new Map();
+// By its id, each `entry` with its place in the `order`, the `tab` that made it, and the `file`
+// that it has gone out in. From then on the entry never changes, and only another can take it back.
+const drafts = new Map();
 let isKeptByBrowser = true;
 
-function conceptField(concept, name) {
-  return ["concepts", String(concept), name];
-}
-
-function storedValue([group, subject, name]) {
-  if (group === "run") return data.review[name] ?? "";
-  return Object.hasOwn(data.review[group], subject) ? (data.review[group][subject][name] ?? "") : "";
-}
-
-function isStored(field, value) {
-  // The store trims texts, and puts a name on one line.
-  const tidy = String(field[2] === "name" ? value.normalize().replace(/\s+/g, " ") : value).trim();
-  return tidy === String(storedValue(field));
-}
-
-/** Return a field's edit, unless the store has moved on since it was saved. */
-function editOf(field) {
-  const edit = edits.get(JSON.stringify(field));
-  if (!edit || edit.page === data.reviewStep) return edit;
-  const isOutdated = edit.saved === edit.value && edit.was !== storedValue(field);
-  return isOutdated || isStored(field, edit.value) ? undefined : edit;
-}
-
-function valueOf(field) {
-  return editOf(field)?.value ?? storedValue(field);
-}
-
-function keepEdit(field, edit) {
-  const key = JSON.stringify(field);
-  if (edit) edits.set(key, edit);
-  else edits.delete(key);
+/** Use the browser's storage, which may be forbidden. */
+function withStorage(use) {
   try {
-    if (edit) localStorage.setItem(STORAGE_PREFIX + key, JSON.stringify(edit));
-    else localStorage.removeItem(STORAGE_PREFIX + key);
+    return use();
   } catch {
     isKeptByBrowser = false;
   }
 }
 
-function setValue(field, value, details = {}) {
-  const edit = { value, saved: editOf(field)?.saved, was: storedValue(field), page: data.reviewStep, ...details };
-  // What has gone out in a file can only be taken back by another file that says so.
-  keepEdit(field, isStored(field, value) && edit.saved === undefined ? undefined : edit);
+function newId() {
+  return [...crypto.getRandomValues(new Uint32Array(2))].map((n) => n.toString(16).padStart(8, "0")).join("");
 }
 
-function loadEdits() {
-  edits.clear();
-  try {
-    for (const [key, text] of Object.entries(localStorage)) {
-      if (key.startsWith(STORAGE_PREFIX)) edits.set(key.slice(STORAGE_PREFIX.length), JSON.parse(text));
-    }
-  } catch {
-    isKeptByBrowser = false;
+// These last only as long as the tab, so that whoever comes next does not write in this name.
+const thisTab = withStorage(() => (sessionStorage.ecladTab ??= newId())) ?? newId();
+let reviewer = withStorage(() => sessionStorage.ecladReviewer) ?? "";
+
+function draftsInOrder() {
+  return [...drafts.values()].sort((a, b) => a.order - b.order);
+}
+
+function readDrafts() {
+  readEntries([...data.review.entries, ...draftsInOrder().map((each) => each.entry)]);
+}
+
+function keepDraft(draft) {
+  drafts.set(draft.entry.id, draft);
+  withStorage(() => localStorage.setItem(STORAGE_PREFIX + draft.entry.id, JSON.stringify(draft)));
+}
+
+function forgetDraft({ entry }) {
+  drafts.delete(entry.id);
+  withStorage(() => localStorage.removeItem(STORAGE_PREFIX + entry.id));
+}
+
+function loadDrafts() {
+  // A newer page in another tab forgets what its store holds, which this one does not have.
+  for (const [id, draft] of drafts) if (!draft.file) drafts.delete(id);
+  for (const [key, text] of withStorage(() => Object.entries(localStorage)) ?? []) {
+    if (key.startsWith(STORAGE_PREFIX)) drafts.set(key.slice(STORAGE_PREFIX.length), JSON.parse(text));
+  }
+  draftsInOrder().filter((each) => storedIds.has(each.entry.id)).forEach(forgetDraft);
+  readDrafts();
+}
+
+/** Add an entry, as the reader's own unless `fields` says otherwise. Return its id. */
+function addEntry([about, subject], field, value, replaced, fields = {}, facts = { tab: thisTab }) {
+  const time = new Date().toISOString();
+  const entry = { id: newId(), by: reviewer, time, about, subject, field, value, replaces: replaced.map((each) => each.id), ...fields };
+  keepDraft({ entry, order: Math.max(Date.now(), ...[...drafts.values()].map((each) => each.order + 1)), ...facts });
+  readDrafts();
+  return entry.id;
+}
+
+/** List the drafts that would change the store: not those that another draft has withdrawn. */
+function pendingDrafts() {
+  const all = draftsInOrder();
+  const cancelling = all.filter(({ entry }) => entry.field === "withdraws" && drafts.has(entry.value));
+  const cancelled = new Set(cancelling.flatMap(({ entry }) => [entry.id, entry.value]));
+  return all.filter(({ entry }) => !cancelled.has(entry.id));
+}
+
+/** Undo a draft. Say whether that takes another file, as one with the draft has gone out. */
+function takeBack(draft) {
+  const { entry, file, tab } = draft;
+  const isOut = Boolean(file && tab) && entry.field !== "withdraws";
+  if (isOut) addEntry(topicOf(entry), "withdraws", entry.id, [], { by: reviewer || entry.by });
+  else forgetDraft(draft);
+  readDrafts();
+  return isOut;
+}
+
+/** Forget what someone has said in a field and not saved yet. Say whether there was anything. */
+function forgetUnsaved(topic, field, by) {
+  const isSame = ({ entry, file }) => !file && entry.by === by && entry.field === field && String(topicOf(entry)) === String(topic);
+  const unsaved = draftsInOrder().filter(isSame);
+  unsaved.forEach(takeBack);
+  return unsaved.length > 0;
+}
+
+/** Name, judge or annotate a topic. Other people's judgements and notes stay, unless it is `forAll`. */
+function say(topic, field, text, { by = reviewer, forAll = field === "name" } = {}) {
+  const value = (field === "name" ? tidyName(text) : text.trim()) || null;
+  const hadUnsaved = forgetUnsaved(topic, field, by);
+  const all = standingOn(topic, field);
+  const own = all.filter((each) => each.by === by);
+  // Someone who has made no judgement can only mean the others' by "Undecided".
+  const clearsOthers = field === "judgement" && !value && !own.length && !hadUnsaved;
+  const replaced = forAll || clearsOthers ? all : field === "note" ? own.slice(-1) : own;
+  const parts = field === "judgement" ? partsOf(topic[1]) : [];
+  const isSame = (each) => each.value === value && each.by === by && String(each.parts ?? []) === String(parts);
+  if (value ? replaced.length === 1 && isSame(replaced[0]) : !replaced.length) return;
+  addEntry(topic, field, value, replaced, { by, parts });
+}
+
+function merge(part, into, by = reviewer) {
+  const [moved, whole] = [part, into].map(wholeOf);
+  for (const each of moved === whole ? [] : [...partsOf(moved), moved]) {
+    const topic = ["concept", each];
+    addEntry(topic, "merged_into", whole, standingOn(topic, "merged_into").filter((old) => old.subject === each), { by });
   }
 }
 
-/** List the fields that a saved file has to hold. */
-function editedFields() {
-  const fields = [...edits.keys()].map((key) => JSON.parse(key));
-  return fields.filter((field) => field[2] !== "reviewer" && editOf(field));
+function separate(part, by = reviewer) {
+  const merges = standingOn(["concept", wholeOf(part)], "merged_into");
+  for (const each of merges.filter(({ subject, value }) => subject === part || (value === part && wholeOf(part) !== part))) {
+    const draft = drafts.get(each.id);
+    if (draft && !draft.file && !each.replaces.length) takeBack(draft);
+    else addEntry(topicOf(each), "merged_into", null, [each], { by });
+  }
 }
 
-function changedFields() {
-  return editedFields().filter((field) => !isStored(field, valueOf(field)));
+/** List the changes that were made in this browser under other names than the reader's. */
+function draftsOfOthers() {
+  return pendingDrafts().filter(({ entry, tab }) => tab && entry.by !== reviewer && entry.field !== "withdraws");
 }
 
-function subjectsIn(group) {
-  const changed = changedFields().filter((field) => field[0] === group);
-  return unique([...Object.keys(data.review[group]), ...changed.map((field) => field[1])]);
+/** Make some drafts again in the reader's name. */
+function claim(claimed) {
+  const newIds = new Map();
+  for (const draft of claimed) {
+    const { id, field, value, parts, replaces } = draft.entry;
+    takeBack(draft);
+    const topic = topicOf(draft.entry);
+    const own = standingOn(topic, field).filter((each) => field === "judgement" && each.by === reviewer);
+    const replaced = [...own, ...replaces.map((old) => ({ id: newIds.get(old) ?? old }))];
+    newIds.set(id, addEntry(topic, field, value, replaced, { parts }));
+  }
 }
 
-// Merged concepts follow the rules of runs/review.py. Each keeps its own name and judgement, so
-// that it has them again when it is separated.
-
-/** Return the concept that a concept is merged into, or else that concept itself. */
-function wholeOf(concept) {
-  const whole = valueOf(conceptField(concept, "merged_into"));
-  return whole === "" ? concept : whole;
-}
-
-function partsOf(concept) {
-  const numbers = subjectsIn("concepts").map(Number).sort((a, b) => a - b);
-  return numbers.filter((n) => n !== concept && wholeOf(n) === concept);
-}
-
-function merge(part, into) {
-  const whole = wholeOf(into);
-  if (whole === wholeOf(part)) return;
-  for (const each of [...partsOf(part), part]) setValue(conceptField(each, "merged_into"), whole);
-}
-
-/** List the fields that a control stands for: a merged concept's name and judgement have several. */
-function fieldsBehind(field) {
-  const [group, subject, name] = field;
-  if (group !== "concepts" || name === "note") return [field];
-  return [field, ...partsOf(Number(subject)).map((part) => conceptField(part, name))];
-}
-
-/** Return the field whose value a control shows, or undefined if it shows none. */
-function decidingField(field) {
-  const fields = fieldsBehind(field);
-  if (field[2] !== "judgement") return fields.find((each) => valueOf(each));
-  const isExpected = fields.every((each) => valueOf(each) === "expected");
-  return isExpected ? field : fields.find((each) => valueOf(each) === "unexpected");
-}
-
-function shownValue(field) {
-  const deciding = decidingField(field);
-  return deciding ? valueOf(deciding) : "";
-}
-
-function setShownValue(field, value) {
-  const isForAll = field[2] === "judgement" || value === "";
-  for (const each of isForAll ? fieldsBehind(field) : [field]) setValue(each, value);
-}
-
-function judgeOf([group, subject]) {
-  const field = [group, subject, "judgement"];
-  if (isStored(field, valueOf(field))) return storedValue([group, subject, "by"]);
-  return editOf(field).by || valueOf(REVIEWER).trim();
-}
-
-function nameOf(concept) {
-  return shownValue(conceptField(wholeOf(concept), "name")).trim();
-}
-
-function titleOf(concept) {
-  const remarks = [
-    wholeOf(concept) !== concept && `part of concept ${wholeOf(concept)}`,
-    nameOf(concept) && `“${nameOf(concept)}”`,
-  ].filter(Boolean);
-  return `Concept ${concept}` + (remarks.length ? ` (${remarks.join(", ")})` : "");
+/** Change the reader's name. It also goes to what was done in this tab before any was given. */
+function setReviewer(name) {
+  reviewer = tidyName(name);
+  withStorage(() => (sessionStorage.ecladReviewer = reviewer));
+  claim(draftsOfOthers().filter(({ entry, tab }) => !entry.by && tab === thisTab));
 }

@@ -1,6 +1,7 @@
 // Starting the page.
 
-loadEdits();
+loadDrafts();
+takeOverOlderEdits();
 setUpViewer();
 setUpConcepts();
 setUpCases();
@@ -9,7 +10,7 @@ showMerges();
 
 // Paper cannot be unfolded.
 addEventListener("beforeprint", () => {
-  const folded = document.querySelectorAll("details:not([open])");
+  const folded = document.querySelectorAll("details:not([open], .judge)");
   for (const each of folded) each.open = true;
   addEventListener("afterprint", () => folded.forEach((each) => (each.open = false)), { once: true });
 });

@@ -33,6 +33,15 @@ function unique(items) {
   return [...new Set(items)];
 }
 
+function listed(items) {
+  return new Intl.ListFormat("en-GB").format(unique(items));
+}
+
+/** Put a name on one line, as the store does. */
+function tidyName(text) {
+  return text.normalize().replace(/\s+/g, " ").trim();
+}
+
 /** Put a text into the form in which searches compare it. */
 function searchable(text) {
   return text.normalize("NFKC").toLowerCase().trim();

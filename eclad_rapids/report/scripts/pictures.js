@@ -18,10 +18,6 @@ function liveTitle(concept) {
   return make("span", { "data-title": concept }, titleOf(concept));
 }
 
-function shortTitleOf(concept) {
-  return `${wholeOf(concept)} ${nameOf(concept)}`.trim();
-}
-
 function conceptsIn(item) {
   return unique(item.concepts.map(wholeOf));
 }
@@ -38,7 +34,7 @@ function svgElement(tag, attributes) {
   return element;
 }
 
-/** Draw over the part of a picture that the model saw. A label tells outlines apart without colour. */
+/** Draw over the part of a picture that the model saw. No label goes there, since it would look like a tag. */
 function overlay(item, concepts, withEvidence) {
   const [top, left, bottom, right] = item.window.map((edge) => 100 * edge);
   const layer = make("span", { className: "overlay", "aria-hidden": "true" });
@@ -51,7 +47,6 @@ function overlay(item, concepts, withEvidence) {
   if (item.found) lines.append(...["found-edge", "found"].map((kind) => svgElement("path", { d: item.found, class: kind })));
   for (const outline of item.outlines.filter((each) => concepts.includes(wholeOf(each.concept)))) {
     lines.append(...outlineShapes(outline));
-    layer.append(outlineLabel(outline));
   }
   return layer;
 }
@@ -71,14 +66,6 @@ function clipPath(path) {
   const clip = svgElement("clipPath", { id: `clip-${clipPaths++}` });
   clip.append(svgElement("path", { d: path, "clip-rule": "evenodd" }));
   return clip;
-}
-
-function outlineLabel({ concept, label: [y, x, hangsDown] }) {
-  const tag = make("span", { className: "tag", "data-short-title": concept }, shortTitleOf(concept));
-  tag.style.cssText = `top: ${100 * y}%; left: ${100 * x}%; border-color: ${colourOf(concept)};`;
-  // Shifted by its own share, the label stays inside the picture at either edge.
-  tag.style.translate = `${-100 * x}% ${hangsDown ? "4px" : "calc(-100% - 4px)"}`;
-  return tag;
 }
 
 function isCropped(item) {
@@ -109,7 +96,8 @@ function tile(item, items, concept) {
   element.append(
     make("span", { className: "frame" }, picture(item, overlay(item, concepts, false))),
     make("strong", {}, item.label ?? item.name.split("/").pop()),
-    make("span", { className: "answer" }, answerOf(item)),
+    make("span", { className: "said" }, answerOf(item)),
+    ...(concept === undefined ? concepts : []).map((each) => make("span", { className: "legend" }, swatch(each), liveTitle(each))),
   );
   return element;
 }

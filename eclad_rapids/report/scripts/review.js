@@ -1,40 +1,62 @@
 // The review's own section: the list of decisions and its buttons, and keeping the page up to date.
 
 function decisionRows() {
-  const numbers = subjectsIn("concepts").map(Number);
-  const concepts = unique([...numbers, ...numbers.map(wholeOf)]).sort((a, b) => a - b);
-  const isNamedOrMerged = (n) => nameOf(n) || wholeOf(n) !== n;
-  const rows = [
-    ...concepts.map((n) => [titleOf(n), decisionOn("concepts", String(n)), isNamedOrMerged(n)]),
-    ...subjectsIn("findings").map((kind) => [`The finding “${kind}”`, decisionOn("findings", kind)]),
-    ...subjectsIn("images").map((name) => [name, decisionOn("images", name)]),
-    ["The whole run", valueOf(RUN_NOTE)],
-  ];
-  return rows
-    .filter(([, text, isShownAnyway]) => text || isShownAnyway)
-    .map(([title, text]) => make("li", {}, make("strong", {}, title), text && `: ${text}`));
+  const titles = {
+    concept: (number) => titleOf(number) + (partsOf(number).length ? `, merged with ${listed(partsOf(number).map(String))}` : ""),
+    finding: (id) => `The finding “${id}”`,
+    image: (name) => name,
+    run: () => "The whole run",
+  };
+  const rank = ([about]) => Object.keys(titles).indexOf(about);
+  return reviewedTopics()
+    .sort((a, b) => rank(a) - rank(b) || (a[0] === "concept" ? a[1] - b[1] : 0))
+    .map((topic) => make("li", {}, make("strong", {}, titles[topic[0]](topic[1])), ...decisionsOn(topic)));
+}
+
+/** Say whose changes this browser holds besides the reader's, and offer to correct the name. */
+function otherAuthors() {
+  const others = reviewer ? draftsOfOthers() : [];
+  return unique(others.map(({ entry }) => entry.by)).map((name) => {
+    const theirs = others.filter(({ entry }) => entry.by === name);
+    const text = `This browser holds ${counted(theirs.length, "change")} made ${name ? `as “${name}”` : "with no name"}. `;
+    return make("p", { className: "warning" }, text, button(`That was me, ${reviewer}`, () => {
+      claim(theirs);
+      showReview();
+    }));
+  });
+}
+
+/** Replace what an element holds only if that differs, so that a button under the pointer stays. */
+function update(element, children) {
+  if (children.map((each) => each.outerHTML).join("") !== element.innerHTML) element.replaceChildren(...children);
 }
 
 /** Bring everything that shows the review up to date, except what a merge rearranges. */
 function showReview() {
-  const forEach = (selector, update) => document.querySelectorAll(selector).forEach(update);
+  const forEach = (selector, show) => document.querySelectorAll(selector).forEach(show);
   forEach("[data-field]", showValue);
   forEach("[data-title]", (each) => (each.textContent = titleOf(Number(each.dataset.title))));
-  forEach("[data-short-title]", (each) => (each.textContent = shortTitleOf(Number(each.dataset.shortTitle))));
-  forEach("[data-decision]", (each) => (each.textContent = decisionOn(...JSON.parse(each.dataset.decision))));
-  byId("decisions").replaceChildren(...decisionRows());
+  forEach("[data-decision]", (each) => update(each, decisionsOn(JSON.parse(each.dataset.decision))));
+  forEach(".save-review", (each) => (each.textContent = reviewer ? `Save review as ${reviewer}` : "Save review"));
+  update(byId("decisions"), decisionRows());
+  update(byId("other-authors"), otherAuthors());
 
-  const count = changedFields().length;
-  const pending = `${counted(count, "change")} ${count === 1 ? "is" : "are"} not in the store yet`;
-  byId("pending").textContent = count ? `${pending}, so the verdict does not follow ${count === 1 ? "it" : "them"}.` : "";
+  const count = unique(pendingDrafts().map(({ entry }) => JSON.stringify([...topicOf(entry), entry.field, entry.by]))).length;
+  const pending = `${counted(count, "change")} to the review ${count === 1 ? "is" : "are"} not in the results yet`;
+  byId("pending").textContent = count ? `${pending}, so the answer above does not follow ${count === 1 ? "it" : "them"}.` : "";
+  const disputes = reviewedTopics().filter(isDisputed).length;
+  const link = make("a", { href: "#review" }, `Reviewers disagree on ${counted(disputes, "point")}, so the stricter judgement holds there.`);
+  update(byId("disputes"), disputes ? [link] : []);
   byId("review-link").textContent = count ? `Review (${count})` : "Review";
   byId("discard").disabled = !count;
   byId("no-storage").hidden = isKeptByBrowser;
+  const file = draftsInOrder().findLast((each) => each.file && each.tab)?.file;
+  byId("how-to-apply").hidden = !file;
+  byId("command").textContent = file ? `${data.command} ${file}` : "";
 }
 
 /** Rebuild all that depends on the merges. Then go to a concept, if one is given. */
 function showMerges(concept) {
-  showVerdictParts();
   showConcepts();
   showConceptChoices();
   showCases();
@@ -42,28 +64,45 @@ function showMerges(concept) {
   if (concept !== undefined) goToConcept(concept);
 }
 
+function discardChanges() {
+  const authors = listed(pendingDrafts().map(({ entry }) => entry.by || "someone with no name"));
+  if (!confirm(`Discard the changes by ${authors} that are not in the results yet?`)) return;
+  const wereSaved = pendingDrafts().map(takeBack).includes(true);
+  showMerges();
+  tell(wereSaved
+    ? "Some of those changes are in a file that you saved. If anyone applies that, save again, and have the new file applied too."
+    : "The changes are discarded.");
+}
+
 function setUpReview() {
-  bind(byId("reviewer"), REVIEWER);
-  bind(byId("run-note"), RUN_NOTE);
-  byId("command").textContent = data.command;
+  const name = byId("reviewer");
+  name.value = reviewer;
+  // Not at each key, or the first letter would become the author.
+  name.onchange = () => {
+    setReviewer(name.value);
+    showReview();
+  };
+  bind(byId("run-note"), RUN, "note");
   for (const each of document.querySelectorAll(".save-review")) each.onclick = saveReview;
   byId("open-review").onclick = () => byId("review-file").click();
   byId("review-file").onchange = async ({ target }) => {
     if (target.files.length) await openReview(target.files[0]);
     target.value = "";
   };
-  byId("discard").onclick = () => {
-    if (!confirm("Discard the changes that are not in the store? A saved file keeps them.")) return;
-    for (const field of editedFields()) keepEdit(field, undefined);
-    showMerges();
-  };
+  byId("discard").onclick = discardChanges;
+  // A run with many classes has thousands of findings, so their controls are made when needed.
+  for (const place of document.querySelectorAll("[data-judge]")) {
+    place.ontoggle = () => {
+      if (!place.querySelector(".controls")) place.append(reviewControls(JSON.parse(place.dataset.judge)));
+    };
+  }
   // The same report may be open in another tab.
   addEventListener("storage", ({ key }) => {
     if (!key?.startsWith(STORAGE_PREFIX)) return;
-    loadEdits();
+    loadDrafts();
     showMerges();
   });
   addEventListener("beforeunload", (event) => {
-    if (!isKeptByBrowser && changedFields().length) event.preventDefault();
+    if (!isKeptByBrowser && draftsInOrder().some((each) => !each.file)) event.preventDefault();
   });
 }

@@ -1,30 +1,11 @@
-// The file that carries the reader's edits to `eclad review --from`, or to another browser.
+// The file that carries the reader's entries to `eclad review --from`, or to another browser.
 
-function reviewDocument() {
-  const { format, version, run } = data.review;
-  const review = { format, version, run, reviewer: valueOf(REVIEWER).trim() };
-  for (const field of editedFields()) {
-    const [group, subject, name] = field;
-    const entry = group === "run" ? review : ((review[group] ??= Object.create(null))[subject] ??= {});
-    entry[name] = valueOf(field) === "" ? null : valueOf(field);
-    if (name === "judgement" && entry.judgement) entry.by = judgeOf(field);
-  }
-  return review;
-}
-
-/** List what a saved review sets, as [field, value, by]. */
-function valuesIn(review) {
-  const found = "note" in review ? [[RUN_NOTE, String(review.note ?? "")]] : [];
-  for (const group of GROUPS) {
-    for (const [subject, entry] of Object.entries(review[group] ?? {})) {
-      for (const name of ["name", "merged_into", "judgement", "note"].filter((each) => each in entry)) {
-        const value = entry[name] === null ? "" : (name === "merged_into" ? Number : String)(entry[name]);
-        found.push([[group, subject, name], value, String(entry.by || review.reviewer || "")]);
-      }
-    }
-  }
-  return found;
-}
+const FIELDS = new Map([
+  ["concept", ["name", "merged_into", "judgement", "note"]],
+  ["finding", ["judgement", "note"]],
+  ["image", ["note"]],
+  ["run", ["note"]],
+]);
 
 function tell(message) {
   byId("review-message").textContent = message;
@@ -32,46 +13,107 @@ function tell(message) {
 }
 
 function saveReview() {
-  const changed = (name) => changedFields().filter((field) => field[2] === name && valueOf(field));
-  if (!changed("judgement").every(judgeOf)) {
-    tell("Enter your name first, so that the report can say who decided.");
-    byId("reviewer").focus();
-    return;
+  setReviewer(byId("reviewer").value);
+  showReview();
+  const all = draftsInOrder();
+  if (!all.length) return tell("There is nothing to save, since the results already hold this review.");
+  if (all.some(({ entry }) => !entry.by)) {
+    tell(reviewer
+      ? "Some changes have no name. Say whether they are yours, or discard them."
+      : "Enter your name first, so that the report can say who decided.");
+    return byId("reviewer").focus();
   }
-  if (changed("name").some((field) => /^\s*\d+\s*$/.test(valueOf(field)))) {
-    tell("A concept's name is only a number, which could be taken for another concept. Add a word.");
-    return;
+  if (all.some(({ entry }) => entry.field === "name" && /^\d+$/.test(entry.value))) {
+    return tell("A concept's name is only a number, which could be taken for another concept. Add a word.");
   }
-  const file = new Blob([JSON.stringify(reviewDocument(), null, 2) + "\n"], { type: "application/json" });
-  make("a", { href: URL.createObjectURL(file), download: data.file }).click();
-  for (const field of editedFields()) {
-    const by = field[2] === "judgement" ? judgeOf(field) : undefined;
-    setValue(field, valueOf(field), { saved: valueOf(field), by });
+  // No two saves share a name, so the browser renames none, and the command names the right one.
+  const day = new Date().toLocaleString("sv").replace(/\D+/g, "-").slice(0, 16);
+  const file = `${data.fileStem}-${day}-${newId().slice(0, 4)}.json`;
+  const saved = { ...data.review, entries: all.map(({ entry }) => entry) };
+  const content = new Blob([JSON.stringify(saved, null, 2) + "\n"], { type: "application/json" });
+  make("a", { href: URL.createObjectURL(content), download: file }).click();
+  for (const draft of all) keepDraft({ ...draft, file });
+  showReview();
+  tell(`Your browser is saving ${file}. Run the command below on it, or send it to someone who can.`);
+}
+
+/** Throw an error that says what is wrong with an entry, if anything is. */
+function checkEntry({ id, about, subject, field, value, by, replaces = [], parts = [] }) {
+  const isConcept = (number) => Number.isInteger(number) && number >= 0 && number < data.nConcepts;
+  const concepts = [...(about === "concept" ? [subject] : []), ...(field === "merged_into" && value !== null ? [value] : []), ...parts];
+  for (const each of concepts) if (!isConcept(each)) throw new Error(`this run has no concept ${each}`);
+  if (about === "finding" && !data.findingKinds.includes(String(subject).split(":")[0])) {
+    throw new Error(`this run has no finding “${subject}”`);
   }
-  tell(`Your browser is saving ${data.file}. Run the command below on it, or send it to someone who can.`);
+  if (!FIELDS.has(about) || ![...FIELDS.get(about), "withdraws"].includes(field)) {
+    throw new Error(`there is no field “${field}” for “${about}”`);
+  }
+  if (field === "judgement" && !["expected", "unexpected", null].includes(value)) {
+    throw new Error(`a judgement must be expected or unexpected, not “${value}”`);
+  }
+  const texts = [id, by, ...replaces, ...(field === "merged_into" || value === null ? [] : [value])];
+  if (!Array.isArray(replaces) || texts.some((each) => typeof each !== "string")) throw new Error("an entry is damaged");
+}
+
+/** List the values of a file of version 1 as entries. */
+function entriesOfValues(saved) {
+  const groups = { concepts: "concept", findings: "finding", images: "image" };
+  const numbered = (text) => (/^\d+$/.test(text) ? Number(text) : text);
+  const by = saved.reviewer ?? "";
+  const entries = "note" in saved ? [{ about: "run", subject: null, field: "note", value: saved.note || null, by }] : [];
+  for (const [group, about] of Object.entries(groups)) {
+    for (const [key, { by: judge, ...fields }] of Object.entries(saved[group] ?? {})) {
+      for (const [field, given] of Object.entries(fields)) {
+        const value = field === "merged_into" ? numbered(given === "" ? null : given) : given || null;
+        entries.push({ about, subject: about === "concept" ? numbered(key) : key, field, value, by: judge || by });
+      }
+    }
+  }
+  return entries.map((each) => ({ id: "", ...each }));
+}
+
+/** Make a file's values anew, as their authors would in this page. */
+function addValues(entries) {
+  const merges = entries.filter((each) => each.field === "merged_into");
+  for (const { subject, by } of merges) separate(subject, by);
+  for (const each of entries.filter((one) => !merges.includes(one))) {
+    say(topicOf(each), each.field, each.value ?? "", { by: each.by });
+  }
+  for (const { subject, value, by } of merges) if (value !== null) merge(subject, value, by);
 }
 
 async function openReview(file) {
-  const review = await file.text().then(JSON.parse).catch(() => null);
-  if (review?.format !== data.review.format || review.version !== data.review.version) {
-    tell(`${file.name} is not a review that this page can read. Choose a file that it has saved.`);
-    return;
+  const saved = await file.text().then(JSON.parse).catch(() => null);
+  if (saved?.format !== data.review.format || ![1, data.review.version].includes(saved.version)) {
+    return tell(`${file.name} is not a review that this page can read. Choose a file that it has saved.`);
   }
-  if (review.run !== data.review.run) {
-    tell(`${file.name} is a review of another run. Open it in that run's report.`);
-    return;
+  if (saved.run !== data.review.run) return tell(`${file.name} is a review of another run. Open it in that run's report.`);
+  let entries;
+  try {
+    entries = saved.version === 1 ? entriesOfValues(saved) : saved.entries;
+    entries.forEach(checkEntry);
+  } catch (error) {
+    const reason = error instanceof TypeError ? "it is damaged" : error.message;
+    return tell(`${file.name} was not opened, because ${reason}. Correct the file, and open it again.`);
   }
-  const values = valuesIn(review);
-  const clashes = values.filter(([field, value]) => editOf(field) && valueOf(field) !== value);
-  if (clashes.length && !confirm(`This file would replace ${clashes.length} of your changes. Open it?`)) return;
-  const isMerge = ([field]) => field[2] === "merged_into";
-  for (const each of values) {
-    const [field, value, by] = each;
-    setValue(field, isMerge(each) ? "" : value, { saved: value, by });
-  }
-  for (const [[, part], whole] of values.filter(isMerge)) {
-    if (whole !== "") merge(Number(part), whole);
+  if (saved.version === 1) addValues(entries);
+  for (const entry of saved.version === 1 ? [] : entries) {
+    const isKnown = storedIds.has(entry.id) || drafts.has(entry.id);
+    if (!isKnown) addEntry(topicOf(entry), entry.field, entry.value, [], entry, { file: file.name });
   }
   showMerges();
   tell(`Opened ${file.name}.`);
+}
+
+/** Take over the edits that a page of an earlier release has left unsaved in this browser. */
+function takeOverOlderEdits() {
+  const prefix = `eclad-review ${data.review.run} `;
+  const saved = {};
+  for (const [key, text] of withStorage(() => Object.entries(localStorage)) ?? []) {
+    if (!key.startsWith(prefix)) continue;
+    const [[group, subject, field], edit] = [key.slice(prefix.length), text].map((each) => JSON.parse(each));
+    if (edit.saved !== edit.value) (group === "run" ? saved : ((saved[group] ??= {})[subject] ??= {}))[field] = edit.value;
+    localStorage.removeItem(key);
+  }
+  addValues(entriesOfValues(saved));
 }

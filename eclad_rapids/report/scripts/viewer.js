@@ -3,11 +3,13 @@
 const viewer = byId("viewer");
 const panes = [byId("original-pane"), byId("pane")];
 const MAX_ZOOM = 16;
+const SCROLL_STEP = 60;
 const view = { items: [], index: 0, concept: undefined, outlined: [], zoom: 1 };
 
 function openViewer(items, index, concept) {
   Object.assign(view, { items, concept });
   viewer.showModal();
+  history.pushState({ isViewer: true }, ""); // So Back closes the viewer, and does not leave the page.
   showInViewer(index);
   byId("pane").focus();
 }
@@ -60,7 +62,8 @@ function describeCase(item) {
     isCropped(item) && "The model saw only the part inside the dashed line.",
     item.isPreview && "This is the model's input, not the original.",
   ].filter(Boolean).join(" ");
-  byId("viewer-note").replaceChildren(noteControl(["images", item.name, "note"], "Note on this image"));
+  byId("viewer-note").replaceChildren(noteControl(["image", item.name], "Your note on this image"));
+  byId("viewer-decision").replaceChildren(decisionPlace(["image", item.name]));
 }
 
 function outlineSwitch(item, concept) {
@@ -105,13 +108,18 @@ function setZoom(zoom, pane = panes[1], point = undefined) {
 
 function onViewerKey(event) {
   if (event.target.matches("textarea") || event.ctrlKey || event.metaKey || event.altKey) return;
+  const key = event.key.toLowerCase();
+  const [x, y] = { arrowleft: [-1, 0], arrowright: [1, 0], arrowup: [0, -1], arrowdown: [0, 1] }[key] ?? [0, 0];
+  if (y || (x && event.shiftKey)) {
+    event.preventDefault();
+    return byId("pane").scrollBy(SCROLL_STEP * x, SCROLL_STEP * y);
+  }
   const controls = {
-    "p": "previous", "n": "next", "+": "zoom-in", "=": "zoom-in", "-": "zoom-out", "0": "zoom-fit",
+    "arrowleft": "previous", "arrowright": "next", "p": "previous", "n": "next",
+    "+": "zoom-in", "=": "zoom-in", "-": "zoom-out", "0": "zoom-fit",
     "o": "show-outlines", "e": "show-evidence", "b": "show-original",
-    // In a zoomed picture, the arrows scroll.
-    ...(view.zoom === 1 && { arrowleft: "previous", arrowright: "next" }),
   };
-  const control = byId(controls[event.key.toLowerCase()]);
+  const control = byId(controls[key]);
   if (!control) return;
   event.preventDefault();
   control.click();
@@ -127,6 +135,8 @@ function setUpViewer() {
   byId("zoom-fit").onclick = () => setZoom(1);
   byId("viewer-layers").onchange = drawPanes;
   viewer.onkeydown = onViewerKey;
+  viewer.onclose = () => !viewer.open && history.state?.isViewer && history.back();
+  addEventListener("popstate", () => viewer.close());
   for (const pane of panes) {
     const other = panes.find((each) => each !== pane);
     pane.onscroll = () => other.scrollTo(pane.scrollLeft, pane.scrollTop);
@@ -142,6 +152,6 @@ function setUpViewer() {
   }
   document.addEventListener("click", ({ target }) => {
     const chosen = target.closest(".enlarge");
-    if (chosen) openFigures(chosen.closest(".experiment, .maps"), chosen);
+    if (chosen) openFigures(chosen.closest(".experiment, .story, .maps"), chosen);
   });
 }
