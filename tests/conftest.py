@@ -27,6 +27,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+pytest.register_assert_rewrite("tests.page_checks")
+
 os.environ["ECLAD_REFERENCES"] = "none"  # Only the tests that are about them wait for them.
 
 

@@ -30,6 +30,7 @@ def layout_faults(page):
         for view, (width, media) in VIEWS.items():
             page.set_viewport_size({"width": width, "height": 800})
             page.emulate_media(media=media)
+            page.evaluate("scrollTo(0, 0)")  # The menu is meant to cover what scrolls under it.
             faults += [f"{view}: {fault}" for fault in page.evaluate(_LAYOUT_FAULTS)]
     page.emulate_media(media="screen")
     return faults

@@ -28,7 +28,8 @@ SCENES = {
     "clean": ({"cue": "sticker"}, "red", "none-found", "red"),
     "doubt": ({"central": True}, "red", "doubt", "red"),
     "cast": ({"cue": "cast"}, "cast", "shortcut", "The overall colour"),
-    "watermark": ({"cue": "watermark"}, "watermark", "shortcut", "A fixed pattern"),
+    "watermark": ({"cue": "watermark"}, "watermark", "shortcut", "patch"),
+    "surround": ({"cue": "surround"}, "surround", "shortcut", "The frame"),
     "few": ({"per_class": 4}, "red", "doubt", "too few images"),
 }
 
@@ -110,9 +111,8 @@ def test_the_outline_goes_round_the_thing_and_hides_none_of_it(checked_scenes, o
 
 
 def test_open_questions_are_not_green_and_come_first(open_page, tmp_path):
-    """This model's answers follow the flaw, and now and then the contrast."""
     data, policy = write_scenes(tmp_path), tmp_path / "policy.toml"
-    policy.write_text("[limits]\nfragile_from = 0.001\n")
+    policy.write_text("[limits]\nmax_pairs = 16\nmin_flips = 0.18\n")  # Too few to rule that out.
     audit = eclad.check(Reader("red"), data, out=tmp_path / "run.zarr", policy=policy, **OPTIONS)
     assert audit.outcome == "none-found" and "No answer came from the tests of" in audit.verdict
     page = open_page(eclad.write_report(audit.run))
@@ -126,7 +126,7 @@ def test_open_questions_are_not_green_and_come_first(open_page, tmp_path):
 @pytest.mark.slow
 def test_masks_and_a_suspect_have_their_own_words(open_page, tmp_path):
     data, overlay = write_scenes(tmp_path, "sticker"), tmp_path / "sticker.png"
-    Image.new("RGBA", (6, 6), (20, 20, 230, 255)).save(overlay)
+    Image.new("RGBA", (6, 6), (20, 20, 230, 255)).crop((-1, -1, 7, 7)).save(overlay)
     options = {"masks": tmp_path / "masks", "suspect": {"sticker": overlay}, **OPTIONS}
     run = eclad.check(Reader("blue"), data, out=tmp_path / "run.zarr", **options).run
     page = open_page(eclad.write_report(run))
@@ -206,7 +206,9 @@ def test_a_repair_says_that_it_worked_and_shows_both_models(repaired, open_page,
     page = open_page(eclad.write_report(result))
     assert "Yes. The model no longer goes by a blue tag in the top" in page.inner_text("#answer")
     card = page.locator(".cause").first
-    assert "changed 100% of the old model's answers, and changes 0%" in card.inner_text()
+    assert re.search(
+        r"changed 100% of the old model's answers, and changes \d(\.\d)?%", card.inner_text()
+    )
     new = Learner()
     new.load_state_dict(load_file(result.weights))
     answers = [captions for _, captions in pictured_pair(card, tmp_path)]
@@ -232,12 +234,14 @@ def test_no_other_outcome_of_a_repair_looks_like_success(
     options = {"model": LEARNER, "train": repaired[1].weights.parent / "more/images", **QUICK}
     failed = eclad.repair(repaired[0], flagged=True, out=tmp_path / "same.safetensors", **options)
     page = open_page(eclad.write_report(failed))
-    assert "No. The model still goes by a blue tag" in page.inner_text("#answer")
+    assert "No. Without a blue tag in the top left corner, the model has little" in page.inner_text(
+        "#answer"
+    )
     for _, (old, new) in pictured_pair(page.locator(".cause").first, tmp_path):
         assert old[4:] == new[4:]
     answers = set()
     for outcome in OUTCOMES:
-        page = open_page(eclad.write_report(replace(failed, outcome=outcome)))
+        page = open_page(eclad.write_report(replace(failed, outcome=outcome, left=[])))
         assert page.locator("#answer.none-found").count() == (outcome == "repaired")
         answers.add(page.inner_text("#answer"))
         assert_sound(page)

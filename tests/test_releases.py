@@ -172,8 +172,10 @@ def test_an_audit_without_trials_and_its_review_give_the_same_verdict(tmp_path, 
     assert [each["outcome"] for each in now["checks"] if each["kind"] == "part"] == ["untested"]
     for reading in (then, now):
         reading["checks"] = [c for c in reading["checks"] if c["kind"] not in ("part", "scope")]
-    for each in now["checks"]:
-        each["text"] = each["text"].replace(f" {CANNOT_TELL}", "")
+        for each in reading["checks"]:
+            each["text"] = each["text"].replace(f" {CANNOT_TELL}", "")
+            if each["kind"] in ("top-concept", "stability"):  # These are now in plainer words.
+                each["text"] = sorted(set(re.findall(r"\d[\d.]*\d%?", each["text"])))
     now = flattened(now)
     assert {key: now[key] for key in flattened(then)} == pytest.approx(flattened(then))
     assert audit.trials is None and audit.causes[0]["outcome"] == audit.outcome

@@ -31,8 +31,8 @@ class Reader:
         return self.page.locator(f'.concept[data-concept="{concept}"]').first
 
     def sign(self, name):
-        self.page.get_by_label("Your name").fill(name)
-        self.page.get_by_label("Your name").press("Enter")
+        self.page.get_by_label("Your name").clear()
+        self.page.get_by_label("Your name").press_sequentially(f"{name}\n")
 
     def judge(self, concept, word):
         self.card(concept).get_by_label(word, exact=True).click()
@@ -142,7 +142,7 @@ def test_a_review_goes_from_the_page_to_the_store_and_back(run, reader):
     page.reload()
     assert f"(“{MARKUP}”), which Line QA marked as unexpected" in page.inner_text("#headline")
     assert qa.pending == "" and qa.card(0).get_by_label("Unexpected").is_checked()
-    assert all(MARKUP in page.inner_text(each) for each in ("#ranking", ".cause", "#filters"))
+    assert all(MARKUP in page.text_content(each) for each in ("#ranking", ".cause", "#filters"))
     assert page.locator("script").count() == 2 and page.locator("[onerror]").count() == 0
     qa.judge(0, "Undecided")
     assert qa.send()["outcome"] == "none-found"

@@ -71,8 +71,14 @@ class Card:
         return test and Demonstration(self.run, finding, test, self.pairs.of_finding(finding))
 
     @cached_property
+    def evidence(self) -> list[Finding]:
+        """The findings, with the one that the card tells of first."""
+        first = most_telling(self.findings)
+        return [first, *(each for each in self.findings if each is not first)]
+
+    @cached_property
     def _telling(self) -> Demonstration | None:
-        return self._demonstration(most_telling(self.findings))
+        return self._demonstration(self.evidence[0])
 
     @property
     def sentence(self) -> str:
@@ -132,7 +138,8 @@ def cause_cards(run: StoredRun, verdict: Verdict, pairs: StoredPairs) -> list[Ca
     shown = {
         run.review.whole(f.concept) for c in cards for f in c.findings if f.concept is not None
     }
-    cards += _harmless_concepts(run, pairs, shown, has_cards=any(c.state != OPEN for c in cards))
+    is_told = bool(shown) or any(each.state in (SHORTCUT, IN_USE) for each in cards)
+    cards += _harmless_concepts(run, pairs, shown, is_told=is_told)
     cards.sort(key=lambda each: list(LABELS).index(each.state))
     titles = distinct(
         [capitalised(each.name) for each in cards],
@@ -145,13 +152,16 @@ def cause_cards(run: StoredRun, verdict: Verdict, pairs: StoredPairs) -> list[Ca
 
 
 def _harmless_concepts(
-    run: StoredRun, pairs: StoredPairs, shown: set[int], *, has_cards: bool
+    run: StoredRun, pairs: StoredPairs, shown: set[int], *, is_told: bool
 ) -> list[Card]:
-    """Return cards for the first confirmed concepts that have none, or else for the top one."""
+    """Return cards for the first confirmed concepts that are not `shown`.
+
+    Without any, return the top concept's, unless what the model goes by `is_told` already.
+    """
     summary, cards = run.merged.summary, []
     order = [each for each in summary.report_order.tolist() if each not in shown]
     confirmed = [each for each in order if summary.outcome(each) == CONFIRMED]
-    for concept in confirmed[:_MAX_HARMLESS_CONCEPTS] or order[: not has_cards]:
+    for concept in confirmed[:_MAX_HARMLESS_CONCEPTS] or order[: not is_told]:
         test, classes = None, tuple[str, ...]()
         if summary.experiments is not None and (row := summary.experiments.loc[concept])["pairs"]:
             test = Effect.of_summary(CONCEPT, summary.measured_as(concept), row)

@@ -116,7 +116,7 @@ def _class_rows(run: StoredRun, verdict: Verdict, cards: list[Card]) -> list[dic
     outcomes = {each["name"]: each["outcome"] for each in verdict.classes}
     causes = defaultdict(list)
     for card in (each for each in cards if each.state in (SHORTCUT, DOUBT, OPEN)):
-        for name in card.classes:
+        for name in card.classes if card.findings[0].name else ():
             causes[name].append(card)
     groups = run.groups()
     errors = (run.is_wrong().astype(float) @ groups) / groups.sum(axis=0).clip(1)

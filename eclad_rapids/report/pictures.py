@@ -63,9 +63,9 @@ def pointed_at(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     if not mask.any():
         return picture
     large = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
-    # A tiny outline often marks only a thing's edge, or the ground beside it.
-    reach = _RIM + _POINTED_SIDE * _TINY_REACH * (mask.mean() < _TINY_BELOW)
-    around = ndimage.distance_transform_edt(~large) <= reach
+    if mask.mean() < _TINY_BELOW:  # It often marks only a thing's edge, or the ground beside it.
+        large = ndimage.maximum_filter(large, 2 * round(_POINTED_SIDE * _TINY_REACH) + 1)
+    around = ndimage.distance_transform_edt(~large) <= _RIM
     depth = ndimage.distance_transform_edt(np.pad(around, 1))[1:-1, 1:-1]
     picture[around & (depth <= _RIM)] = 0
     picture[(depth > _RIM / 5) & (depth <= 4 * _RIM / 5)] = _OUTLINE

@@ -9,6 +9,7 @@ import numpy as np
 
 from eclad_rapids._formatting import capitalised, percent, records
 from eclad_rapids.checks.finding import DOUBT, NONE_FOUND, SHORTCUT
+from eclad_rapids.errors import some_of
 from eclad_rapids.repairs import conclusion
 from eclad_rapids.repairs.answers import AFTER, BEFORE, UNEDITED, Answers, Experiment
 from eclad_rapids.report.cause_cards import OPEN, cause_cards
@@ -56,6 +57,11 @@ def repair_page(result: Repair, path: Path) -> str:
         for experiment in answers.experiments
     ]
     tone, answer, reason = _ANSWERS[result.outcome]
+    reason = reason.format(answers.experiments[-1].subject)
+    others = dict.fromkeys(each["name"] for each in result.left if each["outcome"] == SHORTCUT)
+    if tone == NONE_FOUND and (others or result.failed):
+        tone = DOUBT
+        reason += f" But it goes by {some_of(others, 3)}, so see whether it should." * bool(others)
     left = {each["id"] for each in result.left}
     cards = cause_cards(check, result.check._verdict, StoredPairs(check))
     old = result._old_run and Commands(path, result._old_run)
@@ -64,7 +70,7 @@ def repair_page(result: Repair, path: Path) -> str:
         result=result,
         tone=tone,
         answer=answer,
-        reason=reason.format(answers.experiments[-1].subject),
+        reason=reason,
         removed=[_card(answers, each) for each in answers.experiments if len(each.causes) == 1],
         left=[each for each in cards if each.id in left][:_MAX_LEFT],
         right=[percent(answers.is_right[model, UNEDITED].mean()) for model in (BEFORE, AFTER)],

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from eclad_rapids._formatting import listed
 from eclad_rapids.checks.accuracy import performance_finding
 from eclad_rapids.checks.check import Check, Measurements
 from eclad_rapids.checks.finding import (
@@ -158,7 +159,8 @@ def _conclusion(findings: list[Finding], caveat: str) -> tuple[str, str, str]:
         return DOUBT, f"There are reasons for doubt: {unmade.cause}.", unmade.next_step
     ending = "They cannot rule out one of another kind."
     if unanswered := dict.fromkeys(f.name or f.kind for f in findings if f.outcome == INCONCLUSIVE):
-        ending = f"No answer came from the tests of {some_of(unanswered, 3)}."
+        first_few = listed([*unanswered]) if len(unanswered) <= 3 else some_of(unanswered, 3)
+        ending = f"No answer came from the tests of {first_few}."
     judges = (str(each.by) for each in findings if each.is_set_aside)
     if names := dict.fromkeys(re.sub("^The ", "the ", name) for name in judges):
         caveat = f" apart from what {some_of(names)} marked as expected{caveat}"
