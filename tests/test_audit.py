@@ -23,6 +23,7 @@ from tests.helpers import (
     tiny_net,
     write_patches,
 )
+from tests.page_checks import assert_sound
 
 RED = {"layers": ["1", "2"], "n_concepts": 3}
 TAG = (slice(0, 6), slice(0, 6))
@@ -158,7 +159,8 @@ def test_errors_and_confounders(extract, tmp_path, open_page):
     assert (found["column"], found["significant"], found["explained"] > 0.95) == ("lot", True, True)
     page = open_page(eclad.write_report(run))
     assert odd in page.inner_text(".confounder")
-    assert "“lot” explains" in page.inner_text("#verdict")
+    assert "“lot” explains" in page.text_content("#verdict")
+    assert_sound(page)
 
 
 @pytest.mark.slow

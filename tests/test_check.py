@@ -70,8 +70,8 @@ def test_a_local_cue_is_named_with_its_signs(tmp_path, cue, signs, open_page):
     assert f"shortcut: {name}" in result.verdict
     assert [cause["outcome"] for cause in result.causes].count("shortcut") == 1
     page = open_page(eclad.write_report(result.run))
-    assert page.inner_text("#verdict h2") == result.verdict
-    assert page.locator(".finding.shortcut").first.locator("img").count() == 6
+    assert page.inner_text("#headline") == result.verdict
+    assert page.locator(".cause.shortcut .finding").first.locator("img").count() == 6
 
 
 @pytest.mark.slow_after(1)

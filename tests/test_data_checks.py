@@ -17,6 +17,7 @@ from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.sources import twins
 from eclad_rapids.training.split import split_images
 from tests import host_oracles
+from tests.page_checks import assert_sound
 from tests.scenes import OPTIONS, Reader, write_scenes
 
 ODD = "<img src=x onerror=alert(1)>"
@@ -131,7 +132,8 @@ def test_twins_across_splits_and_labels(tmp_path, open_page):
     assert (accuracy[ODD, "flawed"], accuracy["train", "flawed"]) == (0.75, 1)
     assert "partly accuracy on training images" in found["training"]["text"]
     page = open_page(eclad.write_report(result.run))
-    assert ODD in page.inner_text("#splits") and ODD in page.inner_text("#verdict h2 ~ .finding")
+    assert ODD in page.inner_text("#splits") and ODD in page.text_content("#verdict")
+    assert_sound(page)
 
 
 def test_what_predicts_the_class_alone_is_a_doubt_and_no_shortcut(tmp_path):

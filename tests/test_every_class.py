@@ -23,6 +23,7 @@ from eclad_rapids.runs.outcomes import EXPERIMENTS, MEASURES
 from eclad_rapids.runs.things import cause_id
 from eclad_rapids.sources.files import ImageFiles
 from tests.helpers import eclad_cli, eclad_json, tiny_net
+from tests.page_checks import assert_sound
 from tests.releases import FIXTURES
 from tests.scenes import OPTIONS, Reader, write_scenes
 
@@ -116,10 +117,9 @@ def test_the_document_python_the_terminal_and_the_page_give_every_class(
     assert re.search(r"^rust +shortcut +100% +100% +1.00 +colour:rust", shown, re.MULTILINE)
     page = open_page(store.with_suffix(".html"))
     assert page.locator("#classes tbody tr").count() == 3
-    assert (
-        page.locator('[data-subject="colour:rust"]').get_by_label("Expected", exact=True).count()
-        == 1
-    )
+    assert_sound(page)
+    page.locator('[data-cause="colour:rust"]').get_by_label("Expected", exact=True).click()
+    assert "The finding “colour:rust”" in page.inner_text("#decisions")
 
 
 def test_a_class_with_too_few_images_is_untested_and_no_pass(tmp_path):

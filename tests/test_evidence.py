@@ -158,7 +158,7 @@ def test_every_command_takes_the_run(evidence, tmp_path, open_page):
     assert "no local evidence for “0 plain”" in eclad_cli("info", run.path).stdout
     page = open_page(eclad.write_report(run))
     assert "May speak for “1 marked” (untested)" in page.inner_text("#ranking")
-    assert "no local evidence for “0 plain”" in page.inner_text("#verdict")
+    assert "no local evidence for “0 plain”" in page.text_content("#verdict")
     assert xarray.open_zarr(run.path, consolidated=False)["evidence"].dtype == np.uint8
     with pytest.raises(InputError, match="has no LADs"):
         run.lads()

@@ -11,6 +11,7 @@ from torch import nn
 import eclad_rapids as eclad
 from tests.counted_things import COLOURS, OPTIONS, SIDE, SIZE, Squares, counts_of
 from tests.helpers import instead_of_training
+from tests.page_checks import assert_sound
 from tests.simulated_gpu import REAL_AND_SIMULATED
 
 pytestmark = pytest.mark.slow
@@ -92,7 +93,8 @@ def test_the_repaired_model_goes_by_red(cued, tmp_path, where, open_page):
     reliance = result.reliance.set_index("class").iloc[0]
     assert reliance["before"] > 0.9 and reliance["after"] == 0
     assert result.check.run.task == cued[0].task
-    text = open_page(eclad.write_report(result)).inner_text("body")
+    assert_sound(page := open_page(eclad.write_report(result)))
+    text = page.inner_text("body")
     assert ("accuracy" in text.lower()) == (cued[0].task == "multilabel")
     assert ("mean absolute error" in text) == (cued[0].task == "regression")
 

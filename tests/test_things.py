@@ -50,7 +50,7 @@ def test_a_cause_has_the_groups_in_which_the_model_fails(by_ball, balls):
     }
     assert sorted(cause["rare_images"]) == sorted(by_ball.errors["name"])
     page = eclad.write_report(by_ball.run, balls.parent / "page.html").read_text()
-    assert "0 of 4 (rare)" in page and "With it, outlined" in page
+    assert "0 of 4 (rare)" in page and "Where it is" in page
 
 
 def test_the_same_images_do_not_accuse_a_model_that_goes_by_the_subject(balls, by_colour, tmp_path):

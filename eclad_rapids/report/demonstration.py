@@ -15,7 +15,10 @@ from eclad_rapids.report.stored_pairs import Variant
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.things import SUSPECT
 
-_ABOUT_AS_MANY = 0.75
+
+def _in_comparison(count: int, other: int) -> str:
+    steps = {0: "none", 1 / 3: "far fewer", 3 / 4: "fewer", 1: "about as many"}
+    return next((word for share, word in steps.items() if count <= share * other), "more")
 
 
 @dataclass(frozen=True)
@@ -75,10 +78,7 @@ class Demonstration:
         (count, sham), n = self._counts, self.test.pairs
         named = "".join(f" “{name}”" for name in self.finding.classes[:1])
         result = f"turned to{named}" if self.test.start else f"{named} changed".lstrip()
-        control = (
-            "none" if not sham else "fewer" if sham < _ABOUT_AS_MANY * count else "about as many"
-        )
-        ending = f", while a harmless edit changed {'more' if sham > count else control}"
+        ending = f", while a harmless edit changed {_in_comparison(sham, count)}"
         if self.test.edit == MASKS:
             result, count, ending = f"{named} stayed".lstrip(), n - count, ""
         elif self._blames_sham:
@@ -93,9 +93,12 @@ class Demonstration:
             return []
         shown = self.variants[self.test.start], self.variants[edited]
         is_flip = {each.wins for each in shown} == {True, False}
+        captions = ["As it is", self._edit()[1]]
+        if not is_flip and self._counts[self._blames_sham] and self.test.edit != MASKS:
+            captions[0] += ", in another try"  # An older audit kept a typical pair, flip or not.
         return [
             {"src": fine_uri(each.pixels), "caption": caption, "answer": self._says(each, is_flip)}
-            for each, caption in zip(shown, ("As it is", self._edit()[1]), strict=True)
+            for each, caption in zip(shown, captions, strict=True)
         ]
 
     def _says(self, variant: Variant, is_flip: bool) -> str:
@@ -111,7 +114,8 @@ class Demonstration:
             says = f"Does not say “{name}”"
             if is_either or plan.task.classes_per_target == 2:
                 says = f"Says “{plan.class_names[plan.class_names.index(name) ^ 1]}”"
-        return says if is_flip else f"{says} (“{about}”: {chance})"
+        of_what = "" if f"Says “{about}”" == says else f"“{about}”: "
+        return says if is_flip else f"{says} ({of_what}{chance})"
 
     def outlined(self) -> dict[str, Any] | None:
         """Return a picture with a line around what the test edits."""

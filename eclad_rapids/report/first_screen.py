@@ -114,10 +114,10 @@ def _class_rows(run: StoredRun, verdict: Verdict, cards: list[Card]) -> list[dic
     if run.plan.n_classes <= 2 or not run.plan.task.has_answers:
         return []
     outcomes = {each["name"]: each["outcome"] for each in verdict.classes}
-    causes = defaultdict(list)
+    causes: dict[str, dict[str, Card]] = defaultdict(dict)
     for card in (each for each in cards if each.state in (SHORTCUT, DOUBT, OPEN)):
         for name in card.classes if card.findings[0].name else ():
-            causes[name].append(card)
+            causes[name].setdefault(card.name, card)
     groups = run.groups()
     errors = (run.is_wrong().astype(float) @ groups) / groups.sum(axis=0).clip(1)
     rows = [
@@ -126,6 +126,6 @@ def _class_rows(run: StoredRun, verdict: Verdict, cards: list[Card]) -> list[dic
     ]
     order = np.lexsort((-errors, [CLASS_OUTCOMES.index(row["outcome"]) for row in rows]))
     return [
-        row | {"word": _CLASS_WORDS[row["outcome"]], "causes": causes[row["name"]]}
+        row | {"word": _CLASS_WORDS[row["outcome"]], "causes": [*causes[row["name"]].values()]}
         for row in map(rows.__getitem__, order)
     ]

@@ -65,7 +65,9 @@ def pointed_at(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     large = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
     if mask.mean() < _TINY_BELOW:  # It often marks only a thing's edge, or the ground beside it.
         large = ndimage.maximum_filter(large, 2 * round(_POINTED_SIDE * _TINY_REACH) + 1)
-    around = ndimage.distance_transform_edt(~large) <= _RIM
+    # Out by two rims and back by one, so that no line runs through narrow gaps.
+    wide = ndimage.distance_transform_edt(~large) <= 2 * _RIM
+    around = wide if wide.all() else ndimage.distance_transform_edt(wide) > _RIM
     depth = ndimage.distance_transform_edt(np.pad(around, 1))[1:-1, 1:-1]
     picture[around & (depth <= _RIM)] = 0
     picture[(depth > _RIM / 5) & (depth <= 4 * _RIM / 5)] = _OUTLINE
