@@ -14,14 +14,14 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 DOCS, STORES = Path(__file__).parent, Path("stores")
-_WIDTH, _MARGIN = 1000, 12
+_WIDTH, _MARGIN = 1100, 8
 # For each picture: the report, and the first and the last element that it shows.
 _PICTURES = {
     "concept.png": ("demo/demo.html", ".concept", ".concept"),
     "evidence.png": ("demo/evidence.html", ".concept", ".concept"),
-    "report.png": ("demo/tagged.html", "nav", ".finding"),
-    "repair.png": ("demo/fixed-repair.html", ".edited", ".edited"),
-    "compare.png": ("demo/compared/comparison.html", "#verdict", "#causes"),
+    "report.png": ("demo/tagged.html", "nav", "#first-screen"),
+    "repair.png": ("demo/fixed-repair.html", "#first-screen", "#first-screen"),
+    "compare.png": ("demo/compared/comparison.html", "#first-screen", "#first-screen"),
 }
 
 

@@ -30,7 +30,7 @@ SCENES = {
     "cast": ({"cue": "cast"}, "cast", "shortcut", "The overall colour"),
     "watermark": ({"cue": "watermark"}, "watermark", "shortcut", "patch"),
     "surround": ({"cue": "surround"}, "surround", "shortcut", "The frame"),
-    "few": ({"per_class": 4}, "red", "doubt", "too few images"),
+    "few": ({"per_class": 4}, "red", "doubt", "red"),
 }
 
 
@@ -271,7 +271,7 @@ def test_a_comparison_says_which_is_safer_and_what_both_get_wrong(repaired, open
         result = eclad.compare(*runs[:2], more_runs=more, out=tmp_path / "vs")
         page = open_page(result.folder / "comparison.html")
         assert "both get 3 of their 48 shared images wrong" in page.inner_text("#stakes")
-        assert "have a weakness in a blue tag" in page.inner_text("#answer")
+        assert "share a weakness: a blue tag" in page.inner_text("#answer")
         assert page.locator("#both-wrong img").count() == 3
         assert_sound(page)
 

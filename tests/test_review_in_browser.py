@@ -221,6 +221,8 @@ def test_a_corrected_name_takes_its_judgements_along_and_the_next_person_does_no
     ann.judge(0, "Expected")
     with_typo = ann.save()
     ann.sign("Ann")
+    ann.page.click("nav .save-review")
+    assert "Say whose they are" in ann.page.inner_text("#review-message")
     ann.page.get_by_text("That was me, Ann").click()
     ann.judge(1, "Expected")
 
@@ -228,10 +230,34 @@ def test_a_corrected_name_takes_its_judgements_along_and_the_next_person_does_no
     assert bo.page.get_by_label("Your name").input_value() == ""
     bo.judge(2, "Unexpected")
     bo.sign("Bo")
-    assert "2 changes made as “Ann”" in bo.page.inner_text("#other-authors")
+    assert "2 changes, not saved yet as “Ann”" in bo.page.inner_text("#other-authors")
+    bo.page.click("#discard")  # That leaves the others' alone.
+    bo.judge(2, "Unexpected")
     bo.send()
     table = eclad.review(several.path, from_=with_typo).review
     assert table[["subject", "by"]].values.tolist() == [[0, "Ann"], [1, "Ann"], [2, "Bo"]]
+
+
+def test_the_next_person_in_one_tab_claims_only_their_own(several, reader):
+    person = reader(several, "Ann")
+    person.judge(0, "Unexpected")
+    person.save()
+    person.judge(1, "Expected")
+    assert not person.page.is_visible("#command")  # The saved file lacks that.
+    person.sign("Bo")
+    asked = person.page.locator("#other-authors p")
+    asked.filter(has_text="not saved yet").get_by_text("That was me").click()
+    asked.get_by_text("That was someone else").click()
+    assert rows(person.send(), "subject", "by") == [(0, "Ann"), (1, "Bo")]
+
+
+def test_only_a_button_that_says_so_removes_someone_elses_judgement(several, reader):
+    bo = reader(eclad.review(several, unexpected=[0], reviewer="Ann"), "Bo")
+    for word in ("Undecided", "Expected", "Undecided", "Undecided"):
+        bo.judge(0, word)
+    assert bo.pending == "" and "unexpected by Ann" in bo.decisions
+    bo.card(0).get_by_text("Remove the judgement of Ann").click()
+    assert bo.send()["review"] == []
 
 
 def test_discarding_takes_back_what_was_saved(several, reader):
@@ -239,8 +265,15 @@ def test_discarding_takes_back_what_was_saved(several, reader):
     ann = reader(several, "Ann")
     ann.judge(0, "Expected")
     ann.merge(2, 1)
-    ann.send()
+    file = ann.save()
+    ann.apply()
     ann.note(1, "Unsaved")
+    ann.page.click("#discard")
+    ann.open(file)
+    assert (
+        ann.pending.startswith("2 changes")
+        and ann.card(0).get_by_label("Expected", exact=True).is_checked()
+    )
     ann.page.click("#discard")
     assert ann.pending == "" and "save again" in ann.page.inner_text("#review-message")
     assert ann.card(0).get_by_label("Unexpected").is_checked()
@@ -263,12 +296,13 @@ def test_a_merge_hides_no_judgement_and_destroys_none(several, reader):
 
     ann.card(0).get_by_label("Name").fill("both")
     ann.judge(0, "Unexpected")
+    ann.note(0, "Not both")
     ann.send()
     ann.page.reload()
     ann.page.get_by_text("Separate concept 1").click()
-    assert rows(ann.send(), "subject", "name", "judgement") == [
-        (0, "both", "unexpected"),
-        (1, "square", "expected"),
+    assert rows(ann.send(), "subject", "name", "judgement", "note") == [
+        (0, "both", "unexpected", "Not both"),
+        (1, "square", "expected", "A real cause"),
     ]
 
 
@@ -284,6 +318,9 @@ def test_a_saved_file_adds_to_another_page_and_a_bad_one_changes_nothing(several
         ({"concepts": {"1": {"note": "x"}, "tag": {"note": "x"}}}, "no concept tag"),
         ({"findings": {"fram": {"note": "x"}}}, "no finding “fram”"),
         ({"concepts": {"1": {"judgement": "fine"}}}, "not “fine”"),
+        ({"findings": {"frame:blue": {"note": "x"}}}, "no finding “frame:blue”"),
+        ({"images": {"nope.png": {"note": "x"}}}, "no image “nope.png”"),
+        ({"concept": {}}, "no key “concept”"),
         ({"version": 2, "entries": [None]}, "it is damaged"),
         ({"run": "0"}, "another run"),
     ]:

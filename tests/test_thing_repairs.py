@@ -95,8 +95,7 @@ def test_compare_names_the_safer_of_several_and_what_they_share(case, by_colour,
     twin = eclad.check(model, root / "test", seed=1, out=tmp_path / "twin.zarr", **by_colour).run
     alike = eclad.compare(old, twin, out=tmp_path / "alike")
     assert (
-        alike.safer is None
-        and f"Both have a weakness in {alike.causes['name'][0]}" in alike.verdict
+        alike.safer is None and f"Both share a weakness: {alike.causes['name'][0]}" in alike.verdict
     )
     three = eclad.compare(old, twin, [new], out=tmp_path / "three")
     row = three.causes.iloc[0]

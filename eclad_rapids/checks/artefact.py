@@ -12,7 +12,7 @@ from eclad_rapids.checks.finding import (
     NOTE,
     SHORTCUT,
     Finding,
-    remedies,
+    if_unwanted,
 )
 from eclad_rapids.experiments.edit import CONCEPT
 from eclad_rapids.experiments.effects import Effect
@@ -117,10 +117,7 @@ def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any
         figures | {"signs": signs, "effect": float(tested["effect"])},
         concept,
         cause=cause if is_shortcut else f"{name} {description}",
-        next_step=(
-            f"Look at the pictures, and decide whether it should {task.words.decision}. "
-            f"If not, {remedies(task, concept, 'remove it from the data')}"
-        ),
+        next_step=if_unwanted(task, concept, "remove it from the data"),
         weight=_CONCEPT_BONUS * float(tested["effect"]),
         classes=(summary.class_names[tested["tested_class"]],),
         subject=concept,

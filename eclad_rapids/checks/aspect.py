@@ -6,7 +6,14 @@ from typing import Any
 
 from eclad_rapids._formatting import percent
 from eclad_rapids.checks.check import Check, Measurements, one_for_each_alarm, severity
-from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, SHORTCUT, Finding, remedies
+from eclad_rapids.checks.finding import (
+    DOUBT,
+    INCONCLUSIVE,
+    NONE_FOUND,
+    SHORTCUT,
+    Finding,
+    if_unwanted,
+)
 from eclad_rapids.experiments.edit import FRAME, Edit
 from eclad_rapids.experiments.effects import Effect
 from eclad_rapids.experiments.limits import Limits
@@ -137,10 +144,7 @@ class AspectJudge:
             f"{text} {remark}".rstrip(),
             _figures(effect, name),
             cause=cause if outcome == SHORTCUT else f"the model responds to {cause}",
-            next_step=(
-                f"Look at the pictures, and decide whether the {self.kind} should "
-                f"{words.decision}. If not, {remedies(task, subject, self.remedy)}"
-            ),
+            next_step=if_unwanted(task, subject, self.remedy, f"the {self.kind}"),
             weight=self.weight * (paste.effect.mean + take_out.effect.mean) / 2,
             classes=classes,
             subject=subject,

@@ -84,6 +84,14 @@ def remedies(task: Task, subject: int | str, in_the_data: str) -> str:
     return f"{in_the_data}, and retrain."
 
 
+def if_unwanted(task: Task, subject: int | str, in_the_data: str, name: str = "it") -> str:
+    """Return the next step for a cause that may also be a real one."""
+    return (
+        f"Look at the pictures, and decide whether {name} should sway the answer. If not, "
+        f"{remedies(task, subject, in_the_data)}"
+    )
+
+
 def to_accept(subject: int | str) -> str:
     """Return the command that marks something as expected, without its store."""
     return f"eclad review --expected {shlex.quote(str(subject))}"

@@ -14,7 +14,7 @@ from eclad_rapids.checks.finding import (
     SHORTCUT,
     UNTESTED,
     Finding,
-    remedies,
+    if_unwanted,
 )
 from eclad_rapids.errors import some_of
 from eclad_rapids.experiments.edit import CONCEPT
@@ -142,10 +142,7 @@ def _thing_finding(
         " ".join([*sentences, experiment_sentence(effect, name)]),
         {"role": thing.role, "area": thing.area, "effect": size_of(effect)} | effect.figures(),
         cause=thing.name if outcome == SHORTCUT else f"the model responds to {thing.name}",
-        next_step=(
-            f"Look at the pictures, and decide whether it should "
-            f"{task.words.decision}. If not, {remedies(task, thing.id, REMEDY)}"
-        ),
+        next_step=if_unwanted(task, thing.id, REMEDY),
         weight=1.5 * size_of(effect),
         classes=(name,),
         subject=thing.id,
@@ -175,8 +172,7 @@ def _foreign_concepts(measured: Measurements, limits: Limits) -> Iterator[Findin
                 {"role": FOREIGN, "effect": size_of(effect)} | effect.figures(),
                 concept,
                 cause=words,
-                next_step=f"Look at the pictures, and decide whether it should "
-                f"{task.words.decision}. If not, {remedies(task, concept, REMEDY)}",
+                next_step=if_unwanted(task, concept, REMEDY),
                 weight=size_of(effect),
                 classes=(name,),
                 subject=concept,

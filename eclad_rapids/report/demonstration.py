@@ -59,6 +59,7 @@ class Demonstration:
     def _edit(self) -> tuple[str, str]:
         """Return what we did, and the caption of the picture that it gave."""
         name, is_paste = re.sub(r" \(.*", "", self.finding.name), bool(self.test.start)
+        name = "the edges" if self.test.edit == FRAME else name
         if self.test.edit == MASKS:
             return "took the marked region out", "Marked region taken out"
         if self._takes_no_donor:
@@ -71,7 +72,7 @@ class Demonstration:
         if self.finding.part_of:  # The test of the whole image has caught all of a smaller thing.
             return f"{action[0]} by swapping {name}", action[1]
         donor = f"an image of “{self.finding.classes[0]}”" if is_paste else "another kind of image"
-        return f"swapped {name} for that of {donor}", f"With {name} swapped"
+        return f"swapped {name} with {donor}", f"With {name} swapped"
 
     def sentence(self) -> str:
         """Say what we did and what came of it, with two numbers at most."""
@@ -128,7 +129,7 @@ class Demonstration:
         if self.test.edit == FRAME:
             mask = frame_mask(*pixels.shape[:2])
         elif self._is_on_whole_image and self.test.edit != PATTERN:
-            mask, caption = np.ones(pixels.shape[:2], bool), "It is all over the image"
+            mask, caption = np.ones(pixels.shape[:2], bool), "It concerns the whole image"
         elif mask is None and self.test.edit != CONCEPT:
             mask = changed_region(pixels, edited.pixels)
             pixels = edited.pixels if self._is_overlay else pixels

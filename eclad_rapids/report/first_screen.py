@@ -72,6 +72,7 @@ def first_screen(run: StoredRun, verdict: Verdict, pairs: StoredPairs) -> dict[s
 
 def _front(cards: list[Card]) -> list[Card]:
     """Choose two cards: the worst, and unless that is a shortcut, what the model does go by."""
+    cards = [each for each in cards if each.findings[0].name] or cards  # The rest are no things.
     if not cards or cards[0].state == SHORTCUT:
         return cards[:2]
     used = [each for each in cards[1:] if each.state in (IN_USE, UNTESTED)]

@@ -66,7 +66,8 @@ class PageData:
             "review": review_document(run),
             "fileStem": re.sub(r"[^\w.]+", "-", run.path.stem).strip("-") + "-review",
             "nConcepts": run.n_concepts,
-            "findingKinds": list(dict.fromkeys(x.partition(":")[0] for x in finding_ids(run))),
+            # The ids themselves would be as many as the kinds times the classes.
+            "findingWords": sorted({word for x in finding_ids(run) for word in x.split(":", 1)}),
             "words": _page_words(run.plan.task),
             "maxNameLength": MAX_NAME_LENGTH,
             "grid": list(run.plan.preprocessing.size),

@@ -101,7 +101,7 @@ def _card(answers: Answers, experiment: Experiment) -> dict[str, Any]:
     is_region = experiment.causes[0].is_region
     mask = changed_region(first, second) if is_region else np.ones(first.shape[:2], bool)
     outlined = {"src": fine_uri(pointed_at(first, mask))}
-    outlined["caption"] = "Where it is" if is_region else "It is all over the image"
+    outlined["caption"] = "Where it is" if is_region else "It concerns the whole image"
     pair = [
         {"src": fine_uri(example.pixels[version]), "caption": caption}
         | {"answers": _said(answers, version, rows[example.row])}

@@ -178,7 +178,6 @@ class MultiLabel(Task):
     words = Words(
         noun="label",
         nouns="labels",
-        decision="sway the answer",
         between="between images with opposite answers",
         within="between like ones",
         answer="answer",

@@ -8,7 +8,6 @@ class Words(NamedTuple):
 
     noun: str = "class"
     nouns: str = "classes"
-    decision: str = "tell the class"  # what a cause does, as in "whether it should ..."
     odds: str = "log-odds"
     confidence: str | None = "Confidence"
     outcomes: tuple[tuple[str, str, str], ...] = (  # each with a page's mark and filter

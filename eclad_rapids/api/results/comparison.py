@@ -183,7 +183,7 @@ class Comparison:
         letters = [f"outcome_{letter}" for letter in self._titles]
         is_in_all = self.causes[letters].isin([SHORTCUT, DOUBT]).all(axis=1)
         if shared := list(dict.fromkeys(self.causes["name"][is_in_all])):
-            yield f"{'Both' if len(letters) == 2 else 'All'} have a weakness in {some_of(shared)}."
+            yield f"{'Both' if len(letters) == 2 else 'All'} share a weakness: {some_of(shared)}."
 
     @property
     def _titles(self) -> dict[str, str]:

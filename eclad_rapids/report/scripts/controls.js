@@ -18,12 +18,12 @@ function wholeTopic([about, subject]) {
   return [about, wholeOf(subject)];
 }
 
-/** Show the reader's own note or judgement. Without one of those, show the judgement that holds. */
+/** Show a concept's name, or the reader's own note or judgement. */
 function showValue(input) {
   const [given, field] = JSON.parse(input.dataset.field);
   const topic = wholeTopic(given);
-  const own = standingOn(topic, field).filter((each) => each.by === reviewer);
-  if (field === "judgement") input.checked = input.value === (judgementOf(topic, own) || judgementOf(topic));
+  const own = saidBy(reviewer, topic, field);
+  if (field === "judgement") input.checked = input.value === judgementOf(topic, own);
   else if (input !== document.activeElement) input.value = field === "name" ? nameOf(topic[1]) : (own.at(-1)?.value ?? "");
 }
 
@@ -39,13 +39,10 @@ function nameControl(concept) {
 function judgementControl(topic) {
   const name = `judgement-${radioGroups++}`;
   const choices = [["expected", "Expected"], ["unexpected", "Unexpected"], ["", "Undecided"]];
-  const labels = choices.map(([value, text]) => {
-    const input = bind(make("input", { type: "radio", name, value }), topic, "judgement");
-    // A click, unlike a change, also lets the reader agree with what someone else has chosen.
-    [input.onclick, input.oninput] = [input.oninput, null];
-    return make("label", {}, input, text);
-  });
-  return make("fieldset", {}, make("legend", {}, "Should the model go by this?"), ...labels);
+  const labels = choices.map(([value, text]) =>
+    make("label", {}, bind(make("input", { type: "radio", name, value }), topic, "judgement"), text),
+  );
+  return make("fieldset", {}, make("legend", {}, "In your view, should the model go by this?"), ...labels);
 }
 
 /** Return the controls for a finding or a concept. */
@@ -58,7 +55,7 @@ function decisionPlace(topic) {
   return make("div", { className: "decision", "data-decision": JSON.stringify(topic) }, ...decisionsOn(topic));
 }
 
-/** Return a line for each judgement and note on a topic, and the buttons that settle a dispute. */
+/** Return a line for each judgement and note on a topic, and the buttons that overrule others. */
 function decisionsOn(given) {
   const topic = wholeTopic(given);
   const names = unique(standingOn(topic, "name").map((each) => each.value));
@@ -69,15 +66,20 @@ function decisionsOn(given) {
     if (field === "note") return `Note by ${who}${which}: ${value}`;
     return field === "name" && names.length > 1 && `Named “${value}” by ${who}${which}.`;
   });
-  const settle = (value) => button(`Settle as ${value}`, () => {
+  const overrule = (text, value) => button(text, () => {
     say(topic, "judgement", value, { forAll: true });
     showReview();
   });
-  const dispute = !isDisputed(topic) ? [] : [
-    make("div", { className: "dispute" }, "They disagree, so unexpected holds until someone settles it."),
-    make("div", { className: "actions" }, settle("expected"), settle("unexpected")),
-  ];
-  return [...unique(lines.filter(Boolean)).map((line) => make("div", {}, line)), ...dispute];
+  const shown = unique(lines.filter(Boolean)).map((line) => make("div", {}, line));
+  const judges = standingOn(topic, "judgement").map((each) => each.by || "someone");
+  if (isDisputed(topic)) {
+    const buttons = ["expected", "unexpected"].map((value) => overrule(`Settle as ${value}`, value));
+    const text = "They disagree, so unexpected holds until someone settles it.";
+    shown.push(make("div", { className: "dispute" }, text, " ", ...buttons));
+  } else if (standingOn(topic, "judgement").some((each) => each.by !== reviewer)) {
+    shown.push(overrule(`Remove the judgement of ${listed(judges)}`, ""));
+  }
+  return shown;
 }
 
 /** Return the control that merges a concept into another. Those in `near` are offered first. */

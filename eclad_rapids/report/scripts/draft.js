@@ -3,8 +3,9 @@
 const STORAGE_PREFIX = `eclad-entry ${data.review.run} `;
 const storedIds = new Set(data.review.entries.map((each) => each.id));
 
-// By its id, each `entry` with its place in the `order`, the `tab` that made it, and the `file`
-// that it has gone out in. From then on the entry never changes, and only another can take it back.
+// By its id, each `entry` with its place in the `order`, the `tab` of the reader who made it, if it
+// was made here, and the last `file` that was saved with it. Once it `isOut` in any file, the entry
+// never changes, and only another can take it back.
 const drafts = new Map();
 let isKeptByBrowser = true;
 
@@ -45,7 +46,7 @@ function forgetDraft({ entry }) {
 
 function loadDrafts() {
   // A newer page in another tab forgets what its store holds, which this one does not have.
-  for (const [id, draft] of drafts) if (!draft.file) drafts.delete(id);
+  for (const [id, draft] of drafts) if (!draft.isOut) drafts.delete(id);
   for (const [key, text] of withStorage(() => Object.entries(localStorage)) ?? []) {
     if (key.startsWith(STORAGE_PREFIX)) drafts.set(key.slice(STORAGE_PREFIX.length), JSON.parse(text));
   }
@@ -54,10 +55,11 @@ function loadDrafts() {
 }
 
 /** Add an entry, as the reader's own unless `fields` says otherwise. Return its id. */
-function addEntry([about, subject], field, value, replaced, fields = {}, facts = { tab: thisTab }) {
+function addEntry([about, subject], field, value, replaced, fields = {}, isOut = false) {
   const time = new Date().toISOString();
   const entry = { id: newId(), by: reviewer, time, about, subject, field, value, replaces: replaced.map((each) => each.id), ...fields };
-  keepDraft({ entry, order: Math.max(Date.now(), ...[...drafts.values()].map((each) => each.order + 1)), ...facts });
+  const order = Math.max(Date.now(), ...[...drafts.values()].map((each) => each.order + 1));
+  keepDraft({ entry, order, isOut, tab: !isOut && [reviewer, ""].includes(entry.by) && thisTab });
   readDrafts();
   return entry.id;
 }
@@ -73,30 +75,30 @@ function pendingDrafts() {
 /** Undo a draft. Say whether that takes another file, as one with the draft has gone out. */
 function takeBack(draft) {
   const { entry, file, tab } = draft;
-  const isOut = Boolean(file && tab) && entry.field !== "withdraws";
-  if (isOut) addEntry(topicOf(entry), "withdraws", entry.id, [], { by: reviewer || entry.by });
+  const wasSent = Boolean(file && tab) && entry.field !== "withdraws";
+  if (wasSent) addEntry(topicOf(entry), "withdraws", entry.id, [], { by: reviewer || entry.by });
   else forgetDraft(draft);
   readDrafts();
-  return isOut;
+  return wasSent;
 }
 
-/** Forget what someone has said in a field and not saved yet. Say whether there was anything. */
+/** Forget what someone has said in a field and not saved yet. */
 function forgetUnsaved(topic, field, by) {
-  const isSame = ({ entry, file }) => !file && entry.by === by && entry.field === field && String(topicOf(entry)) === String(topic);
-  const unsaved = draftsInOrder().filter(isSame);
-  unsaved.forEach(takeBack);
-  return unsaved.length > 0;
+  const isSame = ({ entry, isOut }) => !isOut && entry.by === by && entry.field === field && String(topicOf(entry)) === String(topic);
+  draftsInOrder().filter(isSame).forEach(takeBack);
+}
+
+/** List what someone has said in a field. Of notes, that is the last on the topic itself. */
+function saidBy(by, topic, field) {
+  const own = standingOn(topic, field).filter((each) => each.by === by);
+  return field === "note" ? own.filter((each) => each.subject === topic[1]).slice(-1) : own;
 }
 
 /** Name, judge or annotate a topic. Other people's judgements and notes stay, unless it is `forAll`. */
 function say(topic, field, text, { by = reviewer, forAll = field === "name" } = {}) {
   const value = (field === "name" ? tidyName(text) : text.trim()) || null;
-  const hadUnsaved = forgetUnsaved(topic, field, by);
-  const all = standingOn(topic, field);
-  const own = all.filter((each) => each.by === by);
-  // Someone who has made no judgement can only mean the others' by "Undecided".
-  const clearsOthers = field === "judgement" && !value && !own.length && !hadUnsaved;
-  const replaced = forAll || clearsOthers ? all : field === "note" ? own.slice(-1) : own;
+  forgetUnsaved(topic, field, by);
+  const replaced = forAll ? standingOn(topic, field) : saidBy(by, topic, field);
   const parts = field === "judgement" ? partsOf(topic[1]) : [];
   const isSame = (each) => each.value === value && each.by === by && String(each.parts ?? []) === String(parts);
   if (value ? replaced.length === 1 && isSame(replaced[0]) : !replaced.length) return;
@@ -115,7 +117,7 @@ function separate(part, by = reviewer) {
   const merges = standingOn(["concept", wholeOf(part)], "merged_into");
   for (const each of merges.filter(({ subject, value }) => subject === part || (value === part && wholeOf(part) !== part))) {
     const draft = drafts.get(each.id);
-    if (draft && !draft.file && !each.replaces.length) takeBack(draft);
+    if (draft && !draft.isOut && !each.replaces.length) takeBack(draft);
     else addEntry(topicOf(each), "merged_into", null, [each], { by });
   }
 }
@@ -125,6 +127,16 @@ function draftsOfOthers() {
   return pendingDrafts().filter(({ entry, tab }) => tab && entry.by !== reviewer && entry.field !== "withdraws");
 }
 
+/** List the reader's own changes, and those of files that were opened here. */
+function ownDrafts() {
+  return pendingDrafts().filter(({ entry, tab }) => !tab || entry.by === reviewer);
+}
+
+/** Note that some drafts are not the reader's, although they were made in this tab. */
+function disown(disowned) {
+  for (const draft of disowned) keepDraft({ ...draft, tab: newId() });
+}
+
 /** Make some drafts again in the reader's name. */
 function claim(claimed) {
   const newIds = new Map();
@@ -132,7 +144,7 @@ function claim(claimed) {
     const { id, field, value, parts, replaces } = draft.entry;
     takeBack(draft);
     const topic = topicOf(draft.entry);
-    const own = standingOn(topic, field).filter((each) => field === "judgement" && each.by === reviewer);
+    const own = field === "judgement" ? saidBy(reviewer, topic, field) : [];
     const replaced = [...own, ...replaces.map((old) => ({ id: newIds.get(old) ?? old }))];
     newIds.set(id, addEntry(topic, field, value, replaced, { parts }));
   }

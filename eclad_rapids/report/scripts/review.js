@@ -13,16 +13,22 @@ function decisionRows() {
     .map((topic) => make("li", {}, make("strong", {}, titles[topic[0]](topic[1])), ...decisionsOn(topic)));
 }
 
-/** Say whose changes this browser holds besides the reader's, and offer to correct the name. */
+/** Ask whose the changes are that this browser holds under other names than the reader's. */
 function otherAuthors() {
   const others = reviewer ? draftsOfOthers() : [];
-  return unique(others.map(({ entry }) => entry.by)).map((name) => {
-    const theirs = others.filter(({ entry }) => entry.by === name);
-    const text = `This browser holds ${counted(theirs.length, "change")} made ${name ? `as “${name}”` : "with no name"}. `;
-    return make("p", { className: "warning" }, text, button(`That was me, ${reviewer}`, () => {
-      claim(theirs);
-      showReview();
-    }));
+  const described = ({ entry, file }) => `${file ? "saved" : "not saved yet"} ${entry.by ? `as “${entry.by}”` : "with no name"}`;
+  return unique(others.map(described)).map((description) => {
+    const theirs = () => draftsOfOthers().filter((each) => described(each) === description);
+    const choice = (text, act) => button(text, () => {
+      act(theirs());
+      showMerges();
+    });
+    const isAsked = theirs().some((each) => each.tab === thisTab);
+    return make("p", { className: "warning" },
+      `This browser holds ${counted(theirs().length, "change")}, ${description}. `,
+      choice(`That was me, ${reviewer}`, claim), " ",
+      isAsked ? choice("That was someone else", disown) : choice("Discard them", discard),
+    );
   });
 }
 
@@ -48,9 +54,10 @@ function showReview() {
   const link = make("a", { href: "#review" }, `Reviewers disagree on ${counted(disputes, "point")}, so the stricter judgement holds there.`);
   update(byId("disputes"), disputes ? [link] : []);
   byId("review-link").textContent = count ? `Review (${count})` : "Review";
-  byId("discard").disabled = !count;
+  byId("discard").disabled = !ownDrafts().length;
   byId("no-storage").hidden = isKeptByBrowser;
-  const file = draftsInOrder().findLast((each) => each.file && each.tab)?.file;
+  const isAllSaved = draftsInOrder().every((each) => each.file || !each.tab);
+  const file = isAllSaved && draftsInOrder().findLast((each) => each.file)?.file;
   byId("how-to-apply").hidden = !file;
   byId("command").textContent = file ? `${data.command} ${file}` : "";
 }
@@ -64,13 +71,13 @@ function showMerges(concept) {
   if (concept !== undefined) goToConcept(concept);
 }
 
-function discardChanges() {
-  const authors = listed(pendingDrafts().map(({ entry }) => entry.by || "someone with no name"));
+function discard(discarded) {
+  const authors = listed(discarded.map(({ entry }) => entry.by || "someone with no name"));
   if (!confirm(`Discard the changes by ${authors} that are not in the results yet?`)) return;
-  const wereSaved = pendingDrafts().map(takeBack).includes(true);
+  const wereSaved = discarded.map(takeBack).includes(true);
   showMerges();
   tell(wereSaved
-    ? "Some of those changes are in a file that you saved. If anyone applies that, save again, and have the new file applied too."
+    ? "Some of those changes are in a saved file. If anyone applies that, save again, and have the new file applied too."
     : "The changes are discarded.");
 }
 
@@ -89,7 +96,7 @@ function setUpReview() {
     if (target.files.length) await openReview(target.files[0]);
     target.value = "";
   };
-  byId("discard").onclick = discardChanges;
+  byId("discard").onclick = () => discard(ownDrafts());
   // A run with many classes has thousands of findings, so their controls are made when needed.
   for (const place of document.querySelectorAll("[data-judge]")) {
     place.ontoggle = () => {
@@ -103,6 +110,6 @@ function setUpReview() {
     showMerges();
   });
   addEventListener("beforeunload", (event) => {
-    if (!isKeptByBrowser && draftsInOrder().some((each) => !each.file)) event.preventDefault();
+    if (!isKeptByBrowser && draftsInOrder().some((each) => !each.isOut)) event.preventDefault();
   });
 }

@@ -23,6 +23,9 @@ function saveReview() {
       : "Enter your name first, so that the report can say who decided.");
     return byId("reviewer").focus();
   }
+  if (draftsOfOthers().some((each) => each.tab === thisTab)) {
+    return tell("Some changes were made under another name. Say whose they are, and save again.");
+  }
   if (all.some(({ entry }) => entry.field === "name" && /^\d+$/.test(entry.value))) {
     return tell("A concept's name is only a number, which could be taken for another concept. Add a word.");
   }
@@ -32,7 +35,7 @@ function saveReview() {
   const saved = { ...data.review, entries: all.map(({ entry }) => entry) };
   const content = new Blob([JSON.stringify(saved, null, 2) + "\n"], { type: "application/json" });
   make("a", { href: URL.createObjectURL(content), download: file }).click();
-  for (const draft of all) keepDraft({ ...draft, file });
+  for (const draft of all) keepDraft({ ...draft, file, isOut: true });
   showReview();
   tell(`Your browser is saving ${file}. Run the command below on it, or send it to someone who can.`);
 }
@@ -42,7 +45,7 @@ function checkEntry({ id, about, subject, field, value, by, replaces = [], parts
   const isConcept = (number) => Number.isInteger(number) && number >= 0 && number < data.nConcepts;
   const concepts = [...(about === "concept" ? [subject] : []), ...(field === "merged_into" && value !== null ? [value] : []), ...parts];
   for (const each of concepts) if (!isConcept(each)) throw new Error(`this run has no concept ${each}`);
-  if (about === "finding" && !data.findingKinds.includes(String(subject).split(":")[0])) {
+  if (about === "finding" && !String(subject).split(/:(.*)/s, 2).every((each) => data.findingWords.includes(each))) {
     throw new Error(`this run has no finding “${subject}”`);
   }
   if (!FIELDS.has(about) || ![...FIELDS.get(about), "withdraws"].includes(field)) {
@@ -60,6 +63,8 @@ function entriesOfValues(saved) {
   const groups = { concepts: "concept", findings: "finding", images: "image" };
   const numbered = (text) => (/^\d+$/.test(text) ? Number(text) : text);
   const by = saved.reviewer ?? "";
+  const keys = ["format", "version", "run", "reviewer", "time", "note", ...Object.keys(groups)];
+  for (const key of Object.keys(saved)) if (!keys.includes(key)) throw new Error(`there is no key “${key}”`);
   const entries = "note" in saved ? [{ about: "run", subject: null, field: "note", value: saved.note || null, by }] : [];
   for (const [group, about] of Object.entries(groups)) {
     for (const [key, { by: judge, ...fields }] of Object.entries(saved[group] ?? {})) {
@@ -92,14 +97,20 @@ async function openReview(file) {
   try {
     entries = saved.version === 1 ? entriesOfValues(saved) : saved.entries;
     entries.forEach(checkEntry);
+    // Entries come from a page, but a name that was typed may be of no image.
+    const isUnknown = ({ about, subject }) => about === "image" && !data.cases.some((each) => each.name === subject);
+    const unknown = saved.version === 1 && entries.find(isUnknown);
+    if (unknown) throw new Error(`this page has no image “${unknown.subject}”`);
   } catch (error) {
     const reason = error instanceof TypeError ? "it is damaged" : error.message;
-    return tell(`${file.name} was not opened, because ${reason}. Correct the file, and open it again.`);
+    return tell(`${file.name} was not opened, because ${reason}. Correct the file, or apply it with eclad review.`);
   }
   if (saved.version === 1) addValues(entries);
   for (const entry of saved.version === 1 ? [] : entries) {
+    const withdrawal = draftsInOrder().find((each) => each.entry.value === entry.id && !each.isOut);
+    if (withdrawal) takeBack(withdrawal);
     const isKnown = storedIds.has(entry.id) || drafts.has(entry.id);
-    if (!isKnown) addEntry(topicOf(entry), entry.field, entry.value, [], entry, { file: file.name });
+    if (!isKnown) addEntry(topicOf(entry), entry.field, entry.value, [], entry, true);
   }
   showMerges();
   tell(`Opened ${file.name}.`);
