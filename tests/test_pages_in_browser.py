@@ -90,6 +90,18 @@ def test_a_check_opens_with_its_answer_and_shows_what_it_claims(scene, open_page
     assert flips_as_claimed(page, run, Reader(reads), tmp_path) > 0
 
 
+def test_once_room_is_short_only_the_first_causes_have_pictures(
+    checked_scenes, open_page, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("eclad_rapids.report.stored_pairs._ROOM_BYTES", 1)
+    page = open_page(eclad.write_report(checked_scenes / "sticker.zarr", tmp_path / "page.html"))
+    assert (
+        page.locator("#verdict img").count()
+        == page.locator(".cause").first.locator("img").count()
+        == 9
+    )
+
+
 def test_the_layout_check_sees_a_bad_page(red_run, open_page, tmp_path):
     for style, fault in [
         ("td { white-space: nowrap !important }", "cut off"),

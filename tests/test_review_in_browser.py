@@ -175,6 +175,16 @@ def test_two_people_are_both_kept_until_one_settles_it(run, reader, order):
     )
 
 
+def test_one_person_who_says_both_in_two_browsers_is_told(run, reader):
+    for person, word in [(reader(run, "Ann"), word) for word in ("Unexpected", "Expected")]:
+        person.judge(0, word)
+        result = person.send()
+    assert rows(result, "judgement", "disputed_by") == [("unexpected", "Ann")]
+    person.page.reload()
+    person.judge(0, "Expected")
+    assert rows(person.send(), "judgement", "disputed_by") == [("expected", None)]
+
+
 def test_an_applied_edit_never_comes_back(run, reader):
     eclad.review(run, unexpected=[0], reviewer="Ann")
     first = reader(run, "Ann")

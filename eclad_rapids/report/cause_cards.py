@@ -62,8 +62,15 @@ class Card:
         return list(dict.fromkeys(name for each in self.findings for name in each.classes))
 
     @property
-    def subject(self) -> list[Any]:
-        """What a review judges it as."""
+    def subject(self) -> list[Any] | None:
+        """What a review judges it as. One that only sums up some classes' tests has no id.
+
+        The bare kind would also clear the alarms of the other classes.
+        """
+        if (lead := self.findings[0]).subject is None and not (
+            lead.is_concern or lead.is_set_aside
+        ):
+            return None
         return ["concept", int(self.id)] if self.id.isdecimal() else ["finding", self.id]
 
     def _demonstration(self, finding: Finding) -> Demonstration | None:
@@ -94,6 +101,9 @@ class Card:
     @cached_property
     def pictures(self) -> list[dict[str, Any]]:
         """The cause with a line around it, and then a pair from its most telling test."""
+        return self.pairs.room_for_cards.spent_on(self._draw)
+
+    def _draw(self) -> list[dict[str, Any]]:
         lead = self.findings[0]
         own = self._demonstration(lead)
         outlined = [found] if (found := own and own.outlined()) else []

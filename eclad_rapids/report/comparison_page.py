@@ -83,13 +83,13 @@ def write_comparison_page(result: Comparison) -> None:
 def _cards(result: Comparison) -> Iterator[tuple[Card, str]]:
     """Yield each cause's card from the first run that has it, and say which runs do."""
     by_run = {
-        letter: {card.id: card for card in cause_cards(x._run, x._verdict, StoredPairs(x._run))}
+        letter: cause_cards(x._run, x._verdict, StoredPairs(x._run))
         for letter, x in zip(LETTERS, result._audits, strict=False)
     }
     causes = zip(result._cause_names(), records(result.causes), strict=True)
     for number, (name, row) in enumerate(causes):
         letters = [letter for letter in by_run if row[f"id_{letter}"] is not None]
-        card = by_run[letters[0]][row[f"id_{letters[0]}"]]
+        card = next(each for each in by_run[letters[0]] if each.id == row[f"id_{letters[0]}"])
         where = f"In runs {listed(letters)}" if letters[1:] else f"Only in run {letters[0]}"
         yield replace(card, title=capitalised(name), anchor=f"cause-{number}"), where
 

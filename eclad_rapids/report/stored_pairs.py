@@ -1,8 +1,9 @@
 """The pictures of single pairs that a run's experiments have kept, with the model's answers."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import logit
@@ -14,6 +15,7 @@ from eclad_rapids.runs.outcomes import tested_in
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.stored import SECTION
 
+_ROOM_BYTES = 2_500_000
 _TAKE_OUT_CAPTIONS = ("With the concept", "Taken out", "Sham: taken out elsewhere")
 
 
@@ -33,11 +35,35 @@ class Variant(NamedTuple):
         return {"src": jpeg_uri(pixels), "caption": self.caption, "answer": answer}
 
 
+class Room:
+    """Lets a page have pictures until they fill so many bytes. The first ones matter most."""
+
+    def __init__(self) -> None:
+        self._left = _ROOM_BYTES
+
+    def spent_on(self, draw: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:
+        figures = draw() if self._left > 0 else []
+        self._left -= sum(len(each["src"]) for each in figures)
+        return figures
+
+
 class StoredPairs:
     """Reads a run's pictured pairs. Their variants are in the order of `VARIANTS`."""
 
     def __init__(self, run: StoredRun) -> None:
         self._run = run
+        self.room_for_cards, self._room_for_evidence = Room(), Room()
+        self._figures: dict[tuple[str, str], list[dict[str, Any]]] = {}
+
+    def figures(self, finding: Finding) -> list[dict[str, Any]]:
+        """Draw all the variants that go with a finding, if the page still has room."""
+        if (
+            key := (finding.id, finding.text)
+        ) not in self._figures:  # A page is rendered twice, to learn its size.
+            self._figures[key] = self._room_for_evidence.spent_on(
+                lambda: [each.figure() for each in self.of_finding(finding)]
+            )
+        return self._figures[key]
 
     def of_finding(self, finding: Finding) -> list[Variant]:
         """Return the pair of a finding's test, or the images that go with one on the data."""

@@ -57,7 +57,14 @@ class Stance:
             [each for each in entries if each.field == name] for name in (NAME, JUDGEMENT, NOTE)
         )
         strict = [each.by for each in judged if each.value == UNEXPECTED]
-        mild = [each.by for each in judged if each.by not in strict]
+        objections = {(each.by, each.subject) for each in judged if each.value == UNEXPECTED}
+        # One person may judge two parts differently, which is no dispute.
+        mild = [
+            each.by
+            for each in judged
+            if each.value == EXPECTED
+            and (each.by not in strict or (each.by, each.subject) in objections)
+        ]
         covered = {member for each in judged for member in (each.subject, *each.parts)}
         judgement = UNEXPECTED if strict else EXPECTED if covered.issuperset(members) else ""
         own_names = [each.value for each in names if each.subject == names[0].subject]

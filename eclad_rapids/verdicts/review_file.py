@@ -72,7 +72,7 @@ class ReviewFile:
     def add_to(self, draft: Draft) -> None:
         """Add the entries that the review lacks. What it has had before changes nothing."""
         known = {each.id: each for each in draft.before.entries}
-        if all(each.id in known for each in self._entries):
+        if self._entries and all(each.id in known for each in self._entries):
             log.warning(
                 "%s has been applied before. What was decided since then stays.", self._path
             )

@@ -68,8 +68,12 @@ function judgementOf(topic, entries = standingOn(topic, "judgement")) {
 
 function isDisputed(topic) {
   const entries = standingOn(topic, "judgement");
-  const strict = entries.filter((each) => each.value === "unexpected").map((each) => each.by);
-  return strict.length > 0 && entries.some((each) => !strict.includes(each.by));
+  const strict = entries.filter((each) => each.value === "unexpected");
+  const isDissent = ({ by, subject }) => {
+    const own = strict.filter((each) => each.by === by);
+    return !own.length || own.some((each) => each.subject === subject);
+  };
+  return strict.length > 0 && entries.filter((each) => each.value === "expected").some(isDissent);
 }
 
 function nameOf(concept) {

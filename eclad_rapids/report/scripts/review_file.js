@@ -32,7 +32,7 @@ function saveReview() {
   // No two saves share a name, so the browser renames none, and the command names the right one.
   const day = new Date().toLocaleString("sv").replace(/\D+/g, "-").slice(0, 16);
   const file = `${data.fileStem}-${day}-${newId().slice(0, 4)}.json`;
-  const saved = { ...data.review, entries: all.map(({ entry }) => entry) };
+  const saved = { ...data.review, reviewer, entries: all.map(({ entry }) => entry) };
   const content = new Blob([JSON.stringify(saved, null, 2) + "\n"], { type: "application/json" });
   make("a", { href: URL.createObjectURL(content), download: file }).click();
   for (const draft of all) keepDraft({ ...draft, file, isOut: true });
