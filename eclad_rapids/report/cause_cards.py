@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from eclad_rapids._formatting import capitalised, distinct
+from eclad_rapids.checks import question
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NOTE, SHORTCUT, Finding
 from eclad_rapids.errors import quoted
 from eclad_rapids.experiments.edit import CONCEPT
@@ -17,6 +18,7 @@ from eclad_rapids.report.stored_pairs import StoredPairs
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.outcomes import CONFIRMED, UNTESTED
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.things import THING_KINDS
 from eclad_rapids.verdicts.causes import cause_of, most_telling
 from eclad_rapids.verdicts.verdict import Verdict
 
@@ -72,6 +74,14 @@ class Card:
         ):
             return None
         return ["concept", int(self.id)] if self.id.isdecimal() else ["finding", self.id]
+
+    @property
+    def sway_of_region(self) -> float:
+        """The share of the answers that it flips, if it is a concept or a thing, and else −1."""
+        lead = self.findings[0]
+        if lead.concept is None and lead.kind not in (*THING_KINDS, question.KIND):
+            return -1
+        return 0 if lead.test is None else lead.test.strongest.flips.mean
 
     def _demonstration(self, finding: Finding) -> Demonstration | None:
         test = finding.test

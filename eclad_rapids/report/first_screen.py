@@ -16,7 +16,7 @@ from eclad_rapids.checks.finding import (
     UNTESTED,
     Finding,
 )
-from eclad_rapids.report.cause_cards import IN_USE, OPEN, Card, cause_cards
+from eclad_rapids.report.cause_cards import OPEN, Card, cause_cards
 from eclad_rapids.report.stored_pairs import StoredPairs
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.causes import CLASS_OUTCOMES
@@ -71,12 +71,11 @@ def first_screen(run: StoredRun, verdict: Verdict, pairs: StoredPairs) -> dict[s
 
 
 def _front(cards: list[Card]) -> list[Card]:
-    """Choose two cards: the worst, and unless that is a shortcut, what the model does go by."""
+    """Choose two cards: the worst, and unless that is a shortcut, the strongest region besides."""
     cards = [each for each in cards if each.findings[0].name] or cards  # The rest are no things.
     if not cards or cards[0].state == SHORTCUT:
         return cards[:2]
-    used = [each for each in cards[1:] if each.state in (IN_USE, UNTESTED)]
-    return [cards[0], *(used or cards[1:])[:1]]
+    return [cards[0], *sorted(cards[1:], key=lambda each: -each.sway_of_region)[:1]]
 
 
 def _stakes(run: StoredRun, verdict: Verdict, cards: list[Card]) -> Iterator[str]:
