@@ -1,7 +1,8 @@
 """Take the manual's pictures of reports, which are all of synthetic data.
 
-This needs chromium. Run the commands in tutorial.md first, and then this one:
+This needs chromium. Run the commands in tutorial.md first, and then these:
 
+    eclad review stores/demo/tagged.zarr --undo
     eclad extract stores/demo/data/train --weights stores/demo/weights.safetensors \
         --method evidence --out stores/demo/evidence.zarr
 """

@@ -50,6 +50,7 @@ def test_a_cause_has_the_groups_in_which_the_model_fails(by_ball, balls):
     }
     assert sorted(cause["rare_images"]) == sorted(by_ball.errors["name"])
     page = eclad.write_report(by_ball.run, balls.parent / "page.html").read_text()
+    assert "In 6 images, a ball is missing or misleads, and there the model gets none" in page
     assert "0 of 4 (rare)" in page and "Where it is" in page
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from eclad_rapids.report.pages import default_report_path
 from eclad_rapids.runs.stored_run import StoredRun
@@ -69,7 +69,7 @@ class Commands:
         words += self._needs(verb)
         unknown = {*_BLANKS, *[self.store] * (path_from(self.page, self.run.path) is None)}
         shown = (
-            Markup("<var>{}</var>").format(text) if word in unknown else escape(text)
+            Markup("<{0}>{1}</{0}>").format("var" if word in unknown else "span", text)
             for word, text in zip(words, map(shlex.quote, words), strict=True)
         )
         return Markup('<code class="command">{}</code>').format(Markup(" ").join(shown))

@@ -96,12 +96,10 @@ def _stakes(run: StoredRun, verdict: Verdict, cards: list[Card]) -> Iterator[str
 
 def _harm(card: Card) -> Iterator[str]:
     if rare := [each for each in card.groups if each["is_rare"] and each["images"]]:
-        worst = min(rare, key=lambda each: each["accuracy"])
-        of_class = "" if worst["class"] is None else f" of “{worst['class']}”"
+        right = round(sum(each["accuracy"] * each["images"] for each in rare))
         yield (
-            f"Of the {counted(worst['images'], 'image' if of_class else 'other image')}{of_class} "
-            f"{'with' if worst['has_it'] else 'without'} {card.name}, it gets "
-            f"{round(worst['accuracy'] * worst['images']) or 'none'} right."
+            f"In {counted(sum(each['images'] for each in rare), 'image')}, {card.name} is missing "
+            f"or misleads, and there the model gets {right or 'none'} right."
         )
     elif card.state == SHORTCUT:
         yield f"Expect wrong answers wherever {card.name} is missing or misleads."
