@@ -17,7 +17,7 @@ from eclad_rapids.comparison.concepts import GAINED, LOST
 from eclad_rapids.errors import InputError
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.report import pictures
-from eclad_rapids.report.case_pictures import CasePictures, outlined_tiles
+from eclad_rapids.report.case_pictures import CasePictures, typical_tiles
 from eclad_rapids.report.cause_cards import Card, cause_cards
 from eclad_rapids.report.class_titles import ClassTitles
 from eclad_rapids.report.commands import Commands
@@ -98,8 +98,12 @@ def _pictured(row: dict[str, Any], result: Comparison) -> dict[str, Any]:
     """Outline a changed concept in its examples."""
     run, concept = result._stronger(row)
     word = row["status"] if row["status"] in (LOST, GAINED) else row["change"]
-    title = f"{word.capitalize()}: {run.review.label(concept)} of {run.path.name}"
-    return {"title": title, "tiles": outlined_tiles(run, concept, _TILES)}
+    title = f"{word.capitalize()}: {run.concept_name(concept)}, in {run.path.name}"
+    tiles = [
+        (tile.name, pictures.jpeg_uri(pictures.pointed_at(tile.pixels, tile.mask)))
+        for tile in typical_tiles(run, concept, _TILES)
+    ]
+    return {"title": title, "tiles": tiles}
 
 
 def _pictured_images(result: Comparison, images: pd.DataFrame) -> Iterator[dict[str, Any]]:
