@@ -37,17 +37,18 @@ def review(options: ReviewOptions) -> Run:
     >>> len(eclad.review(run, undo=True).concepts)
     3
     """
-    path, before = (run := reopen_run(options.run)).path, audit_of(run)
+    run = reopen_run(options.run)
     changes = [flag(name) for name in _CHANGES if getattr(options, name) is not None]
     if options.undo and changes:
         raise InputError(f"--undo cannot go with {changes[0]}. Give them one after the other.")
     if options.settle and options.expected is None and options.unexpected is None:
         raise InputError("--settle needs a judgement. Add --expected or --unexpected.")
+    path, before = run.path, audit_of(run) if changes or options.undo else None
     if options.undo:
         undo_review(path)
     elif changes and not change_review(path, partial(drafted, options=options)).added:
         log.info("The store already holds this review")
-    if before is not None and (changes or options.undo):
+    if before is not None:
         after = StoredAudit(StoredRun.open(path)).outcome
         if after != before.outcome:
             log.warning("This changes the verdict from %s to %s.", before.outcome, after)

@@ -18,13 +18,13 @@ from eclad_rapids.references.descriptions import Look
 from eclad_rapids.references.names import Lexicon, Reading
 from eclad_rapids.references.networks import as_photographs, means_within
 from eclad_rapids.references.vocabulary import FLAWS, MARKS
-from eclad_rapids.runs.things import MARK, Thing, unpacked
+from eclad_rapids.runs.things import MARK, TINY_BELOW, Thing, unpacked
 from eclad_rapids.sources.previews import preview
 
 _VIEWS, _VIEWS_IF_LARGE, _LARGE_FROM = 4, 2, 0.1
 _VIEWS_FOR_PLACE, _ROWS_PER_TASK = 32, 32
 _OF_VIEWS, _OF_PATCHES = 0.4, 1.35  # the weights of a meaning's two sources, if it has both
-_TINY_BELOW, _REACH = 0.015, 5  # of an image; in cells
+_REACH = 5  # cells
 _SIDE = 160  # which costs half as much as the reference's own, and names as well
 
 
@@ -107,8 +107,7 @@ def _colours(images: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
     def mean(weights: torch.Tensor) -> torch.Tensor:
         return functional.normalize(weights.flatten(1), p=1)[:, None] @ images.flatten(1, 2)
 
-    # A tiny outline often marks only a thing's edge, or the ground beside it.
-    is_tiny = masks.float().mean(dim=(1, 2), keepdim=True) < _TINY_BELOW
+    is_tiny = masks.float().mean(dim=(1, 2), keepdim=True) < TINY_BELOW
     inside = grown(masks, _REACH).where(is_tiny, masks)
     around = mean(at_size(grown(inside, 2 * _REACH) & ~inside, images).float())
     return (

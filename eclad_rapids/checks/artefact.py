@@ -87,8 +87,7 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
 def _artefact_finding(measured: Measurements, limits: Limits, row: dict[str, Any]) -> Finding:
     run, effect = measured.run, measured.effects[CONCEPT, row["concept"]]
     concept, signs, summary = row["concept"], signs_of(row, limits), run.summary
-    label, task = run.review.label(concept), run.plan.task
-    name = label if run.review.name(concept) else run.concept_name(concept)
+    label, name, task = run.review.label(concept), run.concept_label(concept), run.plan.task
     assert summary.experiments is not None
     tested = summary.experiments.loc[concept]
     description = listed([_PHRASES[sign] for sign in signs])

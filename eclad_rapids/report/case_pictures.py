@@ -1,5 +1,6 @@
 """Reading a run's images for its pages: the originals, or else the store's small previews."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
@@ -136,7 +137,12 @@ def typical_tiles(run: StoredRun, concept: int, limit: int) -> list[Tile]:
     return list(islice(filter(None, chain.from_iterable(turns)), limit))
 
 
-def outlined_tiles(run: StoredRun, concept: int, limit: int) -> list[tuple[str, str]]:
+def outlined_tiles(
+    run: StoredRun,
+    concept: int,
+    limit: int,
+    draw: Callable[[np.ndarray, np.ndarray], np.ndarray] = outlined,
+) -> list[tuple[str, str]]:
     """Return the name of each of the `typical_tiles`, and a data URI with the concept outlined."""
     tiles = typical_tiles(run, concept, limit)
-    return [(tile.name, jpeg_uri(outlined(tile.pixels, tile.mask))) for tile in tiles]
+    return [(tile.name, jpeg_uri(draw(tile.pixels, tile.mask))) for tile in tiles]

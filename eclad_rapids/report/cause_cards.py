@@ -13,7 +13,7 @@ from eclad_rapids.experiments.edit import CONCEPT
 from eclad_rapids.experiments.effects import Effect
 from eclad_rapids.report.case_pictures import typical_tiles
 from eclad_rapids.report.demonstration import Demonstration
-from eclad_rapids.report.pictures import fine_uri, pointed_at
+from eclad_rapids.report.pictures import outlined_figure
 from eclad_rapids.report.stored_pairs import StoredPairs
 from eclad_rapids.runs import wording
 from eclad_rapids.runs.outcomes import CONFIRMED, UNTESTED
@@ -119,7 +119,7 @@ class Card:
         outlined = [found] if (found := own and own.outlined()) else []
         if not outlined and lead.concept is not None:
             outlined = [
-                {"src": fine_uri(pointed_at(tile.pixels, tile.mask)), "caption": "Where it is"}
+                outlined_figure(tile.pixels, tile.mask)
                 for tile in typical_tiles(self.run.merged, self.run.review.whole(lead.concept), 1)
             ]
         if self._telling is None:

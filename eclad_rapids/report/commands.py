@@ -46,8 +46,12 @@ class Commands:
     run: StoredRun
 
     @cached_property
+    def _way_to_store(self) -> str | None:
+        return path_from(self.page, self.run.path)
+
+    @property
     def store(self) -> str:
-        path = path_from(self.page, self.run.path) or self.run.path.name
+        path = self._way_to_store or self.run.path.name
         return f"./{path}" if path.startswith("-") else path
 
     @property
@@ -67,7 +71,7 @@ class Commands:
         """Return a command as HTML. What the reader must fill in is marked."""
         words = ["eclad", verb, *[self.store] * (verb in _TAKE_A_STORE), *options]
         words += self._needs(verb)
-        unknown = {*_BLANKS, *[self.store] * (path_from(self.page, self.run.path) is None)}
+        unknown = {*_BLANKS, *[self.store] * (self._way_to_store is None)}
         shown = (
             Markup("<{0}>{1}</{0}>").format("var" if word in unknown else "span", text)
             for word, text in zip(words, map(shlex.quote, words), strict=True)

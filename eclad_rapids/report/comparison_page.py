@@ -17,7 +17,7 @@ from eclad_rapids.comparison.concepts import GAINED, LOST
 from eclad_rapids.errors import InputError
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.report import pictures
-from eclad_rapids.report.case_pictures import CasePictures, typical_tiles
+from eclad_rapids.report.case_pictures import CasePictures, outlined_tiles
 from eclad_rapids.report.cause_cards import Card, cause_cards
 from eclad_rapids.report.class_titles import ClassTitles
 from eclad_rapids.report.commands import Commands
@@ -51,6 +51,8 @@ def write_comparison_page(result: Comparison) -> None:
     path = result.folder / PAGE
     runs = [audit._run for audit in result._audits] or result._runs
     commands = {letter: Commands(path, run) for letter, run in zip(LETTERS, runs, strict=False)}
+    has_images = len(result.images) or len(result.wrong_in_both)
+    readers = [CasePictures(run, None) for run in result._runs] if has_images else []
     page = render(
         "comparison.html",
         result=result,
@@ -74,8 +76,8 @@ def write_comparison_page(result: Comparison) -> None:
         errors=records(result.errors),
         shown=quantity if first.plan.task.targets else percent,
         accuracy=[*overall, *by_class[:_MAX_ROWS]],
-        images=list(_pictured_images(result, result.images)),
-        both_wrong=list(_pictured_images(result, result.wrong_in_both)),
+        images=list(_pictured_images(readers, result.images)),
+        both_wrong=list(_pictured_images(readers, result.wrong_in_both)),
     )
     write_page(path, page, first.image_root)
 
@@ -99,18 +101,11 @@ def _pictured(row: dict[str, Any], result: Comparison) -> dict[str, Any]:
     run, concept = result._stronger(row)
     word = row["status"] if row["status"] in (LOST, GAINED) else row["change"]
     title = f"{word.capitalize()}: {run.concept_name(concept)}, in {run.path.name}"
-    tiles = [
-        (tile.name, pictures.jpeg_uri(pictures.pointed_at(tile.pixels, tile.mask)))
-        for tile in typical_tiles(run, concept, _TILES)
-    ]
-    return {"title": title, "tiles": tiles}
+    return {"title": title, "tiles": outlined_tiles(run, concept, _TILES, pictures.pointed_at)}
 
 
-def _pictured_images(result: Comparison, images: pd.DataFrame) -> Iterator[dict[str, Any]]:
+def _pictured_images(readers: list[CasePictures], images: pd.DataFrame) -> Iterator[dict[str, Any]]:
     """Yield the first of some shared images, with a picture if either run has one."""
-    if images.empty:
-        return
-    readers = [CasePictures(run, None) for run in result._runs]
     for row in records(images[:_MAX_IMAGES]):
         found = readers[1].picture(row["image_b"]) or readers[0].picture(row["image_a"])
         if found is not None:

@@ -8,9 +8,9 @@ import numpy as np
 
 from eclad_rapids.checks.finding import Finding
 from eclad_rapids.checks.registry import CHECKS
-from eclad_rapids.experiments.edit import CONCEPT, FRAME, MASKS, PATTERN, frame_mask
+from eclad_rapids.experiments.edit import FRAME, MASKS, PATTERN, frame_mask
 from eclad_rapids.experiments.effects import Effect
-from eclad_rapids.report.pictures import changed_region, fine_uri, pointed_at
+from eclad_rapids.report.pictures import changed_region, fine_uri, outlined_figure
 from eclad_rapids.report.stored_pairs import Variant
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.things import SUSPECT
@@ -122,16 +122,14 @@ class Demonstration:
         """Return a picture with a line around what the test edits."""
         if len(self.variants) < 2:
             return None
-        (first, edited), caption = self.variants[:2], "Where it is"
+        first, edited = self.variants[:2]
         pixels, mask = first.pixels, first.mask
-        if self.test.edit == MASKS:
-            caption = "The marked region"
         if self.test.edit == FRAME:
             mask = frame_mask(*pixels.shape[:2])
         elif self._is_on_whole_image and self.test.edit != PATTERN:
-            mask, caption = np.ones(pixels.shape[:2], bool), "It concerns the whole image"
-        elif mask is None and self.test.edit != CONCEPT:
+            mask = None
+        elif mask is None:
             mask = changed_region(pixels, edited.pixels)
             pixels = edited.pixels if self._is_overlay else pixels
-        assert mask is not None
-        return {"src": fine_uri(pointed_at(pixels, mask)), "caption": caption, "answer": ""}
+        figure = outlined_figure(pixels, mask)
+        return figure | {"caption": "The marked region"} if self.test.edit == MASKS else figure

@@ -10,10 +10,11 @@ from PIL import Image
 from scipy import ndimage
 
 from eclad_rapids.runs.regions import no_concept
+from eclad_rapids.runs.things import TINY_BELOW
 
 _OVERLAY_OPACITY = 0.45
 _POINTED_SIDE, _RIM = 288, 10  # pixels
-_TINY_BELOW, _TINY_REACH = 0.015, 0.09  # shares of the area, and of a side
+_TINY_REACH = 0.09  # of a side
 _OUTLINE, _GLOW, _HATCH = (255, 230, 0), (255, 0, 0), (255, 0, 255)
 
 
@@ -63,7 +64,7 @@ def pointed_at(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     if not mask.any():
         return picture
     large = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
-    if mask.mean() < _TINY_BELOW:  # It often marks only a thing's edge, or the ground beside it.
+    if mask.mean() < TINY_BELOW:
         large = ndimage.maximum_filter(large, 2 * round(_POINTED_SIDE * _TINY_REACH) + 1)
     # Out by two rims and back by one, so that no line runs through narrow gaps.
     wide = ndimage.distance_transform_edt(~large) <= 2 * _RIM
@@ -110,3 +111,10 @@ def jpeg_uri(pixels: np.ndarray | Image.Image, quality: int = 78, **settings: st
 def fine_uri(pixels: np.ndarray | Image.Image) -> str:
     """Encode a picture whose small or faint details matter."""
     return jpeg_uri(pixels, 92, subsampling="4:4:4")
+
+
+def outlined_figure(pixels: np.ndarray, mask: np.ndarray | None) -> dict[str, str]:
+    """Return a cause's outlined picture with its caption. Without a mask, it is the whole image."""
+    caption = "It concerns the whole image" if mask is None else "Where it is"
+    mask = np.ones(pixels.shape[:2], bool) if mask is None else mask
+    return {"src": fine_uri(pointed_at(pixels, mask)), "caption": caption}

@@ -16,7 +16,7 @@ from eclad_rapids.report.cause_cards import OPEN, cause_cards
 from eclad_rapids.report.class_titles import ClassTitles
 from eclad_rapids.report.commands import Commands, path_from
 from eclad_rapids.report.pages import as_text, render
-from eclad_rapids.report.pictures import changed_region, fine_uri, jpeg_uri, pointed_at
+from eclad_rapids.report.pictures import changed_region, fine_uri, jpeg_uri, outlined_figure
 from eclad_rapids.report.stored_pairs import StoredPairs
 
 if TYPE_CHECKING:
@@ -98,10 +98,7 @@ def _card(answers: Answers, experiment: Experiment) -> dict[str, Any]:
     is_usual = new == (2 * (new & old).sum() > old.sum())
     example = max(answers.examples, key=lambda each: (old[each.row], is_usual[each.row]))
     first, second = example.pixels[versions]
-    is_region = experiment.causes[0].is_region
-    mask = changed_region(first, second) if is_region else np.ones(first.shape[:2], bool)
-    outlined = {"src": fine_uri(pointed_at(first, mask))}
-    outlined["caption"] = "Where it is" if is_region else "It concerns the whole image"
+    mask = changed_region(first, second) if experiment.causes[0].is_region else None
     pair = [
         {"src": fine_uri(example.pixels[version]), "caption": caption}
         | {"answers": _said(answers, version, rows[example.row])}
@@ -109,7 +106,7 @@ def _card(answers: Answers, experiment: Experiment) -> dict[str, Any]:
     ]
     return {
         "title": capitalised(experiment.label),
-        "pictures": [outlined, *pair],
+        "pictures": [outlined_figure(first, mask), *pair],
         "sentence": f"Adding it or taking it out changed {percent(old.mean())} of the old model's "
         f"answers, and changes {percent(new.mean())} of the new model's.",
     }

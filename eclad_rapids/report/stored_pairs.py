@@ -57,9 +57,8 @@ class StoredPairs:
 
     def figures(self, finding: Finding) -> list[dict[str, Any]]:
         """Draw all the variants that go with a finding, if the page still has room."""
-        if (
-            key := (finding.id, finding.text)
-        ) not in self._figures:  # A page is rendered twice, to learn its size.
+        key = finding.id, finding.text
+        if key not in self._figures:  # A page is rendered twice, to learn its size.
             self._figures[key] = self._room_for_evidence.spent_on(
                 lambda: [each.figure() for each in self.of_finding(finding)]
             )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from eclad_rapids._formatting import listed
+from eclad_rapids._formatting import capitalised, listed
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, did_you_mean, some_of
 from eclad_rapids.store.group import REVIEW, Store
@@ -202,7 +202,7 @@ class Review:
 
     def title(self, concept: int) -> str:
         """Return the label with a capital."""
-        return f"C{self.label(concept)[1:]}"
+        return capitalised(self.label(concept))
 
     def number_of(self, concept: int | str, n_concepts: int) -> int:
         """Return the number of a concept that the user gave by its number or by its name."""

@@ -80,6 +80,12 @@ class StoredRun:
             return f"“{given}”"
         return self.suggested_names.get(concept) or self.review.label(concept)
 
+    def concept_label(self, concept: int) -> str:
+        """Return what a verdict calls a concept. A person's name for it comes with its number."""
+        return (
+            self.review.label(concept) if self.review.name(concept) else self.concept_name(concept)
+        )
+
     @cached_property
     def merged(self) -> "StoredRun":
         """The run with the review's merges applied."""

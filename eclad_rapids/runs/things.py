@@ -22,6 +22,7 @@ USED, MISSING = "used", "missing"
 
 GRID = 64  # Outlines have this many cells on each side of the model's input.
 WITHIN_FROM = 0.5  # the share of one outline in another, from which both may be one thing
+TINY_BELOW = 0.015  # of an image. Such an outline often marks only a thing's edge, or beside it.
 OUTLINE_BYTES = GRID**2 // 8
 _ALIKE_SIZES = 6
 _SMALLEST = 0.01  # of an image, for an outline around a thing however tiny

@@ -95,8 +95,7 @@ def _unexpected_concepts(run: StoredRun, effects: Mapping[Test, Effect]) -> Iter
     for concept in summary.report_order.tolist():
         if (stance := review.stance(concept)).judgement != UNEXPECTED:
             continue
-        label = review.label(concept) if stance.name else run.concept_name(concept)
-        tested = summary.outcome(concept)
+        label, tested = run.concept_label(concept), summary.outcome(concept)
         if tested == CONFIRMED:
             outcome, remark = SHORTCUT, "and experiments confirm that the model uses it"
             cause = f"{label}, which {stance.by} marked as unexpected"
