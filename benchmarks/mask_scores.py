@@ -9,6 +9,7 @@ from scipy import ndimage
 
 import eclad_rapids as eclad
 from eclad_rapids.api.results.run import reopen_run
+from eclad_rapids.options.shared import MaskOptions
 from eclad_rapids.runs.ground_truth import find_masks
 from eclad_rapids.runs.things import unpacked
 from eclad_rapids.sources.mask_legend import read_legend
@@ -35,8 +36,10 @@ class Truth:
     ) -> "Truth":
         images = np.arange(len(run.images))
         files = find_masks(reopen_run(run), folder, unmasked, images)
-        legend = read_legend(files.folder, "auto", important, map(files.levels, images))
-        primitives = np.stack([files.read(i, run.settings["size"], legend.white) for i in images])
+        legend = read_legend(
+            files.folder, MaskOptions(important=important), map(files.census, images)
+        )
+        primitives = np.stack([files.read(i, run.settings["size"], legend) for i in images])
         return cls(np.isin(primitives, list(legend.important)), run.images["class"])
 
     @property

@@ -37,7 +37,7 @@ def pytest_addoption(parser):
         "--require",
         action="append",
         default=[],
-        choices=["gpu", "two-gpus", "rapids", "browser"],
+        choices=["gpu", "two-gpus", "rapids", "browser", "dcmtk"],
         help="fail, instead of skipping, when what these tests need is missing",
     )
 

@@ -222,9 +222,11 @@ def test_a_bilinear_store_is_kept_or_replaced_only_when_asked(tmp_path, few, com
     assert interpolation(overwrite=True) == "bicubic"
 
 
-def test_hugging_face_pickles_and_bare_backbones_are_refused(tmp_path):
+def test_hugging_face_pickles_and_missing_weights_are_refused(tmp_path):
     model = hugging_face_vit()
     model.vit.save_pretrained(tmp_path / "backbone")
+    model.config.architectures = ["ViTForImageClassification"]
+    model.config.save_pretrained(tmp_path / "backbone")
     with pytest.raises(InputError, match="not a trained model"):
         eclad.load_model(str(tmp_path / "backbone"))
     model.config.save_pretrained(tmp_path / "pickled")

@@ -1,6 +1,10 @@
 """DICOM files, against pydicom's own rendering and against values worked out by hand."""
 
+import io
 import json
+import shutil
+import subprocess
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +16,9 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.sources.decoding import read_picture
+from eclad_rapids.sources.decoding import decoding_bytes, open_header, read_picture
 from eclad_rapids.sources.masks import match_masks
+from tests.conftest import skip_or_fail
 from tests.helpers import assert_same_result, page_data
 
 SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
@@ -150,3 +155,96 @@ def test_without_pydicom_a_scan_with_no_suffix_is_not_skipped(extract, scans, mo
     monkeypatch.setattr("eclad_rapids.sources.dicom.find_spec", lambda _name: None)
     with pytest.raises(InputError, match=r"001: it is DICOM, which needs .*\[dicom\]"):
         extract(data=scans, pattern="001*")
+
+
+def lookup_table(entries, bits, kind="US", first=0):
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [len(entries), first, bits])
+    table.add_new("LUTData", kind, entries.tolist() if kind == "US" else entries.tobytes())
+    return [table]
+
+
+def rising(bits, count=4096, dtype="<u2"):
+    return np.linspace(0, 2**bits - 1, count).round().astype(dtype)
+
+
+def palette(entries):
+    fields = {"photometric": "PALETTE COLOR", "bits": 16}
+    for colour in ("Red", "Green", "Blue"):
+        fields[f"{colour}PaletteColorLookupTableDescriptor"] = [len(entries), 0, 8]
+        fields[f"{colour}PaletteColorLookupTableData"] = entries.tobytes()
+    return fields
+
+
+WHOLE = {"WindowCenter": 2048, "WindowWidth": 4096}
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_inverse"),
+    [
+        ({"VOILUTSequence": lookup_table(rising(8), 8)}, False),
+        ({"VOILUTSequence": lookup_table(rising(8, dtype="u1"), 8, "OW")}, False),
+        ({"VOILUTSequence": lookup_table(rising(12), 12, "OW")}, False),
+        ({"ModalityLUTSequence": lookup_table(rising(12)[::-1], 12, "OW")} | WHOLE, True),
+        ({"PresentationLUTShape": "INVERSE"} | WHOLE, True),
+        ({"PresentationLUTShape": "INVERSE", "photometric": "MONOCHROME1"} | WHOLE, True),
+        (palette(rising(8, dtype="u1")), False),
+        (palette(rising(8)), False),
+    ],
+)
+def test_tables_of_any_depth_and_the_presentation_shape(tmp_path, fields, is_inverse):
+    found = np.atleast_3d(levels(write_scan(tmp_path / "a.dcm", **fields)))[..., 0]
+    np.testing.assert_allclose(255 - found if is_inverse else found, RAMP / 4095 * 255, atol=1)
+
+
+def test_a_range_of_padding_may_be_saved_without_its_sign(tmp_path):
+    values = RAMP.astype(np.int16)
+    values[0, :2] = -2000, -1990
+    dataset = pydicom.dcmread(path := write_scan(tmp_path / "a.dcm", values, bits=16))
+    dataset.add_new("PixelPaddingValue", "US", 2**16 - 2000)
+    dataset.add_new("PixelPaddingRangeLimit", "SS", -1950)
+    dataset.save_as(path)
+    np.testing.assert_allclose(levels(path).ravel(), [0, 0, *np.linspace(0, 255, 14)], atol=0.51)
+
+
+@pytest.mark.parametrize("window", [{}, {"WindowCenter": 0.5, "WindowWidth": 1}])
+def test_floats_may_have_a_window_and_nans(tmp_path, window):
+    values = np.append(np.nan, np.linspace(0, 1, 15)).astype(np.float32)
+    dataset = pydicom.dcmread(path := write_scan(tmp_path / "a.dcm", **window))
+    del dataset.PixelData, dataset.BitsStored, dataset.HighBit, dataset.PixelRepresentation
+    dataset.BitsAllocated, dataset.FloatPixelData = 32, values.tobytes()
+    dataset.save_as(path)
+    np.testing.assert_allclose(levels(path).ravel(), 255 * np.nan_to_num(values), atol=0.51)
+
+
+def test_decoding_takes_no_more_memory_than_is_set_aside(tmp_path):
+    path = write_scan(
+        tmp_path / "a.dcm", np.tile(RAMP, (500, 500)), RescaleSlope=2, RescaleIntercept=0
+    )
+    tracemalloc.start()
+    read_picture(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak <= decoding_bytes(open_header(io.BytesIO(path.read_bytes())))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_dcmtk_shows_pydicoms_samples_alike(request, tmp_path):
+    if shutil.which("dcmj2pnm") is None:
+        skip_or_fail(request.config, "dcmtk", "needs DCMTK's dcmj2pnm on the PATH")
+    gaps, out = {}, tmp_path / "theirs.png"
+    for path in sorted(SAMPLES.glob("*.dcm")):
+        try:
+            ours = levels(path)
+        except InputError:
+            continue
+        has_window = "WindowCenter" in pydicom.dcmread(path, force=True)
+        window = ["--use-window", "1"] if has_window else ["--min-max-window"]
+        command = ["dcmj2pnm", "--write-png", "--no-overlays", *window, path, out]
+        if subprocess.run(command, capture_output=True, check=False).returncode == 0:
+            gaps[path.name] = abs(np.asarray(Image.open(out)) - ours).mean()
+    # The two read 32 bits in big-endian order differently. Its little-endian twin decides.
+    twins = (levels(SAMPLES / f"rtdose{kind}_1frame.dcm") for kind in ("_expb", ""))
+    gaps["rtdose_expb_1frame.dcm"] = abs(np.subtract(*twins)).mean()
+    assert len(gaps) >= 25 and {name: gap for name, gap in gaps.items() if gap > 1} == {}

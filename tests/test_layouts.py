@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 from eclad_rapids import InputError
+from eclad_rapids._numbers import as_numbers
 from eclad_rapids.sources.factory import loose_images, open_source
 from eclad_rapids.sources.folders import find_class_folders
 from eclad_rapids.sources.masks import match_masks
 from eclad_rapids.sources.selection import limited_per_class
-from eclad_rapids.store.columns import as_numbers
 from tests.helpers import patch_image
 
 
@@ -170,5 +170,5 @@ def test_numbers_with_either_decimal_mark():
 def test_a_missing_number_is_no_class(tmp_path):
     write(tmp_path, "{c}{n}.png")
     (tmp_path / "m.csv").write_text("path,label\na1.png,1.0\nb1.png,nan")
-    with pytest.raises(InputError, match="some labels are nan"):
+    with pytest.raises(InputError, match="line 3 .* is nan"):
         open_source(tmp_path / "m.csv", None)

@@ -46,7 +46,7 @@ def test_however_it_was_saved(tmp_path, own_patches, change):
         (CLEAN.replace(",red,", ",\xe9,").replace(",plain,", ",e\u0301,"), "how an accent"),
         (CLEAN.replace("007", "0,07"), "line 2 of .*'07' is in a column without a name"),
         (CLEAN.replace("007", '"007'), "past line 1.*quotation marks"),
-        pytest.param("x" * 200_000 + CLEAN, "past line 0: field larger", id="huge header"),
+        pytest.param("x" * 200_000 + CLEAN, "must start with a header", id="huge header"),
         (CLEAN.replace("001", "099"), r"do not exist: patches/red/099.png \(line 3\)"),
         (CLEAN + "./patches/red/001.png,plain\n", r"\(line 4\) again"),
         ("path,label\n", "lists no images"),

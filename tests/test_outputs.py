@@ -87,7 +87,7 @@ def test_a_gate_inside_the_model_is_not_its_ending():
         (lambda net, x: 100 * net(x).sigmoid(), "neither logits nor probabilities"),
         (lambda net, x: normalize(net(x)), "embedding of 12 features.*length of 1"),
         (lambda net, x: {"pooler_output": net(x)}, "embedding.*named 'pooler_output'"),
-        (lambda net, x: {"a": net(x), "b": net(x / 2)}, r"several parts.*output\['a'\]"),
+        (lambda net, x: {"a": net(x), "b": net(x / 2)}, "several parts.*a, b.*--output a"),
         (lambda net, x: net(x).argmax(1), "not one row of class scores"),
     ],
 )
@@ -100,7 +100,7 @@ def test_the_number_of_classes_chooses_between_two_heads():
     model = Wrapped(lambda net, x, other: (other(x), net(x)), tiny_net(3), other=tiny_net(5))
     assert (traced(model, 3).logit_location.part, traced(model, 5).n_outputs) == ((1,), 5)
     (warning,) = output_warnings(traced(model, 4), is_width_explained=False)
-    assert "The first is explained, and not output[1]" in warning
+    assert "The first is explained, and not part 1" in warning
 
 
 def test_a_backbone_is_no_classifier(patches, tmp_path):

@@ -125,7 +125,7 @@ def test_the_task_is_inferred_where_there_is_no_doubt(opened, width, columns, as
         (2, {"a": [0, 1], "b": [1, 0]}, {"targets": "a,b"}, "classification or --task multilabel"),
         (2, {"a": [0, -1], "b": [1]}, {"targets": "a,b"}, "uncertain"),
         (2, {"a": [0, 0.5], "b": [1]}, {"targets": "a,b", "task": "multilabel"}, "0 or 1, not 0.5"),
-        (2, {"a": ["0", ""], "b": [1]}, {"targets": "a,b"}, "In line 3 .* a is ''"),
+        (2, {"a": ["0", "?"], "b": [1]}, {"targets": "a,b"}, "In line 3 .* a is '[?]'"),
         (2, {"a": [0, 1]}, {"targets": "a,c"}, "names path, a and c"),
         (2, {"a": [0, 1]}, {"targets": "a,A"}, "each column of labels once"),
         (2, {"label": [0.5, 1.5]}, {}, "1 number for each image, but the model has 2 outputs"),

@@ -63,7 +63,7 @@ def segmentation(root, _folder):
         sums = [(out[:, k] * (out.argmax(dim=1) == k)).mean(dim=(1, 2)) for k in (1, 2)]
         return torch.stack(sums, dim=1)
 
-    options = {"task": "segmentation", "layers": ["0", "1", "2"]}
+    options = {"task": "segmentation", "layers": ["0", "1", "2"], "class_map": {"a": 1, "b": 2}}
     return centred(model, model[3], root, (0, 2, 3)), options, scores, None
 
 

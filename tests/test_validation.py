@@ -9,7 +9,7 @@ from PIL import Image, ImageFilter
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
-from eclad_rapids.sources.mask_legend import mask_type_of
+from eclad_rapids.sources.mask_legend import MaskLegend
 from eclad_rapids.sources.masks import MaskFiles
 from tests.helpers import eclad_json, red_detector, snapshot, write_patches
 
@@ -147,8 +147,8 @@ def test_part_of_the_images(run, data, tmp_path):
             lambda path: Image.new("L", (64, 63)).save(path),
             r"004\.png is 64 × 63, but its image is 64 × 64",
         ),
-        (lambda path: Image.new("RGB", (64, 64), "red").save(path), r"004\.png: it has colours"),
-        (lambda path: Image.new("L", (64, 64), 90).save(path), "could be primitive numbers"),
+        (lambda path: Image.new("RGB", (64, 64), "red").save(path), "0, 255, #ff0000. Say which"),
+        (lambda path: Image.new("L", (64, 64), 90).save(path), "0, 90, 255. Say which"),
         (lambda path: path.write_text("no"), r"004\.png: it is damaged"),
         (lambda path: shutil.copy(path, path.with_suffix(".tif")), "several masks"),
         (lambda path: shutil.rmtree(path.parent.with_name("good")), "--unmasked"),
@@ -181,10 +181,5 @@ def test_a_thin_crack_survives_shrinking(tmp_path):
     crack[:, 203] = 255
     Image.fromarray(crack).save(tmp_path / "crack.png")
     files = MaskFiles(tmp_path, ["crack.png"], np.array([[400, 400]]), np.array([[0, 0, 400, 400]]))
-    shrunk = files.read(0, (40, 40), 255)
+    shrunk = files.read(0, (40, 40), MaskLegend(255, {}, {1}))
     assert np.argwhere(shrunk).tolist() == [[y, 20] for y in range(40)]
-
-
-def test_masks_of_doubtful_type_are_refused(tmp_path):
-    with pytest.raises(InputError, match="--mask-type"):
-        mask_type_of({0, 1, 2, 255}, tmp_path)

@@ -45,7 +45,7 @@ def check(options: CheckOptions) -> Audit:
     refuse_bad_knowledge(options, policy_for({}, options.policy))
     out = store_path(options.out, options.data, CHECK_SUFFIX)
     extracting = RunOptions(**_arguments_for(RunOptions, options, out=out))
-    with extraction(extracting, for_audit=True) as (path, inputs, pool):
+    with extraction(extracting, for_audit=True, masks=options) as (path, inputs, pool):
         # `max_per_class` has already limited the run, and the audit draws from all of that.
         arguments = _arguments_for(AuditOptions, options, run=path, max_per_class=None)
         opened = Opened(inputs, pool)

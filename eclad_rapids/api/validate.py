@@ -31,8 +31,8 @@ from eclad_rapids.store.claim import sole_writer
 from eclad_rapids.store.group import Store
 from eclad_rapids.validation.blocks import (
     ValidatedMasks,
+    census_of_block,
     distance_library,
-    levels_in_block,
     measure_block,
 )
 from eclad_rapids.validation.correctness import MEASURES, SECTION, choose_thresholds
@@ -83,22 +83,21 @@ def validate(options: ValidateOptions) -> Validation:
             pool.session(job) as session,
         ):
             start = time.perf_counter()
-            levels = track(session.map(levels_in_block, blocks), "Checking masks", len(blocks))
-            white, names, important = read_legend(
-                files.folder, options.mask_type, options.important, levels
-            )
-            parts = session.map(measure_block, blocks, white)
+            counts = track(session.map(census_of_block, blocks), "Checking masks", len(blocks))
+            legend = read_legend(files.folder, options, counts)
+            parts = session.map(measure_block, blocks, legend)
             totals = add_totals(track(parts, "Measuring distances", len(blocks)))
             details = {
                 "masks": str(files.folder),
-                "mask_type": "labels" if white is None else "binary",
+                "mask_type": "labels" if legend.white is None else "binary",
                 "n_images": len(images),
                 "distance_transform": session.call(distance_library),
                 "seconds": round(time.perf_counter() - start, 3),
                 "fallbacks": as_attribute(fallbacks),
             }
+        importances = run.store.read("relative_importance")
         result = validation_from_totals(
-            totals, run.store.read("relative_importance"), important, names, thresholds
+            totals, importances, legend.important, legend.names, thresholds
         )
         _write(Store.open_finished(run.path, writable=True), result, details)
     return replace(result, _review=run.review)

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, stats
 
+from eclad_rapids._numbers import as_numbers
 from eclad_rapids.runs.regions import NO_CONCEPT, region_classes
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.store.columns import as_numbers, read_circumstances
+from eclad_rapids.store.columns import read_circumstances
 
 _MAX_VALUES = 30  # a numeric column with more distinct values is cut into quartiles
 _SIGNIFICANCE_LEVEL = 0.01  # for one column, over all concepts

@@ -9,7 +9,6 @@ from PIL import Image
 from scipy import ndimage
 
 from eclad_rapids.audits.session import Arrays
-from eclad_rapids.errors import InputError
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.lads.importance import mean_or_zero
 from eclad_rapids.sources.previews import preview
@@ -80,6 +79,7 @@ def locate_evidence(worker: ExperimentWorker, block: int) -> list[Evidence]:
     for position, evidence, concepts in zip(chosen.tolist(), maps, labels, strict=True):
         if worker.images.classes[position] >= 0 and (marked := region.marked(position)).any():
             allowed = ndimage.distance_transform_edt(~marked) <= region.margin
+            allowed |= region.unscored(position)
             is_outside = ~allowed & (concepts < n_concepts)
             outside = np.bincount(concepts[is_outside], evidence[is_outside], n_concepts)
             area = np.bincount(concepts[is_outside], minlength=n_concepts) / plan.n_pixels
@@ -100,8 +100,6 @@ def by_class(found: Sequence[Evidence], images: Source, *, has_noise: bool) -> p
 
     `has_noise` is false if a class with no evidence of its own is known to have maps of zeros.
     """
-    if not found:
-        raise InputError("No audited image has anything marked in its mask. Check --masks.")
     groups: dict[int, list[Evidence]] = {}
     for image in sorted(found, key=lambda image: image.position):
         groups.setdefault(images.classes[image.position], []).append(image)

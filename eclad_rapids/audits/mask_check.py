@@ -8,13 +8,14 @@ import pandas as pd
 
 from eclad_rapids.audits import evidence_outside
 from eclad_rapids.audits.evidence_outside import N_PICTURES, Evidence
+from eclad_rapids.audits.mask_overlap import overlap_with_masks
 from eclad_rapids.audits.pictures import mask_pictures
 from eclad_rapids.audits.session import AuditSession, Measured
 from eclad_rapids.checks import masks
+from eclad_rapids.errors import InputError
 from eclad_rapids.experiments.edit import MASKS
 from eclad_rapids.experiments.expected_region import ExpectedRegion
 from eclad_rapids.experiments.intervals import Interval
-from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.runs.summary import HANDFUL
 
 
@@ -23,6 +24,18 @@ def check_masks(session: AuditSession) -> Measured:
     if (region := session.setup.region) is None:
         return Measured({"masks": None, "margin": None, "shortcuts": None})
     run, found = session.run, _locate_evidence(session, region)
+    details: dict[str, Any] = {
+        "masks": str(region.masks.folder),
+        "margin": region.margin,
+        "n_masks": region.n_masks,
+    }
+    measured = Measured(details | {"shortcuts": None})
+    if run.plan.task.is_spatial:
+        measured |= overlap_with_masks(session, region)
+    if not found:
+        if not any(region.marked(position).any() for position in region.sample):
+            raise InputError("No audited image has anything marked in its mask. Check --masks.")
+        return measured  # The model gives none of the marked images a class.
     table = evidence_outside.by_class(
         found, session.images, has_noise=not run.traits.has_evidence_maps
     )
@@ -46,19 +59,10 @@ def check_masks(session: AuditSession) -> Measured:
     effects = [experiments.effects[test] for test in rows if test in experiments.effects]
     for effect in effects:
         rows[effect.test] |= effect.figures()
-    details: dict[str, Any] = {
-        "masks": str(region.masks.folder),
-        "margin": region.margin,
-        "n_masks": region.n_masks,
-        "shortcuts": table.to_dict("records"),
-        "mask_tests": list(rows.values()),
-    }
-    measured = Measured(
+    details = {"shortcuts": table.to_dict("records"), "mask_tests": list(rows.values())}
+    return measured | Measured(
         details, evidence_outside.pictures(found, session.images), mask_pictures(session, effects)
     )
-    if run.plan.task.is_spatial:
-        measured |= _overlap_with_masks(session, region.sample)
-    return measured
 
 
 def _locate_evidence(session: AuditSession, region: ExpectedRegion) -> list[Evidence]:
@@ -102,24 +106,3 @@ def against_other_masks(
         "gain_high": float(gain.high),
         "gain_most": float(Interval.of(pd.Series(own - others), of_images, chance).high),
     }
-
-
-def _overlap_with_masks(session: AuditSession, marked: np.ndarray) -> Measured:
-    """Compare all that a segmenter or detector finds with all that some images' masks mark."""
-    parts = session.by_block("Comparing with the masks", _count_pixels, marked, marked)
-    shared, union, in_masks = np.concatenate(parts, axis=1)
-    by_image = np.full(session.run.plan.n_images, np.nan)
-    by_image[marked] = np.where(union > 0, shared / union.clip(1), 1)
-    overall = {
-        "images": len(marked),
-        "iou": shared.sum() / max(1, union.sum()),
-        "covered": shared.sum() / max(1, in_masks.sum()),
-    }
-    return Measured({"found_in_masks": overall}, {"mask_overlap": (by_image, ("run_image",))})
-
-
-def _count_pixels(worker: ExperimentWorker, block: int, positions: np.ndarray) -> np.ndarray:
-    chosen = worker.in_block(block, positions)
-    found = worker.run.found_classes(chosen) >= 0
-    marked = np.stack([worker.region.marked(position) for position in chosen])
-    return np.array([each.sum(axis=(1, 2)) for each in (found & marked, found | marked, marked)])

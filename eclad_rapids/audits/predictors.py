@@ -12,12 +12,13 @@ from sklearn.naive_bayes import MultinomialNB
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
+from eclad_rapids._numbers import as_numbers
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.runs.summary import HANDFUL
 from eclad_rapids.sources.labels import is_in_class
 from eclad_rapids.sources.selection import at_most_per_class
-from eclad_rapids.store.columns import as_numbers, read_circumstances
+from eclad_rapids.store.columns import read_circumstances
 
 _MAX_IMAGES, _MAX_CLASSES, _MAX_LABELS = 4000, 400, 20
 _LEAVES_PER_CLASS = 4
@@ -38,9 +39,10 @@ def cross_validate_predictors(
         return _rows_for(worker, twin_groups, brightness, worker.run.classes(), plan.class_names)
     groups, step = worker.run.groups().tocsc(), plan.task.classes_per_target
     largest = step * np.argsort(-groups.sum(axis=0)[::step], kind="stable")[:_MAX_LABELS]
+    is_blank = np.isnan(worker.store.read("image_label"))
     best: dict[Any, list[dict[str, Any]]] = {}
     for k in largest.tolist():  # Each label is a problem with two classes.
-        lacks = (~is_in_class(groups, k)).astype(int)
+        lacks = np.where(is_blank[:, k // step], -1, ~is_in_class(groups, k))
         for row in _rows_for(worker, twin_groups, brightness, lacks, (plan.class_names[k], "")):
             row["p_value"] = min(1.0, row["p_value"] * len(largest))
             best.setdefault((row["property"], row["column"]), []).append(row)
@@ -56,6 +58,7 @@ def _rows_for(
 ) -> list[dict[str, Any]]:
     # One image stands for its twins, which would otherwise predict each other.
     _, chosen = np.unique(np.column_stack([twin_groups, classes]), axis=0, return_index=True)
+    chosen = chosen[classes[chosen] >= 0]
     sizes = np.bincount(classes[chosen])
     largest = np.argsort(-sizes, kind="stable")[:_MAX_CLASSES]
     if len(judged := largest[sizes[largest] >= HANDFUL]) < 2:
@@ -107,7 +110,8 @@ def _as_quantity_or_text(cells: pd.Series) -> np.ndarray:
     numbers = as_numbers(cells)
     is_quantity = numbers.nunique() > max(_MAX_CATEGORIES, cells.nunique() / 2)
     # Ranks keep long numbers such as timestamps apart in the float32 that a tree works with.
-    return numbers.rank(method="dense").to_numpy(float) if is_quantity else cells.to_numpy(str)
+    # Text stays objects, since NumPy's own would give every cell the length of the longest.
+    return numbers.rank(method="dense").to_numpy(float) if is_quantity else cells.to_numpy(object)
 
 
 def guesses(values: np.ndarray, classes: np.ndarray) -> np.ndarray:

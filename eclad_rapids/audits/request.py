@@ -111,6 +111,7 @@ def mask_options(options: AuditOptions, region: ExpectedRegion) -> dict[str, Any
         "masks": str(region.masks.folder.absolute()),
         "margin": region.margin,
         "important": sorted(region.legend.important),
+        "void": sorted(region.legend.void) or None,
         "mask_type": "labels" if region.legend.white is None else "binary",
         "unmasked": as_list(options.unmasked),
     }

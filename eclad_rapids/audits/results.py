@@ -112,9 +112,9 @@ class StoredAudit:
         fail_on = [*filter(None, [self._details.get("fail_on")]), *self._policy.fail_on]
         if reason := gate_failure(self._verdict.findings, fail_on):
             return reason
-        if (limit := self._details["fail_above"]) is None or (table := self.shortcuts) is None:
+        if (limit := self._details["fail_above"]) is None:
             return None
-        if not table["judged"].any():
+        if (table := self.shortcuts) is None or not table["judged"].any():
             return "No class has evidence of its own, so --fail-above had nothing to measure."
         if not classes_beyond(table, limit).empty:
             return f"A class has over {limit} of its evidence outside the masks."

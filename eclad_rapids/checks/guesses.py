@@ -16,6 +16,7 @@ GUESSES = {
     "normalisation": ("without its image processor", "the model's mean and std are a guess"),
     "intensity": ("images are nearly black", "the images' range of intensities is a guess"),
     "transform-input": ("with transform_input=True", "the model's scaling of its input is a guess"),
+    "library": ("when its own library calls it", "the model is not fed as its library feeds it"),
     "checkpoint": ("no place for the checkpoint's", "the model ignores a part of its checkpoint"),
     "last-layer": ("was loaded as the model's", "the model's last layer is a guess"),
     "output": ("that could be its logits", "which output holds the logits is a guess"),

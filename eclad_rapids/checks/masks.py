@@ -40,6 +40,12 @@ def classes_beyond(shortcuts: pd.DataFrame, limit: float) -> pd.DataFrame:
 
 def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
     run, details, table = measured.run, measured.details, measured.shortcuts
+    if overlap := details.get("found_in_masks"):
+        yield _overlap_finding(run, overlap, limits)
+    if table is None and details.get("masks"):
+        text = "The model gives no class to any marked image, so there is no evidence to locate."
+        yield Finding("masks", UNTESTED, text)
+        return
     if table is None:
         reason = (
             "No masks were used" if run.traits.locates_evidence else "The method takes no masks"
@@ -47,8 +53,6 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
         text = f"{reason}, so nothing shows whether the model looks where an expert would."
         yield Finding("masks", UNTESTED, text)
         return
-    if overlap := details.get("found_in_masks"):
-        yield _overlap_finding(run, overlap, limits)
     limit = details.get("outside_limit", details["fail_above"])
     limit = limits.evidence_outside if limit is None else limit
     for row in classes_beyond(table, limit).to_dict("records"):
@@ -208,4 +212,4 @@ def _mask_outcome(
     return (SHORTCUT if is_shortcut else DOUBT), "So the model often goes by something else."
 
 
-CHECK = Check(kind=MASKS, revision=2, judge=_judge, other_kinds=("outside-masks", "overlap"))
+CHECK = Check(kind=MASKS, revision=3, judge=_judge, other_kinds=("outside-masks", "overlap"))

@@ -109,7 +109,6 @@ def _parser(declared: Declared) -> Callable[[str], Any] | None:
     name = flag(declared.name)
     parsers: dict[Any, Callable[[str], Any]] = {
         Sequence[int]: partial(_numbers, name, int),
-        Collection[int]: partial(_numbers, name, int),
         Sequence[float]: partial(_numbers, name, float),
         Sequence[str]: split_names,
         Collection[str]: split_names,

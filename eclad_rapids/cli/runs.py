@@ -69,12 +69,13 @@ def describe_run(result: "eclad.Run", report: Path | None = None) -> Outcome:
     return stored_outcome(result, report, document, "\n".join(lines))
 
 
-@with_flags(ExtractOptions, "model", "weights", "size", "task")
+@with_flags(ExtractOptions, "model", "weights", "size", "task", "output")
 def layers(arguments: Arguments) -> Outcome:
     """List the layers that --layers takes, and mark those used by default."""
     from eclad_rapids.models import loading
     from eclad_rapids.models.architectures import build_model
     from eclad_rapids.models.behaviour import aligned_layers, checked_trace, layers_to_choose_from
+    from eclad_rapids.models.hugging_face import use_image_tower
     from eclad_rapids.models.layer_choice import choose_layers
 
     model, weights = arguments["model"], arguments["weights"]
@@ -83,8 +84,9 @@ def layers(arguments: Arguments) -> Outcome:
         module.eval()
     else:
         module = loading.load_model(model, weights)
+    use_image_tower(module)
     preprocessing = loading.preprocessing_of(module).overridden(arguments["size"])
-    traced = checked_trace(module, preprocessing, task=arguments["task"])
+    traced = checked_trace(module, preprocessing, task=arguments["task"], part=arguments["output"])
     found, chosen = aligned_layers(traced), choose_layers(module, layers_to_choose_from(traced))
     rows = [
         (

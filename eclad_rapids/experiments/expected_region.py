@@ -30,12 +30,20 @@ class ExpectedRegion:
     size: tuple[int, int]  # of the model's input
     sample: np.ndarray  # the sorted positions of the images with masks that are audited
 
+    def primitives(self, position: int) -> np.ndarray:
+        return self.masks.read(position, self.size, self.legend)
+
     def marked(self, position: int) -> np.ndarray:
         """Return what an image's mask marks, which is nothing if it has no mask."""
         if self.masks.files[position] is None:
             return np.zeros(self.size, bool)
-        primitives = self.masks.read(position, self.size, self.legend.white)
-        return np.isin(primitives, list(self.legend.important))
+        return np.isin(self.primitives(position), list(self.legend.important))
+
+    def unscored(self, position: int) -> np.ndarray:
+        """Return the void in an image's mask, which counts as neither inside nor outside."""
+        if not self.legend.void:
+            return np.zeros(self.size, bool)
+        return np.isin(self.primitives(position), list(self.legend.void))
 
     def grown(self, position: int) -> np.ndarray:
         """Return what an experiment takes out of an image: a little more than is marked."""
@@ -49,7 +57,7 @@ class ExpectedRegion:
 
     def fingerprint(self) -> str:
         """Return a hash that changes if the audited masks or their meaning do."""
-        legend = (self.legend.white, sorted(self.legend.important))
+        legend = (self.legend.white, sorted(self.legend.important), sorted(self.legend.void))
         sha = hashlib.sha256(repr((self.n_masks, self.sample.tolist(), legend)).encode())
         for position in self.sample:
             sha.update(self.masks.content(position))
@@ -58,7 +66,7 @@ class ExpectedRegion:
 
 def asks_for_masks(options: AuditOptions | CheckOptions) -> bool:
     """Say whether any option needs masks. Refuse it if the masks are to be ignored."""
-    values = (options.masks, options.important, options.margin, options.fail_above)
+    values = (options.masks, options.important, options.void, options.margin, options.fail_above)
     is_asked_for = bool(options.unmasked) or any(value is not None for value in values)
     if is_asked_for and options.ignore_masks:
         raise InputError("--ignore-masks goes with no other option about masks. Drop one of them.")
@@ -99,10 +107,10 @@ def _read_masks(run: StoredRun, options: AuditOptions, per_class: int) -> Expect
         raise InputError(f"No image has a mask in {files.folder}. Check --masks and --unmasked.")
     log.info("%d of the %d images have a mask in %s", len(with_mask), plan.n_images, files.folder)
     sample = with_mask[at_most_per_class(run.classes()[with_mask], per_class, plan.settings.seed)]
-    levels, is_spatial = map(files.levels, sample), plan.task.is_spatial
-    legend = read_legend(
-        files.folder, options.mask_type, options.important, levels, all_matter=is_spatial
-    )
+    counts = map(files.census, sample)
+    legend = read_legend(files.folder, options, counts, all_matter=plan.task.is_spatial)
+    if plan.labels_every_pixel and options.important is None and legend.background is not None:
+        legend = legend._replace(important={*legend.important, legend.background}, background=None)
     size = plan.preprocessing.size
     # Coarse layers blur the evidence, so pixels near a mask count as inside.
     margin = math.hypot(*size) / 10 if options.margin is None else options.margin

@@ -18,6 +18,8 @@ from eclad_rapids.runs.ground_truth import find_masks
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.things import GRID, SUSPECT, Outlines, thing_key
 from eclad_rapids.sources.decoding import read_picture
+from eclad_rapids.sources.mask_legend import MaskLegend
+from eclad_rapids.sources.mask_pixels import brightness_of
 from eclad_rapids.sources.windows import Window
 
 Placement = tuple[np.ndarray, Window, np.random.Generator]
@@ -131,10 +133,11 @@ def _from_masks(name: str, folder: Path, run: StoredRun) -> Suspect:
     images = random_generator(run.plan.settings.seed, Stream.SUSPECT_PLACES).permutation(images)
     parts = []
     for image in images.tolist():
-        if white := max(files.levels(image)):
-            parts.append(
-                Outlines.of(np.array([image]), files.read(image, (GRID, GRID), white)[None] > 0)
-            )
+        if white := brightness_of(
+            files.census(image).by_value(by_position=False).index.to_numpy()
+        ).max():
+            marked = files.read(image, (GRID, GRID), MaskLegend(int(white), {}, {1})) > 0
+            parts.append(Outlines.of(np.array([image]), marked[None]))
         if len(parts) == _MAX_MASKS:
             break
     if not len((outlines := Outlines.joined(parts)).images):

@@ -24,8 +24,10 @@ from eclad_rapids.methods.base.method import Extraction, method_named
 from eclad_rapids.methods.base.worker import find_twins
 from eclad_rapids.methods.survey import surveyed
 from eclad_rapids.models.behaviour import coverage_warnings
-from eclad_rapids.models.centres import receptive_centres
+from eclad_rapids.models.centres import are_off_the_tiling, receptive_centres
 from eclad_rapids.models.loading import input_dtype
+from eclad_rapids.models.moved_patch import require_evidence_in_place
+from eclad_rapids.options.checks import CheckOptions
 from eclad_rapids.options.extraction import RunOptions
 from eclad_rapids.options.shared import layer_names
 from eclad_rapids.pipeline import budget
@@ -57,12 +59,12 @@ _TWELVE_BIT_WHITE = 16  # the level, out of 255, of 12-bit white that is read as
 
 @contextmanager
 def extraction(
-    options: RunOptions, *, for_audit: bool = False
+    options: RunOptions, *, for_audit: bool = False, masks: CheckOptions | None = None
 ) -> Iterator[tuple[Path, Inputs, Pool]]:
     """Extract, and yield the run's path with its inputs and workers while those are still open.
 
     `for_audit` leaves the inputs fit for one: a worker rearranges only a copy of the module, and
-    the images that experiments draw first stay on the device.
+    the images that experiments draw first stay on the device. `masks` are the audit's options.
     """
     settings = settings_for(options)
     output = Output(store_path(options.out, options.data), options.overwrite)
@@ -77,6 +79,7 @@ def extraction(
             options.data,
             options,
             asked=options,
+            masks=masks,
             use_listed_labels=use_listed_labels,
         )
         require_task(settings, inputs.task)
@@ -163,6 +166,9 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
     log.info("Layers: %s", ", ".join(layer.name for layer in layers))
     preprocessing = inputs.images.preprocessing
     is_centred = settings.focus or traits_of(settings.method).has_evidence_maps
+    centres = receptive_centres(inputs.module, preprocessing, layers)
+    is_centred = is_centred or are_off_the_tiling(preprocessing.size, layers, centres)
+    require_evidence_in_place(inputs.module, preprocessing, layers, centres if is_centred else None)
     return Plan(
         settings=settings,
         preprocessing=preprocessing,
@@ -175,7 +181,7 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
         block_size=1,
         logit_location=inputs.trace.logit_location,
         task=inputs.task,
-        centres=receptive_centres(inputs.module, preprocessing, layers) if is_centred else None,
+        centres=centres if is_centred else None,
     )
 
 

@@ -108,7 +108,7 @@ def _run_sample(
     task, traced = inputs.task, inputs.trace
     # The run checks a Dataset's listed labels, and can then start again.
     images = replace(inputs.images, listed_labels=None)
-    outputs, size = candidate_outputs(task, traced, inputs.card), images.preprocessing.size
+    outputs, size = candidate_outputs(task, traced), images.preprocessing.size
     job = Job(
         command="survey",
         path=output.path.absolute(),

@@ -11,7 +11,7 @@ from torch import nn
 from eclad_rapids._progress import log
 from eclad_rapids._user_code import blaming, defined_in
 from eclad_rapids.errors import InputError, did_you_mean, first_line
-from eclad_rapids.models import hugging_face, torchvision_models
+from eclad_rapids.models import hugging_face, smp_models, torchvision_models
 from eclad_rapids.models.checkpoints import StateDict
 from eclad_rapids.models.state_keys import without_wrapper_prefixes
 from eclad_rapids.models.weights import CARD_ATTRIBUTE, ModelCard
@@ -50,6 +50,9 @@ def build_model(
         bare = name.removeprefix(torchvision_models.PREFIX)
         module = torchvision_models.build(bare, state, pretrained, n_classes)
         card = torchvision_models.card(name, module, has_own_weights=state is not None)
+    elif library == "hugging face" and (config := smp_models.config_in(name)):
+        module = smp_models.build(name, config, pretrained=pretrained)
+        card = ModelCard(absolute_name(name))
     elif library == "hugging face":
         module = hugging_face.build(name, state, pretrained, n_classes)
         card = ModelCard(absolute_name(name), None, hugging_face.class_names(module))

@@ -48,12 +48,13 @@ def checked_trace(
     preprocessing: Preprocessing,
     n_classes: int | None = None,
     task: str | None = "classification",
+    **wanted: Any,
 ) -> Trace:
-    """Trace a model, and refuse one that is random or depends on its batch."""
+    """Trace a model as `trace` does, and refuse one that is random or depends on its batch."""
     if task == "classification" and is_faster_rcnn(module):  # The scores see it as a classifier.
         return trace(module, preprocessing, partial(box_logits, module), location=LogitLocation())
     state_before = _random_state()
-    traced = trace(module, preprocessing, n_classes=n_classes, task=task)
+    traced = trace(module, preprocessing, n_classes=n_classes, task=task, **wanted)
     probe = probe_input(module, preprocessing)
 
     def first_logits(pictures: list[int]) -> np.ndarray:
@@ -102,8 +103,7 @@ def output_warnings(traced: Trace, *, is_width_explained: bool) -> list[str]:
     if traced.found.rivals:
         found.append(
             "The model's output has several parts that could be its logits. The first is "
-            f"explained, and not {some_of(traced.found.rivals)}. For another, wrap the model in a "
-            "module that returns it."
+            f"explained, and not part {some_of(traced.found.rivals)}. --output chooses one."
         )
     if traced.found.ends_like_features and not is_width_explained:
         sign = "no linear layer follows its last activation or normalisation"
@@ -130,12 +130,16 @@ def aligned_layers(traced: Trace, names: Sequence[str] | None = None) -> tuple[L
 
 
 def layers_to_choose_from(traced: Trace, names: Sequence[str] | None = None) -> tuple[Layer, ...]:
-    """Return the `aligned_layers`, or those that a segmenter's or detector's defaults come from."""
-    layers = aligned_layers(traced, names)
-    if names is not None or not traced.logit_location.is_spatial:
+    """Return the `aligned_layers`, or without `names` those that may be chosen by default."""
+    layers, wiring = aligned_layers(traced, names), traced.wiring
+    if names is not None:
         return layers
-    # An encoding of the positions is a map too, but does not depend on the image.
-    return encoder_layers([each for each in layers if each.name in traced.wiring.sources] or layers)
+    layers = tuple(each for each in layers if each.name not in wiring.enlarging) or layers
+    if not traced.logit_location.is_spatial:
+        return layers
+    # An encoding of the positions is a map too, and so is a head that only training reads.
+    used = wiring.before([LOGITS])
+    return encoder_layers([each for each in layers if each.name in used] or layers, wiring)
 
 
 def coverage_warnings(traced: Trace, chosen: Sequence[Layer]) -> list[str]:
@@ -145,6 +149,9 @@ def coverage_warnings(traced: Trace, chosen: Sequence[Layer]) -> list[str]:
         return []
     if not (bypasses := traced.wiring.bypasses(names)):
         displaced = traced.wiring.displaced
+        # A map that covers only a part has been measured, and its decoder is not on the tiling.
+        if any(traced.logit_location.margins):
+            return []
         if not displaced or not traced.wiring.sources[LOGITS] <= displaced:
             return []
         first = next(layer.name for layer in traced.layers if layer.name in displaced)

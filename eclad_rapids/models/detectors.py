@@ -1,13 +1,19 @@
 """torchvision's detectors, and its Faster R-CNN as a classifier of boxes for the two scores."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from eclad_rapids.sources.preprocessing import Preprocessing
+from eclad_rapids.models.inner_models import first_reached, flat_pictures
+from eclad_rapids.sources.preprocessing import STRETCH, Preprocessing
+from eclad_rapids.sources.windows import Size
 
 
 def is_faster_rcnn(module: nn.Module) -> bool:
@@ -18,23 +24,79 @@ def is_torchvision_detector(module: nn.Module) -> bool:
     return isinstance(getattr(module, "transform", None), GeneralizedRCNNTransform)
 
 
+def _transforms(module: nn.Module) -> list[Any]:
+    return [part for part in module.modules() if isinstance(part, GeneralizedRCNNTransform)]
+
+
+def own_transform(module: nn.Module) -> Any:
+    """Return the step in which a detector resizes and normalises, if a module runs one."""
+    if is_torchvision_detector(module):
+        return module.transform
+    reached = first_reached(module, _transforms(module), flat_pictures())
+    return reached and reached[0]
+
+
+def _scaled(transform: Any, size: Size) -> Size:
+    """Return the size to which a detector resizes an image."""
+    if transform.fixed_size is not None:
+        return transform.fixed_size[::-1]
+    zoom = min(transform.min_size[-1] / min(size), transform.max_size / max(size))
+    return int(size[0] * zoom + 1e-6), int(size[1] * zoom + 1e-6)
+
+
+def _unpadded(transform: Any, size: Size) -> Size:
+    """Round a size to one that a detector does not pad: down if that is close, and else up."""
+    step = transform.size_divisible
+    height, width = (
+        side - side % step if side % step <= STRETCH * side else side + -side % step
+        for side in size
+    )
+    return height, width
+
+
 def detector_preprocessing(
-    detector: Any, image_size: tuple[int, int], *, unpadded: bool
+    transform: Any, sizes: Sequence[Size], *, unpadded: bool
 ) -> Preprocessing:
     """Return a preprocessing that only resizes, since a detector normalises its own input.
 
-    The size is the one to which the detector would resize an image of `image_size`. If it is to
-    stay `unpadded`, so that the layers' cells lie on the image, each side is rounded down.
+    It scales images of these `sizes` as the detector would. An input that stays `unpadded` has
+    the layers' cells on the image.
     """
-    transform = detector.transform
-    zoom = min(transform.min_size[-1] / min(image_size), transform.max_size / max(image_size))
-    height, width = (round(side * zoom) for side in image_size)
-    if transform.fixed_size is not None:
-        width, height = transform.fixed_size
-    elif unpadded:
-        step = transform.size_divisible
-        height, width = (max(step, side // step * step) for side in (height, width))
-    return Preprocessing((height, width), (0.0,) * 3, (1.0,) * 3)
+    scaled, channels = [_scaled(transform, size) for size in sizes], len(transform.image_mean)
+    plain = Preprocessing(scaled[0], (0.0,) * channels, (1.0,) * channels)
+    if transform.fixed_size is not None or not unpadded:
+        return plain
+    size = _unpadded(transform, np.max(scaled, axis=0).tolist())
+    return plain.keeping_proportions(scaled, size, transform.image_mean)
+
+
+def with_inner_size(transform: Any, preprocessing: Preprocessing) -> Preprocessing:
+    """Record a size to hold a detector to, if it would scale the input twice, or pad it."""
+    own = _scaled(transform, preprocessing.size)
+    wanted = (
+        preprocessing.size
+        if preprocessing.fit and not preprocessing.transform
+        else _unpadded(transform, own)
+    )
+    is_right = own == wanted or transform.fixed_size is not None
+    return preprocessing if is_right else replace(preprocessing, inner_size=wanted)
+
+
+def hold_inner_size(module: nn.Module, preprocessing: Preprocessing) -> None:
+    if preprocessing.inner_size is not None:
+        for transform in _transforms(module):
+            transform.fixed_size = preprocessing.inner_size[::-1]
+
+
+@contextmanager
+def resizing_freely(module: nn.Module, preprocessing: Preprocessing) -> Iterator[None]:
+    """Undo `hold_inner_size` for a block."""
+    for transform in _transforms(module) if preprocessing.inner_size else ():
+        transform.fixed_size = None
+    try:
+        yield
+    finally:
+        hold_inner_size(module, preprocessing)
 
 
 def box_logits(

@@ -35,6 +35,11 @@ def applies_weights(node: Node) -> bool:
     return _WEIGHTED.match(node.name()) is not None
 
 
+def shape_of(node: Any) -> tuple[int, ...]:
+    """Return the shape of a step's result."""
+    return tuple(node._input_metadata[0].shape)
+
+
 def after_last_weights(tensor: torch.Tensor) -> set[Node]:
     """Collect the last linear or convolutional steps before a tensor, and all that follows them."""
     return walk_back([tensor.grad_fn], applies_weights)

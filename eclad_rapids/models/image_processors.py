@@ -1,5 +1,6 @@
 """Reproducing a Hugging Face model's image processor, by measuring what it does."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from PIL import Image
 
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.sources.preprocessing import Preprocessing, normalise
+from eclad_rapids.sources.windows import Size
 
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 # The colours of a test picture's four quarters.
@@ -22,23 +24,27 @@ def is_missing(module: Any) -> bool:
     return not name or (Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")))
 
 
-def preprocessing(module: Any, *, sets_colours: bool) -> Preprocessing:
-    """Return the preprocessing that matches the model's image processor.
-
-    A processor that cannot be matched is refused, unless the user `sets_colours` (mean and std).
-    """
+def processor_of(module: Any) -> Any:
     from transformers import AutoImageProcessor
 
     name = module.config.name_or_path
-    if is_missing(module):
-        return Preprocessing().overridden(getattr(module.config, "image_size", None))
     try:
-        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise InputError(
             f"Cannot load the image processor of {name}: {first_line(error)}. Check the "
             "connection, or save the model in a folder and give that."
         ) from error
+
+
+def preprocessing(module: Any, *, sets_colours: bool) -> Preprocessing:
+    """Return the preprocessing that matches the model's image processor.
+
+    A processor that cannot be matched is refused, unless the user `sets_colours` (mean and std).
+    """
+    if is_missing(module):
+        return Preprocessing().overridden(getattr(module.config, "image_size", None))
+    name, processor = module.config.name_or_path, processor_of(module)
     quarters = Image.fromarray(np.array(_QUARTERS, np.uint8).repeat(32, 0).repeat(32, 1))
     pictures = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
     pictures.append(quarters)
@@ -54,6 +60,29 @@ def preprocessing(module: Any, *, sets_colours: bool) -> Preprocessing:
         "transform=lambda image: processor(image, return_tensors='pt').pixel_values[0]. Or give "
         "--mean and --std to use in its place."
     )
+
+
+def with_proportions(
+    module: Any, described: Preprocessing, sizes: Callable[[], Sequence[Size]]
+) -> Preprocessing:
+    """Fit a preprocessing to images of some `sizes`, if the processor keeps their proportions."""
+    processor = processor_of(module)
+    wide, scaled_wide = _processed_white(processor, (64, 128))
+    if scaled_wide == _processed_white(processor, (64, 64))[1]:
+        return described
+    inputs, scaled = zip(*(_processed_white(processor, size) for size in set(sizes())), strict=True)
+    height, width = np.max([each.shape[1:] for each in inputs], axis=0).tolist()
+    is_padded = not np.array_equal(wide[:, 0, 0], wide[:, -1, -1])
+    fill = (wide[:, -1, -1] * is_padded * described.std + described.mean).clip(0, 1)
+    return described.keeping_proportions(scaled, (height, width), fill.tolist())
+
+
+def _processed_white(processor: Any, size: Size) -> tuple[np.ndarray, Size]:
+    """Return the input that a white picture becomes, and its size without any padding."""
+    picture = Image.new("RGB", size[::-1], "white")
+    inputs = processor(picture, return_tensors="pt")["pixel_values"][0].numpy()
+    is_white = inputs.sum(axis=0) >= inputs.sum(axis=0).max() - 0.1
+    return inputs, (int(is_white.any(axis=1).sum()), int(is_white.any(axis=0).sum()))
 
 
 def _measure_preprocessing(processor: Any, inputs: np.ndarray) -> Preprocessing | None:

@@ -9,6 +9,7 @@ from torch import nn
 from eclad_rapids.errors import InputError, did_you_mean, some_of
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import architecture_of
+from eclad_rapids.models.wiring import Wiring
 
 # Table 1 of the ECLAD paper, in timm's names.
 PRESETS = {
@@ -29,6 +30,7 @@ PRESETS = {
     "vgg16": ("features.9", "features.16", "features.23", "features.30"),
 }
 _AUTOMATIC_LAYERS = 4
+_TRIMMED = 0.7  # of a side, which is more than any pooling or stride leaves
 _AFTER_ENCODER = re.compile(r"\b(fpn|extra|neck|decoder|decode_head)\b")
 
 
@@ -61,23 +63,33 @@ def choose_fine_layers(
     return chosen[:-1] if len(resolutions) >= _AUTOMATIC_LAYERS else chosen
 
 
-def encoder_layers(layers: Sequence[Layer]) -> tuple[Layer, ...]:
-    """Return the layers of a backbone or an encoder, or else those down to the coarsest map.
+def encoder_layers(layers: Sequence[Layer], wiring: Wiring) -> tuple[Layer, ...]:
+    """Return the layers on the way down to the coarsest map, within any backbone or encoder.
 
     What follows them mostly repeats the model's answer, and so shows little of its reasons.
     """
+    cells = {layer.name: layer.height * layer.width for layer in layers}
+    coarsest: dict[str, float] = {}  # the fewest cells on any path that leads to each layer
+    for name, sources in wiring.sources.items():
+        coarsest[name] = min([cells.get(name, np.inf), *(coarsest.get(s, np.inf) for s in sources)])
+    descending = [each for each in layers if coarsest.get(each.name, np.inf) >= cells[each.name]]
+    # That would lose whole stages of an encoder whose attention looks at a coarser map.
+    if {cells[each.name] for each in descending} == set(cells.values()):
+        layers = descending
     # A backbone that returns all its stages shows up last, with the first stage's map.
     layers = [
         layer
         for before, layer in zip((*layers[:1], *layers), layers, strict=False)
         if not (before.module.startswith(f"{layer.module}.") and before.height < layer.height)
     ]
+    # A neck or a head may work on the coarsest map too, and only its name tells it from a stage.
     layers = [each for each in layers if not _AFTER_ENCODER.search(each.module)] or layers
     for part in ("backbone", "encoder"):
-        if inside := tuple(layer for layer in layers if part in layer.module.split(".")):
-            return inside
-    cells = [layer.height * layer.width for layer in layers]
-    return tuple(layers[: len(cells) - cells[::-1].index(min(cells))]) if layers else ()
+        if inside := [layer for layer in layers if part in layer.module.split(".")]:
+            layers = inside
+            break
+    last = min(reversed(layers), key=lambda layer: cells[layer.name], default=None)
+    return tuple(layers[: layers.index(last) + 1]) if last else ()
 
 
 def choose_one_layer(
@@ -112,11 +124,9 @@ def _automatic_layers(
         )
     layers = [layer for layer in layers if not layer.module.startswith("classifier.")] or layers
     timm_stages = _timm_stages(module, layers)
-    stages: dict[tuple[int, int], list[Layer]] = {}
-    for layer in timm_stages or layers:
-        stages.setdefault(layer.shape[:2], []).append(layer)
+    stages = _stages(timm_stages or layers)
     if len(stages) >= _AUTOMATIC_LAYERS:
-        last = list(stages.values())[-max_stages:]
+        last = stages[-max_stages:]
         # Modules nested more deeply than a stage's end may be bypassed by a shortcut.
         limit = max(min(map(_depth, stage)) for stage in last)
         ends = [[m for m in stage if timm_stages or _depth(m) <= limit][-1] for stage in last]
@@ -126,6 +136,20 @@ def _automatic_layers(
         blocks.pop()  # After the last block, a head may read nothing but the class token.
     places = np.ceil(np.arange(1, _AUTOMATIC_LAYERS + 1) * len(blocks) / _AUTOMATIC_LAYERS)
     return tuple(blocks[int(place) - 1] for place in np.unique(places))
+
+
+def _stages(layers: Sequence[Layer]) -> list[list[Layer]]:
+    """Group the layers by resolution. Trimming a map's edge starts no stage, if enough are left."""
+    by_grid: dict[tuple[int, int], list[Layer]] = {}
+    for layer in layers:
+        by_grid.setdefault(layer.shape[:2], []).append(layer)
+    merged: list[list[Layer]] = []
+    for stage in by_grid.values():
+        if merged and _TRIMMED < stage[0].height / merged[-1][-1].height < 1:
+            merged[-1] = merged[-1] + stage
+        else:
+            merged.append(stage)
+    return merged if len(merged) >= _AUTOMATIC_LAYERS else list(by_grid.values())
 
 
 def _depth(layer: Layer) -> int:

@@ -14,12 +14,13 @@ class Layer:
     name: str  # the module's, with @1, @2, ... if it is called more than once
     module: str
     call: int  # which call of the module this is, counted from 1
-    # NCHW or NHWC for a map. NTC or TNC for tokens (T), the last of which are the grid's cells.
+    # NCHW or NHWC for a map. NTC or TNC for tokens (T), among which are the grid's cells.
     # `input` for one vector per image, which is the module's input and not its output.
     layout: str
     height: int
     width: int
     channels: int
+    trailing: int = 0  # how many other tokens follow the cells
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -35,7 +36,10 @@ class Layer:
             return output[:, None, None]
         if self.has_tokens:
             tokens = output.transpose(0, 1) if self.layout == "TNC" else output
-            return tokens[:, -self.height * self.width :].unflatten(1, (self.height, self.width))
+            end = tokens.shape[1] - self.trailing
+            return tokens[:, end - self.height * self.width : end].unflatten(
+                1, (self.height, self.width)
+            )
         return output.permute(0, 2, 3, 1) if self.layout == "NCHW" else output
 
 

@@ -1,17 +1,22 @@
 """Loading a private copy of a model, from `--model` and `--weights` or from a module in memory."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, first_line
-from eclad_rapids.models import hugging_face, image_processors
+from eclad_rapids.models import hugging_face, image_processors, torchvision_models
 from eclad_rapids.models.architectures import absolute_name, build_model, library_of
+from eclad_rapids.models.checkpoints import StateDict
+from eclad_rapids.models.inner_models import handed_the_input, own_scaling
 from eclad_rapids.models.state_keys import load_state, matched_state, misshapen_keys
 from eclad_rapids.models.weights import (
     CARD_ATTRIBUTE,
@@ -72,15 +77,10 @@ def _build_and_load(model: str | None, weights: StrPath | None) -> nn.Module:
         if card is None or library_of(card.name) is None:
             raise InputError("Name the model with --model, such as resnet18 or file.py:function.")
         model = card.name
-    module = build_model(model, state, pretrained=state is None)
-    warnings: list[str] = []
-    if weights is not None and state is not None:
-        if hugging_face.is_model(module):
-            state = hugging_face.with_current_keys(module, state)
-        state, warnings = matched_state(module, state, Path(weights))
-        if misshapen_keys(module, state) and library_of(model) is not None:
-            module = build_model(model, state, pretrained=False)  # now that its head is known
-        load_state(module, state, Path(weights), model)
+    if weights is None or state is None:
+        module, warnings = build_model(model, pretrained=True), list[str]()
+    else:
+        module, warnings = _with_weights(model, state, Path(weights))
     card = replace(card, name=card_of(module).name) if card else card_of(module)
     if weights is not None and file is not None:
         warnings = [*card.warnings, *warnings, *file.warnings()]
@@ -89,6 +89,29 @@ def _build_and_load(model: str | None, weights: StrPath | None) -> nn.Module:
     setattr(module, CARD_ATTRIBUTE, card)
     module.eval()  # A model's own `train` may return nothing.
     return module
+
+
+def _with_weights(name: str, state: StateDict, path: Path) -> tuple[nn.Module, list[str]]:
+    """Build a model to fit a state dict and load that. Also return any warnings."""
+    module = build_model(name, state, pretrained=False)
+    try:
+        given = (
+            hugging_face.with_current_keys(module, state)
+            if hugging_face.is_model(module)
+            else state
+        )
+        given, warnings = matched_state(module, given, path)
+        if misshapen_keys(module, given) and library_of(name) is not None:
+            module = build_model(name, given, pretrained=False)  # now that its head is known
+        load_state(module, given, path, name)
+    except InputError:
+        if library_of(name) == "timm" and name in torchvision_models.names():
+            with suppress(InputError):  # Both libraries have this name, and the weights say which.
+                found = _with_weights(torchvision_models.PREFIX + name, state, path)
+                log.info("The weights are those of %s%s", torchvision_models.PREFIX, name)
+                return found
+        raise
+    return module, warnings
 
 
 @dataclass(frozen=True)
@@ -118,6 +141,7 @@ class ModelSource:
                 module.float()
         require_finite_weights(module)
         _switch_off_checkpointing(module)
+        hugging_face.use_image_tower(module)
         module.eval()
         module.requires_grad_(False)
         return module, card_of(module)
@@ -178,18 +202,21 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return module if compiled is None else _unwrapped(compiled)
 
 
+class _WithoutHistory(TorchFunctionMode):
+    """Lets a module be copied that keeps tensors of a training step, wherever it keeps them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def _copy_of(module: nn.Module) -> nn.Module:
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module's layers cannot be tapped. Pass the Python model.")
-    # Tensors left over from a training step cannot be deep-copied while they have a history.
-    leftovers = {
-        id(value): value.detach().clone()
-        for part in module.modules()
-        for value in vars(part).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
     try:
-        return copy.deepcopy(module, leftovers)
+        with _WithoutHistory():
+            return copy.deepcopy(module)
     except (TypeError, RuntimeError) as error:
         raise InputError(
             f"Cannot copy the model: {first_line(error)}. "
@@ -214,6 +241,16 @@ def architecture_of(module: nn.Module) -> str | None:
     return getattr(module, "pretrained_cfg", {}).get("architecture")
 
 
+def hugging_face_model_in(module: nn.Module) -> nn.Module | None:
+    """Return the module if it is that library's, or else one to which it passes the images."""
+    if hugging_face.is_model(module):
+        return module
+    inner = filter(hugging_face.is_model, module.modules())
+    return handed_the_input(
+        module, [each for each in inner if not image_processors.is_missing(each)]
+    )
+
+
 def preprocessing_of(module: nn.Module, *, sets_colours: bool = True) -> Preprocessing:
     """Return the preprocessing of the weights file, else of the model's library, else ImageNet's.
 
@@ -223,8 +260,10 @@ def preprocessing_of(module: nn.Module, *, sets_colours: bool = True) -> Preproc
         return recorded
     config = getattr(module, "pretrained_cfg", {})
     default = Preprocessing()
-    if hugging_face.is_model(module):
-        default = image_processors.preprocessing(module, sets_colours=sets_colours)
+    if (inner := hugging_face_model_in(module)) is not None:
+        default = image_processors.preprocessing(inner, sets_colours=sets_colours)
+    elif not config and (scale := own_scaling(module)) is not None:
+        default = default.overridden(mean=0, std=1 / scale)
     size = tuple(config.get("input_size", (3, *default.size))[1:])
     mean, std = tuple(config.get("mean", default.mean)), tuple(config.get("std", default.std))
     first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)

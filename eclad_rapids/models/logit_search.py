@@ -1,8 +1,7 @@
 """Working out from one trial run which part of a model's output is its logits."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +9,28 @@ from torch import nn
 
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.models import graph
-from eclad_rapids.models.logits import as_rows, is_rows, part_of
-from eclad_rapids.models.spatial_outputs import locate_detections, locate_map, task_of_output
-from eclad_rapids.tasks.logit_location import DETECTIONS, MAP, ROWS, Key, LogitLocation
+from eclad_rapids.models.layers import Layer
+from eclad_rapids.models.logits import as_rows, is_rows
+from eclad_rapids.models.output_parts import (
+    Keys,
+    Parts,
+    feeds_no_other,
+    is_named_as_features,
+    is_original,
+    narrowed,
+    part_name,
+    part_of,
+    parts_of,
+)
+from eclad_rapids.models.spatial_outputs import (
+    FoundMap,
+    locate_detections,
+    locate_maps,
+    task_of_output,
+)
+from eclad_rapids.tasks.logit_location import DETECTIONS, MAP, ROWS, LogitLocation
 from eclad_rapids.tasks.task import Task, task_named
 
-_Parts = dict[tuple[Key, ...], torch.Tensor]
-
-_FEATURE_KEYS = re.compile(r".*(embed|feat|pooler|hidden).*")
 _FEATURE_STEPS = re.compile(r"Relu|Gelu|Silu|Hardtanh|Hardswish|Mish|Elu|Norm")
 _SQUASHING_STEPS = ("SoftmaxBackward", "SigmoidBackward")
 _MIN_UNIT_EMBEDDING_WIDTH = 8  # A shorter row of saturated scores can have a norm of 1 too.
@@ -31,22 +44,36 @@ class FoundLogits(NamedTuple):
     ends_like_features: bool = False  # in an activation or a normalisation, not a linear layer
     task: str | None = None  # the one that was asked for, or else that the output shows
     is_single: bool = False  # whether there is one number for each image
+    maps: tuple[FoundMap, ...] = ()  # that may be a segmenter's answer; the first is `location`
 
 
-def find_logits(
-    module: nn.Module,
-    output: Any,
-    calls: Sequence[torch.Tensor],
-    last_linear: torch.Tensor | None,
-    batch: int,
-    n_classes: int | None,
-    task: str | None,
-) -> FoundLogits:
+class Wanted(NamedTuple):
+    """Says what to look for in an output."""
+
+    task: str | None = "classification"
+    n_classes: int | None = None
+    targets: tuple[str, ...] = ()  # the columns of labels, if an image has several
+    part: str | None = None  # as `--output` names it
+
+
+class Seen(NamedTuple):
+    """Holds what a trial run has shown."""
+
+    output: Any
+    calls: Sequence[torch.Tensor]  # the argument of each softmax and sigmoid
+    last_linear: torch.Tensor | None
+    layers: Sequence[Layer]
+    input_shape: torch.Size
+
+
+def find_logits(module: nn.Module, seen: Seen, wanted: Wanted) -> FoundLogits:
     """Find what a task explains, or refuse an output that does not determine it.
 
-    With no `task`, the output may show that the model is a detector, a segmenter or an embedding.
+    With no task, the output may show that the model is a detector, a segmenter or an embedding.
     """
-    parts = {keys: value for keys, value in _parts(output) if is_rows(value, batch)}
+    output, calls, last_linear, _, (batch, *_) = seen
+    tensors, task = parts_of(output, wanted.part), wanted.task
+    parts = {keys: value for keys, value in tensors.items() if is_rows(value, batch)}
     shown = task_of_output(output)
     if shown == "detection" or (shown and not parts):
         if task is not None and task_named(task).form != task_named(shown).form:
@@ -59,21 +86,39 @@ def find_logits(
     if kind.form == DETECTIONS:
         return FoundLogits(locate_detections(module, output), task=task)
     if kind.form == MAP:
-        return FoundLogits(locate_map(output), task=task)
+        maps = locate_maps(output, wanted.part, seen.input_shape)
+        return FoundLogits(maps[0].location, task=task, maps=tuple(maps))
+    features = {keys: part for keys, part in tensors.items() if is_named_as_features(keys)}
     if kind.gives == "features":
-        parts = {keys: part for keys, part in parts.items() if _is_named_as_features(keys)} or parts
-    if not parts:
-        as_rows(part_of(output, None), batch)  # Its error says what was returned instead.
-    (keys, scores), *rivals = _likely_logits(parts, batch, n_classes).items()
+        parts = {keys: part for keys, part in parts.items() if keys in features} or parts
+    may_be_tokens = tensors if kind.gives == "features" else features if task is None else {}
+    if not parts and (pooled := _pooled_tokens(may_be_tokens, seen.layers)):
+        return FoundLogits(pooled, task="embedding")
+    if kind.gives == "values":  # Points come in pairs or triples.
+        parts |= {
+            k: v
+            for k, v in tensors.items()
+            if v.ndim == 3 and len(v) == batch and min(v.shape[1:]) <= 4
+        }
+    if not parts:  # This error says what was returned instead.
+        as_rows(next(iter(tensors.values())) if wanted.part else part_of(output, None), batch)
+    if kind.gives != "features" and (heads := _joined_heads(parts, batch, wanted)):
+        are_squashed = kind.gives == "logits" and all(
+            _inexact_ending(parts[keys].reshape(batch, -1), None) for keys in heads
+        )
+        ending = "sigmoids" if are_squashed else None
+        joined = LogitLocation(heads[0], ending, form=ROWS, further_parts=tuple(heads[1:]))
+        return FoundLogits(joined, task=task)
+    (keys, scores), *rivals = _likely_logits(parts, batch, wanted.n_classes).items()
     is_default = scores is part_of(output, None)
     if rivals and not is_default:
-        names = some_of(_part_name(keys) for keys in (keys, *dict(rivals)))
+        names = some_of(part_name(keys) for keys in (keys, *dict(rivals)))
         raise InputError(
-            f"The model's output has several parts that could be its logits: {names}. "
-            "Wrap it in a module that returns the one to explain."
+            f"The model's output has several parts that could be its logits: {names}. Choose one, "
+            f"as in --output {part_name(keys)}."
         )
     rows, part = scores.reshape(batch, -1), None if is_default else keys
-    others = tuple(_part_name(keys) for keys, _ in rivals)
+    others = tuple(part_name(keys) for keys, _ in rivals)
     ending, call = _exact_ending(scores, calls, batch)
     if ending is None and kind.gives == "logits":
         if sign := _sign_of_embedding(module, keys, rows):
@@ -93,56 +138,41 @@ def find_logits(
     )
 
 
-def _part_name(keys: tuple[Key, ...]) -> str:
-    return "output" + "".join(f"[{key!r}]" for key in keys)
+def _likely_logits(parts: Parts, batch: int, n_classes: int | None) -> Parts:
+    return narrowed(
+        parts,
+        lambda keys, _: keys[-1:] == ("logits",),
+        is_original,
+        lambda keys, _: parts[keys].numel() // batch == n_classes,
+        feeds_no_other,
+        lambda keys, _: n_classes == 2 and parts[keys].numel() == batch,
+    )
 
 
-def _parts(value: Any, keys: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, ...], Any]]:
-    """Yield the values inside any nesting of containers, with the keys that lead to each."""
-    inside: Any
-    if isinstance(value, Mapping):
-        inside = value.items()
-    elif isinstance(value, tuple | list):
-        inside = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    elif is_dataclass(value):
-        inside = [(field.name, getattr(value, field.name)) for field in fields(value)]
-    elif hasattr(value, "logits"):
-        inside = [("logits", value.logits)]
-    else:
-        yield keys, value
-        return
-    for key, item in inside:
-        yield from _parts(item, (*keys, key))
+def _joined_heads(parts: Parts, batch: int, wanted: Wanted) -> list[Keys]:
+    """Return the parts that together give a number for each target, if it takes several.
+
+    They come in the order of the targets if they are named after those, and else in their own.
+    """
+    heads = narrowed(parts, is_original, feeds_no_other)
+    widths = [part.numel() // batch for part in heads.values()]
+    are_all_outputs = wanted.task in ("regression", "multilabel") and set(widths) == {1}
+    fits = sum(widths) == len(wanted.targets) if wanted.targets else are_all_outputs
+    if len(heads) < 2 or not fits:
+        return []
+    named = {part_name(keys).lower(): keys for keys in heads}
+    names = [name.lower() for name in wanted.targets]
+    return [named[name] for name in names] if set(names) == set(named) else list(heads)
 
 
-def _likely_logits(parts: _Parts, batch: int, n_classes: int | None) -> _Parts:
-    """Narrow the parts down by each test in turn. A test that no part passes is skipped."""
-
-    def is_named(keys: tuple[Key, ...]) -> bool:
-        return keys[-1:] == ("logits",)
-
-    def feeds_no_other(keys: tuple[Key, ...]) -> bool:
-        """Say whether no other part's last linear layer depends on this part's."""
-        own = graph.after_last_weights(parts[keys])
-        last = (step for part in parts.values() for step in graph.after_last_weights(part) - own)
-        earlier = graph.walk_back([s for s in last if graph.applies_weights(s)], lambda _: False)
-        return not any(step in earlier for step in own if graph.applies_weights(step))
-
-    def fits_the_classes(keys: tuple[Key, ...]) -> bool:
-        return parts[keys].numel() // batch == n_classes
-
-    def is_one_logit_for_two(keys: tuple[Key, ...]) -> bool:
-        return n_classes == 2 and parts[keys].numel() == batch
-
-    def is_original(keys: tuple[Key, ...]) -> bool:
-        """Say whether a part is not just a function of another, such as its softmax."""
-        steps = graph.after_last_weights(parts[keys]) - {parts[keys].grad_fn}
-        return not any(part.grad_fn in steps for part in parts.values())
-
-    for test in (is_named, is_original, fits_the_classes, feeds_no_other, is_one_logit_for_two):
-        if len(parts) > 1:
-            parts = {keys: part for keys, part in parts.items() if test(keys)} or parts
-    return parts
+def _pooled_tokens(parts: Parts, layers: Sequence[Layer]) -> LogitLocation | None:
+    """Read an output that is one row for each token: by its class token, or else by its mean."""
+    for keys, part in parts.items():
+        if part.ndim == 3 and layers and layers[-1].has_tokens:
+            extra = part.shape[1] - layers[-1].height * layers[-1].width
+            if extra >= 0:
+                return LogitLocation(keys, form=ROWS, pooling="first" if extra else "mean")
+    return None
 
 
 def _ending_between(logits: torch.Tensor, scores: torch.Tensor) -> str | None:
@@ -210,15 +240,11 @@ def _inexact_ending(scores: torch.Tensor, last_linear: torch.Tensor | None) -> s
     return None
 
 
-def _is_named_as_features(keys: tuple[Key, ...]) -> bool:
-    return bool(keys and _FEATURE_KEYS.fullmatch(str(keys[-1])))
-
-
-def _sign_of_embedding(module: nn.Module, keys: tuple[Key, ...], rows: torch.Tensor) -> str | None:
+def _sign_of_embedding(module: nn.Module, keys: Keys, rows: torch.Tensor) -> str | None:
     """Say what shows that an output is an embedding, if anything does."""
     if getattr(module, "num_classes", None) == 0 and not graph.applies_weights_last(rows):
         return "its num_classes is 0"
-    if _is_named_as_features(keys):
+    if is_named_as_features(keys):
         return f"it is named {keys[-1]!r}"
     has_unit_length = torch.allclose(rows.norm(dim=1), rows.new_ones(()), atol=1e-4)
     is_spread = rows.shape[1] >= _MIN_UNIT_EMBEDDING_WIDTH and (rows.abs().amax(1) < 0.99).all()

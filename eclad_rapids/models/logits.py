@@ -1,6 +1,6 @@
 """Getting a model's logits, wherever in its output they are and whatever it does to them last."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,10 +9,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from eclad_rapids.errors import InputError
-from eclad_rapids.models.grids import main_tensor
-from eclad_rapids.models.spatial_outputs import is_map, main_map, read_detections
+from eclad_rapids.models.output_parts import part_of
+from eclad_rapids.models.spatial_outputs import is_map, read_detections, read_map
 from eclad_rapids.tasks.head import Head
-from eclad_rapids.tasks.logit_location import CLASSES, DETECTIONS, MAP, Key, LogitLocation
+from eclad_rapids.tasks.logit_location import CLASSES, DETECTIONS, MAP, ROWS, LogitLocation
 
 _SQUASHING_FUNCTIONS = {"softmax", "log_softmax", "sigmoid", "log_sigmoid", "expit"}
 
@@ -34,7 +34,9 @@ class SquashingRecorder(TorchFunctionMode):
 def logits_for(head: Head, model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
     """Run the model, and return what a head's methods read."""
     if (location := head.location).form == MAP:
-        output = undo_ending(location.ending, main_map(model(inputs)).to(inputs.dtype))
+        output = undo_ending(
+            location.ending, read_map(location, model(inputs), len(inputs)).to(inputs.dtype)
+        )
     elif location.form == DETECTIONS:
         output = read_detections(location, model(inputs), inputs.shape[2:])
     else:
@@ -60,15 +62,23 @@ def read_logits(
     A map or a list of detections is summed up in a row, by which a trial run knows the model.
     """
     if location.form == MAP:
-        return main_map(output).mean(dim=(2, 3))
+        return read_map(location, output, batch).mean(dim=(2, 3))
     if location.form == DETECTIONS:
         return read_detections(location, output, (1, 1))[..., 5].amax(dim=1, keepdim=True).sigmoid()
     if location.call is not None:
         logits = as_rows(calls[location.call], batch)
     else:
-        logits = undo_ending(location.ending, as_rows(part_of(output, location.part), batch))
+        parts = (part_of(output, keys) for keys in (location.part, *location.further_parts))
+        rows = [_rows_of(location, part, batch) for part in parts]
+        logits = undo_ending(location.ending, torch.cat(rows, dim=1) if rows[1:] else rows[0])
     is_one_for_two = logits.shape[1] == 1 and location.form == CLASSES
     return torch.cat([-logits, logits], dim=1) / 2 if is_one_for_two else logits
+
+
+def _rows_of(location: LogitLocation, value: Any, batch: int) -> torch.Tensor:
+    if location.pooling is not None:
+        return value[:, 0] if location.pooling == "first" else value.mean(dim=1)
+    return value.reshape(batch, -1) if location.form == ROWS else as_rows(value, batch)
 
 
 def undo_ending(ending: str | None, scores: torch.Tensor) -> torch.Tensor:
@@ -80,17 +90,6 @@ def undo_ending(ending: str | None, scores: torch.Tensor) -> torch.Tensor:
     if ending in ("sigmoid", "sigmoids"):
         return scores.clamp(min=limits.tiny).log() - (1 - scores).clamp(min=limits.eps).log()
     return scores
-
-
-def part_of(output: Any, keys: tuple[Key, ...] | None) -> Any:
-    """Return the part of an output that `keys` lead to, or its main tensor if they are None."""
-    if keys is None:
-        main = main_tensor(output)
-        return output if main is None else main
-    for key in keys:
-        is_attribute = isinstance(key, str) and not isinstance(output, Mapping)
-        output = getattr(output, str(key)) if is_attribute else output[key]
-    return output
 
 
 def is_rows(value: Any, batch: int) -> bool:

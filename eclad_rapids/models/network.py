@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, first_line
+from eclad_rapids.models.detectors import hold_inner_size
 from eclad_rapids.models.folding import fold_batch_norms
 from eclad_rapids.models.grids import main_tensor, with_grid
 from eclad_rapids.models.layers import Layer
@@ -66,6 +67,7 @@ class Network:
         self._can_replay: bool | None = None
         with torch.inference_mode(False):
             self._module = moved_to(module, device)
+            hold_inner_size(module, preprocessing)
             keep_cudnn_from_recurrent_layers(module)
             tapped = {layer.module for layer in layers}
             fold_batch_norms(module, probe_input(module, preprocessing)[:1], tapped)

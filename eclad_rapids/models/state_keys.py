@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from eclad_rapids._progress import log
@@ -37,7 +38,8 @@ def matched_state(module: nn.Module, state: StateDict, path: Path) -> tuple[Stat
     """
     wanted = without_wrapper_prefixes(module.state_dict())
     state = {key.replace("._orig_mod.", "."): value for key, value in state.items()}
-    prefix, copies = _best_prefix(list(wanted), state, path)
+    aliases = _aliases(wanted)
+    prefix, copies = _best_prefix(list(wanted), next(iter(aliases.values()), []), state, path)
     children = {key.partition(".")[0] for key in wanted}
     children |= {name for name, _ in module.named_children()}
     matched: StateDict = {}
@@ -56,6 +58,9 @@ def matched_state(module: nn.Module, state: StateDict, path: Path) -> tuple[Stat
     ignored = [key for key in ignored if not key.startswith(copies)]
     if ignored:
         log.info("No part of the model, and so left out of %s: %s", path, some_of(ignored))
+    for names in aliases.values():  # A file may keep only one of a tensor's names.
+        if saved := [name for name in names if name in matched]:
+            matched = dict.fromkeys(names, matched[saved[0]]) | matched
     matched, warnings = _with_replaced_head(wanted, matched)
     if unknown := [key for key in ignored if not _BOOKKEEPING.search(key)]:
         warnings.append(
@@ -65,13 +70,27 @@ def matched_state(module: nn.Module, state: StateDict, path: Path) -> tuple[Stat
     return matched, warnings
 
 
+def _aliases(state: StateDict) -> dict[object, list[str]]:
+    """Group a state dict's keys by the tensor that they name."""
+    found: dict[object, list[str]] = {}
+    for key, value in state.items():
+        is_stored = isinstance(value, torch.Tensor) and value.numel()
+        found.setdefault((value.data_ptr(), value.shape) if is_stored else key, []).append(key)
+    return found
+
+
 def _is_bias(key: str, state: StateDict) -> bool:
     return key.endswith(".bias") and key.removesuffix("bias") + "weight" in state
 
 
-def _best_prefix(wanted: list[str], state: StateDict, path: Path) -> tuple[str, tuple[str, ...]]:
-    """Find the prefix under which most of the keys are, and those of other copies of the model."""
-    prefixes = prefixes_of(wanted[0] if wanted else "", state)
+def _best_prefix(
+    wanted: list[str], first: list[str], state: StateDict, path: Path
+) -> tuple[str, tuple[str, ...]]:
+    """Find the prefix under which most of the keys are, and those of other copies of the model.
+
+    `first` has the names of the model's first tensor.
+    """
+    prefixes = [prefix for name in first for prefix in prefixes_of(name, state)]
     counts = {prefix: sum(prefix + key in state for key in wanted) for prefix in prefixes}
     best = [prefix for prefix in counts if counts[prefix] == max(counts.values())] or [""]
     averaged = [prefix for prefix in best if is_ema(prefix)]

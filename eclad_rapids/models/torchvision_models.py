@@ -1,10 +1,14 @@
 """torchvision's classifiers, segmenters and detectors, by name."""
 
 import math
+import re
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torchvision import models
+from torchvision.models.detection.ssdlite import SSDLiteFeatureExtractorMobileNet, SSDLiteHead
 
 from eclad_rapids.errors import InputError, did_you_mean, first_line
 from eclad_rapids.models.checkpoints import StateDict
@@ -22,6 +26,10 @@ _ANCHORED = {
     "ssd300": ("head.classification_head.module_list.0.bias", 4),
     "ssdlite320": ("head.classification_head.module_list.0.1.bias", 6),
 }
+_SIDE_HEADS = re.compile(
+    r"aux_classifier\.4|AuxLogits\.fc|aux[12]\.fc2|roi_heads\..*\.(mask_fcn_logits|kps_score_lowres)"
+)
+_SSDLITE_TAIL, _FULL_TAIL = "backbone.features.1.3.0.weight", 960
 _INCEPTIONS = ("googlenet", "inception_v3")
 
 
@@ -46,7 +54,38 @@ def build(name: str, state: StateDict | None, pretrained: bool, n_classes: int |
         n_classes = len(state[key]) // anchors
     elif biases := sorted(k for k in state if k.startswith(_HEADS) and k.endswith(".bias")):
         n_classes = len(state[biases[-1]])
-    return _untrained(name, n_classes, state)
+    module = _untrained(name, n_classes, state)
+    if len(state.get(_SSDLITE_TAIL, ())) == _FULL_TAIL:
+        _give_full_tail(module, n_classes or 91)
+    _fit_side_heads(module, state)
+    return module
+
+
+def _give_full_tail(ssdlite: Any, n_classes: int) -> None:
+    """Widen an SSDlite's last stage, as torchvision does only while it downloads ImageNet's."""
+    norm = partial(nn.BatchNorm2d, eps=0.001, momentum=0.03)
+    features = models.mobilenet_v3_large(norm_layer=norm).features
+    split = len(ssdlite.backbone.features[0]) - 1
+    ssdlite.backbone = SSDLiteFeatureExtractorMobileNet(features, split, norm)
+    with torch.no_grad():
+        maps = ssdlite.backbone.eval()(torch.zeros(1, 3, 320, 320))
+    widths = [each.shape[1] for each in maps.values()]
+    anchors = ssdlite.anchor_generator.num_anchors_per_location()
+    ssdlite.head = SSDLiteHead(widths, anchors, n_classes, norm)
+
+
+def _fit_side_heads(module: nn.Module, state: StateDict) -> None:
+    """Give the side heads as many outputs as their weights have. Fine-tuning often skips them."""
+    for name, part in module.named_modules():
+        saved = state.get(f"{name}.weight")
+        if saved is not None and _SIDE_HEADS.fullmatch(name):
+            axis = int(isinstance(part, nn.ConvTranspose2d))
+            shape = [*part.get_parameter("weight").shape]
+            shape[axis] = saved.shape[axis]
+            part.weight, part.bias = (
+                nn.Parameter(torch.zeros(shape)),
+                nn.Parameter(torch.zeros(shape[axis])),
+            )
 
 
 def _untrained(name: str, n_classes: int | None, state: StateDict) -> nn.Module:

@@ -14,14 +14,15 @@ from torch import nn
 
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, RunError, first_line
+from eclad_rapids.models.detectors import hold_inner_size
 from eclad_rapids.models.graph import UnbrokenGraph
 from eclad_rapids.models.grids import GridFinder, main_tensor
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
-from eclad_rapids.models.logit_search import FoundLogits, find_logits
+from eclad_rapids.models.logit_search import FoundLogits, Seen, Wanted, find_logits
 from eclad_rapids.models.logits import SquashingRecorder, read_logits
 from eclad_rapids.models.wiring import Tapped, Wiring, read_wiring
-from eclad_rapids.sources.preprocessing import Preprocessing
+from eclad_rapids.sources.preprocessing import Preprocessing, normalise
 from eclad_rapids.tasks.logit_location import LogitLocation
 
 _PROBE_BATCH = 2
@@ -75,6 +76,24 @@ def probe_input(module: nn.Module, preprocessing: Preprocessing) -> torch.Tensor
     return torch.from_numpy(pictures).to(device, input_dtype(module))
 
 
+def model_input(
+    module: nn.Module, preprocessing: Preprocessing, pixels: np.ndarray
+) -> torch.Tensor:
+    """Turn (image, y, x, channel) values of 0 to 255 into a module's input."""
+    device = next((value.device for value in module.parameters()), None)
+    inputs = normalise(preprocessing, torch.tensor(pixels), input_dtype(module))
+    return inputs.contiguous().to(device)
+
+
+def run_once(module: nn.Module, inputs: torch.Tensor) -> Any:
+    """Return a module's output for one (channel, y, x) input, with no gradient."""
+    try:
+        with torch.no_grad(), without_autocast(inputs):
+            return module(inputs[None].clone())
+    except OUT_OF_MEMORY as error:
+        raise trial_out_of_memory_error(error) from error
+
+
 def trial_out_of_memory_error(error: BaseException) -> RunError:
     """Return the error for a trial run that ran out of memory, which is no fault of the model."""
     return RunError(
@@ -113,10 +132,10 @@ class _Watcher:
                 self.embedding = Layer(
                     f"input of {name}", name, self.calls[name], "input", 1, 1, part.in_features
                 )
-        grid = self._grids.grid_of(part, tensor, self.layers)
+        grid = self._grids.grid_of(part, inputs[0] if inputs else None, tensor, self.layers)
         if grid is not None and tensor.is_floating_point():
             self.layers.append(Layer(name, name, self.calls[name], *grid))
-            self.taps.append(Tapped.of(tensor, has_weights=any(True for _ in part.parameters())))
+            self.taps.append(Tapped.of(part, inputs, tensor))
             self.embedding = None
 
     def named_layers(self) -> tuple[Layer, ...]:
@@ -135,15 +154,15 @@ def trace(
     preprocessing: Preprocessing,
     forward: Callable[[torch.Tensor], Any] | None = None,
     *,
-    n_classes: int | None = None,
     location: LogitLocation | None = None,
-    task: str | None = "classification",
+    **wanted: Any,
 ) -> Trace:
     """Find a module's layers, logits and wiring in a trial run, through `forward` if given.
 
-    `n_classes` helps to tell the logits from other outputs. A `location` that is known already is
-    not looked for, and neither is the wiring. `task` is as for `find_logits`.
+    `wanted` are the fields of `Wanted`. A `location` that is known already is not looked for, and
+    neither is the wiring.
     """
+    hold_inner_size(module, preprocessing)
     forward = forward or module
     inputs = probe_input(module, preprocessing)
     with without_autocast(inputs):
@@ -153,9 +172,8 @@ def trace(
         calls = watcher.squashing.calls
         layers = watcher.named_layers()
         if location is None:
-            found = find_logits(
-                module, output, calls, watcher.last_linear, _PROBE_BATCH, n_classes, task
-            )
+            seen = Seen(output, calls, watcher.last_linear, layers, inputs.shape)
+            found = find_logits(module, seen, Wanted(**wanted))
         else:
             found = FoundLogits(location)
         logits = read_logits(found.location, output, calls, _PROBE_BATCH)

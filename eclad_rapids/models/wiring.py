@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from eclad_rapids.models import graph
@@ -25,13 +26,19 @@ class Tapped(NamedTuple):
     shape: torch.Size
     base: Node | None  # If the output is a view, changing it in place leaves only this node.
     has_weights: bool
+    enlarges: bool  # whether it ends by padding a map, or only makes its input larger
 
     @classmethod
-    def of(cls, output: torch.Tensor, *, has_weights: bool) -> "Tapped":
+    def of(cls, part: nn.Module, inputs: Sequence[Any], output: torch.Tensor) -> "Tapped":
         edge = get_gradient_edge(output) if output.grad_fn else None
         is_whole_view = output._base is not None and output._base.numel() == output.numel()
         base = output._base.grad_fn if output._base is not None and is_whole_view else None
-        return cls(edge, output.shape, base, has_weights)
+        has_weights = any(True for _ in part.parameters())
+        given = inputs[0].shape if inputs and isinstance(inputs[0], torch.Tensor) else output.shape
+        grows = given[:2] == output.shape[:2] and given.numel() < output.numel()
+        pads = output.grad_fn is not None and "Pad" in output.grad_fn.name()
+        enlarges = (grows and not has_weights) or (pads and given != output.shape)
+        return cls(edge, output.shape, base, has_weights, enlarges)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,15 @@ class Wiring:
     sources: Mapping[str, frozenset[str]] = field(default_factory=dict)  # what each reads directly
     displaced: frozenset[str] = frozenset()  # those that see the image flipped, turned or cropped
     weightless: frozenset[str] = frozenset()  # those that come before any weights
+    enlarging: frozenset[str] = frozenset()  # those that pad or enlarge, and so compute nothing
+
+    def before(self, names: Collection[str]) -> set[str]:
+        """Return these layers and all that they depend on."""
+        found = set(names)
+        for name in reversed(list(self.sources)):
+            if name in found:
+                found |= self.sources[name]
+        return found
 
     def bypasses(self, chosen: Collection[str]) -> list[str]:
         """Name the last layer, or IMAGES, on each path to the logits that avoids `chosen`."""
@@ -89,7 +105,8 @@ def read_wiring(
         if is_displaced:
             displaced.add(layer.name)
     sources[LOGITS] = sources_among(graph.walk_back([logits.grad_fn], names.__contains__))
-    return Wiring(sources, frozenset(displaced), frozenset(weightless))
+    enlarging = (layer.name for layer, tap in zip(layers, taps, strict=True) if tap.enlarges)
+    return Wiring(sources, frozenset(displaced), frozenset(weightless), frozenset(enlarging))
 
 
 def _lies_on_image(layer: Layer, tap: Tapped, inputs: torch.Tensor) -> bool:

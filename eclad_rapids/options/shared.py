@@ -259,6 +259,29 @@ class TaskOptions:
         Sequence[str] | str | None,
         Option("The manifest's columns that hold the labels, in the order of the model's outputs."),
     ] = None
+    output: Annotated[
+        str | int | None,
+        Option(
+            "The part of the model's output to explain, by its position or key, such as 1 or "
+            "heads.main. Default: inferred.",
+            command_type=str | None,
+        ),
+    ] = None
+    activation: Annotated[
+        Literal["softmax", "sigmoid"] | None,
+        Option(
+            "Whether a segmenter's outputs compete for each pixel, or each has a sigmoid of its "
+            "own. Default: inferred."
+        ),
+    ] = None
+    map_margin: Annotated[
+        int | None,
+        Option(
+            "The pixels at each edge of the input that a segmenter's map leaves out. Default: "
+            "measured.",
+            low=0,
+        ),
+    ] = None
     min_confidence: Annotated[
         float,
         Option(
@@ -279,8 +302,20 @@ class MaskOptions:
     """Says how to read ground-truth masks."""
 
     important: Annotated[
-        Collection[int] | None,
-        Option("The numbers in the masks of the things that decide the class, such as 1,2."),
+        Collection[int] | Collection[str] | None,
+        Option(
+            "The numbers or colours in the masks of the things that decide the class, such as 1,2 "
+            "or '#ff0000'.",
+            command_type=str | None,
+        ),
+    ] = None
+    void: Annotated[
+        Collection[int] | Collection[str] | None,
+        Option(
+            "The numbers or colours in the masks that are not scored. Default: 255 among numbered "
+            "classes.",
+            command_type=str | None,
+        ),
     ] = None
     mask_type: Annotated[
         Literal["auto", "labels", "binary"],

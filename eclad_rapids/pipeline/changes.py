@@ -20,6 +20,8 @@ from eclad_rapids.sources.transforms import is_same_transform
 from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import Store
 
+_FOLLOW_THE_SIZE = ("fit", "fill", "inner_size")  # and have no option of their own
+
 
 def run_changes(
     store: Store, old: Plan, plan: Plan, model: ModelRecord, images: Source, asked: Settings
@@ -42,7 +44,8 @@ def run_changes(
     def options(plan: Plan) -> dict[str, Any]:
         layers = ",".join(layer.name for layer in plan.layers)
         others = {"layers": layers, "min_confidence": plan.task.min_confidence}
-        return settings_in_use(plan.settings) | asdict(plan.preprocessing) | others
+        used = {k: v for k, v in asdict(plan.preprocessing).items() if k not in _FOLLOW_THE_SIZE}
+        return settings_in_use(plan.settings) | used | others
 
     before, now = options(old), options(plan)
     in_both = [name for name in now if name in before]  # The options in use can differ.
@@ -51,6 +54,8 @@ def run_changes(
     )
     if old.settings.method != plan.settings.method:
         return found[:1]  # The method comes first, and the rest follows from it.
+    if not found and old.preprocessing.inner_size != plan.preprocessing.inner_size:
+        found.append("the detector resized its input a second time")
     if old.logit_location != plan.logit_location:
         found.append("its logits were read from the model's output in another way")
     # The probe's pattern depends on the size, so its scores compare only under equal options.
@@ -85,7 +90,9 @@ def _changed_list(store: Store, old: Plan, images: Source) -> list[str]:
     """Describe how the images' names or labels differ from the run's."""
     old_names = store.read("image_name").tolist()
     labels = label_arrays(old, images)
-    same_labels = all(np.array_equal(store.read(name), labels[name]) for name in labels)
+    same_labels = all(
+        np.array_equal(store.read(name), labels[name], equal_nan=True) for name in labels
+    )
     is_listed = images.listed_labels is not None
     if is_listed and not (same_labels and old_names == list(images.names)):
         raise StoredLabelsDifferError("The labels that the dataset lists are not the run's.")

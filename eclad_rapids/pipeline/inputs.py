@@ -10,17 +10,18 @@ from torch import nn
 
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
-from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.execution.kept_images import KeptImages
 from eclad_rapids.execution.pools import InProcess, Pool
 from eclad_rapids.models import hugging_face, image_processors
 from eclad_rapids.models.behaviour import checked_trace, output_warnings
 from eclad_rapids.models.classes import IMAGENET_CLASSES
-from eclad_rapids.models.detectors import detector_preprocessing, is_torchvision_detector
-from eclad_rapids.models.loading import ModelSource, SharedModel, architecture_of, preprocessing_of
+from eclad_rapids.models.loading import ModelSource, SharedModel
 from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard
+from eclad_rapids.options.checks import CheckOptions
 from eclad_rapids.options.shared import DataOptions, TaskOptions
+from eclad_rapids.pipeline.library_answers import library_warnings
+from eclad_rapids.pipeline.preprocessing_choice import assumed_preprocessing, prepared_for
 from eclad_rapids.pipeline.provenance import ModelRecord
 from eclad_rapids.pipeline.task_choice import (
     count_classes,
@@ -33,10 +34,8 @@ from eclad_rapids.pipeline.task_classes import classes_of
 from eclad_rapids.sources.factory import open_source
 from eclad_rapids.sources.folders import UnlabelledError
 from eclad_rapids.sources.label_tables import with_means_of
-from eclad_rapids.sources.preprocessing import Preprocessing
 from eclad_rapids.sources.selection import limited_per_class, with_digests
 from eclad_rapids.sources.source import Source
-from eclad_rapids.sources.transforms import UserTransform
 from eclad_rapids.sources.unused_preprocessing import warn_of_unused_preprocessing
 from eclad_rapids.tasks.classification import CLASSIFIER
 from eclad_rapids.tasks.task import Task, task_named
@@ -74,26 +73,19 @@ def open_inputs(
     options: DataOptions,
     *,
     asked: TaskOptions | None = None,
+    masks: CheckOptions | None = None,
     use_listed_labels: bool = False,
 ) -> Inputs:
     """Load the model, list all the images, and give the model a trial run.
 
     With `asked`, the task is settled and its classes are matched to the model's outputs. Without,
-    the model is taken for a classifier and no labels are needed.
+    the model is taken for a classifier and no labels are needed. `masks` help to read a segmenter.
     """
     # List the images first, so that a mistyped path fails before a model is downloaded.
     listed, unlabelled = _list_images(data, options, asked, use_listed_labels)
     source = ModelSource(model, weights)
     module, card = source.load()
-
-    def images_for(default: Preprocessing) -> Source:
-        return listed.ready_for(*_preprocessing(default, options))
-
-    default = preprocessing_of(module, sets_colours=options.sets_colours)
-    if is_torchvision_detector(module):  # The first image sets the proportions.
-        size = images_for(Preprocessing((4, 4))).read(0).size
-        default = detector_preprocessing(module, size, unpadded=asked is not None)
-    images = images_for(default)
+    images = prepared_for(module, card, listed, options, is_explained=asked is not None)
     warn_of_unused_preprocessing(options, images)
     if asked is None:
         trace = checked_trace(module, images.preprocessing, count_classes(images))
@@ -101,34 +93,22 @@ def open_inputs(
         return Inputs(source, module, card, trace, images, (), warnings)
     if images.location is None and not images.is_labelled:
         unlabelled = "The Dataset's items have no labels that are numbers."
-    name, trace = task_and_trace(module, card, images, options, asked, unlabelled)
-    images = without_folder_labels(images) if task_named(name).is_spatial else images
+    name, trace, images = task_and_trace(module, card, images, options, asked, unlabelled, masks)
+    if task_named(name).is_spatial:
+        has_folders, images = len(images.class_names) > 1, without_folder_labels(images)
+        if has_folders and not images.is_labelled:
+            log.info("The folders are not taken for labels. A manifest can give those.")
     task = described_task(name, images, options, asked, unlabelled)
     warnings = _model_warnings(module, card, trace, images, options)
     task, images, outputs = classes_of(task, images, card, trace, options, asked)
+    warnings += library_warnings(module, trace, images, options)
     if task.has_accuracy and asked.task is None and not options.class_map:
         warnings += warnings_of_lists(images, card)
     if images.layout_warning is not None:
         warnings.append(images.layout_warning)
-    assumed = _assumed_preprocessing(module, card, images, options)
+    assumed = assumed_preprocessing(module, card, images, options)
     about: dict[str, Any] = {"assumed": assumed, "task": task, "targets": asked.target_columns}
     return Inputs(source, module, card, trace, images, outputs, warnings, **about)
-
-
-def _assumed_preprocessing(
-    module: nn.Module, card: ModelCard, images: Source, options: DataOptions
-) -> str | None:
-    """Name the defaults that stood in for what the user's own model or weights do not say."""
-    is_from_library = bool(card.preprocessing or architecture_of(module))
-    is_pretrained = is_from_library and card.weights is None
-    is_described = card.is_trained_here or is_pretrained or hugging_face.is_model(module)
-    if is_described or images.preprocessing.transform or is_torchvision_detector(module):
-        return None
-    size = " × ".join(map(str, images.preprocessing.size))
-    parts = [] if options.size is not None else [f"a size of {size}"]
-    if not options.sets_colours:
-        parts.append(f"{'its architecture' if is_from_library else 'ImageNet'}'s mean and std")
-    return " and ".join(parts) or None
 
 
 def _list_images(
@@ -179,19 +159,6 @@ def select_images(inputs: Inputs, options: DataOptions, *, pin: bool = False) ->
         used.std,
     )
     return replace(inputs, images=images, skipped=skipped)
-
-
-def _preprocessing(
-    default: Preprocessing, options: DataOptions
-) -> tuple[Preprocessing, UserTransform | None]:
-    """Apply the options to the model's own preprocessing."""
-    given = options.preprocessing_given
-    if options.transform is not None:
-        if given:
-            raise InputError(f"`transform` does all preprocessing. Leave {some_of(given, 6)} out.")
-        transform = UserTransform(options.transform, default.channels)
-        return transform.described(default), transform
-    return default.overridden(**given), None
 
 
 def _model_warnings(

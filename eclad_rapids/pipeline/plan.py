@@ -13,7 +13,7 @@ from eclad_rapids.pipeline.traits import Traits, traits_of
 from eclad_rapids.sources.preprocessing import Preprocessing
 from eclad_rapids.tasks.classification import CLASSIFIER
 from eclad_rapids.tasks.head import Head
-from eclad_rapids.tasks.logit_location import LogitLocation
+from eclad_rapids.tasks.logit_location import MAP, LogitLocation
 from eclad_rapids.tasks.task import Task
 
 _MAX_SLOTS = 6
@@ -44,6 +44,12 @@ class Plan:
     def head(self) -> Head:
         size, score = self.preprocessing.size, self.settings.target
         return self.task.head(self.task, self.class_outputs, self.logit_location, size, score)
+
+    @property
+    def labels_every_pixel(self) -> bool:
+        """Whether the model is a segmenter that has no background."""
+        location = self.logit_location
+        return location.form == MAP and location.competes and location.background is None
 
     @property
     def n_blocks(self) -> int:

@@ -1,6 +1,7 @@
 """Inferring the task, where the model and the labels leave no doubt."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from torch import nn
@@ -13,10 +14,18 @@ from eclad_rapids.models.classes import IMAGENET_CLASSES
 from eclad_rapids.models.detectors import is_torchvision_detector
 from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard
+from eclad_rapids.options.checks import CheckOptions
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.shared import DataOptions, TaskOptions
-from eclad_rapids.sources.labels import are_measurements, lists_several_names, numbers_of
+from eclad_rapids.pipeline.segmenter_choice import Segmenter, with_settled_map
+from eclad_rapids.sources.labels import (
+    are_measurements,
+    are_mostly_numbers,
+    lists_several_names,
+    with_lists_understood,
+)
 from eclad_rapids.sources.source import Source
+from eclad_rapids.tasks.logit_location import MAP
 from eclad_rapids.tasks.task import Task, task_named
 
 
@@ -27,8 +36,12 @@ def task_and_trace(
     options: DataOptions,
     asked: TaskOptions,
     unlabelled: str,
-) -> tuple[str, Trace]:
-    """Return the task that was asked for or that is beyond doubt, and the trial run for it."""
+    masks: CheckOptions | None,
+) -> tuple[str, Trace, Source]:
+    """Return the task that was asked for or that is beyond doubt, and the trial run for it.
+
+    The images come back with their labels read as the model's outputs show them to be meant.
+    """
     known = {*(options.outputs_by_class or ()), *(card.class_names or ())}
     name = asked.task or _task_of_model(module, is_labelled=images.is_labelled)
     if name is None and _are_measured(images, known):
@@ -36,14 +49,34 @@ def task_and_trace(
     if name == "classification" and is_torchvision_detector(module):
         raise InputError("The model is a detector. Drop --task, or give --task detection.")
     n_classes = None if options.class_map else count_classes(images)
-    trace = checked_trace(module, images.preprocessing, n_classes, name)
-    if (name := trace.found.task) is None:
+    targets = images.label_names or asked.target_columns[: name == "regression"]
+
+    def traced_as(task: str | None, part: object = asked.output) -> Trace:
+        wanted = {"targets": targets, "part": None if part is None else str(part)}
+        return checked_trace(module, images.preprocessing, n_classes, task, **wanted)
+
+    trace = traced_as(name)
+    if (name := trace.found.task) is None or task_named(name).allows_no_label:
+        images = with_lists_understood(images, known, trace.n_outputs)
+    if name is None:
         name = _task_of_scores(images, trace, card, known, unlabelled)
-        if name != "classification":
-            trace = checked_trace(module, images.preprocessing, n_classes, name)
+        trace = trace if name == "classification" else traced_as(name)
     if asked.task is None and name != "classification":
         log.info("Taking the task to be %s", name)
-    return name, trace
+    if trace.logit_location.form != MAP:
+        for option in ("activation", "map_margin"):
+            warn_if_given(asked, option, "on a model that is no segmenter")
+        return name, trace, images
+    is_from_library = type(module).__module__.startswith(("torchvision.", "transformers."))
+    model = Segmenter(
+        module,
+        card.class_names,
+        is_usually_softmax=is_from_library and not trace.found.maps[0].has_queries,
+        needs_background=options.class_map is None
+        and not without_folder_labels(images).is_labelled,
+        retrace=partial(traced_as, name),
+    )
+    return name, with_settled_map(model, trace, images, asked, masks), images
 
 
 def _task_of_model(module: nn.Module, *, is_labelled: bool) -> str | None:
@@ -59,7 +92,7 @@ def _are_measured(images: Source, known_names: set[str]) -> bool:
     """Say whether the labels can only be measurements. `known_names` are those with an output."""
     if images.labels is None:
         return are_measurements(images) and not set(images.class_names) <= known_names
-    return not np.isin(images.labels, (-1, 0, 1)).all()
+    return not np.isin(np.nan_to_num(images.labels), (-1, 0, 1)).all()
 
 
 def _task_of_flags(labels: np.ndarray) -> str:
@@ -69,7 +102,7 @@ def _task_of_flags(labels: np.ndarray) -> str:
             "The labels are −1, 0 and 1. If they are measurements, add --task regression. If −1 "
             "stands for an uncertain or absent label, replace it with 0 or 1."
         )
-    if (labels.sum(axis=1) == 1).all():
+    if (np.nansum(labels, axis=1) == 1).all():
         raise InputError(
             "Every image has exactly one of the labels, so the model may or may not give several. "
             "Add --task classification or --task multilabel."
@@ -92,7 +125,7 @@ def _task_of_scores(
         is_combined = traced.n_outputs == len(names) and not (known_names or traced.found.is_single)
         return "classification" if is_combined and not unlabelled else "multilabel"
     if not unlabelled:
-        is_measured = traced.found.is_single and len(names) > 2 and numbers_of(names) is not None
+        is_measured = traced.found.is_single and len(names) > 2 and are_mostly_numbers(names)
         return "regression" if is_measured else "classification"
     if ending == "sigmoids":
         return "multilabel"
@@ -111,8 +144,6 @@ def without_folder_labels(images: Source) -> Source:
     """Drop labels that come from folders, whose names say nothing of what is where in an image."""
     if images.location is None or images.columns is not None:
         return images
-    if len(images.class_names) > 1:
-        log.info("The folders are not taken for labels. A manifest can give those.")
     return replace(images, class_names=("",), classes=0 * images.classes)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids._formatting import counted
-from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.models.classes import match_outputs, name_of_output
 from eclad_rapids.models.tracing import Trace
@@ -82,8 +81,9 @@ def _class_outputs(
 
 def _with_one_class_each(images: Source, name: str) -> Source:
     """Turn columns of which each image has exactly one into classes."""
-    if (labels := images.labels) is None:
+    if images.labels is None:
         return images
+    labels = np.nan_to_num(images.labels)  # An image that has one class lacks the others.
     if not (np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()):
         raise InputError(
             f"--task {name} takes one class for each image, and these labels are other numbers. "
@@ -109,7 +109,7 @@ def _labelled_classes(
     """Match the labels to the outputs, for any task but classification."""
     if task.gives == "features":
         return Classes(task, images, tuple(range(len(images.class_names))))
-    table = label_table(images, task, targets)
+    table = label_table(images, task, targets, traced.n_outputs)
     task = replace(task, label_columns=tuple(targets))
     if task.gives == "values":
         task = _measured(task, table, traced.n_outputs)
@@ -117,7 +117,7 @@ def _labelled_classes(
         outputs = tuple(range(len(names)))
     else:
         require_zeros_and_ones(table, task)
-        in_order = is_in_order(images)
+        in_order = is_in_order(images, traced.n_outputs)
         known = class_map or card.class_names
         table = table if in_order else without_no_label(table, known, traced.n_outputs)
         table = table if class_map is None else chosen_labels(table, class_map)
@@ -152,7 +152,7 @@ def _outputs_of_labels(
         if in_order and len(names) == n_outputs:
             return tuple(range(n_outputs))
         if in_order and task.form == MAP and len(names) == n_outputs - 1:
-            own = candidate_outputs(task, traced, card)
+            own = candidate_outputs(task, traced)
             if len(own) == len(names):
                 return own
         if all(name.isdecimal() for name in names):
@@ -184,20 +184,16 @@ def _unlabelled_classes(
     elif class_map is not None:
         names = tuple(class_map)
         outputs = match_outputs(names, _count_outputs(task, traced), class_map=class_map)
-    elif task.form == MAP and len(own := candidate_outputs(task, traced, card)) == 1:
+    elif task.form == MAP and len(own := candidate_outputs(task, traced)) == 1:
         names, outputs = output_names(own, task, traced, card), own
     return Classes(task, with_labels(images, names, None, np.zeros(len(images), int)), outputs)
 
 
-def candidate_outputs(task: Task, traced: Trace, card: ModelCard) -> tuple[int, ...]:
+def candidate_outputs(task: Task, traced: Trace) -> tuple[int, ...]:
     """Return the outputs that may be classes, which are all but a segmenter's background."""
-    outputs = tuple(range(traced.n_outputs))
-    is_exclusive = len(outputs) > 1 and traced.logit_location.ending != "sigmoids"
-    is_background = "background" in (card.class_names or ("background",))[0].lower()
-    if task.form == MAP and is_exclusive and is_background:
-        log.info("Taking output 0 for the background. --class-map chooses other outputs.")
-        return outputs[1:]
-    return outputs
+    has_background = task.form == MAP and traced.n_outputs > 1
+    background = traced.logit_location.background if has_background else None
+    return tuple(output for output in range(traced.n_outputs) if output != background)
 
 
 def output_names(

@@ -91,6 +91,8 @@ def divide_images(
     elif len(others):
         log.info("Training on the manifest's training split, and testing on its other splits")
         sides.append((source, others))
+    sides = [(images, _fully_labelled(images, positions)) for images, positions in sides]
+    candidates = sides[0][1]
     train, *given = with_units(sides, _group_column(run, sides, options), device)
     is_test = np.isin(train.digests, _test_digests(run, old.card.record, options))
     is_test = np.isin(train.units, train.units[is_test])
@@ -173,3 +175,18 @@ def _require_all_classes(plan: Plan, cued: Sequence[int], division: Division) ->
                 f"There are no images of {some_of(missing)} "
                 f"{purpose}. Give --train and --test, each with images of every class."
             )
+
+
+def _fully_labelled(images: Source, positions: np.ndarray) -> np.ndarray:
+    """Leave out the images with a blank among their labels."""
+    if images.labels is None:
+        return positions
+    is_blank = np.isnan(images.labels[positions]).any(axis=1)
+    if is_blank.all():
+        raise InputError(
+            "A repair needs images that are labelled in every column, and each of these has a "
+            "blank. If a blank means 0, fill that in."
+        )
+    if is_blank.any():
+        log.warning("The repair leaves out %d images that have a blank label.", is_blank.sum())
+    return positions[~is_blank]

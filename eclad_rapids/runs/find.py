@@ -201,7 +201,11 @@ def _own_columns(run: StoredRun) -> pd.DataFrame:
     elif len(titles) == 1:
         labels = pd.DataFrame({titles[0]: run.answers.label_texts()})
     else:
-        groups = pd.DataFrame(run.groups().toarray().astype(int), columns=run.plan.class_names)
+        groups = pd.DataFrame(run.groups().toarray(), columns=run.plan.class_names, dtype="Int64")
         # A classifier's run has no class for a column that no image has.
-        labels = groups.reindex(columns=titles, fill_value=0) if task.has_one_label else groups
+        labels = (
+            groups.reindex(columns=titles, fill_value=0)
+            if task.has_one_label
+            else groups.mask(np.isnan(run.store.read("image_label")))
+        )
     return pd.concat([labels, others], axis=1)

@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from eclad_rapids.errors import InputError, first_line
+from eclad_rapids.errors import InputError, RunError, first_line
 from eclad_rapids.sources.dicom import DicomHeader, is_dicom
 from eclad_rapids.sources.preprocessing import Preprocessing
 
@@ -38,6 +38,10 @@ def reading(name: object) -> Iterator[None]:
     """Turn whatever goes wrong while reading an image into a message that names it."""
     try:
         yield
+    except MemoryError as error:
+        raise RunError(
+            f"Out of memory while reading the image {name}. Free some memory, or shrink the image."
+        ) from error
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         unknown = isinstance(error, UnidentifiedImageError)
         cause = "it is damaged or not in a supported format" if unknown else first_line(error)

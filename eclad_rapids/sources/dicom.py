@@ -6,26 +6,18 @@ Only the pixels leave this module, so no field about a patient can reach a store
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
 
 from eclad_rapids.errors import first_line
+from eclad_rapids.sources.dicom_shades import colour_shader, grey_shader
 
 _PREAMBLE = 128
 _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")  # of an old file, which has no preamble
 _PIXEL_FIELDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
-_FRAME_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
-_GREY_SETTINGS = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
-_OPTIONAL_FIELDS = (
-    "RescaleSlope",
-    "RescaleIntercept",
-    "WindowCenter",
-    "WindowWidth",
-    "VOILUTFunction",
-)
-_FAR = 1e30  # beyond either end of any window
+_BAND_PIXELS = 1 << 18  # that are rendered at a time, in floats
 
 
 def is_dicom(file: BinaryIO) -> bool:
@@ -79,49 +71,20 @@ class DicomHeader(Image.Image):
             values = dataset.pixel_array
             if values.shape[:2] != self.size[::-1] or values.ndim > 2 + (self.mode == "RGB"):
                 raise ValueError("it has several frames, and each needs a file of its own")
-            shares = (
-                _grey(values, dataset, window) if self.mode == "L" else _colour(values, dataset)
+            bands = np.array_split(values, 1 + values.size // _BAND_PIXELS)
+            shade = (
+                grey_shader(dataset, bands, window) if self.mode == "L" else colour_shader(dataset)
             )
-        return Image.fromarray((255 * shares).round().astype(np.uint8))
+            if values.ndim == 2 and values.itemsize <= 2:  # A table of all stored values is faster.
+                unsigned = f"u{values.itemsize}"
+                table = _levels(
+                    shade(np.arange(256**values.itemsize, dtype=unsigned).astype(values.dtype))
+                )
+                shown = [table[band.astype(unsigned)] for band in bands]
+            else:
+                shown = [_levels(shade(band)) for band in bands]
+        return Image.fromarray(np.concatenate(shown))
 
 
-def _grey(stored: np.ndarray, dataset: Any, window: tuple[float, float] | None) -> np.ndarray:
-    """Rescale and window stored values, and return them from 0 for black to 1 for white."""
-    from pydicom.pixels import apply_modality_lut, apply_voi, apply_windowing
-
-    for group in (dataset[name][0] for name in _FRAME_GROUPS if dataset.get(name)):
-        for settings in (group[name][0] for name in _GREY_SETTINGS if group.get(name)):
-            dataset.update(settings)  # The "enhanced" kinds of file keep them there.
-    for name in [name for name in _OPTIONAL_FIELDS if name in dataset and dataset[name].is_empty]:
-        del dataset[name]
-    values = apply_modality_lut(stored, dataset)
-    if window is not None:
-        low, high = window
-    elif dataset.get("VOILUTSequence"):
-        low, high = 0, 2 ** dataset.VOILUTSequence[0].LUTDescriptor[2] - 1
-        values = apply_voi(values.round().astype(np.int64), dataset)
-    elif "WindowCenter" in dataset and "WindowWidth" in dataset:
-        if (width := np.ravel(dataset.WindowWidth)[0]) < 1 and "VOILUTFunction" not in dataset:
-            raise ValueError(
-                f"its window has a width of {width:g}; give --intensity-range LOW,HIGH"
-            )
-        with np.errstate(over="ignore"):  # in a sigmoid window
-            low, high = apply_windowing(np.array([-_FAR, _FAR]), dataset)
-            values = apply_windowing(values, dataset)
-    else:
-        padding = dataset.get("PixelPaddingValue")
-        is_picture = stored != (np.nan if padding is None else padding)
-        shown = values[is_picture] if is_picture.any() else values
-        low, high = float(shown.min()), float(shown.max())
-    shares = ((values.astype(np.float32) - low) / (high - low or 1)).clip(0, 1)
-    return 1 - shares if dataset.PhotometricInterpretation == "MONOCHROME1" else shares
-
-
-def _colour(stored: np.ndarray, dataset: Any) -> np.ndarray:
-    """Return (y, x, 3) colours from 0 to 1."""
-    from pydicom.pixels import apply_color_lut
-
-    if dataset.PhotometricInterpretation != "PALETTE COLOR":
-        return stored / (2**dataset.BitsStored - 1)
-    colours = apply_color_lut(stored, dataset)[..., :3]
-    return colours / np.iinfo(colours.dtype).max
+def _levels(shares: np.ndarray) -> np.ndarray:
+    return (255 * np.nan_to_num(shares).clip(0, 1)).round().astype(np.uint8)

@@ -11,33 +11,41 @@ import pandas as pd
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
-from eclad_rapids.sources.labels import main_classes, name_table, number_table, with_labels
+from eclad_rapids.sources.labels import (
+    are_flags,
+    main_classes,
+    name_table,
+    number_table,
+    with_labels,
+    with_lists_understood,
+)
 from eclad_rapids.sources.source import Source
 
 if TYPE_CHECKING:
     from eclad_rapids.tasks.task import Task
 
-_FLAGS = {"0", "1", "false", "true"}
 _NO_LABEL = {"no finding", "no findings", "none"}
 
 
-def label_table(images: Source, task: Task, targets: Sequence[str]) -> pd.DataFrame:
-    """Return the labels of a task that may have several for each image, a column for each."""
+def label_table(images: Source, task: Task, targets: Sequence[str], n_outputs: int) -> pd.DataFrame:
+    """Return a column for each label or number, with NaN where an image is not labelled for it."""
     if images.labels is not None:
         return pd.DataFrame(images.labels, columns=images.label_names)
     title = targets[0] if targets else "output"
-    if task.gives == "values" or is_in_order(images):
+    if task.gives == "values" or is_in_order(images, n_outputs):
         return number_table(images, title)
     return name_table(images)
 
 
-def is_in_order(images: Source) -> bool:
+def is_in_order(images: Source, n_outputs: int) -> bool:
     """Say whether the labels come as a number for each output, and not as names."""
-    return images.labels is not None or {name.lower() for name in images.class_names} <= _FLAGS
+    # With several outputs, a blank beside 0 and 1 is an empty list of outputs.
+    labels = set(images.class_names) - ({""} if n_outputs == 1 else set())
+    return images.labels is not None or are_flags(labels)
 
 
 def require_zeros_and_ones(table: pd.DataFrame, task: Task) -> None:
-    if others := sorted(set(np.unique(table).tolist()) - {0, 1}):
+    if others := sorted(set(np.unique(table.fillna(0)).tolist()) - {0, 1}):
         raise InputError(
             f"--task {task.name} takes labels that are 0 or 1, not {some_of(others)}. Decide "
             "which of the two each of those is, or choose --task regression."
@@ -85,6 +93,12 @@ def with_label_table(
 ) -> Source:
     """Return the images with a table's rows as their labels."""
     labels = table.to_numpy(float)
+    if len(blanks := table.isna().sum()[lambda counts: counts > 0]):
+        log.warning(
+            "A blank cell means that an image is not labelled for that column, so it counts as "
+            "neither right nor wrong there: %s. If a blank means 0, fill that in.",
+            some_of(f"{count:,} in {name}" for name, count in blanks.items()),
+        )
     return with_labels(images, class_names, labels, main_classes(task.label_odds(labels) > 0))
 
 
@@ -92,10 +106,12 @@ def with_labels_of_run(
     images: Source, task: Task, class_names: tuple[str, ...], option: str
 ) -> Source:
     """Read other images' labels as a multi-label run or a regressor's has read its own."""
-    table, names = label_table(images, task, task.label_columns), task.targets or class_names
+    names = task.targets or class_names
+    images = images if task.targets else with_lists_understood(images, names, len(names))
+    table = label_table(images, task, task.label_columns, len(names))
     if not task.targets:
         require_zeros_and_ones(table, task)
-    if not task.targets and not is_in_order(images):
+    if not task.targets and not is_in_order(images, len(names)):
         table = without_no_label(table, names, len(names))
         if set(table) & set(names):  # The run may have left some labels out.
             if others := [name for name in table if name not in names]:

@@ -15,6 +15,7 @@ import pandas as pd
 
 from eclad_rapids._files import without_formula_guard
 from eclad_rapids._formatting import listed
+from eclad_rapids._numbers import as_numbers, doubtful_number
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.sources.files import ImageFiles, image_files
@@ -42,8 +43,11 @@ _TITLES = {
     ),
 }
 _EXCEL_HINT = re.compile(r"\Asep=.$", re.MULTILINE)
-_MISSING = {"nan", "na", "n/a", "#n/a", "null", "<na>"}
-_WHOLE_NUMBER = re.compile(r"([0-9]+)([.,]0+)?")
+_MISSING = re.compile(
+    r"nan|na|n/a|null|<na>|-?inf|#.+", re.IGNORECASE
+)  # #... is a spreadsheet's error
+_MAX_CELL = 2**31 - 1  # characters; a run-length mask exceeds the default of Python's reader
+_WHOLE_NUMBER = r"[0-9]+(?:[.,]0+)?"
 
 
 def is_manifest(path: Path) -> bool:
@@ -70,15 +74,9 @@ def read_manifest(
     labels = (
         table.pop("label").tolist() if "label" in table and not has_columns else [""] * len(table)
     )
-    numbers = [_WHOLE_NUMBER.fullmatch(label) for label in labels]
-    words = {label for label, number in zip(labels, numbers, strict=True) if not number}
-    if words and any(numbers) and {word.lower() for word in words} <= _MISSING:
-        raise InputError(
-            f"In {path} some labels are {some_of(words)}, among numbers. Fill them in, or remove "
-            "those rows."
-        )
-    if are_numbers := all(numbers):
-        labels = [str(int(number[1])) for number in numbers if number]
+    _refuse_missing_numbers(path, cells := pd.Series(labels, table.index, str))
+    if are_numbers := cells.str.fullmatch(_WHOLE_NUMBER).all() and not doubtful_number(cells):
+        labels = [str(int(number)) for number in as_numbers(cells)]
     _refuse_spelling_variants(path, labels)
     root = Path(os.path.commonpath({file.parent for file in files}))
     table.index = pd.Index([file.relative_to(root).as_posix() for file in files])
@@ -100,14 +98,26 @@ def _require_labels(path: Path, table: pd.DataFrame) -> None:
         raise UnlabelledError(f"Line {empty[0]} of {path} has no label. Fill it in, or remove it.")
 
 
+def _refuse_missing_numbers(path: Path, cells: pd.Series) -> None:
+    """Refuse a word such as NaN among numbers, which would turn them all into names."""
+    is_missing = cells.str.fullmatch(_MISSING)
+    others = cells[~is_missing & (cells != "")]
+    if is_missing.any() and len(others) and as_numbers(others).notna().all():
+        line = cells.index[is_missing][0]
+        raise InputError(
+            f"In line {line} of {path} the label is {cells[line]}, among numbers. Fill it in, or "
+            "remove that row."
+        )
+
+
 def _target_numbers(path: Path, cells: pd.DataFrame) -> pd.DataFrame:
-    """Read the columns of `--targets` as numbers."""
+    """Read the columns of `--targets` as numbers, with NaN for a blank."""
     numbers = cells.apply(label_numbers)
     for title, column in numbers.items():
-        if len(lines := column.index[column.isna()]):
+        if len(lines := column.index[column.isna() & (cells[title] != "")]):
             raise InputError(
                 f"In line {lines[0]} of {path}, {title} is {cells.at[lines[0], title]!r}, and each "
-                "column of --targets needs a number. Fill it in, or remove that row."
+                "column of --targets needs a number. Correct it, or leave it blank if unknown."
             )
     return numbers
 
@@ -138,6 +148,7 @@ def _read_table(path: Path, targets: Sequence[str]) -> pd.DataFrame:
     if len({name.lower() for name in ("path", *targets)}) <= len(targets):
         raise InputError(f"--targets must name each column of labels once, not {some_of(targets)}.")
     by_line: dict[int, list[str]] = {}
+    usual_limit = csv.field_size_limit(_MAX_CELL)
     try:
         text = _EXCEL_HINT.sub("", path.read_text(encoding="utf-8-sig"))
         separator = _separator_of(path, text, targets)
@@ -156,6 +167,8 @@ def _read_table(path: Path, targets: Sequence[str]) -> pd.DataFrame:
             f"Cannot read {path} past line {max(by_line, default=0)}: {error}. "
             "Check its quotation marks."
         ) from error
+    finally:
+        csv.field_size_limit(usual_limit)
     columns = zip_longest(*by_line.values(), fillvalue="")
     cells = pd.DataFrame(dict(enumerate(columns)), list(by_line), dtype=str)
     cells = cells[(cells != "").any(axis=1)]

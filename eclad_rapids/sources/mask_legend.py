@@ -6,12 +6,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, first_line, some_of
+from eclad_rapids.options.shared import MaskOptions
+from eclad_rapids.sources.mask_pixels import (
+    WHITE,
+    MaskCensus,
+    brightness_of,
+    is_colour,
+    number_of,
+    value_text,
+)
 
 PRIMITIVES_FILE = "primitives.json"
-_MANY_LEVELS = 32  # Anti-aliased edges have more greys than a label map has primitives.
+_MANY_LEVELS = 32  # Anti-aliased edges have more greys than most label maps have primitives.
+_NOISE = 16  # levels, by which JPEG can miss black and white
+_PASCAL_VOID = number_of("#e0e0c0")
+_NEARLY_ALL = 0.9
 
 
 class MaskLegend(NamedTuple):
@@ -20,6 +33,9 @@ class MaskLegend(NamedTuple):
     white: int | None  # the pixel value of white, or None if the masks are label maps
     names: dict[int, str]
     important: Collection[int]
+    background: int | None = 0  # None if every pixel shows a thing
+    void: Collection[int] = ()  # the values that are not scored
+    is_by_position: bool = False  # whether the numbers are positions in a palette
 
 
 def _read_primitives(path: Path) -> tuple[dict[int, str], set[int]]:
@@ -38,59 +54,131 @@ def _read_primitives(path: Path) -> tuple[dict[int, str], set[int]]:
 
 
 def read_legend(
-    folder: Path,
-    mask_type: str,
-    important: Collection[int] | None,
-    each: Iterable[set[int]],
-    *,
-    all_matter: bool = False,
+    folder: Path, options: MaskOptions, each: Iterable[MaskCensus], *, all_matter: bool = False
 ) -> MaskLegend:
     """Work out what the values in the masks mean.
 
-    `each` yields sets of the pixel values in the masks. It is read only if no manifest describes
-    them. With `all_matter`, every value but 0 is important by default.
+    `each` is read only if no manifest describes the masks. With `all_matter`, every thing is
+    important by default.
     """
-    important = None if important is None else set(np.ravel(list(important)).tolist())
+    important, void = _numbers(options.important) or None, _numbers(options.void)
     is_synthetic = folder.name == "components" and (folder.parent / PRIMITIVES_FILE).is_file()
-    if is_synthetic and mask_type != "binary":
+    if is_synthetic and options.mask_type != "binary":
         names, listed = _read_primitives(folder.parent / PRIMITIVES_FILE)
         require_primitives(important or (), names)
-        return MaskLegend(None, names, important or listed)
-    levels: set[int] = set().union(*each)
-    if levels == {0}:
+        return MaskLegend(None, names, important or listed, void=void or ())
+    census = sum(each, MaskCensus())
+    by_position = census.is_by_position
+    counts = census.by_value(by_position=by_position)
+    if set(counts.index) == {0}:
         raise InputError(f"Every mask in {folder} is empty. Check --masks.")
-    mask_type = mask_type_of(levels, folder) if mask_type == "auto" else mask_type
+    mask_type: str = options.mask_type
+    if mask_type == "auto":
+        mask_type = "labels" if void else mask_type_of(counts, folder)
     if mask_type == "binary":
-        log.info("Reading %s as black-and-white masks: white is primitive 1", folder)
-        require_primitives(important or (), [0, 1])
-        return MaskLegend(max(levels), {1: "marked region"}, important or {1})
-    log.info("Reading %s as label maps of %s", folder, some_of(sorted(levels), 12))
-    if not (important or all_matter) and len(levels - {0}) > 1:
-        raise InputError(
-            f"The masks hold the primitives {some_of(sorted(levels), 12)}. "
-            "Say which of them decide the class, for example --important 1,2."
-        )
+        return _binary_legend(folder, counts, important)._replace(is_by_position=by_position)
+    levels = set(counts.index.tolist())
+    log.info("Reading %s as label maps of %s", folder, _listed(levels))
     require_primitives(important or (), levels)
-    return MaskLegend(None, {}, important or levels - {0})
+    if void is None:
+        void = _void_among(counts) - (important or set())
+    background = _background_among(folder, counts.drop(list(void), errors="ignore"), important)
+    things = levels - void - {background}
+    if not (important or all_matter) and len(things) > 1:
+        raise InputError(
+            f"The masks hold the primitives {_listed(levels)}. Say which of them decide the class, "
+            f"for example --important {','.join(map(value_text, sorted(things)[:2]))}."
+        )
+    if void or background:
+        said = "none" if background is None else value_text(background)
+        log.info("Their background is %s. Not scored: %s", said, _listed(void) or "nothing")
+    names = {level: value_text(level) for level in levels if is_colour(level)}
+    names |= dict.fromkeys(void, "void") | (
+        {} if background is None else {background: "background"}
+    )
+    return MaskLegend(None, names, important or things, background, void, by_position)
+
+
+def _numbers(values: Collection[int | str] | str | None) -> set[int] | None:
+    if values is None:
+        return None
+    listed = (
+        values.split(",") if isinstance(values, str) else np.ravel(np.array(list(values), object))
+    )
+    return {number_of(value) for value in listed if value != ""}
+
+
+def _listed(levels: Collection[int]) -> str:
+    return some_of(map(value_text, sorted(levels)), 12)
+
+
+def _binary_legend(folder: Path, counts: pd.DataFrame, important: set[int] | None) -> MaskLegend:
+    log.info("Reading %s as black-and-white masks: white is primitive 1", folder)
+    brightness = brightness_of(counts.index.to_numpy())
+    white = int(brightness.max())
+    if important == {white}:
+        important = {1}
+    require_primitives(important or (), [0, 1])
+    halves = counts.groupby((brightness > white // 2).astype(int)).sum()
+    _background_among(folder, halves, important)
+    marked = 0 if important == {0} else 1
+    names = {marked: "marked region", 1 - marked: "background"}
+    return MaskLegend(white, names, important or {1}, 1 - marked)
+
+
+def _edge_shares(counts: pd.DataFrame) -> pd.Series:
+    return counts["at_edge"] / max(1, counts["at_edge"].sum())
+
+
+def _void_among(counts: pd.DataFrame) -> set[int]:
+    """Return the values that mean "do not score" in Pascal VOC, Cityscapes and their like."""
+    levels = set(counts.index.tolist())
+    # Among classes that are spread over the greys, as 0, 128 and 255 are, white is one of them.
+    are_counted = any(0 < level < _MANY_LEVELS for level in levels)
+    is_around = _edge_shares(counts).get(WHITE, 0) > 0.5  # Then it may be the background.
+    return levels & ({_PASCAL_VOID, WHITE} if are_counted and not is_around else {_PASCAL_VOID})
+
+
+def _background_among(folder: Path, counts: pd.DataFrame, important: set[int] | None) -> int | None:
+    """Return the background's value: 0, or in masks without any the one that fills their edges."""
+    shares = _edge_shares(counts).drop(list(important or ()), errors="ignore")
+    if 0 not in shares:
+        return int(shares.idxmax()) if shares.max() > 0.5 else None
+    if shares.max() < _NEARLY_ALL or (around := int(shares.idxmax())) == 0:
+        return 0
+    if important is None:
+        others = ",".join(value_text(level) for level in shares.index[:12] if level != around)
+        raise InputError(
+            f"In the masks in {folder}, {value_text(around)} fills the edges, so it may be the "
+            f"background in place of 0. Name the values of the things, as in --important {others} "
+            f"or --important {value_text(around)}."
+        )
+    return around
 
 
 def require_primitives(important: Collection[int], numbers: Collection[int]) -> None:
     """Refuse any important primitive that is not among the `numbers` in the masks."""
-    if unknown := sorted(set(important) - set(numbers)):
+    if unknown := set(important) - set(numbers):
         raise InputError(
-            f"No mask holds the primitive {some_of(unknown)}. They hold "
-            f"{some_of(sorted(numbers), 12)}. Correct --important."
+            f"No mask holds the primitive {_listed(unknown)}. They hold {_listed(numbers)}. "
+            "Correct --important."
         )
 
 
-def mask_type_of(levels: Collection[int], folder: Path) -> str:
-    """Tell label maps from black-and-white masks by the values in all of them."""
-    has_white, count = max(levels) == 255, len(levels)
-    if has_white and (set(levels) <= {0, 255} or count > _MANY_LEVELS):
+def mask_type_of(counts: pd.DataFrame, folder: Path) -> str:
+    """Tell label maps, whose values fill areas, from masks whose greys only soften an edge."""
+    levels = counts.index.to_numpy()
+    if set(levels.tolist()) <= {0, WHITE}:
         return "binary"
-    if not has_white and count <= _MANY_LEVELS:
+    has_white, are_few = levels.max() == WHITE, len(levels) <= _MANY_LEVELS
+    noise = 1 if are_few else _NOISE
+    between = counts[(levels >= noise) & ((levels <= WHITE - noise) | (levels > WHITE))]
+    if (are_few and WHITE not in levels) or between["flat"].sum() > between["pixels"].sum() / 2:
         return "labels"
+    if has_white and not are_few:
+        return "binary"
     raise InputError(
-        f"The masks in {folder} hold the values {some_of(sorted(levels), 8)}, which could be "
-        "primitive numbers or shades of grey. Say which with --mask-type labels or binary."
+        f"The masks in {folder} hold the values {_listed(levels.tolist())}, which could be "
+        "primitive numbers or the shades of soft edges. Say which with --mask-type labels or "
+        "binary. Label maps must be saved without loss, as PNG."
     )

@@ -11,11 +11,12 @@ from PIL import Image
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.sources.decoding import decode, reading
 from eclad_rapids.sources.file_names import files_below, is_image_name, without_suffix
+from eclad_rapids.sources.mask_legend import MaskLegend
+from eclad_rapids.sources.mask_pixels import MaskCensus, brightness_of, shades_of
 from eclad_rapids.sources.shipped_masks import is_named_as_mask, pairing_key
 from eclad_rapids.sources.windows import Window, coverage_in_window, labels_in_window
 
 _MVTEC_FOLDER, _MVTEC_SUFFIX, _MVTEC_GOOD = "ground_truth", "_mask", "good"
-_WHITE = 255
 
 
 def mask_folder(given: Path | None, data_root: Path | None) -> Path:
@@ -97,32 +98,37 @@ class MaskFiles:
         with reading(path := self.folder / str(self.files[index])):
             return path.read_bytes()
 
-    def _values(self, index: int) -> np.ndarray:
-        """Return a mask's numbers as saved: grey levels, or a palette's positions."""
-        file, size = self.files[index], tuple(self.image_sizes[index].tolist())
+    def _picture(self, index: int) -> Image.Image:
+        file, (height, width) = self.files[index], self.image_sizes[index].tolist()
         if file is None:
-            return np.zeros(size, np.uint8)
-        path = self.folder / file
-        with reading(path):
+            return Image.new("L", (width, height))
+        with reading(path := self.folder / file):
             picture = decode(path.read_bytes())
-            values = _single_channel(picture)
-        if values.shape != size:
+        if picture.size != (width, height):
             raise InputError(
                 f"The mask {path} is {picture.width} × {picture.height}, but its image is "
-                f"{size[1]} × {size[0]}. Save the mask at the size of the upright image."
+                f"{width} × {height}. Save the mask at the size of the upright image."
             )
-        return values
+        return picture
 
-    def levels(self, index: int) -> set[int]:
-        """Return the distinct values in a mask."""
-        return set(np.flatnonzero(np.bincount(self._values(index).ravel())).tolist())
+    def census(self, index: int) -> MaskCensus:
+        if self.files[index] is None:
+            return MaskCensus()
+        picture = self._picture(index)
+        with reading(self.folder / str(self.files[index])):
+            return MaskCensus.of(picture)
 
-    def read(self, index: int, size: tuple[int, int], white: int | None) -> np.ndarray:
-        """Return each pixel's primitive number, at `size`. Given `white`, the mask is binary."""
-        values = self._values(index)
-        window = Window(*self.windows[index])
-        if white is None:
-            return labels_in_window(values, window, size)
+    def read(self, index: int, size: tuple[int, int], legend: MaskLegend) -> np.ndarray:
+        """Return each pixel's primitive number at `size`, which is 0 or 1 in a binary mask."""
+        if self.files[index] is None:
+            return np.full(size, legend.background or 0)
+        picture, window = self._picture(index), Window(*self.windows[index])
+        with reading(self.folder / str(self.files[index])):
+            is_position = legend.is_by_position and picture.mode == "P"
+            values = np.asarray(picture) if is_position else shades_of(picture)
+        if (white := legend.white) is None:
+            return labels_in_window(values, window, size, legend.background or 0)
+        values = brightness_of(values)
         inside = values > white // 2
         if values.any() and not inside.any():
             raise InputError(
@@ -130,27 +136,8 @@ class MaskFiles:
                 f"where others reach {white}. Mark every region in white, or use --mask-type "
                 "labels."
             )
-        coverage = coverage_in_window(inside, window, size)
-        if not coverage.any():
-            return np.zeros(size, np.uint8)
+        is_inverse = legend.background == 1
+        coverage = coverage_in_window(inside != is_inverse, window, size)
         # Half of the peak, not of full coverage, so that a thin crack survives shrinking.
-        return (coverage >= coverage.max() / 2).astype(np.uint8)
-
-
-def _single_channel(picture: Image.Image) -> np.ndarray:
-    """Return a mask as (y, x): positions in its palette if that has colours, else grey levels."""
-    if picture.mode == "P":
-        colours = np.asarray(picture.convert("RGB"))
-        if (colours != colours[..., :1]).any():
-            return np.asarray(picture)
-    if picture.mode == "F" or picture.mode.startswith("I"):
-        values = np.asarray(picture)
-        if not np.array_equal(values, values.astype(np.uint16)):
-            raise ValueError("a mask must hold whole numbers from 0 to 65,535")
-        return values.astype(np.uint16)
-    if picture.mode in ("L", "1"):
-        return np.asarray(picture.convert("L"))
-    colours = np.asarray(picture.convert("RGBA"))
-    if (colours[..., 1:3] != colours[..., :1]).any() or (colours[..., 3] != _WHITE).any():
-        raise ValueError("it has colours or transparency, and a mask must be grey or use a palette")
-    return colours[..., 0]
+        is_marked = (coverage >= coverage.max() / 2) & (coverage > 0)
+        return (is_marked != is_inverse).astype(np.uint8)

@@ -17,6 +17,8 @@ from eclad_rapids.sources.windows import Size, Window
 
 MAX_INPUT_SIDE = 4096
 FROM_DATASET = "a Dataset's"  # as `Preprocessing.transform`: its normalisation is unknown to us
+STRETCH = 0.05  # the share of a side by which proportions may change, and still count as kept
+_RARE_FIELDS = ("flip_channels", "fit", "fill", "inner_size")
 _SIXTEEN_BIT_RANGE = (0.0, 65535.0)
 
 
@@ -35,6 +37,11 @@ class Preprocessing:
     interpolation: str = "bilinear"
     transform: str | None = None  # describes the user's code, if that does the preprocessing
     flip_channels: bool = False  # for a model that takes blue first; mean and std are of RGB
+    # For a model that keeps proportions: the shorter side to scale to, the most that the longer may
+    # have, and the colour of what an image leaves empty, at the bottom and on the right.
+    fit: tuple[int, int] | None = None
+    fill: tuple[int, ...] | None = None
+    inner_size: tuple[int, int] | None = None  # to which a detector's own resizing is held
 
     def checked(self) -> Preprocessing:
         """Return self, or refuse values that a new run may not have. Stored runs skip this."""
@@ -68,8 +75,8 @@ class Preprocessing:
         return cls(**fields)
 
     def in_use(self) -> dict[str, Any]:
-        """Return the fields by name. `flip_channels` is rare, and is left out where it is off."""
-        return {k: v for k, v in asdict(self).items() if k != "flip_channels" or v}
+        """Return the fields by name. The rare ones are left out where they are off."""
+        return {k: v for k, v in asdict(self).items() if k not in _RARE_FIELDS or v}
 
     @property
     def channels(self) -> int:
@@ -91,6 +98,8 @@ class Preprocessing:
             return tuple(map(kind, values * length if len(values) == 1 else values))
 
         changes: dict[str, Any] = {}
+        if crop is not None or (size is not None and repeated(size, 2, int) != self.size):
+            changes |= {"fit": None, "fill": None}
         if size is not None:
             changes["size"] = repeated(size, 2, int)
         if mean is not None:
@@ -105,11 +114,26 @@ class Preprocessing:
             changes["interpolation"] = interpolation
         return replace(self, **changes).checked()
 
+    def keeping_proportions(
+        self, scaled: Sequence[Size], size: Size, fill: Sequence[float]
+    ) -> Preprocessing:
+        """Return a copy for a model whose library scales some images to the sizes in `scaled`.
+
+        `size` must hold them all, and `fill` is the colour around them, from 0 to 1.
+        """
+        fit = (max(map(min, scaled)), max(map(max, scaled)))
+        return replace(self, size=size, fit=fit, fill=tuple(round(255 * x) for x in fill))
+
     def framing(self, own: Size) -> tuple[Size, int, int]:
         """Return the size to resize an image to, and the top and left of the part to keep.
 
         `own` is the image's size. The rounding is that of torchvision's Resize and CenterCrop.
         """
+        if self.fit is not None:
+            zoom = min(np.divide((*self.fit, *self.size), (min(own), max(own), *own)))
+            height, width = (max(1, round(side * zoom)) for side in own)
+            fills_it = min(np.divide((height, width), self.size)) >= 1 - STRETCH
+            return self.size if fills_it else (height, width), 0, 0
         if self.crop is None:
             return self.size, 0, 0
         sides = zip(self.size, own, strict=True)
@@ -143,7 +167,11 @@ class Preprocessing:
         if picture.size != size[::-1]:
             picture = picture.resize(size[::-1], Image.Resampling[self.interpolation.upper()])
         pixels = np.asarray(picture)[top : top + self.size[0], left : left + self.size[1]]
-        return np.broadcast_to(np.atleast_3d(pixels), (*self.size, self.channels))
+        if pixels.shape[:2] == self.size:
+            return np.broadcast_to(np.atleast_3d(pixels), (*self.size, self.channels))
+        padded = np.full((*self.size, self.channels), self.fill, pixels.dtype)
+        padded[: size[0], : size[1]] = np.atleast_3d(pixels)
+        return padded
 
     def deep_levels(self, picture: Image.Image) -> np.ndarray:
         """Return a grey image of more than 8 bits as float32 from 0 to 255."""
@@ -153,7 +181,7 @@ class Preprocessing:
             )
         low, high = self.intensity_range or _SIXTEEN_BIT_RANGE
         levels = (np.asarray(picture, dtype=np.float32) - low) * (255 / (high - low))
-        return levels.clip(0, 255)
+        return np.nan_to_num(levels, copy=False).clip(0, 255)  # NaN is black, as in a viewer.
 
 
 def resize_tensors(preprocessing: Preprocessing, pictures: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -165,6 +193,12 @@ def resize_tensors(preprocessing: Preprocessing, pictures: Sequence[torch.Tensor
             mode = preprocessing.interpolation
             planes = picture[None].float()
             picture = torch.nn.functional.interpolate(planes, size, mode=mode, antialias=True)[0]
+        if preprocessing.fill is not None and size != preprocessing.size:
+            padded = picture.new_tensor(preprocessing.fill)[:, None, None].repeat(
+                1, *preprocessing.size
+            )
+            padded[:, : size[0], : size[1]] = picture
+            picture = padded
         framed.append(
             picture[:, top : top + preprocessing.size[0], left : left + preprocessing.size[1]]
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from eclad_rapids._progress import log, track
 from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.sources.datasets import ListedLabelError
-from eclad_rapids.sources.source import Source
+from eclad_rapids.sources.source import Decoded, Source
 
 
 def at_most_per_class(classes: np.ndarray, limit: int, seed: int) -> list[int]:
@@ -71,3 +72,15 @@ def skipped_warnings(skipped: Sequence[str]) -> list[str]:
     if not skipped:
         return []
     return [f"{len(skipped)} unreadable images were skipped: {some_of(skipped, 20)}."]
+
+
+def readable_sample(images: Source, count: int) -> dict[int, Decoded]:
+    """Decode up to `count` images from all over the list, and return them by index.
+
+    An unreadable one is left for the run to report or skip, unless none can be read.
+    """
+    found = {}
+    for index in np.unique(np.linspace(0, len(images) - 1, count).round().astype(int)).tolist():
+        with suppress(InputError):
+            found[index] = images.read(index)
+    return found or {0: images.read(0)}

@@ -1,13 +1,11 @@
 """Warning of preprocessing options that make no difference to the images at hand."""
 
-from contextlib import suppress
-
 import numpy as np
 
 from eclad_rapids._progress import log
-from eclad_rapids.errors import InputError
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.shared import PreprocessingOptions
+from eclad_rapids.sources.selection import readable_sample
 from eclad_rapids.sources.source import Source
 
 _IMAGES_TO_LOOK_AT = 16
@@ -24,17 +22,10 @@ def warn_of_unused_preprocessing(options: PreprocessingOptions, images: Source) 
         for name in names:
             warn_if_given(options, name, "on a Dataset's float tensors, which are used as they are")
     elif options.intensity_range is not None:
-        spaced = np.linspace(0, len(images) - 1, _IMAGES_TO_LOOK_AT).astype(int)
-        sampled = np.unique(spaced).tolist()
-        if not any(_has_over_8_bits(images, index) for index in sampled):
+        sampled = readable_sample(images, _IMAGES_TO_LOOK_AT).values()
+        if all(each.pixels.dtype == np.uint8 for each in sampled):
             log.warning(
                 "--intensity-range has no effect on images of 8 bits, such as all %d that were "
                 "looked at.",
                 len(sampled),
             )
-
-
-def _has_over_8_bits(images: Source, index: int) -> bool:
-    with suppress(InputError):  # The run reports or skips an unreadable image later.
-        return images.read(index).pixels.dtype != np.uint8
-    return False

@@ -40,16 +40,21 @@ WHY_UNKNOWN = (
 )
 
 
-def labels_in_window(labels: np.ndarray, window: Window, size: Size) -> np.ndarray:
+def labels_in_window(
+    labels: np.ndarray, window: Window, size: Size, padding: int = 0
+) -> np.ndarray:
     """Resample the window of an image's labels to `size`, over the last two axes.
 
-    Each new pixel gets the label under its centre.
+    Each new pixel gets the label under its centre, or `padding` if that lies beside the image.
     """
     y, x = (
-        (start + (np.arange(new) + 0.5) * (stop - start) / new).clip(0, old - 1).astype(int)
-        for (start, stop), old, new in zip(window.spans, labels.shape[-2:], size, strict=True)
+        np.floor(start + (np.arange(new) + 0.5) * (stop - start) / new).astype(int)
+        for (start, stop), new in zip(window.spans, size, strict=True)
     )
-    return labels[..., y[:, None], x]
+    rows, columns = y.clip(0, labels.shape[-2] - 1), x.clip(0, labels.shape[-1] - 1)
+    found = labels[..., rows[:, None], columns]
+    found[..., y != rows, :] = found[..., x != columns] = padding
+    return found
 
 
 def shrunk_to(size: Size, max_side: int) -> Size:

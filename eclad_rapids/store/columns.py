@@ -52,11 +52,3 @@ def read_circumstances(store: Store) -> pd.DataFrame:
         added += (TEXT_TITLE,)
         added += ["label", "label_manifest"] if by_class else []  # It repeats the other labels.
         table = table.drop(columns=[latest[title] for title in added if title in latest])
-
-
-def as_numbers(cells: pd.Series) -> pd.Series:
-    """Read text as numbers, with a decimal point or a decimal comma. Anything else is NaN."""
-    # If a number has both a point and a comma, the first separates thousands, as a space does.
-    plain = cells.str.replace(r"\.(?=.*,)|,(?=.*\.)|\s", "", regex=True).str.replace(",", ".")
-    numbers = pd.to_numeric(plain, errors="coerce")
-    return numbers.where(np.isfinite(numbers))

@@ -42,7 +42,7 @@ _RESERVED = {
     "textures",
     "transform",
 }
-_GROUND_TRUTH = ("important", "mask_type", "unmasked")
+_GROUND_TRUTH = ("important", "void", "mask_type", "unmasked")
 
 
 @dataclass(frozen=True)

@@ -173,12 +173,16 @@ class Answers(ABC):
         table = pd.DataFrame({"images": groups.sum(axis=0).astype(int)}, names)
         if not self._task.is_labelled:
             return table
-        given, sizes = self.given()[counts], table["images"]
+        (given, n_judged), sizes = self._judged(counts), table["images"]
         hits = pd.Series(groups.multiply(given).sum(axis=0), names)
-        calls, others = given.sum(axis=0).astype(int), counts.sum() - sizes
+        calls, others = given.sum(axis=0).astype(int), n_judged - sizes
         rates = table.assign(given=calls, precision=hits / calls, sensitivity=hits / sizes)
         rates["specificity"] = (others - (calls - hits)) / others
         return table.assign(**self._figures(rates, counts))
+
+    def _judged(self, counts: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+        """Return the `given` classes that a label can judge, and how many images each class has."""
+        return self.given()[counts], counts.sum()
 
     @abstractmethod
     def _figures(self, rates: pd.DataFrame, counts: np.ndarray) -> dict[str, Any]:

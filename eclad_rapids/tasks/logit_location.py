@@ -1,7 +1,7 @@
 """The record of where in a model's output its logits are."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Key = str | int
@@ -21,12 +21,25 @@ class LogitLocation:
     # ending is undone by its inverse function.
     call: int | None = None
     form: str = CLASSES
+    further_parts: tuple[tuple[Key, ...], ...] = ()  # whose numbers follow those of `part`
+    pooling: str | None = None  # "first" or "mean", if they are one row for each token
+    # The rest is about a segmenter's map.
+    is_channels_last: bool = False
+    is_independent: bool = False  # whether each raw logit goes through a sigmoid of its own
+    margins: tuple[int, ...] = (0, 0, 0, 0)  # the pixels left out at top, left, bottom and right
+    background: int | None = field(default=0, compare=False)  # The run's classes show a change.
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "LogitLocation":
-        part = fields.get("part")
-        keys, form = None if part is None else tuple(part), fields.get("form", CLASSES)
-        return cls(keys, fields.get("ending"), fields.get("call"), form)
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+        return cls(**{name: frozen(value) for name, value in fields.items()})
+
+    @property
+    def competes(self) -> bool:
+        """Whether the highest of a segmenter's outputs wins each pixel, if it has several."""
+        return self.ending != "sigmoids" and not self.is_independent
 
     @property
     def is_spatial(self) -> bool:

@@ -73,6 +73,14 @@ class SeveralAnswers(Answers):
         """The (image, target) labels, which only a labelled run has."""
         return self._store.read("image_label")
 
+    def is_labelled(self) -> np.ndarray:
+        """Say for each (image, target) whether its cell holds a label. Without labels, all do."""
+        return ~np.isnan(self.labels) if self._task.is_labelled else np.ones((1, 1), bool)
+
+    def _judged(self, counts: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+        is_labelled = self.is_labelled()[counts]
+        return self.given()[counts].multiply(is_labelled).tocsr(), is_labelled.sum(axis=0)
+
     @cached_property
     def _is_member(self) -> np.ndarray:
         return (self._task.label_odds(self.labels) if self._task.is_labelled else self.odds) > 0
@@ -107,14 +115,14 @@ class SeveralAnswers(Answers):
 
     def errors(self) -> np.ndarray:
         """Return the size of each (image, target) error. A wrong label counts 1."""
-        return (self._is_member != (self.odds > 0)).astype(float)
+        return ((self._is_member != (self.odds > 0)) & self.is_labelled()).astype(float)
 
     def is_wrong(self) -> np.ndarray:
         return self.errors().sum(axis=1) > 0
 
     def mistakes(self) -> tuple[np.ndarray, np.ndarray]:
         """Take the class that each wrong answer gives most surely. It displaces no other."""
-        excess = np.where(self._is_member, 0, self.odds)
+        excess = np.where(self._is_member | ~self.is_labelled(), 0, self.odds)
         return np.where(excess.max(axis=1) > 0, excess.argmax(axis=1), -1), np.full(len(excess), -1)
 
     def confidence(self) -> np.ndarray:
@@ -147,8 +155,8 @@ class SeveralAnswers(Answers):
         return super().last_columns() | {f"probability[{name}]": each for name, each in by_class}
 
     def _figures(self, rates: pd.DataFrame, counts: np.ndarray) -> dict[str, Any]:
-        pairs = zip(self._is_member[counts].T, self.odds[counts].T, strict=True)
-        aucs = [auc(odds[has_it], odds[~has_it]) for has_it, odds in pairs]
+        pairs = zip(self.labels[counts].T, self.odds[counts].T, strict=True)
+        aucs = [auc(odds[labels == 1], odds[labels == 0]) for labels, odds in pairs]
         first, last = rates[["given", "precision"]], rates[["sensitivity", "specificity"]]
         return {**first, "recall": rates["sensitivity"], **last, "auc": aucs}
 

@@ -84,7 +84,7 @@ class RegressorAnswers(SeveralAnswers):
     def errors(self) -> np.ndarray:
         if not self._task.is_labelled:
             return np.zeros(self.values.shape)
-        return abs(self.values - self.labels)
+        return np.nan_to_num(abs(self.values - self.labels))  # A blank label shows no error.
 
     def _worst_errors(self) -> np.ndarray:
         return (self.errors() / self._task.spreads).max(axis=1)
@@ -95,7 +95,7 @@ class RegressorAnswers(SeveralAnswers):
     def mistakes(self) -> tuple[np.ndarray, np.ndarray]:
         if not self._task.is_labelled:
             return super().mistakes()
-        excess = self.odds - self._task.label_odds(self.labels)
+        excess = np.nan_to_num(self.odds - self._task.label_odds(self.labels))
         return np.where(self.is_wrong(), excess.argmax(axis=1), -1), np.full(len(excess), -1)
 
     def confidence(self) -> np.ndarray:
@@ -134,7 +134,7 @@ class RegressorAnswers(SeveralAnswers):
         labels = pd.DataFrame(self.labels[rows], columns=values.columns)
         errors = values - labels
         r2 = (1 - (errors**2).mean() / labels.var(ddof=0)).replace(-np.inf, np.nan)
-        return pd.DataFrame({"images": len(values), "mae": errors.abs().mean(), "r2": r2})
+        return pd.DataFrame({"images": labels.count(), "mae": errors.abs().mean(), "r2": r2})
 
     def sentence(self) -> str:
         rows = self.performance().itertuples()

@@ -16,7 +16,7 @@ class SegmentationHead(SpatialHead):
     """Scores a class by the sum of its logits over its predicted region, per pixel of the map."""
 
     def _have_rivals(self, logits: torch.Tensor) -> bool:
-        return logits.shape[1] > 1 and self.location.ending != "sigmoids"
+        return logits.shape[1] > 1 and self.location.competes
 
     def class_scores(self, logits: torch.Tensor) -> torch.Tensor:
         own = logits[:, self._outputs_on(logits)]
@@ -27,13 +27,22 @@ class SegmentationHead(SpatialHead):
     def _leads(self, logits: torch.Tensor) -> torch.Tensor:
         """Return each output's lead over its strongest rival, as (image, output, y, x)."""
         size = found_size(self.size)
-        small = torch.nn.functional.interpolate(logits.detach(), size, mode="nearest-exact")
-        if not self._have_rivals(logits):
-            return small
-        best = small.amax(dim=1, keepdim=True)
-        is_best = small == best
-        second = small.masked_fill(is_best, -torch.inf).amax(dim=1, keepdim=True)
-        return small - torch.where(is_best & second.isfinite(), second, best)
+        scales = [new / old for new, old in zip(size, self.size, strict=True)] * 2
+        top, left, bottom, right = (
+            round(a * b) for a, b in zip(self.location.margins, scales, strict=True)
+        )
+        covered = (size[0] - top - bottom, size[1] - left - right)
+        leads = torch.nn.functional.interpolate(logits.detach(), covered, mode="nearest-exact")
+        if self._have_rivals(logits):
+            best = leads.amax(dim=1, keepdim=True)
+            is_best = leads == best
+            second = leads.masked_fill(is_best, -torch.inf).amax(dim=1, keepdim=True)
+            leads = leads - torch.where(is_best & second.isfinite(), second, best)
+        if covered == size:
+            return leads
+        # Where the map says nothing, a class is as far from being found as anywhere.
+        lowest = leads.amin(dim=(2, 3), keepdim=True).clamp(max=0)
+        return torch.nn.functional.pad(leads - lowest, (left, right, top, bottom)) + lowest
 
     def class_odds(self, logits: torch.Tensor) -> torch.Tensor:
         leads = self._leads(logits)[:, self._outputs_on(logits)].flatten(2)

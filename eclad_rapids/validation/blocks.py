@@ -7,6 +7,8 @@ import numpy as np
 from eclad_rapids.backend.device import slices
 from eclad_rapids.methods.base.worker import RunWorker
 from eclad_rapids.runs.regions import as_masks
+from eclad_rapids.sources.mask_legend import MaskLegend
+from eclad_rapids.sources.mask_pixels import MaskCensus
 from eclad_rapids.sources.masks import MaskFiles
 from eclad_rapids.validation.distances import Totals, add_totals, measure
 
@@ -22,21 +24,21 @@ def distance_library(worker: RunWorker) -> str:
     return worker.device.distance_library
 
 
-def levels_in_block(worker: RunWorker, block: int) -> set[int]:
-    """Return the pixel values that occur in a block's masks."""
+def census_of_block(worker: RunWorker, block: int) -> MaskCensus:
+    """Count the pixel values in a block's masks."""
     masks: ValidatedMasks = worker.job.extra
     chosen = worker.plan.indices_in_block(block, masks.positions)
-    return set().union(*worker.device.threads.map(masks.files.levels, chosen))
+    return sum(worker.device.threads.map(masks.files.census, chosen), MaskCensus())
 
 
-def measure_block(worker: RunWorker, block: int, white: int | None) -> Totals:
+def measure_block(worker: RunWorker, block: int, legend: MaskLegend) -> Totals:
     """Compare the concepts with the primitives in a block's validated images."""
     masks: ValidatedMasks = worker.job.extra
     plan, device = worker.plan, worker.device
     chosen = plan.indices_in_block(block, masks.positions)
 
     def read(index: int) -> np.ndarray:
-        return masks.files.read(index, plan.preprocessing.size, white)
+        return masks.files.read(index, plan.preprocessing.size, legend)
 
     label_maps = np.stack(list(device.threads.map(read, chosen)))
     regions = worker.run.rows_of(worker.run.traits.region_array, masks.positions[chosen])
