@@ -170,5 +170,5 @@ def test_numbers_with_either_decimal_mark():
 def test_a_missing_number_is_no_class(tmp_path):
     write(tmp_path, "{c}{n}.png")
     (tmp_path / "m.csv").write_text("path,label\na1.png,1.0\nb1.png,nan")
-    with pytest.raises(InputError, match="line 3 .* is nan"):
+    with pytest.raises(InputError, match=r"line 3 .* is nan"):
         open_source(tmp_path / "m.csv", None)

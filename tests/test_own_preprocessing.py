@@ -18,11 +18,14 @@ from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.loading import preprocessing_of
 from eclad_rapids.models.moved_patch import require_evidence_in_place
-from eclad_rapids.models.tracing import trace
-from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.models.network import Network
+from eclad_rapids.models.spatial_outputs import read_detections
+from eclad_rapids.models.tracing import model_input, trace
+from eclad_rapids.options.checks import CheckOptions
+from eclad_rapids.pipeline.inputs import open_inputs
 from eclad_rapids.sources.preprocessing import Preprocessing, resize_tensors
 from tests.helpers import Wrapped, opened_inputs, tiny_net
-from tests.model_zoo import ZOO
+from tests.model_zoo import ZOO, lively
 
 PLACES = np.array([(0.8, 0.8), (0.85, 0.3), (0.3, 0.6)])
 
@@ -63,15 +66,14 @@ def explained(model, data, **options):
 
 
 @pytest.mark.parametrize(
-    "shapes", [[(180, 320)] * 2, [(90, 300)] * 2, [(180, 240), (240, 180), (100, 100)]], ids=str
+    "shapes", [[(180, 320)] * 3, [(90, 300)] * 3, [(180, 240), (240, 180), (100, 100)]], ids=str
 )
 @pytest.mark.parametrize("is_wrapped", [True, False])
 @pytest.mark.slow_after(3)
 def test_a_detector_gives_its_own_scores_and_the_evidence_is_in_place(tmp_path, shapes, is_wrapped):
     detector, data = red_finder(), write_spots(tmp_path / "spots", shapes)
-    run = explained(
-        Wrapped(lambda net, x: net(list(x)), detector) if is_wrapped else detector, data
-    )
+    model = Wrapped(lambda net, x: net(list(x)), detector) if is_wrapped else detector
+    run = explained(model, data)
     with torch.no_grad():
         own = [
             detector([to_tensor(Image.open(file))])[0]["scores"][0]
@@ -79,21 +81,12 @@ def test_a_detector_gives_its_own_scores_and_the_evidence_is_in_place(tmp_path, 
         ]
     np.testing.assert_allclose(run.images["probability[red]"], own, atol=0.01)
     assert not any("own library" in warning for warning in run.warnings)
-    stored = StoredRun.open(run.path)
-    for evidence, shape, window in zip(
-        run.read("evidence"), shapes, stored.store.read("image_window"), strict=True
-    ):
-        centre = (
-            (np.indices(evidence.shape) + 0.5).reshape(2, -1) @ evidence.ravel() / evidence.sum()
-        )
-        np.testing.assert_allclose(
-            centre, 0.8 * np.array(shape) / window[2:] * evidence.shape, atol=3
-        )
-    assert len(
-        run.explain(
-            Wrapped(lambda net, x: net(list(x)), detector) if is_wrapped else detector, data
-        )
-    ) == len(shapes)
+    places = PLACES * shapes / run.read("image_window")[:, 2:]
+    for evidence, place in zip(run.read("evidence"), places, strict=True):
+        pixels = np.indices(evidence.shape).reshape(2, -1) + 0.5
+        centre = np.average(pixels, axis=1, weights=evidence.ravel())
+        np.testing.assert_allclose(centre, place * evidence.shape, atol=4)  # half a cell
+    assert len(run.explain(model, data)) == len(shapes)
 
 
 def test_a_second_normalisation_is_noticed(tmp_path):
@@ -174,3 +167,37 @@ def test_paddings_are_no_stages_and_move_the_cells(patches):
     assert [layer.name for layer in layers] == ["0", "1", "2", "3"]
     centres = receptive_centres(model, inputs.images.preprocessing, layers)
     assert centres == tuple((2**k - 0.5,) * 2 + (2**k,) * 2 for k in (1, 2, 3, 4))
+
+
+def test_detr_is_told_what_is_padding(tmp_path):
+    specimen, data = ZOO["detr"], write_spots(tmp_path / "spots", [(128, 256), (192, 128)])
+    (model := lively(specimen, torch.randn(2, 3, 128, 128))).save_pretrained(tmp_path)
+    specimen.processor().save_pretrained(tmp_path)
+    options = CheckOptions(str(tmp_path), data, class_map={"thing": 0})
+    inputs = open_inputs(options.model, None, data, options, asked=options)
+    used = inputs.images.preprocessing
+    assert used.size == (192, 256)
+    for index, file in enumerate(sorted(data.iterdir())):
+        pixels = model_input(model, used, inputs.images.read(index).pixels[None])
+        theirs = specimen.library_answer(model, Image.open(file))["boxes"]
+        ours = read_detections(inputs.trace.logit_location, inputs.module(pixels), used.size)
+        np.testing.assert_allclose(ours[0, :, :4] * torch.tensor([256, 192] * 2), theirs, atol=4)
+
+
+@pytest.mark.slow
+def test_no_edit_of_a_check_reaches_the_padding(tmp_path, monkeypatch):
+    data, seen, logits = (
+        write_spots(tmp_path / "spots", [(160, 224), (224, 160), (160, 160)]),
+        [],
+        Network.logits,
+    )
+    for k in range(24):
+        picture = Image.open(data / f"{k % 3}.png").point(lambda level, k=k: level - k)
+        (picture if k % 2 else picture.convert("L")).save(data / f"more-{k}.png")
+    monkeypatch.setattr(
+        Network, "logits", lambda net, x: seen.append(x[:, -1, -1]) or logits(net, x)
+    )
+    run = eclad.check(red_finder(), data, class_map={"red": 1}, out=tmp_path / "r.zarr").run
+    corners = torch.cat(seen)
+    assert len(corners) > 100 and (corners == torch.tensor(run.settings["fill"])).all()
+    assert eclad.write_report(run).is_file()

@@ -1,18 +1,20 @@
 """The one loop that runs a model on edited images, in full batches and on the device."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import torch
 
+from eclad_rapids.backend.constants import constant
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.experiments.edit import REGION_EDITS
 from eclad_rapids.experiments.editors import editor
 from eclad_rapids.experiments.trials import NO_IMAGE, ROLES, VARIANTS
 from eclad_rapids.models.network import Network
+from eclad_rapids.sources.preprocessing import shows_image
 from eclad_rapids.tasks.head import Head
 from eclad_rapids.tasks.spatial import SpatialHead
 
@@ -80,7 +82,8 @@ def run_trials(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Record:
         for key, chosen in by_edit.items():
             here = worker.upload(rows[chosen])
             for part in slices(len(chosen), size):
-                made = editors[key](pixels[here[part].T], part)
+                made = editors[key](given := pixels[here[part].T], part)
+                made = _with_own_padding(made, given, worker.plan.preprocessing.fill)
                 yield torch.stack(made, dim=1).flatten(0, 1)
 
     def run() -> torch.Tensor:
@@ -96,6 +99,17 @@ def run_trials(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Record:
     odds, wins = found[..., 0].astype(np.float32), found[..., 1] > 0
     odds[~has_donor, 3:], wins[~has_donor, 3:] = np.nan, False
     return {"odds": odds, "wins": wins}
+
+
+def _with_own_padding(
+    made: Sequence[torch.Tensor], given: torch.Tensor, fill: tuple[int, ...] | None
+) -> Sequence[torch.Tensor]:
+    """Undo edits to the padding. Two of `made` are of the image, and any others of its donor."""
+    if fill is None:
+        return made
+    colour = constant(torch.tensor, given.device, fill)
+    inside = [shows_image(each.float(), colour, 0.5)[..., None] for each in given[:2]]
+    return [each.where(inside[k // 2], given[k // 2].to(each)) for k, each in enumerate(made)]
 
 
 def _read(

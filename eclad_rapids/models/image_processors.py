@@ -1,5 +1,6 @@
 """Reproducing a Hugging Face model's image processor, by measuring what it does."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -74,6 +75,8 @@ def with_proportions(
     height, width = np.max([each.shape[1:] for each in inputs], axis=0).tolist()
     is_padded = not np.array_equal(wide[:, 0, 0], wide[:, -1, -1])
     fill = (wide[:, -1, -1] * is_padded * described.std + described.mean).clip(0, 1)
+    takes_mask = "pixel_mask" in inspect.signature(module.forward).parameters
+    described = replace(described, masks_fill=takes_mask and not is_padded)
     return described.keeping_proportions(scaled, (height, width), fill.tolist())
 
 

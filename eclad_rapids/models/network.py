@@ -17,12 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from eclad_rapids._fallbacks import report_fallback
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, first_line
-from eclad_rapids.models.detectors import hold_inner_size
 from eclad_rapids.models.folding import fold_batch_norms
 from eclad_rapids.models.grids import main_tensor, with_grid
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.logits import logits_for
+from eclad_rapids.models.padded_inputs import set_up_for
 from eclad_rapids.models.placement import keep_cudnn_from_recurrent_layers, moved_to
 from eclad_rapids.models.tape import Tape
 from eclad_rapids.models.tracing import probe_input, trial_out_of_memory_error
@@ -67,7 +67,7 @@ class Network:
         self._can_replay: bool | None = None
         with torch.inference_mode(False):
             self._module = moved_to(module, device)
-            hold_inner_size(module, preprocessing)
+            set_up_for(module, preprocessing)
             keep_cudnn_from_recurrent_layers(module)
             tapped = {layer.module for layer in layers}
             fold_batch_norms(module, probe_input(module, preprocessing)[:1], tapped)

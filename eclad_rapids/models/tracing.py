@@ -14,13 +14,13 @@ from torch import nn
 
 from eclad_rapids.backend.device import OUT_OF_MEMORY
 from eclad_rapids.errors import InputError, RunError, first_line
-from eclad_rapids.models.detectors import hold_inner_size
 from eclad_rapids.models.graph import UnbrokenGraph
 from eclad_rapids.models.grids import GridFinder, main_tensor
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.logit_search import FoundLogits, Seen, Wanted, find_logits
 from eclad_rapids.models.logits import SquashingRecorder, read_logits
+from eclad_rapids.models.padded_inputs import set_up_for
 from eclad_rapids.models.wiring import Tapped, Wiring, read_wiring
 from eclad_rapids.sources.preprocessing import Preprocessing, normalise
 from eclad_rapids.tasks.logit_location import LogitLocation
@@ -162,7 +162,7 @@ def trace(
     `wanted` are the fields of `Wanted`. A `location` that is known already is not looked for, and
     neither is the wiring.
     """
-    hold_inner_size(module, preprocessing)
+    set_up_for(module, preprocessing)
     forward = forward or module
     inputs = probe_input(module, preprocessing)
     with without_autocast(inputs):

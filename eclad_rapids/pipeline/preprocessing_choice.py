@@ -33,7 +33,7 @@ def prepared_for(
         if given:
             raise InputError(f"`transform` does all preprocessing. Leave {some_of(given, 6)} out.")
         transform = UserTransform(options.transform, default.channels)
-        default = replace(default, fit=None, fill=None)
+        default = replace(default, fit=None, fill=None, masks_fill=False)
         return listed.ready_for(transform.described(default), transform)
 
     def sizes() -> list[Size]:

@@ -45,7 +45,9 @@ def _packed(colours: np.ndarray) -> np.ndarray:
 def shades_of(picture: Image.Image) -> np.ndarray:
     """Return what a mask shows, as (y, x) grey levels or colours' numbers. Transparent is 0."""
     if picture.mode == "F" or picture.mode.startswith("I"):
-        values = np.where(np.asarray(picture) == -1, WHITE, picture)  # Both mean "not scored".
+        values = np.where(
+            np.asarray(picture) == -1, WHITE, np.asarray(picture)
+        )  # Both mean "not scored".
         if not ((values >= 0) & (values < 2**16) & (values == values.round())).all():
             raise ValueError("a mask must hold whole numbers from 0 to 65,535")
         return values.astype(np.uint16)

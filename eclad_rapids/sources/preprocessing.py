@@ -18,7 +18,7 @@ from eclad_rapids.sources.windows import Size, Window
 MAX_INPUT_SIDE = 4096
 FROM_DATASET = "a Dataset's"  # as `Preprocessing.transform`: its normalisation is unknown to us
 STRETCH = 0.05  # the share of a side by which proportions may change, and still count as kept
-_RARE_FIELDS = ("flip_channels", "fit", "fill", "inner_size")
+_RARE_FIELDS = ("flip_channels", "fit", "fill", "masks_fill", "inner_size")
 _SIXTEEN_BIT_RANGE = (0.0, 65535.0)
 
 
@@ -41,6 +41,7 @@ class Preprocessing:
     # have, and the colour of what an image leaves empty, at the bottom and on the right.
     fit: tuple[int, int] | None = None
     fill: tuple[int, ...] | None = None
+    masks_fill: bool = False  # whether the model is told which pixels those are
     inner_size: tuple[int, int] | None = None  # to which a detector's own resizing is held
 
     def checked(self) -> Preprocessing:
@@ -99,7 +100,7 @@ class Preprocessing:
 
         changes: dict[str, Any] = {}
         if crop is not None or (size is not None and repeated(size, 2, int) != self.size):
-            changes |= {"fit": None, "fill": None}
+            changes |= {"fit": None, "fill": None, "masks_fill": False}
         if size is not None:
             changes["size"] = repeated(size, 2, int)
         if mean is not None:
@@ -215,3 +216,11 @@ def normalise(
     )
     inputs = pixels.to(dtype, copy=True).div_(255).sub_(mean).div_(std)
     return (inputs.flip(3) if preprocessing.flip_channels else inputs).permute(0, 3, 1, 2)
+
+
+def shows_image(values: torch.Tensor, fill: torch.Tensor, tolerance: float) -> torch.Tensor:
+    """Say where (image, y, x, channel) values are not the `fill` below and beside an image."""
+    differs = (values - fill).abs().amax(dim=3) > tolerance
+    differs[:, 0, 0] = True
+    rows, columns = (differs.any(dim=axis).flip(1).cumsum(dim=1).flip(1) > 0 for axis in (2, 1))
+    return rows[:, :, None] & columns[:, None]
