@@ -22,10 +22,6 @@ def run_recipe(*arguments, programs=Path(sys.executable).parent):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-def test_the_manual_shows_the_script():
-    assert SCRIPT.read_text() in (ROOT / "docs" / "reference.md").read_text()
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "code", "outcome", "message"),

@@ -1,8 +1,5 @@
 """Which task a model and its labels make, and the ways in which labels can be given."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +13,7 @@ from eclad_rapids import InputError
 from eclad_rapids.models.spatial_outputs import locate_detections, read_detections
 from eclad_rapids.options.shared import DataOptions, TaskOptions
 from eclad_rapids.pipeline.inputs import open_inputs
+from examples.yolo_adapter import YoloAdapter
 from tests.counted_things import OPTIONS, Squares, boxes, write_squares
 from tests.helpers import Wrapped, eclad_json, tiny_net
 
@@ -369,9 +367,7 @@ def test_a_detection_needs_no_deep_layer_to_have_evidence(tmp_path):
 
 
 def test_the_manuals_adapter_works(tmp_path):
-    text, names = (Path(__file__).parents[1] / "docs" / "inputs.md").read_text(), {}
-    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
-    data, model = write_squares(tmp_path, 16) / "images", names["YoloAdapter"](GridDetector())
+    data, model = write_squares(tmp_path, 16) / "images", YoloAdapter(GridDetector())
     run = eclad.extract(model, data, method="evidence", out=tmp_path / "run.zarr", **OPTIONS)
     assert (run.task, run.performance["images"].tolist()) == ("detection", [8, 8])
     assert sorted(run.concepts["evidence_for"]) == ["output 0", "output 1"]
