@@ -146,3 +146,12 @@ def test_a_regressor_may_shape_its_numbers(root, tmp_path, shaped):
     run = extract(model, data, targets=["red", "green"])
     assert run.performance["images"].tolist() == [16, 15] and (run.performance["r2"] > 0.99).all()
     assert eclad.write_report(eclad.audit(run, model=model, seeds=0, device="cpu").run).is_file()
+
+
+def test_a_head_of_two_logits_is_not_taken_for_two_labels(root, tmp_path):
+    def forward(net, inputs, first, second):
+        return first(net(inputs)), second(net(inputs))
+
+    model = Wrapped(forward, Squares(counts_of), first=nn.Linear(3, 2), second=nn.Linear(3, 2))
+    with pytest.raises(InputError, match="two numbers for each of the 2 targets"):
+        extract(model, manifest(root, tmp_path, **flags(root)), targets=["red", "green"])

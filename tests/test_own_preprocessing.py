@@ -201,3 +201,9 @@ def test_no_edit_of_a_check_reaches_the_padding(tmp_path, monkeypatch):
     corners = torch.cat(seen)
     assert len(corners) > 100 and (corners == torch.tensor(run.settings["fill"])).all()
     assert eclad.write_report(run).is_file()
+
+
+def test_a_wrapper_may_take_pixels_up_to_255(tmp_path):
+    data = write_spots(tmp_path / "spots", [(160, 160)] * 2)
+    run = explained(Wrapped(lambda net, x: net(x / 255), red_finder()), data)
+    assert run.images["probability[red]"].min() > 0.7 and not run.warnings

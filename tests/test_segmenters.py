@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import eclad_rapids as eclad
 from eclad_rapids import InputError
+from eclad_rapids.methods.evidence import locality
 from eclad_rapids.models.weights import CARD_ATTRIBUTE, ModelCard
 from eclad_rapids.options.checks import CheckOptions
 from eclad_rapids.pipeline.inputs import open_inputs
@@ -207,3 +208,21 @@ def test_the_void_is_left_out_of_the_overlap(data, tmp_path, void):
     options = {} if void == 255 else {"void": [void]}
     _, finding = overlap(Squares(regions), data, tmp_path / "masks", tmp_path / "r.zarr", **options)
     assert finding["figures"]["iou"] == 1
+
+
+@pytest.mark.parametrize(
+    "class_map",
+    [{"red": 1}, {"background": 0, "red": 1, "green": 2}, {"wall": 0, "red": 1, "green": 2}],
+)
+@pytest.mark.slow
+def test_the_overlap_is_that_of_the_chosen_classes(data, tmp_path, class_map):
+    masks, out = data.with_name("masks"), tmp_path / "r.zarr"
+    _, finding = overlap(Squares(regions), data, masks, out, class_map=class_map)
+    assert finding["figures"]["iou"] == 1
+
+
+def test_a_class_that_is_found_in_a_place_has_local_evidence(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(locality, "stand_out", lambda *_: False)
+    model = Squares(lambda cells: each_alone(cells) * torch.tensor([50, 1])[:, None, None])
+    found(model, data, tmp_path)
+    assert not eclad.open_run(tmp_path / "run.zarr").no_local_evidence

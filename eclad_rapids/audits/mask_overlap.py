@@ -7,6 +7,7 @@ from scipy.optimize import linear_sum_assignment
 from eclad_rapids.audits.session import AuditSession, Measured
 from eclad_rapids.experiments.expected_region import ExpectedRegion
 from eclad_rapids.experiments.worker import ExperimentWorker
+from eclad_rapids.tasks.logit_location import MAP
 
 
 def overlap_with_masks(session: AuditSession, region: ExpectedRegion) -> Measured:
@@ -15,13 +16,19 @@ def overlap_with_masks(session: AuditSession, region: ExpectedRegion) -> Measure
     A model with no background finds something everywhere, so its classes are compared one by one,
     each with the value that it fits best.
     """
-    images = region.sample
+    images, plan = region.sample, session.run.plan
     parts = session.by_block("Comparing with the masks", _count_pixels, images, images)
     counts = pd.concat(parts, ignore_index=True)
     counts = counts[~counts["value"].isin(region.legend.void)]
     is_found, is_marked = counts["found"] >= 0, counts["value"].isin(region.legend.important)
+    if (
+        plan.logit_location.form == MAP
+        and plan.logit_location.background in plan.class_outputs
+        and plan.n_classes > 1
+    ):
+        is_found &= counts["found"] != plan.class_outputs.index(plan.logit_location.background)
     is_shared = is_found & is_marked
-    if session.run.plan.labels_every_pixel:
+    if plan.labels_every_pixel:
         table = counts[is_shared].pivot_table("pixels", "found", "value", "sum", 0)
         rows, columns = linear_sum_assignment(table, maximize=True)
         value_of = pd.Series(table.columns[columns], table.index[rows])
@@ -35,7 +42,7 @@ def overlap_with_masks(session: AuditSession, region: ExpectedRegion) -> Measure
         .reindex(images, fill_value=0)
         for flags in (is_found, is_marked, is_shared)
     )
-    union, by_image = found + marked - shared, np.full(session.run.plan.n_images, np.nan)
+    union, by_image = found + marked - shared, np.full(plan.n_images, np.nan)
     by_image[images] = np.where(union > 0, shared / union.clip(1), 1)
     overall = {
         "images": len(images),

@@ -91,13 +91,15 @@ def _overlap_finding(run: StoredRun, row: dict[str, Any], limits: Limits) -> Fin
     if run.plan.task.form == MAP:
         share = row["iou"]
         measured = f"regions overlap the masks with an IoU of {share:.2f}"
+        measured += "" if run.plan.labels_every_pixel else ", whatever their class"
     return Finding(
         "overlap",
         NOTE if share >= limits.min_overlap else DOUBT,
         f"In {row['images']} images, the model's {measured}.",
         row,
         cause="the model does not find what the masks mark",
-        next_step="Check the masks, --size, --mean and --std, and that the run has every class.",
+        next_step="Check the masks, --important, --void, --size, --mean and --std, and that the "
+        "run has every class.",
         weight=2,  # It can make every other finding meaningless.
         is_gap=share < limits.min_overlap,
     )

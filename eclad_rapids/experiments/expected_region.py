@@ -16,6 +16,7 @@ from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.sources.mask_legend import MaskLegend, read_legend
 from eclad_rapids.sources.masks import MaskFiles, mask_folder
 from eclad_rapids.sources.selection import at_most_per_class
+from eclad_rapids.tasks.logit_location import MAP
 
 _GROWTH = 0.02  # of the side, because a mask seldom holds all of a defect's rim and shadow
 
@@ -109,12 +110,30 @@ def _read_masks(run: StoredRun, options: AuditOptions, per_class: int) -> Expect
     sample = with_mask[at_most_per_class(run.classes()[with_mask], per_class, plan.settings.seed)]
     counts = map(files.census, sample)
     legend = read_legend(files.folder, options, counts, all_matter=plan.task.is_spatial)
-    if plan.labels_every_pixel and options.important is None and legend.background is not None:
-        legend = legend._replace(important={*legend.important, legend.background}, background=None)
+    if plan.task.form == MAP and options.important is None and legend.white is None:
+        legend = _for_segmenter(legend, run)
     size = plan.preprocessing.size
     # Coarse layers blur the evidence, so pixels near a mask count as inside.
     margin = math.hypot(*size) / 10 if options.margin is None else options.margin
     return ExpectedRegion(files, legend, float(margin), size, sample)
+
+
+def _for_segmenter(legend: MaskLegend, run: StoredRun) -> MaskLegend:
+    """Keep the values that stand for a segmenter's classes, as far as that is known."""
+    plan, things = run.plan, set(legend.important)
+    if plan.labels_every_pixel and legend.background is not None:
+        return legend._replace(important=things | {legend.background}, background=None)
+    are_outputs = things <= set(range(run.attributes["model"]["n_outputs"]))
+    are_outputs &= legend.background == plan.logit_location.background == 0
+    # A class that a survey has left out is one that the model misses, so its value must count.
+    if (
+        are_outputs
+        and not plan.task.is_surveyed
+        and set() < things & set(plan.class_outputs) < things
+    ):
+        log.info("Taking the masks' values for the model's outputs. --important chooses others.")
+        return legend._replace(important=things & set(plan.class_outputs))
+    return legend
 
 
 def _has_masks_beside(run: StoredRun) -> bool:

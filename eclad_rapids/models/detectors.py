@@ -36,6 +36,12 @@ def own_transform(module: nn.Module) -> Any:
     return reached and reached[0]
 
 
+def white_level(module: nn.Module) -> float:
+    """Return the input that reaches a detector as 1: that is 255 if a wrapper divides by it."""
+    _, given = first_reached(module, _transforms(module), flat_pictures()) or (None, None)
+    return 255 if given is not None and abs(255 * given[-1].max() - 1) < 1e-3 else 1
+
+
 def _scaled(transform: Any, size: Size) -> Size:
     """Return the size to which a detector resizes an image."""
     if transform.fixed_size is not None:
@@ -55,7 +61,7 @@ def _unpadded(transform: Any, size: Size) -> Size:
 
 
 def detector_preprocessing(
-    transform: Any, sizes: Sequence[Size], *, unpadded: bool
+    transform: Any, sizes: Sequence[Size], white: float, *, unpadded: bool
 ) -> Preprocessing:
     """Return a preprocessing that only resizes, since a detector normalises its own input.
 
@@ -63,7 +69,7 @@ def detector_preprocessing(
     the layers' cells on the image.
     """
     scaled, channels = [_scaled(transform, size) for size in sizes], len(transform.image_mean)
-    plain = Preprocessing(scaled[0], (0.0,) * channels, (1.0,) * channels)
+    plain = Preprocessing(scaled[0], (0.0,) * channels, (1 / white,) * channels)
     if transform.fixed_size is not None or not unpadded:
         return plain
     size = _unpadded(transform, np.max(scaled, axis=0).tolist())

@@ -90,6 +90,8 @@ class GridFinder:
         them. Where they are added, they are the ones that are the same for every image.
         """
         count, channels = tokens.shape[1:]
+        if channels == 1:  # A pooling of the tokens gives (image, channel, 1).
+            return None
         if count not in self._among_others and earlier:
             height, width, _ = earlier[-1].shape
             varying = (tokens[0] != tokens[1]).any(dim=1).nonzero()[:, 0].tolist()

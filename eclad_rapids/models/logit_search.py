@@ -156,13 +156,18 @@ def _joined_heads(parts: Parts, batch: int, wanted: Wanted) -> list[Keys]:
     """
     heads = narrowed(parts, is_original, feeds_no_other)
     widths = [part.numel() // batch for part in heads.values()]
-    are_all_outputs = wanted.task in ("regression", "multilabel") and set(widths) == {1}
-    fits = sum(widths) == len(wanted.targets) if wanted.targets else are_all_outputs
-    if len(heads) < 2 or not fits:
-        return []
     named = {part_name(keys).lower(): keys for keys in heads}
     names = [name.lower() for name in wanted.targets]
-    return [named[name] for name in names] if set(names) == set(named) else list(heads)
+    if len(heads) > 1 and names and set(widths) == {1} and set(names) <= set(named):
+        return [named[name] for name in names]
+    if len(heads) == len(names) > 1 and set(widths) == {2} and wanted.part is None:
+        raise InputError(
+            f"The model returns two numbers for each of the {len(names)} targets. Wrap it in a "
+            "module that returns one for each, such as a head's second logit less its first."
+        )
+    are_all_outputs = wanted.task in ("regression", "multilabel") and set(widths) == {1}
+    fits = sum(widths) == len(wanted.targets) if wanted.targets else are_all_outputs
+    return list(heads) if len(heads) > 1 and fits else []
 
 
 def _pooled_tokens(parts: Parts, layers: Sequence[Layer]) -> LogitLocation | None:

@@ -107,8 +107,9 @@ def as_rows(value: Any, batch: int) -> torch.Tensor:
         kind = type(value).__name__
         found = f"shape {tuple(value.shape)} of {value.dtype}" if is_tensor else f"a {kind}"
         hint = " If those are class scores for each pixel, add --task segmentation."
+        hint = hint if is_map(value) else " If it is a segmenter or a detector, say so with --task."
         raise InputError(
             f"For {batch} images the model returned {found}, not one row of class scores per "
-            f"image. Wrap it in a module that returns its logits.{hint if is_map(value) else ''}"
+            f"image. Wrap it in a module that returns its logits.{hint}"
         )
     return value.reshape(batch, -1)

@@ -103,10 +103,13 @@ def are_independent(maps: Maps, *, is_usually_softmax: bool) -> bool:
     )
 
 
+def is_background_name(name: str) -> bool:
+    return _BACKGROUND.search(name.replace("_", " ").strip()) is not None
+
+
 def background_of(maps: Maps, names: Sequence[str] | None, *, is_needed: bool) -> int | None:
     """Return the one of several competing outputs that stands for the background, if any does."""
-    plain = (name.replace("_", " ").strip() for name in names or ())
-    if named := [k for k, name in enumerate(plain) if _BACKGROUND.search(name)]:
+    if named := [k for k, name in enumerate(names or ()) if is_background_name(name)]:
         return named[0]
     winners = maps.logits.argmax(axis=1)
     edges = np.concatenate([winners[:, [0, -1]].ravel(), winners[:, :, [0, -1]].ravel()])

@@ -59,11 +59,13 @@ def library_warnings(
             agrees += compare(location, ours, theirs, decoded, used.size)
     if not agrees or np.mean(agrees) >= _AGREEMENT:
         return []
+    remedy = "Give a --size or a transform with which the model does as well as in training."
+    if options.mean is not None or options.std is not None or options.transform is not None:
+        remedy = "It prepares its own input, so leave --mean, --std and transform out."
     return [
         f"On a few images, only {np.mean(agrees):.0%} of the model's "
         f"{'pixels' if location.form == MAP else 'detections'} are the same as "
-        "when its own library calls it. Leave --mean, --std and transform out, or give a "
-        "transform that prepares the images as in training."
+        f"when its own library calls it. {remedy}"
     ]
 
 
@@ -73,7 +75,9 @@ def _library_answer(
     like = next(module.parameters())
     if processor is None:
         return run_once(
-            module, to_tensor(picture.convert("L") if channels == 1 else picture).to(like)
+            module,
+            to_tensor(picture.convert("L") if channels == 1 else picture).to(like)
+            * detectors.white_level(module),
         )[0]
     with torch.no_grad():
         output = module(**processor(picture, return_tensors="pt").to(like.device, like.dtype))

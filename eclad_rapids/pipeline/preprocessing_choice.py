@@ -42,7 +42,10 @@ def prepared_for(
 
     is_ours = is_explained and options.transform is None
     if own := detectors.own_transform(module):
-        images = prepared(detectors.detector_preprocessing(own, sizes(), unpadded=is_explained))
+        white = detectors.white_level(module)
+        images = prepared(
+            detectors.detector_preprocessing(own, sizes(), white, unpadded=is_explained)
+        )
         used = detectors.with_inner_size(own, images.preprocessing)
         is_held = is_explained and used.inner_size is not None
         return images.prepared_by(used, images.transform) if is_held else images

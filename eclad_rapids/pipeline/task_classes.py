@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 
 from eclad_rapids._formatting import counted
+from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.models.classes import match_outputs, name_of_output
+from eclad_rapids.models.segmenters import is_background_name
 from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard
 from eclad_rapids.options.choices import MAX_CLASSES
@@ -51,6 +53,11 @@ def classes_of(
 ) -> Classes:
     """Give a task its classes, and match them to the model's outputs."""
     class_map = options.outputs_by_class
+    if task.form == MAP and class_map:
+        things = {name: k for name, k in class_map.items() if not is_background_name(name)}
+        if 0 < len(things) < len(class_map):
+            log.warning("The background is no class to explain, so it is left out of --class-map.")
+            class_map = things
     if not task.is_labelled:
         return _unlabelled_classes(task, images, trace, card, class_map)
     if task.is_exclusive:

@@ -89,9 +89,11 @@ def read_legend(
             f"The masks hold the primitives {_listed(levels)}. Say which of them decide the class, "
             f"for example --important {','.join(map(value_text, sorted(things)[:2]))}."
         )
-    if void or background:
-        said = "none" if background is None else value_text(background)
-        log.info("Their background is %s. Not scored: %s", said, _listed(void) or "nothing")
+    log.info(
+        "They mark %s, and leave %s unscored. --important and --void change that.",
+        _listed(important or things),
+        _listed(void) or "nothing",
+    )
     names = {level: value_text(level) for level in levels if is_colour(level)}
     names |= dict.fromkeys(void, "void") | (
         {} if background is None else {background: "background"}
@@ -151,7 +153,7 @@ def _background_among(folder: Path, counts: pd.DataFrame, important: set[int] | 
         raise InputError(
             f"In the masks in {folder}, {value_text(around)} fills the edges, so it may be the "
             f"background in place of 0. Name the values of the things, as in --important {others} "
-            f"or --important {value_text(around)}."
+            f"or --important {value_text(around)}. If 0 is not to be scored, add --void 0."
         )
     return around
 

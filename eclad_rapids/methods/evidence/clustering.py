@@ -83,7 +83,7 @@ def _regions_by_class(worker: EvidenceWorker, batch: int) -> Iterator[tuple[int,
 def _has_local_evidence(worker: EvidenceWorker, k: int, regions: Record, is_faint: bool) -> bool:
     if locality.mark_absence(regions["share"], regions["presence"]):
         return False
-    if not is_faint:
+    if not is_faint or worker.plan.task.is_spatial:  # What is found in a place has evidence there.
         return True
     echoes = _echoes(worker, k, regions["descriptor"])
     return locality.stand_out(regions["share"], regions["surprise"], echoes)
