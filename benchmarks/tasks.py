@@ -83,6 +83,8 @@ class TaskWorkload(Workload):
             options["n_concepts"] = None
         if self.task == "multilabel":
             options["targets"] = ["first", "second"]
+        if self.task == "segmentation":  # Random weights show no background or activation.
+            options |= {"class_map": {"first": 1, "second": 2}, "activation": "softmax"}
         return options
 
     def _built(self, detector: type[Segmenter]) -> nn.Module:

@@ -253,6 +253,8 @@ def lively(specimen, inputs):
     for name, part in model.named_modules():
         if isinstance(part, nn.Conv2d | nn.Linear) and (specimen.processor or "cls_" in name):
             part.reset_parameters()  # These libraries start too near to zero.
+        if name.endswith("transformer_module.queries_embedder") and "2" not in type(model).__name__:
+            nn.init.normal_(part.weight, std=30)  # Its queries would all find the same.
         if name.endswith("bbox_reg") and type(model).__name__ == "FCOS":
             part.bias.data += 2  # FCOS would give boxes of no size.
         if isinstance(part, nn.BatchNorm2d):
@@ -266,7 +268,9 @@ def lively(specimen, inputs):
         for name, part in model.named_modules():
             is_last = getattr(part, "out_channels", 0) == N_CLASSES and type(part) is nn.Conv2d
             is_last = is_last and specimen.processor and part.bias is not None
-            if is_last or re.search(r"class_predictor$|mask_embedder\.2\.0$", name):
+            if is_last or re.search(
+                r"class_predictor$|mask_projection$|mask_embedder\.2\.0$", name
+            ):
                 with part.register_forward_hook(_standardise):
                     model(inputs)
     return model
@@ -274,6 +278,6 @@ def lively(specimen, inputs):
 
 def _standardise(part, _inputs, output):
     values = (output.movedim(1, -1) if output.ndim == 4 else output).flatten(0, -2)
-    scale = 3 / values.std(dim=0)
+    scale = (3 if values.shape[1] <= N_CLASSES + 1 else 0.7) / values.std(dim=0)
     part.weight.mul_(scale.reshape(-1, *[1] * (part.weight.ndim - 1)))
     part.bias.sub_(values.mean(dim=0)).mul_(scale)

@@ -167,6 +167,7 @@ def test_a_segmenter_that_got_worse_never_passes(tmp_path):
         is_marked = (np.array(Image.open(file))[..., :2] == 230).any(axis=2)
         Image.fromarray(is_marked).save(tmp_path / "masks" / file.name)
     options = things.OPTIONS | {"task": "segmentation", "layers": ["coarse"]}
+    options["class_map"] = {"output 1": 1, "output 2": 2}
     heads = {
         "old": things.regions,
         "coarse": coarse_regions,

@@ -52,7 +52,7 @@ class GridFinder:
         # A block keeps its input's layout, whatever its last weights work in. Permuting has none.
         if grid is None and torch.is_tensor(given) and given.shape == output.shape:
             has_weights = any(True for _ in part.parameters())
-            is_block = has_weights and not isinstance(part, nn.Conv2d | nn.Linear)
+            is_block = has_weights and not (isinstance(part, nn.Conv2d) or _reads_last_axis(part))
             grid = self._grids.get(given) if is_block else None
         if (grid := grid or self._find(part, output, earlier)) is not None:
             self._grids[output] = grid
@@ -67,8 +67,8 @@ class GridFinder:
             grid = self._token_grid(output.transpose(0, 1), earlier)
             return None if grid is None else grid._replace(layout="TNC")
         # Where the shape leaves the layout open, the last module with weights settles it.
-        if isinstance(part, nn.Conv2d | nn.Linear):
-            self._channels_last = isinstance(part, nn.Linear)
+        if isinstance(part, nn.Conv2d) or _reads_last_axis(part):
+            self._channels_last = _reads_last_axis(part)
         shape, size = tuple(output.shape[1:]), self._preprocessing.size
         if len(shape) == 2:
             self._token_counts.add(shape[0])
@@ -101,6 +101,13 @@ class GridFinder:
         if count in self._among_others:
             return self._among_others[count]._replace(channels=channels)
         return _token_grid((count, channels), earlier)
+
+
+def _reads_last_axis(part: nn.Module) -> bool:
+    # A subclass under another name, such as LayerNorm2d, moves the channels there itself.
+    if isinstance(part, nn.LayerNorm) and type(part).__name__ == "LayerNorm":
+        return len(part.normalized_shape) == 1
+    return isinstance(part, nn.Linear)
 
 
 def _patch_grid(

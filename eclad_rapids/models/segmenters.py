@@ -11,6 +11,7 @@ from eclad_rapids.models.spatial_outputs import FoundMap
 
 _BACKGROUND = re.compile(r"back ?ground|^(bg|unlabell?ed|void|none|nothing)$", re.IGNORECASE)
 _FAIR_IOU, _CLEAR_LEAD = 0.3, 0.1  # that a reading needs for the masks to choose it
+_POOR_IOU = 0.5
 _SURE = 1.0  # the logit from which a sigmoid clearly says yes or no
 _SOME = 0.1  # of the pixels
 
@@ -124,8 +125,11 @@ def background_of(maps: Maps, names: Sequence[str] | None, *, is_needed: bool) -
     on_blank = np.bincount(maps.blank.argmax(axis=0).ravel()).argmax()
     if around == on_blank and shares.max() > 0.75 and by_masks is None:
         return around
-    if names is not None or not is_needed:
-        return None if names is not None else 0
+    if names is not None:
+        return None
+    is_poor = maps.marked is not None and (maps.marked == 1).any() and maps.best_iou() < _POOR_IOU
+    if is_poor or not is_needed:  # A poor one misses the masks either way, which the verdict says.
+        return 0
     raise InputError(
         f"None of the model's {maps.logits.shape[1]} outputs clearly fills the images' edges, so "
         "nothing shows which is the background, if any is. Name the others, as in --class-map "
