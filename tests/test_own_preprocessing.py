@@ -16,8 +16,9 @@ from eclad_rapids import InputError
 from eclad_rapids.models.behaviour import layers_to_choose_from
 from eclad_rapids.models.centres import receptive_centres
 from eclad_rapids.models.layer_choice import choose_layers
+from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import preprocessing_of
-from eclad_rapids.models.moved_patch import require_evidence_in_place
+from eclad_rapids.models.moved_patch import layers_in_place
 from eclad_rapids.models.network import Network
 from eclad_rapids.models.spatial_outputs import read_detections
 from eclad_rapids.models.tracing import model_input, trace
@@ -151,9 +152,9 @@ def test_a_layer_whose_tokens_are_out_of_order_is_refused():
 
     used = Preprocessing((64, 64))
     in_rows, in_columns = Tokens(lambda x: x), Tokens(lambda x: x.mT)
-    require_evidence_in_place(in_rows, used, trace(in_rows, used).layers, None)
+    layers_in_place(in_rows, used, trace(in_rows, used).layers, None)
     with pytest.raises(InputError, match="showed elsewhere in block"):
-        require_evidence_in_place(in_columns, used, trace(in_columns, used).layers, None)
+        layers_in_place(in_columns, used, trace(in_columns, used).layers, None)
 
 
 def test_paddings_are_no_stages_and_move_the_cells(patches):
@@ -207,3 +208,9 @@ def test_a_wrapper_may_take_pixels_up_to_255(tmp_path):
     data = write_spots(tmp_path / "spots", [(160, 160)] * 2)
     run = explained(Wrapped(lambda net, x: net(x / 255), red_finder()), data)
     assert run.images["probability[red]"].min() > 0.7 and not run.warnings
+
+
+def test_a_patch_shows_which_of_three_equal_axes_holds_the_channels():
+    model, used = nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.Flatten()), Preprocessing((64, 64))
+    (layer,) = layers_in_place(model, used, [Layer("0", "0", 1, "NHWC", 16, 16, 16)], None)
+    assert layer.layout == "NCHW"

@@ -1,6 +1,6 @@
 """The one loop that runs a model on edited images, in full batches and on the device."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -102,8 +102,8 @@ def run_trials(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Record:
 
 
 def _with_own_padding(
-    made: Sequence[torch.Tensor], given: torch.Tensor, fill: tuple[int, ...] | None
-) -> Sequence[torch.Tensor]:
+    made: list[torch.Tensor], given: torch.Tensor, fill: tuple[int, ...] | None
+) -> list[torch.Tensor]:
     """Undo edits to the padding. Two of `made` are of the image, and any others of its donor."""
     if fill is None:
         return made

@@ -26,7 +26,7 @@ from eclad_rapids.methods.survey import surveyed
 from eclad_rapids.models.behaviour import coverage_warnings
 from eclad_rapids.models.centres import are_off_the_tiling, receptive_centres
 from eclad_rapids.models.loading import input_dtype
-from eclad_rapids.models.moved_patch import require_evidence_in_place
+from eclad_rapids.models.moved_patch import layers_in_place
 from eclad_rapids.options.checks import CheckOptions
 from eclad_rapids.options.extraction import RunOptions
 from eclad_rapids.options.shared import layer_names
@@ -168,7 +168,7 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
     is_centred = settings.focus or traits_of(settings.method).has_evidence_maps
     centres = receptive_centres(inputs.module, preprocessing, layers)
     is_centred = is_centred or are_off_the_tiling(preprocessing.size, layers, centres)
-    require_evidence_in_place(inputs.module, preprocessing, layers, centres if is_centred else None)
+    layers = layers_in_place(inputs.module, preprocessing, layers, centres if is_centred else None)
     return Plan(
         settings=settings,
         preprocessing=preprocessing,

@@ -104,8 +104,8 @@ class GridFinder:
 
 
 def _reads_last_axis(part: nn.Module) -> bool:
-    # A subclass under another name, such as LayerNorm2d, moves the channels there itself.
-    if isinstance(part, nn.LayerNorm) and type(part).__name__ == "LayerNorm":
+    # A subclass with a forward of its own may move the channels there itself.
+    if isinstance(part, nn.LayerNorm) and type(part).forward is nn.LayerNorm.forward:
         return len(part.normalized_shape) == 1
     return isinstance(part, nn.Linear)
 

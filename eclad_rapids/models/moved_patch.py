@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ _RINGS = ((255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255), (0, 0, 0))
 _FAR_APART = ((0.15, 0.3), (0.3, 0.85), (0.85, 0.6), (0.6, 0.15))
 _IN_THE_MIDDLE = ((0.3, 0.3), (0.3, 0.7), (0.7, 0.3), (0.7, 0.7))
 _SLACK = 0.02  # of the image's side
+_OTHER_LAYOUT = {"NCHW": "NHWC", "NHWC": "NCHW"}
 _MAX_PADDING = 64  # pixels
 
 
@@ -101,13 +103,39 @@ def _peaks(maps: np.ndarray) -> np.ndarray:
     return sums / np.where(totals > 0, totals, np.nan)[:, None]
 
 
-def require_evidence_in_place(
+def layers_in_place(
     module: nn.Module,
     preprocessing: Preprocessing,
     layers: Sequence[Layer],
     centres: Sequence[Centres] | None,
-) -> None:
-    """Refuse a layer in which a patch does not show where the run would draw it."""
+) -> tuple[Layer, ...]:
+    """Return the layers, or refuse one in which a patch does not show where a run would draw it.
+
+    A map with three equal axes does not say which holds the channels, so the patch settles that.
+    """
+    if misplaced := _misplaced(module, preprocessing, layers, centres):
+        layers = [
+            replace(each, layout=_OTHER_LAYOUT.get(each.layout, each.layout))
+            if each.name in misplaced and len(set(each.shape)) == 1
+            else each
+            for each in layers
+        ]
+        misplaced = _misplaced(module, preprocessing, layers, centres)
+    if misplaced:
+        raise InputError(
+            f"A patch that was moved about the image showed elsewhere in {', '.join(misplaced)}, "
+            "so concepts would be drawn in the wrong place. Choose other --layers, or take any "
+            "padding, cropping or reordering out of the model's forward."
+        )
+    return tuple(layers)
+
+
+def _misplaced(
+    module: nn.Module,
+    preprocessing: Preprocessing,
+    layers: Sequence[Layer],
+    centres: Sequence[Centres] | None,
+) -> list[str]:
     size, layers = np.array(preprocessing.size), [each for each in layers if each.layout != "input"]
     inputs, places, half = _patched(module, preprocessing, _FAR_APART)
     blanks, misses = _grids(module, layers, inputs[0]), Counter[str]()
@@ -123,12 +151,7 @@ def require_evidence_in_place(
                 edges = first + step * [cells.min(axis=0), cells.max(axis=0)]
                 moves = (edges - [place - half, place + half]) / (step + _SLACK * size + 2)
                 misses[layers[k].name] += ((moves > 1).all(0) | (moves < -1).all(0)).any()
-    if misplaced := [name for name, count in misses.items() if count > 1]:
-        raise InputError(
-            f"A patch that was moved about the image showed elsewhere in {', '.join(misplaced)}, "
-            "so concepts would be drawn in the wrong place. Choose other --layers, or take any "
-            "padding, cropping or reordering out of the model's forward."
-        )
+    return [name for name, count in misses.items() if count > 1]
 
 
 def _grids(module: nn.Module, layers: Sequence[Layer], inputs: torch.Tensor) -> list[torch.Tensor]:
