@@ -43,9 +43,13 @@ class Maps(NamedTuple):
         return max(self.iou_if_independent(), competing)
 
 
+def _is_clearly_better(iou: float, other: float) -> bool:
+    return iou >= max(_FAIR_IOU, other + _CLEAR_LEAD)
+
+
 def _clear_winner(ious: Sequence[float]) -> int | None:
     second, best = np.argsort(ious)[-2:]
-    return int(best) if ious[best] >= max(_FAIR_IOU, ious[second] + _CLEAR_LEAD) else None
+    return int(best) if _is_clearly_better(ious[best], ious[second]) else None
 
 
 def final_map(found: Sequence[FoundMap], maps: Sequence[Maps]) -> int:
@@ -59,7 +63,7 @@ def final_map(found: Sequence[FoundMap], maps: Sequence[Maps]) -> int:
         return best
     first, logits = found[0], maps[0].logits
     for other, its, iou in zip(found[1:], maps[1:], ious[1:], strict=True):
-        is_ruled_out = ious[0] >= max(_FAIR_IOU, iou + _CLEAR_LEAD)
+        is_ruled_out = _is_clearly_better(ious[0], iou)
         is_rougher = first.cells > other.cells or first.depth > other.depth
         if not (is_ruled_out or (is_rougher and _are_alike(logits, its.logits))):
             raise InputError(

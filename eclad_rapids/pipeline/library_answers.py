@@ -9,8 +9,7 @@ from torch import nn
 from torchvision.ops import box_iou
 from torchvision.transforms.functional import to_tensor
 
-from eclad_rapids.models import detectors, image_processors
-from eclad_rapids.models.loading import hugging_face_model_in
+from eclad_rapids.models import detectors, hugging_face, image_processors
 from eclad_rapids.models.spatial_outputs import read_detections, read_map
 from eclad_rapids.models.tracing import Trace, model_input, run_once
 from eclad_rapids.options.shared import DataOptions
@@ -37,10 +36,10 @@ def library_warnings(
     if not location.is_spatial or options.size is not None or options.crop is not None:
         return []
     if not detectors.own_transform(module):
-        inner = hugging_face_model_in(module)
-        if inner is not module or options.sets_colours or image_processors.is_missing(inner):
+        has_processor = hugging_face.is_model(module) and not image_processors.is_missing(module)
+        if not has_processor or options.sets_colours:
             return []
-        processor = image_processors.processor_of(inner)
+        processor = image_processors.processor_of(module)
         reader = "semantic_segmentation" if location.form == MAP else "object_detection"
         if not hasattr(processor, f"post_process_{reader}"):
             return []

@@ -152,9 +152,9 @@ def _sample_with_masks(images: Source, masks: CheckOptions, size: Size) -> _Samp
         folder, [names[having[k]] for k in decoded], np.array(sizes), np.array(windows)
     )
     legend = read_legend(folder, masks, map(files.census, range(len(pixels))), all_matter=True)
-    values = np.stack([files.read(k, size, legend) for k in range(len(pixels))])
     if legend.background is None:
         return None
+    values = np.stack([files.read(k, size, legend) for k in range(len(pixels))])
     marked = np.where(np.isin(values, list(legend.void)), np.nan, values != legend.background)
     chosen = np.argsort(~(marked == 1).any(axis=(1, 2)), kind="stable")[:_IMAGES]
     return _Sample(np.stack([pixels[k] for k in chosen]), marked[chosen])
