@@ -192,6 +192,7 @@ def test_columns_of_labels_go_with_a_detector_or_a_segmenter(opened):
         names,
     )
     mapper = nn.Sequential(nn.Conv2d(3, 3, 1))
+    mapper[0].bias.data[0] = 100  # Output 0 is the background, whatever the random weights are.
     assert summary(opened(mapper, columns, targets="red,green", task="segmentation"))[1] == names
 
 
