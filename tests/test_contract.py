@@ -27,7 +27,7 @@ def smooth_pictures(shape, count):
 
 
 @pytest.mark.parametrize("name", ZOO)
-@pytest.mark.parametrize("shape", reversed(SHAPES))
+@pytest.mark.parametrize("shape", list(reversed(SHAPES)))
 @pytest.mark.slow_after(2)
 def test_a_librarys_model(tmp_path, name, shape):
     specimen, pictures = ZOO[name], smooth_pictures(SHAPES[shape], 2)

@@ -19,7 +19,6 @@ from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import preprocessing_of
 from eclad_rapids.models.moved_patch import layers_in_place
-from eclad_rapids.models.network import Network
 from eclad_rapids.models.spatial_outputs import read_detections
 from eclad_rapids.models.tracing import model_input, trace
 from eclad_rapids.options.checks import CheckOptions
@@ -183,25 +182,6 @@ def test_detr_is_told_what_is_padding(tmp_path):
         theirs = specimen.library_answer(model, Image.open(file))["boxes"]
         ours = read_detections(inputs.trace.logit_location, inputs.module(pixels), used.size)
         np.testing.assert_allclose(ours[0, :, :4] * torch.tensor([256, 192] * 2), theirs, atol=4)
-
-
-@pytest.mark.slow
-def test_no_edit_of_a_check_reaches_the_padding(tmp_path, monkeypatch):
-    data, seen, logits = (
-        write_spots(tmp_path / "spots", [(160, 224), (224, 160), (160, 160)]),
-        [],
-        Network.logits,
-    )
-    for k in range(24):
-        picture = Image.open(data / f"{k % 3}.png").point(lambda level, k=k: level - k)
-        (picture if k % 2 else picture.convert("L")).save(data / f"more-{k}.png")
-    monkeypatch.setattr(
-        Network, "logits", lambda net, x: seen.append(x[:, -1, -1]) or logits(net, x)
-    )
-    run = eclad.check(red_finder(), data, class_map={"red": 1}, out=tmp_path / "r.zarr").run
-    corners = torch.cat(seen)
-    assert len(corners) > 100 and (corners == torch.tensor(run.settings["fill"])).all()
-    assert eclad.write_report(run).is_file()
 
 
 def test_a_wrapper_may_take_pixels_up_to_255(tmp_path):

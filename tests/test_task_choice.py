@@ -13,7 +13,7 @@ from eclad_rapids import InputError
 from eclad_rapids.models.spatial_outputs import locate_detections, read_detections
 from eclad_rapids.options.shared import DataOptions, TaskOptions
 from eclad_rapids.pipeline.inputs import open_inputs
-from examples.yolo_adapter import YoloAdapter
+from examples.adapters.yolo import YoloAdapter
 from tests.counted_things import OPTIONS, Squares, boxes, write_squares
 from tests.helpers import Wrapped, eclad_json, tiny_net
 

@@ -10,7 +10,7 @@ from eclad_rapids.audits.session import AuditSession, Measured
 from eclad_rapids.checks.check import Check, Measurements
 from eclad_rapids.checks.finding import Finding
 from eclad_rapids.experiments.draw import Draw, Schedule, Sides
-from eclad_rapids.experiments.edit import FRAME, PATTERN, frame_mask, own_sham
+from eclad_rapids.experiments.edit import FRAME, PATTERN, own_sham
 from eclad_rapids.experiments.effects import Test
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.runs.regions import union_of
@@ -85,12 +85,14 @@ def _frame_shares(
     worker: ExperimentWorker, block: int, positions: np.ndarray, concepts: Sequence[int]
 ) -> np.ndarray:
     """Return the shares of some concepts and of the masks that lie in each image's frame."""
-    frame, here = frame_mask(*worker.plan.preprocessing.size), worker.in_block(block, positions)
+    here, size = worker.in_block(block, positions), worker.plan.preprocessing.size
     region, shares, roaming = worker.setup.region, [], np.array(concepts, int)
-    is_found = np.zeros((len(here), *frame.shape), bool)
-    if worker.plan.task.is_spatial:  # It would find even a sliver that moved with the frame.
-        is_found = frame & (worker.run.found_classes(here) >= 0)
-    for position, regions, found in zip(here, worker.regions(here), is_found, strict=True):
+    is_found = np.zeros((len(here), *size), bool)
+    if worker.plan.task.is_spatial:
+        is_found = worker.run.found_classes(here) >= 0
+    for position, regions, anywhere in zip(here, worker.regions(here), is_found, strict=True):
+        frame = worker.frame(position, size)
+        found = frame & anywhere  # The model would find even a sliver that moved with the frame.
         marked = np.zeros_like(frame) if region is None else region.marked(position)
         masks = (union_of(regions, roaming), found if found.any() else marked)
         shares.append([(m & frame).sum() / max(1, m.sum()) for m in masks])

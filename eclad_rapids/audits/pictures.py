@@ -12,11 +12,11 @@ from eclad_rapids.audits.session import Arrays, AuditSession, Measured, Picture
 from eclad_rapids.checks.check import severity
 from eclad_rapids.checks.finding import Finding
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.experiments.edit import CONCEPT, REGION_EDITS, own_sham
+from eclad_rapids.experiments.edit import CONCEPT, FRAME, REGION_EDITS, own_sham
 from eclad_rapids.experiments.editors import editor, outlines_of, resized
 from eclad_rapids.experiments.effects import Effect, Test
 from eclad_rapids.experiments.filling import at_size
-from eclad_rapids.experiments.trials import NO_IMAGE, ROLES
+from eclad_rapids.experiments.trials import images_by_role
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.sources.previews import preview
 
@@ -116,7 +116,7 @@ def mask_pictures(session: AuditSession, effects: Sequence[Effect]) -> list[Pict
 def draw_pair(worker: ExperimentWorker, pairs: pd.DataFrame) -> Record:
     """Return the uint8 `pixels` of one pair's variants, and the `mask` of its region if any."""
     (pair,) = pairs.itertuples()
-    roles = [pair.image if image == NO_IMAGE else image for image in pairs[ROLES].iloc[0]]
+    roles = images_by_role(pairs)[0].tolist()
     previews = {image: preview(worker.images, image) for image in set(roles)}
     variants_of, place = editor(worker, pairs), worker.places(pairs)
     with worker.device.computing():
@@ -128,4 +128,6 @@ def draw_pair(worker: ExperimentWorker, pairs: pd.DataFrame) -> Record:
             drawn["mask"] = at_size(outlines_of(worker, pairs)[0], shown[0])[0].byte()
         elif place and pair.edit in REGION_EDITS:
             drawn["mask"] = resized(place(slice(1)), images.shape[2:4])[0, 0].byte()
+        elif pair.edit == FRAME and worker.is_padded:
+            drawn["mask"] = worker.upload(worker.frame(roles[0], images.shape[2:4])).byte()
     return worker.device.download(drawn)

@@ -12,8 +12,10 @@ from torch.nn import functional
 from eclad_rapids.experiments.edit import AFTER
 from eclad_rapids.experiments.edits import edited, edited_variants, feathered
 from eclad_rapids.experiments.filling import at_size, filled, grown, placed
+from eclad_rapids.experiments.padding import edited_without_padding, is_padding
 from eclad_rapids.experiments.patterns import of_length_one
 from eclad_rapids.experiments.suspects import Suspect
+from eclad_rapids.experiments.trials import images_by_role
 from eclad_rapids.runs.things import OUTLINE_BYTES, unpacked
 
 if TYPE_CHECKING:
@@ -21,18 +23,38 @@ if TYPE_CHECKING:
 
 Editor = Callable[[torch.Tensor, slice], list[torch.Tensor]]
 """Takes the (role, pair, y, x, channel) images of some rows, and does as `edited_variants`."""
-_Step = Callable[[torch.Tensor, torch.Tensor, slice], torch.Tensor]
+_Padded = Callable[[torch.Tensor, slice, np.ndarray], list[torch.Tensor]]
+"""Is an `Editor` that also takes the images' (role, pair) positions, to learn their padding."""
 
 _SURROUNDS_FROM = 0.25  # the share of an image from which a thing goes behind the subject
 
 
 def editor(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Editor:
     """Prepare an edit. The images may have any size, so that previews can be edited too."""
-    key = pairs["edit"].iloc[0]
+    key, positions = pairs["edit"].iloc[0], images_by_role(pairs).T
     if AFTER in key:
-        then, first = (_step(worker, pairs.assign(edit=each)) for each in key.split(AFTER))
-        return partial(_one_after_another, first, then)
-    if key in worker.edits:
+        then, first = (
+            _minding_padding(worker, each, _step(worker, pairs.assign(edit=each)))
+            for each in key.split(AFTER)
+        )
+        make: _Padded = partial(_one_after_another, first, then)
+    else:
+        make = _minding_padding(worker, key, _single(worker, pairs))
+    return lambda images, rows: make(images, rows, positions[:, rows])
+
+
+def _minding_padding(worker: "ExperimentWorker", key: str, edit: Editor) -> _Padded:
+    def variants(images: torch.Tensor, rows: slice, positions: np.ndarray) -> list[torch.Tensor]:
+        if not worker.is_padded:
+            return edit(images, rows)
+        extents = worker.upload(worker.extents(positions, images.shape[2:4]))
+        return edited_without_padding(key, lambda whole: edit(whole, rows), images, extents)
+
+    return variants
+
+
+def _single(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Editor:
+    if (key := pairs["edit"].iloc[0]) in worker.edits:
         place, is_contested = worker.places(pairs), pairs["is_contested"].to_numpy()
         return lambda images, rows: edited_variants(
             worker.edits[key],
@@ -42,7 +64,15 @@ def editor(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Editor:
         )
     if (suspect := worker.setup.suspects.get(key)) and suspect.outlines is None:
         return partial(_with_suspect, worker, suspect, pairs)
-    return lambda images, rows: with_thing_exchanged(images, outlines_of(worker, pairs[rows]))
+
+    def exchanged(images: torch.Tensor, rows: slice) -> list[torch.Tensor]:
+        outlines = outlines_of(worker, pairs[rows])
+        if worker.is_padded:  # A thing must no more be pasted there than onto the subject.
+            extents = worker.extents(images_by_role(pairs[rows]).T[1::2], outlines.shape[2:])
+            outlines[1::2] |= is_padding(worker.upload(extents), outlines.shape[2:])
+        return with_thing_exchanged(images, outlines)
+
+    return exchanged
 
 
 def with_outlines(pairs: pd.DataFrame, *planes: np.ndarray) -> pd.DataFrame:
@@ -92,28 +122,29 @@ def _with_suspect(
     return variants
 
 
-def _step(worker: "ExperimentWorker", pairs: pd.DataFrame) -> _Step:
-    """Return what gives images their donors' aspect, or else their pixels within the outlines."""
-    if (edit := worker.edits.get(pairs["edit"].iloc[0])) is not None:
-        place = worker.places(pairs)
-        return lambda images, donors, rows: edited(edit, images, donors, place and place(rows))
+def _step(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Editor:
+    """Return what gives the first of two roles the other's aspect, or its outlined pixels."""
+    edit = worker.edits.get(pairs["edit"].iloc[0])
+    place = worker.places(pairs)
 
-    def exchanged(images: torch.Tensor, donors: torch.Tensor, rows: slice) -> torch.Tensor:
+    def exchanged(images: torch.Tensor, rows: slice) -> list[torch.Tensor]:
+        own, other = images
+        if edit is not None:
+            return [edited(edit, own, other, place and place(rows))]
         masks = grown(outlines_of(worker, pairs[rows]))[0]
-        return images.lerp(donors, feathered(at_size(masks, images))[..., None])
+        return [own.lerp(other, feathered(at_size(masks, own))[..., None])]
 
     return exchanged
 
 
 def _one_after_another(
-    first: _Step, then: _Step, images: torch.Tensor, rows: slice
+    first: _Padded, then: _Padded, images: torch.Tensor, rows: slice, positions: np.ndarray
 ) -> list[torch.Tensor]:
     """Make two edits. The first alone is the sham, so the effect is what the second adds."""
-    image, donor = images[:2].float()
-    variants = []
-    for own, other in ((image, donor), (donor, image)):
-        evened_out = first(own, other, rows)
-        variants += [then(evened_out, other, rows), evened_out]
+    both, variants = images[:2].float(), []
+    for pixels, order in ((both, positions[:2]), (both.flip(0), positions[1::-1])):
+        evened_out = first(pixels, rows, order)
+        variants += [*then(torch.stack([*evened_out, pixels[1]]), rows, order), *evened_out]
     return variants
 
 

@@ -7,14 +7,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-from eclad_rapids.backend.constants import constant
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record
 from eclad_rapids.experiments.edit import REGION_EDITS
 from eclad_rapids.experiments.editors import editor
-from eclad_rapids.experiments.trials import NO_IMAGE, ROLES, VARIANTS
+from eclad_rapids.experiments.trials import NO_IMAGE, VARIANTS, images_by_role
 from eclad_rapids.models.network import Network
-from eclad_rapids.sources.preprocessing import shows_image
 from eclad_rapids.tasks.head import Head
 from eclad_rapids.tasks.spatial import SpatialHead
 
@@ -57,9 +55,7 @@ def run_trials(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Record:
 
     An unedited image is run once, however many of the edits start from it.
     """
-    roles = pairs[ROLES].to_numpy()
-    has_donor = roles[:, 1] != NO_IMAGE
-    roles = np.where(roles == NO_IMAGE, roles[:, :1], roles)
+    roles, has_donor = images_by_role(pairs), pairs["donor"].to_numpy() != NO_IMAGE
     needed, rows = np.unique(roles, return_inverse=True)
     rows, outputs = rows.reshape(roles.shape), pairs["output"].to_numpy()
     starts = np.column_stack([rows[:, :2].ravel(), outputs.repeat(2)])
@@ -82,9 +78,7 @@ def run_trials(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Record:
         for key, chosen in by_edit.items():
             here = worker.upload(rows[chosen])
             for part in slices(len(chosen), size):
-                made = editors[key](given := pixels[here[part].T], part)
-                made = _with_own_padding(made, given, worker.plan.preprocessing.fill)
-                yield torch.stack(made, dim=1).flatten(0, 1)
+                yield torch.stack(editors[key](pixels[here[part].T], part), dim=1).flatten(0, 1)
 
     def run() -> torch.Tensor:
         size, network = worker.batching.batch_size, worker.engine.network
@@ -99,17 +93,6 @@ def run_trials(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Record:
     odds, wins = found[..., 0].astype(np.float32), found[..., 1] > 0
     odds[~has_donor, 3:], wins[~has_donor, 3:] = np.nan, False
     return {"odds": odds, "wins": wins}
-
-
-def _with_own_padding(
-    made: list[torch.Tensor], given: torch.Tensor, fill: tuple[int, ...] | None
-) -> list[torch.Tensor]:
-    """Undo edits to the padding. Two of `made` are of the image, and any others of its donor."""
-    if fill is None:
-        return made
-    colour = constant(torch.tensor, given.device, fill)
-    inside = [shows_image(each.float(), colour, 0.5)[..., None] for each in given[:2]]
-    return [each.where(inside[k // 2], given[k // 2].to(each)) for k, each in enumerate(made)]
 
 
 def _read(

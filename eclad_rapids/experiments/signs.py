@@ -8,7 +8,6 @@ from scipy import ndimage
 from eclad_rapids.backend.constants import blurred
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.experiments.edit import frame_mask
 from eclad_rapids.experiments.partners import small_masks
 from eclad_rapids.experiments.worker import ExperimentWorker
 
@@ -20,7 +19,8 @@ def measure_signs(worker: ExperimentWorker, pairs: pd.DataFrame) -> Record:
     """Measure one concept's signs, in the images of some of its pairs."""
     images, masks = pairs["image"].to_numpy(), worker.masks(pairs)
     own, others = worker.pixels(images), worker.pixels(pairs["donor"].to_numpy())
-    in_frame = (masks & frame_mask(*masks.shape[1:])).sum(axis=(1, 2)) / masks.sum(axis=(1, 2))
+    frames = np.stack([worker.frame(image, masks.shape[1:]) for image in images])
+    in_frame = (masks & frames).sum(axis=(1, 2)) / masks.sum(axis=(1, 2))
 
     def measure() -> dict[str, torch.Tensor]:
         here = worker.upload(masks)

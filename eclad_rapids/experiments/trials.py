@@ -44,6 +44,12 @@ def pair_table(**columns: Any) -> pd.DataFrame:
     return pd.DataFrame(_DEFAULTS | columns)
 
 
+def images_by_role(pairs: pd.DataFrame) -> np.ndarray:
+    """Return the (pair, role) images. A pair's own image stands in for a role that it lacks."""
+    roles = pairs[ROLES].to_numpy()
+    return np.where(roles == NO_IMAGE, roles[:, :1], roles)
+
+
 @dataclass(frozen=True)
 class Trials:
     """Holds pairs of images, and the model's answers to each of their `VARIANTS`."""

@@ -17,7 +17,7 @@ from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.kept_images import KeptImages
 from eclad_rapids.experiments import patterns
 from eclad_rapids.experiments.draw import Draw
-from eclad_rapids.experiments.edit import CONCEPT, PATTERN, REGION_EDITS, Edit
+from eclad_rapids.experiments.edit import CONCEPT, PATTERN, REGION_EDITS, Edit, frame_mask
 from eclad_rapids.experiments.expected_region import ExpectedRegion
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.partners import Partners, describe_partners
@@ -97,6 +97,22 @@ class ExperimentWorker(RunWorker):
         """Return an image's own size, and the window of it that the model sees."""
         size, window = self._geometry[0][image], Window(*self._geometry[1][image])
         return size, window if window.is_known else Window.whole(tuple(size))
+
+    @property
+    def is_padded(self) -> bool:
+        return self.plan.preprocessing.fill is not None
+
+    def extents(self, images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+        """Return the height and width that each image fills of an input drawn at `size`."""
+        if not self.is_padded:
+            return np.broadcast_to(size, (*images.shape, 2))
+        own, windows = (each[images] for each in self._geometry)
+        return (own / windows[..., 2:] * size).round().clip(1, size).astype(int)
+
+    def frame(self, image: int, size: tuple[int, ...]) -> np.ndarray:
+        """Return the (y, x) mask of an image's frame, in an input drawn at `size`."""
+        height, width = self.extents(np.array(image), size)
+        return np.pad(frame_mask(height, width), ((0, size[0] - height), (0, size[1] - width)))
 
     def placements(self, images: np.ndarray, turns: np.ndarray | int = 0) -> Iterator[Placement]:
         for image, turn in np.broadcast(images, turns):

@@ -125,7 +125,7 @@ class Demonstration:
         first, edited = self.variants[:2]
         pixels, mask = first.pixels, first.mask
         if self.test.edit == FRAME:
-            mask = frame_mask(*pixels.shape[:2])
+            mask = frame_mask(*pixels.shape[:2]) if mask is None else mask
         elif self._is_on_whole_image and self.test.edit != PATTERN:
             mask = None
         elif mask is None:
