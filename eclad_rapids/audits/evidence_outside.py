@@ -37,13 +37,14 @@ class Evidence(NamedTuple):
     maps: tuple[np.ndarray, np.ndarray] | None  # the evidence, and where it may lie
 
 
-def _above_noise(values: np.ndarray) -> np.ndarray:
-    """Return how far each value rises above the noise around the median, or 0.
+def _above_noise(values: np.ndarray, own: tuple[slice, slice]) -> np.ndarray:
+    """Return how far the values in an image's `own` part rise above their noise, and else 0.
 
     A constant level only acts as a bias, and faint noise would add up over a large background.
     """
-    above = values.astype(float) - np.median(values)
-    return (above - _DEVIATIONS * np.median(abs(above))).clip(0)
+    found, above = np.zeros(values.shape), values[own].astype(float) - np.median(values[own])
+    found[own] = (above - _DEVIATIONS * np.median(abs(above))).clip(0)
+    return found
 
 
 def _evidence_maps(
@@ -58,7 +59,7 @@ def _evidence_maps(
         # Each image counts equally, or a few with diffuse evidence would outweigh the rest.
         return list(mean_or_zero(maps, maps.sum(axis=(1, 2), keepdims=True)))
     maps = worker.engine.margin_maps(worker.pixels(chosen), worker.images.groups(chosen.tolist()))
-    return [_above_noise(values) for values in maps]
+    return [_above_noise(x, worker.own_part(i, x.shape)) for i, x in zip(chosen, maps, strict=True)]
 
 
 def _thumbnail(values: np.ndarray) -> np.ndarray:
@@ -71,7 +72,7 @@ def locate_evidence(worker: ExperimentWorker, block: int) -> list[Evidence]:
 
     An image whose mask marks no important primitive is left out, and so is one with no class.
     """
-    plan, n_concepts, region = worker.plan, worker.run.n_concepts, worker.region
+    n_concepts, region = worker.run.n_concepts, worker.region
     chosen = worker.in_block(block, region.sample)
     labels = worker.regions(chosen)
     maps = _evidence_maps(worker, chosen, labels)
@@ -80,10 +81,12 @@ def locate_evidence(worker: ExperimentWorker, block: int) -> list[Evidence]:
         if worker.images.classes[position] >= 0 and (marked := region.marked(position)).any():
             allowed = ndimage.distance_transform_edt(~marked) <= region.margin
             allowed |= region.unscored(position)
-            is_outside = ~allowed & (concepts < n_concepts)
-            outside = np.bincount(concepts[is_outside], evidence[is_outside], n_concepts)
-            area = np.bincount(concepts[is_outside], minlength=n_concepts) / plan.n_pixels
-            shares = (evidence.sum(), outside, area, (~allowed).mean())
+            own = worker.own_part(position, allowed.shape)
+            is_outside = ~allowed[own] & (concepts[own] < n_concepts)
+            there = concepts[own][is_outside]
+            outside = np.bincount(there, evidence[own][is_outside], n_concepts)
+            area = np.bincount(there, minlength=n_concepts) / is_outside.size
+            shares = (evidence.sum(), outside, area, (~allowed[own]).mean())
             small = (_thumbnail(evidence), _thumbnail(allowed))
             found.append(Evidence(position, *shares, *small, (evidence, allowed)))
     return ranked_keeping_top_maps(found)

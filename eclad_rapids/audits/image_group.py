@@ -9,10 +9,12 @@ from eclad_rapids.experiments.suspects import Suspect
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.references.networks import as_photographs
 from eclad_rapids.runs.things import (
+    GRID,
     UNKNOWN,
     Outlines,
     Thing,
 )
+from eclad_rapids.sources.padding import is_padding, mirrored
 
 AT_ONCE = 16  # images
 
@@ -30,6 +32,9 @@ class ImageGroup:
         self.answers = worker.given[self.images][:, self.targets].toarray().T > 0
         self.photographs = self.photographs_of(self.images)
         self.tokens = worker.references.patch_tokens(self.photographs)
+        with worker.device.computing():
+            extents = worker.upload(worker.extents(self.images, (GRID, GRID)))
+            self.is_padding = is_padding(extents, (GRID, GRID))
 
     def photographs_of(self, images: np.ndarray, suspect: Suspect | None = None) -> torch.Tensor:
         found = []
@@ -37,6 +42,9 @@ class ImageGroup:
             pixels = self.worker.pixels(some)
             with self.worker.device.computing():
                 pixels = suspect.added(pixels, self.worker.placements(some)) if suspect else pixels
+                if self.worker.is_padded:  # Its edge would look like a mark.
+                    extents = self.worker.extents(some, pixels.shape[1:3])
+                    pixels = mirrored(pixels, self.worker.upload(extents))
                 found.append(as_photographs(pixels))
         with self.worker.device.computing():
             return torch.cat(found)

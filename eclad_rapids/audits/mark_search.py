@@ -33,7 +33,7 @@ def _found_by(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Fit a finder to some marked images. Return its chances and masks in the group's."""
     chances = finder.chances_of(group.tokens, finder.fit_finder(tokens, masks))
-    return chances, finder.found_masks(chances, group.photographs)
+    return chances, finder.found_masks(chances, group.photographs) & ~group.is_padding
 
 
 def kinds_of_mark(group: ImageGroup) -> tuple[Parts, np.ndarray, np.ndarray]:

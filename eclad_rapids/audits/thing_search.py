@@ -94,7 +94,7 @@ def search_group(worker: ExperimentWorker, table: pd.DataFrame) -> Record:
     count = _BASE_PARTS + _PARTS_PER_CLASS * len(group.targets)
     with device.computing():
         centres = centres_of(group.tokens.flatten(0, 1), count, group.seed, device)
-        labels = nearest_centres(group.tokens, centres)
+        labels = nearest_centres(group.tokens, centres).masked_fill(group.is_padding, count)
     parts = Parts(worker.download(labels), count)
     marks, likeness, like_drawn = kinds_of_mark(group)
     reader = _Reader(group, parts)

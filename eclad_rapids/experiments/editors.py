@@ -9,14 +9,14 @@ import pandas as pd
 import torch
 from torch.nn import functional
 
-from eclad_rapids.experiments.edit import AFTER
+from eclad_rapids.experiments.edit import AFTER, FRAME
 from eclad_rapids.experiments.edits import edited, edited_variants, feathered
 from eclad_rapids.experiments.filling import at_size, filled, grown, placed
-from eclad_rapids.experiments.padding import edited_without_padding, is_padding
 from eclad_rapids.experiments.patterns import of_length_one
 from eclad_rapids.experiments.suspects import Suspect
 from eclad_rapids.experiments.trials import images_by_role
 from eclad_rapids.runs.things import OUTLINE_BYTES, unpacked
+from eclad_rapids.sources.padding import is_padding, mirrored, shrunk, stretched
 
 if TYPE_CHECKING:
     from eclad_rapids.experiments.worker import ExperimentWorker
@@ -27,6 +27,8 @@ _Padded = Callable[[torch.Tensor, slice, np.ndarray], list[torch.Tensor]]
 """Is an `Editor` that also takes the images' (role, pair) positions, to learn their padding."""
 
 _SURROUNDS_FROM = 0.25  # the share of an image from which a thing goes behind the subject
+# Stretching would move the other edits' places, or change the scale of the detail in them.
+_STRETCHED_FOR = (FRAME, "lighting", "histogram", "colour", "padding", "zoom")
 
 
 def editor(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Editor:
@@ -44,11 +46,20 @@ def editor(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Editor:
 
 
 def _minding_padding(worker: "ExperimentWorker", key: str, edit: Editor) -> _Padded:
+    """Let an edit work on images that fill the input, and give each variant its padding back."""
+
     def variants(images: torch.Tensor, rows: slice, positions: np.ndarray) -> list[torch.Tensor]:
         if not worker.is_padded:
             return edit(images, rows)
         extents = worker.upload(worker.extents(positions, images.shape[2:4]))
-        return edited_without_padding(key, lambda whole: edit(whole, rows), images, extents)
+        if key in _STRETCHED_FOR:
+            made = edit(stretched(images, extents), rows)
+            made = [shrunk(each, extents[k // 2]) for k, each in enumerate(made)]
+        else:
+            made = edit(mirrored(images, extents), rows)
+        # Two variants are of the first role, and any others of the second.
+        padding = is_padding(extents, images.shape[2:4])[..., None]
+        return [images[k // 2].to(x).where(padding[k // 2], x) for k, x in enumerate(made)]
 
     return variants
 

@@ -109,10 +109,16 @@ class ExperimentWorker(RunWorker):
         own, windows = (each[images] for each in self._geometry)
         return (own / windows[..., 2:] * size).round().clip(1, size).astype(int)
 
+    def own_part(self, image: int, size: tuple[int, ...]) -> tuple[slice, slice]:
+        """Return the rows and columns that an image fills of an input drawn at `size`."""
+        height, width = self.extents(np.array(image), size)
+        return slice(height), slice(width)
+
     def frame(self, image: int, size: tuple[int, ...]) -> np.ndarray:
         """Return the (y, x) mask of an image's frame, in an input drawn at `size`."""
-        height, width = self.extents(np.array(image), size)
-        return np.pad(frame_mask(height, width), ((0, size[0] - height), (0, size[1] - width)))
+        mask, own = np.zeros(size, bool), self.own_part(image, size)
+        mask[own] = frame_mask(*mask[own].shape)
+        return mask
 
     def placements(self, images: np.ndarray, turns: np.ndarray | int = 0) -> Iterator[Placement]:
         for image, turn in np.broadcast(images, turns):

@@ -8,7 +8,8 @@ from torch import nn
 
 from eclad_rapids.models import hugging_face
 from eclad_rapids.models.detectors import hold_inner_size
-from eclad_rapids.sources.preprocessing import Preprocessing, normalise, shows_image
+from eclad_rapids.sources.padding import extents_in, is_padding
+from eclad_rapids.sources.preprocessing import Preprocessing, normalise
 
 _IS_SET_UP = "_eclad_masks_fill"
 
@@ -26,7 +27,8 @@ def set_up_for(module: nn.Module, preprocessing: Preprocessing) -> None:
 
 def _add_mask(fill: torch.Tensor, _module: nn.Module, args: Any, kwargs: Any) -> Any:
     inputs = (args[0] if args else kwargs["pixel_values"]).detach()
-    mask = shows_image(inputs.permute(0, 2, 3, 1), fill.to(inputs), 1e-3)
+    extents = extents_in(inputs.permute(0, 2, 3, 1), fill.to(inputs), 1e-3)
+    mask = ~is_padding(extents, inputs.shape[2:])
     return args, {"pixel_mask": mask.long()} | kwargs
 
 

@@ -216,11 +216,3 @@ def normalise(
     )
     inputs = pixels.to(dtype, copy=True).div_(255).sub_(mean).div_(std)
     return (inputs.flip(3) if preprocessing.flip_channels else inputs).permute(0, 3, 1, 2)
-
-
-def shows_image(values: torch.Tensor, fill: torch.Tensor, tolerance: float) -> torch.Tensor:
-    """Say where (image, y, x, channel) values are not the `fill` below and beside an image."""
-    differs = (values - fill).abs().amax(dim=3) > tolerance
-    differs[:, 0, 0] = True
-    rows, columns = (differs.any(dim=axis).flip(1).cumsum(dim=1).flip(1) > 0 for axis in (2, 1))
-    return rows[:, :, None] & columns[:, None]

@@ -18,6 +18,7 @@ from eclad_rapids.methods.evidence import maps, regions
 from eclad_rapids.methods.evidence.outlines import Outliner
 from eclad_rapids.methods.evidence.reference import Moments
 from eclad_rapids.methods.evidence.traits import MAX_REGIONS
+from eclad_rapids.sources.padding import extents_of, is_padding, mirrored
 from eclad_rapids.tasks.head import NO_CLASS
 
 Reference = Sequence[tuple[torch.Tensor, torch.Tensor]]
@@ -164,13 +165,24 @@ class Engine(BaseEngine):
             surprises, pushes, self._upsamplers, may_skip_layers=self.plan.task.is_spatial
         )
         # `checked` refuses values that are not finite, but only once they have been fetched.
-        evidence = maps.unit_peak(raw).nan_to_num_(0)
-        outlined = self._outliner.outline(evidence, pixels.nan_to_num(0))
+        evidence, outlined = self._outlined(raw, pixels.nan_to_num(0))
         masks = regions.strongest_regions(outlined, evidence, self.device)
         found["evidence"] = (255 * evidence).round().to(torch.uint8)
         found["evidence_peak"] = maps.peaks(raw).flatten()
         measures = torch.stack([surprises[coarsest], presence], dim=-1)
         return found | self._measure_regions(masks, evidence, deviations, measures)
+
+    def _outlined(self, raw: torch.Tensor, pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Return the maps with a peak of 1, and their outlines. Padding is erased from `raw`."""
+        if (fill := self.plan.preprocessing.fill) is None:
+            evidence = maps.unit_peak(raw).nan_to_num_(0)
+            return evidence, self._outliner.outline(evidence, pixels)
+        extents = extents_of(pixels, fill)
+        padding = is_padding(extents, raw.shape[1:])
+        evidence = maps.unit_peak(raw.masked_fill_(padding, 0)).nan_to_num_(0)
+        # Beside its empty padding, all of an image would stand out.
+        whole = mirrored(evidence[..., None], extents)[..., 0], mirrored(pixels, extents)
+        return evidence, self._outliner.outline(*whole) & ~padding
 
     def _compare(
         self,
