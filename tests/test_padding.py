@@ -113,6 +113,14 @@ def test_the_pictured_frame_is_that_of_the_image(checked):
 
 
 @pytest.mark.slow
+def test_a_sham_covers_as_much_of_the_image_as_its_concept(checked):
+    worker = checked[1]
+    pairs = pair_table(edit="concept", image=0, donor=worker.draw.partners[-1], turn=range(20))
+    own, moved, _ = (worker.places(pairs)(slice(20)) & ~PADDINGS[0]).sum(dim=(2, 3)).T
+    assert own.all() and torch.equal(own, moved)
+
+
+@pytest.mark.slow
 def test_a_thing_is_not_lost_in_its_donors_padding(checked):
     outlines = np.zeros((4, 1, GRID, GRID), bool)
     outlines[0, :, 2 : GRID // 4, -GRID // 4 :] = True  # Image 1 is padded there.

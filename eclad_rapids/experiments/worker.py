@@ -204,10 +204,12 @@ class ExperimentWorker(RunWorker):
         """
         edit, seed = pairs["edit"].iloc[0], self.plan.settings.seed
         regions = self.regions(pairs["image"].to_numpy()) if edit == CONCEPT else None
-        masks, partners, moved = self.masks(pairs, regions), self.partners(edit), []
-        for mask, pair in zip(masks, pairs.itertuples(), strict=True):
+        masks, partners = self.masks(pairs, regions), self.partners(edit)
+        moved = np.zeros_like(masks)
+        for mask, sham, pair in zip(masks, moved, pairs.itertuples(), strict=True):
             rng = random_generator(seed, Stream.SHAM_PLACES, pair.image, pair.target, pair.turn)
-            moved.append(np.roll(mask, rng.integers(mask.shape), (0, 1)))
+            part = self.own_part(pair.image, mask.shape)
+            sham[part] = np.roll(mask[part], rng.integers(mask[part].shape), (0, 1))
         evidence = partners.on_host[np.searchsorted(partners.images, pairs["donor"])]
         stays = resize_labels(evidence, masks.shape[1:])
         if regions is None:
@@ -216,7 +218,7 @@ class ExperimentWorker(RunWorker):
             stronger = {target: self._stronger_than(target) for target in set(pairs["target"])}
             own = np.stack(list(map(union_of, regions, map(stronger.__getitem__, pairs["target"]))))
             stays = (stays & ~pairs["is_contested"].to_numpy()[:, None, None]) | (own & ~masks)
-        return np.stack([masks, np.stack(moved), stays], axis=1)
+        return np.stack([masks, moved, stays], axis=1)
 
     def _stronger_than(self, concept: int) -> np.ndarray:
         """Return the more important concepts that may tell the same class."""
