@@ -78,6 +78,14 @@ def test_values_are_rescaled_windowed_and_inverted(tmp_path, photometric, given)
     np.testing.assert_allclose(levels(path, given), expected, atol=0.7)
 
 
+@pytest.mark.filterwarnings("ignore:Invalid value for VR CS")
+@pytest.mark.parametrize("spelled", [str, " {}".format, str.lower], ids=["plain", "space", "lower"])
+def test_a_choice_may_be_spelled_loosely(tmp_path, spelled):
+    choices = {"VOILUTFunction": spelled("SIGMOID"), "PresentationLUTShape": spelled("INVERSE")}
+    found = levels(write_scan(tmp_path / "a.dcm", WindowCenter=2000, WindowWidth=1000, **choices))
+    np.testing.assert_allclose(found, 255 / (1 + np.exp((RAMP - 2000.0) / 250)), atol=0.6)
+
+
 def test_a_table_or_an_enhanced_file_can_hold_the_window(tmp_path):
     table, window, group = (pydicom.Dataset() for _ in range(3))
     table.LUTDescriptor = [1024, 0, 16]

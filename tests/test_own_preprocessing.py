@@ -15,6 +15,7 @@ import eclad_rapids as eclad
 from eclad_rapids import InputError
 from eclad_rapids.models.behaviour import layers_to_choose_from
 from eclad_rapids.models.centres import receptive_centres
+from eclad_rapids.models.image_processors import with_proportions
 from eclad_rapids.models.layer_choice import choose_layers
 from eclad_rapids.models.layers import Layer
 from eclad_rapids.models.loading import preprocessing_of
@@ -182,6 +183,28 @@ def test_detr_is_told_what_is_padding(tmp_path):
         theirs = specimen.library_answer(model, Image.open(file))["boxes"]
         ours = read_detections(inputs.trace.logit_location, inputs.module(pixels), used.size)
         np.testing.assert_allclose(ours[0, :, :4] * torch.tensor([256, 192] * 2), theirs, atol=4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"do_resize": False}, (100, 100)),
+        (
+            {
+                "size": {"max_height": 192, "max_width": 192},
+                "pad_size": {"height": 192, "width": 192},
+            },
+            (192, 192),
+        ),
+    ],
+)
+def test_a_shape_that_the_sample_lacks_is_scaled_by_the_processors_rule(
+    tmp_path, settings, expected
+):
+    transformers.DetrImageProcessor(**settings).save_pretrained(tmp_path)
+    (model := ZOO["detr"].build()).config.name_or_path = str(tmp_path)
+    used = with_proportions(model, Preprocessing(), lambda: [(128, 256)])
+    assert used.framing((100, 100))[0] == expected
 
 
 def test_a_wrapper_may_take_pixels_up_to_255(tmp_path):

@@ -17,6 +17,7 @@ from eclad_rapids.sources.windows import Size
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 # The colours of a test picture's four quarters.
 _QUARTERS = [[(200, 40, 90), (30, 160, 60)], [(70, 90, 220), (128, 128, 128)]]
+_PROBES = ((96, 192), (64, 64))  # the sizes of a wide and a square picture
 
 
 def is_missing(module: Any) -> bool:
@@ -68,16 +69,19 @@ def with_proportions(
 ) -> Preprocessing:
     """Fit a preprocessing to images of some `sizes`, if the processor keeps their proportions."""
     processor = processor_of(module)
-    wide, scaled_wide = _processed_white(processor, (64, 128))
-    if scaled_wide == _processed_white(processor, (64, 64))[1]:
+    (wide, scaled_wide), (_, scaled_square) = (_processed_white(processor, x) for x in _PROBES)
+    if scaled_wide == scaled_square:
         return described
     inputs, scaled = zip(*(_processed_white(processor, size) for size in set(sizes())), strict=True)
     height, width = np.max([each.shape[1:] for each in inputs], axis=0).tolist()
     is_padded = not np.array_equal(wide[:, 0, 0], wide[:, -1, -1])
     fill = (wide[:, -1, -1] * is_padded * described.std + described.mean).clip(0, 1)
     takes_mask = "pixel_mask" in inspect.signature(module.forward).parameters
-    described = replace(described, masks_fill=takes_mask and not is_padded)
-    return described.keeping_proportions(scaled, (height, width), fill.tolist())
+    probed = (scaled_wide, scaled_square)  # These show the rule for shapes that `sizes` lacks.
+    described = replace(
+        described, masks_fill=takes_mask and not is_padded, keeps_scale=probed == _PROBES
+    )
+    return described.keeping_proportions([*scaled, *probed], (height, width), fill.tolist())
 
 
 def _processed_white(processor: Any, size: Size) -> tuple[np.ndarray, Size]:

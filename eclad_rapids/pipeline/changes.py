@@ -20,7 +20,8 @@ from eclad_rapids.sources.transforms import is_same_transform
 from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import Store
 
-_FOLLOW_THE_SIZE = ("fit", "fill", "masks_fill", "inner_size")  # and have no option of their own
+# These have no option of their own.
+_FOLLOW_THE_SIZE = ("fit", "fill", "masks_fill", "keeps_scale", "inner_size")
 
 
 def run_changes(

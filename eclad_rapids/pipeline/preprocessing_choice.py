@@ -1,7 +1,5 @@
 """Choosing how the images are prepared: as the user says, or else as the model expects."""
 
-from dataclasses import replace
-
 from torch import nn
 
 from eclad_rapids.errors import InputError, some_of
@@ -33,8 +31,7 @@ def prepared_for(
         if given:
             raise InputError(f"`transform` does all preprocessing. Leave {some_of(given, 6)} out.")
         transform = UserTransform(options.transform, default.channels)
-        default = replace(default, fit=None, fill=None, masks_fill=False)
-        return listed.ready_for(transform.described(default), transform)
+        return listed.ready_for(transform.described(default.ignoring_proportions()), transform)
 
     def sizes() -> list[Size]:
         sample = readable_sample(prepared(Preprocessing((4, 4))), _IMAGES_TO_MEASURE)

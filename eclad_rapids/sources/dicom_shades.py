@@ -55,6 +55,11 @@ def _number(dataset: Any, name: str) -> float | None:
     return None if dataset.get(name) in (None, "") else float(np.ravel(dataset.get(name))[0])
 
 
+def _code(dataset: Any, name: str) -> str:
+    """Return a field that names a choice, without the spaces and lower case of some scanners."""
+    return str(dataset.get(name) or "").strip().upper()
+
+
 def grey_shader(
     dataset: Any, bands: Sequence[np.ndarray], window: tuple[float, float] | None
 ) -> Shader:
@@ -68,7 +73,7 @@ def grey_shader(
     presentation = _Table.named(dataset, "PresentationLUTSequence")
     # A file may say both, and then means one inversion.
     is_inverse = dataset.PhotometricInterpretation == "MONOCHROME1"
-    is_inverse = is_inverse or dataset.get("PresentationLUTShape") == "INVERSE"
+    is_inverse = is_inverse or _code(dataset, "PresentationLUTShape") == "INVERSE"
 
     def shader(stored: np.ndarray) -> np.ndarray:
         shares = shade(rescale(stored))
@@ -101,7 +106,7 @@ def _own_window(dataset: Any) -> Shader | None:
         return None
     if width <= 0:
         raise ValueError(f"its window has a width of {width:g}; give --intensity-range LOW,HIGH")
-    function = dataset.get("VOILUTFunction") or "LINEAR"
+    function = _code(dataset, "VOILUTFunction") or "LINEAR"
     if function == "SIGMOID":
         return lambda values: expit(4 * (values - centre) / width)
     if function not in ("LINEAR", "LINEAR_EXACT"):

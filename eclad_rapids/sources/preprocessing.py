@@ -18,7 +18,7 @@ from eclad_rapids.sources.windows import Size, Window
 MAX_INPUT_SIDE = 4096
 FROM_DATASET = "a Dataset's"  # as `Preprocessing.transform`: its normalisation is unknown to us
 STRETCH = 0.05  # the share of a side by which proportions may change, and still count as kept
-_RARE_FIELDS = ("flip_channels", "fit", "fill", "masks_fill", "inner_size")
+_RARE_FIELDS = ("flip_channels", "fit", "fill", "masks_fill", "keeps_scale", "inner_size")
 _SIXTEEN_BIT_RANGE = (0.0, 65535.0)
 
 
@@ -42,6 +42,7 @@ class Preprocessing:
     fit: tuple[int, int] | None = None
     fill: tuple[int, ...] | None = None
     masks_fill: bool = False  # whether the model is told which pixels those are
+    keeps_scale: bool = False  # whether an image that fits is left at its own size
     inner_size: tuple[int, int] | None = None  # to which a detector's own resizing is held
 
     def checked(self) -> Preprocessing:
@@ -100,7 +101,7 @@ class Preprocessing:
 
         changes: dict[str, Any] = {}
         if crop is not None or (size is not None and repeated(size, 2, int) != self.size):
-            changes |= {"fit": None, "fill": None, "masks_fill": False}
+            changes |= asdict(self.ignoring_proportions())
         if size is not None:
             changes["size"] = repeated(size, 2, int)
         if mean is not None:
@@ -125,6 +126,9 @@ class Preprocessing:
         fit = (max(map(min, scaled)), max(map(max, scaled)))
         return replace(self, size=size, fit=fit, fill=tuple(round(255 * x) for x in fill))
 
+    def ignoring_proportions(self) -> Preprocessing:
+        return replace(self, fit=None, fill=None, masks_fill=False, keeps_scale=False)
+
     def framing(self, own: Size) -> tuple[Size, int, int]:
         """Return the size to resize an image to, and the top and left of the part to keep.
 
@@ -132,6 +136,7 @@ class Preprocessing:
         """
         if self.fit is not None:
             zoom = min(np.divide((*self.fit, *self.size), (min(own), max(own), *own)))
+            zoom = min(zoom, 1) if self.keeps_scale else zoom
             height, width = (max(1, round(side * zoom)) for side in own)
             fills_it = min(np.divide((height, width), self.size)) >= 1 - STRETCH
             return self.size if fills_it else (height, width), 0, 0
