@@ -138,9 +138,12 @@ def test_help_imports_nothing_heavy():
 @pytest.mark.slow
 def test_demo_finds_a_letter_and_catches_a_tag(tmp_path):
     document = eclad_json("demo", "--out", tmp_path)
-    top = eclad_json("validate", document["store"])["concepts"][0]
+    validated = eclad_json("validate", document["store"])["concepts"]
+    on_letter = {each["concept"] for each in validated if each["aligned_pixels"]}
+    confirmed = {each["concept"] for each in document["concepts"] if each["outcome"] == "confirmed"}
     assert document["accuracy"] >= 0.98
-    assert top["aligned_pixels"]
+    # Whether the letter or its halo has the highest importance varies with the processor.
+    assert on_letter & confirmed
     assert document["concepts"][0]["area"] < 0.1
     assert Path(document["report"]).is_file()
     assert document["check"]["outcome"] == "shortcut"
