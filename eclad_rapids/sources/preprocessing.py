@@ -100,8 +100,7 @@ class Preprocessing:
             return tuple(map(kind, values * length if len(values) == 1 else values))
 
         changes: dict[str, Any] = {}
-        if crop is not None or (size is not None and repeated(size, 2, int) != self.size):
-            changes |= asdict(self.ignoring_proportions())
+        is_reframed = crop is not None or (size is not None and repeated(size, 2, int) != self.size)
         if size is not None:
             changes["size"] = repeated(size, 2, int)
         if mean is not None:
@@ -114,7 +113,7 @@ class Preprocessing:
             changes["crop"] = float(crop)
         if interpolation:
             changes["interpolation"] = interpolation
-        return replace(self, **changes).checked()
+        return replace(self.ignoring_proportions() if is_reframed else self, **changes).checked()
 
     def keeping_proportions(
         self, scaled: Sequence[Size], size: Size, fill: Sequence[float]
@@ -127,6 +126,7 @@ class Preprocessing:
         return replace(self, size=size, fit=fit, fill=tuple(round(255 * x) for x in fill))
 
     def ignoring_proportions(self) -> Preprocessing:
+        """Return a copy that resizes every image to `size`, with no padding."""
         return replace(self, fit=None, fill=None, masks_fill=False, keeps_scale=False)
 
     def framing(self, own: Size) -> tuple[Size, int, int]:
