@@ -9,14 +9,18 @@ from PIL import Image
 from scipy import ndimage
 
 import eclad_rapids as eclad
-from eclad_rapids.audits import mark_search, thing_search
+from eclad_rapids.audits import class_tests, mark_search, thing_search
+from eclad_rapids.audits.evidence_outside import _above_noise
+from eclad_rapids.audits.image_group import ImageGroup
 from eclad_rapids.audits.pictures import draw_pair
 from eclad_rapids.experiments.edit import FRAME, frame_mask
 from eclad_rapids.experiments.editors import editor, with_outlines
+from eclad_rapids.experiments.signs import measure_signs
 from eclad_rapids.experiments.trials import images_by_role, pair_table
 from eclad_rapids.experiments.worker import ExperimentWorker
 from eclad_rapids.methods.evidence.engine import Engine
 from eclad_rapids.methods.evidence.outlines import Outliner
+from eclad_rapids.methods.parts import finder
 from eclad_rapids.methods.parts.hypotheses import Parts
 from eclad_rapids.models.network import Network
 from eclad_rapids.runs.things import GRID
@@ -52,6 +56,13 @@ def test_padding_makes_no_twins_and_is_no_part_of_the_brightness():
     found = looks_of(images, (0, 0, 0))
     assert np.corrcoef(found["signature"])[0, 1] < 0.2
     np.testing.assert_allclose(found["brightness"], 200, atol=0.5)
+
+
+def test_padding_is_neither_evidence_nor_its_noise():
+    values = np.zeros((20, 50))
+    values[:, :20], values[5, 5], values[5, 40] = 3, 10, 10
+    found = _above_noise(values, (slice(20), slice(20)))
+    assert found[5, 5] == found.sum() == 7
 
 
 def write_three_shapes(root):
@@ -113,6 +124,26 @@ def test_the_pictured_frame_is_that_of_the_image(checked):
 
 
 @pytest.mark.slow
+def test_what_touches_the_padding_is_at_the_edge(checked, monkeypatch):
+    worker, corners = checked[1], np.zeros((3, 224, 224), bool)
+    for corner, (height, width) in zip(corners, SHAPES, strict=True):
+        corner[height - 6 : height, width - 60 : width - 50] = True
+    monkeypatch.setattr(worker, "masks", lambda _: corners)
+    pairs = pair_table(edit="concept", image=[0, 1, 2], donor=[1, 2, 0])
+    assert measure_signs(worker, pairs)["at_edge"] == 1
+    monkeypatch.setattr(class_tests, "union_of", lambda mask, _: mask)
+    monkeypatch.setattr(worker, "regions", corners.__getitem__)
+    assert class_tests._frame_shares(worker, 0, np.arange(3), [0])[:, 0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.slow
+def test_the_references_see_no_edge_of_padding(checked):
+    """The images' own edges are all grey, and the padding is brown."""
+    photographs = ImageGroup.photographs_of(SimpleNamespace(worker=checked[1]), np.arange(3))
+    assert torch.allclose(photographs[..., -1, -1], torch.tensor(90 / 255))
+
+
+@pytest.mark.slow
 def test_a_sham_covers_as_much_of_the_image_as_its_concept(checked):
     worker = checked[1]
     pairs = pair_table(edit="concept", image=0, donor=worker.draw.partners[-1], turn=range(20))
@@ -166,7 +197,10 @@ def test_padding_is_no_area_outside_the_masks(tmp_path, method):
 
 @pytest.mark.slow
 def test_no_part_or_mark_lies_in_the_padding(tmp_path, monkeypatch, tiny_references, device_name):
-    found = []
+    """The finder is made to see a mark everywhere."""
+    found, found_masks = [], finder.found_masks
+    monkeypatch.setattr(finder, "FOUND_FROM", 0)
+    monkeypatch.setattr(finder, "found_masks", lambda *x: found_masks(*x) | True)
     for module in (thing_search, mark_search):
         monkeypatch.setattr(module, "Parts", lambda *x: found.append(Parts(*x)) or found[-1])
     options = {"class_map": {"red": 1}, "references": tiny_references, "device": device_name}
@@ -175,4 +209,4 @@ def test_no_part_or_mark_lies_in_the_padding(tmp_path, monkeypatch, tiny_referen
     parts, marks = found
     cells = (parts.labels < parts.count).sum(axis=(1, 2))
     assert set(cells) == {GRID * 46, 46 * 46}  # 160 of 224 pixels are 46 cells.
-    assert (marks.labels[parts.labels == parts.count] == marks.count).all()
+    np.testing.assert_array_equal(marks.labels == marks.count, parts.labels == parts.count)
