@@ -5,6 +5,7 @@ from .api.compare import compare as compare
 from .api.counterfactuals import Counterfactuals as Counterfactuals
 from .api.download import download as download
 from .api.extract import extract as extract
+from .api.find import find as find
 from .api.repair import repair as repair
 from .api.results.audit import Audit as Audit
 from .api.results.audit import read_audit as read_audit
@@ -12,7 +13,6 @@ from .api.results.comparison import Comparison as Comparison
 from .api.results.explanation import Explanation as Explanation
 from .api.results.repair import Repair as Repair
 from .api.results.run import Run as Run
-from .api.results.run import find as find
 from .api.results.run import open_run as open_run
 from .api.results.scores import Consistency as Consistency
 from .api.results.scores import Fairness as Fairness

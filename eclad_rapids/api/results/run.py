@@ -14,10 +14,9 @@ from eclad_rapids._lazy import mpl_figure
 from eclad_rapids.api.results.explanation import Explanation
 from eclad_rapids.errors import InputError, require_range, some_of
 from eclad_rapids.options.extraction import ExplainOptions
-from eclad_rapids.options.reviews import FindInRunOptions, FindOptions
-from eclad_rapids.options.signatures import method_takes_options, takes_options
+from eclad_rapids.options.reviews import FindOptions
+from eclad_rapids.options.signatures import method_takes_options
 from eclad_rapids.runs.examples import dimmed
-from eclad_rapids.runs.find import find_images
 from eclad_rapids.runs.performance import confusion_matrix
 from eclad_rapids.runs.regions import merge_regions
 from eclad_rapids.runs.stored_run import StoredRun
@@ -265,7 +264,9 @@ class Run:
         >>> bool(run.find(wrong=True)["correct"].any())
         False
         """
-        return find_images(self._stored, options, _text_scores)
+        from eclad_rapids.api.find import find_in
+
+        return find_in(self._stored, options)
 
     def read(self, name: str) -> np.ndarray:
         """Read one of the store's arrays, and test its checksums. No review changes them.
@@ -432,26 +433,3 @@ class Run:
 
         images = loose_images(options.images, options.pattern)
         return list(explain_images(self._stored, options, images))
-
-
-@takes_options(FindInRunOptions)
-def find(options: FindInRunOptions) -> pd.DataFrame:
-    """List a run's images by concept, words, class, error or confidence, as `Run.find` does.
-
-    Returns
-    -------
-    pandas.DataFrame
-        The table that `Run.find` describes.
-
-    Examples
-    --------
-    >>> len(eclad.find("run.zarr", class_="A", out="images.csv", overwrite=True))
-    4
-    """
-    return find_images(reopen_run(options.run), options, _text_scores)
-
-
-def _text_scores(run: StoredRun, options: FindOptions, wanted: np.ndarray) -> np.ndarray:
-    from eclad_rapids.references.text_search import text_scores  # No other search needs PyTorch.
-
-    return text_scores(run, options, wanted)
