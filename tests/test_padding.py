@@ -125,14 +125,14 @@ def test_the_pictured_frame_is_that_of_the_image(checked):
 
 @pytest.mark.slow
 def test_what_touches_the_padding_is_at_the_edge(checked, monkeypatch):
-    worker, corners = checked[1], np.zeros((3, 224, 224), bool)
-    for corner, (height, width) in zip(corners, SHAPES, strict=True):
-        corner[height - 6 : height, width - 60 : width - 50] = True
-    monkeypatch.setattr(worker, "masks", lambda _: corners)
+    worker, patches = checked[1], np.zeros((3, 224, 224), bool)
+    for patch, (height, width) in zip(patches, SHAPES, strict=True):
+        patch[height - 6 : height, width - 60 : width - 50] = True
+    monkeypatch.setattr(worker, "masks", lambda _: patches)
     pairs = pair_table(edit="concept", image=[0, 1, 2], donor=[1, 2, 0])
     assert measure_signs(worker, pairs)["at_edge"] == 1
     monkeypatch.setattr(class_tests, "union_of", lambda mask, _: mask)
-    monkeypatch.setattr(worker, "regions", corners.__getitem__)
+    monkeypatch.setattr(worker, "regions", patches.__getitem__)
     assert class_tests._frame_shares(worker, 0, np.arange(3), [0])[:, 0].tolist() == [1, 1, 1]
 
 
