@@ -10,6 +10,7 @@ dependencies:
   - dask-core>=2025.1
   - distributed>=2025.1
   - filelock>=4.2
+  - fsspec>=2025.1
   - jinja2>=3.1
   - lazy-loader>=0.4
   - matplotlib-base>=3.10
@@ -18,7 +19,9 @@ dependencies:
   - pandas>=2.2
   - pillow>=11
   - psutil>=6
+  - pycocotools>=2.0.8
   - pytorch-cpu>=2.11
+  - pyyaml>=6
   - rich>=13
   - safetensors>=0.5
   - scikit-image>=0.24

@@ -1,6 +1,7 @@
 from ._version import __version__ as __version__
 from .api.check import audit as audit
 from .api.check import check as check
+from .api.check_data import check_data as check_data
 from .api.compare import compare as compare
 from .api.counterfactuals import Counterfactuals as Counterfactuals
 from .api.download import download as download

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 from uuid import uuid4
 
+from eclad_rapids._remote import origin_of
 from eclad_rapids.errors import InputError, first_line
 
 if TYPE_CHECKING:
@@ -33,8 +34,8 @@ def refuse_url(path: Path) -> None:
     for folder in (path, *path.parents):
         if _URL_SCHEME.fullmatch(folder.name) and not folder.is_dir():
             raise InputError(
-                f"--out is a URL ({folder.name}//...), and only paths can be written to. Give a "
-                "local or mounted folder, and copy the result afterwards."
+                f"--out is a URL ({folder.name}//...), which takes only a store or a single file. "
+                "Give a local or mounted folder, and copy the result afterwards."
             )
 
 
@@ -58,7 +59,8 @@ def is_disk_full(error: OSError) -> bool:
 def replacing(path: Path, *, flush: bool = True) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` once it is fully written.
 
-    With `flush`, a power cut leaves the old file or the new one, whole.
+    With `flush`, a power cut leaves the old file or the new one, whole. The local copy of a URL is
+    then uploaded.
     """
     make_folder(path.parent)
     partial = path.with_name(f".{path.name[:40]}.{uuid4().hex}.partial")
@@ -69,6 +71,9 @@ def replacing(path: Path, *, flush: bool = True) -> Iterator[Path]:
         partial.replace(path)
         if flush:
             flush_folder(path.parent)
+        # The files of a store are uploaded together, when it is whole.
+        if (url := origin_of(path)) and not any((x / "zarr.json").exists() for x in path.parents):
+            url.upload(path)
     finally:
         with suppress(OSError):  # A failure here, as on a read-only disk, must not hide the cause.
             partial.unlink()

@@ -73,6 +73,12 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")
 
 
+def missing_extra(extra: str, what: str) -> InputError:
+    """Return the error for something that needs an optional part of the package."""
+    command = f'pip install ".[{extra}]"'
+    return InputError(f"{what} needs the extra {extra}. Run {command} in the source folder.")
+
+
 def require_choice(option: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise InputError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")

@@ -25,35 +25,40 @@ from eclad_rapids.methods.parts.hypotheses import Parts
 from eclad_rapids.models.network import Network
 from eclad_rapids.runs.things import GRID
 from eclad_rapids.sources.padding import extents_of, is_padding, mirrored, shrunk, stretched
+from eclad_rapids.sources.preprocessing import Preprocessing
 from eclad_rapids.sources.twins import looks_of
 from tests.test_own_preprocessing import red_finder, write_spots
 
 SHAPES = [(160, 224), (224, 160), (160, 160)]
-PADDINGS = is_padding(torch.tensor(SHAPES), (224, 224))
+PADDINGS = is_padding(torch.tensor([(*shape, 0, 0) for shape in SHAPES]), (224, 224))
 
 
 def padded(images, extents):
     return images.masked_fill(is_padding(extents, images.shape[-3:-1])[..., None], 0)
 
 
-def test_stretching_and_mirroring_agree_with_plain_ones():
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_stretching_and_mirroring_agree_with_plain_ones(is_centred):
     rng = np.random.default_rng(0)
-    extents = torch.tensor(rng.integers(1, (24, 32), (40, 2)))
+    sides = rng.integers(1, (24, 32), (40, 2))
+    extents = torch.tensor(np.c_[sides, ((23, 31) - sides) // 2 * is_centred])
+    used = Preprocessing(fill=(0, 0, 0), is_letterbox=is_centred)
     images = padded(torch.tensor(rng.integers(1, 256, (40, 23, 31, 3), np.uint8)), extents)
-    assert torch.equal(extents_of(images, (0, 0, 0)), extents)
+    assert torch.equal(extents_of(images, used), extents)
     assert torch.equal(padded(shrunk(stretched(images, extents), extents), extents), images)
-    for image, found, (height, width) in zip(
-        images, mirrored(images, extents), extents, strict=True
+    for image, found, (height, width, top, left) in zip(
+        images, mirrored(images, extents), extents.tolist(), strict=True
     ):
-        edges = (0, 23 - height), (0, 31 - width), (0, 0)
-        np.testing.assert_array_equal(found, np.pad(image[:height, :width], edges, "symmetric"))
+        edges = (top, 23 - height - top), (left, 31 - width - left), (0, 0)
+        own = image[top : top + height, left : left + width]
+        np.testing.assert_array_equal(found, np.pad(own, edges, "symmetric"))
 
 
 def test_padding_makes_no_twins_and_is_no_part_of_the_brightness():
     noise = torch.randn(2, 64, 64, 3, generator=torch.Generator().manual_seed(0))
-    images = padded(200 + 5 * noise, torch.tensor([[40, 64]] * 2))
+    images = padded(200 + 5 * noise, torch.tensor([[40, 64, 0, 0]] * 2))
     assert np.corrcoef(looks_of(images)["signature"])[0, 1] > 0.95
-    found = looks_of(images, (0, 0, 0))
+    found = looks_of(images, Preprocessing(fill=(0, 0, 0)))
     assert np.corrcoef(found["signature"])[0, 1] < 0.2
     np.testing.assert_allclose(found["brightness"], 200, atol=0.5)
 

@@ -13,7 +13,6 @@ from eclad_rapids import InputError
 from eclad_rapids.models.spatial_outputs import locate_detections, read_detections
 from eclad_rapids.options.shared import DataOptions, TaskOptions
 from eclad_rapids.pipeline.inputs import open_inputs
-from examples.adapters.yolo import YoloAdapter
 from tests.counted_things import OPTIONS, Squares, boxes, write_squares
 from tests.helpers import Wrapped, eclad_json, tiny_net
 
@@ -340,20 +339,6 @@ def test_torchvisions_models_load_from_their_weights(patches, tmp_path, name, si
     assert run.read("evidence_peak").max() > 0
 
 
-class GridDetector(nn.Module):
-    """Gives YOLOv8's layout, with one candidate for each cell."""
-
-    def __init__(self):
-        super().__init__()
-        self.cells = Squares(nn.Identity())
-
-    def forward(self, inputs):
-        scores = (8 * nn.functional.avg_pool2d(self.cells(inputs)[:, :2], 4, 1) - 6).sigmoid()
-        y, x = torch.meshgrid(*[2.0 * torch.arange(scores.shape[2]) + 4] * 2, indexing="ij")
-        boxes = torch.stack([x, y, 0 * x + 8, 0 * x + 8]).expand(len(inputs), -1, -1, -1)
-        return torch.cat([boxes, scores], dim=1).flatten(2), None
-
-
 def test_a_detection_needs_no_deep_layer_to_have_evidence(tmp_path):
     def two_levels(net, inputs, deep):
         cells = net(inputs)
@@ -365,10 +350,3 @@ def test_a_detection_needs_no_deep_layer_to_have_evidence(tmp_path):
         model, data, method="evidence", layers=layers, out=tmp_path / "run.zarr", **OPTIONS
     )
     assert set(run.concepts["evidence_for"]) == {"output 1", "output 2"}
-
-
-def test_the_manuals_adapter_works(tmp_path):
-    data, model = write_squares(tmp_path, 16) / "images", YoloAdapter(GridDetector())
-    run = eclad.extract(model, data, method="evidence", out=tmp_path / "run.zarr", **OPTIONS)
-    assert (run.task, run.performance["images"].tolist()) == ("detection", [8, 8])
-    assert sorted(run.concepts["evidence_for"]) == ["output 0", "output 1"]

@@ -1,9 +1,9 @@
 """`check` and `audit`: from a model and images, or from a finished run, to a verdict."""
 
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
+from eclad_rapids._remote import as_path
 from eclad_rapids.api.results.audit import Audit
 from eclad_rapids.api.results.run import Run, refresh_run, reopen_run
 from eclad_rapids.audits.audit import complete_audit
@@ -39,11 +39,16 @@ def check(options: CheckOptions) -> Audit:
     >>> eclad.write_report(result.run).name
     'check.html'
     """
+    return checked(options, CHECK_SUFFIX)
+
+
+def checked(options: CheckOptions, suffix: str) -> Audit:
+    """Extract and audit. `suffix` ends the name of the default store."""
     # These mistakes show without the run, so they need not wait for the extraction.
     if asks_for_masks(options) and options.masks is not None:
-        mask_folder(Path(options.masks), None)
+        mask_folder(as_path(options.masks), None)
     refuse_bad_knowledge(options, policy_for({}, options.policy))
-    out = store_path(options.out, options.data, CHECK_SUFFIX)
+    out = store_path(options.out, options.data, suffix)
     extracting = RunOptions(**_arguments_for(RunOptions, options, out=out))
     with extraction(extracting, for_audit=True, masks=options) as (path, inputs, pool):
         # `max_per_class` has already limited the run, and the audit draws from all of that.

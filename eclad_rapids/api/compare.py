@@ -58,6 +58,8 @@ def compare(options: CompareOptions) -> Comparison:
     """
     first, second = reopen_run(options.run_a), reopen_run(options.run_b)
     more = [reopen_run(each) for each in as_list(options.more_runs)]
+    for each in (first, second, *more):
+        each.require_model()
     for run in (second, *more):
         _require_same_task(first, run)
     _require_fit_for_table([first, second, *more], options)

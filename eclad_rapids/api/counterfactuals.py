@@ -94,6 +94,7 @@ class Counterfactuals(Dataset[tuple[torch.Tensor, Any]]):
         suspect: Mapping[str, StrPath | Callable[..., Any]] | None = None,
     ) -> None:
         stored = reopen_run(run)
+        stored.require_model()
         plan, causes = stored.plan, choose_causes(stored, remove, flagged=flagged)
 
         def load_model() -> nn.Module:

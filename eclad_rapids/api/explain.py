@@ -21,14 +21,13 @@ from eclad_rapids.pipeline import budget
 from eclad_rapids.runs.regions import merge_regions, merge_totals
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import ranking_of
-from eclad_rapids.sources.files import LooseImages
 from eclad_rapids.sources.previews import preview_of_levels
 from eclad_rapids.sources.source import Decoded, Source, stack_pixels
 from eclad_rapids.sources.transforms import transform_of_run
 
 
 def explain_images(
-    run: StoredRun, options: ExplainOptions, images: LooseImages
+    run: StoredRun, options: ExplainOptions, images: Source
 ) -> Iterator[Explanation]:
     """Yield an explanation for each image."""
     store, plan = run.store, run.plan

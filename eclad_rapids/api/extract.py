@@ -77,7 +77,7 @@ def _test_concepts(path: Path, opened: Opened, batch_size: int | None) -> None:
         if not (is_due and run.plan.task.has_answers and run.n_concepts):
             return
         drawn = at_most_per_class(run.classes(), usual_per_class(run), run.plan.settings.seed)
-        units = merged_groups(run.store.read("image_digest"))
+        units = merged_groups(*run.copies())
         setup = Setup(EDITS, units, np.array(drawn), False, None, _LIMITS)
         concepts, watch = run.summary.ranking[:_MAX_CONCEPTS].tolist(), Stopwatch()
         journal = journal_for(run, CONCEPT_TESTS)

@@ -21,6 +21,7 @@ from eclad_rapids.audits.request import masks_of_audit, policy_for
 from eclad_rapids.backend.device import choose_device, open_device
 from eclad_rapids.errors import some_of
 from eclad_rapids.methods.original_inputs import inputs_of_run
+from eclad_rapids.models.files.formats import refuse_model_file
 from eclad_rapids.options.checks import AuditChoices, AuditOptions
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.repairs import RepairOptions
@@ -73,6 +74,8 @@ def repair(options: RepairOptions) -> Repair:
     >>> fixed = eclad.load_model("resnet10t", result.weights)
     """
     run = reopen_run(options.run)
+    run.require_model()
+    refuse_model_file(run.attributes["model"]["name"], "repair")
     causes = choose_causes(run, options.remove, flagged=options.flagged)
     if not (is_path(options.train) or is_path(options.test)):
         warn_if_given(options, "pattern", "without a folder or a manifest in --train or --test")

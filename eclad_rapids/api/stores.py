@@ -6,6 +6,7 @@ from pathlib import Path
 from eclad_rapids._files import StrPath
 from eclad_rapids._lazy import torch
 from eclad_rapids._progress import log
+from eclad_rapids._remote import local_file
 from eclad_rapids.api.results.repair import Repair
 from eclad_rapids.api.results.run import Run, reopen_run
 from eclad_rapids.api.results.scores import Consistency, Fairness, ScoreResult
@@ -19,6 +20,7 @@ from eclad_rapids.report.run_page import run_page
 from eclad_rapids.report.score_pages import consistency_page, fairness_page
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import CONCEPTS, Store
+from eclad_rapids.store.uploads import store_at
 
 
 def open_result(path: StrPath) -> Run | Consistency | Fairness | StudyResult:
@@ -46,6 +48,7 @@ def open_result(path: StrPath) -> Run | Consistency | Fairness | StudyResult:
     >>> type(eclad.open_result(result.path)).__name__
     'Consistency'
     """
+    path = store_at(path)
     if Path(path, MARKER).exists():
         return read_study_result(Path(path))
     kind = Store(Path(path)).kind
@@ -97,12 +100,12 @@ def write_report(
     if isinstance(run, Repair):
         if cases is not None or data is not None:
             log.warning("--cases and --data have no effect on the report of a repair.")
-        path = run._page if out is None else Path(out)
+        path = local_file(run._page if out is None else out)
         check_page_path(path, overwrite=overwrite)
         write_page(path, repair_page(run, path), run.check._run.image_root)
         return path
     store = _store_of(run)
-    path = default_report_path(store.path) if out is None else Path(out)
+    path = local_file(default_report_path(store.path) if out is None else out)
     if store.path.resolve() in path.resolve().parents:
         raise InputError(f"{path} lies inside the store. Write the report beside it.")
     check_page_path(path, overwrite=overwrite)
@@ -126,4 +129,4 @@ def _store_of(result: Run | ScoreResult | StrPath) -> Store:
         return reopen_run(result).store
     if isinstance(result, ScoreResult):
         return result._current_store()
-    return Store(Path(result).absolute())
+    return Store(store_at(result).absolute())

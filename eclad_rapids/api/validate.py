@@ -58,6 +58,7 @@ def validate(options: ValidateOptions) -> Validation:
     path = reopen_run(options.run).path
     with sole_writer(path.resolve()):
         run = StoredRun.open(path)
+        run.require_model()
         if not run.n_concepts:
             raise InputError(f"{path} has no concepts to validate. `eclad info` says why.")
         thresholds = choose_thresholds(

@@ -19,6 +19,7 @@ from eclad_rapids.audits.data_checks import check_data
 from eclad_rapids.audits.join_tests import try_joins
 from eclad_rapids.audits.knowledge import Knowledge, knowledge_for
 from eclad_rapids.audits.mask_check import check_masks
+from eclad_rapids.audits.pictures import thing_pictures
 from eclad_rapids.audits.request import (
     Details,
     mask_options,
@@ -112,7 +113,7 @@ def _setup(run: StoredRun, options: AuditOptions, limits: Limits, knowledge: Kno
     groups = uncertainty.resampling_units(run, options.group)
     return Setup(
         edits=EDITS | own_edits(),
-        units=merged_groups(groups, run.store.read("image_digest")),  # A copy is no second opinion.
+        units=merged_groups(groups, *run.copies()),  # A copy or another tile is no second opinion.
         audited=np.array(at_most_per_class(run.classes(), per_class, run.plan.settings.seed)),
         only_audited=options.max_per_class is not None,
         region=region,
@@ -179,7 +180,7 @@ def _check_model(
         inventory, named = take_inventory(session, known)
     found |= named
     if concepts.CHECK not in checks:
-        return found | removal(session.run, {})
+        return found | removal(session.run, {}) | thing_pictures(session, inventory.things)
     with watch.stage("concepts"):
         found |= try_concepts(session, twin_groups)
     with watch.stage("things"):

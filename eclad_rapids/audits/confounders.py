@@ -13,6 +13,7 @@ from eclad_rapids._numbers import as_numbers
 from eclad_rapids.runs.regions import NO_CONCEPT, region_classes
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.columns import read_circumstances
+from eclad_rapids.tasks.box_answers import BoxAnswers
 
 _MAX_VALUES = 30  # a numeric column with more distinct values is cut into quartiles
 _SIGNIFICANCE_LEVEL = 0.01  # for one column, over all concepts
@@ -24,6 +25,10 @@ def concepts_behind_errors(run: StoredRun) -> np.ndarray:
     It is the concept that most favours the class that is wrongly given over the true one. With the
     evidence method it is that of the strongest region for that class. Other methods name none.
     """
+    if isinstance(run.answers, BoxAnswers):
+        return run.answers.concepts_behind_errors()
+    if not run.n_concepts:
+        return np.full(run.plan.n_images, NO_CONCEPT)
     (given, true), behind = run.answers.mistakes(), np.full(run.plan.n_images, NO_CONCEPT)
     wrong = np.flatnonzero(((given >= 0) | (true >= 0)) & run.traits.locates_evidence)
     for _, positions in pd.Series(wrong).groupby(wrong // run.plan.block_size):

@@ -53,7 +53,7 @@ def _scan(session: AuditSession) -> tuple[np.ndarray, bool, np.ndarray]:
 def _looks(worker: ExperimentWorker, images: pd.DataFrame) -> Record:
     pixels = worker.decode(images["image"].to_numpy())
     with worker.device.computing():
-        found = twins.looks_of(worker.device.send(pixels), worker.plan.preprocessing.fill)
+        found = twins.looks_of(worker.device.send(pixels), worker.plan.preprocessing)
     return worker.device.download(found)
 
 

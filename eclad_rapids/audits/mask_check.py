@@ -28,6 +28,7 @@ def check_masks(session: AuditSession) -> Measured:
         "masks": str(region.masks.folder),
         "margin": region.margin,
         "n_masks": region.n_masks,
+        "are_boxes": region.masks.is_loose,
     }
     measured = Measured(details | {"shortcuts": None})
     if run.plan.task.is_spatial:

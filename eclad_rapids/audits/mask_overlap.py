@@ -49,6 +49,8 @@ def overlap_with_masks(session: AuditSession, region: ExpectedRegion) -> Measure
         "iou": float(shared.sum() / max(1, union.sum())),
         "covered": float(shared.sum() / max(1, marked.sum())),
     }
+    if region.masks.is_loose:
+        overall["inside"] = float(shared.sum() / max(1, found.sum()))
     return Measured({"found_in_masks": overall}, {"mask_overlap": (by_image, ("run_image",))})
 
 

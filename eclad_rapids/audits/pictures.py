@@ -12,14 +12,17 @@ from eclad_rapids.audits.session import Arrays, AuditSession, Measured, Picture
 from eclad_rapids.checks.check import severity
 from eclad_rapids.checks.finding import Finding
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.experiments.edit import CONCEPT, FRAME, REGION_EDITS, own_sham
+from eclad_rapids.experiments.edit import ASKED_IN_PLACE, CONCEPT, FRAME, own_sham
 from eclad_rapids.experiments.editors import editor, outlines_of, resized
 from eclad_rapids.experiments.effects import Effect, Test
 from eclad_rapids.experiments.filling import at_size
 from eclad_rapids.experiments.trials import images_by_role
 from eclad_rapids.experiments.worker import ExperimentWorker
+from eclad_rapids.runs.things import SUBJECT, Thing, unpacked
 from eclad_rapids.sources.previews import preview
+from eclad_rapids.sources.windows import resize_labels
 
+_MAX_OUTLINED = 40
 _MAX_CONCEPTS, _MAX_FINDINGS, _MAX_MASKED = 20, 24, 6
 _THING_CAPTIONS = (
     *("With it", "Taken out", "Sham: exchanged for another of its kind"),
@@ -96,6 +99,21 @@ def finding_pictures(session: AuditSession, findings: Sequence[Finding]) -> list
     return _labelled(session, effects, [_captions(session, effect.edit) for effect in effects])
 
 
+def thing_pictures(session: AuditSession, things: Sequence[Thing]) -> Measured:
+    """Outline each of the first things in a few images, where no experiment can show it."""
+    pictures = []
+    for thing in [each for each in things if each.role != SUBJECT][:_MAX_OUTLINED]:
+        ranked = thing.outlines.images[np.argsort(thing.outlines.areas, kind="stable")]
+        typical = (
+            np.unique(ranked[np.array([2, 3, 4]) * len(ranked) // 6]) if len(ranked) else ranked
+        )
+        for image, mask in zip(typical, unpacked(thing.outlines.at(typical)), strict=True):
+            pixels = preview(session.images, image)
+            mask = resize_labels(mask, pixels.shape[:2]).astype(np.uint8)
+            pictures.append(Picture(thing.id, session.images.names[image], pixels, mask=mask))
+    return Measured({}, pictures=pictures)
+
+
 def _captions(session: AuditSession, edit: str) -> tuple[str, ...]:
     if (suspect := session.setup.suspects.get(edit)) and suspect.outlines is None:
         return _SUSPECT_CAPTIONS
@@ -126,7 +144,7 @@ def draw_pair(worker: ExperimentWorker, pairs: pd.DataFrame) -> Record:
         drawn = {"pixels": torch.cat(shown).clamp(0, 255).round().byte()}
         if isinstance(getattr(pair, "outlines", None), bytes):
             drawn["mask"] = at_size(outlines_of(worker, pairs)[0], shown[0])[0].byte()
-        elif place and pair.edit in REGION_EDITS:
+        elif place and pair.edit in ASKED_IN_PLACE:
             drawn["mask"] = resized(place(slice(1)), images.shape[2:4])[0, 0].byte()
         elif pair.edit == FRAME and worker.is_padded:
             drawn["mask"] = worker.upload(worker.frame(roles[0], images.shape[2:4])).byte()

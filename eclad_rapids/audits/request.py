@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 from eclad_rapids._progress import log
+from eclad_rapids._remote import as_path, local_file
 from eclad_rapids.audits.session import usual_per_class
 from eclad_rapids.checks.registry import CHECKS
 from eclad_rapids.errors import InputError
@@ -58,11 +58,12 @@ def masks_of_audit(earlier: Details, options: AuditOptions) -> dict[str, Any]:
         return {"ignore_masks": True} if was_ignored and not asks_for_masks(options) else {}
     # The first release recorded no more than these two.
     recorded = earlier.get("mask_options") or {name: earlier[name] for name in ("masks", "margin")}
-    folder = Path(recorded["masks"])
+    folder = as_path(recorded["masks"])
+    is_there = folder.exists() or (folder.suffix == ".xml" and folder.parent.exists())
     if options.masks is not None:
-        is_same = Path(options.masks).resolve() == folder.resolve() or not folder.is_dir()
+        is_same = as_path(options.masks).resolve() == folder.resolve() or not is_there
         return recorded if is_same else {}
-    if not folder.is_dir():
+    if not is_there:
         raise InputError(
             f"The last audit used the masks in {folder}, which are no longer there. Give `eclad "
             "audit` their folder with --masks, or drop that test with --ignore-masks."
@@ -73,7 +74,7 @@ def masks_of_audit(earlier: Details, options: AuditOptions) -> dict[str, Any]:
 def policy_for(earlier: Details, path: Any) -> Policy:
     """Read a policy's file, or without one keep the earlier audit's policy."""
     if path is not None:
-        return Policy.read(Path(path))
+        return Policy.read(local_file(path))
     if (policy := Policy.of_audit(earlier)).name is None:
         return Policy()
     log.info("Keeping the policy %s from the last audit", policy.name)

@@ -59,8 +59,8 @@ class Inventory(NamedTuple):
 def take_inventory(session: AuditSession, known: Inventory | None) -> tuple[Inventory, Measured]:
     """Name the concepts, and with the references find and name the things, unless `known`."""
     run, setup, nothing = session.run, session.setup, np.zeros(0, int)
-    limits = setup.limits
-    can_search = setup.glossary is not None and run.plan.task.has_answers
+    limits, task = setup.limits, run.plan.task
+    can_search = setup.glossary is not None and (task.has_answers or not task.has_model)
     if can_search and known is not None:
         return _with_known_things(session, known)
     found = search_for_things(session) if can_search else Found([], nothing, nothing)

@@ -22,7 +22,7 @@ def performance_finding(run: StoredRun) -> Finding:
     if run.plan.task.has_accuracy:
         return Finding("accuracy", NOTE, text)
     table = run.answers.performance().reset_index()
-    return Finding("performance", NOTE, text, {"rows": records(table)})
+    return Finding("performance", NOTE, text, {"rows": records(table)} | run.answers.figures())
 
 
 def _judge(measured: Measurements, _limits: Limits) -> Iterator[Finding]:
@@ -30,7 +30,7 @@ def _judge(measured: Measurements, _limits: Limits) -> Iterator[Finding]:
     run, training = measured.run, measured.details.get("training")
     if not run.plan.task.has_accuracy:
         yield performance_finding(run)
-        if run.plan.task.is_labelled:
+        if run.plan.task.is_labelled and run.plan.task.has_model:
             text = "That may be on training images, as nothing records which those were."
             yield Finding("training", NOTE, text)
         yield from _caution_findings(run)

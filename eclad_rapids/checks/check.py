@@ -18,7 +18,10 @@ from eclad_rapids.runs.things import Thing, cause_id
 
 NEEDS: dict[str, Callable[[Plan], bool]] = {
     "answers": lambda plan: plan.task.has_answers,
+    "model": lambda plan: plan.task.has_model,
+    "no model": lambda plan: not plan.task.has_model,
     "labels": lambda plan: plan.task.is_labelled,
+    "boxes": lambda plan: plan.task.has_boxes,
     "colour": lambda plan: plan.preprocessing.channels > 1,
 }
 """What a check can need, each with the way to tell whether a run has it."""
@@ -65,7 +68,7 @@ class Check:
     revision: int  # raised whenever the measurement changes, so that no older audit is reused
     judge: Callable[[Measurements, Limits], Iterable[Finding]]
     needs: frozenset[str] = frozenset()
-    if_unmet: str = ""  # why it is untested, if a run lacks something that it needs
+    if_unmet: str = ""  # why it is untested, if a run lacks something that it needs, or nothing
     edits: tuple[str | Edit, ...] = ()
     """The edits that every class is tested with: keys of the built-in ones, or its own."""
     is_open: Callable[[Effect, Limits], bool] = lambda _effect, _limits: False

@@ -40,7 +40,7 @@ def classes_beyond(shortcuts: pd.DataFrame, limit: float) -> pd.DataFrame:
 
 def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
     run, details, table = measured.run, measured.details, measured.shortcuts
-    if overlap := details.get("found_in_masks"):
+    if (overlap := details.get("found_in_masks")) and not run.plan.task.has_boxes:
         yield _overlap_finding(run, overlap, limits)
     if table is None and details.get("masks"):
         text = "The model gives no class to any marked image, so there is no evidence to locate."
@@ -64,6 +64,9 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
     if (n_masks := details.get("n_masks", run.plan.n_images)) < run.plan.n_images:
         text = f"{n_masks:,} of the {run.plan.n_images:,} images have a mask."
         yield Finding("masks", NOTE, text, {"masks": n_masks})
+    if details.get("are_boxes"):
+        text = "The masks are boxes, so evidence inside one may still lie beside the thing itself."
+        yield Finding("masks", NOTE, text)
     # If no class has evidence of its own, taking the regions out is the only test left.
     judged = set(table.index[table["judged"]] if table["judged"].any() else table.index)
     if faint := sorted(set(table.index) - judged - set(run.no_local_evidence)):
@@ -88,7 +91,10 @@ def _overlap_finding(run: StoredRun, row: dict[str, Any], limits: Limits) -> Fin
     """Say how well what a segmenter or detector finds agrees with the masks, whatever its class."""
     share = row["covered"]
     measured = f"boxes cover {percent(share)} of what the masks mark"
-    if run.plan.task.form == MAP:
+    if run.plan.task.form == MAP and "inside" in row:  # No region is expected to fill its box.
+        share = row["inside"]
+        measured = f"regions lie to {percent(share)} within the true boxes"
+    elif run.plan.task.form == MAP:
         share = row["iou"]
         measured = f"regions overlap the masks with an IoU of {share:.2f}"
         measured += "" if run.plan.labels_every_pixel else ", whatever their class"
@@ -214,4 +220,10 @@ def _mask_outcome(
     return (SHORTCUT if is_shortcut else DOUBT), "So the model often goes by something else."
 
 
-CHECK = Check(kind=MASKS, revision=3, judge=_judge, other_kinds=("outside-masks", "overlap"))
+CHECK = Check(
+    kind=MASKS,
+    revision=3,
+    judge=_judge,
+    needs=frozenset({"model"}),
+    other_kinds=("outside-masks", "overlap"),
+)

@@ -181,7 +181,7 @@ def _foreign_concepts(measured: Measurements, limits: Limits) -> Iterator[Findin
             )
 
 
-def _marks_finding(measured: Measurements) -> Finding:
+def marks_finding(measured: Measurements) -> Finding:
     names, counts = measured.run.plan.class_names, measured.details["marks"]
     shares = {
         n: k / total
@@ -196,9 +196,10 @@ def _marks_finding(measured: Measurements) -> Finding:
     return Finding(MARK, NOTE, text, {"share": shares})
 
 
-def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
+def unsought_finding(measured: Measurements) -> Finding | None:
+    """Say that no things were sought, if the audit had no reference networks."""
     if (state := measured.details.get("references")) == MISSING:
-        yield Finding(
+        return Finding(
             PART,
             UNTESTED,
             f"The reference networks could not be downloaded, {_NOT_SOUGHT}",
@@ -206,8 +207,13 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
             next_step=f"{HOW_TO_GET} Or go without them, with --references none.",
             is_gap=True,
         )
-    elif state != USED:
-        yield Finding(PART, UNTESTED, f"This audit had no reference networks, {_NOT_SOUGHT}")
+    text = f"This audit had no reference networks, {_NOT_SOUGHT}"
+    return None if state == USED else Finding(PART, UNTESTED, text)
+
+
+def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
+    if (unsought := unsought_finding(measured)) is not None:
+        yield unsought
     else:
         findings = list(thing_findings(measured, limits))
         yield from (each for each in findings if each.outcome != NONE_FOUND)
@@ -217,7 +223,7 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
                 PART, NONE_FOUND, f"These go with a class, but hardly move the model: {listing}."
             )
         yield from _foreign_concepts(measured, limits)
-        yield _marks_finding(measured)
+        yield marks_finding(measured)
 
 
 CHECK = Check(

@@ -68,7 +68,7 @@ CHECK = Check(
     kind="predictors",
     revision=1,
     judge=_judge,
-    needs=frozenset({"answers", "labels"}),
+    needs=frozenset({"labels"}),
     if_unmet="Without labels, nothing shows whether size, format or brightness predicts one.",
     other_kinds=(*_PROPERTIES, "column"),
 )

@@ -19,6 +19,8 @@ _FILES = (
     "artefact",
     "suspects",
     "parts",
+    "companions",
+    "surroundings",
     "concepts",
     "padding",
     "zoom",

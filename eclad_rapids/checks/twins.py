@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
+
 from eclad_rapids._formatting import counted, percent
 from eclad_rapids.checks.check import Check, Measurements
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, NOTE, UNTESTED, Finding
 from eclad_rapids.errors import quoted
 from eclad_rapids.experiments.limits import Limits
+from eclad_rapids.runs.stored_run import StoredRun
 
 
 def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
@@ -41,6 +44,30 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
             name="twins with different labels",
         )
     yield _split_finding(twins["splits"], limits)
+    if not measured.run.plan.task.has_model and (column := measured.details["group"]):
+        yield _group_finding(measured.run, column)
+
+
+def _group_finding(run: StoredRun, column: str) -> Finding:
+    """Say whether the images of one patient or lot lie in different splits."""
+    table = pd.DataFrame({"group": run.manifest_column(column, "--group"), "split": run.splits()})
+    table = table[(table.fillna("") != "").all(axis=1)]
+    if table["split"].nunique() < 2:
+        return Finding("group-splits", UNTESTED, f"There are no splits for “{column}” to span.")
+    spans = table.groupby("group")["split"].nunique() > 1
+    if not spans.any():
+        return Finding("group-splits", NONE_FOUND, f"No value of “{column}” is in two splits.")
+    return Finding(
+        "group-splits",
+        DOUBT,
+        f"Of {len(spans):,} values of “{column}”, {spans.sum():,} are in more than one split.",
+        {"column": column, "values": len(spans), "shared": int(spans.sum())},
+        cause=f"the splits share values of “{column}”",
+        next_step=f"Split the data again, with each value of “{column}” on one side.",
+        weight=0.5 + spans.mean(),
+        subject="group-splits",
+        name=f"one “{column}” in different splits",
+    )
 
 
 def _split_finding(rows: list[dict[str, Any]] | None, limits: Limits) -> Finding:
@@ -74,5 +101,8 @@ def _split_finding(rows: list[dict[str, Any]] | None, limits: Limits) -> Finding
 
 
 CHECK = Check(
-    kind="twins", revision=2, judge=_judge, other_kinds=("twin-labels", "twin-splits", "near-twins")
+    kind="twins",
+    revision=2,
+    judge=_judge,
+    other_kinds=("twin-labels", "twin-splits", "near-twins", "group-splits"),
 )

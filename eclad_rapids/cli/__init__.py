@@ -21,6 +21,7 @@ app = typer.Typer(
 for _function in (
     first_steps.demo,
     checks.check,
+    checks.check_data,
     runs.extract,
     runs.explain,
     stores.report,

@@ -1,4 +1,4 @@
-"""The commands that give a verdict on a model: `check` and `audit`."""
+"""The commands that give a verdict: `check`, `check-data` and `audit`."""
 
 from collections import Counter
 from pathlib import Path
@@ -17,7 +17,13 @@ from eclad_rapids.cli.output import (
     table,
 )
 from eclad_rapids.errors import some_of
-from eclad_rapids.options.checks import CHECK_SUFFIX, AuditOptions, CheckOptions
+from eclad_rapids.options.checks import (
+    CHECK_SUFFIX,
+    DATA_SUFFIX,
+    AuditOptions,
+    CheckDataOptions,
+    CheckOptions,
+)
 
 _MAX_ROWS = 30
 _TO_JUDGE = ("shortcut", "doubt", "inconclusive")
@@ -33,6 +39,15 @@ def check(arguments: Arguments, no_report: NoReport = False) -> Outcome:
     if not no_report:
         check_new_report_path(arguments, CHECK_SUFFIX)
     result = eclad.check(**_with_suspects(arguments))
+    return describe_audit(result, None if no_report else eclad.write_report(result.run))
+
+
+@with_flags(CheckDataOptions)
+def check_data(arguments: Arguments, no_report: NoReport = False) -> Outcome:
+    """Look for twins, leaks and giveaways in some data. It needs no model."""
+    if not no_report:
+        check_new_report_path(arguments, DATA_SUFFIX)
+    result = eclad.check_data(**arguments)
     return describe_audit(result, None if no_report else eclad.write_report(result.run))
 
 
@@ -130,7 +145,13 @@ def _classes(result: "eclad.Audit") -> str:
     from eclad_rapids.verdicts.causes import CLASS_OUTCOMES
 
     classes = result.classes
-    figures = result.run.performance.filter(["sensitivity", "specificity", "auc"])
+    has_boxes = result._run.plan.task.has_boxes
+    titles = (
+        ["precision", "recall", "ap50", "ap"]
+        if has_boxes
+        else ["sensitivity", "specificity", "auc"]
+    )
+    figures = result.run.performance.filter(titles)
     ranked = sorted(classes, key=lambda each: CLASS_OUTCOMES.index(each["outcome"]))
     rows = [
         [

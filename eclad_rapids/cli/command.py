@@ -19,6 +19,7 @@ from typer.core import TyperGroup
 
 from eclad_rapids._files import is_disk_full
 from eclad_rapids._progress import console, log
+from eclad_rapids._remote import with_urls
 from eclad_rapids._terminal import printable, show
 from eclad_rapids.errors import EcladError, RunError, first_line
 
@@ -43,7 +44,7 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
-        text = ("Warning: " if is_warning else "") + record.getMessage()
+        text = ("Warning: " if is_warning else "") + with_urls(record.getMessage())
         if console.is_terminal:
             console.print(text, style="bold yellow" if is_warning else "dim", soft_wrap=True)
         else:
@@ -77,6 +78,7 @@ def _supervised() -> Iterator[None]:
 
 def _fail(message: str, code: int, as_json: bool) -> NoReturn:
     """Print an error, also as JSON if that was asked for, and exit with `code`."""
+    message = with_urls(message)
     with suppress(OSError):  # If printing fails too, only the exit code is left.
         show(f"Error: {printable(message)}", sys.stderr)
         if as_json:
@@ -121,9 +123,9 @@ def as_command(function: Callable[..., Outcome]) -> Callable[..., None]:
             with _supervised():
                 outcome = function(**options)
             if as_json:
-                show(json.dumps(outcome.document, indent=2, allow_nan=False), sys.stdout)
+                show(with_urls(json.dumps(outcome.document, indent=2, allow_nan=False)), sys.stdout)
             else:
-                show(outcome.text, sys.stdout)
+                show(with_urls(outcome.text), sys.stdout)
         except EcladError as error:
             _fail(str(error), BROKEN if isinstance(error, RunError) else BAD_INPUT, as_json)
         except BrokenPipeError:  # A reader such as `head` expects a quiet end.

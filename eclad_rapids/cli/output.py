@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len, set_cell_size
 
+from eclad_rapids._remote import local_file
 from eclad_rapids._terminal import printable
 from eclad_rapids.cli.command import Outcome
 
@@ -55,8 +56,9 @@ def stored_outcome(
 def check_report_path(store: Path) -> None:
     """Refuse, before any work, a report that would replace a file of the user's."""
     from eclad_rapids.report.pages import check_page_path, default_report_path
+    from eclad_rapids.store.uploads import store_at
 
-    check_page_path(default_report_path(store.absolute()))
+    check_page_path(local_file(default_report_path(store_at(store).absolute())))
 
 
 def check_new_report_path(arguments: dict[str, Any], suffix: str = "") -> None:

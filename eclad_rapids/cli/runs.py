@@ -114,12 +114,11 @@ def explain(
     from eclad_rapids.api.explain import explain_images
     from eclad_rapids.report.explanation_files import write_explanations
     from eclad_rapids.runs.stored_run import StoredRun
-    from eclad_rapids.sources.factory import loose_images
 
     options = ExplainOptions(**arguments)
     check_options(options)
     opened = StoredRun.open(run)
-    files = loose_images(options.images, options.pattern)
+    files = opened.new_images(options.images, options.pattern)
     explain_files = partial(explain_images, opened, options)
     index = write_explanations(
         opened, explain_files, files, out, novel_beyond=options.novel_beyond, overwrite=overwrite
@@ -167,6 +166,8 @@ def _answer_columns(run: "StoredRun", shown: "pd.DataFrame") -> dict[str, Any]:
         columns["class" if task.has_accuracy else "label"] = run.answers.label_texts(rows)
     if task.has_answers:
         columns["predicted"] = run.answers.answer_texts(rows)
+    if task.has_boxes:
+        columns["errors"] = run.answers.error_texts(rows)
     if task.has_answers and task.words.confidence:
         confidence = run.answers.confidence()[rows]
         columns[task.words.confidence.lower()] = list(map(task.confidence_text, confidence))

@@ -43,7 +43,7 @@ def info(
         for store in result.cells["store"].dropna():
             Store.open_finished(run / store).verify(checksums=verify)
         return replace(describe_study(result), is_broken=False)
-    Store(run).verify(checksums=verify)
+    Store(result.path).verify(checksums=verify)
     attributes = result.attributes
     if isinstance(result, eclad.Run):
         outcome, settings = describe_run(result), result.settings

@@ -9,7 +9,9 @@ if TYPE_CHECKING:
 
 CONCEPT, MASKS = REGION_EDITS = ("concept", "masks")
 """The edits that exchange a region of each image: a concept, or what the user's masks mark."""
-FRAME, PATTERN = "frame", "pattern"
+FRAME, PATTERN, SURROUNDINGS = "frame", "pattern", "surroundings"
+ASKED_IN_PLACE = (*REGION_EDITS, SURROUNDINGS)
+"""The edits after which a detector or segmenter is asked only about where it found the class."""
 AFTER = " after "
 FRAME_WIDTH = 0.14  # as a share of each side, which makes the frame about half of the image
 

@@ -7,7 +7,15 @@ import torch
 from torch.nn import functional
 
 from eclad_rapids.experiments import aspects
-from eclad_rapids.experiments.edit import CONCEPT, MASKS, PATTERN, REGION_EDITS, Edit, own_sham
+from eclad_rapids.experiments.edit import (
+    CONCEPT,
+    MASKS,
+    PATTERN,
+    REGION_EDITS,
+    SURROUNDINGS,
+    Edit,
+    own_sham,
+)
 from eclad_rapids.experiments.grain import grain
 from eclad_rapids.experiments.texture import texture
 
@@ -59,6 +67,19 @@ class Blend:
 
 
 @dataclass(frozen=True)
+class Surroundings:
+    """Gives each image all of its donor but some boxes. `where` has (image, 1, y, x) masks."""
+
+    key: str = SURROUNDINGS
+
+    def apply(
+        self, images: torch.Tensor, donors: torch.Tensor, where: torch.Tensor | None
+    ) -> torch.Tensor:
+        assert where is not None
+        return donors.lerp(images, feathered(where[:, 0])[..., None])
+
+
+@dataclass(frozen=True)
 class Framing:
     """Moves the image's edges a little. It takes no donor, so it has a `sham` of its own."""
 
@@ -94,6 +115,7 @@ _ALL: tuple[Edit, ...] = (
     Pattern(),
     Blend(CONCEPT),
     Blend(MASKS),
+    Surroundings(),
     Framing("padding", _RESIZING),
     Framing("zoom", _RESIZING),
 )

@@ -48,7 +48,7 @@ class ExpectedRegion:
 
     def grown(self, position: int) -> np.ndarray:
         """Return what an experiment takes out of an image: a little more than is marked."""
-        if not (marked := self.marked(position)).any():
+        if not (marked := self.marked(position)).any() or self.masks.is_loose:
             return marked
         return ndimage.distance_transform_edt(~marked) <= _GROWTH * max(marked.shape)
 
@@ -138,4 +138,5 @@ def _for_segmenter(legend: MaskLegend, run: StoredRun) -> MaskLegend:
 
 def _has_masks_beside(run: StoredRun) -> bool:
     root = run.image_root
-    return root is not None and root.is_dir() and mask_folder(None, root) != root
+    is_in_folder = root is not None and root.is_dir() and mask_folder(None, root) != root
+    return is_in_folder or run.annotations is not None

@@ -9,7 +9,7 @@ import torch
 
 from eclad_rapids.backend.device import slices
 from eclad_rapids.execution.journal import Record
-from eclad_rapids.experiments.edit import REGION_EDITS
+from eclad_rapids.experiments.edit import ASKED_IN_PLACE
 from eclad_rapids.experiments.editors import editor
 from eclad_rapids.experiments.trials import NO_IMAGE, VARIANTS, images_by_role
 from eclad_rapids.models.network import Network
@@ -55,6 +55,11 @@ def run_trials(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Record:
 
     An unedited image is run once, however many of the edits start from it.
     """
+    is_in_place = pairs["edit"].isin(ASKED_IN_PLACE).to_numpy()
+    if worker.plan.task.is_spatial and 0 < is_in_place.sum() < len(pairs):  # They are read apart.
+        order = np.argsort(np.argsort(is_in_place, kind="stable"))
+        parts = [run_trials(worker, pairs[flags]) for flags in (~is_in_place, is_in_place)]
+        return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
     roles, has_donor = images_by_role(pairs), pairs["donor"].to_numpy() != NO_IMAGE
     needed, rows = np.unique(roles, return_inverse=True)
     rows, outputs = rows.reshape(roles.shape), pairs["output"].to_numpy()
@@ -82,7 +87,7 @@ def run_trials(worker: "ExperimentWorker", pairs: pd.DataFrame) -> Record:
 
     def run() -> torch.Tensor:
         size, network = worker.batching.batch_size, worker.engine.network
-        wanted, in_place = worker.upload(np.concatenate(asked)), by_edit.keys() <= {*REGION_EDITS}
+        wanted, in_place = worker.upload(np.concatenate(asked)), bool(is_in_place.all())
 
         def read(logits: torch.Tensor, part: slice) -> torch.Tensor:
             return _read(network.head, logits, wanted[part], in_place=in_place)

@@ -17,7 +17,14 @@ from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.kept_images import KeptImages
 from eclad_rapids.experiments import patterns
 from eclad_rapids.experiments.draw import Draw
-from eclad_rapids.experiments.edit import CONCEPT, PATTERN, REGION_EDITS, Edit, frame_mask
+from eclad_rapids.experiments.edit import (
+    CONCEPT,
+    PATTERN,
+    REGION_EDITS,
+    SURROUNDINGS,
+    Edit,
+    frame_mask,
+)
 from eclad_rapids.experiments.expected_region import ExpectedRegion
 from eclad_rapids.experiments.limits import Limits
 from eclad_rapids.experiments.partners import Partners, describe_partners
@@ -103,16 +110,19 @@ class ExperimentWorker(RunWorker):
         return self.plan.preprocessing.fill is not None
 
     def extents(self, images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-        """Return the height and width that each image fills of an input drawn at `size`."""
+        """Return the height, width, top and left of each image in an input drawn at `size`."""
         if not self.is_padded:
-            return np.broadcast_to(size, (*images.shape, 2))
+            return np.broadcast_to((*size, 0, 0), (*images.shape, 4))
         own, windows = (each[images] for each in self._geometry)
-        return (own / windows[..., 2:] * size).round().clip(1, size).astype(int)
+        corners, scales = windows[..., :2], size / (windows[..., 2:] - windows[..., :2])
+        starts = (-corners * scales).round().clip(0, np.subtract(size, 1))
+        ends = ((own - corners) * scales).round().clip(starts + 1, size)
+        return np.concatenate([ends - starts, starts], axis=-1).astype(int)
 
     def own_part(self, image: int, size: tuple[int, ...]) -> tuple[slice, slice]:
         """Return the rows and columns that an image fills of an input drawn at `size`."""
-        height, width = self.extents(np.array(image), size)
-        return slice(height), slice(width)
+        height, width, top, left = self.extents(np.array(image), size)
+        return slice(top, top + height), slice(left, left + width)
 
     def frame(self, image: int, size: tuple[int, ...]) -> np.ndarray:
         """Return the (y, x) mask of an image's frame, in an input drawn at `size`."""
@@ -177,8 +187,12 @@ class ExperimentWorker(RunWorker):
         """Prepare the `where` of one edit's pairs. Return a function that gives some rows of it."""
         if (edit := pairs["edit"].iloc[0]) == PATTERN:
             keys = list(zip(pairs["target"], pairs["turn"] % 2, strict=True))
-            found = {key: self._pattern(*key) for key in set(keys)}
-            return lambda rows: torch.stack([found[key] for key in keys[rows]])
+            made = {key: self._pattern(*key) for key in set(keys)}
+            return lambda rows: torch.stack([made[key] for key in keys[rows]])
+        if edit == SURROUNDINGS:
+            found = self.run.found_classes(pairs["image"].to_numpy())
+            boxes = found == pairs["target"].to_numpy()[:, None, None]
+            return lambda rows: self.upload(boxes[rows, None])
         if edit not in REGION_EDITS:
             return None
         masks = self._pair_masks(pairs)

@@ -27,16 +27,18 @@ from eclad_rapids.models.behaviour import coverage_warnings
 from eclad_rapids.models.centres import are_off_the_tiling, receptive_centres
 from eclad_rapids.models.loading import input_dtype
 from eclad_rapids.models.moved_patch import layers_in_place
+from eclad_rapids.models.no_model import NoModel
 from eclad_rapids.options.checks import CheckOptions
 from eclad_rapids.options.extraction import RunOptions
 from eclad_rapids.options.shared import layer_names
 from eclad_rapids.pipeline import budget
 from eclad_rapids.pipeline.budget import report_missing_tf32, with_precision_of
 from eclad_rapids.pipeline.changes import run_changes
+from eclad_rapids.pipeline.data_inputs import open_data
 from eclad_rapids.pipeline.inputs import Inputs, open_inputs, select_images
 from eclad_rapids.pipeline.output import Output, complete_store, log_warnings, store_path
 from eclad_rapids.pipeline.plan import Plan
-from eclad_rapids.pipeline.provenance import data_fingerprint
+from eclad_rapids.pipeline.provenance import boxes_fingerprint, data_fingerprint
 from eclad_rapids.pipeline.resume import (
     has_intact_chunks,
     label_arrays,
@@ -45,6 +47,7 @@ from eclad_rapids.pipeline.resume import (
 )
 from eclad_rapids.pipeline.settings import Settings, require_task, settings_for
 from eclad_rapids.pipeline.traits import traits_of
+from eclad_rapids.runs.boxes import write_boxes
 from eclad_rapids.runs.schema import CLASS_MEANS, plan_attributes, read_plan
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.sources.datasets import ListedLabelError, StoredLabelsDifferError
@@ -73,23 +76,21 @@ def extraction(
     pool = cache(lambda: stack.enter_context(open_pool(options)))
 
     def attempt(output: Output, *, use_listed_labels: bool) -> Inputs:
-        inputs = open_inputs(
-            options.model,
-            options.weights,
-            options.data,
-            options,
-            asked=options,
-            masks=masks,
-            use_listed_labels=use_listed_labels,
-        )
+        if isinstance(options.model, NoModel):
+            inputs = open_data(options, use_listed_labels=use_listed_labels)
+        else:
+            given = options.model, options.weights, options.data, options
+            inputs = open_inputs(
+                *given, asked=options, masks=masks, use_listed_labels=use_listed_labels
+            )
         require_task(settings, inputs.task)
         inputs = select_images(inputs, options)
         inputs = surveyed(inputs, output, pool, options.seed, options.batch_size)
         plan = _plan(inputs, settings, layer_names(options.layers))
         if for_audit and settings.jpeg_decoder == "host":  # An audit's pixels are Pillow's.
             inputs = replace(inputs, kept=KeptImages())
-        given = replace(inputs, module=copy.deepcopy(inputs.module)) if for_audit else inputs
-        complete_run(output, plan, given, pool(), options.batch_size, options.cache_size, fallbacks)
+        own = replace(inputs, module=copy.deepcopy(inputs.module)) if for_audit else inputs
+        complete_run(output, plan, own, pool(), options.batch_size, options.cache_size, fallbacks)
         return inputs
 
     with stack:
@@ -163,7 +164,8 @@ def _plan(inputs: Inputs, settings: Settings, names: Sequence[str] | None) -> Pl
         raise InputError("--precision bf16 cannot apply to a float64 model. Call .float() on it.")
     if settings.jpeg_decoder == "device":
         require_device_decoding(inputs.images)
-    log.info("Layers: %s", ", ".join(layer.name for layer in layers))
+    if inputs.task.has_model:
+        log.info("Layers: %s", ", ".join(layer.name for layer in layers))
     preprocessing = inputs.images.preprocessing
     is_centred = settings.focus or traits_of(settings.method).has_evidence_maps
     centres = receptive_centres(inputs.module, preprocessing, layers)
@@ -195,7 +197,7 @@ def _lay_out(run: Extraction, images: Source) -> None:
     run.declare("image_digest", "uint64")
     run.declare("image_size", "int64", {"axis": 2})
     run.declare("image_window", "float64", {"edge": 4})
-    for name, (axes, dtype) in plan.task.answers(store, plan).layouts().items():
+    for name, (axes, dtype) in plan.task.answers_in(store, plan).layouts().items():
         run.declare(name, dtype, axes)
 
 
@@ -212,6 +214,9 @@ def _run_stages(store: Store, plan: Plan, inputs: Inputs, pool: Pool, job: Job) 
             groups, details["are_too_alike"], brightness = session.call(find_twins)
             store.put("twin_group", groups, "image")
             store.put("image_brightness", brightness, "image")
+    if plan.task.has_boxes and images.annotations is not None:
+        with watch.stage("boxes"):
+            write_boxes(StoredRun(store), images.annotations)
     with watch.stage("examples"):
         write_examples(run := StoredRun(store), images)
     data = {
@@ -220,6 +225,8 @@ def _run_stages(store: Store, plan: Plan, inputs: Inputs, pool: Pool, job: Job) 
         "targets": list(inputs.targets),
         "skipped": list(inputs.skipped),
     }
+    if images.annotations is not None:
+        data |= {"annotations": str(images.annotations.path), "boxes": boxes_fingerprint(images)}
     run.answers.finish()
     warnings = [each.text for each in run.answers.shortfalls(inputs.trace.n_outputs)]
     warnings += run.answers.unexplained()
@@ -237,7 +244,7 @@ def _run_warnings(store: Store, plan: Plan, inputs: Inputs) -> list[str]:
     found = list(inputs.warnings)
     found += coverage_warnings(inputs.trace, plan.layers)
     importance = store.read("relative_importance")
-    if not len(importance):
+    if not len(importance) and plan.task.has_model:
         found.append(
             "No concept was found. The model may be untrained, or may go by something that is "
             "spread over the whole image, which --method eclad can show."

@@ -5,7 +5,9 @@ from torch import nn
 
 from eclad_rapids.errors import InputError
 from eclad_rapids.models.architectures import library_of
+from eclad_rapids.models.files.formats import is_only_data
 from eclad_rapids.models.loading import ModelSource
+from eclad_rapids.models.no_model import NoModel
 from eclad_rapids.models.tracing import Trace, trace
 from eclad_rapids.models.weights import ModelCard
 from eclad_rapids.options.shared import OriginOptions
@@ -20,9 +22,15 @@ from eclad_rapids.sources.transforms import transform_of_run
 def _model_source(run: StoredRun, given: ModelSource) -> ModelSource:
     """Return where to load a run's model from. The store's record fills in what is not given."""
     recorded = ModelRecord(**run.attributes["model"])
+    if not run.plan.task.has_model:
+        return ModelSource(NoModel())
     if isinstance(given.model, nn.Module):
         return given
-    if given.model is None and library_of(recorded.name) is None:
+    if (
+        given.model is None
+        and library_of(recorded.name) is None
+        and not is_only_data(recorded.name)
+    ):
         raise InputError(
             f"The run's model is {recorded.name}, and a store is never allowed to run code. "
             "Name it yourself with --model."

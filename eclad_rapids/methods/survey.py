@@ -67,7 +67,8 @@ def surveyed(
 ) -> Inputs:
     """Complete the task and its classes, if they need that. A stored run keeps its own."""
     task = replace(inputs.task, is_surveyed=True)
-    if not (count := task.survey_size(inputs.trace.n_outputs, len(inputs.class_outputs))):
+    count = task.survey_size(inputs.trace.n_outputs, len(inputs.class_outputs))
+    if not (count and task.has_model):
         return inputs
     if (stored := _as_stored(inputs, task, output)) is not None:
         return stored

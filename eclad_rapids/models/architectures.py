@@ -9,17 +9,19 @@ from timm.models import split_model_name_tag
 from torch import nn
 
 from eclad_rapids._progress import log
+from eclad_rapids._remote import RemotePath, as_path
 from eclad_rapids._user_code import blaming, defined_in
 from eclad_rapids.errors import InputError, did_you_mean, first_line
 from eclad_rapids.models import hugging_face, smp_models, torchvision_models
 from eclad_rapids.models.checkpoints import StateDict
+from eclad_rapids.models.files.formats import is_model_file, load_model_file
 from eclad_rapids.models.state_keys import without_wrapper_prefixes
 from eclad_rapids.models.weights import CARD_ATTRIBUTE, ModelCard
 
 
 def library_of(name: str) -> str | None:
     """Return the library that has this model, or None if none does, as for the user's own code."""
-    if ":" in name or name.endswith(".py"):
+    if ":" in name or name.endswith(".py") or is_model_file(name):
         return None
     if name.startswith("timm/") or timm.is_model(name):
         return "timm"
@@ -30,6 +32,10 @@ def library_of(name: str) -> str | None:
 
 def absolute_name(name: str, folder: Path = Path()) -> str:
     """Make any path in a model's name absolute, so that it works from any directory."""
+    if is_model_file(name):
+        return str(
+            (path if isinstance(path := as_path(name), RemotePath) else folder / path).resolve()
+        )
     file, _, function = name.rpartition(":")
     if file.endswith(".py"):
         return f"{(folder / file).resolve()}:{function}"
@@ -42,9 +48,12 @@ def build_model(
 ) -> nn.Module:
     """Build the named architecture, shaped to fit `state` or to have `n_classes` outputs."""
     library, card = library_of(name), ModelCard(name)
-    if library in (None, "hugging face"):
+    if library in (None, "hugging face") and not is_model_file(name):
         _refuse_saved_weights(name)
-    if library == "timm":
+    if is_model_file(name):
+        module = load_model_file(name)
+        card = ModelCard(absolute_name(name), None, getattr(module, "class_names", None))
+    elif library == "timm":
         module = _from_timm(name.removeprefix("timm/"), state, pretrained, n_classes)
     elif library == "torchvision":
         bare = name.removeprefix(torchvision_models.PREFIX)
@@ -66,7 +75,10 @@ def build_model(
 
 def _refuse_saved_weights(name: str) -> None:
     """Refuse a path that holds weights without the architecture to put them in."""
-    path = Path(name)
+    if isinstance(path := as_path(name), RemotePath):
+        raise InputError(
+            "A URL in --model must end in .onnx, .pt2 or .pt. Download any other model."
+        )
     if path.is_file() and path.suffix != ".py":
         raise InputError(
             f"{name} is a file, and --model names an architecture. Give the file as --weights, "

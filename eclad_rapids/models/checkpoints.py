@@ -35,6 +35,10 @@ class Placeholder:
         pass
 
 
+def is_hostile(name: str) -> bool:
+    return _HOSTILE.fullmatch(name) is not None
+
+
 def is_ema(name: str) -> bool:
     """Say whether a key names an exponential moving average of the weights."""
     return _EMA.search(name) is not None
@@ -46,13 +50,17 @@ def load_checkpoint(path: Path) -> Any:
         names = []
         if zipfile.is_zipfile(path):
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        if any(name.startswith("ultralytics.") for name in names):
+            raise InputError(f"{path} is a whole model. Give it as --model, with no --weights.")
         placeholders: list[Any] = [
             (type(name.rpartition(".")[2], (Placeholder,), {}), name)
             for name in names
-            if not _HOSTILE.fullmatch(name)
+            if not is_hostile(name)
         ]
         with torch.serialization.safe_globals(placeholders):
             return torch.load(path, map_location="cpu", weights_only=True)
+    except InputError:
+        raise
     except (
         pickle.PickleError,
         RuntimeError,

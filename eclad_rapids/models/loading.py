@@ -12,10 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
+from eclad_rapids._remote import as_path
 from eclad_rapids.errors import InputError, first_line
 from eclad_rapids.models import hugging_face, image_processors, torchvision_models
 from eclad_rapids.models.architectures import absolute_name, build_model, library_of
 from eclad_rapids.models.checkpoints import StateDict
+from eclad_rapids.models.files.formats import is_model_file
+from eclad_rapids.models.files.graph_network import GraphNetwork
+from eclad_rapids.models.files.yolo import Yolo
 from eclad_rapids.models.inner_models import handed_the_input, own_scaling
 from eclad_rapids.models.state_keys import load_state, matched_state, misshapen_keys
 from eclad_rapids.models.weights import (
@@ -41,7 +45,8 @@ def load_model(model: str | None = None, weights: StrPath | None = None) -> nn.M
     Parameters
     ----------
     model : str, default=None
-        A timm name, torchvision/NAME, a Hugging Face OWNER/NAME or folder, or file.py:function.
+        A timm name, torchvision/NAME, a Hugging Face OWNER/NAME or folder, file.py:function, or a
+        file of ONNX, torch.export or Ultralytics.
         A library's model is pretrained unless `weights` is given. It may be left out for a file
         from `train`.
     weights : str or PathLike, default=None
@@ -70,7 +75,13 @@ def load_model(model: str | None = None, weights: StrPath | None = None) -> nn.M
 
 def _build_and_load(model: str | None, weights: StrPath | None) -> nn.Module:
     """Build the model, load any weights into it, and attach its `ModelCard`."""
-    file = None if weights is None else WeightsFile.read(Path(weights))
+    if weights is not None and model is not None and is_model_file(model):
+        raise InputError(f"{as_path(model)} holds its own weights. Drop --weights.")
+    if weights is not None and Path(weights).suffix.lower() in (".onnx", ".pt2"):
+        raise InputError(
+            f"{as_path(weights)} is a whole model. Give it as --model, with no --weights."
+        )
+    file = None if weights is None else WeightsFile.read(as_path(weights))
     state, card = (file.state(), file.card) if file else (None, None)
     if model is None:
         # A file may name a library's architecture, but never code to run.
@@ -80,12 +91,12 @@ def _build_and_load(model: str | None, weights: StrPath | None) -> nn.Module:
     if weights is None or state is None:
         module, warnings = build_model(model, pretrained=True), list[str]()
     else:
-        module, warnings = _with_weights(model, state, Path(weights))
+        module, warnings = _with_weights(model, state, as_path(weights))
     card = replace(card, name=card_of(module).name) if card else card_of(module)
     if weights is not None and file is not None:
         warnings = [*card.warnings, *warnings, *file.warnings()]
         card = replace(card, warnings=tuple(warnings), repairs=file.repairs, record=file.record)
-        card = replace(card, weights=str(Path(weights).resolve()))
+        card = replace(card, weights=str(as_path(weights).resolve()))
     setattr(module, CARD_ATTRIBUTE, card)
     module.eval()  # A model's own `train` may return nothing.
     return module
@@ -153,7 +164,7 @@ class ModelSource:
         """
         if same_process or isinstance(self.model, nn.Module):
             return SharedModel(loaded)
-        weights = Path(self.weights).resolve() if self.weights else None
+        weights = as_path(self.weights).resolve() if self.weights else None
         source = ModelSource(self.model and absolute_name(self.model), weights)
         return SharedModel(source, fingerprint(loaded))
 
@@ -258,16 +269,20 @@ def preprocessing_of(module: nn.Module, *, sets_colours: bool = True) -> Preproc
     """
     if (recorded := card_of(module).preprocessing) is not None:
         return recorded
+    if isinstance(module, Yolo):
+        return module.preprocessing()
     config = getattr(module, "pretrained_cfg", {})
     default = Preprocessing()
     if (inner := hugging_face_model_in(module)) is not None:
         default = image_processors.preprocessing(inner, sets_colours=sets_colours)
     elif not config and (scale := own_scaling(module)) is not None:
         default = default.overridden(mean=0, std=1 / scale)
+    if isinstance(module, GraphNetwork):
+        default = default.overridden(module.size)
     size = tuple(config.get("input_size", (3, *default.size))[1:])
     mean, std = tuple(config.get("mean", default.mean)), tuple(config.get("std", default.std))
     first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
-    if first is not None and first.in_channels == 1:
+    if (module.channels if isinstance(module, GraphNetwork) else first and first.in_channels) == 1:
         mean, std = (round(sum(mean) / len(mean), 4),), (round(sum(std) / len(std), 4),)
     interpolation = config.get("interpolation", default.interpolation)
     return replace(default, size=size, mean=mean, std=std, interpolation=interpolation)

@@ -26,6 +26,7 @@ class SquashingRecorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").removeprefix("special_")
+        name = name.partition(".")[0].lstrip("_")  # An exported graph calls `_softmax.default`.
         if name in _SQUASHING_FUNCTIONS and args and args[0].shape[2:].numel() == 1:
             self.calls.append(args[0])
         return func(*args, **(kwargs or {}))
@@ -66,7 +67,8 @@ def read_logits(
     if location.form == DETECTIONS:
         return read_detections(location, output, (1, 1))[..., 5].amax(dim=1, keepdim=True).sigmoid()
     if location.call is not None:
-        logits = as_rows(calls[location.call], batch)
+        logits = calls[location.call]  # A fixed batch may have been filled up with other images.
+        logits = as_rows(logits[:batch] if logits.ndim > 1 else logits, batch)
     else:
         parts = (part_of(output, keys) for keys in (location.part, *location.further_parts))
         rows = [_rows_of(location, part, batch) for part in parts]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from eclad_rapids._files import replacing
 from eclad_rapids._progress import log
+from eclad_rapids._remote import local_file
 from eclad_rapids.errors import InputError, first_line
 
 
@@ -41,7 +42,7 @@ def write_record(weights: Path, record: TrainingRecord) -> None:
 
 def read_record(weights: Path) -> TrainingRecord | None:
     """Read the record beside some weights, if there is one and it is theirs."""
-    if not (path := record_path(weights)).is_file():
+    if not (path := local_file(record_path(weights))).is_file():
         return None
     try:
         document = json.loads(path.read_bytes())

@@ -14,6 +14,7 @@ from safetensors.torch import save
 from torch import nn
 
 from eclad_rapids._files import replacing
+from eclad_rapids._remote import local_file
 from eclad_rapids.errors import InputError, first_line, some_of
 from eclad_rapids.models.checkpoints import StateDict, load_checkpoint, state_dict_in
 from eclad_rapids.models.training_record import TrainingRecord, read_record
@@ -91,10 +92,10 @@ class WeightsFile(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> "WeightsFile":
-        file, key = path, None
-        if not path.exists() and ":" in path.name:
+        file, key = local_file(path), None
+        if not file.exists() and ":" in path.name:
             name, _, key = path.name.rpartition(":")
-            file = path.with_name(name or path.name)
+            file = local_file(path.with_name(name or path.name))
         if not file.is_file():
             problem = f"{file} is a folder" if file.is_dir() else f"There is no weights file {file}"
             raise InputError(f"{problem}. Give the file's own path to --weights.")

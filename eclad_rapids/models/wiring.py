@@ -33,7 +33,7 @@ class Tapped(NamedTuple):
         edge = get_gradient_edge(output) if output.grad_fn else None
         is_whole_view = output._base is not None and output._base.numel() == output.numel()
         base = output._base.grad_fn if output._base is not None and is_whole_view else None
-        has_weights = any(True for _ in part.parameters())
+        has_weights = getattr(part, "follows_weights", any(True for _ in part.parameters()))
         given = inputs[0].shape if inputs and isinstance(inputs[0], torch.Tensor) else output.shape
         grows = given[:2] == output.shape[:2] and given.numel() < output.numel()
         pads = output.grad_fn is not None and "Pad" in output.grad_fn.name()

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 from eclad_rapids._files import StrPath
 from eclad_rapids.options import shared
 from eclad_rapids.options.choices import MethodName
-from eclad_rapids.options.declaration import Option
+from eclad_rapids.options.declaration import Option, declarations
 from eclad_rapids.options.extraction import RunOptions
 
 CHECK_SUFFIX = "-check"  # of the default store's name
+DATA_SUFFIX = "-data"
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,9 @@ class ValidateOptions(shared.MaskOptions, shared.WorkerOptions):
 _Masks = Annotated[
     StrPath | None,
     Option(
-        "A folder of masks that mark where the evidence should be, for some or all images. "
-        "Default: the last audit's, or else components or ground_truth beside the data."
+        "Masks that mark where the evidence should be, for some or all images: a folder, or YOLO, "
+        "COCO or VOC annotations. Default: the last audit's, the data's own boxes, or else "
+        "components or ground_truth beside the data."
     ),
 ]
 _Seeds = Annotated[
@@ -150,3 +152,45 @@ class CheckOptions(AuditChoices, RunOptions):
     ] = None
     method: Annotated[MethodName, Option("The method of finding concepts.")] = "evidence"
     seeds: _Seeds = 0
+
+
+def _as_in_check(name: str) -> Any:
+    """Return an option's annotation, so that two commands describe it alike."""
+    declared = declarations(CheckOptions)[name]
+    return Annotated[declared.type, declared.option]
+
+
+@dataclass(frozen=True)
+class CheckDataOptions(shared.SampleOptions, shared.WorkerOptions):
+    """The arguments of `check_data`."""
+
+    data: shared.Data
+    _: KW_ONLY
+    out: Annotated[
+        StrPath | None, Option("The store to write. Default: stores/<DATA>-data.zarr.")
+    ] = None
+    fail_on: Annotated[
+        Literal["doubt"] | None,
+        Option(
+            "Exit with 1 if there is a doubt, or if the tests cannot rule that out.",
+            python_help="Set `Audit.failed` if there is a doubt, or if the tests cannot rule that "
+            "out.",
+        ),
+    ] = None
+    task: Annotated[
+        Literal["classification", "multilabel", "regression"] | None,
+        Option("What kind of labels the images have. Default: inferred."),
+    ] = None
+    group: Annotated[
+        str | None,
+        Option("A manifest's column, such as lot or patient, that should not span two splits."),
+    ] = None
+    targets: _as_in_check("targets") = None  # type: ignore[valid-type]
+    intensity_range: _as_in_check("intensity_range") = None  # type: ignore[valid-type]
+    skip_unreadable: _as_in_check("skip_unreadable") = False  # type: ignore[valid-type]
+    policy: _as_in_check("policy") = None  # type: ignore[valid-type]
+    describe: _as_in_check("describe") = None  # type: ignore[valid-type]
+    vocabulary: _as_in_check("vocabulary") = None  # type: ignore[valid-type]
+    references: shared.ReferenceChoice = "auto"
+    pattern: shared.Pattern = None
+    overwrite: shared.Overwrite = False

@@ -13,6 +13,7 @@ TaskName = Literal[
 ]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 
+NO_METHOD = "none"  # that of `check-data`, which no option offers
 METHODS: tuple[str, ...] = get_args(MethodName)
 DEVICES: tuple[str, ...] = get_args(DeviceName)
 TASKS: tuple[str, ...] = get_args(TaskName)

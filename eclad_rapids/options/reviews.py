@@ -99,6 +99,8 @@ class FindOptions(shared.WorkerOptions):
     predicted: Annotated[str | None, Option("Only images that the model gives this class.")] = None
     split: Annotated[str | None, Option("Only images of this split of the manifest.")] = None
     wrong: Annotated[bool, Option("Only images that the model gets wrong.")] = False
+    missed: Annotated[bool, Option("Only images with a true box that the model misses.")] = False
+    false_alarms: Annotated[bool, Option("Only images with a detection of no true box.")] = False
     min_confidence: Annotated[
         float | None, Option("Only answers with at least this probability.", low=0, high=1)
     ] = None

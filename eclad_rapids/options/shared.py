@@ -18,7 +18,7 @@ Model = Annotated[
     "torch.nn.Module | str | None",
     Option(
         "A timm name, torchvision/NAME, or a Hugging Face OWNER/NAME or folder, pretrained unless "
-        "--weights is given; or file.py:function.",
+        "--weights is given; file.py:function; or a file of ONNX, torch.export or Ultralytics.",
         python_help="A module, which is copied and so left as it is, or a name as for "
         "`load_model`. With None, --weights must be a file from `train`.",
         command_type=str | None,
@@ -28,10 +28,11 @@ Weights = Annotated[StrPath | None, Option("A .safetensors file or a PyTorch che
 Data = Annotated[
     "StrPath | torch.utils.data.Dataset | Sequence[tuple[object, int]]",
     Option(
-        "A folder with one subfolder of images per class, a folder of unlabelled images, or a "
-        "manifest CSV.",
+        "A folder with one subfolder of images per class, a folder of unlabelled images, a "
+        "manifest CSV, tar shards, Parquet, or YOLO, COCO or VOC annotations. It may be a URL.",
         python_help="A folder with one subfolder of images per class, a folder of unlabelled "
-        "images, a manifest CSV, or a Dataset of images or of (image, label) pairs.",
+        "images, a manifest CSV, tar shards, Parquet, or YOLO, COCO or VOC annotations, by path "
+        "or URL; or a Dataset of images or of (image, label) pairs.",
         is_argument=True,
         command_type=Path,
     ),
@@ -280,6 +281,14 @@ class TaskOptions:
             "The pixels at each edge of the input that a segmenter's map leaves out. Default: "
             "measured.",
             low=0,
+        ),
+    ] = None
+    tile: Annotated[
+        int | None,
+        Option(
+            "Cut each image into overlapping tiles with this side, in place of shrinking it.",
+            low=16,
+            high=4096,
         ),
     ] = None
     min_confidence: Annotated[

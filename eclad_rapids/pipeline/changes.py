@@ -11,7 +11,7 @@ from eclad_rapids.errors import some_of
 from eclad_rapids.execution.journal import Journal
 from eclad_rapids.pipeline.budget import can_resume_with
 from eclad_rapids.pipeline.plan import Plan
-from eclad_rapids.pipeline.provenance import ModelRecord, differences
+from eclad_rapids.pipeline.provenance import ModelRecord, boxes_fingerprint, differences
 from eclad_rapids.pipeline.resume import CAPTURE_STAGE, blocks_in_common, label_arrays, listing_of
 from eclad_rapids.pipeline.settings import Settings, settings_in_use
 from eclad_rapids.sources.datasets import StoredLabelsDifferError
@@ -21,7 +21,7 @@ from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import Store
 
 # These have no option of their own.
-_FOLLOW_THE_SIZE = ("fit", "fill", "masks_fill", "keeps_scale", "inner_size")
+_FOLLOW_THE_SIZE = ("fit", "fill", "masks_fill", "keeps_scale", "inner_size", "is_letterbox")
 
 
 def run_changes(
@@ -68,6 +68,8 @@ def run_changes(
         )
     elif old.class_outputs != plan.class_outputs:
         found.append(f"--class-map gave the outputs {some_of(old.class_outputs)}")
+    if store.complete and store.attributes["data"].get("boxes") != boxes_fingerprint(images):
+        found.append("the images have other boxes")
     return found or _changed_images(store, old, images)
 
 

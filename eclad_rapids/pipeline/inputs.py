@@ -10,6 +10,7 @@ from torch import nn
 
 from eclad_rapids._files import StrPath
 from eclad_rapids._progress import log
+from eclad_rapids.errors import InputError
 from eclad_rapids.execution.kept_images import KeptImages
 from eclad_rapids.execution.pools import InProcess, Pool
 from eclad_rapids.models import hugging_face, image_processors
@@ -36,6 +37,7 @@ from eclad_rapids.sources.folders import UnlabelledError
 from eclad_rapids.sources.label_tables import with_means_of
 from eclad_rapids.sources.selection import limited_per_class, with_digests
 from eclad_rapids.sources.source import Source
+from eclad_rapids.sources.tiles import tiled
 from eclad_rapids.sources.unused_preprocessing import warn_of_unused_preprocessing
 from eclad_rapids.tasks.classification import CLASSIFIER
 from eclad_rapids.tasks.task import Task, task_named
@@ -82,7 +84,9 @@ def open_inputs(
     the model is taken for a classifier and no labels are needed. `masks` help to read a segmenter.
     """
     # List the images first, so that a mistyped path fails before a model is downloaded.
-    listed, unlabelled = _list_images(data, options, asked, use_listed_labels)
+    listed, unlabelled = list_images(data, options, asked, use_listed_labels)
+    if asked is not None and asked.tile and options.size is None and options.transform is None:
+        options = replace(options, size=asked.tile)
     source = ModelSource(model, weights)
     module, card = source.load()
     images = prepared_for(module, card, listed, options, is_explained=asked is not None)
@@ -107,11 +111,23 @@ def open_inputs(
     if images.layout_warning is not None:
         warnings.append(images.layout_warning)
     assumed = assumed_preprocessing(module, card, images, options)
+    if asked.tile:
+        task, images = _as_tiles(task, images, asked.tile, options)
     about: dict[str, Any] = {"assumed": assumed, "task": task, "targets": asked.target_columns}
     return Inputs(source, module, card, trace, images, outputs, warnings, **about)
 
 
-def _list_images(
+def _as_tiles(task: Task, images: Source, side: int, options: DataOptions) -> tuple[Task, Source]:
+    if task.gives == "features":
+        raise InputError("--tile needs a model that gives answers, and no embedding. Drop it.")
+    if task.is_labelled and images.annotations is None:
+        log.info("An image's label need not hold for each tile, so the model's answers group those")
+        task = replace(task, is_labelled=False)
+    images = images.prepared_by(replace(images.preprocessing, tile=side), images.transform)
+    return task, tiled(images, skip_unreadable=options.skip_unreadable)
+
+
+def list_images(
     data: Any, options: DataOptions, asked: TaskOptions | None, use_listed_labels: bool
 ) -> tuple[Source, str]:
     """Find the images and any labels. Also say why some or all have no label, if that is so."""

@@ -1,31 +1,32 @@
 """The store that a command writes: where it goes, and how it is started, resumed and finished."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from eclad_rapids._fallbacks import Fallback, as_attribute, report_fallback
-from eclad_rapids._files import StrPath, is_path, refuse_url
+from eclad_rapids._files import StrPath, is_path
 from eclad_rapids._progress import log
+from eclad_rapids._remote import as_path
 from eclad_rapids.execution.journal import Journal
 from eclad_rapids.execution.pools import Pool
 from eclad_rapids.pipeline.provenance import package_versions
 from eclad_rapids.store.claim import claim, seal
 from eclad_rapids.store.group import Store
+from eclad_rapids.store.uploads import store_at
 
 
 def store_path(out: StrPath | None, data: object, suffix: str = "") -> Path:
     """Return `--out`, or by default a path in `stores/` that is named after the data."""
     if out is not None:
-        refuse_url(Path(out))
-        return Path(out)
+        return store_at(out, is_output=True)
     if not is_path(data):
         return Path("stores", f"{type(data).__name__}{suffix}.zarr")
-    folder = Path(data).resolve()
-    if folder.is_file():
-        folder = folder.with_suffix("")
-    is_split = folder.name.lower() in ("train", "val", "test")
-    name = f"{folder.parent.name}_{folder.name}" if is_split else folder.name
+    path = as_path(data).resolve()
+    name = path.name if path.is_dir() else re.sub(r"[-_.]?(\{.*|\*.*)", "", path.stem)
+    if name.lower() in ("train", "val", "test", "") or path.name == "data.yaml":
+        name = f"{path.parent.name}_{name}".rstrip("_")
     return Path("stores", f"{name}{suffix}.zarr")
 
 

@@ -1,9 +1,13 @@
 """Choosing how the images are prepared: as the user says, or else as the model expects."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.models import detectors, hugging_face, image_processors
+from eclad_rapids.models.files.graph_network import GraphNetwork
+from eclad_rapids.models.files.yolo import Yolo
 from eclad_rapids.models.loading import architecture_of, hugging_face_model_in, preprocessing_of
 from eclad_rapids.models.weights import ModelCard
 from eclad_rapids.options.shared import DataOptions
@@ -38,6 +42,11 @@ def prepared_for(
         return [each.size for each in sample.values()]
 
     is_ours = is_explained and options.transform is None
+    if isinstance(module, Yolo):
+        size = Preprocessing().overridden(options.size).size if options.size else None
+        default = module.preprocessing(size, None if size or not is_ours else sizes)
+        options = replace(options, size=None) if options.transform is None else options
+        return prepared(default)
     if own := detectors.own_transform(module):
         white = detectors.white_level(module)
         images = prepared(
@@ -64,9 +73,15 @@ def assumed_preprocessing(
     )
     is_pretrained = is_from_library and card.weights is None
     is_described = card.is_trained_here or is_pretrained or hugging_face.is_model(module)
-    if is_described or used.transform or detectors.own_transform(module):
+    if (
+        is_described
+        or used.transform
+        or detectors.own_transform(module)
+        or isinstance(module, Yolo)
+    ):
         return None
-    parts = [] if options.size is not None else [f"a size of {' × '.join(map(str, used.size))}"]
+    is_sized = options.size is not None or (isinstance(module, GraphNetwork) and module.size)
+    parts = [] if is_sized else [f"a size of {' × '.join(map(str, used.size))}"]
     if not options.sets_colours and (is_from_library or any(used.mean)):
         is_own = is_from_library or hugging_face_model_in(module) is not None
         parts.append(f"{'its architecture' if is_own else 'ImageNet'}'s mean and std")

@@ -15,6 +15,7 @@ from eclad_rapids._version import __version__
 from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard, fingerprint
 from eclad_rapids.options.declaration import flag
+from eclad_rapids.sources.source import Source
 from eclad_rapids.store.group import Store
 
 
@@ -80,6 +81,16 @@ def data_fingerprint(store: Store) -> str:
     """Return a hash of the names and contents of a store's images."""
     sha = hashlib.sha256("\0".join(store.read("image_name").tolist()).encode())
     sha.update(store.read("image_digest").astype("<u8").tobytes())
+    return sha.hexdigest()
+
+
+def boxes_fingerprint(images: Source) -> str | None:
+    """Return a hash of the boxes that the labels came from, if they did."""
+    if images.annotations is None:
+        return None
+    sha, by_name = hashlib.sha256(), images.annotations.images
+    for name in sorted(by_name):
+        sha.update(name.encode() + by_name[name].boxes.tobytes())
     return sha.hexdigest()
 
 

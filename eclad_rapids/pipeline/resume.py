@@ -18,7 +18,7 @@ SENSITIVITY_STAGE = "sensitivities"  # maps that the capture sets aside for scor
 REDRAW_STAGE = "redraw"  # random draws for blocks that were captured with another list of images
 
 _CAPTURED_ARRAYS = (
-    *("predicted_class", "confidence", "class_odds", "found_class"),
+    *("predicted_class", "confidence", "class_odds", "found_class", "detections"),
     *("image_digest", "image_size", "image_window"),
 )
 

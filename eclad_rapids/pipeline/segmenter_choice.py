@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +10,18 @@ from torch import nn
 from torch.nn import functional
 
 from eclad_rapids._progress import log, quiet
+from eclad_rapids._remote import as_path
 from eclad_rapids.errors import InputError
 from eclad_rapids.models import segmenters
+from eclad_rapids.models.files.yolo import Yolo
 from eclad_rapids.models.logits import undo_ending
 from eclad_rapids.models.moved_patch import map_margins
 from eclad_rapids.models.spatial_outputs import read_map
 from eclad_rapids.models.tracing import Trace, model_input, run_once
 from eclad_rapids.options.checks import CheckOptions
 from eclad_rapids.options.shared import TaskOptions
+from eclad_rapids.sources.boxes.drawn_masks import drawn_masks
+from eclad_rapids.sources.boxes.formats import annotations_at
 from eclad_rapids.sources.mask_legend import read_legend
 from eclad_rapids.sources.masks import MaskFiles, mask_folder, match_masks
 from eclad_rapids.sources.selection import readable_sample
@@ -49,6 +52,9 @@ def with_settled_map(
 ) -> Trace:
     """Return a segmenter's trace with its final map, that map's area, and what the outputs mean."""
     found, used = traced.found.maps, images.preprocessing
+    if isinstance(model.module, Yolo):  # All is known of its map, so nothing need be probed.
+        known = replace(found[0].location, is_independent=True, background=None)
+        return replace(traced, found=traced.found._replace(location=known))
     if asked.map_margin is not None and 2 * asked.map_margin >= min(used.size):
         raise InputError(f"--map-margin {asked.map_margin} leaves nothing of the input. Lower it.")
 
@@ -137,19 +143,28 @@ def _sample(images: Source, masks: CheckOptions | None, size: Size) -> _Sample:
 
 
 def _sample_with_masks(images: Source, masks: CheckOptions, size: Size) -> _Sample | None:
-    root = None if images.location is None else Path(images.location)
-    if masks.ignore_masks or (masks.masks is None and mask_folder(None, root) == root):
+    root = None if images.location is None else as_path(images.location)
+    own = None if images.annotations is None else images.annotations.path
+    given = as_path(masks.masks) if masks.masks else own
+    is_beside = root is not None and root.is_dir() and mask_folder(None, root) != root
+    if masks.ignore_masks or not (given or is_beside):
         return None
-    folder = mask_folder(None if masks.masks is None else Path(masks.masks), root)
-    here = set(images.names) if folder == root else set()
-    names = match_masks(folder, images.names, [""] * len(images), here, (), some_suffice=True)
+    folder, unknown = mask_folder(given, root), np.empty(0)
+    if annotations_at(folder) is not None:
+        files: MaskFiles = drawn_masks(folder, images.names, unknown, unknown)
+    else:
+        here = set(images.names) if folder == root else set()
+        matched = match_masks(folder, images.names, [""] * len(images), here, (), some_suffice=True)
+        files = MaskFiles(folder, matched, unknown, unknown)
+    names = files.files
     having = [index for index, name in enumerate(names) if name is not None]
     decoded = readable_sample(images.subset(having), _MASKS)
     pixels, sizes, windows, _ = zip(*decoded.values(), strict=True)
     if np.isnan(windows).any():
         return None
-    files = MaskFiles(
-        folder, [names[having[k]] for k in decoded], np.array(sizes), np.array(windows)
+    chosen_files = [names[having[k]] for k in decoded]
+    files = replace(
+        files, files=chosen_files, image_sizes=np.array(sizes), windows=np.array(windows)
     )
     legend = read_legend(folder, masks, map(files.census, range(len(pixels))), all_matter=True)
     if legend.background is None:

@@ -25,7 +25,7 @@ from eclad_rapids.sources.labels import (
     with_lists_understood,
 )
 from eclad_rapids.sources.source import Source
-from eclad_rapids.tasks.logit_location import MAP
+from eclad_rapids.tasks.logit_location import DETECTIONS, MAP
 from eclad_rapids.tasks.task import Task, task_named
 
 
@@ -159,7 +159,8 @@ def described_task(
     if not is_labelled and (images.columns is not None or asked.task is None):
         hint = "" if images.columns is None else " --targets names a manifest's columns of labels."
         log.warning("No labels were found, so the model's own answers group the images.%s", hint)
-    task = kind(name=name, is_labelled=is_labelled)
+    has_boxes = kind.form == DETECTIONS and images.annotations is not None
+    task = kind(name=name, is_labelled=is_labelled, has_boxes=has_boxes)
     if kind.gives != "logits" and options.class_map:
         raise InputError(f"--class-map has no meaning for {task.title}. Drop it.")
     if task.takes_min_confidence:

@@ -129,6 +129,11 @@ def _labelled_classes(
         table = table if in_order else without_no_label(table, known, traced.n_outputs)
         table = table if class_map is None else chosen_labels(table, class_map)
         names = tuple(table)
+        if task.has_boxes and not known and images.dataset_labels:
+            log.info(
+                "Taking the categories' ids for the model's outputs. --class-map changes that."
+            )
+            class_map = dict(images.dataset_labels)
         outputs = _outputs_of_labels(task, names, traced, card, class_map, in_order=in_order)
     return Classes(task, with_label_table(images, task, names, table), outputs)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from eclad_rapids.errors import StoreError
-from eclad_rapids.options.choices import METHODS
+from eclad_rapids.options.choices import METHODS, NO_METHOD
 from eclad_rapids.store.group import Store
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Traits:
 
 def import_from_method(method: str, module: str) -> ModuleType:
     """Import one of a method's modules. A store can name a method, but never choose other code."""
-    if method not in METHODS:
+    if method not in (*METHODS, NO_METHOD):
         raise StoreError(f"This eclad-rapids has no method {method!r}. Install a newer release.")
     return import_module(f"eclad_rapids.methods.{method}.{module}")
 

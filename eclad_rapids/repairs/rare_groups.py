@@ -10,6 +10,7 @@ import pandas as pd
 
 from eclad_rapids._files import replacing, to_csv
 from eclad_rapids._formatting import listed
+from eclad_rapids._remote import as_path
 from eclad_rapids.pipeline.plan import Plan
 from eclad_rapids.repairs.answers import OTHERS
 from eclad_rapids.repairs.causes import Cause
@@ -80,7 +81,7 @@ def write_rare_groups(
             "; ".join(_words(row) for row, flags, _ in groups if flags[image])
             for image in np.flatnonzero(is_rare)
         ]
-        paths = [str(Path(source.address(position)).absolute()) for position in positions]
+        paths = [str(as_path(source.address(position)).absolute()) for position in positions]
         tables.append(pd.DataFrame({"path": paths, **labels, "split": split, "rare_group": words}))
     if not (tables := [each for each in tables if len(each)]):
         path.unlink(missing_ok=True)  # It would be of an earlier repair.

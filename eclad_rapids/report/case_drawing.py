@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from contourpy import contour_generator
 from matplotlib import colormaps
 from PIL import Image
@@ -13,9 +14,10 @@ from PIL import Image
 from eclad_rapids.report.case_pictures import CasePicture
 from eclad_rapids.report.pictures import data_uri, fine_uri, jpeg_uri
 from eclad_rapids.runs.regions import masks_of
+from eclad_rapids.tasks.box_scores import CORNERS
 
 _SMALL_QUALITY = 75
-_SMALLEST_SIDE = 32
+_SMALLEST_SIDE, _MAX_BOXES = 32, 40
 _OUTLINE_SHARE = 0.4  # of a case's bytes
 _LARGE_FROM = 0.05  # the area from which an outline shows which of its sides is the inside
 _EVIDENCE_SIDE, _EVIDENCE_LEVELS = 128, 32
@@ -68,6 +70,16 @@ def found_path(found: np.ndarray, room: int) -> str:
     """Outline each class in a map of what the model finds, unless that takes too much room."""
     path = "".join(outline_path(found == k) for k in np.unique(found[found >= 0]))
     return path if len(path) <= _OUTLINE_SHARE * room / 2 else ""
+
+
+def error_paths(errors: pd.DataFrame, image: int, size: tuple[int, int]) -> dict[str, str]:
+    """Return the boxes of an image's `misses` and `alarms`, in the units of `outline_path`."""
+    own, paths = errors[errors["image"] == image][:_MAX_BOXES], {}
+    for name, is_miss in (("misses", True), ("alarms", False)):
+        corners = own[CORNERS][own["is_miss"] == is_miss].to_numpy() * np.tile(size[::-1], 2)
+        boxes = (2 * corners).round().astype(int).tolist()
+        paths[name] = "".join(f"M{a} {b}H{c}V{d}H{a}z" for a, b, c, d in boxes)
+    return paths
 
 
 def _fitted_uri(picture: Image.Image, room: int) -> tuple[str, tuple[int, int]]:

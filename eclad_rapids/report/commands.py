@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from markupsafe import Markup
 
+from eclad_rapids._remote import origin_of
 from eclad_rapids.report.pages import default_report_path
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.verdicts.stored import recorded_in_training
@@ -20,7 +21,7 @@ _COMMAND = re.compile(
 )
 _TAKE_A_STORE = ("audit", "compare", "find", "info", "repair", "report", "review")
 _BLANKS = ("FOLDER", "TRAINING_IMAGES", "MODEL", "IMAGES")  # for what only the reader knows
-_OWN_CODE = re.compile(r".*:.*|[A-Z_]\w*")  # a function's name, or that of a module's class
+_OWN_CODE = re.compile(r".*\.py:.*|.*\.pt2|[A-Z_]\w*")  # a function, a program or a module's class
 
 
 def path_from(page: Path, target: Path) -> str | None:
@@ -47,7 +48,8 @@ class Commands:
 
     @cached_property
     def _way_to_store(self) -> str | None:
-        return path_from(self.page, self.run.path)
+        url = origin_of(self.run.path)
+        return path_from(self.page, self.run.path) if url is None else str(url)
 
     @property
     def store(self) -> str:

@@ -31,7 +31,6 @@ from eclad_rapids.runs import wording
 from eclad_rapids.runs.mask_export import file_stems
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.sources.decoding import digest
-from eclad_rapids.sources.files import LooseImages
 from eclad_rapids.sources.source import Source
 
 if TYPE_CHECKING:
@@ -139,8 +138,8 @@ def _check_folder(
 
 def write_explanations(
     run: StoredRun,
-    explain: Callable[[LooseImages], Iterable[Explanation]],
-    images: LooseImages,
+    explain: Callable[[Source], Iterable[Explanation]],
+    images: Source,
     out: Path,
     *,
     novel_beyond: float,

@@ -83,7 +83,9 @@ def _stakes(run: StoredRun, verdict: Verdict, cards: list[Card]) -> Iterator[str
     yield run.answers.sentence()
     if (is_seen := recorded_in_training(run)) is not None and is_seen.any():
         yield f"That flatters it, as it was trained on {percent(is_seen.mean())} of them."
-    if verdict.outcome in (SHORTCUT, DOUBT):
+    if verdict.outcome == DOUBT and not run.plan.task.has_model:
+        yield "A model may seem to do better on this data than it will on new images."
+    elif verdict.outcome in (SHORTCUT, DOUBT):
         yield from _harm(cards[0]) if cards else ()
     elif verdict.outcome == NONE_FOUND:
         yield "No test has shown any harm, which is no proof that there is none."
@@ -109,7 +111,7 @@ def _harm(card: Card) -> Iterator[str]:
 
 def _class_rows(run: StoredRun, verdict: Verdict, cards: list[Card]) -> list[dict[str, Any]]:
     """Describe every class, the worst first. Two need no table."""
-    if run.plan.n_classes <= 2 or not run.plan.task.has_answers:
+    if run.plan.n_classes <= 2:
         return []
     outcomes = {each["name"]: each["outcome"] for each in verdict.classes}
     causes: dict[str, dict[str, Card]] = defaultdict(dict)

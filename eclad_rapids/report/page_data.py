@@ -15,7 +15,7 @@ from eclad_rapids.report.case_choice import (
     concept_examples,
     unsure_answers,
 )
-from eclad_rapids.report.case_drawing import draw_case, found_path
+from eclad_rapids.report.case_drawing import draw_case, error_paths, found_path
 from eclad_rapids.report.case_pictures import CasePictures
 from eclad_rapids.report.class_titles import ClassTitles
 from eclad_rapids.report.stored_pairs import StoredPairs, Variant
@@ -23,6 +23,7 @@ from eclad_rapids.runs import wording
 from eclad_rapids.runs.examples import WHOLE_IMAGE
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
+from eclad_rapids.tasks.box_answers import BoxAnswers
 from eclad_rapids.tasks.task import Task
 from eclad_rapids.verdicts.review_draft import MAX_NAME_LENGTH
 from eclad_rapids.verdicts.review_file import review_document
@@ -166,6 +167,7 @@ class PageData:
             positions = (k for k in np.ravel(classes).tolist() if k >= 0)
             return [self._titles(run.plan.class_names[k]) for k in positions]
 
+        errors = run.answers.error_texts(images)
         outcomes = np.select([is_wrong, unsure_answers(run)], ["wrong", "unsure"], "right")
         return [
             {
@@ -176,6 +178,7 @@ class PageData:
                 "predicted": self._titles(answers[row] or "nothing") if task.has_answers else None,
                 "confidence": None if np.isnan(confidence[i]) else shown(confidence[i]),
                 "outcome": str(outcomes[i]),
+                "errors": self._titles(errors[row]) or None,
                 "split": None if splits is None else splits.iloc[i] or "(empty)",
                 "ownSize": sizes[i][::-1].tolist(),
                 "concepts": concepts[i],
@@ -200,7 +203,7 @@ class PageData:
         """Add the cases' pictures, in about `room` bytes. Drop the cases that have none."""
         run, by_image = self._run, {case["id"]: case for case in self._cases}
         each = room // len(by_image) - _DRAWING_OVERHEAD
-        images = np.array(sorted(by_image))
+        images, size = np.array(sorted(by_image)), run.plan.preprocessing.size
 
         def draw_block(block: int) -> None:
             here, rows = images[run.plan.indices_in_block(block, images)], run.plan.rows(block)
@@ -217,6 +220,8 @@ class PageData:
                     )
                     if path:
                         case["found"] = path
+                    if isinstance(run.answers, BoxAnswers):
+                        case |= error_paths(run.answers.tables["errors"], image, size)
 
         with ThreadPoolExecutor(_THREADS) as threads:
             list(threads.map(draw_block, run.plan.blocks_holding(images)))
@@ -233,7 +238,7 @@ class PageData:
 
 def _page_words(task: Task) -> dict[str, Any]:
     """Return the words for the page's scripts. `outcomes` has those that the task can have."""
-    outcomes = task.words.outcomes if task.is_labelled else ()
+    outcomes = task.words.outcomes if task.is_labelled and task.has_model else ()
     return {
         "noun": task.words.noun,
         "nouns": task.words.nouns,

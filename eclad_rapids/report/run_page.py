@@ -99,7 +99,9 @@ def _values(run: StoredRun, pairs: StoredPairs) -> dict[str, Any]:
 def _performance(run: StoredRun) -> dict[str, Any]:
     """Return the titles and the rows of the table of how well the model does."""
     table, task = run.answers.performance(), run.plan.task
-    table = table.drop(columns=["accuracy", "recall"], errors="ignore")  # the sensitivity again
+    # The accuracy and an image's recall are the sensitivity again.
+    repeats = ["given", "sensitivity", "specificity", "auc"] if task.has_boxes else ["recall"]
+    table = table.drop(columns=["accuracy", *repeats], errors="ignore")
     first = "Output" if task.targets else task.words.noun.capitalize()
     if len(table) > _MAX_PERFORMANCE_ROWS and task.is_labelled:
         table = table.nsmallest(
@@ -171,7 +173,8 @@ def _settings(run: StoredRun) -> dict[str, str]:
         "seconds": [f"{stage} {time:.1f}" for stage, time in attributes["seconds"].items()],
         "versions": [" ".join(pair) for pair in attributes["versions"].items()],
     }
-    return as_text(facts)
+    of_data = ("data", "data fingerprint", "size", "intensity_range", "seed", "seconds", "versions")
+    return as_text({k: v for k, v in facts.items() if run.plan.task.has_model or k in of_data})
 
 
 def _policy(policy: dict[str, Any]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 
 from eclad_rapids._files import replacing, to_csv
 from eclad_rapids._progress import log
+from eclad_rapids._remote import local_file
 from eclad_rapids.errors import InputError, did_you_mean, some_of
 from eclad_rapids.options.declaration import warn_if_given
 from eclad_rapids.options.reviews import FindOptions
@@ -18,6 +20,7 @@ from eclad_rapids.runs.summary import is_present
 from eclad_rapids.runs.things import THING_KINDS, Thing
 from eclad_rapids.sources.labels import is_in_class
 from eclad_rapids.store.columns import CONCEPT_TITLES, TEXT_TITLE, free_title, read_columns
+from eclad_rapids.tasks.box_answers import BoxAnswers
 from eclad_rapids.tasks.task import Task
 
 TextScores = Callable[[StoredRun, FindOptions, np.ndarray], np.ndarray]
@@ -39,7 +42,9 @@ def find_images(run: StoredRun, options: FindOptions, text_scores: TextScores) -
         mask_export.require_known_windows(run, images)
     # An interrupted call has left these, and they need no permission to stay.
     done = set() if concept is None else mask_export.already_written(run, concept, pngs)
-    files = [Path(path) for path in (options.out, options.save_coco) if path is not None]
+    out, coco = (path and local_file(path) for path in (options.out, options.save_coco))
+    options = replace(options, out=out, save_coco=coco)
+    files = [Path(path) for path in (out, coco) if path is not None]
     _check_paths(run, [*files, *pngs.values()], done, overwrite=options.overwrite)
 
     if concept is not None and pngs:
@@ -118,6 +123,12 @@ def _is_wanted(run: StoredRun, options: FindOptions) -> np.ndarray:
         is_wanted &= (splits == options.split).to_numpy()
     if options.wrong:
         is_wanted &= run.is_wrong()
+    for is_miss in [True] * options.missed + [False] * options.false_alarms:
+        if not isinstance(run.answers, BoxAnswers):
+            raise InputError(
+                "--missed and --false-alarms need a detector's run on data with boxes."
+            )
+        is_wanted &= run.answers.count_errors(is_miss=is_miss) > 0
     low, high = options.min_confidence, options.max_confidence
     if low is not None or high is not None:
         if np.isnan(confidence := run.answers.confidence()).all():
@@ -131,7 +142,9 @@ def _is_wanted(run: StoredRun, options: FindOptions) -> np.ndarray:
 
 def _refuse_filters_beyond_task(task: Task, options: FindOptions) -> None:
     has_limit = options.min_confidence is not None or options.max_confidence is not None
-    if options.wrong and not task.is_labelled:
+    if options.predicted is not None and not task.has_model:
+        raise InputError("--predicted needs a model, and this run checked only the data. Drop it.")
+    if options.wrong and not (task.is_labelled and task.has_model):
         raise InputError(f"--wrong does not apply to a run of {task.title}. Drop it.")
     if has_limit and not (task.words.confidence and task.has_answers):
         raise InputError(f"A run of {task.title} has no confidence to set a limit on. Drop that.")

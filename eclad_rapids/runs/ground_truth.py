@@ -6,9 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from eclad_rapids._files import StrPath
+from eclad_rapids._remote import as_path
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.boxes.drawn_masks import drawn_masks
+from eclad_rapids.sources.boxes.formats import annotations_at
 from eclad_rapids.sources.masks import MaskFiles, mask_folder, match_masks
+from eclad_rapids.sources.tiles import image_names
 from eclad_rapids.sources.windows import WHY_UNKNOWN
 
 
@@ -27,14 +31,16 @@ def find_masks(
             f"--unmasked takes {some_of(run.plan.class_names)}, not {some_of(unknown)}."
         )
     table = run.images()
-    folder = mask_folder(None if masks is None else Path(masks), run.image_root)
-    chosen = table.iloc[images]
-    images_here = set(table["name"]) if _holds_the_images(folder, run) else set()
-    names, classes = chosen["name"].tolist(), run.answers.label_texts(images).tolist()
-    files = match_masks(folder, names, classes, images_here, unmasked, some_suffice=some_suffice)
+    folder = mask_folder(run.annotations if masks is None else as_path(masks), run.image_root)
+    everything = image_names(table["name"], run.plan.preprocessing)
+    names, classes = [everything[k] for k in images], run.answers.label_texts(images).tolist()
     sizes, windows = (run.store.read(name)[images] for name in ("image_size", "image_window"))
     if np.isnan(windows).any():
         raise InputError(f"{WHY_UNKNOWN} Transform the masks yourself, and use `validate_masks`.")
+    if annotations_at(folder) is not None:
+        return drawn_masks(folder, names, sizes, windows)
+    images_here = set(everything) if _holds_the_images(folder, run) else set()
+    files = match_masks(folder, names, classes, images_here, unmasked, some_suffice=some_suffice)
     return MaskFiles(folder, files, sizes, windows)
 
 

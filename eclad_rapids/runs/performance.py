@@ -17,6 +17,9 @@ TITLES = {
     "precision": "Precision",
     "recall": "Recall",
     "auc": "AUC",
+    "boxes": "Boxes",
+    "ap50": "AP50",
+    "ap": "AP50-95",
     "mae": "Mean absolute error",
     "r2": "R²",
     "mean": "Mean output",
@@ -45,8 +48,8 @@ def confusion_matrix(plan: Plan, answers: Answers) -> pd.DataFrame:
 
 def cell_text(column: str, value: float) -> str:
     """Format a value of one of `Answers.performance`'s columns."""
-    if column in ("images", "given"):
+    if column in ("images", "given", "boxes"):
         return f"{int(value):,}"
     if column in _SHARES:
         return percent(value)
-    return figure(value) if column in ("auc", "r2") else quantity(value)
+    return figure(value) if column in ("auc", "r2", "ap50", "ap") else quantity(value)

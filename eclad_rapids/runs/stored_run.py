@@ -11,6 +11,7 @@ import pandas as pd
 from scipy import sparse
 
 from eclad_rapids._files import StrPath
+from eclad_rapids._remote import as_path
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.pipeline.settings import settings_in_use
 from eclad_rapids.runs.examples import Examples, Layout
@@ -20,12 +21,14 @@ from eclad_rapids.runs.review import Review
 from eclad_rapids.runs.schema import read_plan
 from eclad_rapids.runs.summary import Overall, Summary, is_present
 from eclad_rapids.runs.things import Thing, read_things
-from eclad_rapids.sources.factory import reopen_source
+from eclad_rapids.sources.factory import loose_images, reopen_source
 from eclad_rapids.sources.source import Source
 from eclad_rapids.sources.splits import in_training_split, is_training_folder, split_column
+from eclad_rapids.sources.tiles import image_names, tiled
 from eclad_rapids.sources.windows import resize_labels
 from eclad_rapids.store.columns import read_columns
 from eclad_rapids.store.group import CONCEPT_TESTS, Store
+from eclad_rapids.store.uploads import store_at
 from eclad_rapids.tasks.answers import Answers
 
 _COUNTS_AT_ONCE = 2**22
@@ -45,7 +48,7 @@ class StoredRun:
     @classmethod
     def open(cls, path: StrPath) -> "StoredRun":
         """Open a finished run."""
-        return cls(Store.open_finished(Path(path).absolute()))
+        return cls(Store.open_finished(store_at(path).absolute()))
 
     @property
     def path(self) -> Path:
@@ -95,7 +98,13 @@ class StoredRun:
     def image_root(self) -> Path | None:
         """The folder that the images' names start at, or None if they came from a Dataset."""
         root = self.attributes["data"]["root"]
-        return None if root is None else Path(root)
+        return None if root is None else as_path(root)
+
+    @property
+    def annotations(self) -> Path | None:
+        """The file or folder with the boxes that the labels came from, if they did."""
+        path = self.attributes["data"].get("annotations")
+        return path and as_path(path)
 
     def source(self, data: Any = None) -> Source:
         """Return the run's images. `data` is where they are now, or the Dataset that they were."""
@@ -111,6 +120,11 @@ class StoredRun:
             columns=None if columns.empty else columns.set_axis(names),
             labels=self.store.read("image_label") if is_labelled and has_rows else None,
         )
+
+    def new_images(self, images: Any, pattern: str | None) -> Source:
+        """List the images that `explain` takes, and cut them into tiles if the run's were."""
+        listed, used = loose_images(images, pattern), self.plan.preprocessing
+        return tiled(replace(listed, preprocessing=used, labels=None)) if used.tile else listed
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -129,12 +143,16 @@ class StoredRun:
 
     @cached_property
     def answers(self) -> Answers:
-        return self.plan.task.answers(self.store, self.plan)
+        return self.plan.task.answers_in(self.store, self.plan)
 
     @property
     def accuracy(self) -> float:
         self.require_accuracy()
         return float((~self.is_wrong()).mean())
+
+    def require_model(self) -> None:
+        if not self.plan.task.has_model:
+            raise InputError(f"{self.path} is a check of the data alone. Give a model's run.")
 
     def require_accuracy(self) -> None:
         if not self.plan.task.has_accuracy:
@@ -145,6 +163,14 @@ class StoredRun:
 
     def classes(self) -> np.ndarray:
         return self.answers.classes()
+
+    def copies(self) -> list[np.ndarray]:
+        """Number the images by their content, and in a run on tiles also by their whole image."""
+        found = [self.store.read("image_digest")]
+        if self.plan.preprocessing.tile:
+            names = image_names(self.store.read("image_name").tolist(), self.plan.preprocessing)
+            found.append(pd.factorize(pd.Series(names))[0])
+        return found
 
     def splits(self) -> pd.Series | None:
         """Return each image's split, if the manifest has that column."""

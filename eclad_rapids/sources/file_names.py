@@ -1,11 +1,13 @@
 """Listing the files below a folder, and telling images from other files by name."""
 
 import os
+import time
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from eclad_rapids._progress import log
+from eclad_rapids._remote import RemotePath
 from eclad_rapids.errors import InputError
 
 _READABLE = {
@@ -15,6 +17,7 @@ _READABLE = {
 }
 # These count as images, so that reading one gives an error that names it and none is just skipped.
 _UNREADABLE = {"heic", "heif", "nii", "svs", "exr", "dng", "cr2", "nef", "jxl"}
+_CLOCK_TICK_SECONDS = 2  # of the coarsest file systems
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "dicomdir"}
 
 
@@ -52,6 +55,10 @@ def report_pattern(pattern: str | None, kept: int, total: int) -> None:
 def files_below(folder: Path) -> Iterator[str]:
     """Yield the relative paths of all files that are not an operating system's clutter."""
 
+    if isinstance(folder, RemotePath):
+        yield from folder.files(is_clutter)
+        return
+
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
 
@@ -64,6 +71,17 @@ def files_below(folder: Path) -> Iterator[str]:
         ]
         prefix = "".join(f"{part}/" for part in inside.parts)
         yield from (prefix + name for name in files if not is_clutter(name))
+
+
+def stamp_of(file: Path) -> object:
+    """Return facts that are quick to get and change if a file does, or None if there are none."""
+    if isinstance(file, RemotePath):
+        facts = {name.lower(): value for name, value in file.facts().items()}
+        return facts.get("etag")
+    status = file.stat()
+    if time.time() - max(status.st_mtime, status.st_ctime) < _CLOCK_TICK_SECONDS:
+        return None  # A second change within the same tick would leave no trace.
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _is_redundant_link(root: Path, subfolder: Path) -> bool:

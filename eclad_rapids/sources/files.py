@@ -1,34 +1,34 @@
-"""Images that are local files."""
+"""Images that are files, on a disk or at a URL."""
 
 import io
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
+from eclad_rapids._remote import RemotePath
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.sources.decoding import (
     DECODING_LIMIT,
+    decode,
     decode_pixels,
     decoding_bytes,
     digest,
     flatten,
     for_display,
     open_header,
-    read_picture,
     reading,
     room_to_decode,
 )
+from eclad_rapids.sources.file_names import stamp_of
 from eclad_rapids.sources.preprocessing import Preprocessing
 from eclad_rapids.sources.source import NO_STAMP, Decoded, Source, as_picture, prepare
 from eclad_rapids.sources.transforms import UserTransform
 
-_CLOCK_TICK_SECONDS = 2  # of the coarsest file systems
 _MAX_HEADERS = 2000  # With more files, `decoding_bytes` reads no headers and assumes the worst.
 _FILES_TO_LOOK_AT, _PIXELS_TO_LOOK_AT = 32, 8_000_000
 
@@ -65,10 +65,20 @@ class ImageFiles(Source):
         with reading(path := self.root / self.names[index]):
             return path.read_bytes()
 
+    def open(self, index: int) -> BinaryIO:
+        return (self.root / self.names[index]).open("rb")
+
     @contextmanager
     def _header(self, index: int) -> Iterator[Image.Image]:
-        with reading(path := self.root / self.names[index]), path.open("rb") as file:
+        with reading(self.address(index)), self.open(index) as file:
             yield open_header(file)
+
+    def upright_size(self, index: int) -> tuple[int, int]:
+        """Return an image's height and width, as far as possible without decoding it."""
+        with self._header(index) as header:
+            # A PNG's own method would decode it, to look for the tag behind the pixels too.
+            is_turned = Image.Image.getexif(header).get(ExifTags.Base.Orientation, 1) > 4
+            return header.size if is_turned and header.format != "TIFF" else header.size[::-1]
 
     @contextmanager
     def _decoded(self, index: int, content: bytes, side: int = 0) -> Iterator[Image.Image]:
@@ -86,10 +96,13 @@ class ImageFiles(Source):
     def read(self, index: int) -> Decoded:
         with self._decoded(index, content := self.content(index)) as picture:
             prepared = prepare(picture, self.preprocessing, self.transform, self.address(index))
+        if self.annotations is not None:
+            self.annotations.require_size(self.names[index], prepared.size)
         return Decoded(*prepared, digest(content))
 
     def picture(self, index: int) -> Image.Image:
-        return read_picture(self.root / self.names[index], self.preprocessing.intensity_range)
+        with reading(self.address(index)):
+            return decode(self.content(index), self.preprocessing.intensity_range)
 
     def whole(self, index: int, side: int = 0) -> np.ndarray:
         content, address = self.content(index), self.address(index)
@@ -117,14 +130,11 @@ class ImageFiles(Source):
 
     def stamp(self, index: int) -> int:
         with reading(path := self.root / self.names[index]):
-            status = path.stat()
-        if time.time() - max(status.st_mtime, status.st_ctime) < _CLOCK_TICK_SECONDS:
-            return NO_STAMP  # A second change within the same tick would leave no trace.
-        facts = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        return digest(repr(facts).encode())
+            facts = stamp_of(path)
+        return NO_STAMP if facts is None else digest(repr(facts).encode())
 
     def decoding_bytes(self, threads: int) -> int:
-        if len(self) > _MAX_HEADERS:
+        if len(self) > _MAX_HEADERS or isinstance(self.root, RemotePath):
             return DECODING_LIMIT
         sizes = []
         for index in range(len(self)):
@@ -147,12 +157,10 @@ class LooseImages(ImageFiles):
 
     @property
     def are_model_inputs(self) -> bool:
-        """Whether all are float tensors, which need no preprocessing."""
         in_memory = list(self.in_memory.values())
         return len(in_memory) == len(self) and all(as_picture(each) is None for each in in_memory)
 
     def alone(self, index: int) -> Source | None:
-        """Return a file as a source that holds on to nothing else, or None for another image."""
         if (name := self.names[index]) in self.in_memory:
             return None
         return ImageFiles([name], ("",), np.zeros(1, int), self.preprocessing, self.root)

@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
+
+from eclad_rapids._files import is_path
 from eclad_rapids._progress import log
+from eclad_rapids._remote import as_path
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.sources.boxes.formats import annotations_at
 from eclad_rapids.sources.decoding import has_dicom_header, has_image_header
 from eclad_rapids.sources.file_names import (
     files_below,
@@ -16,7 +21,7 @@ from eclad_rapids.sources.file_names import (
 )
 from eclad_rapids.sources.files import ImageFiles, image_files
 from eclad_rapids.sources.shipped_masks import masks_among, possible_masks
-from eclad_rapids.sources.splits import refuse_splits, splits_warning, top_folder
+from eclad_rapids.sources.splits import refuse_splits, split_in_name, splits_warning, top_folder
 
 
 class UnlabelledError(InputError):
@@ -101,6 +106,24 @@ def find_class_folders(root: Path, pattern: str | None = None, kind: str = "clas
     if doubt := splits_warning(root, names):
         log.warning("%s", doubt)
     return replace(found, layout_warning=doubt)
+
+
+def find_split_folders(data: object, pattern: str | None) -> ImageFiles | None:
+    """Find images in folders such as `train/CLASS/` and `test/CLASS/`, if there are such."""
+    if not is_path(data) or not (root := as_path(data)).is_dir() or annotations_at(root):
+        return None
+    splits = [x.name for x in root.iterdir() if x.is_dir() and not is_clutter(x.name)]
+    if len(set(map(split_in_name, splits)) - {""}) < 2 or not all(map(split_in_name, splits)):
+        return None
+    if not any(map(is_image_name, files_below(root))):
+        return None
+    names, classes = list[str](), list[str]()
+    for split in splits:
+        found = find_class_folders(root / split, pattern)
+        names += [f"{split}/{name}" for name in found.names]
+        classes += map(top_folder, found.names)
+    columns = pd.DataFrame({"split": list(map(top_folder, names))}, names)
+    return replace(image_files(root, names, classes), columns=columns)
 
 
 def _links_to_ancestor(entry: Path) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from eclad_rapids._progress import log
+from eclad_rapids._remote import RemotePath, as_path
 from eclad_rapids.errors import InputError, some_of
 from eclad_rapids.sources.file_names import is_clutter, is_image_name, matches, report_pattern
 
@@ -33,7 +34,7 @@ def listed_files(manifest: Path, table: pd.DataFrame, pattern: str | None) -> pd
     def full_paths(rows: pd.DataFrame, start: Path, by_label: bool) -> list[Path]:
         labels = rows["label"] if by_label else [""] * len(rows)
         pairs = zip(labels, rows["path"], strict=True)
-        return [Path(os.path.normpath(start / label / path)) for label, path in pairs]
+        return [_joined(start / label, path) for label, path in pairs]
 
     folder = manifest.absolute().parent
     some_rows = table.head(_ROWS_TO_TRY)
@@ -76,12 +77,18 @@ def listed_files(manifest: Path, table: pd.DataFrame, pattern: str | None) -> pd
     return pd.Series(files, dtype=object)
 
 
+def _joined(start: Path, cell: str) -> Path:
+    is_url = isinstance(as_path(cell), RemotePath)
+    return as_path(cell if is_url else os.path.normpath(start / cell))
+
+
 def _other_starts(folder: Path, *, has_labels: bool) -> list[tuple[Path, bool]]:
     """List where else the paths could start, and whether a folder per label comes first there."""
     inside = [
         entry
         for entry in sorted(folder.iterdir())
-        if not is_clutter(entry.name) and entry.is_dir() and os.access(entry, os.R_OK | os.X_OK)
+        if not is_clutter(entry.name) and entry.is_dir()
+        if isinstance(entry, RemotePath) or os.access(entry, os.R_OK | os.X_OK)
     ]
     starts = [(entry, False) for entry in inside]
     if has_labels:

@@ -17,7 +17,10 @@ from eclad_rapids._files import without_formula_guard
 from eclad_rapids._formatting import listed
 from eclad_rapids._numbers import as_numbers, doubtful_number
 from eclad_rapids._progress import log
-from eclad_rapids.errors import InputError, some_of
+from eclad_rapids._remote import as_path
+from eclad_rapids.errors import InputError, require_known, some_of
+from eclad_rapids.sources.archives import Archive, ArchivedImages
+from eclad_rapids.sources.file_names import matches, report_pattern
 from eclad_rapids.sources.files import ImageFiles, image_files
 from eclad_rapids.sources.folders import UnlabelledError
 from eclad_rapids.sources.labels import label_numbers
@@ -59,8 +62,7 @@ def read_manifest(
 ) -> ImageFiles:
     """Read the images' files and labels, and keep the other columns as text."""
     table = _read_table(path, targets)
-    has_columns = len(targets) > 1
-    if labelled and not has_columns:
+    if labelled and len(targets) < 2:
         _require_labels(path, table)
     table["path"] = table["path"].str.replace("\\", "/")
     files = listed_files(path, table, pattern) if len(table) else table["path"]
@@ -70,6 +72,39 @@ def read_manifest(
     table = table.loc[files.index]
     if repeated := [f"{table['path'][n]} (line {n})" for n in files.index[files.duplicated()]]:
         raise InputError(f"{path} lists {some_of(repeated, 3)} again. List each image once.")
+    root = as_path(os.path.commonpath({file.parent for file in files}))
+    names = [file.relative_to(root).as_posix() for file in files]
+    return _labelled_files(path, table, root, names, targets)
+
+
+def archived_images(
+    archive: Archive, pattern: str | None, labelled: bool, targets: Sequence[str]
+) -> ArchivedImages:
+    """Read the cells that an archive has for its images, as if they were a manifest's."""
+    table, path = archive.table(), archive.location
+    names = [name for name in table.index if matches(name, pattern)]
+    report_pattern(pattern, len(names), len(table))
+    if not names:
+        raise InputError(f"{path} holds no images that match --pattern {pattern!r}. Change that.")
+    require_known(targets, table.columns, f"column in {path} called")
+    table = table.loc[names].set_axis(_with_default_titles(table.columns, targets), axis=1)
+    if labelled and len(targets) < 2:
+        if "label" not in table:
+            raise UnlabelledError(f"{path} has no labels. Add them, or name theirs with --targets.")
+        if len(empty := table.index[table["label"] == ""]):
+            raise UnlabelledError(f"In {path}, {empty[0]} has no label. Add it, or remove that.")
+    found = _labelled_files(path, table.drop(columns="path"), path, names, targets)
+    outputs = archive.label_outputs
+    if outputs is not None and set(found.class_names) <= set(outputs):
+        found = replace(found, dataset_labels=outputs, numbered=False)
+    return ArchivedImages(archive=archive, **vars(found))
+
+
+def _labelled_files(
+    path: Path, table: pd.DataFrame, root: Path, names: Sequence[str], targets: Sequence[str]
+) -> ImageFiles:
+    """Give each of some names the labels in its row."""
+    has_columns = len(targets) > 1
     values = _target_numbers(path, table[list(targets)]) if has_columns else None
     labels = (
         table.pop("label").tolist() if "label" in table and not has_columns else [""] * len(table)
@@ -78,8 +113,7 @@ def read_manifest(
     if are_numbers := cells.str.fullmatch(_WHOLE_NUMBER).all() and not doubtful_number(cells):
         labels = [str(int(number)) for number in as_numbers(cells)]
     _refuse_spelling_variants(path, labels)
-    root = Path(os.path.commonpath({file.parent for file in files}))
-    table.index = pd.Index([file.relative_to(root).as_posix() for file in files])
+    table.index = pd.Index(names)
     found = image_files(root, table.index, labels, numbered=are_numbers)
     if values is None:
         return replace(found, columns=table)

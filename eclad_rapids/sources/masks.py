@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from eclad_rapids.errors import InputError, some_of
+from eclad_rapids.sources.boxes.formats import annotations_at
 from eclad_rapids.sources.decoding import decode, reading
 from eclad_rapids.sources.file_names import files_below, is_image_name, without_suffix
 from eclad_rapids.sources.mask_legend import MaskLegend
@@ -20,12 +21,14 @@ _MVTEC_FOLDER, _MVTEC_SUFFIX, _MVTEC_GOOD = "ground_truth", "_mask", "good"
 
 
 def mask_folder(given: Path | None, data_root: Path | None) -> Path:
-    """Return the folder that holds the masks.
+    """Return the folder that holds the masks, or the annotations that `--masks` names.
 
     That is `components` or `ground_truth` inside `--masks`, or else `--masks` itself. Without
     `--masks`, it is a folder of such a name beside the data, or else the data's own.
     """
     if given is not None:
+        if (annotations := annotations_at(given)) is not None:
+            return annotations.resolve()
         if not given.is_dir():
             raise InputError(f"{given} is not a folder. Check the path given to --masks.")
         inner = (given / name for name in ("components", _MVTEC_FOLDER))
@@ -89,6 +92,11 @@ class MaskFiles:
     files: Sequence[str | None]
     image_sizes: np.ndarray  # (image, 2)
     windows: np.ndarray  # (image, 4)
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether some things are marked by a box, which holds more than the thing."""
+        return False
 
     def is_given(self) -> np.ndarray:
         """Say for each image whether it has a mask."""

@@ -18,7 +18,16 @@ from eclad_rapids.sources.windows import Size, Window
 MAX_INPUT_SIDE = 4096
 FROM_DATASET = "a Dataset's"  # as `Preprocessing.transform`: its normalisation is unknown to us
 STRETCH = 0.05  # the share of a side by which proportions may change, and still count as kept
-_RARE_FIELDS = ("flip_channels", "fit", "fill", "masks_fill", "keeps_scale", "inner_size")
+_RARE_FIELDS = (
+    "flip_channels",
+    "fit",
+    "fill",
+    "masks_fill",
+    "keeps_scale",
+    "inner_size",
+    "is_letterbox",
+    "tile",
+)
 _SIXTEEN_BIT_RANGE = (0.0, 65535.0)
 
 
@@ -44,6 +53,8 @@ class Preprocessing:
     masks_fill: bool = False  # whether the model is told which pixels those are
     keeps_scale: bool = False  # whether an image that fits is left at its own size
     inner_size: tuple[int, int] | None = None  # to which a detector's own resizing is held
+    is_letterbox: bool = False  # whether it is centred in its padding, and shrunk with no smoothing
+    tile: int | None = None  # the side of the tiles that each image is cut into first
 
     def checked(self) -> Preprocessing:
         """Return self, or refuse values that a new run may not have. Stored runs skip this."""
@@ -127,7 +138,9 @@ class Preprocessing:
 
     def ignoring_proportions(self) -> Preprocessing:
         """Return a copy that resizes every image to `size`, with no padding."""
-        return replace(self, fit=None, fill=None, masks_fill=False, keeps_scale=False)
+        return replace(
+            self, fit=None, fill=None, masks_fill=False, keeps_scale=False, is_letterbox=False
+        )
 
     def framing(self, own: Size) -> tuple[Size, int, int]:
         """Return the size to resize an image to, and the top and left of the part to keep.
@@ -138,6 +151,12 @@ class Preprocessing:
             zoom = min(np.divide((*self.fit, *self.size), (min(own), max(own), *own)))
             zoom = min(zoom, 1) if self.keeps_scale else zoom
             height, width = (max(1, round(side * zoom)) for side in own)
+            if self.is_letterbox:
+                return (
+                    (height, width),
+                    -((self.size[0] - height) // 2),
+                    -((self.size[1] - width) // 2),
+                )
             fills_it = min(np.divide((height, width), self.size)) >= 1 - STRETCH
             return self.size if fills_it else (height, width), 0, 0
         if self.crop is None:
@@ -170,13 +189,17 @@ class Preprocessing:
         elif self.channels == 1:
             picture = picture.convert("L")
         size, top, left = self.framing((picture.height, picture.width))
-        if picture.size != size[::-1]:
-            picture = picture.resize(size[::-1], Image.Resampling[self.interpolation.upper()])
-        pixels = np.asarray(picture)[top : top + self.size[0], left : left + self.size[1]]
+        resampling = Image.Resampling[self.interpolation.upper()]
+        if self.is_letterbox and picture.size != size[::-1]:  # This samples as OpenCV does.
+            area = (0, 0, *picture.size)
+            picture = picture.transform(size[::-1], Image.Transform.EXTENT, area, resampling)
+        elif picture.size != size[::-1]:
+            picture = picture.resize(size[::-1], resampling)
+        pixels = np.asarray(picture)[max(0, top) :, max(0, left) :][: self.size[0], : self.size[1]]
         if pixels.shape[:2] == self.size:
             return np.broadcast_to(np.atleast_3d(pixels), (*self.size, self.channels))
         padded = np.full((*self.size, self.channels), self.fill, pixels.dtype)
-        padded[: size[0], : size[1]] = np.atleast_3d(pixels)
+        padded[-top : size[0] - top, -left : size[1] - left] = np.atleast_3d(pixels)
         return padded
 
     def deep_levels(self, picture: Image.Image) -> np.ndarray:
@@ -198,13 +221,14 @@ def resize_tensors(preprocessing: Preprocessing, pictures: Sequence[torch.Tensor
         if picture.shape[1:] != size:
             mode = preprocessing.interpolation
             planes = picture[None].float()
-            picture = torch.nn.functional.interpolate(planes, size, mode=mode, antialias=True)[0]
+            smooths = not preprocessing.is_letterbox
+            picture = torch.nn.functional.interpolate(planes, size, mode=mode, antialias=smooths)[0]
         if preprocessing.fill is not None and size != preprocessing.size:
             padded = picture.new_tensor(preprocessing.fill)[:, None, None].repeat(
                 1, *preprocessing.size
             )
-            padded[:, : size[0], : size[1]] = picture
-            picture = padded
+            padded[:, -top : size[0] - top, -left : size[1] - left] = picture
+            picture, top, left = padded, 0, 0
         framed.append(
             picture[:, top : top + preprocessing.size[0], left : left + preprocessing.size[1]]
         )

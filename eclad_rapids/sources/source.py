@@ -23,6 +23,7 @@ from eclad_rapids.sources.windows import Size, Window
 
 if TYPE_CHECKING:
     from eclad_rapids.backend.device import Device
+    from eclad_rapids.sources.boxes.annotations import Annotations
 
 NO_STAMP = 0
 
@@ -129,6 +130,7 @@ class Source(ABC):
     labels: np.ndarray | None = None  # (image, target), if an image has more than one class
     label_names: tuple[str, ...] = ()  # of those targets, as the data calls them
     listed_labels: np.ndarray | None = None  # a Dataset's, by its own index and yet to be checked
+    annotations: Annotations | None = None  # the boxes, if the labels come from those
 
     def __len__(self) -> int:
         return len(self.names)
@@ -141,6 +143,15 @@ class Source(ABC):
     def location(self) -> str | None:
         """Where the names start, as a store records it. None if only Python holds the images."""
         return None
+
+    @property
+    def are_model_inputs(self) -> bool:
+        """Whether all are float tensors that were given one by one, and need no preprocessing."""
+        return False
+
+    def alone(self, index: int) -> Source | None:
+        """Return an image as a source that can read it again later, or None if none can."""
+        return self.subset([index])
 
     def address(self, index: int) -> str:
         """Return what another program would open an image by."""

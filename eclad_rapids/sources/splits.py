@@ -37,6 +37,12 @@ def _split_words(name: str) -> set[str]:
     return _SPLIT_WORDS & _words(name)
 
 
+def split_in_name(name: str) -> str:
+    """Return the split that a file such as `train-00007.tar` is named for, or else ""."""
+    words = _split_words(name) - _OF_ANY_SPLIT
+    return words.pop() if len(words) == 1 else ""
+
+
 def is_training_folder(path: Path) -> bool:
     """Say whether a folder of classes is named as a training split, and as no other."""
     words = _split_words(path.name)

@@ -16,6 +16,7 @@ from eclad_rapids._random import Stream, random_generator
 from eclad_rapids.backend.constants import blurred, constant
 from eclad_rapids.backend.device import Device
 from eclad_rapids.sources.padding import extents_of, stretched
+from eclad_rapids.sources.preprocessing import Preprocessing
 
 _ORDERS = 16  # how many times the images are sorted, each time by another hash
 _SIDE, _BLUR = 32, 2  # of a thumbnail, and of what is taken from it to leave the detail
@@ -33,15 +34,15 @@ def _shrinking_matrix(length: int) -> torch.Tensor:
     return functional.interpolate(identity, (_SIDE, length), mode="bilinear", antialias=True)[0, 0]
 
 
-def looks_of(pixels: torch.Tensor, fill: tuple[int, ...] | None = None) -> dict[str, torch.Tensor]:
+def looks_of(pixels: torch.Tensor, used: Preprocessing | None = None) -> dict[str, torch.Tensor]:
     """Return each (y, x, channel) image's int8 `signature`, and its mean `brightness`.
 
-    `fill` is the colour of any padding, which is left out.
+    Any padding that the preprocessing `used` has added is left out.
     """
     down, across = (constant(_shrinking_matrix, pixels.device, n) for n in pixels.shape[1:3])
     narrow, brightness = [], []
     for part in pixels.split(max(1, _PIXELS_AT_ONCE // pixels[0].numel())):
-        whole = part if fill is None else stretched(part, extents_of(part, fill))
+        whole = stretched(part, extents_of(part, used)) if used and used.fill else part
         rows = whole.flatten(2).float()
         narrow.append((down @ rows).unflatten(2, pixels.shape[2:]).mean(dim=3))
         brightness.append(rows.mean(dim=(1, 2)))

@@ -25,6 +25,7 @@ from eclad_rapids.store.group import (
 )
 from eclad_rapids.store.locks import hidden_sibling, locked
 from eclad_rapids.store.review_entries import IMAGE, read_entries
+from eclad_rapids.store.uploads import chunks_at_origin, fetch_chunks, upload
 
 _OWN_FILE = re.compile(
     rf"{JOURNAL_FOLDER}/.*\.npz|.*/c(/\d+)+"
@@ -38,11 +39,15 @@ _AUDIT_OPTIONS = (
 
 @contextmanager
 def sole_writer(out: Path) -> Iterator[None]:
-    """Lock a store, and turn a full disk or a lack of memory into a message."""
+    """Lock a store, and turn a full disk or a lack of memory into a message.
+
+    The local copy of a store at a URL is uploaded afterwards.
+    """
     make_folder(out.parent)
     with locked(out):
         try:
             yield
+            upload(out)
         except OSError as error:
             if not is_disk_full(error):
                 raise
@@ -116,6 +121,8 @@ def claim(
         with _keeping_finished_work(store):
             yield store
         if target != out:
+            if (read_attributes(out) or {}).get(REVIEW):  # It will be kept, and must be whole.
+                fetch_chunks(out, sorted(chunks_at_origin(out)))
             _keep_review(out, Store(target, writable=True))
             _keep_audit_options(out, Store(target, writable=True))
             out.rename(discarded)
@@ -183,8 +190,9 @@ def _discard(discarded: Path, out: Path) -> None:
         shutil.rmtree(discarded)
         return
     names = (f"{out.name.removesuffix('.zarr')}-reviewed-{n}.zarr" for n in itertools.count(1))
-    kept = next(path for path in map(out.with_name, names) if not path.exists())
+    kept = next(x for x in map(out.with_name, names) if not (x.exists() or chunks_at_origin(x)))
     discarded.rename(kept)
+    upload(kept, is_new=True)
     log.warning(
         "The old run has a review, so it is kept as %s. To bring its names and judgements over, "
         "run: %s",

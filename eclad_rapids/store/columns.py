@@ -49,6 +49,7 @@ def read_circumstances(store: Store) -> pd.DataFrame:
         is_regressor = any(title.startswith("predicted[") for title in by_class)
         added = [*(("predicted_name",) if is_regressor else _ANSWERS), *by_class]
         added += CONCEPT_TITLES if "concept_name" in latest else ()
+        added += ("misses", "false_alarms", "box_errors") if "box_errors" in latest else ()
         added += (TEXT_TITLE,)
         added += ["label", "label_manifest"] if by_class else []  # It repeats the other labels.
         table = table.drop(columns=[latest[title] for title in added if title in latest])

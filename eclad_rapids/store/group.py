@@ -21,6 +21,7 @@ from eclad_rapids._files import flush_folder, flush_to_disk
 from eclad_rapids.errors import EcladError, StoreError, first_line
 from eclad_rapids.store.locks import require_locks_held
 from eclad_rapids.store.plain_chunks import map_plain_chunk, read_plain_chunk, write_plain_chunk
+from eclad_rapids.store.uploads import chunks_at_origin, fetch_chunks
 
 FORMAT = "eclad-rapids"
 FORMAT_VERSION = 2  # the newest, which every run gets. The scores still have version 1.
@@ -326,8 +327,10 @@ class Store:
 
     def verify(self, *, checksums: bool) -> None:
         """Check that every array and chunk is there, and optionally read them all."""
+        elsewhere = set() if checksums else chunks_at_origin(self.path)
         for name in self.attributes["arrays"]:
-            self._require_chunks(name, ())
+            if not (elsewhere and elsewhere.issuperset(self._chunk_files(name, ()))):
+                self._require_chunks(name, ())
             if not checksums:
                 continue
             sizes = self.array(name).chunks
@@ -400,7 +403,10 @@ class Store:
 
     def _require_chunks(self, name: str, index: Sequence[Index]) -> list[Path]:
         """Return the files of the chunks that `index` touches, and raise if one is missing."""
-        for file in (files := self._chunk_files(name, index)):
+        files = self._chunk_files(name, index)
+        if self.complete:
+            fetch_chunks(self.path, files)
+        for file in files:
             if not file.is_file():
                 raise self._damaged(f"the chunk {self._key(file)} is missing")
         return files

@@ -153,6 +153,14 @@ class Answers(ABC):
     def answer_texts(self, rows: Rows = slice(None)) -> list[str]:
         return list(map(self.answer_text, self._top_outputs[rows, None]))
 
+    def error_texts(self, rows: Rows = slice(None)) -> np.ndarray:
+        """Say what is wrong in some images, where their labels and answers do not show it."""
+        return np.full(self._plan.n_images, "", object)[rows]
+
+    def figures(self) -> dict[str, Any]:
+        """Return the figures of the whole run that its `sentence` gives and no table has."""
+        return {}
+
     def columns(self) -> dict[str, Any]:
         """Return the columns of `Run.images` that come before a manifest's."""
         predicted = {"predicted": self._store.read("predicted_class")}

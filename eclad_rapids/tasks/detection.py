@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from eclad_rapids._lazy import torch
+from eclad_rapids.store.group import Store
+from eclad_rapids.tasks.answers import Answers
+from eclad_rapids.tasks.box_answers import LEAST_LOGIT, MAX_DETECTIONS, BoxAnswers
 from eclad_rapids.tasks.head import NO_CLASS
 from eclad_rapids.tasks.logit_location import DETECTIONS
 from eclad_rapids.tasks.spatial import Spatial, SpatialHead, found_size
+
+if TYPE_CHECKING:
+    from eclad_rapids.pipeline.plan import Plan
 
 NOTHING = -5.0  # the log-odds of a class where there is no detection of it; under 1%
 
@@ -23,6 +31,16 @@ class DetectionHead(SpatialHead):
 
     def class_odds(self, logits: torch.Tensor) -> torch.Tensor:
         return self._odds_by_class(logits).amax(dim=1)
+
+    def record(self, logits: torch.Tensor) -> torch.Tensor:
+        if not self.task.has_boxes:
+            return self.answers(logits)
+        spare = (0, 0, 0, max(0, MAX_DETECTIONS - logits.shape[1]))
+        rows = torch.nn.functional.pad(logits, spare, value=NOTHING)
+        rows = rows.where(rows[..., 4:5] >= 0, 2 * LEAST_LOGIT)  # Padding has no label.
+        surest = rows[..., 5].argsort(dim=1, descending=True, stable=True)[:, :MAX_DETECTIONS]
+        rows = rows.gather(1, surest[..., None].expand(-1, -1, 6))
+        return torch.cat([self.answers(logits), rows.flatten(1)], dim=1)
 
     def survey(self, logits: torch.Tensor) -> torch.Tensor:
         # A detector's output need not say how many classes it has, so they are read off its labels.
@@ -60,6 +78,9 @@ class DetectionHead(SpatialHead):
 
 class Detection(Spatial):
     head, form = DetectionHead, DETECTIONS
+
+    def answers_in(self, store: Store, plan: Plan) -> Answers:
+        return BoxAnswers(store, plan) if self.has_boxes else super().answers_in(store, plan)
 
 
 TASK = Detection

@@ -7,7 +7,7 @@ model has one for each label, and a regressor has two for each output, "higher" 
 
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 from scipy.special import expit, logit
@@ -15,10 +15,15 @@ from scipy.special import expit, logit
 from eclad_rapids._formatting import percent
 from eclad_rapids.errors import StoreError
 from eclad_rapids.options.choices import DEFAULT_MIN_CONFIDENCE, TASKS
+from eclad_rapids.store.group import Store
 from eclad_rapids.tasks.answers import Answers
 from eclad_rapids.tasks.head import Head
+from eclad_rapids.tasks.labels_alone import LabelsAlone
 from eclad_rapids.tasks.logit_location import CLASSES
 from eclad_rapids.tasks.words import Words
+
+if TYPE_CHECKING:
+    from eclad_rapids.pipeline.plan import Plan
 
 FEWEST_SURVEYED = 64
 
@@ -32,6 +37,8 @@ class Task:
     is_surveyed: bool = False  # whether a trial on some images has settled the rest, or the classes
     min_confidence: float = DEFAULT_MIN_CONFIDENCE
     label_columns: tuple[str, ...] = ()  # of a manifest, as `--targets` has named them
+    has_model: bool = True  # Without one, only the data is checked.
+    has_boxes: bool = False  # whether a detector's labels come with the true boxes
     # A regressor's outputs: the name, mean and standard deviation of each.
     targets: tuple[str, ...] = ()
     means: tuple[float, ...] = ()
@@ -58,26 +65,37 @@ class Task:
     @property
     def has_accuracy(self) -> bool:
         """Whether this is a classifier with labels."""
-        return self.has_one_label and self.gives == "logits"
+        return self.has_one_label and self.gives == "logits" and self.has_model
 
     @property
     def has_answers(self) -> bool:
         """Whether there is anything to score. An embedding alone says nothing of an image."""
-        return self.gives != "features" or self.is_labelled
+        return self.has_model and (self.gives != "features" or self.is_labelled)
 
     @property
     def can_be_repaired(self) -> bool:
-        return self.is_labelled and not (self.is_spatial or self.gives == "features")
+        return (
+            self.has_model
+            and self.is_labelled
+            and not (self.is_spatial or self.gives == "features")
+        )
 
     @property
     def title(self) -> str:
         """The task as a message names it, such as "--task detection without labels"."""
+        if not self.has_model:
+            return "check-data"
         return f"--task {self.name}{'' if self.is_labelled else ' without labels'}"
 
     @property
     def cut(self) -> float:
         """The logit from which a label is given, or a detection counts."""
         return float(logit(self.min_confidence))
+
+    def answers_in(self, store: Store, plan: "Plan") -> Answers:
+        """Return the reader of a run's labels and answers."""
+        kind = self.answers if self.has_model else type("Labels", (LabelsAlone, self.answers), {})
+        return kind(store, plan)
 
     def are_opposites(self, n_classes: int) -> bool:
         """Say whether a run's classes are two, of which each is the lack of the other."""

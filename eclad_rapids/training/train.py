@@ -14,9 +14,11 @@ from torch import nn
 
 from eclad_rapids._files import make_folder
 from eclad_rapids._progress import log, track
+from eclad_rapids._remote import local_file
 from eclad_rapids.backend.device import Device, choose_torch_device, slices
 from eclad_rapids.errors import InputError, RunError, some_of
 from eclad_rapids.models.architectures import build_model, library_of
+from eclad_rapids.models.files.formats import refuse_model_file
 from eclad_rapids.models.loading import card_of, preprocessing_of
 from eclad_rapids.models.logits import run_for_logits
 from eclad_rapids.models.network import fastest_memory_format
@@ -109,7 +111,7 @@ def train(options: TrainOptions) -> TrainingResult:
     >>> result.weights.name
     'letters.safetensors'
     """
-    out = Path(options.out)
+    out = local_file(options.out)
     if out.suffix != ".safetensors" or out.is_dir():
         raise InputError(f"--out must be a file that ends in .safetensors, not {out}.")
     make_folder(out.parent)
@@ -128,6 +130,7 @@ def _train(options: TrainOptions, out: Path) -> TrainingResult:
         warn_if_given(options, "brightness", "with --recipe paper")
     if not options.held_out:
         warn_if_given(options, "group", "with --held-out 0")
+    refuse_model_file(model, "train")
     if library_of(model) is None:
         warn_if_given(options, "from_scratch", "on a model that your own function builds")
     device = torch.device(choose_torch_device(options.device))

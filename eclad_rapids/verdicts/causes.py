@@ -9,8 +9,10 @@ from eclad_rapids.checks import coverage
 from eclad_rapids.checks.finding import DOUBT, INCONCLUSIVE, NONE_FOUND, SHORTCUT, UNTESTED, Finding
 from eclad_rapids.experiments.edit import MASKS
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.runs.summary import HANDFUL
 from eclad_rapids.runs.things import Thing
 from eclad_rapids.verdicts.groups import Presence, where_it_is
+from eclad_rapids.verdicts.stored import SECTION
 
 CLASS_OUTCOMES = (SHORTCUT, DOUBT, UNTESTED, INCONCLUSIVE, NONE_FOUND)
 """The outcomes of a class, the worst first."""
@@ -95,6 +97,9 @@ def classes_of(
         if finding.outcome in CLASS_OUTCOMES:
             for name in finding.classes:
                 outcomes[name].add(finding.outcome)
+    if not run.plan.task.has_model and run.attributes[SECTION]["predictors"]:
+        sizes = run.answers.performance()["images"]
+        tested.update(sizes.index[sizes >= HANDFUL])
     ids: dict[str, list[str]] = {name: [] for name in outcomes}
     for cause in causes:
         for name in cause["classes"]:

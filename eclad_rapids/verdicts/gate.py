@@ -94,7 +94,7 @@ def _seen_in_training(run: StoredRun) -> np.ndarray:
 def _missed(
     run: StoredRun, where: str, name: str | None, figure: str, value: float, floor: float
 ) -> Finding:
-    title = TITLES[figure] if figure in ("auc", "r2") else TITLES[figure].lower()
+    title = TITLES[figure] if figure in ("auc", "r2", "ap50", "ap") else TITLES[figure].lower()
     what = f"the {title}" if name is None else f"the {title} for “{name}”"
     is_known = not math.isnan(value)
     return Finding(

@@ -26,7 +26,7 @@ def where_it_is(run: StoredRun, presence: Presence | None, own: Sequence[str]) -
     labels = run.groups()[images]
     counts, sizes = labels[np.flatnonzero(has)].sum(axis=0), labels.sum(axis=0)
     share = {names[k]: float(counts[k] / sizes[k]) for k in np.flatnonzero(counts)}
-    if not run.plan.task.is_labelled:
+    if not (run.plan.task.is_labelled and run.plan.task.has_model):
         return {"share": share, "groups": [], "rare_images": []}
 
     listed = names if len(names) <= _MAX_CLASSES else own

@@ -20,6 +20,7 @@ from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.store.group import REVIEW, Store
 from eclad_rapids.store.locks import locked
 from eclad_rapids.store.review_entries import JUDGEMENT, NAME, NOTE, RUN
+from eclad_rapids.store.uploads import upload
 from eclad_rapids.verdicts.review_draft import ANONYMOUS, Draft, checked_name
 from eclad_rapids.verdicts.review_file import ReviewFile
 from eclad_rapids.verdicts.subjects import finding_ids
@@ -31,6 +32,7 @@ def change_review(path: Path, change: Callable[[StoredRun], Draft]) -> Draft:
         run = StoredRun(Store.open_finished(path, writable=True))
         if (draft := change(run)).added:
             run.store.update(**{REVIEW: [each.as_json() for each in draft.review.entries]})
+        upload(path)
     return draft
 
 
@@ -40,6 +42,7 @@ def undo_review(path: Path) -> None:
         if not (entries := Review.of(store).entries):
             raise InputError(f"{path} has no review, so there is nothing to undo.")
         store.update(**{REVIEW: [e.as_json() for e in entries if e.step != entries[-1].step]})
+        upload(path)
 
 
 def drafted(run: StoredRun, options: ReviewOptions) -> Draft:

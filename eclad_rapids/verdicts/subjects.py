@@ -7,7 +7,18 @@ from eclad_rapids.runs.things import SUSPECT, cause_id, thing_key
 from eclad_rapids.store.columns import read_columns
 
 FLOOR = "floor"
-FIGURES = ("accuracy", "sensitivity", "specificity", "auc", "precision", "recall", "nearest", "r2")
+FIGURES = (
+    "accuracy",
+    "sensitivity",
+    "specificity",
+    "auc",
+    "precision",
+    "recall",
+    "nearest",
+    "r2",
+    "ap50",
+    "ap",
+)
 """The columns of `Run.performance` that can have a floor."""
 
 KINDS = (

@@ -33,6 +33,11 @@ _BEYOND_REACH = Finding(
     UNTESTED,
     "No test covers a shortcut that these images do not show, or images from another source.",
 )
+_NO_MODEL = Finding(
+    "model",
+    UNTESTED,
+    "Whether a model goes by any of this was not tested. `eclad check` does that.",
+)
 _NO_ANSWERS = Finding(
     "concepts",
     DOUBT,
@@ -79,7 +84,9 @@ def verdict_of(measured: Measurements, policy: Policy) -> Verdict:
     run, found = measured.run, measured.earlier
     for check in CHECKS:
         found += list(_findings_of(check, measured, policy.limits))
-    if not run.plan.task.has_answers:
+    if not run.plan.task.has_model:
+        found.append(_NO_MODEL)
+    elif not run.plan.task.has_answers:
         found.append(_NO_ANSWERS)
     elif not _has_experiments(measured):
         found.append(_OLDER_AUDIT)
@@ -90,6 +97,9 @@ def verdict_of(measured: Measurements, policy: Policy) -> Verdict:
     classes = classes_of(run, findings, causes, has_trials=measured.has_trials)
     caveat = _open_classes(classes) if measured.has_trials else ""
     outcome, headline, next_step = _conclusion(findings, caveat)
+    if outcome == NONE_FOUND and not run.plan.task.has_model:
+        headline = headline.replace("no shortcut", "nothing in the data to mislead a model")
+        next_step = "Train a model, and test it with `eclad check`."
     if assumed := run.attributes.get("assumed"):
         headline += f" This assumes that the model was trained with {assumed}."
     return Verdict(outcome, headline, next_step, findings, causes, classes)
@@ -110,11 +120,11 @@ def _has_experiments(measured: Measurements) -> bool:
 
 def _findings_of(check: Check, measured: Measurements, limits: Limits) -> Iterator[Finding]:
     plan, needs_answers = measured.run.plan, "answers" in check.needs
-    if not _has_experiments(measured) and (needs_answers or check.kind == "twins"):
+    if not _has_experiments(measured) and (needs_answers or check.kind in ("twins", "predictors")):
         return
     if check.applies_to(plan):
         yield from check.judge(measured, limits)
-    elif plan.task.has_answers:  # Otherwise one finding says it for all checks.
+    elif plan.task.has_answers and check.if_unmet:  # Otherwise one finding says it for all checks.
         yield Finding(check.kind, UNTESTED, check.if_unmet)
 
 

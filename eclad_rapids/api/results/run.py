@@ -20,7 +20,6 @@ from eclad_rapids.runs.examples import dimmed
 from eclad_rapids.runs.performance import confusion_matrix
 from eclad_rapids.runs.regions import merge_regions
 from eclad_rapids.runs.stored_run import StoredRun
-from eclad_rapids.sources.factory import loose_images
 from eclad_rapids.store import dense
 
 
@@ -431,5 +430,5 @@ class Run:
         """
         from eclad_rapids.api.explain import explain_images
 
-        images = loose_images(options.images, options.pattern)
+        images = self._stored.new_images(options.images, options.pattern)
         return list(explain_images(self._stored, options, images))

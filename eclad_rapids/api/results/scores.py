@@ -14,6 +14,7 @@ from eclad_rapids.errors import require_range, some_of
 from eclad_rapids.scores.terms import ATTRIBUTIONS, INCONCLUSIVE, INSEPARABLE, NO_DETECTION
 from eclad_rapids.store import dense
 from eclad_rapids.store.group import Store
+from eclad_rapids.store.uploads import store_at
 
 
 class ScoreResult:
@@ -23,7 +24,7 @@ class ScoreResult:
 
     def __init__(self, path: StrPath) -> None:
         """Open a finished store."""
-        self._store = Store.open_finished(Path(path).absolute(), self.kind)
+        self._store = Store.open_finished(store_at(path).absolute(), self.kind)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.path}>"

@@ -42,7 +42,11 @@ class Extraction:
     def capture(self, task: Task, redraw: Task | None = None) -> None:
         """Run the capture stage, and `redraw` for the blocks kept from another list of images."""
         with self.watch.stage("capture"):
-            self.runner.run(CAPTURE_STAGE, "Running the network", task)
+            self.runner.run(
+                CAPTURE_STAGE,
+                "Running the network" if self.plan.task.has_model else "Reading the images",
+                task,
+            )
             if kept := self.store.attributes.get("kept_blocks", 0):
                 self.runner.over(kept).run(REDRAW_STAGE, "Sampling again", redraw or _draw_nothing)
 

@@ -111,7 +111,7 @@ class ExtractionWorker(RunWorker):
         If experiments follow, some of the images stay there for them.
         """
         with self.device.computing():
-            found = twins.looks_of(pixels := self.device.send(pixels), self.plan.preprocessing.fill)
+            found = twins.looks_of(pixels := self.device.send(pixels), self.plan.preprocessing)
             if self.job.kept is not None:
                 place = self.plan.rows(block).start, self.plan.n_images, self.plan.settings.seed
                 self.job.kept.keep_early_ones(pixels, *place, self.device)

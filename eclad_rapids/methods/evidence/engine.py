@@ -174,10 +174,10 @@ class Engine(BaseEngine):
 
     def _outlined(self, raw: torch.Tensor, pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Return the maps with a peak of 1, and their outlines. Padding is erased from `raw`."""
-        if (fill := self.plan.preprocessing.fill) is None:
+        if self.plan.preprocessing.fill is None:
             evidence = maps.unit_peak(raw).nan_to_num_(0)
             return evidence, self._outliner.outline(evidence, pixels)
-        extents = extents_of(pixels, fill)
+        extents = extents_of(pixels, self.plan.preprocessing)
         padding = is_padding(extents, raw.shape[1:])
         evidence = maps.unit_peak(raw.masked_fill_(padding, 0)).nan_to_num_(0)
         # Beside its empty padding, all of an image would stand out.

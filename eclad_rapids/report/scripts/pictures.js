@@ -45,6 +45,9 @@ function overlay(item, concepts, withEvidence) {
   const lines = svgElement("svg", { viewBox, preserveAspectRatio: "none" });
   layer.append(lines);
   if (item.found) lines.append(...["found-edge", "found"].map((kind) => svgElement("path", { d: item.found, class: kind })));
+  for (const kind of ["misses", "alarms"].filter((each) => item[each])) {
+    lines.append(...["found-edge", kind].map((name) => svgElement("path", { d: item[kind], class: name })));
+  }
   for (const outline of item.outlines.filter((each) => concepts.includes(wholeOf(each.concept)))) {
     lines.append(...outlineShapes(outline));
   }

@@ -46,6 +46,7 @@ function describeCase(item) {
     "Prediction": item.predicted,
     [data.words.confidence]: data.words.confidence && item.predicted && (item.confidence ?? "not recorded"),
     "Outcome": data.words.outcomes[item.outcome] ?? null,
+    "Errors": item.errors,
     "Pushed most by": item.behind === null ? null : titleOf(wholeOf(item.behind)),
     "Split": item.split,
     "Size": item.ownSize.join(" × ") + (item.size[0] < item.ownSize[0] ? `, here ${item.size.join(" × ")}` : ""),
@@ -56,8 +57,10 @@ function describeCase(item) {
   );
   byId("viewer-concepts").replaceChildren(...conceptsIn(item).map((each) => outlineSwitch(item, each)));
   byId("viewer-remark").textContent = [
-    !item.concepts.length && "No concept was found in this image.",
+    data.nConcepts && !item.concepts.length && "No concept was found in this image.",
     item.found && "The black and white line shows what the model finds.",
+    item.misses && "A yellow dashed box is one that it misses.",
+    item.alarms && "A red box is a false alarm.",
     item.evidence && item.evidenceFor && `The evidence map is for “${item.evidenceFor}”, and goes from cyan to magenta where it is strongest.`,
     isCropped(item) && "The model saw only the part inside the dashed line.",
     item.isPreview && "This is the model's input, not the original.",

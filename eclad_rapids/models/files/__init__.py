@@ -1,0 +1,1 @@
+"""Models that come whole in one file: ONNX, `.pt2` and Ultralytics' checkpoints."""

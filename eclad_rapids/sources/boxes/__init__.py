@@ -1,0 +1,1 @@
+"""Ground truth for detection: one record of it, and a reader for each format."""
