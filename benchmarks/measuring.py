@@ -55,7 +55,7 @@ def warm_up(load: Workload) -> Workload:
 def timed_extract(load: Workload, options: dict[str, Any]) -> tuple[float, eclad.Run]:
     """Time a whole call of `extract`, from listing the files to the finished store."""
     model = load.network()
-    data = load.folder()
+    data = load.data()
     out = load.scratch / "run.zarr"
     shutil.rmtree(out, ignore_errors=True)
     options = {"size": load.size, "n_concepts": load.concepts, "device": load.device, **options}

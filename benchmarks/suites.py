@@ -161,6 +161,26 @@ def scale(load: Workload, options: dict[str, Any]) -> Results:
     return _compared("images", load, larger, {"cache_size": 0.25, **options})
 
 
+def archives(load: Workload, options: dict[str, Any]) -> Results:
+    """Compare shards and Parquet with loose files, and shards with ten times as many.
+
+    The images are read from the disk, as data that is too large for the file cache is.
+    """
+    options, results = {"method": "evidence", **options}, {}
+    for packing in ("files", "shards", "parquet"):
+        results[packing] = isolated(
+            extraction, replace(load, packing=packing, is_cold=True), options
+        )
+    larger = replace(load, images=10 * load.images, packing="shards", is_cold=True)
+    files, shards, parquet, many = *results.values(), isolated(extraction, larger, options)
+    return results | {
+        f"{larger.images} in shards": many,
+        "shards_time_over_files": shards["seconds"] / files["seconds"],
+        "parquet_time_over_files": parquet["seconds"] / files["seconds"],
+        "memory_ratio": many["peak_memory_gb"] / shards["peak_memory_gb"],
+    }
+
+
 def evidence(load: Workload, options: dict[str, Any]) -> Results:
     """Time the evidence method against one forward and one backward pass, for 2 and 200 classes.
 
@@ -242,6 +262,7 @@ SUITES = {  # each with its default number of images
     "decoder": (decoder, 100),
     "classes": (classes, 200),
     "scale": (scale, 400),
+    "archives": (archives, 1000),
     "evidence": (evidence, 1000),
     "tasks": (tasks, 400),
     "check": (check, 400),

@@ -1,8 +1,13 @@
 """The images and the model that every measurement shares."""
 
+import io
+import os
+import random
+import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
 import timm
 import torch
 from PIL import Image
@@ -15,6 +20,22 @@ LAYERS = {
     "resnet50": tuple(f"layer{i}" for i in (1, 2, 3, 4)),
 }
 _DISTINCT_PER_CLASS = 200
+_PER_SHARD, _PER_ROW_GROUP = 2000, 100
+
+
+def _write_shard(stem: Path, files: list[Path]) -> None:
+    with tarfile.open(stem.with_suffix(".tar"), "w", format=tarfile.USTAR_FORMAT) as shard:
+        for file in files:
+            for suffix, content in (("jpg", file.read_bytes()), ("cls", file.parent.name.encode())):
+                header = tarfile.TarInfo(f"{file.stem}.{suffix}")
+                header.size = len(content)
+                shard.addfile(header, io.BytesIO(content))
+
+
+def _write_table(stem: Path, files: list[Path]) -> None:
+    images = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
+    table = pd.DataFrame({"image": images, "label": [int(file.parent.name) for file in files]})
+    table.to_parquet(stem.with_suffix(".parquet"), row_group_size=_PER_ROW_GROUP)
 
 
 @dataclass(frozen=True)
@@ -31,6 +52,8 @@ class Workload:
     size: int = 224
     classes: int = 2
     concepts: int = 10
+    packing: str = "files"  # or "shards" or "parquet"
+    is_cold: bool = False  # whether the images are first dropped from the file cache
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -52,6 +75,24 @@ class Workload:
     def folder(self) -> Path:
         """Return the folder of images, which the first call writes."""
         return self._copies("images", self._originals())
+
+    def data(self) -> Path:
+        """Return the images in their `packing`, which the first call writes in a random order."""
+        folder = self.folder()
+        root = folder if self.packing == "files" else Path(f"{folder}-{self.packing}")
+        if not root.exists():
+            root.mkdir()
+            files = sorted(folder.rglob("*.jpg"))
+            random.Random(0).shuffle(files)
+            for start in range(0, len(files), _PER_SHARD):
+                write = _write_shard if self.packing == "shards" else _write_table
+                write(root / f"{start:07d}", files[start : start + _PER_SHARD])
+        if self.is_cold:
+            os.sync()
+            for file in filter(Path.is_file, root.rglob("*")):
+                with file.open("rb") as opened:
+                    os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return root
 
     def masks(self) -> Path:
         """Return the folder of the images' masks, which the first call writes."""

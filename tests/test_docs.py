@@ -26,7 +26,7 @@ def test_links_and_commands(page):
         target = page.parent / file if file else page
         assert target.is_file()
         assert not anchor or anchor in anchors(target)
-    for command, words in re.findall(r"(?m)(?:^|`)eclad ([a-z]+)([^`#\n]*)", text):
+    for command, words in re.findall(r"(?m)(?:^|`)eclad ([a-z][a-z-]*)([^`#\n]*)", text):
         assert set(re.findall(r"--[a-z-]+", words)) <= set(commands[command])
 
 
@@ -36,7 +36,7 @@ def test_the_manual_holds_at_most_15000_words():
 
 
 def test_the_reference_names_every_command_and_public_name():
-    named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "reference.md").read_text()))
+    named = set(re.findall(r"`([\w-]+)`", (ROOT / "docs" / "reference.md").read_text()))
     assert {*releases.interface()["commands"], *eclad.__all__} - named == set()
 
 

@@ -176,6 +176,7 @@ def write_explanations(
         if position == 0:  # Only now are the model and the options known to be good.
             progress.begin(list(stems))
         name, pixels = todo.names[position], todo.whole(position)
+        assert pixels is not None
         written = _write_pictures(run, explanation, pixels, colours, _targets(out, stems[name]))
         header, _, rows = to_csv(_rows(explanation)).partition("\n")
         result = {"predicted": explanation.predicted, "novel_area": explanation.novel_area}

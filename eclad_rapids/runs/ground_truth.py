@@ -1,6 +1,7 @@
 """Finding the ground-truth masks of a run's images."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,8 @@ def find_masks(
     if np.isnan(windows).any():
         raise InputError(f"{WHY_UNKNOWN} Transform the masks yourself, and use `validate_masks`.")
     if annotations_at(folder) is not None:
-        return drawn_masks(folder, names, sizes, windows)
+        drawn = drawn_masks(folder, everything, sizes, windows)
+        return replace(drawn, files=[drawn.files[k] for k in images])
     images_here = set(everything) if _holds_the_images(folder, run) else set()
     files = match_masks(folder, names, classes, images_here, unmasked, some_suffice=some_suffice)
     return MaskFiles(folder, files, sizes, windows)

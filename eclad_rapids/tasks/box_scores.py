@@ -23,7 +23,8 @@ _HIT_FROM, _NEAR_FROM = 0.5, 0.1
 
 def _with_sides(table: pd.DataFrame) -> np.ndarray:
     corners = table[CORNERS].to_numpy(float)
-    return np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    # The library reads an array's memory row by row, whatever its strides.
+    return np.ascontiguousarray(np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2]]))
 
 
 def _as_coco(table: pd.DataFrame, images: list[int], classes: list[int], **fields: Any) -> COCO:

@@ -95,6 +95,7 @@ def _converter(operation_type: str, version: int, domain: str) -> Any:
 
 def _converted(path: Path, model: Any) -> fx.GraphModule:
     _with_weights_in_place(model.graph)
+    model = onnx.shape_inference.infer_shapes(model)  # while every operator is still known
     version = _as_older_opset(model)
 
     def unknown() -> Iterator[str]:

@@ -20,8 +20,15 @@ class Gelu(Operator):
         return functional.gelu(values, approximate=self.attributes.get("approximate", "none"))
 
 
-class LayerNormalization(Operator):
+class GlobalAveragePool(Operator):
     """The converter's own needs shapes, which an export for any batch size often lacks."""
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return values.mean(dim=tuple(range(2, values.ndim)), keepdim=True)
+
+
+class LayerNormalization(Operator):
+    """The converter's own needs shapes too."""
 
     def forward(self, values: torch.Tensor, scale: Any, bias: Any = None) -> torch.Tensor:
         shape = values.shape[self.attributes.get("axis", -1) :]
@@ -47,4 +54,4 @@ class Slice(Operator):
         return values
 
 
-OPERATORS = {each.__name__: each for each in (Gelu, LayerNormalization, Slice)}
+OPERATORS = {each.__name__: each for each in (Gelu, GlobalAveragePool, LayerNormalization, Slice)}

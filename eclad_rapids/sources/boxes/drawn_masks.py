@@ -1,6 +1,6 @@
 """Masks that are drawn from boxes and outlines, in place of files."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,17 +58,27 @@ def _decoded(runs: dict[str, object]) -> Image.Image:
 def drawn_masks(
     path: Path, names: Sequence[str], sizes: np.ndarray, windows: np.ndarray
 ) -> DrawnMasks:
-    """Give each image the annotations whose path ends most like its own, whatever the suffix."""
+    """Give each of a run's images the annotations whose path ends most like its own.
+
+    An ending that two of the images share says nothing, unless it is one's whole name.
+    """
     annotations, by_ending = read_annotations(path), defaultdict(list)
     for listed in annotations.images:
         for ending in _endings(listed):
             by_ending[ending].append(listed)
+    uses = Counter(ending for name in set(names) for ending in _endings(name))
     files: list[str | None] = []
     for name in names:
-        found = next((by_ending[x] for x in _endings(name) if x in by_ending), [])
-        if len(found) > 1 and name not in found:
+        whole, *shorter = _endings(name)
+        endings = [whole, *(each for each in shorter if uses[each] == 1)]
+        found = next((by_ending[each] for each in endings if each in by_ending), [])
+        # Of `a.jpg` and `b/a.jpg`, the first has the nearer path to the name `a.jpg`.
+        depths = [len(_endings(each)) for each in found]
+        found = [each for each, depth in zip(found, depths, strict=True) if depth == min(depths)]
+        found = [each for each in found if each.endswith(name)] or found
+        if len(found) > 1:
             raise InputError(f"In {path}, {name} could be {some_of(found)}. Rename one of them.")
-        files.append(name if name in found else found[0] if found else None)
+        files.append(found[0] if found else None)
     return DrawnMasks(annotations.path, files, sizes, windows, annotations)
 
 
