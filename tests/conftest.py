@@ -30,6 +30,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.page_checks")
 
 os.environ["ECLAD_REFERENCES"] = "none"  # Only the tests that are about them wait for them.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", YOLO_OFFLINE="1")  # No test looks outside.
 
 
 def pytest_addoption(parser):

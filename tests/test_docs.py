@@ -11,7 +11,12 @@ from eclad_rapids.experiments.limits import Limits
 from tests import releases
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), ROOT / "stores" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    *ROOT.glob("*.md"),
+    ROOT / "stores/README.md",
+    ROOT / "examples/studies/README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 
 
 def anchors(page):

@@ -96,9 +96,8 @@ def insert_after(path, anchor, addition):
     path.write_text(text.replace(anchor, anchor + addition))
 
 
-def code_under(heading):
-    manual = (ROOT / "docs" / "development.md").read_text().partition(heading)[2]
-    return manual.split("```")[1].removeprefix("python")
+def example(name):
+    return (ROOT / "examples" / "extending" / name).read_text()
 
 
 def test_the_manual_shows_the_edits_that_are_tested():
@@ -135,7 +134,7 @@ def test_a_folder_and_two_declarations_reach_every_command(tmp_path, patches):
 @pytest.mark.slow
 def test_one_file_and_one_line_add_a_check(tmp_path):
     package = copy_package(tmp_path)
-    (package / "checks" / "blue.py").write_text(code_under("## Adding a check"))
+    (package / "checks" / "blue.py").write_text(example("blue.py"))
     insert_after(package / "checks" / "registry.py", '    "pattern",\n', '    "blue",\n')
 
     data = write_scenes(tmp_path, "cast", per_class=12)
@@ -150,7 +149,7 @@ def test_one_file_and_one_line_add_a_check(tmp_path):
 @pytest.mark.slow
 def test_one_file_and_one_name_add_a_task(tmp_path):
     package = copy_package(tmp_path)
-    (package / "tasks" / "distance.py").write_text(code_under("## Adding a task"))
+    (package / "tasks" / "distance.py").write_text(example("distance.py"))
     insert_after(package / "options" / "choices.py", '"detection", ', '"distance", ')
 
     data = write_scenes(tmp_path, "cast", per_class=12)

@@ -20,7 +20,7 @@ from eclad_rapids import InputError, RunError, StoreError
 from eclad_rapids.execution.job import Job
 from eclad_rapids.execution.pools import InProcess
 from eclad_rapids.pipeline import budget, output
-from eclad_rapids.sources import decoding, files, source
+from eclad_rapids.sources import decoding, file_names, files, source
 from eclad_rapids.sources.factory import open_source
 from eclad_rapids.sources.preprocessing import Preprocessing
 from eclad_rapids.store import locks
@@ -85,7 +85,7 @@ def test_large_images_take_turns_to_be_decoded(extract, monkeypatch):
 
 @pytest.fixture
 def interrupted(extract, own_patches, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_CLOCK_TICK_SECONDS", 0)
+    monkeypatch.setattr(file_names, "_CLOCK_TICK_SECONDS", 0)
     options = {"data": own_patches, "out": tmp_path / "run.zarr"}
     with watching("fit", 1, disk_full), pytest.raises(RunError):
         extract(**options)

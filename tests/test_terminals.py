@@ -51,15 +51,11 @@ def test_printing_to_a_full_disk_gives_one_message(flag):
     assert "Traceback" not in result.stderr
 
 
-def test_a_url_is_no_place_to_write(red_run, patches, tmp_path, monkeypatch):
+def test_a_url_is_no_place_for_a_folder_of_files(red_run, patches, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for command in (
-        ("extract", patches, "--model", MODEL_FILE),
-        ("consistency", patches, "--model", MODEL_FILE, "--size", 32),
         ("explain", red_run.path, patches),
-        ("report", red_run.path),
         ("synth", "AB"),
-        ("train", patches, "--model", MODEL_FILE),
     ):
         result = eclad_cli(*command, "--out", "s3://bucket/x.safetensors")
         assert (result.exit_code, "--out is a URL" in result.stderr) == (2, True)

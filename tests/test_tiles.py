@@ -1,6 +1,7 @@
 """Large images in tiles: a small thing is kept, and found at its place in the whole image."""
 
 import json
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -67,9 +68,11 @@ def test_masks_and_cases_lie_at_the_place_in_the_whole_image(run, tmp_path):
     assert mask.shape == SHAPE
     assert mask[SPOT].mean() > 0.9 and mask.sum() < 3 * 64
     (case,) = (x for x in page_data(eclad.write_report(run))["cases"] if x["id"] == image)
-    top, left, bottom, right = np.multiply(case["window"], SHAPE * 2).round()
-    assert (case["size"], bottom - top, right - left) == ([260, 150], 48, 48)
-    assert top <= 100 < bottom and left <= 200 < right
+    assert (case["size"], case["window"], case["ownSize"]) == ([48, 48], [0, 0, 1, 1], [260, 150])
+    place = np.asarray(Image.open(urlopen(case["place"]))).astype(int)
+    y, x = np.nonzero(place[..., 1] - place[..., 2] > 80)  # the yellow line
+    assert place.shape[:2] == SHAPE
+    assert y.min() < 100 < y.max() < y.min() + 56 and x.min() < 200 < x.max() < x.min() + 56
 
 
 def test_explain_and_a_later_call_keep_to_the_tiles(plates, run):

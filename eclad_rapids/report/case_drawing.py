@@ -11,6 +11,7 @@ from contourpy import contour_generator
 from matplotlib import colormaps
 from PIL import Image
 
+from eclad_rapids._formatting import counted
 from eclad_rapids.report.case_pictures import CasePicture
 from eclad_rapids.report.pictures import data_uri, fine_uri, jpeg_uri
 from eclad_rapids.runs.regions import masks_of
@@ -41,8 +42,10 @@ def draw_case(
             outlines.append(outline)
             used += len(str(outline))
     heat = None if evidence is None else _evidence_uri(evidence, room)
-    source, size = _fitted_uri(case.picture, room - used - len(heat or ""))
+    place = case.place and _fitted_uri(case.place, room // 4)[0]
+    source, size = _fitted_uri(case.picture, room - used - len(heat or "") - len(place or ""))
     return {
+        **({"place": place} if place else {}),
         "src": source,
         "size": size,
         "window": [round(edge, 4) for edge in case.window],
@@ -73,8 +76,13 @@ def found_path(found: np.ndarray, room: int) -> str:
 
 
 def error_paths(errors: pd.DataFrame, image: int, size: tuple[int, int]) -> dict[str, str]:
-    """Return the boxes of an image's `misses` and `alarms`, in the units of `outline_path`."""
-    own, paths = errors[errors["image"] == image][:_MAX_BOXES], {}
+    """Return the boxes of an image's `misses` and `alarms`, as SVG paths, and their counts."""
+    own = errors[errors["image"] == image]
+    n_missed, n_alarms = int(own["is_miss"].sum()), int((own["is_miss"] == 0).sum())
+    counts = [f"{n_missed} missed"] * bool(n_missed) + [counted(n_alarms, "false alarm")] * bool(
+        n_alarms
+    )
+    own, paths = own[:_MAX_BOXES], {"errorCounts": ", ".join(counts)}
     for name, is_miss in (("misses", True), ("alarms", False)):
         corners = own[CORNERS][own["is_miss"] == is_miss].to_numpy() * np.tile(size[::-1], 2)
         boxes = (2 * corners).round().astype(int).tolist()

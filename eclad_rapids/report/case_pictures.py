@@ -6,7 +6,7 @@ from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError
@@ -15,9 +15,10 @@ from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.sources.preprocessing import FROM_DATASET
 from eclad_rapids.sources.previews import preview
 from eclad_rapids.sources.source import Source
+from eclad_rapids.sources.tiles import Tiles, place_of
 from eclad_rapids.sources.windows import Size, Window
 
-_MAX_SIDE = 1536
+_MAX_SIDE, _OVERVIEW_SIDE = 1536, 320
 _ONLY_EXAMPLES = "so the page has only the store's small examples"
 
 
@@ -27,10 +28,13 @@ class CasePicture(NamedTuple):
     picture: Image.Image
     window: Window  # in shares of the picture's height and width
     is_preview: bool  # whether it is only that part, at no more than the model's size
+    place: Image.Image | None = None  # for a tile: its whole image, with the tile marked
 
 
 def case_picture(source: Source, image: int, window: Window, size: Size) -> CasePicture:
     """Read an original, whose `window` is in pixels of its own `size`."""
+    if isinstance(source, Tiles) and window.is_known:
+        return _tile_picture(source, image, window, size)
     if (pixels := source.whole(image, _MAX_SIDE)) is None:
         return preview_picture(preview(source, image), window)
     if not window.is_known:
@@ -39,6 +43,20 @@ def case_picture(source: Source, image: int, window: Window, size: Size) -> Case
     picture = Image.fromarray(pixels)
     picture.thumbnail((_MAX_SIDE, _MAX_SIDE), Image.Resampling.LANCZOS)
     return CasePicture(picture, Window(*np.divide(window, [*size, *size]).tolist()), False)
+
+
+def _tile_picture(source: Tiles, image: int, window: Window, size: Size) -> CasePicture:
+    """Show a tile with all its detail, which a picture of the whole image would lose."""
+    tile, place = source.with_overview(image, _OVERVIEW_SIDE)
+    _, top, left = place_of(source.names[image])
+    corners = np.array([left, top, left + tile.width, top + tile.height]) * place.width / size[1]
+    for grown, colour in ((3, "black"), (2, "yellow")):
+        ImageDraw.Draw(place).rectangle(
+            (corners + np.repeat([-grown, grown], 2)).tolist(), None, colour, grown
+        )
+    shares = np.subtract(window, [top, left] * 2) / (tile.size[::-1] * 2)
+    tile.thumbnail((_MAX_SIDE, _MAX_SIDE), Image.Resampling.LANCZOS)
+    return CasePicture(tile, Window(*shares.tolist()), False, place)
 
 
 def preview_picture(pixels: np.ndarray, window: Window) -> CasePicture:

@@ -16,13 +16,13 @@ from PIL import Image
 from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError
 from eclad_rapids.sources.boxes.annotations import boxes_in_window
-from eclad_rapids.sources.decoding import decode, digest, flatten, reading
+from eclad_rapids.sources.decoding import decode, digest, flatten, for_display, reading
 from eclad_rapids.sources.files import ImageFiles
 from eclad_rapids.sources.labels import main_classes
 from eclad_rapids.sources.preprocessing import Preprocessing
 from eclad_rapids.sources.source import Decoded, Source, prepare
 from eclad_rapids.sources.transforms import UserTransform
-from eclad_rapids.sources.windows import Size, Window
+from eclad_rapids.sources.windows import Size, Window, shrunk_to
 
 OVERLAP = 0.25  # the least share of a tile that the next one repeats
 _TILE_NAME = re.compile(r"(.*)@y(\d+)x(\d+)", re.DOTALL)
@@ -93,8 +93,8 @@ class Tiles(Source):
     def ready_for(self, preprocessing: Preprocessing, transform: UserTransform | None) -> Source:
         return self.prepared_by(preprocessing, transform)
 
-    def _cut(self, index: int) -> tuple[Image.Image, Size, int]:
-        """Return a tile, the size of its image, and its digest."""
+    def _cut(self, index: int) -> tuple[Image.Image, Image.Image, int]:
+        """Return a tile, its whole image, and its digest."""
         (name, top, left), side = place_of(self.names[index]), self.preprocessing.tile or 0
         with self.last.lock:
             if self.last.name != name:
@@ -102,31 +102,40 @@ class Tiles(Source):
                 content = self.images.content(self._image_of(index))
                 with reading(self.address(index)):
                     picture = flatten(decode(content, self.preprocessing.intensity_range))
+                    picture.load()
                 self.last.name, self.last.decoded = name, (picture, digest(content))
             picture, of_file = self.last.decoded
-            box = (left, top, min(left + side, picture.width), min(top + side, picture.height))
-            return picture.crop(box), picture.size[::-1], _digest(of_file, top, left)
+        box = (left, top, min(left + side, picture.width), min(top + side, picture.height))
+        with reading(self.address(index)):
+            return picture.crop(box), picture, digest(f"{of_file} {top} {left}".encode())
 
     def picture(self, index: int) -> Image.Image:
         return self._cut(index)[0]
 
     def read(self, index: int) -> Decoded:
-        tile, size, own = self._cut(index)
+        tile, whole, own = self._cut(index)
         pixels, _, window = prepare(tile, self.preprocessing, self.transform, self.address(index))
         moved = np.add(window, place_of(self.names[index])[1:] * 2)
-        return Decoded(pixels, size, Window(*moved.tolist()), own)
+        return Decoded(pixels, whole.size[::-1], Window(*moved.tolist()), own)
 
     def digest(self, index: int) -> int:
         return self._cut(index)[2]
 
-    def whole(self, index: int, side: int = 0) -> np.ndarray:
-        if self.digests is not None and self.digest(index) != self.digests[index]:
+    def _unchanged(self, index: int) -> tuple[Image.Image, Image.Image]:
+        tile, whole, own = self._cut(index)
+        if self.digests is not None and own != self.digests[index]:
             raise InputError(f"{self.address(index)} has changed since the run. Put it back.")
-        return self.images.whole(self._image_of(index), side)
+        return tile, whole
 
+    def whole(self, index: int, side: int = 0) -> np.ndarray:
+        return for_display(self._unchanged(index)[1], self.preprocessing)
 
-def _digest(of_file: int, top: int, left: int) -> int:
-    return digest(f"{of_file} {top} {left}".encode())
+    def with_overview(self, index: int, side: int) -> tuple[Image.Image, Image.Image]:
+        """Return a tile for a page, and its whole image with no side over `side`."""
+        tile, whole = self._unchanged(index)
+        small = whole.resize(shrunk_to(whole.size, side), Image.Resampling.NEAREST)
+        first, second = (Image.fromarray(for_display(x, self.preprocessing)) for x in (tile, small))
+        return first, second
 
 
 def image_names(names: Sequence[str], preprocessing: Preprocessing) -> list[str]:

@@ -100,7 +100,7 @@ class YoloSegmenter(YoloDetector):
         found = {name: values[found["scores"] > _DRAWN_FROM] for name, values in found.items()}
         masks = torch.einsum("dk,kyx->dyx", found["extra"], prototypes)
         left, top, right, bottom = (found["boxes"].detach() * scale)[..., None, None].unbind(1)
-        y, x = (torch.arange(side, device=masks.device) for side in masks.shape[1:])
+        y, x = (torch.arange(side, device=masks.device) + 0.5 for side in masks.shape[1:])
         inside = (x >= left) & (x < right) & (y[:, None] >= top) & (y[:, None] < bottom)
         # A mask counts only if its detection does.
         odds = found["scores"].logit(1e-6) - math.log(_SURE_FROM / (1 - _SURE_FROM))

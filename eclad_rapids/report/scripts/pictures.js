@@ -85,6 +85,7 @@ function picture(item, layer) {
 
 function answerOf(item) {
   const outcome = data.words.outcomes[item.outcome];
+  if (item.errorCounts) return `${outcome}: ${item.errorCounts}`;
   const isQuoted = item.predicted && (item.outcome === "wrong" || data.words.showsEveryAnswer);
   const said = isQuoted && `${outcome ? "said" : "Said"} “${item.predicted}”`;
   return [[outcome, said].filter(Boolean).join(": "), item.confidence].filter(Boolean).join(", ");

@@ -49,20 +49,23 @@ function describeCase(item) {
     "Errors": item.errors,
     "Pushed most by": item.behind === null ? null : titleOf(wholeOf(item.behind)),
     "Split": item.split,
-    "Size": item.ownSize.join(" × ") + (item.size[0] < item.ownSize[0] ? `, here ${item.size.join(" × ")}` : ""),
+    "Size": item.ownSize.join(" × ") + (item.size[0] < item.ownSize[0] && !item.place ? `, here ${item.size.join(" × ")}` : ""),
   };
   const rows = Object.entries(facts).filter(([, value]) => value !== null);
   byId("viewer-facts").replaceChildren(
     ...rows.flatMap(([title, value]) => [make("dt", {}, title), make("dd", {}, value)]),
   );
+  const place = item.place && make("img", { src: item.place, alt: "The tile's place in the whole image" });
+  byId("viewer-place").replaceChildren(...(place ? [place] : []));
   byId("viewer-concepts").replaceChildren(...conceptsIn(item).map((each) => outlineSwitch(item, each)));
   byId("viewer-remark").textContent = [
     data.nConcepts && !item.concepts.length && "No concept was found in this image.",
     item.found && "The black and white line shows what the model finds.",
-    item.misses && "A yellow dashed box is one that it misses.",
+    item.misses && "A yellow dashed box is one that the model misses.",
     item.alarms && "A red box is a false alarm.",
     item.evidence && item.evidenceFor && `The evidence map is for “${item.evidenceFor}”, and goes from cyan to magenta where it is strongest.`,
     isCropped(item) && "The model saw only the part inside the dashed line.",
+    item.place && "This is one tile. The small picture shows its place in the whole image.",
     item.isPreview && "This is the model's input, not the original.",
   ].filter(Boolean).join(" ");
   byId("viewer-note").replaceChildren(noteControl(["image", item.name], "Your note on this image"));
