@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 from uuid import uuid4
 
-from eclad_rapids._remote import origin_of
-from eclad_rapids.errors import InputError, first_line
+from eclad_rapids._remote import RemotePath, origin_of
+from eclad_rapids.errors import InputError, RunError, first_line
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +34,7 @@ def refuse_url(path: Path) -> None:
     for folder in (path, *path.parents):
         if _URL_SCHEME.fullmatch(folder.name) and not folder.is_dir():
             raise InputError(
-                f"--out is a URL ({folder.name}//...), which takes only a store or a single file. "
+                f"--out is a URL ({folder.name}//...), and this command writes a folder of files. "
                 "Give a local or mounted folder, and copy the result afterwards."
             )
 
@@ -73,10 +73,23 @@ def replacing(path: Path, *, flush: bool = True) -> Iterator[Path]:
             flush_folder(path.parent)
         # The files of a store are uploaded together, when it is whole.
         if (url := origin_of(path)) and not any((x / "zarr.json").exists() for x in path.parents):
-            url.upload(path)
+            _upload(path, url)
     finally:
         with suppress(OSError):  # A failure here, as on a read-only disk, must not hide the cause.
             partial.unlink()
+
+
+def _upload(path: Path, url: RemotePath) -> None:
+    try:
+        url.upload(path)
+    except (
+        RunError,
+        OSError,
+    ) as error:  # It may be hours of training, and a cache is no safe place.
+        kept = shutil.move(path, f"not-uploaded-{uuid4().hex[:6]}-{path.name}")
+        raise RunError(
+            f"Cannot upload {url}, so it is kept as {kept}. {first_line(error)}."
+        ) from None
 
 
 @contextmanager

@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)::?/*(.*)", re.DOTALL)
 _STARTS_AS_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:(:.*:)?/")  # `Path` leaves one slash of two.
-_SECRET = re.compile(r"^[^/]*@|\?.*=|:/")  # a user, a signed query, or another URL inside
+_SECRET = re.compile(r"^[^/]*(:.*)?@|\?.*=|:/")  # a user, a signed query, or another URL inside
 _WAITS = (0.5, 2.0)  # seconds before each new attempt, besides the client's own
 _CREDENTIALS = "Check the credentials in the environment, such as AWS_PROFILE."
 

@@ -102,7 +102,7 @@ def test_shards_may_repeat_keys_and_hold_json_masks_and_splits(png, tmp_path):
         write_tar(tmp_path / f"{name}.tar", {"./0.png": png, "0.mask.png": png, "0.json": facts})
     images = open_source(tmp_path / "*.tar")
     assert (images.names, images.class_names, images.numbered) == (
-        ["1/0.png", "0/0.png"],
+        ["val-0/0.png", "train-0/0.png"],
         ("0", "1"),
         True,
     )
@@ -120,6 +120,23 @@ def test_a_shard_that_was_cut_short_loses_no_images_silently(png, tmp_path, leng
     path.write_bytes(content[: int(length * len(content)) if 0 < length < 1 else length])
     with pytest.raises(InputError, match=r"Cannot read the shard .*a\.tar"):
         open_source(path)
+
+
+def test_a_file_of_the_label_outranks_json_and_no_signature_is_kept(png, tmp_path):
+    facts = json.dumps({"label": "batch", "url": "https://host/a.png?Signature=secret"}).encode()
+    members = {
+        "1.cls": b"0",
+        "1.json": facts,
+        "1.png": png,
+        "2.json": facts,
+        "2.cls": b"1",
+        "2.png": png,
+    }
+    images = open_source(write_tar(tmp_path / "a.tar", members))
+    assert images.class_names == ("0", "1")
+    assert images.manifest_columns().drop_duplicates().to_dict("records") == [
+        {"label_json": "batch", "url": "https://host/a.png"}
+    ]
 
 
 def test_bad_archives_are_named(patches, png, tmp_path):

@@ -269,5 +269,43 @@ def test_bad_annotations_are_named(tmp_path, file, old, new, data, message):
         eclad.extract(Squares(boxes), root / data, out=tmp_path / "a.zarr", **QUICKLY)
 
 
+def test_keypoints_are_no_polygon_and_a_test_split_may_be_missing(tmp_path):
+    root = write_boxed(tmp_path, 4)
+    (root / "data.yaml").write_text(
+        "val: images\ntest: ../test\nnames: [a, b]\nkpt_shape: [1, 2]\n"
+    )
+    (root / "labels" / "000.txt").write_text("0 0.5 0.5 0.5 0.5 0.9 0.9\n")
+    assert open_source(root).annotations.images["000.png"].boxes[0, :4].tolist() == [
+        0.25,
+        0.25,
+        0.75,
+        0.75,
+    ]
+
+
+def test_voc_has_splits_and_images_with_no_file_of_their_own(tmp_path):
+    root = write_boxed(tmp_path, 4)
+    (root / "Annotations" / "000.xml").unlink()
+    (lists := root / "ImageSets" / "Main").mkdir(parents=True)
+    for split, stems in (
+        ("train", "000\n001"),
+        ("val", "002\r\n003\r\n"),
+        ("trainval", "000\n002"),
+    ):
+        (lists / f"{split}.txt").write_text(stems)
+    images = open_source(root / "Annotations" / "*.xml")
+    assert images.manifest_columns()["split"].tolist() == ["train", "train", "val", "val"]
+    assert images.labels.sum(axis=1).tolist() == [0, 1, 1, 2]
+
+
+@pytest.mark.slow
+def test_a_run_keeps_to_its_own_annotations_and_follows_them_when_they_move(tmp_path):
+    root = write_boxed(tmp_path / "old", 8)
+    run = eclad.check(Squares(boxes), root / "coco.json", out=tmp_path / "a.zarr", **OPTIONS).run
+    (root := root.rename(tmp_path / "new")).joinpath("data.yaml").write_text("broken")
+    again = eclad.audit(run, model=Squares(boxes), data=root / "coco.json", seeds=0)
+    assert again.run.attributes["audit"]["masks"] == str(root / "coco.json")
+
+
 def test_errors_of_boxes_need_boxes(red_run):
     assert "need a detector's run" in eclad_cli("find", red_run.path, "--missed").stderr

@@ -184,6 +184,13 @@ def test_replacing_a_run_leaves_no_old_chunk_and_keeps_a_reviewed_one(
     assert_same_result(kept, old, agreement=1, gap=0)
 
 
+def test_a_file_that_cannot_be_uploaded_is_kept(red_run, server, bucket, tmp_path):
+    server.fate = lambda request: "drop" if request.startswith("PUT") else None
+    with pytest.raises(RunError, match="kept as not-uploaded"):
+        red_run.find(out=f"{bucket}/found.csv")
+    assert "red/000.png" in next(tmp_path.glob("not-uploaded-*-found.csv")).read_text()
+
+
 def test_two_machines_do_not_overwrite_each_others_review(extract, bucket, elsewhere):
     url = f"{bucket}/a.zarr"
     stale = extract(out=url, **SMALL)
@@ -216,6 +223,7 @@ def test_what_is_in_the_way_or_missing_is_named_before_any_work(patches, s3, buc
     "url",
     [
         "s3://me:hunter2@bucket/a",
+        "s3://me:with/hunter2@bucket/a",
         "s3://bucket/a?X-Amz-Signature=hunter2",
         "simplecache::s3://me:hunter2@b/a",
     ],

@@ -75,6 +75,14 @@ def test_masks_and_cases_lie_at_the_place_in_the_whole_image(run, tmp_path):
     assert y.min() < 100 < y.max() < y.min() + 56 and x.min() < 200 < x.max() < x.min() + 56
 
 
+def test_a_coco_file_names_the_whole_images(run, tmp_path):
+    run.find(save_coco=tmp_path / "a.json")
+    document = json.loads((tmp_path / "a.json").read_text())
+    names = {each["id"]: each["file_name"] for each in document["images"]}
+    assert sorted(names.values()) == ["plain/a.png", "red/a.png", "red/b.png"]
+    assert {"red/a.png", "red/b.png"} <= {names[x["image_id"]] for x in document["annotations"]}
+
+
 def test_explain_and_a_later_call_keep_to_the_tiles(plates, run):
     explained = run.explain(red_detector(), plates / "red" / "a.png")
     assert len(explained) == len(corners(SHAPE, 48)) and "red" in {x.predicted for x in explained}

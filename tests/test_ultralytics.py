@@ -119,13 +119,13 @@ def test_a_segmenter_gives_the_librarys_masks(library, tmp_path):
     path = write_model(library, tmp_path / "m.pt", "yolov8n-seg")
     inputs, _, output = opened(path, tmp_path, (SIDE, SIDE))
     theirs = library.YOLO(path).predict(picture(SIDE, SIDE), verbose=False)[0].masks.data.any(dim=0)
-    # The library enlarges its masks first, so only the cells that it leaves whole can be compared.
+    # The library enlarges its masks first, which blurs edges and cells that are near 0.
     shares = nn.functional.avg_pool2d(theirs[None].float(), 4)[0]
-    is_whole = (shares == 0) | (shares == 1)
+    is_whole = ((shares == 0) | (shares == 1)) & (output["out"][0].amax(dim=0).abs() > 0.05)
     ours, theirs = output["out"][0].amax(dim=0)[is_whole] > 0, shares[is_whole] > 0
     assert inputs.task.name == "segmentation"
     assert 0.05 < theirs.float().mean() < 0.95
-    assert (ours == theirs).float().mean() > 0.98
+    assert torch.equal(ours, theirs)
 
 
 @pytest.mark.slow
@@ -173,6 +173,14 @@ def test_a_checkpoint_can_run_nothing(library, tmp_path):
         with pytest.raises(InputError, match=r"Cannot load|would run"):
             eclad.load_model(path)
         assert not trace.exists()
+
+
+def test_a_checkpoint_cannot_reach_a_constructor_that_evaluates_text(library, tmp_path):
+    trace = tmp_path / "ran"
+    config = {"nc": 1, "backbone": [], "head": [], "activation": f"open('{trace}', 'w')"}
+    thing = Running(library.nn.tasks.DetectionModel, config)
+    eclad.load_model(write_model(library, tmp_path / "m.pt", "yolov8n-cls", extra=thing))
+    assert not trace.exists()
 
 
 def test_the_library_leaves_pillow_alone_and_its_file_is_no_weights(library, tmp_path):

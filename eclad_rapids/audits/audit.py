@@ -27,6 +27,7 @@ from eclad_rapids.audits.request import (
     replaced_audit,
     request_of,
     standard_of,
+    with_moved_boxes,
     with_options_of,
 )
 from eclad_rapids.audits.session import (
@@ -87,7 +88,7 @@ def complete_audit(
         last = earlier or predecessor or replaced_audit(run, options)
         policy = policy_for(last, options.policy)
         policy.require_fit(run)
-        options = with_options_of(last, options, run)
+        options = with_options_of(last, with_moved_boxes(last, options, run), run)
         if reuse and not options.seeds:  # Its own default must not cost the run its stability.
             options = replace(options, seeds=earlier.get("seeds", 0))
         knowledge = knowledge_for(run, last, options, policy)

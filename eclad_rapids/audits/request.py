@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from eclad_rapids._files import is_path
 from eclad_rapids._progress import log
 from eclad_rapids._remote import as_path, local_file
 from eclad_rapids.audits.session import usual_per_class
@@ -15,6 +16,7 @@ from eclad_rapids.options.checks import AuditOptions
 from eclad_rapids.options.declaration import flag, is_given
 from eclad_rapids.runs.review import as_list
 from eclad_rapids.runs.stored_run import StoredRun
+from eclad_rapids.sources.boxes.formats import annotations_at
 from eclad_rapids.store.group import REPLACED_AUDIT
 from eclad_rapids.verdicts.policy import Policy
 
@@ -34,6 +36,16 @@ def replaced_audit(run: StoredRun, options: AuditOptions) -> Details:
             f"{earlier['masks']}. Give these images' masks with --masks, or add --ignore-masks."
         )
     return earlier | {"masks": None}
+
+
+def with_moved_boxes(earlier: Details, options: AuditOptions, run: StoredRun) -> AuditOptions:
+    """Take the masks from `--data`, if they were the data's own boxes and that has moved."""
+    are_own = run.annotations is not None and earlier.get("masks") in (None, str(run.annotations))
+    is_open = options.masks is None and not options.ignore_masks and run.traits.locates_evidence
+    if not (are_own and is_open and is_path(options.data)):
+        return options
+    moved = annotations_at(as_path(options.data).resolve())
+    return options if moved in (None, run.annotations) else replace(options, masks=moved)
 
 
 def with_options_of(earlier: Details, options: AuditOptions, run: StoredRun) -> AuditOptions:

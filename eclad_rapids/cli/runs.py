@@ -9,6 +9,7 @@ from typer import Option
 
 import eclad_rapids as eclad
 from eclad_rapids._formatting import counted, figure, percent, records
+from eclad_rapids._remote import as_path
 from eclad_rapids._terminal import printable
 from eclad_rapids.cli.command import Outcome
 from eclad_rapids.cli.flags import Arguments, NoReport, Overwrite, StorePath, with_flags
@@ -153,7 +154,7 @@ def find(arguments: Arguments) -> Outcome:
         lines[0] += f" These are the first {len(shown)}. --out and --json give them all."
     if len(shown):
         lines.insert(0, table([list(columns), *zip(*columns.values(), strict=True)]) + "\n")
-    paths = {name: arguments[name] and str(arguments[name].absolute()) for name in _FILES}
+    paths = {name: arguments[name] and str(as_path(arguments[name]).absolute()) for name in _FILES}
     lines += [f"{_FILES[name] + ':':<7}{path}" for name, path in paths.items() if path]
     return Outcome({"images": records(found)} | paths, "\n".join(lines))
 

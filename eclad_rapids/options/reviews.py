@@ -109,7 +109,8 @@ class FindOptions(shared.WorkerOptions):
     ] = None
     limit: Annotated[int | None, Option("Only this many, from the top.", low=1)] = None
     out: Annotated[
-        StrPath | None, Option("Write the table to this CSV file, which is also a manifest.")
+        StrPath | None,
+        Option("Write the table to this CSV file. For image files, it is a manifest."),
     ] = None
     save_masks: Annotated[
         StrPath | None, Option("Write the masks of --concept into this folder, as PNG files.")

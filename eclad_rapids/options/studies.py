@@ -35,7 +35,8 @@ class TrainOptions(shared.PreprocessingOptions, shared.DeviceOptions):
     data: Annotated[
         StrPath,
         Option(
-            "A folder with one subfolder of images per class, or a manifest CSV.", is_argument=True
+            "A folder with one subfolder of images per class, a manifest, shards or Parquet.",
+            is_argument=True,
         ),
     ]
     _: KW_ONLY

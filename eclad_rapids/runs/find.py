@@ -18,7 +18,9 @@ from eclad_rapids.runs import mask_export
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
 from eclad_rapids.runs.things import THING_KINDS, Thing
+from eclad_rapids.sources.archives import ArchivedImages
 from eclad_rapids.sources.labels import is_in_class
+from eclad_rapids.sources.tiles import Tiles
 from eclad_rapids.store.columns import CONCEPT_TITLES, TEXT_TITLE, free_title, read_columns
 from eclad_rapids.tasks.box_answers import BoxAnswers
 from eclad_rapids.tasks.task import Task
@@ -188,6 +190,8 @@ def _as_manifest(run: StoredRun, table: pd.DataFrame, added: list[str]) -> pd.Da
     paths = list(map(source.address, rows))
     if paths and not source.exists(rows[0]):
         log.warning("The table's paths lead to %s, where the images no longer are.", run.image_root)
+    if isinstance(source, ArchivedImages | Tiles):
+        log.warning("The table's rows are no files of their own, so it is no manifest.")
     answers = pd.DataFrame(run.answers.columns() | run.answers.last_columns()).reindex(rows)
     own = _own_columns(run).reindex(rows)
     answers = answers.drop(columns=list(run.plan.task.targets), errors="ignore")

@@ -20,6 +20,7 @@ from eclad_rapids.runs.regions import masks_of
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.summary import is_present
 from eclad_rapids.runs.things import Thing, unpacked
+from eclad_rapids.sources.tiles import image_names
 from eclad_rapids.sources.windows import WHY_UNKNOWN, Window, labels_in_image
 
 Region = int | Thing
@@ -103,12 +104,15 @@ def write_pngs(run: StoredRun, concept: Region, paths: Mapping[int, Path]) -> No
 def write_coco(run: StoredRun, concepts: Sequence[Region], images: np.ndarray, path: Path) -> None:
     """Write one annotation for each image and concept. Ids count from 1, as COCO's tools expect."""
     names, sizes = run.store.read("image_name").tolist(), run.store.read("image_size").tolist()
+    # All the tiles of an image are that one image here.
+    names = image_names(names, run.plan.preprocessing)
+    firsts = {name: position for position, name in reversed(list(enumerate(names)))}
     header = {
         "info": {"description": f"Concepts of {run.path.name}, by eclad-rapids {__version__}"},
         "categories": [_category(run, concept) for concept in concepts],
         "images": [
             {"id": i + 1, "file_name": names[i], "height": sizes[i][0], "width": sizes[i][1]}
-            for i in images.tolist()
+            for i in dict.fromkeys(firsts[names[image]] for image in images.tolist())
         ],
     }
     found = (each for each in _own_size_masks(run, concepts, images.tolist()) if each[2].any())
@@ -116,7 +120,11 @@ def write_coco(run: StoredRun, concepts: Sequence[Region], images: np.ndarray, p
     with path.open("w", encoding="ascii") as file:
         file.write(json.dumps(header).removesuffix("}") + ', "annotations": [')
         for number, (image, concept, mask) in enumerate(found, start=1):
-            ids = {"id": number, "image_id": image + 1, "category_id": _category_id(concept)}
+            ids = {
+                "id": number,
+                "image_id": firsts[names[image]] + 1,
+                "category_id": _category_id(concept),
+            }
             file.write(("\n" if number == 1 else ",\n") + json.dumps(ids | _annotation(mask)))
         file.write("\n]}\n")
 

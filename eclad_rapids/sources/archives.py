@@ -1,6 +1,7 @@
 """Images that lie inside larger files, such as tar shards and Parquet tables."""
 
 import io
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -99,7 +100,9 @@ class Archive(ABC):
         if table.empty:
             raise InputError(f"{self.location} holds no images. Give other files.")
         if table["path"].duplicated().any():  # Each file may count its images from 0.
-            table["path"] = table["_file"].astype(str) + "/" + table["path"]
+            root = os.path.commonpath([file.parent for file in self.files])
+            stems = [os.path.relpath(file.with_suffix(""), root) for file in self.files]
+            table["path"] = table["_file"].map(dict(enumerate(stems))) + "/" + table["path"]
         if len(repeated := table["path"][table["path"].duplicated()]):
             raise InputError(f"{self.location} holds {some_of(repeated, 3)} twice. Keep one.")
         splits = [
@@ -109,7 +112,10 @@ class Archive(ABC):
             table["split"] = table["_file"].map(dict(enumerate(splits)))
         table = table.set_index("path", drop=False).rename_axis(None)
         self.places = table[PLACE].astype("int64")
-        return table.drop(columns=PLACE).fillna("")
+        # An image's own address is often kept with it, and may be signed.
+        return (
+            table.drop(columns=PLACE).fillna("").replace(r"^(\w+://[^?]*)\?.*", r"\1", regex=True)
+        )
 
     @cached_property
     def places(self) -> pd.DataFrame:

@@ -118,7 +118,7 @@ def reopen_source(location: str | None, data: Any, **fields: Any) -> Source:
     # A folder that the store names is one of images, and need not be listed to learn that.
     archive = None if data is None and path.is_dir() else _archive_at(path)
     if archive is None:
-        images = ImageFiles(root=root_of(path).resolve(), **own)
+        images = ImageFiles(root=(path if data is None else root_of(path)).resolve(), **own)
     else:
         images = ArchivedImages(root=archive.location, archive=archive, **own)
     return Tiles(images=images, **fields) if used.tile else images

@@ -39,6 +39,8 @@ def _images_among(folder: Path, files: Sequence[str], pattern: str | None) -> li
     if len(names) < len(files):
         others = sorted(set(files) - set(names))
         log.info("Not images, and so left out of %s: %s", folder, some_of(others, 3))
+        if listing := next((x for x in others if x.endswith("coco.json")), None):
+            log.warning("To use the boxes in %s, give that file as the data.", folder / listing)
     chosen = [name for name in names if matches(name, pattern)]
     report_pattern(pattern, len(chosen), len(names))
     return chosen
@@ -134,6 +136,8 @@ def _why_empty(files: Sequence[str], pattern: str | None) -> str:
     """Return the end of a message that says why a folder with these files has no images."""
     if pattern is not None and any(map(is_image_name, files)):
         return f"holds no images that match --pattern {pattern!r}. Change that, or move it away."
+    if all(name.endswith(".json") for name in files) and files:
+        return f"holds no images. If {files[0]} has boxes as COCO's JSON, give that as the data."
     if suffixes := sorted({"".join(Path(name).suffixes[-2:]) for name in files} - {""}):
         return (
             f"holds no images, only {some_of(suffixes)} files. Convert them to PNG or TIFF, "

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pandas as pd
 
+from eclad_rapids._progress import log
 from eclad_rapids.errors import InputError, first_line, missing_extra, some_of
 from eclad_rapids.sources.archives import Archive, Result, streamed
 from eclad_rapids.sources.shipped_masks import is_named_as_mask
@@ -74,6 +75,12 @@ class Tables(Archive):
         kind = schema.field(image).type
         has_path = pa.types.is_struct(kind) and kind.get_field_index("path") >= 0
         plain = [field.name for field in schema if _is_plain(field.type)]
+        if file == self.files[0] and (others := sorted(set(schema.names) - {image, *plain})):
+            log.warning(
+                "The columns %s of %s are not read. To use boxes, save them as COCO's JSON.",
+                some_of(others),
+                file,
+            )
         cells = table.read(plain + [f"{image}.path"] * has_path)
         described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         features, columns = described.get("info", {}).get("features", {}), {}

@@ -53,7 +53,12 @@ def _rows_of(file: Path, opened: BinaryIO) -> list[dict[str, Any]]:
                     images[stem].append(member)
                 elif suffix in ("json", *_LABEL_SUFFIXES):
                     opened.seek(member.offset_data)
-                    cells[stem] |= _cells_in(opened.read(member.size).decode("utf-8-sig"), suffix)
+                    new = _cells_in(opened.read(member.size).decode("utf-8-sig"), suffix)
+                    if "label" in new and cells[stem].get("label", new["label"]) != new["label"]:
+                        # The file that holds only a label is the surer one.
+                        loser = new if suffix == "json" else cells[stem]
+                        loser["label_json"] = loser.pop("label")
+                    cells[stem] |= new
             # The library takes a cut or a damaged header for the end, and would lose the rest.
             opened.seek(shard.offset)
             if opened.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

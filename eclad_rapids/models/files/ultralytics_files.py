@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from uuid import uuid4
 
 import numpy as np
 import torch
@@ -81,20 +82,32 @@ def _import_library() -> None:
     ):
         try:
             import_module("ultralytics.nn.tasks")
-        except ImportError as error:
+        except ModuleNotFoundError as error:
             raise missing_extra("ultralytics", "A model of Ultralytics") from error
+        except ImportError as error:  # Its OpenCV needs the system's libGL.
+            raise InputError(
+                f"Ultralytics cannot start: {first_line(error)}. Install that."
+            ) from error
         finally:
             Image.open, torch.save = opener, saver
 
 
-def _allowed(names: list[str]) -> Iterator[Any]:
+def _allowed(names: list[str]) -> Iterator[tuple[Any, str]]:
     """Yield what each name in a pickle may stand for: a layer, or else an empty placeholder."""
     for name in names:
         home, _, own = _OLD_NAMES.get(name, name).rpartition(".")
-        found: Any = _layer_class(home, own) if _HOMES_OF_LAYERS.fullmatch(home) else None
         if name == "builtins.getattr":
-            found = _forward_of
-        yield found or type(own, (Placeholder,), {}), name
+            yield _forward_of, name
+        elif _HOMES_OF_LAYERS.fullmatch(home) and (layer := _layer_class(home, own)):
+            yield _without_constructor(layer), name
+            yield layer, f"unnamed.{uuid4().hex}"  # Its instances may be filled in.
+        else:
+            yield type(own, (Placeholder,), {}), name
+
+
+def _without_constructor(layer: type) -> type:
+    """Return a class that makes only empty layers. The library's constructors evaluate text."""
+    return type(layer.__name__, (layer,), {"__new__": lambda *_, **__: object.__new__(layer)})
 
 
 def _layer_class(home: str, name: str) -> type | None:

@@ -52,6 +52,8 @@ class Yolo(nn.Module):
 
 
 class YoloDetector(Yolo):
+    _keeps_every_class = True  # of a candidate, as the library does when it measures the mAP
+
     def preprocessing(
         self, size: Size | None = None, sizes: Callable[[], list[Size]] | None = None
     ) -> Preprocessing:
@@ -75,6 +77,8 @@ class YoloDetector(Yolo):
             return {"boxes": boxes, "scores": scores, "labels": labels, "extra": extra}
         n_classes = len(self.class_names)
         boxes, scores, extra = output.T.tensor_split([4, 4 + n_classes], dim=1)
+        if not self._keeps_every_class:
+            scores = scores.where(scores == scores.amax(dim=1, keepdim=True), 0)
         scores, places = scores.flatten().topk(min(_MAX_CANDIDATES, scores.numel()))
         places = places[scores > _LEAST_SCORE]
         cells, labels = places // n_classes, places % n_classes
@@ -88,6 +92,8 @@ class YoloDetector(Yolo):
 
 class YoloSegmenter(YoloDetector):
     """Gives each class a map of logits, in which its masks are above 0."""
+
+    _keeps_every_class = False
 
     def forward(self, images: torch.Tensor) -> Any:
         outputs, prototypes, *_ = tree_leaves(self.network(images))

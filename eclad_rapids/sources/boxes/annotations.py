@@ -54,7 +54,14 @@ def parsing(path: Path, kind: str) -> Iterator[None]:
         raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except (ValueError, LookupError, TypeError, AttributeError, SyntaxError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        SyntaxError,
+        OverflowError,
+    ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"Cannot read {path} as {kind}: {cause}. Correct that.") from error
 

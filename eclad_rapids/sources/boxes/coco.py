@@ -19,7 +19,7 @@ def read(path: Path) -> Annotations:
     with parsing(path, "COCO's JSON"):
         document, by_image = json.loads(path.read_bytes()), defaultdict(list)
         ids = [int(each["id"]) for each in document["categories"]]
-        titles = [str(each["name"]) for each in document["categories"]]
+        titles = [str(each["name"]).strip() for each in document["categories"]]
         names = dict(zip(ids, distinct(titles, [f" ({k})" for k in ids]), strict=True))
         for each in document["annotations"]:
             if int(each["category_id"]) not in names:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from eclad_rapids.sources.boxes.annotations import Annotations
 from eclad_rapids.sources.file_names import files_below, matches, report_pattern
 from eclad_rapids.sources.files import ImageFiles, image_files
 
+_FIRST_FILES = 20  # by which a folder is known, since a few may be caches
 _READERS = {".yaml": yolo.read, ".yml": yolo.read, ".json": coco.read, ".xml": voc.read}
 
 
@@ -23,7 +25,9 @@ def annotations_at(path: Path) -> Path | None:
 
     def holds(name: str, suffix: str) -> bool:
         folder = path / name
-        return folder.is_dir() and next(files_below(folder), "").endswith(suffix)
+        return folder.is_dir() and any(
+            x.endswith(suffix) for x in islice(files_below(folder), _FIRST_FILES)
+        )
 
     if not path.is_dir():
         return path if path.suffix.lower() in _READERS else None

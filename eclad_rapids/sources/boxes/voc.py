@@ -1,29 +1,62 @@
 """Pascal VOC's layout: an XML file for each image."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 
+from eclad_rapids._progress import log
 from eclad_rapids._remote import as_path
 from eclad_rapids.errors import InputError
 from eclad_rapids.sources.archives import files_matching
 from eclad_rapids.sources.boxes.annotations import Annotated, Annotations, checked_boxes, parsing
-from eclad_rapids.sources.file_names import is_image_name
+from eclad_rapids.sources.file_names import is_clutter, is_image_name
 
 
 def read(path: Path) -> Annotations:
-    """Read the files that a pattern such as `Annotations/*.xml` names."""
+    """Read the files that a pattern such as `Annotations/*.xml` names.
+
+    An image is known by its file's stem, since the name inside the file is often out of date.
+    """
     numbers: dict[str, int] = {}
-    images = {}
-    for file in files_matching(path):
+    files, images = files_matching(path), {}
+    for file in files:
         with parsing(file, "Pascal VOC's XML"):
-            # The name inside the file is often out of date, so its own name counts.
-            images[str(file)] = _annotated(file, numbers)
+            images[file] = _annotated(file, numbers)
+    folders = {folder: _images_of(folder) for folder in dict.fromkeys(x.parent for x in files)}
+    expected = (folder / f"{stem}.xml" for folder, stems in folders.items() for stem in stems)
+    if lacking := [file for file in expected if file not in images and not file.is_file()]:
+        log.warning("%d images have no XML file, and so count as showing nothing.", len(lacking))
+        images |= dict.fromkeys(lacking, Annotated(checked_boxes([])))
+    splits = {folder: _splits(folder.parent / "ImageSets" / "Main") for folder in folders}
+    by_name = {
+        str(file): each._replace(split=splits[file.parent].get(file.stem, ""))
+        for file, each in images.items()
+    }
     names = {number: name for name, number in sorted(numbers.items())}
-    return Annotations(path, names, images, _files)
+    return Annotations(path, names, by_name, partial(_files, folders))
+
+
+def _images_of(folder: Path) -> dict[str, Path]:
+    """Return by their stems the images beside some XML files, or else in their usual folders."""
+    for place in (folder, folder.parent / "JPEGImages", folder.parent / "images"):
+        files = sorted(place.iterdir()) if place.is_dir() else []
+        if found := {x.stem: x for x in files if is_image_name(x.name) and not is_clutter(x.name)}:
+            return found
+    return {}
+
+
+def _splits(folder: Path) -> dict[str, str]:
+    """Return each stem's split. Of several lists that have it, the one for training counts."""
+    found: dict[str, str] = {}
+    for split in ("test", "trainval", "val", "train"):
+        if (listing := folder / f"{split}.txt").is_file():
+            with parsing(listing, "a list of images"):
+                lines = listing.read_text(encoding="utf-8-sig").splitlines()
+            found |= dict.fromkeys(map(str.strip, lines), split)
+    return found
 
 
 def _annotated(file: Path, numbers: dict[str, int]) -> Annotated:
@@ -48,19 +81,11 @@ def _annotated(file: Path, numbers: dict[str, int]) -> Annotated:
     return Annotated(checked_boxes(rows), outlines, (int(sides[1]), int(sides[0])))
 
 
-def _files(names: Sequence[str]) -> list[Path]:
-    """Find each XML file's image, which lies beside it or in JPEGImages/ or images/."""
-
-    @cache
-    def by_stem(folder: Path) -> dict[str, Path]:
-        places = (folder.parent / "images", folder.parent / "JPEGImages", folder)
-        found = (file for place in places if place.is_dir() for file in sorted(place.iterdir()))
-        return {file.stem: file for file in found if is_image_name(file.name)}
-
-    listed = [as_path(name) for name in names]
-    if lonely := [file for file in listed if file.stem not in by_stem(file.parent)]:
+def _files(folders: dict[Path, dict[str, Path]], names: Sequence[str]) -> list[Path]:
+    listed = list(map(as_path, names))
+    if lonely := [file for file in listed if file.stem not in folders[file.parent]]:
         raise InputError(
             f"{lonely[0]} has no image of that name beside it, or in JPEGImages/ or images/ one "
             "folder up. Add the image, or remove the file."
         )
-    return [by_stem(file.parent)[file.stem] for file in listed]
+    return [folders[file.parent][file.stem] for file in listed]

@@ -11,7 +11,7 @@ import yaml
 
 from eclad_rapids._progress import log
 from eclad_rapids._remote import as_path
-from eclad_rapids.errors import InputError, first_line
+from eclad_rapids.errors import InputError
 from eclad_rapids.sources.boxes.annotations import Annotated, Annotations, checked_boxes, parsing
 from eclad_rapids.sources.file_names import files_below, is_image_name, without_suffix
 
@@ -21,7 +21,12 @@ _SPLITS = ("train", "val", "test")
 def read(path: Path) -> Annotations:
     """Read a `data.yaml`, or a folder that holds only `images/` and `labels/`."""
     names: dict[int, str] = {}
+    config: dict[str, Any] = {}
     if path.is_dir():
+        if (listing := path / "labels" / "classes.txt").is_file():  # as labelImg writes it
+            with parsing(listing, "a list of classes"):
+                lines = listing.read_text(encoding="utf-8-sig").strip().splitlines()
+            names = dict(enumerate(map(str.strip, lines)))
         splits = dict.fromkeys(_images_in(path / "images"), "")
     else:
         with parsing(path, "YOLO's data.yaml"):
@@ -31,7 +36,9 @@ def read(path: Path) -> Annotations:
             names = {int(number): name for number, name in pairs}
             splits = _splits(path, config)
     with ThreadPoolExecutor() as threads:
-        found = list(threads.map(lambda file: _labels_of(file, names), splits))
+        found = list(
+            threads.map(lambda file: _labels_of(file, names, "kpt_shape" in config), splits)
+        )
     if missing := sum(each is None for each in found):
         log.warning("%d images have no file of labels, and so count as showing nothing.", missing)
     images = {
@@ -49,9 +56,11 @@ def _as_paths(names: Sequence[str]) -> list[Path]:
 def _config(path: Path) -> Any:
     try:
         # This loader leaves every value text, so that a class "no" or "007" keeps its name.
-        return yaml.load(path.read_bytes(), yaml.BaseLoader)
+        return yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
     except yaml.YAMLError as error:
-        raise ValueError(first_line(error)) from error
+        raise ValueError(
+            " ".join(str(error).replace('in "<byte string>",', "at").split())
+        ) from error
 
 
 def _splits(path: Path, config: dict[str, Any]) -> dict[Path, str]:
@@ -62,7 +71,14 @@ def _splits(path: Path, config: dict[str, Any]) -> dict[Path, str]:
         for entry in [entries] if isinstance(entries, str) else entries:
             if entry in ("null", "~"):
                 continue
-            files = _images_in(_located(path, config.get("path") or "", entry))
+            if not (place := _located(path, config.get("path") or "", entry)).exists():
+                if split != "test":
+                    raise InputError(
+                        f"{path} names {place}, which does not exist. Correct its path."
+                    )
+                log.warning("There is no %s, so the split test is left out.", place)
+                continue  # Exports name that split even if it is empty.
+            files = _images_in(place)
             if repeated := sum(found.setdefault(file, split) != split for file in files):
                 log.warning(
                     "%d images of %s are in an earlier split, and count there.", repeated, split
@@ -77,9 +93,7 @@ def _located(path: Path, start: str, entry: str) -> Path:
     folder, entry = path.absolute().parent, entry.replace("\\", "/")
     # Roboflow writes ../train/images for a folder beside the file.
     places = (folder / start / entry, folder / entry, folder / entry.removeprefix("../"))
-    if (place := next((each for each in places if each.resolve().exists()), None)) is None:
-        raise InputError(f"{path} names {places[0]}, which does not exist. Correct its path.")
-    return place.resolve()
+    return next((each for each in places if each.resolve().exists()), places[0]).resolve()
 
 
 def _images_in(place: Path) -> list[Path]:
@@ -89,7 +103,7 @@ def _images_in(place: Path) -> list[Path]:
     return [place.parent / line.strip() for line in lines if line.strip()]
 
 
-def _labels_of(image: Path, names: dict[int, str]) -> Annotated | None:
+def _labels_of(image: Path, names: dict[int, str], has_keypoints: bool) -> Annotated | None:
     text = without_suffix(str(image))
     file = as_path(re.sub(r"(.*)/images/", r"\1/labels/", text) + ".txt")
     if not file.is_file():
@@ -98,7 +112,7 @@ def _labels_of(image: Path, names: dict[int, str]) -> Annotated | None:
     with parsing(file, "YOLO's labels, a class and a box or polygon in shares of the image"):
         lines = file.read_text(encoding="utf-8-sig").splitlines()
         for words in dict.fromkeys(tuple(line.split()) for line in lines if line.strip()):
-            number, *values = map(float, words)
+            number, *values = map(float, words[:5] if has_keypoints else words)
             if number < 0 or number % 1 or (names and number not in names):
                 raise ValueError(f"the dataset has no class {words[0]}")
             if len(values) < 4 or len(values) % 2:
