@@ -82,10 +82,8 @@ def replacing(path: Path, *, flush: bool = True) -> Iterator[Path]:
 def _upload(path: Path, url: RemotePath) -> None:
     try:
         url.upload(path)
-    except (
-        RunError,
-        OSError,
-    ) as error:  # It may be hours of training, and a cache is no safe place.
+    except (RunError, OSError) as error:
+        # It may be hours of training, and a cache is no safe place.
         kept = shutil.move(path, f"not-uploaded-{uuid4().hex[:6]}-{path.name}")
         raise RunError(
             f"Cannot upload {url}, so it is kept as {kept}. {first_line(error)}."

@@ -23,6 +23,7 @@ CHANGELOG = (FIXTURES.parents[1] / "CHANGELOG.md").read_text()
 BREAKS = {
     "precision": (("extract",), "auto", "`--precision` defaults to `auto`"),
     "descriptors": (("extract", "check"), "auto", "add `--descriptors store`"),
+    "min_confidence": (("extract", "check"), None, "`--min-confidence` defaults to"),
     "turns": (("train",), False, "add `--turns --brightness 0.3`"),
     "carry_review": (("compare",), False, "Add `--carry-review`"),
 }

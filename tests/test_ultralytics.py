@@ -107,6 +107,7 @@ def test_a_detector_gives_the_librarys_boxes(library, tmp_path, architecture):
         len(theirs)
         and (is_same & ((theirs.conf[:, None] - ours["scores"]).abs() < 0.01)).any(dim=1).all()
     )
+    assert inputs.task.min_confidence == 0.25
     assert (inputs.task.name, inputs.card.class_names, inputs.assumed) == (
         "detection",
         ("red", "green"),

@@ -222,6 +222,12 @@ def _judge(measured: Measurements, limits: Limits) -> Iterator[Finding]:
             yield Finding(
                 PART, NONE_FOUND, f"These go with a class, but hardly move the model: {listing}."
             )
+        marks = (each for each in measured.things if each.kind == MARK and each.target is not None)
+        names = measured.run.plan.class_names
+        if untried := [x for x in marks if (x.key, x.target) not in measured.effects]:
+            listing = some_of(f"{each.name} with “{names[each.target or 0]}”" for each in untried)
+            text = f"These marks go with a class, but too few images could be paired: {listing}."
+            yield Finding(MARK, UNTESTED, text)
         yield from _foreign_concepts(measured, limits)
         yield marks_finding(measured)
 

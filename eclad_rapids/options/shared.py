@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import eclad_rapids
 from eclad_rapids._files import StrPath
 from eclad_rapids._lazy import Image, distributed, np, torch
-from eclad_rapids.options.choices import DEFAULT_MIN_CONFIDENCE, DeviceName, Interpolation, TaskName
+from eclad_rapids.options.choices import DeviceName, Interpolation, TaskName
 from eclad_rapids.options.declaration import Option, declarations
 
 Model = Annotated[
@@ -292,13 +292,14 @@ class TaskOptions:
         ),
     ] = None
     min_confidence: Annotated[
-        float,
+        float | None,
         Option(
-            "The probability from which a detection counts, or a multi-label model gives a label.",
+            "The probability from which a detection counts, or a multi-label model gives a label. "
+            "Default: 0.5, or Ultralytics' own 0.25 for its detectors.",
             low=0.01,
             high=0.99,
         ),
-    ] = DEFAULT_MIN_CONFIDENCE
+    ] = None
 
     @property
     def target_columns(self) -> tuple[str, ...]:

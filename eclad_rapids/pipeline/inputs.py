@@ -16,6 +16,7 @@ from eclad_rapids.execution.pools import InProcess, Pool
 from eclad_rapids.models import hugging_face, image_processors
 from eclad_rapids.models.behaviour import checked_trace, output_warnings
 from eclad_rapids.models.classes import IMAGENET_CLASSES
+from eclad_rapids.models.files.yolo import SURE_FROM, Yolo
 from eclad_rapids.models.loading import ModelSource, SharedModel
 from eclad_rapids.models.tracing import Trace
 from eclad_rapids.models.weights import ModelCard
@@ -40,6 +41,7 @@ from eclad_rapids.sources.source import Source
 from eclad_rapids.sources.tiles import tiled
 from eclad_rapids.sources.unused_preprocessing import warn_of_unused_preprocessing
 from eclad_rapids.tasks.classification import CLASSIFIER
+from eclad_rapids.tasks.logit_location import DETECTIONS
 from eclad_rapids.tasks.task import Task, task_named
 
 
@@ -103,6 +105,8 @@ def open_inputs(
         if has_folders and not images.is_labelled:
             log.info("The folders are not taken for labels. A manifest can give those.")
     task = described_task(name, images, options, asked, unlabelled)
+    if isinstance(module, Yolo) and task.form == DETECTIONS and asked.min_confidence is None:
+        task = replace(task, min_confidence=SURE_FROM)
     warnings = _model_warnings(module, card, trace, images, options)
     task, images, outputs = classes_of(task, images, card, trace, options, asked)
     warnings += library_warnings(module, trace, images, options)

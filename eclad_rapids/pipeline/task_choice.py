@@ -164,7 +164,7 @@ def described_task(
     if kind.gives != "logits" and options.class_map:
         raise InputError(f"--class-map has no meaning for {task.title}. Drop it.")
     if task.takes_min_confidence:
-        return replace(task, min_confidence=float(asked.min_confidence))
+        return replace(task, min_confidence=float(asked.min_confidence or task.min_confidence))
     warn_if_given(asked, "min_confidence", f"on {task.title}")
     return task
 

@@ -30,7 +30,7 @@ def write_boxes(run: StoredRun, annotations: Annotations) -> None:
             for k in images
         ]
         truth = _table(images, boxes, "is_unscored", classes)
-        found = _detections(run, block, sizes[images], windows[images])
+        found = _detections(run, block)
         truth, found = matched(truth, found)
         errors = errors_among(truth, found)
         errors["concept"] = _concepts_in(run, block, errors)
@@ -51,18 +51,15 @@ def _table(
     return table.dropna().astype({"class": int}).reset_index(drop=True)
 
 
-def _detections(run: StoredRun, block: int, sizes: np.ndarray, windows: np.ndarray) -> pd.DataFrame:
-    plan, rows = run.plan, []
-    stored = run.store.read("detections", plan.rows(block))
-    for found, size, (top, left, bottom, right) in zip(stored, sizes, windows, strict=True):
-        found = found[found[:, 5] > LEAST_LOGIT]
-        # No true box reaches into the padding.
-        edges = (np.array([[0, 0], size[::-1]]) - [left, top]) / [right - left, bottom - top]
-        found[:, :4] = found[:, :4].clip(*np.tile(edges.clip(0, 1), 2))
-        found[:, 5] -= plan.task.cut
-        rows.append(found)
+def _detections(run: StoredRun, block: int) -> pd.DataFrame:
+    """Read a block's detections, uncut by the image's edge. Ultralytics scores them so too."""
+    plan = run.plan
+    rows = [
+        each[each[:, 5] > LEAST_LOGIT] for each in run.store.read("detections", plan.rows(block))
+    ]
     classes = {output: position for position, output in enumerate(plan.class_outputs)}
-    return _table(np.arange(plan.n_images)[plan.rows(block)], rows, "odds", classes)
+    table = _table(np.arange(plan.n_images)[plan.rows(block)], rows, "odds", classes)
+    return table.assign(odds=table["odds"] - plan.task.cut)
 
 
 def _concepts_in(run: StoredRun, block: int, errors: pd.DataFrame) -> list[int]:

@@ -20,7 +20,8 @@ from eclad_rapids.tasks.detection import NOTHING
 # The settings with which Ultralytics measures a model's mAP.
 _LEAST_SCORE, _SAME_BOX, _MAX_CANDIDATES = 0.001, 0.7, 30_000
 _GREY = 114
-_DRAWN_FROM, _SURE_FROM = 0.02, 0.25  # scores, for a mask. The second is the library's default.
+SURE_FROM = 0.25  # the score from which the library reports a detection
+_DRAWN_FROM = 0.02  # the score from which its mask is worked out
 
 
 class Yolo(nn.Module):
@@ -109,7 +110,7 @@ class YoloSegmenter(YoloDetector):
         y, x = (torch.arange(side, device=masks.device) + 0.5 for side in masks.shape[1:])
         inside = (x >= left) & (x < right) & (y[:, None] >= top) & (y[:, None] < bottom)
         # A mask counts only if its detection does.
-        odds = found["scores"].logit(1e-6) - math.log(_SURE_FROM / (1 - _SURE_FROM))
+        odds = found["scores"].logit(1e-6) - math.log(SURE_FROM / (1 - SURE_FROM))
         masks = masks.minimum(odds[:, None, None]).where(inside, NOTHING)
         empty = (0 * prototypes[:1] + NOTHING).expand(len(self.class_names), -1, -1)
         return empty.scatter_reduce(
