@@ -56,6 +56,13 @@ def test_folders_of_splits_show_their_leaks(tmp_path):
     assert doubts(eclad.check_data(tmp_path / "data", out=tmp_path / "b.zarr")) == {"twin-splits"}
 
 
+def test_an_image_that_two_splits_list_is_a_doubt(tmp_path):
+    data = write_boxed(tmp_path / "data", 8) / "data.yaml"
+    assert not doubts(eclad.check_data(data, out=tmp_path / "a.zarr"))
+    data.write_text(data.read_text() + "train: images\n")
+    assert doubts(eclad.check_data(data, out=tmp_path / "b.zarr")) == {"guess:splits"}
+
+
 def test_columns_that_give_the_class_away_or_span_the_splits(tmp_path):
     files = sorted(write_noise(tmp_path).rglob("*.png"))
     labels, turns = [file.parent.name for file in files], np.arange(len(files))

@@ -23,6 +23,7 @@ GUESSES = {
     "embedding": ("may return an embedding", "that the model gives class scores is a guess"),
     "labels": ("look like lists of names", "that each label is one class is a guess"),
     "folders": ("are taken for classes", "that the folders are classes is a guess"),
+    "splits": ("are listed in several splits", "the splits list some of the same images"),
     "repair": ("are from a repair", "the weights are from a repair that was not proven"),
 }
 

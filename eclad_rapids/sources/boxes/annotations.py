@@ -21,7 +21,7 @@ class Annotated(NamedTuple):
     boxes: np.ndarray  # (box, 6): x0, y0, x1, y1, its class's number, and 1 if it is not scored
     outlines: Sequence[Any] = ()  # for each box: None, (point, 2) polygons, or COCO's run lengths
     size: Size | None = None  # that the annotations say the image has
-    split: str = ""
+    splits: tuple[str, ...] = ()  # that list it, with any for training first
 
 
 @dataclass(frozen=True)

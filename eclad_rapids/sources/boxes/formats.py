@@ -68,10 +68,17 @@ def annotated_images(path: Path, pattern: str | None) -> ImageFiles:
     numbers = {name: k for k, name in annotations.class_names.items() if k in used}
     if unused := [name for name in annotations.class_names.values() if name not in numbers]:
         log.warning("No image has a box of %s, so those classes are left out.", some_of(unused))
-    columns = pd.DataFrame({"split": {name: each.split for name, each in by_name.items()}})
+    columns = pd.DataFrame({"split": {name: "".join(x.splits[:1]) for name, x in by_name.items()}})
+    warning = None
+    if repeated := [name for name, each in by_name.items() if each.splits[1:]]:
+        warning = (
+            f"{len(repeated):,} images, such as {repeated[0]}, are listed in several splits, and "
+            "are counted in the first. That is a leak, so list each once."
+        )
     return replace(
         images,
         labels=np.array([np.isin(list(numbers.values()), own) for own in scored], float),
+        layout_warning=warning,
         label_names=tuple(numbers),
         dataset_labels=numbers if annotations.are_outputs else None,
         columns=columns if columns["split"].any() else columns[[]],

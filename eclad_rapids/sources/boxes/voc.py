@@ -32,7 +32,7 @@ def read(path: Path) -> Annotations:
         images |= dict.fromkeys(lacking, Annotated(checked_boxes([])))
     splits = {folder: _splits(folder.parent / "ImageSets" / "Main") for folder in folders}
     by_name = {
-        str(file): each._replace(split=splits[file.parent].get(file.stem, ""))
+        str(file): each._replace(splits=splits[file.parent].get(file.stem, ()))
         for file, each in images.items()
     }
     names = {number: name for name, number in sorted(numbers.items())}
@@ -48,14 +48,16 @@ def _images_of(folder: Path) -> dict[str, Path]:
     return {}
 
 
-def _splits(folder: Path) -> dict[str, str]:
-    """Return each stem's split. Of several lists that have it, the one for training counts."""
-    found: dict[str, str] = {}
-    for split in ("test", "trainval", "val", "train"):
+def _splits(folder: Path) -> dict[str, tuple[str, ...]]:
+    """Return the splits that list each stem. `trainval` counts only if its parts do not."""
+    found: dict[str, tuple[str, ...]] = {}
+    for split in ("train", "val", "trainval", "test"):
         if (listing := folder / f"{split}.txt").is_file():
             with parsing(listing, "a list of images"):
                 lines = listing.read_text(encoding="utf-8-sig").splitlines()
-            found |= dict.fromkeys(map(str.strip, lines), split)
+            for stem in set(map(str.strip, lines)):
+                if split != "trainval" or stem not in found:
+                    found[stem] = (*found.get(stem, ()), split)
     return found
 
 

@@ -27,7 +27,7 @@ def read(path: Path) -> Annotations:
             with parsing(listing, "a list of classes"):
                 lines = listing.read_text(encoding="utf-8-sig").strip().splitlines()
             names = dict(enumerate(map(str.strip, lines)))
-        splits = dict.fromkeys(_images_in(path / "images"), "")
+        splits: dict[Path, tuple[str, ...]] = dict.fromkeys(_images_in(path / "images"), ())
     else:
         with parsing(path, "YOLO's data.yaml"):
             config = _config(path)
@@ -42,7 +42,7 @@ def read(path: Path) -> Annotations:
     if missing := sum(each is None for each in found):
         log.warning("%d images have no file of labels, and so count as showing nothing.", missing)
     images = {
-        str(file): (own or Annotated(checked_boxes([])))._replace(split=split)
+        str(file): (own or Annotated(checked_boxes([])))._replace(splits=split)
         for (file, split), own in zip(splits.items(), found, strict=True)
     }
     numbers = {int(k) for each in images.values() for k in each.boxes[:, 4]}
@@ -63,9 +63,9 @@ def _config(path: Path) -> Any:
         ) from error
 
 
-def _splits(path: Path, config: dict[str, Any]) -> dict[Path, str]:
-    """Return each image's split. One that several list counts for the first."""
-    found: dict[Path, str] = {}
+def _splits(path: Path, config: dict[str, Any]) -> dict[Path, tuple[str, ...]]:
+    """Return the splits that list each image."""
+    found: dict[Path, tuple[str, ...]] = {}
     for split in _SPLITS:
         entries = config.get(split) or []
         for entry in [entries] if isinstance(entries, str) else entries:
@@ -78,11 +78,8 @@ def _splits(path: Path, config: dict[str, Any]) -> dict[Path, str]:
                     )
                 log.warning("There is no %s, so the split test is left out.", place)
                 continue  # Exports name that split even if it is empty.
-            files = _images_in(place)
-            if repeated := sum(found.setdefault(file, split) != split for file in files):
-                log.warning(
-                    "%d images of %s are in an earlier split, and count there.", repeated, split
-                )
+            for file in _images_in(place):
+                found[file] = tuple(dict.fromkeys((*found.get(file, ()), split)))
     if not found:
         raise ValueError("its train, val and test name no images")
     return found
