@@ -27,6 +27,7 @@ TITLES = {
 }
 """What a page calls each column of `Answers.performance`."""
 
+SCORES = ("auc", "r2", "ap50", "ap")  # shown as decimals, under titles that are abbreviations
 _SHARES = ("accuracy", "sensitivity", "specificity", "nearest", "precision", "recall")
 
 
@@ -52,4 +53,4 @@ def cell_text(column: str, value: float) -> str:
         return f"{int(value):,}"
     if column in _SHARES:
         return percent(value)
-    return figure(value) if column in ("auc", "r2", "ap50", "ap") else quantity(value)
+    return figure(value) if column in SCORES else quantity(value)

@@ -16,7 +16,7 @@ from eclad_rapids.checks.finding import (
     Finding,
 )
 from eclad_rapids.checks.registry import CHECKS
-from eclad_rapids.runs.performance import TITLES, cell_text
+from eclad_rapids.runs.performance import SCORES, TITLES, cell_text
 from eclad_rapids.runs.review import EXPECTED
 from eclad_rapids.runs.stored_run import StoredRun
 from eclad_rapids.runs.things import cause_id
@@ -94,7 +94,7 @@ def _seen_in_training(run: StoredRun) -> np.ndarray:
 def _missed(
     run: StoredRun, where: str, name: str | None, figure: str, value: float, floor: float
 ) -> Finding:
-    title = TITLES[figure] if figure in ("auc", "r2", "ap50", "ap") else TITLES[figure].lower()
+    title = TITLES[figure] if figure in SCORES else TITLES[figure].lower()
     what = f"the {title}" if name is None else f"the {title} for “{name}”"
     is_known = not math.isnan(value)
     return Finding(
